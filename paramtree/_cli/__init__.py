@@ -1,0 +1,1 @@
+"""The `paramtree` command."""

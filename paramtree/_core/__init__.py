@@ -1,0 +1,1 @@
+"""What every layer shares: names, patterns, dtypes, leaves, checkpoints and errors."""

@@ -1,0 +1,158 @@
+"""A checkpoint is a lazy mapping from names to leaves, whatever they are stored in."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, Self
+
+from paramtree._core import names
+from paramtree._core.leaf import Leaf
+
+Tree = dict[Any, Any] | list[Any] | tuple[Any, ...]
+"""Dicts, lists and tuples as a file has them. Their ends are leaves, strings and None."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Something wrong with a leaf, or with the checkpoint as a whole when `name` is empty."""
+
+    name: str
+    severity: Literal["error", "warning"]
+    message: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint was found, and what else is there."""
+
+    path: str
+    format: str
+    step: int | None = None
+    item: str | None = None
+    other_steps: tuple[int, ...] = ()
+    other_items: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    checksummed: bool = False
+    """Whether reading the values verifies them."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, Leaf]):
+    """The arrays of a checkpoint by name. `strings` has its text, and `origin` says what it is."""
+
+    leaves: Mapping[str, Leaf]
+    origin: Origin
+    strings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    stored_tree: Tree | None = None
+    """The nesting, when the format keeps one. Otherwise names split on `/`."""
+    audit: Callable[[], Iterable[Finding]] = tuple
+    """What `check` reports beyond the errors of reading each leaf. Called after those reads."""
+    close: Callable[[], None] = lambda: None
+
+    @classmethod
+    def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
+        paths: dict[str, tuple[Any, ...]] = {}
+        leaves, strings = {}, {}
+        for path, end in _ends(tree, ()):
+            name = "/".join(map(str, path))
+            if paths.setdefault(name, path) is not path:
+                raise names.name_clash(name, paths[name], path)
+            if isinstance(end, Leaf):
+                leaves[name] = end
+            else:
+                strings[name] = end
+        return cls(leaves, origin, strings, tree, **fields)
+
+    def __getitem__(self, name: str) -> Leaf:
+        try:
+            return self.leaves[name]
+        except KeyError:
+            if any(leaf.startswith(f"{name}/") for leaf in self.leaves):
+                raise KeyError(f"{name!r} is a subtree. Open it as 'path:{name}'.") from None
+            raise names.unknown_name(str(name), self.leaves, self.origin.path) from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.leaves
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.leaves)
+
+    def __len__(self) -> int:
+        return len(self.leaves)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.origin.path!r}: {self.origin.format}, {len(self):,} leaves>"
+
+    def tree(self) -> Tree:
+        """The leaves and strings, nested as they were stored."""
+        if self.stored_tree is not None:
+            return self.stored_tree
+        return names.nest([*self.leaves.items(), *self.strings.items()])
+
+    def restrict(self, keep: Collection[str]) -> Self:
+        """Only the leaves named in `keep`, still under their stored keys."""
+        leaves = {name: leaf for name, leaf in self.leaves.items() if name in keep}
+        tree = None if self.stored_tree is None else _prune(self.stored_tree, "", keep)
+        return dataclasses.replace(self, leaves=leaves, strings={}, stored_tree=tree)
+
+    def subtree(self, name: str) -> Self:
+        """What lies under `name`, with that prefix taken off. A single leaf keeps its last key."""
+        name = name.strip("/")
+        slashed = any(leaf.startswith(f"{name}/") for leaf in self.leaves)
+        prefix = name + ("/" if slashed else ".")
+        leaves, strings = _under(self.leaves, prefix), _under(self.strings, prefix)
+        if not leaves and name in self.leaves:
+            leaves = {name.rpartition("/")[2]: self.leaves[name]}
+        if not leaves:
+            raise names.unknown_name(name, self.leaves, self.origin.path)
+        return dataclasses.replace(
+            self,
+            leaves=leaves,
+            strings=strings,
+            origin=dataclasses.replace(self.origin, path=f"{self.origin.path}:{name}"),
+            stored_tree=_descend(self.stored_tree, prefix, len(leaves) + len(strings)),
+        )
+
+
+def children(node: Tree) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def _ends(node: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    for key, child in children(node):
+        if isinstance(child, dict | list | tuple):
+            yield from _ends(child, (*path, key))
+        elif child is not None:
+            yield (*path, key), child
+
+
+def _under(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {name[len(prefix) :]: end for name, end in named.items() if name.startswith(prefix)}
+
+
+def _prune(node: Tree, prefix: str, keep: Collection[str]) -> dict[Any, Any]:
+    kept = {}
+    for key, child in children(node):
+        if isinstance(child, dict | list | tuple):
+            if inner := _prune(child, f"{prefix}{key}/", keep):
+                kept[key] = inner
+        elif f"{prefix}{key}" in keep:
+            kept[key] = child
+    return kept
+
+
+def _descend(node: Any, prefix: str, count: int) -> Tree | None:
+    """The stored node at `prefix`, if it has all `count` ends: a prefix can also cut a key."""
+    if not isinstance(node, dict | list | tuple):
+        return None
+    if not prefix:
+        return node if sum(1 for _ in _ends(node, ())) == count else None
+    for key, child in children(node):
+        if prefix.startswith(f"{key}/"):
+            return _descend(child, prefix[len(f"{key}/") :], count)
+    return None

@@ -1,0 +1,94 @@
+"""Folds repeated layers into one label, such as `block_{0..11}/ln{1,2}/{bias,scale}`.
+
+A label stands for exactly the names that it expands to, as in a shell. Nothing is rounded up.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+from paramtree._core.names import NUMBER, natural_key, natural_order, prefixes
+
+_LONGEST_TAIL_LIST = 40
+
+
+class Fold(NamedTuple):
+    label: str
+    names: list[str]
+
+
+def fold(names: Iterable[str], key: Callable[[str], Hashable] = lambda _: None) -> list[Fold]:
+    """Joins the names that differ only in their numbers and have an equal `key`.
+
+    >>> [f.label for f in fold(["b0/w", "b1/w", "b2/w", "head"])]
+    ['b{0..2}/w', 'head']
+    """
+    families: dict[Hashable, dict[tuple[str, ...], list[str]]] = defaultdict(dict)
+    for name in natural_order(names):
+        parts = NUMBER.split(name)
+        families[tuple(parts[::2]), key(name)][tuple(parts)] = [name]
+    folds = []
+    for family in families.values():
+        for slot in reversed(range(1, len(next(iter(family))), 2)):
+            family = _join_on(slot, family)
+        folds += [Fold("".join(parts), members) for parts, members in family.items()]
+    return sorted(folds, key=lambda found: natural_key(found.names[0]))
+
+
+def _join_on(
+    slot: int, family: dict[tuple[str, ...], list[str]]
+) -> dict[tuple[str, ...], list[str]]:
+    groups = defaultdict(list)
+    for parts in family:
+        groups[parts[:slot], parts[slot + 1 :]].append(parts)
+    return {
+        (*before, _braces([parts[slot] for parts in group]), *after): [
+            name for parts in group for name in family[parts]
+        ]
+        for (before, after), group in groups.items()
+    }
+
+
+def _braces(numbers: Sequence[str]) -> str:
+    if len(numbers) == 1:
+        return numbers[0]
+    spans = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda p: int(p[1][-18:]) - p[0]):
+        run = [number for _, number in pairs]
+        spans += [f"{run[0]}..{run[-1]}"] if len(run) > 2 else run
+    return "{" + ",".join(spans) + "}"
+
+
+def fold_subtrees(names: Collection[str], within: Iterable[str]) -> list[Fold]:
+    """Like `fold`, but a subtree of `within` that is all in `names` becomes one entry.
+
+    >>> names = [f"b{i}/ln/{leaf}" for i in range(3) for leaf in ("bias", "scale")]
+    >>> [f.label for f in fold_subtrees(names, [*names, "b0/w", "b1/w", "b2/w"])]
+    ['b{0..2}/ln/{bias,scale}']
+    """
+    spare = Counter(prefix for name in set(within).difference(names) for prefix in prefixes(name))
+    tails = defaultdict(list)
+    for name in natural_order(names):
+        root = next((prefix for prefix in prefixes(name) if not spare[prefix]), name)
+        tails[root].append(name[len(root) :])
+    folds, loose = [], []
+    for label, roots in fold(tails, key=lambda root: tuple(tails[root])):
+        ends = tails[roots[0]]
+        members = [root + end for root in roots for end in ends]
+        if len(roots) > 1 or len(fold(ends)) > 4:
+            folds.append(Fold(label + _tail_label(ends), members))
+        else:
+            loose += members
+    return sorted(folds + fold(loose), key=lambda found: natural_key(found.names[0]))
+
+
+def _tail_label(tails: Sequence[str]) -> str:
+    labels = [found.label for found in fold(tails)]
+    if len(labels) == 1:
+        return labels[0]
+    separators = {label[:1] for label in labels}
+    if len(separators) > 1:
+        return "*"
+    listed = ",".join(label[1:] for label in labels)
+    return separators.pop() + (f"{{{listed}}}" if len(listed) <= _LONGEST_TAIL_LIST else "*")

@@ -1,0 +1,122 @@
+"""A leaf is a shape, a dtype and a way to read any region."""
+
+import abc
+import math
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.regions import Region, Shape
+
+SLAB_BYTES = 1 << 24
+"""How much of a leaf is held at once, unless its grain is larger."""
+
+
+class Leaf(abc.ABC):
+    """An array that is read only when asked for.
+
+    Its public face is `shape`, `dtype`, `size`, `nbytes` and `read`. A format implements `fetch`,
+    and overrides the attributes below where they apply.
+    """
+
+    grain: Shape | None = None
+    """The piece that costs as much to read in part as whole, such as a compressed chunk."""
+
+    sequential: bool = False
+    """Whether to fetch the pieces in order, from one thread, as a checksum or a stream needs."""
+
+    identity: Hashable = None
+    """Equal in two leaves of a checkpoint, and not None, when they are one array (a tie)."""
+
+    key_impl: str | None = None
+    """The generator's name, when the leaf holds the uint32 data of typed PRNG keys."""
+
+    def __init__(self, shape: Shape, dtype_name: str) -> None:
+        self.shape = shape
+        self.dtype_name = dtype_name
+
+    @abc.abstractmethod
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        """The values of a non-empty region, in the dtype's carrier. Safe to call from threads.
+
+        `scratch` is a uint8 buffer, at least as large as the region, that the result may live in.
+        The result may be a view of memory that the leaf owns, so callers never write to it.
+        """
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return dtypes.numpy_dtype(self.dtype_name)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return dtypes.CARRIERS[self.dtype_name].itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def read(self, index: Any = ()) -> Array:
+        """Reads the whole array, or the part that integers, slices and `...` select."""
+        region, rest = _split_index(index, self.shape)
+        shape = regions.extent(region)
+        if 0 in shape:
+            return np.asarray(np.empty(shape, self.dtype)[rest])
+        return np.asarray(dtypes.from_carrier(self.fetch(region), self.dtype_name)[rest])
+
+    def slabs(self) -> Iterator[Array]:
+        """All values in C order, in the carrier, as contiguous pieces of bounded size."""
+        grain = self.grain
+        if grain is not None:  # Past a grain's first long axis, only whole rows keep C order.
+            first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
+            grain = (*grain[: first + 1], *self.shape[first + 1 :])
+        for region in regions.tiles(regions.whole(self.shape), SLAB_BYTES // self.itemsize, grain):
+            yield np.asarray(self.fetch(region), order="C")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.read(), dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Leaf(shape={self.shape}, dtype={self.dtype_name})"
+
+
+class HeldLeaf(Leaf):
+    """A leaf whose values a reader already holds, such as a number in a file's header."""
+
+    def __init__(self, values: Array) -> None:
+        super().__init__(values.shape, dtypes.name_of(values.dtype))
+        self._bits = dtypes.to_carrier(values)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        return np.array(self._bits[region])
+
+
+def _split_index(index: Any, shape: Shape) -> tuple[Region, tuple[Any, ...]]:
+    """The region that an index touches, and the index that selects it within that region."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    gap = next((at for at, part in enumerate(parts) if part is ...), len(parts))
+    del parts[gap : gap + 1]
+    if len(parts) > len(shape):
+        raise IndexError(f"{len(parts)} indices are too many for a leaf of shape {shape}.")
+    parts[gap:gap] = [slice(None)] * (len(shape) - len(parts))
+    region: list[slice] = []
+    rest: list[Any] = []
+    for part, length in zip(parts, shape, strict=True):
+        if isinstance(part, slice):
+            picked = range(length)[part]
+            ends = (picked[0], picked[-1]) if picked else (0, -1)
+            region.append(slice(min(ends), max(ends) + 1) if picked else slice(0, 0))
+            rest.append(slice(None, None, picked.step))
+        elif -length <= (at := operator.index(part)) < length:
+            region.append(slice(at % length, at % length + 1))
+            rest.append(0)
+        else:
+            raise IndexError(f"Index {at} is out of bounds for a leaf of shape {shape}.")
+    return tuple(region), (*rest, ...)

@@ -1,0 +1,102 @@
+"""A name is a leaf's keys joined by `/`. Here names are ordered, nested and looked up."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from paramtree._core.errors import UnknownNameError, UsageError, printable
+
+NUMBER = re.compile(r"([0-9]+)")
+_BOUNDARY = re.compile(r"[/.]")
+
+
+def natural_key(name: str) -> str:
+    """Sorts numbers by value.
+
+    >>> sorted(["block_10", "block_2"], key=natural_key)
+    ['block_2', 'block_10']
+    """
+    parts = NUMBER.split(name.replace("/", "\0"))
+    parts[1::2] = [digits.zfill(20) for digits in parts[1::2]]
+    return "".join(parts)
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=natural_key)
+
+
+def prefixes(name: str) -> list[str]:
+    """The modules around a leaf, outermost first. PyTorch's dots nest as slashes do.
+
+    >>> prefixes("params/h.0.weight")
+    ['params', 'params/h', 'params/h.0']
+    """
+    return [name[: match.start()] for match in _BOUNDARY.finditer(name)]
+
+
+def nearest(word: str, choices: Iterable[str], limit: int = 3) -> list[str]:
+    """The choices that `word` could be a misspelling of, best first."""
+    from rapidfuzz import fuzz, process  # Only errors pay for this import.
+
+    found = process.extract(word, list(choices), scorer=fuzz.ratio, limit=limit, score_cutoff=50)
+    return [choice for choice, _, _ in found]
+
+
+def quoted(names: Sequence[str], limit: int = 3) -> str:
+    """
+    >>> quoted(["a", "b", "c", "d"], limit=2)
+    "'a', 'b' and 2 more"
+    """
+    shown = ", ".join(f"'{printable(name)}'" for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+
+
+def unknown_name(name: str, names: Iterable[str], where: str) -> UnknownNameError:
+    """The error for a name that `where` lacks, with the nearest leaves and subtrees."""
+    known = {part for full in names for part in (*prefixes(full), full)}
+    inner = natural_order(full for full in known if full.endswith(f"/{name}"))
+    if near := inner[:3] or nearest(name, sorted(known)):
+        hint = f"The nearest names are {quoted(near)}"
+    elif top := natural_order(full for full in known if not prefixes(full)):
+        hint = f"Its top level has {quoted(top, 8)}"
+    else:
+        hint = "It is empty"
+    return UnknownNameError(f"{printable(where)} has no {quoted([name])}. {hint}.")
+
+
+def name_clash(name: str, first: Sequence[object], second: Sequence[object]) -> UsageError:
+    """The error for two key paths that join to one name."""
+    a, b = ("".join(f"[{key!r}]" for key in path) for path in (first, second))
+    return UsageError(
+        f"Two leaves are named {quoted([name])}: tree{a} and tree{b}. Rename one of these keys."
+    )
+
+
+def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Nested dicts from names, split on `/`.
+
+    >>> nest([("a/b", 1), ("c", 2)])
+    {'a': {'b': 1}, 'c': 2}
+    """
+    root: dict[str, Any] = {}
+    nodes = {id(root)}  # A leaf may itself be a dict.
+    for name, value in items:
+        *parents, last = name.split("/")
+        node = root
+        for depth, key in enumerate(parents, 1):
+            if key not in node:
+                node[key] = {}
+                nodes.add(id(node[key]))
+            node = node[key]
+            if id(node) not in nodes:
+                raise _used_twice("/".join(parents[:depth]), "a leaf and a subtree")
+        if last in node:
+            raise _used_twice(
+                name, "a leaf and a subtree" if id(node[last]) in nodes else "two leaves"
+            )
+        node[last] = value
+    return root
+
+
+def _used_twice(name: str, what: str) -> UsageError:
+    return UsageError(f"{quoted([name])} would name {what}. Rename one of them.")

@@ -1,0 +1,87 @@
+"""A pattern is a regex that matches a whole name."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from paramtree._core.errors import UsageError
+from paramtree._core.names import natural_order, nearest, prefixes, quoted
+
+Pattern = str | re.Pattern[str]
+Patterns = Pattern | Iterable[Pattern]
+
+
+def compile_pattern(pattern: Pattern) -> re.Pattern[str]:
+    if isinstance(pattern, re.Pattern):
+        return pattern
+    if not isinstance(pattern, str):
+        raise UsageError(f"A pattern is a regex in a string, not {pattern!r}.")
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        glob = pattern.startswith("*")
+        fix = "Write '.*' for any text" if glob else "Put a backslash before a literal ( [ + * or ?"
+        raise UsageError(f"{quoted([pattern])} is not a valid regex: {error}. {fix}.") from None
+
+
+def check_and_compile_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
+    """Compiles one pattern or several, refusing those that could never match a name.
+
+    >>> check_and_compile_patterns("head/.*")
+    [re.compile('head/.*')]
+    """
+    if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+        patterns = [patterns]
+    compiled = [compile_pattern(pattern) for pattern in patterns]
+    for pattern in compiled:
+        if pattern.pattern.startswith("/"):
+            raise UsageError(
+                f"The pattern {quoted([pattern.pattern])} starts with '/', which names do not. "
+                f"Write {quoted([pattern.pattern.lstrip('/')])}."
+            )
+    return compiled
+
+
+def matching(patterns: Iterable[re.Pattern[str]], names: Collection[str]) -> set[str]:
+    return {name for pattern in patterns for name in filter(pattern.fullmatch, names)}
+
+
+def select(names: Collection[str], only: Patterns) -> set[str]:
+    """The names that `only` matches. A pattern that matches none is an error."""
+    selected: set[str] = set()
+    for pattern in check_and_compile_patterns(only):
+        if not (found := matching([pattern], names)):
+            raise UsageError(f"The filter {no_match(pattern, names)}")
+        selected |= found
+    return selected
+
+
+def no_match(pattern: re.Pattern[str], names: Collection[str]) -> str:
+    """Says that a pattern matches no name, and what was probably meant.
+
+    >>> print(no_match(re.compile("haed/.*"), ["head/bias", "pos"]))
+    'haed/.*' matches no name; did you mean 'head/.*' ('head/bias')?
+    """
+    text = pattern.pattern
+    for repair in _repairs(text, names):
+        try:
+            found = matching([re.compile(repair)], names)
+        except re.error:
+            continue
+        if found:
+            examples = "" if found == {repair} else f" ({quoted(natural_order(found), 2)})"
+            return f"{quoted([text])} matches no name; did you mean {quoted([repair])}{examples}?"
+    near = nearest(text.replace("\\", ""), names) or natural_order(names)[:3]
+    hint = f"The nearest names are {quoted(near)}" if near else "There are no names"
+    return f"{quoted([text])} matches no name. {hint}."
+
+
+def _repairs(text: str, names: Collection[str]) -> Iterable[str]:
+    yield from (f"{text}/.*", f"{text}.*", f".*/{text}", f".*{text}.*")
+    yield re.sub(r"(?<!\.)\*", ".*", text)
+    words = sorted({word for name in names for word in re.findall(r"[A-Za-z_]+", name)})
+    respelt = re.sub(
+        r"(?<!\\)[A-Za-z_]{2,}", lambda word: [*nearest(word[0], words, 1), word[0]][0], text
+    )
+    yield from (respelt, f"{respelt}/.*", f".*/{respelt}")
+    for prefix in prefixes(text)[:1]:
+        yield text[len(prefix) + 1 :]

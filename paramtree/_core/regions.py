@@ -1,0 +1,56 @@
+"""A region is a box in an array: one slice an axis, each within bounds and with step 1."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+Shape = tuple[int, ...]
+Region = tuple[slice, ...]
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([slice(0, length) for length in shape])
+
+
+def extent(region: Region) -> Shape:
+    return tuple([axis.stop - axis.start for axis in region])
+
+
+def overlap(a: Region, b: Region) -> Region | None:
+    both = tuple(
+        slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
+    )
+    return both if all(axis.start < axis.stop for axis in both) else None
+
+
+def relative(inner: Region, outer: Region) -> Region:
+    """Where `inner` lies in an array that holds only `outer`."""
+    return tuple(
+        slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer, strict=True)
+    )
+
+
+def tile_shape(shape: Shape, most: int, grain: Shape | None = None) -> Shape:
+    """The largest tile of whole grains with at most `most` elements, but one grain at least.
+
+    The last axes fill first, so without a grain a tile is contiguous in C order.
+
+    >>> tile_shape((100, 8), 20), tile_shape((100, 8), 20, grain=(50, 4))
+    ((2, 8), (50, 4))
+    """
+    tile = [max(1, min(g, n)) for g, n in zip(grain or (1,) * len(shape), shape, strict=True)]
+    for axis in reversed(range(len(shape))):
+        tile[axis] = max(1, min(shape[axis], tile[axis] * max(1, most // math.prod(tile))))
+        if tile[axis] < shape[axis]:
+            break
+    return tuple(tile)
+
+
+def tiles(region: Region, most: int, grain: Shape | None = None) -> Iterator[Region]:
+    """Covers a region with tiles of `tile_shape`, in C order. An empty region has none."""
+    steps = tile_shape(extent(region), most, grain)
+    cuts = [
+        [slice(at, min(at + step, axis.stop)) for at in range(axis.start, axis.stop, step)]
+        for axis, step in zip(region, steps, strict=True)
+    ]
+    return itertools.product(*cuts)

@@ -1,0 +1,1 @@
+"""Counts of the operations that a model performs."""

@@ -1,0 +1,1 @@
+"""Arithmetic on leaves, a block at a time."""

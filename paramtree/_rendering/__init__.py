@@ -1,0 +1,1 @@
+"""One intermediate form for reports, drawn as text or as HTML."""

@@ -1,0 +1,97 @@
+"""What a report is made of. All strings are plain text; each renderer escapes them its own way.
+
+Lines and tables appear in every view. Figures appear only in HTML.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+Sign = Literal["", "-", "+", "~"]
+"""Only on the left, only on the right, or different."""
+
+
+class Line(NamedTuple):
+    """A sentence. `code` is meant to be pasted, so it is never wrapped."""
+
+    text: str = ""
+    style: Literal["", "heading", "code", "error", "warning"] = ""
+
+
+class Row(NamedTuple):
+    cells: Sequence[str]
+    sign: Sign = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows whose first cell is a name. `align` has a `<` or a `>` for each column."""
+
+    align: str
+    rows: Sequence[Row]
+    header: Sequence[str] = ()
+    text_only: bool = False
+    """Left out of HTML, where a figure shows the same rows."""
+
+
+class Histogram(NamedTuple):
+    """Counts of the finite values, in equal bins from `low` to `high`."""
+
+    low: float
+    high: float
+    counts: Sequence[int]
+
+
+class Cell(NamedTuple):
+    """Text to show, and the number to sort it by."""
+
+    text: str
+    value: float | None = None
+
+
+class Node(NamedTuple):
+    name: str
+    cells: Sequence[Cell]
+    weight: float
+    sign: Sign = ""
+    histogram: Histogram | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """Names as a collapsible tree, with search, sorting and a bar for each weight.
+
+    A subtree that has no node of its own weighs the sum of its children.
+    """
+
+    title: str
+    header: Sequence[str]
+    nodes: Sequence[Node]
+    unit: str = ""
+    """What the weights count, such as `B`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HeatMap:
+    title: str
+    rows: Sequence[str]
+    columns: Sequence[str]
+    values: Sequence[Sequence[float | None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    title: str
+    steps: Sequence[int]
+    series: Mapping[str, Sequence[float | None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bars:
+    title: str
+    values: Mapping[str, float]
+    unit: str = ""
+
+
+Block = Line | Table
+Figure = Outline | HeatMap | Curves | Bars

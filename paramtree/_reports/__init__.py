@@ -1,0 +1,1 @@
+"""The frozen results of operations, each beside the module that lays it out."""

@@ -1,0 +1,60 @@
+"""What all reports share: text, JSON and HTML views of the same frozen data."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from paramtree._rendering.blocks import Block, Figure
+from paramtree._rendering.text import to_text
+
+
+class Report(abc.ABC):
+    """Subclasses are frozen dataclasses with `repr=False`, so a prompt shows the text."""
+
+    _WIDTH: ClassVar[int | None] = None
+
+    @abc.abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON, in which a number that is not finite is None."""
+
+    @abc.abstractmethod
+    def _blocks(self) -> Sequence[Block]:
+        """The layout. Its first line is the headline."""
+
+    def _figures(self) -> Sequence[Figure]:
+        return ()
+
+    def to_html(self) -> str:
+        """A whole page that needs no network."""
+        from paramtree._rendering import html
+
+        return html.page(self._blocks(), self._figures())
+
+    def _repr_html_(self) -> str:
+        from paramtree._rendering import html
+
+        return html.fragment(self._blocks(), self._figures())
+
+    def __repr__(self) -> str:
+        return to_text(self._blocks(), width=self._WIDTH)
+
+
+def plain(value: Any) -> Any:
+    """Dataclasses, tuples and numbers as strict JSON. Private fields are left out.
+
+    >>> plain({"shape": (2, 3), "mean": float("nan")})
+    {'shape': [2, 3], 'mean': None}
+    """
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if dataclasses.is_dataclass(value):
+        return {key: plain(item) for key, item in vars(value).items() if not key.startswith("_")}
+    return str(value)

@@ -1,0 +1,1 @@
+"""Pytrees in memory, seen through the names of their leaves."""
