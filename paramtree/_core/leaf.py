@@ -35,6 +35,9 @@ class Leaf(abc.ABC):
     key_impl: str | None = None
     """The generator's name, when the leaf holds the uint32 data of typed PRNG keys."""
 
+    array: Any = None
+    """The object in a tree that the leaf stands for, abstract or not. None for a stored leaf."""
+
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
         self.dtype_name = dtype_name

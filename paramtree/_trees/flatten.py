@@ -1,0 +1,108 @@
+"""Names the leaves of any pytree.
+
+The walk is our own because JAX's key paths cost several times as much. It never imports a
+framework: one that the user has not imported cannot have made the tree.
+"""
+
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from paramtree._core.names import name_clash
+
+BOX = "value"
+"""The key under which a box (`nn.Partitioned`, `nnx.Variable`) is stored."""
+
+_KEY = operator.itemgetter(0)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a class of a framework that may not be imported."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_box(node: Any) -> bool:
+    return is_instance(node, "flax.core.meta", "AxisMetadata") or is_instance(
+        node, "flax.nnx", "Variable"
+    )
+
+
+def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """A node's keys and children in JAX's order, or None if it is a leaf."""
+    kind = type(node)
+    if kind is np.ndarray:
+        return None
+    if kind is dict:
+        try:
+            return sorted(node.items(), key=_KEY)
+        except TypeError:  # JAX refuses mixed keys too, but a name clash is the better message.
+            return sorted(node.items(), key=lambda item: str(item[0]))
+    if kind is list or kind is tuple:
+        return enumerate(node)
+    if node is None:
+        return ()
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return zip(node._fields, node, strict=True)
+    if "jax" not in sys.modules:
+        return node.items() if isinstance(node, dict) else None
+    tree_util = sys.modules["jax"].tree_util
+    if not tree_util.is_tree_node(kind):
+        return None
+    if is_instance(node, "flax.nnx", "FlatState"):
+        return [("/".join(map(str, path)), child) for path, child in node]
+    keyed, _ = tree_util.flatten_one_level_with_keys(node)
+    return [(_plain_key(key), child) for key, child in keyed]
+
+
+def _plain_key(key: Any) -> Any:
+    return next((getattr(key, a) for a in ("key", "name", "idx") if hasattr(key, a)), key)
+
+
+def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
+    """The children of the node called `name`, each with its own whole name."""
+    if (keyed := branches(node)) is None:
+        return None
+    prefix = f"{name}/" if name else ""
+    if type(node) is not dict and is_box(node):
+        return [(name if key == BOX else f"{prefix}{key}", child) for key, child in keyed]
+    return [(f"{prefix}{key}", child) for key, child in keyed]
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Every leaf by name, in JAX's order."""
+    found: dict[str, Any] = {}
+
+    def visit(name: str, node: Any) -> None:
+        if (children := named_children(node, name)) is not None:
+            for child in children:
+                visit(*child)
+        elif name in found:
+            first, second, *_ = _paths(tree, "", (), name)
+            raise name_clash(name, first, second)
+        else:
+            found[name] = node
+
+    visit("", tree)
+    return found
+
+
+def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:
+    if (children := named_children(node, name)) is None:
+        yield from [path] * (name == wanted)
+        return
+    for (key, _), (child_name, child) in zip(branches(node) or (), children, strict=True):
+        yield from _paths(child, child_name, (*path, key), wanted)
+
+
+def tree_flatten_with_names(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
+    """The leaves with their names, in JAX's order, and the treedef that puts them back.
+
+    >>> tree_flatten_with_names({"b": [1, 2], "a": {"w": 3}})[0]
+    [('a/w', 3), ('b/0', 1), ('b/1', 2)]
+    """
+    import jax
+
+    return list(named_leaves(tree).items()), jax.tree.structure(tree)
