@@ -1,0 +1,62 @@
+"""The errors for files that are damaged, or are something other than a checkpoint."""
+
+import re
+
+from paramtree._core.errors import FormatError
+
+AGAIN = "Download or copy it again; if the original is the same, use another checkpoint"
+_RESAVE = "Save the weights as safetensors with the library that wrote them"
+_UNPACK = "Unpack it, and open what is inside"
+_IMPOSTORS = (
+    (
+        rb"version https://(git-lfs|hawser)",
+        "a git-LFS pointer, not the weights that it points to",
+        "Run `git lfs pull` in its repository",
+    ),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|!--|error)",
+        "a web page (HTML or XML), not a checkpoint",
+        "Download it from the file's direct link, logged in if the site asks for that",
+    ),
+    (rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed archive", _UNPACK),
+    (rb"(?s).{257}ustar", "a tar archive", _UNPACK),
+    (rb"\x89HDF", "HDF5, which paramtree does not read", _RESAVE),
+    (rb"model_checkpoint_path:", "TensorFlow's, which paramtree does not read", _RESAVE),
+)
+
+
+def corrupt(path: str, cause: str) -> FormatError:
+    return FormatError(path, f"the file is damaged: {cause}", AGAIN)
+
+
+def truncated(path: str, size: int, needed: int) -> FormatError:
+    cause = f"the file is truncated: it has {size:,} bytes, and needs at least {needed:,}"
+    return FormatError(path, cause, AGAIN)
+
+
+def unsupported(path: str, what: str) -> FormatError:
+    return FormatError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
+
+
+def impostor(path: str, head: bytes) -> FormatError | None:
+    """The error for a file whose first bytes show what stands in place of its content."""
+    if not head:
+        return FormatError(path, "the file is empty", AGAIN)
+    if not any(head[:64]):
+        cause = "the file starts with zero bytes, as after a download or a write that was cut short"
+        return FormatError(path, cause, AGAIN)
+    for pattern, what, fix in _IMPOSTORS:
+        if re.match(pattern, head):
+            return FormatError(path, f"the file is {what}", fix)
+    return None
+
+
+def unrecognised(path: str, head: bytes) -> FormatError:
+    if len(head) < 9:
+        cause = "the file is truncated, or is not a checkpoint: it is too short to have a header"
+        return FormatError(path, cause, AGAIN)
+    return FormatError(
+        path,
+        f"the file is not a checkpoint in a known format (it starts with {head[:16]!r})",
+        "Give an Orbax, safetensors, npz, npy, msgpack, PyTorch, pickle, GGUF or Equinox checkpoint",
+    )

@@ -1,0 +1,1 @@
+"""Readers of checkpoints that are one file. `table.py` lists them."""

@@ -1,0 +1,1 @@
+"""Readers of checkpoints that are directories, and of runs of them."""

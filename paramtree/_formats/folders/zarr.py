@@ -1,0 +1,140 @@
+"""Zarr arrays, which Orbax and big_vision write through TensorStore."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorstore as ts
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import AccessError, FormatError, ParamtreeError, printable
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.regions import Region
+from paramtree._formats import damage, limits
+from paramtree._formats.files import npy
+from paramtree._formats.leaves import allocate
+from paramtree._formats.reading import Reading, parse_json
+from paramtree._formats.storage.base import Location, checked_relative
+
+_CHUNK = limits.Limit(1 << 38, "bytes in a chunk")
+_WHOLE_FOLDER = "Copy the whole directory again, or use another step"
+_DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
+_RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "4s"}
+
+
+class Store:
+    """The arrays under one directory: each in a folder of its own, or all in an OCDBT database."""
+
+    def __init__(self, folder: Location, *, ocdbt: bool = False, complete: bool = False) -> None:
+        """`complete` promises that even chunks of zeros were written."""
+        self.path, self.complete, self._ocdbt = folder.path, complete, ocdbt
+        self.context = ts.Context(
+            {f"{driver}_request_retries": _RETRIES for driver in ("gcs", "s3", "http")}
+        )
+        spec = {"driver": "ocdbt", "base": folder.kvstore()} if ocdbt else folder.kvstore()
+        if ocdbt:  # Without a cache, each read would decode the database's index again.
+            spec["cache_pool"] = {"total_bytes_limit": 1 << 27}
+        try:
+            self.kvstore = ts.KvStore.open(spec, context=self.context).result()
+        except ValueError as error:
+            raise self.failure(error, "its arrays") from None
+
+    def leaves(
+        self, names: Iterable[str], reading: Reading, zarr3: bool = False
+    ) -> dict[str, Leaf]:
+        """The arrays with these storage names. Under `tolerant`, lost ones are left out."""
+        file = "zarr.json" if zarr3 else ".zarray"
+        try:
+            with ts.Batch() as batch:
+                reads = {
+                    name: self.kvstore.read(self._prefix(name) + file, batch=batch)
+                    for name in names
+                }
+        except ValueError as error:
+            raise self.failure(error, "its arrays") from None
+        leaves: dict[str, Leaf] = {}
+        for name, pending in reads.items():
+            with reading.salvaging():
+                try:
+                    found = pending.result()
+                except ValueError as error:
+                    raise self.failure(error, quoted([name])) from None
+                if found.state != "value":
+                    raise FormatError(self.path, f"{quoted([name])} is missing", _WHOLE_FOLDER)
+                metadata = parse_json(found.value, f"{self.path}/{name}/{file}")
+                leaves[name] = _ZarrLeaf(self, name, self._prefix(name), metadata, zarr3)
+        return leaves
+
+    def _prefix(self, name: str) -> str:
+        return f"{name if self._ocdbt else checked_relative(name, self.path)}/"
+
+    def failure(self, error: Exception, what: str) -> ParamtreeError:
+        """TensorStore raises ValueError for everything, with a status code in its text."""
+        text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
+        code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
+        if code in _DENIED:
+            fix = "Check your permissions and credentials"
+            return AccessError(printable(f"{self.path}: reading {what} is not allowed. {fix}."))
+        if code in _FAILED:
+            message = f"{self.path}: reading {what} failed ({last}). Try again."
+            return AccessError(printable(message))
+        if code == "NOT_FOUND":
+            cause = f"a chunk or a data file of {what} is missing"
+        else:
+            cause = f"the data of {what} is truncated, damaged or missing ({last})"
+        return FormatError(self.path, cause, _WHOLE_FOLDER)
+
+
+class _ZarrLeaf(Leaf):
+    def __init__(
+        self, store: Store, name: str, prefix: str, metadata: dict[str, Any], zarr3: bool
+    ) -> None:
+        self._store, self._name, self._prefix = store, name, prefix
+        self._metadata, self._zarr3 = metadata, zarr3
+        code = metadata.get("data_type" if zarr3 else "dtype")
+        named = isinstance(code, str) and code in dtypes.CARRIERS
+        dtype = str(code) if named else npy.dtype_name(code, store.path, name)
+        super().__init__(limits.checked_shape(metadata.get("shape"), dtype, store.path), dtype)
+        self.grain = limits.checked_shape(_chunk_shape(metadata), dtype, store.path)
+        if len(self.grain) != len(self.shape) or 0 in self.grain:
+            raise damage.corrupt(store.path, f"the chunks of {quoted([name])} do not fit its shape")
+        _CHUNK.check(math.prod(self.grain) * self.itemsize, store.path)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
+        try:
+            target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
+            target.write(self._array[region].translate_to[0] if region else self._array).result()
+        except ValueError as error:
+            raise self._store.failure(error, quoted([self._name])) from None
+        if self.dtype_name in ("int2", "int4"):  # TensorStore extends the sign; ml_dtypes does not.
+            out &= (1 << int(self.dtype_name[-1])) - 1
+        return out
+
+    @functools.cached_property
+    def _array(self) -> Any:
+        # With no fill value, TensorStore writes every chunk, so one that is absent was lost.
+        complete = self._store.complete or self._metadata.get("fill_value") is None
+        spec = {
+            "driver": "zarr3" if self._zarr3 else "zarr",
+            "metadata": self._metadata,
+            "fill_missing_data_reads": not complete,
+        }
+        kvstore, context = self._store.kvstore / self._prefix, self._store.context
+        return ts.open(
+            spec, kvstore=kvstore, context=context, read=True, open=True, assume_metadata=True
+        ).result()
+
+
+def _chunk_shape(metadata: dict[str, Any]) -> object:
+    match metadata:
+        case {"codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": shape}}]}:
+            return shape
+        case {"chunk_grid": {"configuration": {"chunk_shape": shape}}}:
+            return shape
+    return metadata.get("chunks")

@@ -1,0 +1,142 @@
+"""The leaf of nearly every format: an array that lies in a source, at an offset, with strides."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import FormatError
+from paramtree._core.leaf import HeldLeaf, Leaf
+from paramtree._core.regions import Region, Shape
+from paramtree._formats.storage.base import Source
+
+_ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
+_WINDOW_BYTES = 1 << 22
+_PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
+
+
+class StoredLeaf(Leaf):
+    """`offset` is in bytes. `strides` are in elements, and None means C order."""
+
+    def __init__(
+        self,
+        source: Source,
+        offset: int,
+        shape: Shape,
+        dtype_name: str,
+        strides: Sequence[int] | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        super().__init__(shape, dtype_name)
+        self.source, self.offset, self.sequential = source, offset, source.sequential
+        self._carrier, self._swapped = dtypes.CARRIERS[dtype_name], big_endian == np.little_endian
+        self._strides = packed = c_strides(shape, self._carrier.itemsize)
+        if strides is not None and 0 not in shape:
+            self._strides = tuple(
+                stride * self.itemsize if length > 1 else unused
+                for length, stride, unused in zip(shape, strides, packed, strict=True)
+            )
+        self._packed = self._strides == packed
+        if source.request_bytes or not self._packed:
+            self.grain = self._grain()
+
+    @property
+    def stop(self) -> int:
+        """The offset after the last byte."""
+        return self.offset + (_reach(self.shape, self._strides, self.itemsize) if self.size else 0)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        shape, start = regions.extent(region), self.offset
+        for axis, stride in zip(region, self._strides, strict=True):
+            start += axis.start * stride
+        reach = _reach(shape, self._strides, self._carrier.itemsize)
+        self.source.require(start + reach)
+        out = allocate(shape, self._carrier, scratch)
+        if self._packed and reach == out.nbytes:
+            self.source.fill(start, out.data.cast("B"))
+        else:
+            order = self._storage_order()
+            self._gather(out.transpose(order), start, tuple(self._strides[i] for i in order))
+        return out.byteswap(inplace=True) if self._swapped else out
+
+    def _storage_order(self) -> list[int]:
+        return sorted(range(len(self.shape)), key=lambda axis: -self._strides[axis])
+
+    def _grain(self) -> Shape:
+        if self.sequential and not self._packed:
+            return self.shape
+        order = self._storage_order()
+        most = (self.source.request_bytes or 4 * _PAGE_BYTES) // self.itemsize
+        tile = regions.tile_shape(tuple(self.shape[axis] for axis in order), most)
+        return tuple(tile[order.index(axis)] for axis in range(len(order)))
+
+    def _gather(self, out: Array, start: int, strides: Shape) -> None:
+        """Fills `out`, whose axes are in storage order, in windows of bounded size."""
+        if out.flags.c_contiguous and out.strides == strides:
+            self.source.fill(start, out.data.cast("B"))
+            return
+        window = self.source.request_bytes or _WINDOW_BYTES
+        gap = max(_PAGE_BYTES, self.source.request_bytes // 4)
+        inner = [
+            _reach(out.shape[i + 1 :], strides[i + 1 :], out.itemsize) for i in range(out.ndim)
+        ]
+        dense = all(
+            n == 1 or s - i <= gap for n, s, i in zip(out.shape, strides, inner, strict=True)
+        )
+        if dense and inner[0] <= window:
+            step = max(1, window // strides[0]) if strides[0] else len(out)
+            for row in range(0, len(out), step):
+                part = out[row : row + step]
+                bits = np.empty(_reach(part.shape, strides, out.itemsize), np.uint8)
+                self.source.fill(start + row * strides[0], bits.data)
+                part[...] = np.ndarray(part.shape, out.dtype, bits, strides=strides)
+        else:
+            for row in range(len(out)):
+                self._gather(out[row, ...], start + row * strides[0], strides[1:])
+
+
+class LostLeaf(Leaf):
+    """A leaf that is listed, but whose values cannot be had."""
+
+    def __init__(self, shape: Shape, dtype_name: str, error: FormatError) -> None:
+        super().__init__(shape, dtype_name)
+        self._error = error
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        raise FormatError(self._error.path, self._error.cause, self._error.fix)
+
+
+def number(value: complex) -> Leaf | str:
+    """A Python number as a 0-d leaf; an integer that no dtype holds, as text."""
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        return hex(value)
+    return HeldLeaf(np.array(value))
+
+
+def allocate(shape: Shape, carrier: np.dtype[np.generic], scratch: Array | None) -> Array:
+    if scratch is not None:
+        return np.ndarray(shape, carrier, scratch)
+    size = math.prod(shape) * carrier.itemsize
+    if size < _PAGE_BYTES:
+        return np.empty(shape, carrier)
+    spare = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, carrier, spare, -spare.ctypes.data % _ALIGNMENT)
+
+
+@functools.lru_cache(maxsize=1024)
+def c_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def fortran_strides(shape: Shape) -> Shape:
+    return c_strides(shape[::-1])[::-1]
+
+
+def _reach(shape: Shape, strides: Shape, itemsize: int) -> int:
+    """The bytes from an array's first element to the end of its last."""
+    for length, stride in zip(shape, strides, strict=True):
+        itemsize += (length - 1) * stride
+    return itemsize

@@ -1,0 +1,38 @@
+"""What a file may declare. Each limit is far above real use, and is tested before allocating."""
+
+import dataclasses
+import math
+
+from paramtree._core import dtypes
+from paramtree._core.errors import FormatError
+from paramtree._core.regions import Shape
+from paramtree._formats import damage
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    most: int
+    what: str
+
+    def check(self, count: int, path: str) -> None:
+        if count > self.most:
+            cause = f"it declares more than the limit of {self.most:,} {self.what}"
+            raise FormatError(path, cause, "It is probably damaged: fetch or save it again")
+
+
+HEADER = Limit(1 << 30, "bytes of metadata")
+LEAVES = Limit(10_000_000, "leaves")
+DEPTH = Limit(100, "levels of nesting")
+AXES = Limit(32, "axes in an array")
+ARRAY = Limit(1 << 44, "bytes in an array")
+NAME = Limit(1 << 16, "characters in a name")
+
+
+def checked_shape(lengths: object, dtype_name: str, path: str) -> Shape:
+    """A shape as a file gives it, once it is known to be one that an array can have."""
+    if not isinstance(lengths, list | tuple) or any(type(n) is not int or n < 0 for n in lengths):
+        raise damage.corrupt(path, "a shape is not a list of lengths")
+    AXES.check(len(lengths), path)
+    # NumPy refuses even an empty array if its other lengths overflow.
+    ARRAY.check(math.prod(filter(None, lengths)) * dtypes.CARRIERS[dtype_name].itemsize, path)
+    return tuple(lengths)

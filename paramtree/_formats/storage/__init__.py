@@ -1,0 +1,1 @@
+"""Where bytes come from: a disk, a server or a zip archive."""
