@@ -17,3 +17,4 @@ from ._trees.helpers import tree_replace as tree_replace
 from ._trees.helpers import tree_unflatten as tree_unflatten
 
 __version__: str
+from ._operations.summary import summarize as summarize

@@ -1,0 +1,67 @@
+"""Traces the backward pass alone, and finds the arrays that the forward pass keeps for it."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var, jaxpr_as_fun
+
+_VIEWS = {"copy", "name", "reshape", "sharding_constraint", "squeeze", "transpose"}
+
+
+class Backward(NamedTuple):
+    closed: Any
+    """The pullback. Its first inputs are the saved arrays."""
+    activations: Mapping[Var, Sequence[int]]
+    """Each saved array that is not a weight, with the inputs of the pullback that hold it."""
+
+
+def differentiate(forward: Any, *, params: int, weights: int) -> Backward:
+    """`forward` takes its parameters first, then the rest of its weights, then its inputs."""
+    varied = [at for at, aval in enumerate(forward.in_avals[:params]) if _is_float(aval)]
+
+    def linearize(*arrays: Any) -> Any:
+        def run(*chosen: Any) -> list[Any]:
+            given = dict(zip(varied, chosen, strict=True))
+            outputs = jaxpr_as_fun(forward)(*(given.get(at, x) for at, x in enumerate(arrays)))
+            return [output for output in outputs if _is_float(jax.typeof(output))]
+
+        outputs, pullback = jax.vjp(run, *(arrays[at] for at in varied))
+        return pullback, outputs
+
+    first, shapes = jax.make_jaxpr(linearize, return_shape=True)(*forward.in_avals)
+    pullback, outputs = jax.tree.unflatten(jax.tree.structure(shapes), first.out_avals)
+    second = jax.make_jaxpr(lambda pullback, cotangents: pullback(cotangents))(pullback, outputs)
+    return Backward(second, _activations(first.jaxpr, len(first.out_avals) - len(outputs), weights))
+
+
+def saved_bytes(backward: Backward, readers: Mapping[int, Collection[str]]) -> Counter[str]:
+    """Charges each activation to the innermost path around all the modules that read it."""
+    saved: Counter[str] = Counter()
+    for var, inputs in backward.activations.items():
+        if paths := [path.split("/") for at in inputs for path in readers.get(at, ())]:
+            aval: Any = var.aval
+            owner = "/".join(os.path.commonprefix(paths))
+            saved[owner] += math.prod(aval.shape) * aval.dtype.itemsize
+    return saved
+
+
+def _activations(jaxpr: Any, saved: int, weights: int) -> dict[Var, list[int]]:
+    base: dict[Var, Var] = {}
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _VIEWS and isinstance(source := eqn.invars[0], Var):
+            base[eqn.outvars[0]] = base.get(source, source)
+    held_anyway = {*jaxpr.constvars, *jaxpr.invars[:weights]}
+    found = defaultdict(list)
+    for at, var in enumerate(jaxpr.outvars[:saved]):
+        if isinstance(var, Var) and base.get(var, var) not in held_anyway:
+            found[base.get(var, var)].append(at)
+    return found
+
+
+def _is_float(aval: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(aval.dtype, jnp.inexact))

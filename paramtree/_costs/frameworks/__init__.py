@@ -1,0 +1,40 @@
+"""One module for each JAX framework. A framework is never imported for a model of another."""
+
+import sys
+from typing import Any
+
+from paramtree._core.errors import UsageError
+from paramtree._costs.frameworks import equinox, function, haiku, linen, nnx
+from paramtree._costs.program import Inputs, Method, Program
+
+
+def to_program(model: Any, inputs: Inputs, method: Method) -> Program:
+    if _is(model, "flax.linen", "Module"):
+        return linen.program(model, inputs, method)
+    if _is(model, "haiku", *haiku.TRANSFORMED):
+        return haiku.program(model, inputs, method)
+    if _is(model, "flax.nnx", "Module"):
+        return nnx.program(model, inputs, method)
+    if _is(model, "equinox", "Module"):
+        return equinox.program(model, inputs, method)
+    if isinstance(model, type):
+        raise UsageError(f"{model.__name__} is a class. Pass an instance: {model.__name__}(...).")
+    if not callable(model):
+        raise UsageError(
+            f"summarize cannot run a {type(model).__name__}. Pass a Linen, NNX, Equinox or PyTorch "
+            "module, a transformed Haiku function, or a function of parameters and then inputs. "
+            "For parameters alone, use overview."
+        )
+    if method is not None:
+        raise UsageError("A function has no methods. Pass the function to run, without method=.")
+    if not inputs.args:
+        raise UsageError("A function takes its parameters first: summarize(f, params, *inputs).")
+    first, *rest = inputs.args
+    if _is(first, "flax.nnx", "Module") or _is(first, "equinox", "Module"):
+        return to_program(first, Inputs(rest, inputs.kwargs), model)
+    return function.program(model, first, Inputs(rest, inputs.kwargs))
+
+
+def _is(value: Any, package: str, *classes: str) -> bool:
+    module = sys.modules.get(package)
+    return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))

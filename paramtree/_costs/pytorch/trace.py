@@ -1,0 +1,157 @@
+"""Runs a copy of a PyTorch module without its weights, and writes its ledger."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from paramtree._core.errors import ParamtreeError, UsageError
+from paramtree._costs.ledger import Charge, Ledger, Usage, first_line, is_array, specs
+from paramtree._costs.pricing import Pricing
+from paramtree._costs.program import Inputs, Method, bound_method
+from paramtree._costs.pytorch.ops import work_of
+from paramtree._costs.pytorch.weights import copy_with, path_of
+
+
+def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledger:
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("The module has lazy parameters, with no shapes yet. Call it once first.")
+    inputs = Inputs(*tree_map(_to_tensor, (list(inputs.args), dict(inputs.kwargs))))
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            return _run(model, inputs, method, pricing, _without_values)
+    except ParamtreeError:
+        raise
+    except Exception as error:
+        tensors = [
+            *model.parameters(),
+            *model.buffers(),
+            *filter(torch.is_tensor, tree_leaves(inputs)),
+        ]
+        if any(tensor.is_meta for tensor in tensors):
+            error.add_note(
+                "summarize ran the module without values. If it needs them, pass a module "
+                "and inputs that are not on the meta device."
+            )
+            raise
+        reason = first_line(error)
+    with torch.random.fork_rng():
+        ledger = _run(model, inputs, method, pricing, _with_values)
+    ledger.notes.append(
+        f"The module needs values, so a copy was run on these inputs; others may cost more: {reason}"
+    )
+    return ledger
+
+
+def _to_tensor(leaf: Any) -> Any:
+    """NumPy, JAX and abstract arrays as tensors, so that a port and its original share inputs."""
+    if torch.is_tensor(leaf) or not is_array(leaf):
+        return leaf
+    if hasattr(leaf, "__dlpack__") and leaf.dtype.kind != "V":
+        return torch.asarray(leaf.__array__().copy())
+    return torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device="meta")
+
+
+def _without_values(tensor: Any) -> Any:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _with_values(tensor: Any) -> Any:
+    # Even a forward pass can write to weights, as Embedding's max_norm does.
+    return tensor.detach().clone()
+
+
+def _run(
+    model: Any, inputs: Inputs, method: Method, pricing: Pricing, convert: Callable[[Any], Any]
+) -> Ledger:
+    copy = copy_with(model, convert)
+    args, kwargs = tree_map(lambda x: convert(x) if torch.is_tensor(x) else x, tuple(inputs))
+    counter = _Counter(pricing)
+    for name, module in copy.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.forward = counter.following(path_of(name), module)
+    with _plain_kernels(), counter:
+        result = bound_method(copy, method)(*args, **kwargs)
+    given, made = specs(tree_leaves((args, kwargs))), specs(tree_leaves(result))
+    modules = {"": Usage(""), **counter.modules}
+    modules[""] = Usage(type(model).__name__, 1, given, made)
+    for name, module in model.named_modules():
+        modules.setdefault(path_of(name), Usage(type(module).__name__))
+    return Ledger(modules, counter.charges, [])
+
+
+@contextlib.contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Makes attention and recurrent layers run as the matrix products that they are."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+            torch.backends.cudnn.flags(enabled=False),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+class _Counter(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, pricing: Pricing) -> None:
+        super().__init__()
+        self.modules: dict[str, Usage] = {}
+        self.charges: list[Charge] = []
+        self._pricing = pricing
+        self._path, self._prepaid = "", False
+
+    def following(self, path: str, module: Any) -> Callable[..., Any]:
+        original = module.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            usage = self.modules.setdefault(path, Usage(type(module).__name__))
+            outer = self._path, self._prepaid
+            try:
+                self._path, self._prepaid = path, True  # What a rule computes is not the model's.
+                price = None if outer[1] else self._pricing.of_module(path, module, args, kwargs)
+                if price and price.forward:
+                    self.charges.append(Charge(path, "forward", "rule", 1, price.forward))
+                else:
+                    self._prepaid = outer[1]
+                result = original(*args, **kwargs)
+            finally:
+                self._path, self._prepaid = outer
+            if not usage.calls:
+                usage.inputs = specs(tree_leaves((args, kwargs)))
+                usage.outputs = specs(tree_leaves(result))
+            usage.calls += 1
+            return result
+
+        return forward
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = op(*args, **kwargs)
+        if self._prepaid or op.namespace == "prim":
+            return result
+        name = str(op.overloadpacket).removeprefix("aten.")
+        inputs, outputs = (list(filter(torch.is_tensor, tree_leaves(x))) for x in (args, result))
+        params = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
+        work = self._pricing.of_op(name, inputs, outputs, params) or work_of(op, args, outputs)
+        if work is None and op in decomposition_table:
+            with self:  # The operator's definition in simpler ones gives its price.
+                if decomposition_table[op](*args, **kwargs) is not NotImplemented:
+                    return result
+        self.charges.append(Charge(self._path, "forward", name, 1, work))
+        return result

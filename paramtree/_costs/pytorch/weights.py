@@ -1,0 +1,67 @@
+"""The tensors of a PyTorch module: their names, their pruning masks, and copies without them."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_PARAMETRIZED = re.compile(r"parametrizations/([^/]+)/original$")
+
+
+def path_of(name: str) -> str:
+    return name.replace(".", "/")
+
+
+def named_tensors(model: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The parameters, the buffers, and the masks that pruning left, under the parameters' names."""
+    buffers = {
+        path_of(name): tensor for name, tensor in model.named_buffers(remove_duplicate=False)
+    }
+    params, masks = {}, {}
+    for dotted, tensor in model.named_parameters(remove_duplicate=False):
+        name = stored = path_of(dotted)
+        for ending, mask_ending in (("_orig", "_mask"), ("/original", "/0/mask")):
+            mask = stored.removesuffix(ending) + mask_ending
+            if stored.endswith(ending) and mask in buffers:
+                name = _PARAMETRIZED.sub(r"\1", stored).removesuffix("_orig")
+                masks[name] = buffers.pop(mask)
+        params[name] = tensor
+    return params, buffers, masks
+
+
+def copy_with(model: Any, convert: Callable[[Any], Any]) -> Any:
+    """A deep copy in which each tensor is `convert` of the original."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for value in _contents(vars(module), set()):
+            if torch.is_tensor(value):
+                memo.setdefault(id(value), _like(value, convert(value)))
+            elif not isinstance(value, torch.nn.Module) and not _can_pickle(value):
+                memo[id(value)] = value
+    return copy.deepcopy(model, memo)
+
+
+def _like(original: Any, tensor: Any) -> Any:
+    if isinstance(original, torch.nn.Parameter):
+        return torch.nn.Parameter(tensor, requires_grad=False)
+    return tensor
+
+
+def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
+    if not isinstance(value, dict | list | tuple):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _contents(item, seen)
+
+
+def _can_pickle(value: Any) -> bool:
+    """False for locks and open files, which a copy has to share."""
+    try:
+        value.__reduce_ex__(4)
+    except TypeError:
+        return False
+    return True
