@@ -1,0 +1,150 @@
+"""How one leaf differs from another of its shape, gathered block by block."""
+
+import dataclasses
+import math
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from paramtree._core.dtypes import Array
+from paramtree._core.leaf import Leaf
+from paramtree._core.regions import Region
+from paramtree._numerics import decoding
+from paramtree._numerics.engine import buffer
+
+MOST_RANGES = 8
+
+
+class Tolerance(NamedTuple):
+    atol: float = 0.0
+    rtol: float = 0.0
+
+
+@dataclasses.dataclass
+class Change:
+    """From a to b. The norms and `max_abs` cover the places where both are finite."""
+
+    norm_a: float = 0.0
+    norm_b: float = 0.0
+    distance: float = 0.0
+    cosine: float = 0.0
+    max_abs: float = 0.0
+    nonfinite: int = 0
+    """Places where a NaN or an infinity is not matched by its like."""
+    new_nan: int = 0
+    new_inf: int = 0
+    rows: int = 0
+    """How many indices of the first axis have an element beyond the tolerance."""
+    ranges: list[tuple[int, int]] | None = dataclasses.field(default_factory=list)
+    """Those indices as (start, stop), or None when the ranges are many."""
+
+    def include(self, norm_a: float, norm_b: float, distance: float, cosine: float) -> None:
+        a, b = math.hypot(self.norm_a, norm_a), math.hypot(self.norm_b, norm_b)
+        if a and b:
+            self.cosine *= (self.norm_a / a) * (self.norm_b / b)
+            self.cosine += cosine * (norm_a / a) * (norm_b / b)
+        self.norm_a, self.norm_b, self.distance = a, b, math.hypot(self.distance, distance)
+
+    def include_rows(self, first: int, changed: Array) -> None:
+        """Takes a mask of rows that lie after all those included so far."""
+        self.rows += int(np.count_nonzero(changed))
+        if self.ranges is None:
+            return
+        edges = first + np.flatnonzero(np.diff(changed, prepend=False, append=False))
+        for start, stop in edges[: 2 * MOST_RANGES + 4].reshape(-1, 2).tolist():
+            if self.ranges and self.ranges[-1][1] == start:
+                start = self.ranges.pop()[0]
+            self.ranges.append((start, stop))
+        if len(self.ranges) > MOST_RANGES:
+            self.ranges = None
+
+
+class ChangeTally:
+    def __init__(self, a: Leaf, b: Leaf, span: Region, tolerance: Tolerance) -> None:
+        self._dtypes, self._tolerance = (a.dtype_name, b.dtype_name), tolerance
+        self._change = Change()
+        rows = span[0] if span else slice(0, 1)
+        # Later spans may still touch these rows, so they are counted only once passed.
+        self._first_row, self._rows = rows.start, np.zeros(rows.stop - rows.start, np.bool_)
+
+    def add(self, region: Region, *blocks: Array) -> None:
+        a = decoding.numbers(blocks[0], self._dtypes[0], "a")
+        b = decoding.numbers(blocks[1], self._dtypes[1], "b")
+        start, count = (region[0].start - self._first_row, len(blocks[0])) if region else (0, 1)
+        rows = self._rows[start : start + count]
+        quick = a.dtype == b.dtype == np.float32 and a.size >= decoding.SMALL
+        if not (quick and self._add_quickly(a, b, rows)):
+            rows |= self._add_carefully(a, b).reshape(count, -1).any(axis=1)
+
+    def _add_quickly(self, a: Array, b: Array, rows: Array) -> bool:
+        low, high = decoding.SAFE_SQUARES
+        d = np.subtract(b, a, out=buffer("work", np.float32, a.size))
+        aa, top = float(a.dot(a)), max(float(d.max()), -float(d.min()))
+        if top == 0 and (low < aa < high or not a.any()):
+            self._change.include(math.sqrt(aa), math.sqrt(aa), 0.0, 1.0)
+            return True
+        dd = float(d.dot(d))
+        if not (low < aa < high and low < dd < high):
+            return False
+        if dd < aa / 4:  # By way of d, a small change keeps its digits in the cosine.
+            ad = float(a.dot(d))
+            ab, bb = aa + ad, aa + 2 * ad + dd
+        else:
+            ab, bb = float(a.dot(b)), float(b.dot(b))
+        if not low < bb < high:
+            return False
+        self._change.include(math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab / math.sqrt(aa * bb))
+        self._change.max_abs = max(self._change.max_abs, top)
+        if any(self._tolerance):
+            if top * (1 + 1e-6) > self._tolerance.atol:
+                wide = decoding.widest(a)
+                rows |= self._beyond(np.abs(b - wide), wide).reshape(len(rows), -1).any(axis=1)
+        elif (grid := d.reshape(len(rows), -1))[:, 0].all():
+            rows[:] = True
+        else:
+            rows |= (grid != 0).any(axis=1)
+        return True
+
+    def _add_carefully(self, a: Array, b: Array) -> Array:
+        """Gives the elements that differ."""
+        x, y, change = decoding.widest(a), decoding.widest(b), self._change
+        odd = ~(np.isfinite(x) & np.isfinite(y))
+        if odd.any():
+            unmatched = odd & (x != y) & ~(np.isnan(x) & np.isnan(y))
+            change.nonfinite += int(np.count_nonzero(unmatched))
+            change.new_nan += int(np.count_nonzero(unmatched & np.isnan(y)))
+            change.new_inf += int(np.count_nonzero(unmatched & np.isinf(y)))
+            x[odd] = y[odd] = 0
+            odd = unmatched
+        gap = np.abs(y - x)
+        if 8 in (side.itemsize for side in (a, b) if side.dtype.kind in "iu"):
+            large = np.flatnonzero(np.abs(x) >= 2**53)  # float64 cannot tell these apart.
+            pairs = zip(a[large].tolist(), b[large].tolist(), strict=True)
+            gap[large] = [abs(int(q.real) - int(p.real)) for p, q in pairs]
+        norm_a, norm_b = decoding.norm(x), decoding.norm(y)
+        cosine = np.einsum("i,i", x.conj() / norm_a, y / norm_b).real if norm_a and norm_b else 0
+        change.include(norm_a, norm_b, decoding.norm(gap), float(cosine))
+        change.max_abs = max(change.max_abs, float(gap.max()))
+        differing: Array = self._beyond(gap, x) | odd
+        return differing
+
+    def _beyond(self, gap: Array, a: Array) -> Array:
+        atol, rtol = self._tolerance
+        return gap > (atol + rtol * np.abs(a) if rtol else atol)
+
+    def merge(self, later: Self) -> None:
+        mine, theirs = self._change, later._change
+        mine.include(theirs.norm_a, theirs.norm_b, theirs.distance, theirs.cosine)
+        mine.max_abs = max(mine.max_abs, theirs.max_abs)
+        mine.nonfinite += theirs.nonfinite
+        mine.new_nan += theirs.new_nan
+        mine.new_inf += theirs.new_inf
+        if later._first_row == self._first_row:
+            self._rows |= later._rows
+        else:
+            mine.include_rows(self._first_row, self._rows)
+            self._first_row, self._rows = later._first_row, later._rows
+
+    def finish(self) -> Change:
+        self._change.include_rows(self._first_row, self._rows)
+        return self._change

@@ -1,0 +1,75 @@
+"""Turns a block's bits into numbers that NumPy computes with quickly."""
+
+import functools
+import math
+
+import numpy as np
+
+from paramtree._core import dtypes
+from paramtree._core.dtypes import Array
+from paramtree._numerics.engine import buffer
+
+SMALL = 1 << 12
+"""Below this many elements, float64 costs no more than the calls around it."""
+
+SAFE_SQUARES = (1e-24, 1e30)
+"""A float32 sum of squares in this range lost nothing that matters to underflow or overflow."""
+
+_INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
+
+
+def numbers(bits: Array, dtype_name: str, purpose: str) -> Array:
+    """A block's exact values, flat: narrow floats as float32, in the buffer for `purpose`."""
+    flat = bits.reshape(-1)
+    if dtype_name == "bfloat16":
+        wide = buffer(purpose, np.uint32, flat.size)
+        np.copyto(wide, flat)
+        return np.left_shift(wide, 16, out=wide).view(np.float32)
+    if dtype_name == "float16":  # A table beats NumPy's own conversion.
+        flat = flat.view(np.uint16)
+    elif dtypes.name_of(flat.dtype) == dtype_name:
+        return flat
+    table = _table(dtype_name)
+    return table.take(flat, out=buffer(purpose, table.dtype, flat.size), mode="wrap")
+
+
+@functools.cache
+def _table(dtype_name: str) -> Array:
+    width = dtypes.CARRIERS[dtype_name].itemsize
+    every = np.arange(256**width, dtype=f"u{width}").view(dtypes.numpy_dtype(dtype_name))
+    return every.astype(np.float32 if dtypes.kind(dtype_name) == "float" else np.int8)
+
+
+def widest(values: Array) -> Array:
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def norm(values: Array) -> float:
+    """The L2 norm of finite float64 or complex128 values, even if their squares overflow."""
+    sizes = np.abs(values)
+    top = float(sizes.max(initial=0))
+    if not 0 < top < math.inf:
+        return top
+    sizes /= top
+    return top * math.sqrt(np.einsum("i,i", sizes, sizes))  # Not BLAS, which would start threads.
+
+
+def count_nonfinite(values: Array) -> tuple[int, int]:
+    """How many NaNs and infinities an array of any size holds, without a temporary as large."""
+    name = dtypes.name_of(values.dtype)
+    if dtypes.kind(name) in ("bool", "int") or not values.size:
+        return 0, 0
+    if values.size < SMALL:
+        clean = np.count_nonzero(np.isfinite(values)) == values.size
+    elif name in _INFINITY_BITS and values.dtype.isnative:
+        top = _INFINITY_BITS[name]
+        clean = values.view(np.int16).max() < top and values.view(np.uint16).max() < 0x8000 | top
+    else:
+        clean = values.dtype.char in "fd" and math.isfinite(
+            float(values.max()) - float(values.min())
+        )
+    nan = inf = 0
+    for block in () if clean else np.nditer(values, ["external_loop", "buffered"]):
+        nan += int(np.count_nonzero(np.isnan(block)))
+        inf += int(np.count_nonzero(np.isinf(block)))
+    return nan, inf

@@ -1,0 +1,164 @@
+"""Reduces arrays on their own devices, into the records that the block engine fills.
+
+JAX compiles a reduction once for each distinct shape, dtype and sharding, so the repeated layers
+of a model share one. Only a few numbers for each leaf come back to the host.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._core import dtypes
+from paramtree._core.leaf import Leaf
+from paramtree._numerics.changes import Change, Tolerance
+from paramtree._numerics.stats import Stats, lattice
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def measure(leaf: Leaf) -> Stats:
+    x = _data(leaf)
+    got = _run(_measure, x)
+    count, scale = leaf.size - _total(got["nan"]) - _total(got["inf"]), float(got["scale"])
+    stats = Stats(
+        nan=_total(got["nan"]),
+        inf=_total(got["inf"]),
+        zeros=_total(got["zeros"]),
+        used=int(got["used_rows"]) * math.prod(leaf.shape[1:]),
+        sample=got["sample"].astype(np.float64),
+    )
+    mean = (float(got["mean"]) + float(got["residue"])) * scale
+    stats.include(count, mean, float(got["std"]) * scale, got["min"].item(), got["max"].item())
+    return stats
+
+
+def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
+    """Compares on the devices of `like`, which is one of the two."""
+    sharding = _data(like).sharding
+    wide = any(leaf.dtype_name.endswith(("t64", "128")) for leaf in (a, b))
+    with jax.enable_x64(wide or jax.enable_x64.value):
+        got = _run(_compare, _onto(a, sharding), _onto(b, sharding), *tolerance)
+    change = Change(
+        max_abs=float(got["max_abs"]),
+        nonfinite=_total(got["nonfinite"]),
+        new_nan=_total(got["new_nan"]),
+        new_inf=_total(got["new_inf"]),
+    )
+    norm_a, norm_b, distance = (float(scale) * float(unit) for scale, unit in got["norms"])
+    change.include(norm_a, norm_b, distance, float(got["cosine"]))
+    change.include_rows(0, got["rows"])
+    return change
+
+
+def _data(leaf: Leaf) -> Any:
+    return jax.random.key_data(leaf.array) if leaf.key_impl else leaf.array
+
+
+def _onto(leaf: Leaf, sharding: Any) -> Any:
+    if isinstance(leaf.array, jax.Array):
+        array = _data(leaf)
+        if array.sharding.device_set == sharding.device_set:
+            return jax.device_put(array, sharding)
+    return jax.make_array_from_callback(leaf.shape, sharding, leaf.read)
+
+
+def _total(counts: Any) -> int:
+    return int(np.sum(counts, dtype=np.int64))
+
+
+def _run(reduction: Any, x: Any, *rest: Any) -> dict[str, Any]:
+    mesh = getattr(x.sharding, "mesh", None)
+    if mesh is None:
+        return dict(jax.device_get(_compiled(reduction, None)(x, *rest)))
+    with jax.set_mesh(mesh):
+        return dict(jax.device_get(_compiled(reduction, mesh)(x, *rest)))
+
+
+@functools.cache
+def _compiled(reduction: Any, mesh: Any) -> Any:
+    if mesh is None:
+        return jax.jit(reduction)
+    everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    if mesh.explicit_axes:  # Leave the layout of intermediate values to the compiler.
+        reduction = jax.sharding.auto_axes(reduction, out_sharding=everywhere.spec)
+    return jax.jit(reduction, out_shardings=everywhere)
+
+
+def _count(mask: Any) -> Any:
+    """Counts by row where one int32 could overflow."""
+    return mask.sum(tuple(range(mask.size > _LARGEST_COUNT, mask.ndim)), dtype=jnp.int32)
+
+
+def _by_row(mask: Any) -> Any:
+    return jnp.atleast_1d(mask.any(tuple(range(1, mask.ndim))))
+
+
+def _widened(x: Any) -> Any:
+    if jnp.iscomplexobj(x):
+        return x
+    return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def _scale(sizes: Any) -> Any:
+    """A power of two near the largest size, whose reciprocal is a normal number too."""
+    most = jnp.finfo(sizes.dtype).maxexp - 3
+    exponent = jnp.clip(jnp.frexp(sizes.max())[1], -most, most)
+    return jnp.ldexp(jnp.ones((), sizes.dtype), exponent)
+
+
+def _measure(raw: Any) -> dict[str, Any]:
+    x = abs(raw) if jnp.iscomplexobj(raw) else _widened(raw)
+    finite = jnp.isfinite(x)
+    n = jnp.maximum(_count(finite).astype(x.dtype).sum(), 1)
+    scale = _scale(jnp.where(finite, abs(x), 0))
+    mean = jnp.where(finite, x / scale, 0).sum() / n
+    deviation = jnp.where(finite, x / scale - mean, 0)
+    residue = deviation.sum() / n
+    used = _by_row(x != 0)
+    exact = dtypes.kind(raw.dtype.name) == "int" and raw.dtype.itemsize >= 4
+    return {
+        "scale": scale,
+        "mean": mean,
+        "residue": residue,
+        "std": jnp.sqrt(jnp.where(finite, (deviation - residue) ** 2, 0).sum() / n),
+        "min": raw.min() if exact else jnp.where(finite, x, jnp.inf).min(),
+        "max": raw.max() if exact else jnp.where(finite, x, -jnp.inf).max(),
+        "nan": _count(jnp.isnan(x)),
+        "inf": _count(jnp.isinf(x)),
+        "zeros": _count(x == 0),
+        "used_rows": jnp.where(used, jnp.arange(1, len(used) + 1), 0).max(),
+        "sample": x[lattice(x.shape)],
+    }
+
+
+def _compare(a: Any, b: Any, atol: Any, rtol: Any) -> dict[str, Any]:
+    x, y = _widened(a), _widened(b)
+    odd = ~(jnp.isfinite(x) & jnp.isfinite(y))
+    unmatched = odd & (x != y) & ~(jnp.isnan(x) & jnp.isnan(y))
+    new_nan, new_inf = _count(unmatched & jnp.isnan(y)), _count(unmatched & jnp.isinf(y))
+    x, y = jnp.where(odd, 0, x), jnp.where(odd, 0, y)
+    gap = abs(y - x)
+    if a.dtype == b.dtype and dtypes.kind(a.dtype.name) == "int" and a.dtype.itemsize >= 4:
+        gap = _widened((jnp.maximum(a, b) - jnp.minimum(a, b)).view(f"u{a.dtype.itemsize}"))
+    beyond = gap > atol + rtol * abs(x)
+    if a.dtype == b.dtype and dtypes.kind(a.dtype.name) == "float" and a.dtype.itemsize > 1:
+        # Devices flush tiny differences to zero, but the bits still tell.
+        p, q = (side.view(f"u{a.dtype.itemsize}") for side in (a, b))
+        beyond |= (p != q) & ((p | q) << 1 != 0) & ~odd & (atol == 0) & (rtol == 0)
+    scales = [_scale(abs(side)) for side in (x, y, gap)]
+    units = [side / scale for side, scale in zip((x, y, gap), scales, strict=True)]
+    norms = [jnp.sqrt((abs(unit) ** 2).sum()) for unit in units]
+    dot, both = (units[0].conj() * units[1]).real.sum(), norms[0] * norms[1]
+    return {
+        "norms": list(zip(scales, norms, strict=True)),
+        "cosine": jnp.where(both > 0, dot / both, 0),
+        "max_abs": gap.max(),
+        "nonfinite": _count(unmatched),
+        "new_nan": new_nan,
+        "new_inf": new_inf,
+        "rows": _by_row(beyond | unmatched),
+    }

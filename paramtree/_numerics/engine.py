@@ -1,0 +1,202 @@
+"""The one walk over values: aligned leaves, in blocks, on threads, under a memory budget.
+
+A leaf is cut into *spans*, which are the tasks, and a span into *blocks* that fit a core's cache.
+Each span fills a tally of its own. Tallies merge in a fixed order, so answers do not depend on
+the threads' timing.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+
+from paramtree._core import regions
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import FormatError
+from paramtree._core.leaf import SLAB_BYTES, Leaf
+from paramtree._core.progress import progress
+from paramtree._core.regions import Region, Shape
+
+BLOCK = 1 << 17
+"""Elements in a block: 512 KB of float32."""
+
+BUDGET_BYTES = 1 << 27
+"""How much the running tasks may hold. A task that needs more runs alone."""
+
+_MOST_THREADS = 8  # Past this, they mostly wait for the interpreter.
+_TASKS_AHEAD = 64
+_BATCH_BYTES, _BATCH_TASKS = 1 << 18, 64
+
+T = TypeVar("T")
+
+
+class Tally(Protocol):
+    def add(self, region: Region, *blocks: Array) -> None:
+        """Takes in one block of each leaf, in their carriers."""
+
+    def merge(self, later: Self) -> None:
+        """Takes in the tally of the next span."""
+
+
+TallyT = TypeVar("TallyT", bound=Tally)
+
+
+class _Buffers(threading.local):
+    def __init__(self) -> None:
+        self.made: dict[tuple[str, Any], Array] = {}
+
+
+_buffers = _Buffers()
+
+
+def buffer(purpose: str, dtype: Any, size: int) -> Array:
+    """This thread's reusable array for a purpose. Fresh ones would cost more than the sums."""
+    held = _buffers.made.get((purpose, dtype))
+    if held is None or len(held) < size:
+        held = _buffers.made[purpose, dtype] = np.empty(max(size, BLOCK), dtype)
+    return held[:size]
+
+
+def walk(
+    groups: Sequence[Sequence[Leaf]], start: Callable[[int, Region], TallyT], label: str
+) -> Generator[TallyT | FormatError, None, None]:
+    """For each group of equally shaped leaves, its tally or the damage that reading it met.
+
+    `start(index, span)` makes an empty tally.
+    """
+    stopped = threading.Event()
+
+    def run(index: int, spans: Iterable[Region]) -> tuple[int, TallyT | FormatError]:
+        total = None
+        try:
+            for span in spans:
+                if stopped.is_set():
+                    raise CancelledError
+                with np.errstate(all="ignore"):
+                    _feed(tally := start(index, span), groups[index], span)
+                advance(_bytes(groups[index], span))
+                total = _merge(total, tally)
+        except FormatError as error:
+            return index, error
+        assert total is not None
+        return index, total
+
+    def tasks() -> Iterator[Task[tuple[int, TallyT | FormatError]]]:
+        for index, leaves in enumerate(groups):
+            spans = _spans(leaves)
+            in_one_go = any(leaf.sequential for leaf in leaves)
+            for part in [spans] if in_one_go else [[span] for span in spans]:
+                size = _bytes(leaves, part[0])
+                held = 2 * size if any(leaf.grain for leaf in leaves) else 0  # Packed and unpacked.
+                yield functools.partial(run, index, part), size, held
+
+    total_bytes = sum(leaf.nbytes for leaves in groups for leaf in leaves)
+    with progress(label, total_bytes) as advance, contextlib.closing(in_order(tasks())) as results:
+        try:
+            current, total = 0, None
+            for index, part in results:
+                if index != current:
+                    assert total is not None
+                    yield total
+                    current, total = index, None
+                total = _merge(total, part)
+            if total is not None:
+                yield total
+        finally:
+            stopped.set()
+
+
+def _merge(total: Any, part: Any) -> Any:
+    if isinstance(total, FormatError):
+        return total
+    if total is None or isinstance(part, FormatError):
+        return part
+    total.merge(part)
+    return total
+
+
+def _bytes(leaves: Sequence[Leaf], span: Region) -> int:
+    return math.prod(regions.extent(span)) * sum(leaf.itemsize for leaf in leaves)
+
+
+def _spans(leaves: Sequence[Leaf]) -> list[Region]:
+    whole = regions.whole(leaves[0].shape)
+    most = SLAB_BYTES // max(leaf.itemsize for leaf in leaves)
+    if leaves[0].size <= most:
+        return [whole]
+    grains = [leaf.grain for leaf in leaves if leaf.grain is not None]
+    grain: Shape | None = tuple(map(max, zip(*grains, strict=True))) if grains else None
+    if grain is not None and any(leaf.sequential for leaf in leaves):
+        first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
+        grain = (*grain[: first + 1], *leaves[0].shape[first + 1 :])  # Keeps to C order.
+    return list(regions.tiles(whole, most, grain))
+
+
+def _feed(tally: Tally, leaves: Sequence[Leaf], span: Region) -> None:
+    if not leaves[0].size:
+        return
+    held = [None if leaf.grain is None else leaf.fetch(span) for leaf in leaves]
+    scratches = [buffer(f"read {i}", np.uint8, BLOCK * x.itemsize) for i, x in enumerate(leaves)]
+    for region in regions.tiles(span, BLOCK):
+        blocks = [
+            leaf.fetch(region, scratch)
+            if values is None
+            else values[regions.relative(region, span)]
+            for leaf, values, scratch in zip(leaves, held, scratches, strict=True)
+        ]
+        tally.add(region, *map(np.asarray, blocks))
+
+
+Task = tuple[Callable[[], T], int, int]
+"""Some work, the bytes that it reads, and the bytes that it holds while it runs."""
+
+
+def in_order(tasks: Iterable[Task[T]]) -> Generator[T, None, None]:
+    """Runs tasks on a thread a core, within the budget, and yields their results in order."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    room, in_use = threading.Condition(), 0
+
+    def run(batch: Sequence[Task[T]]) -> list[T]:
+        nonlocal in_use
+        need = max(held for _, _, held in batch)
+        with room:
+            room.wait_for(lambda: not need or not in_use or in_use + need <= BUDGET_BYTES)
+            in_use += need
+        try:
+            return [work() for work, _, _ in batch]
+        finally:
+            with room:
+                in_use -= need
+                room.notify_all()
+
+    pool = ThreadPoolExecutor(min(cores or 1, _MOST_THREADS), "paramtree")
+    pending: collections.deque[Future[list[T]]] = collections.deque()
+    try:
+        for batch in _batches(tasks):
+            pending.append(pool.submit(run, batch))
+            if len(pending) > _TASKS_AHEAD:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(tasks: Iterable[Task[T]]) -> Iterator[list[Task[T]]]:
+    """Joins small tasks, each of which would cost less than handing it to a thread."""
+    batch, total = [], 0
+    for task in tasks:
+        batch.append(task)
+        total += task[1]
+        if total >= _BATCH_BYTES or len(batch) == _BATCH_TASKS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,144 @@
+"""Leaves for the arrays of a tree in memory: NumPy, JAX, PyTorch, Python numbers and abstract."""
+
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.regions import Region
+from paramtree._trees.flatten import is_instance
+
+
+class HostLeaf(Leaf):
+    def __init__(self, array: Any) -> None:
+        self._values = values = np.asarray(array)
+        super().__init__(values.shape, dtypes.name_of(values.dtype))
+        self.array = array
+        self.identity = id(array) if values.ndim else None
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        return dtypes.to_carrier(self._values[(*region, ...)])
+
+
+class TorchLeaf(Leaf):
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        self._tensor = tensor.detach()
+        if self.shape and tensor.data_ptr():
+            self.identity = (tensor.data_ptr(), self.shape, tensor.stride(), self.dtype_name)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        torch, carrier = sys.modules["torch"], dtypes.CARRIERS[self.dtype_name]
+        part = self._tensor[region].resolve_conj().view(getattr(torch, carrier.name))
+        return np.array(part.cpu().numpy())
+
+
+class JaxLeaf(Leaf):
+    """A `jax.Array` or an abstract one. Typed PRNG keys appear as their uint32 data."""
+
+    def __init__(self, array: Any, name: str) -> None:
+        dtype_name, trailing, self.key_impl = _stored_form(array.dtype)
+        super().__init__((*array.shape, *trailing), dtype_name)
+        self.array, self._name = array, name
+        if array.shape and not is_abstract(self):
+            self.identity = id(array)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        require_values(self._name, self)
+        array = sys.modules["jax"].random.key_data(self.array) if self.key_impl else self.array
+        if array.is_fully_replicated and on_cpu(array):
+            return dtypes.to_carrier(np.asarray(array)[(*region, ...)])
+        values = np.empty(regions.extent(region), dtypes.CARRIERS[self.dtype_name])
+        filled, shards = 0, {bounds(s.index, self.shape): s for s in array.addressable_shards}
+        for edges, shard in shards.items():
+            held = tuple(slice(*edge) for edge in edges)
+            if (both := regions.overlap(region, held)) is not None:
+                inner = regions.relative(both, held)
+                # Slicing on an accelerator spares it a cached host copy of the whole shard.
+                part = np.asarray(shard.data)[inner] if on_cpu(array) else shard.data[inner]
+                values[regions.relative(both, region)] = dtypes.to_carrier(np.asarray(part))
+                filled += part.size
+        if filled < values.size:
+            raise UsageError(
+                f"{quoted([self._name])} is spread over several processes, and this needs values "
+                "that others hold. Save it with Orbax, and pass the path."
+            )
+        return values
+
+
+def on_cpu(array: Any) -> bool:
+    return bool(next(iter(array.sharding.device_set)).platform == "cpu")
+
+
+def bounds(index: tuple[slice, ...], shape: regions.Shape) -> tuple[tuple[int, int], ...]:
+    """A shard's index as hashable (start, stop) pairs. Axes that it omits are whole."""
+    padded = (*index, *[slice(None)] * (len(shape) - len(index)))
+    return tuple(axis.indices(length)[:2] for axis, length in zip(padded, shape, strict=True))
+
+
+@functools.cache
+def _stored_form(dtype: Any) -> tuple[str, regions.Shape, str | None]:
+    jax = sys.modules["jax"]
+    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+        return dtypes.name_of(dtype), (), None
+    impls = []
+
+    def data(key: Any) -> Any:
+        impls.append(str(jax.random.key_impl(key)))
+        return jax.random.key_data(key)
+
+    trailing = jax.eval_shape(data, jax.ShapeDtypeStruct((), dtype)).shape
+    return "uint32", trailing, impls[0]
+
+
+def is_abstract(leaf: Leaf) -> bool:
+    """Whether the leaf has only a shape and a dtype, as from `eval_shape` or under `jit`."""
+    return isinstance(leaf, JaxLeaf) and _lacks_values(type(leaf.array))
+
+
+@functools.cache
+def _lacks_values(kind: type) -> bool:
+    return issubclass(kind, sys.modules["jax"].core.Tracer) or not hasattr(kind, "is_deleted")
+
+
+def require_values(name: str, leaf: Leaf) -> None:
+    if is_abstract(leaf):
+        raise UsageError(
+            f"{quoted([name])} is abstract: it has a shape but no values. "
+            "Pass real arrays, outside jit, or a checkpoint's path."
+        )
+    if isinstance(leaf, JaxLeaf) and leaf.array.is_deleted():
+        raise UsageError(
+            f"{quoted([name])} was deleted, as a donated argument is. Pass the step's result."
+        )
+
+
+def as_leaf(name: str, value: Any) -> Leaf | None:
+    """None for what is no array, such as a string or a function."""
+    leaf: Leaf
+    if isinstance(value, np.ndarray | np.generic | int | float | complex):
+        if (leaf := HostLeaf(value)).dtype_name.startswith(("str", "bytes")):
+            return None
+    elif isinstance(value, Leaf):
+        return value
+    elif is_instance(value, "torch", "Tensor"):
+        leaf = TorchLeaf(value)
+    elif hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
+        from_jax = "jax" in sys.modules and (
+            is_instance(value, "jax", "Array") or not hasattr(value, "__array__")
+        )
+        leaf = JaxLeaf(value, name) if from_jax else HostLeaf(value)
+    else:
+        return None
+    if leaf.dtype_name not in dtypes.CARRIERS:
+        raise UsageError(
+            f"{quoted([name])} has dtype {leaf.dtype_name}, which JAX's arrays cannot hold. "
+            "Convert it, or leave it out."
+        )
+    return leaf

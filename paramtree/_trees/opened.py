@@ -1,0 +1,129 @@
+"""A tree in memory as a checkpoint, and back again."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from paramtree._core.checkpoint import Checkpoint, Origin, Tree
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._trees.arrays import as_leaf
+from paramtree._trees.flatten import branches, is_instance, named_children, named_leaves
+
+IN_MEMORY = "tree"
+"""The `Origin.format` of a tree in memory."""
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenTree:
+    checkpoint: Checkpoint
+    values: Mapping[str, Any]
+    """Every leaf as the tree has it, arrays or not, in JAX's order."""
+    _tree: Any
+    _states: Any
+
+    def rebuild(self, new: Mapping[str, Any]) -> Any:
+        """A copy of the tree, with the same containers and boxes, in which `new` takes over."""
+        import jax
+
+        leaves = [new.get(name, value) for name, value in self.values.items()]
+        states = jax.tree.structure(self._states).unflatten(leaves)
+        if self._states is self._tree:
+            return states
+        nnx = sys.modules["flax.nnx"]
+        return jax.tree.map(
+            lambda old, state: nnx.merge(nnx.graphdef(old), state) if _is_nnx(old) else state,
+            self._tree,
+            states,
+            is_leaf=_is_nnx,
+        )
+
+    def as_stored(self) -> Tree:
+        """The nesting that Flax and Orbax give this tree on disk, with boxes spelt out."""
+
+        def stored(name: str, node: Any) -> Any:
+            if (children := named_children(node, name)) is None:
+                return node if isinstance(node, str) else self.checkpoint.leaves.get(name)
+            ends = [stored(*child) for child in children]
+            if node is None or type(node) in (list, tuple):
+                return node and type(node)(ends)
+            return dict(zip((key for key, _ in branches(node) or ()), ends, strict=True))
+
+        root = stored("", self._states)
+        if not isinstance(root, dict | list | tuple):
+            raise UsageError("A lone array has no name to be saved under. Put it in a dict.")
+        return root
+
+    def settings(self) -> set[str]:
+        """The Python numbers that Equinox modules hold, such as a dropout rate."""
+        found: set[str] = set()
+        trail = [("", self._states, False)] if "equinox" in sys.modules else []
+        while trail:
+            name, node, inside = trail.pop()
+            inside = inside or is_instance(node, "equinox", "Module")
+            if inside and type(node) in (bool, int, float):
+                found.add(name)
+            trail += [(*child, inside) for child in named_children(node, name) or ()]
+        return found
+
+
+def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
+    if is_instance(tree, "torch.nn", "Module"):
+        tree = tree.state_dict()
+    if isinstance(tree, Mapping) and branches(tree) is None:
+        tree = dict(tree)
+    states = _expose_states(tree)
+    values = named_leaves(states)
+    leaves: dict[str, Leaf] = {}
+    strings = {}
+    for name, value in values.items():
+        if (leaf := as_leaf(name, value)) is not None:
+            leaves[name] = leaf
+        elif isinstance(value, str):
+            strings[name] = value
+        elif not name or _hides_arrays(value):
+            raise _not_a_tree(name, value)
+    return OpenTree(Checkpoint(leaves, Origin(label, IN_MEMORY), strings), values, tree, states)
+
+
+def _is_nnx(node: Any) -> bool:
+    return is_instance(node, "flax.nnx", "Pytree")
+
+
+def _expose_states(tree: Any) -> Any:
+    """Swaps NNX modules for their states, which list a shared submodule once, as on disk."""
+    if "flax.nnx" not in sys.modules:
+        return tree
+    nnx = sys.modules["flax.nnx"]
+    try:
+        nodes, treedef = sys.modules["jax"].tree.flatten(tree, lambda x: isinstance(x, nnx.Pytree))
+    except ValueError:  # Keys that cannot be sorted; naming them gives the better error.
+        return tree
+    if not any(isinstance(node, nnx.Pytree) for node in nodes):
+        return tree
+    return treedef.unflatten([nnx.state(node) if _is_nnx(node) else node for node in nodes])
+
+
+def _hides_arrays(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        inside = list(value.values())
+    else:
+        inside = list(value if isinstance(value, list) else getattr(value, "__dict__", {}).values())
+    found = (x for item in inside for x in named_leaves(item).values())
+    return is_instance(value, "torch.nn", "Module") or (
+        not callable(value) and any(getattr(x, "ndim", 0) for x in found)
+    )
+
+
+def _not_a_tree(name: str, value: Any) -> UsageError:
+    kind = type(value).__name__
+    if name:
+        return UsageError(
+            f"{quoted([name])} is a {kind} that holds arrays, but JAX cannot see into it. "
+            "Register it as a pytree, or turn it into a dict."
+        )
+    if is_instance(value, "flax.linen", "Module"):
+        return UsageError(f"A Linen {kind} holds no parameters. Pass what its init() returns.")
+    return UsageError(f"A {kind} is no tree of arrays. Pass a pytree or a checkpoint's path.")

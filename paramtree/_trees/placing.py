@@ -1,0 +1,80 @@
+"""Puts loaded values where the model's own leaves are, reading only this process's shards."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from paramtree._core.dtypes import Array
+from paramtree._core.leaf import Leaf
+from paramtree._core.regions import Region
+from paramtree._trees.arrays import JaxLeaf, bounds, is_abstract
+
+
+def sharding_of(like: Leaf) -> Any:
+    """The concrete sharding of a model's leaf, or None."""
+    if not isinstance(like, JaxLeaf) or isinstance(like.array, jax.core.Tracer):
+        return None
+    sharding = getattr(like.array, "sharding", None)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()  # eval_shape remembers the axes, but not the devices.
+        return None if mesh.empty else jax.sharding.NamedSharding(mesh, like.array.sharding.spec)
+    return sharding
+
+
+def jax_dtype(name: str) -> str:
+    """What JAX makes of a dtype: 64 bits narrow to 32 unless they are enabled."""
+    return str(jax.dtypes.canonicalize_dtype(name)) if name.endswith(("64", "128")) else name
+
+
+def place(leaf: Leaf, like: Leaf, inspect: Callable[[Array], None]) -> Any:
+    """Reads `leaf` into the kind of array that `like` is. `inspect` sees each piece read."""
+
+    def read(region: Region = ()) -> Array:
+        inspect(values := leaf.read(region))
+        return values
+
+    sharding = sharding_of(like)
+    if sharding is None:
+        return _keyed(read(), like)
+    if not _is_committed(like):
+        with jax.default_device(*sharding.device_set):
+            return _keyed(jax.device_put(read()), like)
+    devices = defaultdict(list)
+    for device, index in sharding.addressable_devices_indices_map(like.array.shape).items():
+        devices[bounds(index, leaf.shape)].append(device)
+    # A chunk that spans several shards would otherwise be decompressed once for each.
+    coarse = leaf.sequential or math.prod(leaf.grain or ()) >= leaf.size
+    whole = read() if coarse and sharding.is_fully_addressable else None
+    pieces = []
+    for edges, holders in devices.items():
+        region = tuple(slice(*edge) for edge in edges)
+        values = read(region) if whole is None else whole[(*region, ...)]
+        pieces += [_keyed(jax.device_put(values, device), like) for device in holders]
+    return jax.make_array_from_single_device_arrays(like.array.shape, sharding, pieces)
+
+
+def move(array: Any, like: Leaf) -> Any:
+    """Gives an array that is already in memory the placement of `like`."""
+    sharding = sharding_of(like)
+    if sharding is None:
+        return array
+    committed = _is_committed(like)
+    if array.sharding == sharding and array.committed == committed:
+        return array
+    if committed:
+        return jax.device_put(array, sharding)
+    with jax.default_device(*sharding.device_set):  # JAX has no way to uncommit but by the host.
+        data = jax.random.key_data(array) if like.key_impl else array
+        return _keyed(jax.device_put(np.asarray(data)), like)
+
+
+def _is_committed(like: Leaf) -> bool:
+    return is_abstract(like) or like.array.committed or len(like.array.sharding.device_set) > 1
+
+
+def _keyed(data: Any, like: Leaf) -> Any:
+    return jax.random.wrap_key_data(data, impl=like.key_impl) if like.key_impl else data
