@@ -58,5 +58,5 @@ def unrecognised(path: str, head: bytes) -> FormatError:
     return FormatError(
         path,
         f"the file is not a checkpoint in a known format (it starts with {head[:16]!r})",
-        "Give an Orbax, safetensors, npz, npy, msgpack, PyTorch, pickle, GGUF or Equinox checkpoint",
+        "Give an Orbax, safetensors, npz, npy, msgpack, PyTorch, pickle, GGUF or Equinox file",
     )

@@ -1,11 +1,12 @@
 """From what a user typed to a checkpoint."""
 
+import contextlib
 import dataclasses
 import os
 import re
 
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.errors import FormatError, MissingPathError
+from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError
 from paramtree._core.names import nearest, quoted
 from paramtree._formats.files import table
 from paramtree._formats.reading import Reading
@@ -76,7 +77,7 @@ def _locate(path: str) -> Location:
 
 def _missing(location: Location) -> MissingPathError:
     fix = "Check the path"
-    if location.parent.kind() == "directory":
-        if near := nearest(location.name, location.parent.entries(), 1):
-            fix = f"Did you mean {quoted([(location.parent / near[0]).path])}?"
+    with contextlib.suppress(ParamtreeError):  # The parent may be missing or closed to us.
+        for near in nearest(location.name, location.parent.entries(), 1):
+            fix = f"Did you mean {quoted([(location.parent / near).path])}?"
     return MissingPathError(location.path, "no such file or directory", fix)

@@ -10,16 +10,21 @@ from paramtree._formats.storage.base import Location, Source
 
 _HEAD_BYTES = 512
 
+_TORCH_ZIP = rb"PK\x03\x04.{26}[^/\0]*/(?![^\0]*\.npy)"  # All in one folder, and not arrays.
+_TORCH_LEGACY = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P"
+_MSGPACK_MAP = rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xd9\xda]"
+_MSGPACK_LIST = rb"([\x91-\x9f]|\xdc..)[\x80-\x9f\xc7-\xc9\xd8\xde]"
+_MSGPACK_EXTENSION = rb"(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03\x04]"
+
 FORMATS = {
-    "safetensors": rb"(?!\0{4}).{4}\0{4}\s*\{",
-    "pytorch": rb"PK\x03\x04.{26}[^/\0]*/(?![^\0]*\.npy)|\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P",
-    "npz": rb"PK\x03\x04|PK\x05\6",
-    "npy": rb"\x93NUMPY",
-    "gguf": rb"GGUF",
-    "pickle": rb"\x80[\x02-\x05]|\([dl]p\d|[}\]]q[\0\x01]|c[\w.]+\n\w+\n[pq]",
-    "msgpack": rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xd9\xda]|"
-    rb"[\x91-\x9f][\x80-\x9f\xc7-\xc9\xd8]|(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03\x04]",
-    "shards": rb"\s*\{",
+    "safetensors": [rb"(?!\0{4}).{4}\0{4}\s*\{"],
+    "pytorch": [_TORCH_ZIP, _TORCH_LEGACY],
+    "npz": [rb"PK\x03\x04", rb"PK\x05\x06"],
+    "npy": [rb"\x93NUMPY"],
+    "gguf": [rb"GGUF"],
+    "pickle": [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"],
+    "msgpack": [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION],
+    "shards": [rb"\s*\{"],
 }
 """The module that reads a format, and how its files start. The first match wins."""
 
@@ -36,7 +41,7 @@ def read_file(location: Location, reading: Reading, *, shard: bool = False) -> C
 
 def identify(source: Source) -> str:
     head = source.read(0, min(source.size, _HEAD_BYTES))
-    for module, start in FORMATS.items():
-        if re.match(start, head, re.DOTALL):
+    for module, starts in FORMATS.items():
+        if any(re.match(start, head, re.DOTALL) for start in starts):
             return module
     raise damage.impostor(source.path, head) or damage.unrecognised(source.path, head)
