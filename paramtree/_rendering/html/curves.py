@@ -1,0 +1,133 @@
+"""Curves over steps as SVG, beside a table of the series that serves as their legend."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from paramtree._core.errors import printable
+from paramtree._core.units import figure
+from paramtree._rendering.blocks import Curves
+from paramtree._rendering.html.markup import payload, text
+
+_WIDTH, _HEIGHT = 680, 300
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 656, 22, 264
+_LOG_FROM_RATIO = 100
+_MOST_STEPS_WITH_DOTS = 24
+_HUES = (255, 55, 150, 20, 305, 195, 95, 345)
+
+
+class _Axis(NamedTuple):
+    place: Callable[[float], float]
+    ticks: Sequence[float]
+    note: str = ""
+
+
+def draw(curves: Curves) -> str:
+    if not curves.steps or not curves.series:
+        return ""
+    steps = [int(step) for step in curves.steps]
+    values = [value for series in curves.series.values() for value in series if value is not None]
+    x, y = _step_axis(steps), _value_axis([v for v in values if math.isfinite(v)] or [0])
+    xs = [round(x.place(step), 1) for step in steps]
+    lines, legend, data = [], [], []
+    for index, (name, series) in enumerate(curves.series.items()):
+        color = _color(index, len(curves.series))
+        ys = [_height(value, y) for value in series]
+        lines.append(f'<g class="pt-series" stroke="{color}">{_marks(xs, ys, series)}</g>')
+        last = next((value for value in reversed(series) if value is not None), None)
+        legend.append(
+            f'<tr class="pt-series"><td><svg width="14" height="8"><path stroke="{color}" '
+            f'd="M1 4h12"/></svg> {text(name)}</td><td class="pt-number">{figure(last)}</td></tr>'
+        )
+        data.append([printable(name), ys, [figure(value) for value in series]])
+    return (
+        f'<div class="pt-curves" {payload({"steps": steps, "xs": xs, "series": data})}>'
+        f'<svg class="pt-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="{text(curves.title)}">{_grid(x, y)}{"".join(lines)}'
+        '<circle class="pt-cursor" r="0"/></svg><div class="pt-key"><table>'
+        f'<tr><th></th><th class="pt-number">last</th></tr>{"".join(legend)}</table></div></div>'
+    )
+
+
+def _color(index: int, count: int) -> str:
+    """Distinct hues for a few series. Many are mostly layers in order, so they get a sweep."""
+    hue = _HUES[index] if count <= len(_HUES) else 300 - 275 * index / (count - 1)
+    return f"oklch(0.66 0.15 {hue:.0f})"
+
+
+def _height(value: float | None, y: _Axis) -> float | None:
+    if value is None:
+        return None
+    return round(y.place(value), 1) if math.isfinite(value) else _TOP - 12
+
+
+def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[float | None]) -> str:
+    """A line that breaks at each gap, dots where it would not show, and a cross for NaN or Inf."""
+    line, dots, crosses = "", "", ""
+    points = zip(xs, ys, series, strict=True)
+    for finite, group in itertools.groupby(points, lambda p: p[2] is not None and math.isfinite(p[2])):
+        run = [f"{x:g} {y:g}" for x, y, _ in group if y is not None]
+        if not finite:
+            crosses += "".join(f"M{point}m-3-3l6 6m0-6l-6 6" for point in run)
+            continue
+        line += "M" + "L".join(run)
+        if len(run) == 1 or len(xs) <= _MOST_STEPS_WITH_DOTS:
+            dots += "".join(f"M{point}h0" for point in run)
+    paths = {"pt-stroke": line, "pt-dots": dots, "pt-crosses": crosses}
+    return "".join(f'<path class="{kind}" d="{d}"/>' for kind, d in paths.items() if d)
+
+
+def _grid(x: _Axis, y: _Axis) -> str:
+    rules = "".join(f"M{_LEFT} {y.place(tick):.1f}H{_RIGHT}" for tick in y.ticks)
+    labels = [(_LEFT - 8, y.place(tick) + 4, "end", f"{tick:.6g}") for tick in y.ticks]
+    labels += [(x.place(tick), _BOTTOM + 17, "middle", f"{tick:,.0f}") for tick in x.ticks]
+    labels += [(_RIGHT, _HEIGHT - 3, "end", "step"), (0, 9, "start", y.note)]
+    return f'<path class="pt-rule" d="{rules}"/>' + "".join(
+        f'<text x="{left:.1f}" y="{top:.1f}" text-anchor="{anchor}">{label} </text>'
+        for left, top, anchor, label in labels
+    )
+
+
+def _step_axis(steps: Sequence[int]) -> _Axis:
+    first, last = min(steps), max(steps)
+    if first == last:
+        return _Axis(lambda _: (_LEFT + _RIGHT) / 2, [first])
+    gap = max(1, _round_gap(last - first))
+    ticks = [n * gap for n in range(math.ceil(first / gap), math.floor(last / gap) + 1)]
+    return _Axis(lambda step: _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first), ticks)
+
+
+def _value_axis(values: Sequence[float]) -> _Axis:
+    low, high = float(min(values)), float(max(values))
+    positive = [value for value in values if value > 0]
+    if low >= 0 and positive and high > _LOG_FROM_RATIO * float(min(positive)):
+        return _log_axis(min(positive), high, with_zero=low == 0)
+    if high - low <= 1e-5 * abs(high):  # Flat, as far as the labels could tell.
+        low, high = min(low, 0), max(high, 0) or float(low == 0)
+    gap = _round_gap(high - low)
+    first, last = math.floor(low / gap), math.ceil(high / gap)
+    return _Axis(
+        lambda value: _BOTTOM - (_BOTTOM - _TOP) * (value / gap - first) / (last - first),
+        [n * gap for n in range(first, last + 1)],
+    )
+
+
+def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
+    """Zero, which a frozen leaf's change is, gets a rule of its own below the decades."""
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
+    floor = _BOTTOM - 22 * with_zero
+
+    def place(value: float) -> float:
+        if not value:
+            return _BOTTOM
+        return floor - (floor - _TOP) * (math.log10(value) - first) / (last - first)
+
+    powers = range(first, min(last, 308) + 1, math.ceil((last - first) / 7))
+    return _Axis(place, [0.0] * with_zero + [10.0**power for power in powers], "log")
+
+
+def _round_gap(span: float) -> float:
+    """1, 2 or 5 times a power of ten, such that about five of them cover `span`."""
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    return next(n * power for n in (1, 2, 5, 10) if n * power >= span / 6 or n == 10)

@@ -1,0 +1,138 @@
+"""Assembles a report: its headline, its lines and tables, then its figures."""
+
+import base64
+import functools
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from importlib import resources
+
+from paramtree._core.units import percent, plural, scaled
+from paramtree._rendering.blocks import (
+    Bars,
+    Block,
+    Curves,
+    Figure,
+    HeatMap,
+    Line,
+    Outline,
+    Row,
+    Table,
+)
+from paramtree._rendering.html import curves, heat_map, outline
+from paramtree._rendering.html.markup import bar, text, weight
+
+_ROWS_IN_SIGHT = 100
+_SIGN_CLASSES = {"": "", "-": "pt-removed", "+": "pt-added", "~": "pt-changed"}
+
+
+def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
+    """A whole file, whose policy lets nothing load or run but its own style and script."""
+    style, script = _asset("page.css") + _asset("report.css"), _script()
+    policy = (
+        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
+        "base-uri 'none'; form-action 'none'"
+    )
+    title = next((block.text for block in blocks if isinstance(block, Line)), "paramtree")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{text(title)}</title><style>{style}</style></head>\n"
+        f"<body>{_report(blocks, figures, script)}</body></html>\n"
+    )
+
+
+def fragment(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
+    """The same for a notebook's output, styled and scripted only within itself."""
+    report = _report(blocks, figures, _script() if figures else "")
+    return f"<style>{_asset('report.css')}</style>{report}"
+
+
+@functools.cache
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _script() -> str:
+    return "(() => {\n" + "\n".join(map(_asset, ("outline.js", "report.js"))) + "})();"
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> str:
+    parts = [*_blocks(blocks), *filter(None, map(_figure, figures))]
+    if script:
+        parts.append(f"<script>{script}</script>")
+    # The other classes stop a notebook from typesetting a name's dollar signs as mathematics.
+    markup = '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
+    return markup.encode("ascii", "xmlcharrefreplace").decode()  # Survives any file encoding.
+
+
+def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
+    shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
+    if shown and isinstance(shown[0], Line):
+        yield f'<div class="pt-headline pt-{shown[0].style or "plain"}" role="heading" aria-level="1">'
+        yield f"{text(shown[0].text)}</div>"
+        del shown[0]
+    for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
+        if is_code:
+            code = "\n".join(text(line.text) for line in run if isinstance(line, Line))
+            yield f'<pre class="pt-code">{code}</pre>'
+        else:
+            yield from (_line(block) if isinstance(block, Line) else _table(block) for block in run)
+
+
+def _line(line: Line) -> str:
+    style = (line.style or "plain") if line.text else "gap"
+    return f'<div class="pt-line pt-{style}">{text(line.text)}</div>'
+
+
+def _table(table: Table) -> str:
+    if not table.rows:
+        return ""
+    signed = any(row.sign for row in table.rows)
+
+    def draw(row: Row, tag: str) -> str:
+        cells = [f'<{tag} class="pt-sign">{text(row.sign)}</{tag}>'] * signed
+        for cell, side in itertools.zip_longest(row.cells, table.align, fillvalue=""):
+            cells.append(f"<{tag}{' class=pt-number' * (side == '>')}>{text(cell)}</{tag}>")
+        return f'<tr class="{_SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
+
+    def part(rows: Sequence[Row]) -> str:
+        head = f"<thead>{draw(Row(table.header), 'th')}</thead>" if table.header else ""
+        body = "".join(draw(row, "td") for row in rows)
+        return f'<div class="pt-wide"><table class="pt-table">{head}<tbody>{body}</tbody></table></div>'
+
+    # A closed <details> is not laid out, so thousands of rows cost little until asked for.
+    first, rest = table.rows[:_ROWS_IN_SIGHT], table.rows[_ROWS_IN_SIGHT:]
+    more = f"<details><summary>{plural(len(rest), 'more row')}</summary>{part(rest)}</details>"
+    return part(first) + (more if rest else "")
+
+
+def _figure(figure: Figure) -> str:
+    match figure:
+        case Outline():
+            body = outline.draw(figure)
+        case HeatMap():
+            body = heat_map.draw(figure)
+        case Curves():
+            body = curves.draw(figure)
+        case Bars():
+            body = _bars(figure)
+    title = f'<div class="pt-title" role="heading" aria-level="2">{text(figure.title)}</div>'
+    return body and f'<div class="pt-figure">{title}{body}</div>'
+
+
+def _bars(bars: Bars) -> str:
+    weights = [weight(value) for value in bars.values.values()]
+    largest, total = max(weights, default=0), sum(weights)
+    rows = "".join(
+        f"<tr><td>{text(name)}</td><td>{bar(size, largest)}</td>"
+        f'<td class="pt-number">{text(scaled(size, bars.unit) if size else f"{value:g}")}</td>'
+        f'<td class="pt-number pt-quiet">{percent(size, total)}</td></tr>'
+        for (name, value), size in zip(bars.values.items(), weights, strict=True)
+    )
+    return rows and f'<div class="pt-wide"><table class="pt-bars">{rows}</table></div>'

@@ -1,0 +1,38 @@
+"""The only two ways for a report's strings into HTML, and the bar that several views draw."""
+
+import html
+import json
+import math
+from typing import Any
+
+from paramtree._core.errors import printable
+
+_IN_ATTRIBUTE = {ord(character): f"\\u{ord(character):04x}" for character in "'&<>"}
+
+
+def text(raw: str) -> str:
+    r"""
+    >>> print(text("<b>\x00"))
+    &lt;b&gt;\x00
+    """
+    return html.escape(printable(raw))
+
+
+def payload(value: Any) -> str:
+    r"""An attribute that hands JSON to a script. Its strings must already be `printable`.
+
+    >>> print(payload(["</script>"]))
+    data-json='["\u003c/script\u003e"]'
+    """
+    encoded = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    return f"data-json='{encoded.translate(_IN_ATTRIBUTE)}'"
+
+
+def weight(value: float) -> float:
+    """What a bar can show of a number."""
+    return float(value) if 0 < value < math.inf else 0.0
+
+
+def bar(part: float, whole: float) -> str:
+    width = 100 * part / whole if whole else 0
+    return f'<svg class="pt-bar" width="120" height="8"><rect width="{width:.2f}%" height="8"/></svg>'

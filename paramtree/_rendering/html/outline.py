@@ -1,0 +1,178 @@
+"""Nests an outline's names into rows: all as data for outline.js, and the top ones as a table."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from paramtree._core.errors import printable
+from paramtree._core.names import prefixes
+from paramtree._core.units import figure, percent, plural, scaled
+from paramtree._rendering.blocks import Cell, Histogram, Node, Outline
+from paramtree._rendering.html.markup import bar, payload, text, weight
+
+_ROWS_AT_FIRST = 32
+_ROWS_WITHOUT_SCRIPTS = 200
+_HEIGHTS = "0123456789abcdefghijklmnopqrstuvwxyz"
+
+
+@dataclasses.dataclass(eq=False)
+class _Row:
+    name: str
+    node: Node | None = None
+    children: list["_Row"] = dataclasses.field(default_factory=list)
+    label: str = ""
+    depth: int = 0
+    weight: float = 0
+    leaves: int = 1
+    sign: str = ""
+
+
+def draw(outline: Outline) -> str:
+    if not outline.nodes:
+        return ""
+    top = _nest(outline.nodes)
+    rows = list(_walk(top))
+    width = max(len(node.cells) for node in outline.nodes)
+    # The header may or may not have a heading for the names.
+    titles = list(outline.header) if len(outline.header) > width else ["name", *outline.header]
+    titles += [""] * (width + 1 - len(titles))
+    cells = {row: _cells(row, len(titles) - 1) for row in rows}
+    summed = _weight_column(outline.nodes, width)
+    if summed is None and any(row.weight for row in rows):
+        summed = len(titles) - 1
+        titles.append("size" if "size" not in titles else "total")
+        for row in rows:
+            cells[row].append(Cell(""))
+    for row in rows:
+        if summed is not None and not cells[row][summed].text:
+            cells[row][summed] = Cell(scaled(row.weight, outline.unit), row.weight)
+    total = sum(row.weight for row in top)
+    opened = _opened(top, _ROWS_AT_FIRST)
+    data = {
+        "header": [printable(title) for title in titles],
+        "total": total,
+        "rows": [_record(row, cells[row], row in opened) for row in rows],
+    }
+    still = _still(top, titles, cells, total)
+    return f'<div class="pt-outline" {payload(data)}>{still}</div>'
+
+
+def _nest(nodes: Sequence[Node]) -> list[_Row]:
+    root = _Row("")
+    known = {"": root}
+    for node in nodes:
+        parent = root
+        for name in filter(None, prefixes(node.name)):
+            if name not in known:
+                known[name] = _Row(name)
+                parent.children.append(known[name])
+            parent = known[name]
+        if node.name in known and known[node.name].node is None:
+            known[node.name].node = node
+        else:
+            parent.children.append(row := _Row(node.name, node))
+            known.setdefault(node.name, row)
+    # A node with no name stands for the whole, as a model does for its modules.
+    holder = _Row("", children=[root]) if root.node else root
+    holder.depth = -1
+    rows = []
+    for row in _walk([holder]):
+        rows.append(row)
+        for at, child in enumerate(row.children):
+            while child.node is None and len(child.children) == 1:  # `a/b/c` takes one row.
+                child = row.children[at] = child.children[0]
+            child.depth = row.depth + 1
+            child.label = child.name[len(row.name) + bool(row.name) :] or child.name or "(all)"
+    for row in reversed(rows):
+        below = sum(child.weight for child in row.children)
+        row.weight = weight(row.node.weight) if row.node else below
+        row.leaves = sum(child.leaves for child in row.children) or 1
+        signs = {child.sign for child in row.children}
+        row.sign = row.node.sign if row.node else signs.pop() if len(signs) == 1 else "~"
+    return holder.children
+
+
+def _walk(top: Sequence[_Row], opened: set[_Row] | None = None) -> Iterator[_Row]:
+    stack = list(reversed(top))
+    while stack:
+        yield (row := stack.pop())
+        if opened is None or row in opened:
+            stack += reversed(row.children)
+
+
+def _opened(top: Sequence[_Row], room: int) -> set[_Row]:
+    """The subtrees to show open, outermost first, for as long as there is room."""
+    opened, queue = set(), list(top)
+    room -= len(top)
+    for row in queue:
+        if row.children and (len(row.children) <= room or len(queue) == 1):
+            opened.add(row)
+            room -= len(row.children)
+            queue += row.children
+    return opened
+
+
+def _weight_column(nodes: Sequence[Node], width: int) -> int | None:
+    """The column that shows the weights already, and so can show their sums."""
+    for at in reversed(range(width)):
+        if all(at < len(node.cells) and node.cells[at].value == node.weight for node in nodes):
+            return at
+    return None
+
+
+def _cells(row: _Row, width: int) -> list[Cell]:
+    own = list(row.node.cells) if row.node else []
+    return own + [Cell("")] * (width - len(own))
+
+
+def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
+    """A row as outline.js unpacks it."""
+    histogram = row.node and row.node.histogram
+    return [
+        row.depth,
+        printable(row.name),
+        printable(row.label),
+        row.sign,
+        row.weight,
+        int(is_open),
+        0 if row.node else row.leaves,
+        [printable(cell.text) for cell in cells],
+        [_sortable(cell.value) for cell in cells],
+        *([_sketch(histogram)] if histogram and any(histogram.counts) else []),
+    ]
+
+
+def _sortable(value: float | None) -> float | None:
+    """JSON has no NaN or Inf. They sort as the extremes, where people look for trouble."""
+    if value is None or math.isfinite(value):
+        return value if value is None else float(value)
+    return -sys.float_info.max if value < 0 else sys.float_info.max
+
+
+def _sketch(histogram: Histogram) -> list[str]:
+    """Its ends, and a digit for each bin's height. Only an empty bin is 0, so outliers show."""
+    counts = [int(count) for count in histogram.counts]
+    most, top = max(counts), len(_HEIGHTS) - 1
+    heights = "".join([_HEIGHTS[-(-count * top // most)] for count in counts])
+    return [figure(histogram.low), figure(histogram.high), heights]
+
+
+def _still(
+    top: Sequence[_Row], titles: Sequence[str], cells: dict[_Row, list[Cell]], total: float
+) -> str:
+    """What is seen where scripts do not run."""
+    shown = list(_walk(top, _opened(top, _ROWS_WITHOUT_SCRIPTS)))[:_ROWS_WITHOUT_SCRIPTS]
+    head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share"))
+    body = "".join(
+        f"<tr><td>{'&nbsp;' * 2 * row.depth}{text(f'{row.sign} {row.label}'.strip())}</td>"
+        + "".join(f"<td>{text(cell.text)}</td>" for cell in cells[row])
+        + f"<td>{percent(row.weight, total)} {bar(row.weight, total)}</td></tr>"
+        for row in shown
+    )
+    markup = f'<div class="pt-wide"><table class="pt-still"><tr>{head}</tr>{body}</table></div>'
+    if hidden := len(cells) - len(shown):
+        more = plural(hidden, "more row")
+        markup += f'<div class="pt-quiet">With scripts on (a trusted notebook): {more}.</div>'
+    return markup
