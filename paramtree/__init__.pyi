@@ -1,3 +1,12 @@
+from ._alignment.inversion import invert_rules as invert_rules
+from ._alignment.rule_files import read_rules as read_rules
+from ._alignment.rules import Drop as Drop
+from ._alignment.rules import Map as Map
+from ._alignment.rules import Rename as Rename
+from ._alignment.rules import Resize as Resize
+from ._alignment.shorthands import Conv as Conv
+from ._alignment.shorthands import Linear as Linear
+from ._alignment.shorthands import Norm as Norm
 from ._core.checkpoint import Checkpoint as Checkpoint
 from ._core.errors import FormatError as FormatError
 from ._core.errors import MismatchError as MismatchError
@@ -5,6 +14,7 @@ from ._core.errors import ParamtreeError as ParamtreeError
 from ._core.errors import ParamtreeWarning as ParamtreeWarning
 from ._core.leaf import Leaf as Leaf
 from ._core.patterns import check_and_compile_patterns as check_and_compile_patterns
+from ._operations.summary import summarize as summarize
 from ._trees.flatten import tree_flatten_with_names as tree_flatten_with_names
 from ._trees.helpers import make_mask_trees as make_mask_trees
 from ._trees.helpers import recover_tree as recover_tree
@@ -17,4 +27,3 @@ from ._trees.helpers import tree_replace as tree_replace
 from ._trees.helpers import tree_unflatten as tree_unflatten
 
 __version__: str
-from ._operations.summary import summarize as summarize

@@ -1,7 +1,7 @@
 """A name is a leaf's keys joined by `/`. Here names are ordered, nested and looked up."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from paramtree._core.errors import UnknownNameError, UsageError, printable
@@ -32,6 +32,21 @@ def prefixes(name: str) -> list[str]:
     ['params', 'params/h', 'params/h.0']
     """
     return [name[: match.start()] for match in _BOUNDARY.finditer(name)]
+
+
+def boxed(names: Collection[str]) -> dict[str, str]:
+    """The names that end in a stored box, each with what is left without it.
+
+    A box holds its `value` and nothing else, which tells it from a leaf that has that name.
+
+    >>> boxed(["w/value", "attn/value", "attn/query"])
+    {'w/value': 'w'}
+    """
+    found = {name: name[:-6] for name in names if name.endswith("/value")}
+    if not found:
+        return found
+    shared = {p for name in names for p in prefixes(found.get(name, name)) if name[len(p)] == "/"}
+    return {name: bare for name, bare in found.items() if bare not in shared and bare not in names}
 
 
 def nearest(word: str, choices: Iterable[str], limit: int = 3) -> list[str]:

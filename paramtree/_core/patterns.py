@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from paramtree._core.errors import UsageError
-from paramtree._core.names import natural_order, nearest, prefixes, quoted
+from paramtree._core.names import boxed, natural_order, nearest, prefixes, quoted
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern]
@@ -42,7 +42,12 @@ def check_and_compile_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
 
 
 def matching(patterns: Iterable[re.Pattern[str]], names: Collection[str]) -> set[str]:
-    return {name for pattern in patterns for name in filter(pattern.fullmatch, names)}
+    """The names that any pattern matches, with or without the `value` of a stored box."""
+    found: set[str] = set()
+    for pattern in patterns:
+        found.update(filter(pattern.fullmatch, names))
+        found.update(name for name, bare in boxed(names).items() if pattern.fullmatch(bare))
+    return found
 
 
 def select(names: Collection[str], only: Patterns) -> set[str]:

@@ -3,6 +3,9 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
+
+from paramtree._core.dtypes import Array
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
@@ -14,6 +17,12 @@ def whole(shape: Shape) -> Region:
 
 def extent(region: Region) -> Shape:
     return tuple([axis.stop - axis.start for axis in region])
+
+
+def part(values: Array, region: Region) -> Array:
+    """A view of a region. Plain indexing would turn a 0-d array into a scalar."""
+    index: Any = (*region, ...)
+    return values[index]
 
 
 def overlap(a: Region, b: Region) -> Region | None:

@@ -57,7 +57,7 @@ class Split(View):
         boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
         values = self.source.fetch(tuple(map(_span, boxes, self._groups)))
         wide = tuple(itertools.chain(*boxes))
-        return values.reshape(regions.extent(wide))[(*regions.relative(region, wide), ...)]
+        return regions.part(values.reshape(regions.extent(wide)), regions.relative(region, wide))
 
 
 class Merged(View):
@@ -75,7 +75,7 @@ class Merged(View):
         boxes = list(map(_cover, region, self._groups))
         wide = tuple(map(_span, boxes, self._groups))
         values = self.source.fetch(tuple(itertools.chain(*boxes)))
-        return values.reshape(regions.extent(wide))[(*regions.relative(region, wide), ...)]
+        return regions.part(values.reshape(regions.extent(wide)), regions.relative(region, wide))
 
 
 def _widen(box: Region, group: Shape) -> Region:
@@ -116,7 +116,7 @@ class Stacked(Leaf):
         values = np.empty(regions.extent(region), CARRIERS[self.dtype_name])
         picked = np.arange(len(self._parts)).reshape(self._lead)[outer]
         for at in np.ndindex(picked.shape):
-            values[at] = self._parts[picked[at]].fetch(inner)
+            values[at] = self._parts[picked.item(at)].fetch(inner)
         return values
 
 

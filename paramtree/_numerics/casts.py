@@ -62,14 +62,13 @@ class Cast(View):
         bits = self.source.fetch(region)
         result = np.empty(bits.shape, self.dtype)
         for block in regions.tiles(regions.whole(bits.shape), BLOCK):
-            at = (*block, ...)
             with np.errstate(all="ignore"):
-                before = decoding.numbers(bits[at], self.source.dtype_name, "cast")
+                before = decoding.numbers(regions.part(bits, block), self.source.dtype_name, "cast")
                 real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
                 after = real.astype(self.dtype)
                 if self._name is not None and (lost := self._lost(before, after)).any():
                     raise self._refusal(self._name, before[lost][0].item())
-            result[at] = after.reshape(regions.extent(block))
+            result[block] = after.reshape(regions.extent(block))
         return dtypes.to_carrier(result)
 
     def _lost(self, before: Array, after: Array) -> Array:

@@ -23,7 +23,7 @@ class HostLeaf(Leaf):
         self.identity = id(array) if values.ndim else None
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return dtypes.to_carrier(self._values[(*region, ...)])
+        return dtypes.to_carrier(regions.part(self._values, region))
 
 
 class TorchLeaf(Leaf):
@@ -53,7 +53,7 @@ class JaxLeaf(Leaf):
         require_values(self._name, self)
         array = sys.modules["jax"].random.key_data(self.array) if self.key_impl else self.array
         if array.is_fully_replicated and on_cpu(array):
-            return dtypes.to_carrier(np.asarray(array)[(*region, ...)])
+            return dtypes.to_carrier(regions.part(np.asarray(array), region))
         values = np.empty(regions.extent(region), dtypes.CARRIERS[self.dtype_name])
         filled, shards = 0, {bounds(s.index, self.shape): s for s in array.addressable_shards}
         for edges, shard in shards.items():
@@ -99,11 +99,11 @@ def _stored_form(dtype: Any) -> tuple[str, regions.Shape, str | None]:
 
 def is_abstract(leaf: Leaf) -> bool:
     """Whether the leaf has only a shape and a dtype, as from `eval_shape` or under `jit`."""
-    return isinstance(leaf, JaxLeaf) and _lacks_values(type(leaf.array))
+    return isinstance(leaf, JaxLeaf) and _lacks_values(leaf.array.__class__)
 
 
 @functools.cache
-def _lacks_values(kind: type) -> bool:
+def _lacks_values(kind: Any) -> bool:
     return issubclass(kind, sys.modules["jax"].core.Tracer) or not hasattr(kind, "is_deleted")
 
 

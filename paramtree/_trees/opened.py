@@ -29,7 +29,7 @@ class OpenTree:
         import jax
 
         leaves = [new.get(name, value) for name, value in self.values.items()]
-        states = jax.tree.structure(self._states).unflatten(leaves)
+        states = jax.tree.unflatten(jax.tree.structure(self._states), leaves)
         if self._states is self._tree:
             return states
         nnx = sys.modules["flax.nnx"]

@@ -10,7 +10,7 @@ import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
-from paramtree._core.regions import Region
+from paramtree._core.regions import Region, part
 from paramtree._trees.arrays import JaxLeaf, bounds, is_abstract
 
 
@@ -52,7 +52,7 @@ def place(leaf: Leaf, like: Leaf, inspect: Callable[[Array], None]) -> Any:
     pieces = []
     for edges, holders in devices.items():
         region = tuple(slice(*edge) for edge in edges)
-        values = read(region) if whole is None else whole[(*region, ...)]
+        values = read(region) if whole is None else part(whole, region)
         pieces += [_keyed(jax.device_put(values, device), like) for device in holders]
     return jax.make_array_from_single_device_arrays(like.array.shape, sharding, pieces)
 
