@@ -25,7 +25,7 @@ LEAVES = Limit(10_000_000, "leaves")
 DEPTH = Limit(100, "levels of nesting")
 AXES = Limit(32, "axes in an array")
 ARRAY = Limit(1 << 44, "bytes in an array")
-NAME = Limit(1 << 16, "characters in a name")
+NAMES = Limit(1 << 30, "characters in its names")
 
 
 def checked_shape(lengths: object, dtype_name: str, path: str) -> Shape:

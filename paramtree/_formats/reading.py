@@ -6,13 +6,15 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Finding, Origin
+from paramtree._core.checkpoint import Checkpoint, Finding, Origin, Tree, children
 from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._formats import damage, limits
 from paramtree._formats.storage.base import Location, Source
 
-LONE_NAME = "array"
+Node = Tree | Leaf | str | None
+
+_LONE_NAME = "array"
 """The name of a leaf that is all that its file holds."""
 
 
@@ -55,17 +57,33 @@ class Reading:
             source.close()
 
 
-def from_tree(tree: Any, origin: Origin) -> Checkpoint:
+def from_tree(tree: Node, origin: Origin) -> Checkpoint:
     if isinstance(tree, Leaf):
-        tree = {LONE_NAME: tree}
+        tree = {_LONE_NAME: tree}
     if not isinstance(tree, dict | list | tuple):
         raise FormatError(origin.path, "it holds no arrays", "Give a file of weights")
+    _measure(tree, origin.path, 1)
     try:
         return Checkpoint.from_tree(tree, origin)
     except UsageError as error:
         clash = str(error).removesuffix(". Rename one of these keys.")
         fix = "Rename one of these keys in the program that saves it"
         raise FormatError(origin.path, clash[0].lower() + clash[1:], fix) from None
+
+
+def _measure(node: Tree, path: str, depth: int) -> tuple[int, int]:
+    """Counts a tree's ends and the characters of their names, before any name is built."""
+    limits.DEPTH.check(depth, path)
+    count = characters = 0
+    for key, child in children(node):
+        inner = (
+            _measure(child, path, depth + 1) if isinstance(child, dict | list | tuple) else (1, 0)
+        )
+        count += inner[0]
+        characters += inner[1] + inner[0] * (len(key) + 1 if isinstance(key, str) else 2)
+    limits.LEAVES.check(count, path)
+    limits.NAMES.check(characters, path)
+    return count, characters
 
 
 def parse_json(text: bytes, path: str, what: str = "it") -> dict[str, Any]:

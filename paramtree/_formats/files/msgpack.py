@@ -122,7 +122,6 @@ class _Walk:
         try:
             while len(items) < size and self.error is None:
                 key = self._expect("str", "number")
-                limits.NAME.check(len(str(key)), self.path)
                 if key in items:
                     raise self.damaged("a key comes twice, as in a part filled with zeros")
                 items[key] = self.node(depth)

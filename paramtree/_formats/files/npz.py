@@ -1,11 +1,12 @@
 """NumPy's `.npz`: a zip of `.npy` records. big_vision joins keys with `/` in their names."""
 
+import dataclasses
+
 from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import damage
 from paramtree._formats.files import npy
-from paramtree._formats.reading import Reading
+from paramtree._formats.reading import Node, Reading, from_tree
 from paramtree._formats.storage import zips
 from paramtree._formats.storage.base import Location, Source
 from paramtree._formats.storage.cursor import Cursor
@@ -15,20 +16,20 @@ def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
     members = zips.members(source)
     if members and not any(name.endswith(".npy") for name in members):
         raise zips.not_a_checkpoint(source)
-    leaves, strings = {}, {}
+    records = {}
     for file, member in members.items():
         name = file.removesuffix(".npy")
         with reading.salvaging(name):
-            record = _read_member(member, name)
-            if isinstance(record, Leaf):
-                leaves[name] = record
-            else:
-                strings[name] = record
+            if name in records:
+                raise damage.corrupt(source.path, f"two members are named {quoted([name])}")
+            records[name] = _read_member(member, name)
+    reading.verifications += [member.verify_rest for member in members.values()]
     checksummed = all(member.checksummed for member in members.values())
-    return Checkpoint(leaves, Origin(source.path, "npz", checksummed=checksummed), strings)
+    checkpoint = from_tree(records, Origin(source.path, "npz", checksummed=checksummed))
+    return dataclasses.replace(checkpoint, stored_tree=None)
 
 
-def _read_member(member: zips.Member, name: str) -> Leaf | str:
+def _read_member(member: zips.Member, name: str) -> Node:
     cursor = Cursor(member)
     if name == member.name:
         return cursor.take(member.size).decode(errors="replace")

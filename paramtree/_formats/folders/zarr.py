@@ -14,8 +14,7 @@ from paramtree._core.errors import AccessError, FormatError, ParamtreeError, pri
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region
-from paramtree._formats import damage, limits
-from paramtree._formats.files import npy
+from paramtree._formats import damage, limits, numpy_types
 from paramtree._formats.leaves import allocate
 from paramtree._formats.reading import Reading, parse_json
 from paramtree._formats.storage.base import Location, checked_relative
@@ -97,8 +96,7 @@ class _ZarrLeaf(Leaf):
         self._store, self._name, self._prefix = store, name, prefix
         self._metadata, self._zarr3 = metadata, zarr3
         code = metadata.get("data_type" if zarr3 else "dtype")
-        named = isinstance(code, str) and code in dtypes.CARRIERS
-        dtype = str(code) if named else npy.dtype_name(code, store.path, name)
+        dtype = numpy_types.dtype_name(code, store.path, quoted([name]))
         super().__init__(limits.checked_shape(metadata.get("shape"), dtype, store.path), dtype)
         self.grain = limits.checked_shape(_chunk_shape(metadata), dtype, store.path)
         if len(self.grain) != len(self.shape) or 0 in self.grain:

@@ -38,6 +38,7 @@ class Joined(Source):
         self._starts = [0, *itertools.accumulate(span.size for span in spans)]
         super().__init__(spans[0].source.path, self._starts[-1])
         self.request_bytes = spans[0].source.request_bytes
+        self.sequential = spans[0].source.sequential
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:

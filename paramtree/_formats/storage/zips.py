@@ -25,11 +25,8 @@ class Member(Source):
 
     def __init__(self, archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> None:
         super().__init__(archive.path, info.file_size)
-        self.name, self.checksummed, self.request_bytes = (
-            info.filename,
-            checksummed,
-            archive.request_bytes,
-        )
+        self.name, self.checksummed = info.filename, checksummed
+        self.request_bytes = archive.request_bytes
         self._archive, self._info, self._crc = archive, info, RunningCrc(info.file_size)
 
     def fill(self, offset: int, buffer: memoryview) -> None:

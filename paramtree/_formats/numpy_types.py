@@ -1,0 +1,47 @@
+"""NumPy's type strings, such as `<f4`, which npy records, pickles and zarr all use."""
+
+import math
+import re
+
+from paramtree._core import dtypes
+from paramtree._core.errors import FormatError
+from paramtree._core.regions import Shape
+from paramtree._formats import damage
+
+_DTYPES = {
+    **{name: name for name in dtypes.CARRIERS},
+    **{dtype.str[1:]: name for name, dtype in dtypes.CARRIERS.items() if dtype.name == name},
+    # NumPy writes only the kind and width of ml_dtypes' types. These two have no twin.
+    "V2": "bfloat16",
+    "f1": "float8_e5m2",
+}
+_TEXT = re.compile(r"([<>]U|\|?S)([0-9]{1,8})")
+
+
+def dtype_name(descr: object, path: str, what: str) -> str:
+    """`what` is how an error should call the array."""
+    code = descr.lstrip("<>|=") if isinstance(descr, str) else "a record"
+    if code == "V1":
+        raise FormatError(
+            path,
+            f"{what} is stored as raw bytes (V1), which could be float8, int4 or another narrow"
+            " type: NumPy does not record which",
+            "View it as the type that you know it has, and save it as msgpack or with Orbax",
+        )
+    if code not in _DTYPES:
+        raise damage.unsupported(path, f"{what} of dtype {code!r:.60}")
+    return _DTYPES[code]
+
+
+def text_size(descr: object, shape: Shape) -> int | None:
+    """The bytes in an array of strings. None for any other array."""
+    text = _TEXT.fullmatch(descr) if isinstance(descr, str) else None
+    return text and math.prod(shape) * int(text[2]) * (4 if "U" in text[1] else 1)
+
+
+def decode_text(data: bytes, descr: str, shape: Shape) -> str:
+    """An array of strings, one a line."""
+    encoding = {"<U": "utf-32-le", ">U": "utf-32-be"}.get(descr[:2], "utf-8")
+    width = len(data) // math.prod(shape) if data else 1
+    items = (data[at : at + width] for at in range(0, len(data), width))
+    return "\n".join(item.decode(encoding, "replace").rstrip("\0") for item in items)

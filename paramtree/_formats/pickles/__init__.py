@@ -1,0 +1,1 @@
+"""Reads pickles as data. Nothing that a pickle names is ever imported or called."""
