@@ -1,4 +1,4 @@
-"""Refusals that several formats share. All are made before anything is written."""
+"""What formats cannot hold. Every refusal is made before anything is written."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -33,6 +33,14 @@ def require_unicode(text: str) -> None:
         raise UsageError(
             f"{quoted([text])} is not valid Unicode, so it cannot be written. Rename or replace it."
         ) from None
+
+
+def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `format` keeps of the notes that safetensors and Orbax let a file's author add."""
+    if not {format, checkpoint.origin.format} <= {"safetensors", "orbax"}:
+        return {}
+    notes = checkpoint.origin.metadata.items()
+    return {key: note for key, note in notes if format == "orbax" or isinstance(note, str)}
 
 
 def walk(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -20,14 +20,13 @@ from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.regions import Shape
 from paramtree._formats.writers import limits
-from paramtree._formats.writers.safetensors import source_metadata
 
 _NOT_IN_ZARR = {"float8_e4m3", "float6_e2m3fn", "float6_e3m2fn", "int1", "uint1", "uint2", "uint4"}
 _EMPTY_TYPES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple", type(None): "None"}
 _SEQUENCE_KEY, _DICT_KEY = 1, 2
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _CHUNK_BYTES = SLAB_BYTES
-_COMMIT_BYTES = 4 * _CHUNK_BYTES
+_COMMIT_BYTES = 2 * _CHUNK_BYTES
 _COMMIT_ARRAYS = 256
 
 
@@ -85,7 +84,7 @@ def write(path: Path, checkpoint: Checkpoint, advance: Callable[[int], None]) ->
             "use_ocdbt": True,
             "use_zarr3": False,
             "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": source_metadata(checkpoint) or None,
+            "custom_metadata": limits.carried_metadata("orbax", checkpoint) or None,
         },
         "_strings.json": {end.stored_name: end.value for end in ends if isinstance(end.value, str)},
         **_key_files({name: leaf for name, leaf in leaves.items() if leaf.key_impl}),

@@ -32,7 +32,7 @@ def check(checkpoint: Checkpoint) -> None:
     limits.require_dtypes("safetensors", checkpoint, _CODES)
     reserved = [name for name in checkpoint.leaves if name == _METADATA]
     limits.refuse("safetensors", reserved, "its header reserves that name", "Rename the leaf")
-    carried = source_metadata(checkpoint)
+    carried = limits.carried_metadata("safetensors", checkpoint)
     limits.refuse(
         "safetensors",
         [name for name, text in checkpoint.strings.items() if carried.get(name, text) != text],
@@ -54,21 +54,13 @@ def write(path: Path, checkpoint: Checkpoint, advance: Callable[[int], None]) ->
             file.writelines(stream(leaf, path.parent, advance))
 
 
-def source_metadata(checkpoint: Checkpoint) -> dict[str, str]:
-    """The `__metadata__` of a checkpoint that came from safetensors."""
-    if checkpoint.origin.format != "safetensors":
-        return {}
-    # What is not text comes from a sharded model's index, and describes only that layout.
-    return {key: text for key, text in checkpoint.origin.metadata.items() if isinstance(text, str)}
-
-
 def _widest_first(checkpoint: Checkpoint) -> list[tuple[str, Leaf]]:
     """In this order every array is aligned, though the format allows no padding."""
     return sorted(checkpoint.leaves.items(), key=lambda item: -item[1].itemsize)
 
 
 def _header(checkpoint: Checkpoint) -> bytes:
-    metadata = {**source_metadata(checkpoint), **checkpoint.strings}
+    metadata = {**limits.carried_metadata("safetensors", checkpoint), **checkpoint.strings}
     entries: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     offset = 0
     for name, leaf in _widest_first(checkpoint):

@@ -1,4 +1,4 @@
-"""Curves over steps as SVG, beside a table of the series that serves as their legend."""
+"""Curves over steps as SVG, beside tables of the series that serve as their legend."""
 
 import itertools
 import math
@@ -14,6 +14,7 @@ _WIDTH, _HEIGHT = 680, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 656, 22, 264
 _LOG_FROM_RATIO = 100
 _MOST_STEPS_WITH_DOTS = 24
+_KEYS_A_COLUMN = 14
 _HUES = (255, 55, 150, 20, 305, 195, 95, 345)
 
 
@@ -28,7 +29,7 @@ def draw(curves: Curves) -> str:
         return ""
     steps = [int(step) for step in curves.steps]
     values = [value for series in curves.series.values() for value in series if value is not None]
-    x, y = _step_axis(steps), _value_axis([v for v in values if math.isfinite(v)] or [0])
+    x, y = _step_axis(steps), _value_axis([_tame(v) for v in values if math.isfinite(v)] or [0])
     xs = [round(x.place(step), 1) for step in steps]
     lines, legend, data = [], [], []
     for index, (name, series) in enumerate(curves.series.items()):
@@ -41,12 +42,16 @@ def draw(curves: Curves) -> str:
             f'd="M1 4h12"/></svg> {text(name)}</td><td class="pt-number">{figure(last)}</td></tr>'
         )
         data.append([printable(name), ys, [figure(value) for value in series]])
+    keys = "".join(
+        '<table class="pt-key"><tr><th></th><th class="pt-number">last</th></tr>'
+        f"{''.join(legend[at : at + _KEYS_A_COLUMN])}</table>"
+        for at in range(0, len(legend), _KEYS_A_COLUMN)
+    )
     return (
         f'<div class="pt-curves" {payload({"steps": steps, "xs": xs, "series": data})}>'
         f'<svg class="pt-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
         f'aria-label="{text(curves.title)}">{_grid(x, y)}{"".join(lines)}'
-        '<circle class="pt-cursor" r="0"/></svg><div class="pt-key"><table>'
-        f'<tr><th></th><th class="pt-number">last</th></tr>{"".join(legend)}</table></div></div>'
+        f'<circle class="pt-cursor" r="0"/></svg>{keys}</div>'
     )
 
 
@@ -56,17 +61,24 @@ def _color(index: int, count: int) -> str:
     return f"oklch(0.66 0.15 {hue:.0f})"
 
 
+def _tame(value: float) -> float:
+    """Within a range where the arithmetic of an axis cannot overflow or underflow."""
+    return math.copysign(min(max(abs(float(value)), 1e-300), 1e300), value) if value else 0.0
+
+
 def _height(value: float | None, y: _Axis) -> float | None:
     if value is None:
         return None
-    return round(y.place(value), 1) if math.isfinite(value) else _TOP - 12
+    return round(y.place(_tame(value)), 1) if math.isfinite(value) else _TOP - 12
 
 
 def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[float | None]) -> str:
     """A line that breaks at each gap, dots where it would not show, and a cross for NaN or Inf."""
     line, dots, crosses = "", "", ""
     points = zip(xs, ys, series, strict=True)
-    for finite, group in itertools.groupby(points, lambda p: p[2] is not None and math.isfinite(p[2])):
+    for finite, group in itertools.groupby(
+        points, lambda p: p[2] is not None and math.isfinite(p[2])
+    ):
         run = [f"{x:g} {y:g}" for x, y, _ in group if y is not None]
         if not finite:
             crosses += "".join(f"M{point}m-3-3l6 6m0-6l-6 6" for point in run)
@@ -80,11 +92,12 @@ def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[flo
 
 def _grid(x: _Axis, y: _Axis) -> str:
     rules = "".join(f"M{_LEFT} {y.place(tick):.1f}H{_RIGHT}" for tick in y.ticks)
+    labels: list[tuple[float, float, str, str]]
     labels = [(_LEFT - 8, y.place(tick) + 4, "end", f"{tick:.6g}") for tick in y.ticks]
     labels += [(x.place(tick), _BOTTOM + 17, "middle", f"{tick:,.0f}") for tick in x.ticks]
     labels += [(_RIGHT, _HEIGHT - 3, "end", "step"), (0, 9, "start", y.note)]
     return f'<path class="pt-rule" d="{rules}"/>' + "".join(
-        f'<text x="{left:.1f}" y="{top:.1f}" text-anchor="{anchor}">{label} </text>'
+        f'<text x="{left:.1f}" y="{top:.1f}" text-anchor="{anchor}">{label}</text> '
         for left, top, anchor, label in labels
     )
 
@@ -99,9 +112,9 @@ def _step_axis(steps: Sequence[int]) -> _Axis:
 
 
 def _value_axis(values: Sequence[float]) -> _Axis:
-    low, high = float(min(values)), float(max(values))
+    low, high = min(values), max(values)
     positive = [value for value in values if value > 0]
-    if low >= 0 and positive and high > _LOG_FROM_RATIO * float(min(positive)):
+    if low >= 0 and positive and high > _LOG_FROM_RATIO * min(positive):
         return _log_axis(min(positive), high, with_zero=low == 0)
     if high - low <= 1e-5 * abs(high):  # Flat, as far as the labels could tell.
         low, high = min(low, 0), max(high, 0) or float(low == 0)
@@ -123,8 +136,8 @@ def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
             return _BOTTOM
         return floor - (floor - _TOP) * (math.log10(value) - first) / (last - first)
 
-    powers = range(first, min(last, 308) + 1, math.ceil((last - first) / 7))
-    return _Axis(place, [0.0] * with_zero + [10.0**power for power in powers], "log")
+    powers = range(first, last + 1, math.ceil((last - first) / 7))
+    return _Axis(place, [0.0] * with_zero + [10.0**power for power in powers], "log scale")
 
 
 def _round_gap(span: float) -> float:

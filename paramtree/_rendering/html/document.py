@@ -67,15 +67,14 @@ def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> 
     if script:
         parts.append(f"<script>{script}</script>")
     # The other classes stop a notebook from typesetting a name's dollar signs as mathematics.
-    markup = '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
-    return markup.encode("ascii", "xmlcharrefreplace").decode()  # Survives any file encoding.
+    return '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
 
 
 def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
     shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
     if shown and isinstance(shown[0], Line):
-        yield f'<div class="pt-headline pt-{shown[0].style or "plain"}" role="heading" aria-level="1">'
-        yield f"{text(shown[0].text)}</div>"
+        classes = f"pt-headline pt-{shown[0].style or 'plain'}"
+        yield f'<div class="{classes}" role="heading" aria-level="1">{text(shown[0].text)}</div>'
         del shown[0]
     for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
         if is_code:
@@ -104,7 +103,7 @@ def _table(table: Table) -> str:
     def part(rows: Sequence[Row]) -> str:
         head = f"<thead>{draw(Row(table.header), 'th')}</thead>" if table.header else ""
         body = "".join(draw(row, "td") for row in rows)
-        return f'<div class="pt-wide"><table class="pt-table">{head}<tbody>{body}</tbody></table></div>'
+        return f'<div class="pt-wide"><table class="pt-table">{head}{body}</table></div>'
 
     # A closed <details> is not laid out, so thousands of rows cost little until asked for.
     first, rest = table.rows[:_ROWS_IN_SIGHT], table.rows[_ROWS_IN_SIGHT:]

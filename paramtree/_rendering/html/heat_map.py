@@ -16,7 +16,7 @@ def draw(heat: HeatMap) -> str:
     values = [value for row in heat.values for value in row]
     if all(value is None for value in values):
         return ""
-    sizes = [abs(value) for value in values if value and math.isfinite(value)]
+    sizes = [abs(float(value)) for value in values if value and math.isfinite(value)]
     high = max(sizes, default=1.0)
     low = max(min(sizes, default=1.0), high / 10**_MOST_DECADES)
     head = "".join(f"<th><span>{_breakable(column)}</span></th>" for column in heat.columns)
@@ -54,7 +54,9 @@ def _kind(value: float | None) -> str:
 def _cell(value: float | None, low: float, high: float) -> str:
     kind = _kind(value)
     if value is not None and not kind:
-        place = math.log(max(abs(value), low) / low) / math.log(high / low) if high > low else 1
+        place = (
+            math.log(max(abs(float(value)), low) / low) / math.log(high / low) if high > low else 1
+        )
         kind = f"h{min(int(place * _SHADES), _SHADES - 1)}"
     short = "" if value is None else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.2g}")
     return f'<td class="pt-{kind}" data-value="{figure(value)}"><span>{short}</span></td>'

@@ -11,11 +11,12 @@ _IN_ATTRIBUTE = {ord(character): f"\\u{ord(character):04x}" for character in "'&
 
 
 def text(raw: str) -> str:
-    r"""
-    >>> print(text("<b>\x00"))
-    &lt;b&gt;\x00
+    r"""Escaped, and in ASCII, which survives being saved in any encoding.
+
+    >>> print(text("<b>\x00\xe9"))
+    &lt;b&gt;\x00&#233;
     """
-    return html.escape(printable(raw))
+    return html.escape(printable(raw)).encode("ascii", "xmlcharrefreplace").decode()
 
 
 def payload(value: Any) -> str:
@@ -34,5 +35,5 @@ def weight(value: float) -> float:
 
 
 def bar(part: float, whole: float) -> str:
-    width = 100 * part / whole if whole else 0
-    return f'<svg class="pt-bar" width="120" height="8"><rect width="{width:.2f}%" height="8"/></svg>'
+    fill = f'<rect width="{part / whole if whole else 0:.2%}" height="8"/>'
+    return f'<svg class="pt-bar" width="120" height="8">{fill}</svg>'

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paramtree._core.errors import printable
-from paramtree._core.names import prefixes
+from paramtree._core.names import NUMBER, prefixes
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._rendering.blocks import Cell, Histogram, Node, Outline
 from paramtree._rendering.html.markup import bar, payload, text, weight
 
-_ROWS_AT_FIRST = 32
+_ROWS_AT_FIRST = 60
 _ROWS_WITHOUT_SCRIPTS = 200
 _HEIGHTS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
@@ -103,12 +103,18 @@ def _walk(top: Sequence[_Row], opened: set[_Row] | None = None) -> Iterator[_Row
 
 
 def _opened(top: Sequence[_Row], room: int) -> set[_Row]:
-    """The subtrees to show open, outermost first, for as long as there is room."""
-    opened, queue = set(), list(top)
-    room -= len(top)
+    """The subtrees to show open: all if they fit, or else one of each kind, outermost first."""
+    if len(everything := set(_walk(top))) <= room:
+        return everything
+    opened, kinds, queue = set(), set(), list(top)
+    room, leaves = room - len(top), sum(row.leaves for row in top)
     for row in queue:
-        if row.children and (len(row.children) <= room or len(queue) == 1):
+        kind = NUMBER.sub("0", row.name), len(row.children)
+        # However long, a list that is most of the tree is what the reader came for.
+        fits = len(row.children) <= room or 2 * row.leaves > leaves
+        if row.children and kind not in kinds and fits:
             opened.add(row)
+            kinds.add(kind)
             room -= len(row.children)
             queue += row.children
     return opened

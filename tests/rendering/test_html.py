@@ -1,0 +1,203 @@
+"""The markup as it is before any script runs."""
+
+import math
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paramtree._rendering import html
+from paramtree._rendering.blocks import (
+    Bars,
+    Cell,
+    Curves,
+    HeatMap,
+    Histogram,
+    Line,
+    Node,
+    Outline,
+    Row,
+    Table,
+)
+
+MARKUP = [
+    "</script><script>window.ran=1</script>",
+    "<img src=x onerror=window.ran=1>",
+    "' onpointerover='window.ran=1",
+    '" onpointerover="window.ran=1',
+    "</title></style></pre><!-- &lt; $x$",
+]
+
+
+class Parsed(HTMLParser):
+    """The elements in order, and the pieces of text that a reader sees."""
+
+    def __init__(self, markup):
+        super().__init__()
+        self.elements, self.texts = [], []
+        self.feed(markup)
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        if self.cdata_elem not in ("script", "style") and data.strip():
+            self.texts.append(data.strip())
+
+    def of(self, kind):
+        return [attrs for _, attrs in self.elements if kind in attrs.get("class", "").split()]
+
+
+def everywhere(text):
+    """A report with `text` in every place that takes a string."""
+    blocks = [Line(text), Line(text, "code"), Table("<>", [Row([text, text], "+")], [text, text])]
+    node = Node(text, [Cell(text)], 1, "~", Histogram(0, 1, [1, 2]))
+    return blocks, [
+        Outline(text, [text], [node], text),
+        HeatMap(text, [text], [text], [[0.5]]),
+        Curves(text, [0, 1], {text: [1, 2]}),
+        Bars(text, {text: 1}, text),
+    ]
+
+
+def drawn(*figures):
+    return Parsed(html.fragment([Line("headline")], figures))
+
+
+@pytest.mark.parametrize("view", [html.page, html.fragment])
+@given(text=st.sampled_from(MARKUP) | st.text(st.characters(), min_size=1))
+def test_no_string_adds_an_element_an_attribute_or_a_control_character(view, text):
+    def skeleton(markup):
+        return [(tag, list(attrs)) for tag, attrs in Parsed(markup).elements if tag != "wbr"]
+
+    markup = view(*everywhere(text))
+    assert skeleton(markup) == skeleton(view(*everywhere("plain")))
+    assert markup.isascii()
+    assert markup.replace("\n", "").isprintable()
+
+
+def test_control_characters_are_spelt_out():
+    assert Parsed(html.fragment([Line("a\x1b[2J\u202eb\0")], [])).texts == [r"a\x1b[2J\u202eb\x00"]
+
+
+def test_a_page_refers_to_nothing_outside_itself():
+    page = html.page(*everywhere("plain"))
+    elements = Parsed(page).elements
+    assert not [attrs for _, attrs in elements if {"src", "href", "style", "id"} & set(attrs)]
+    assert not re.search(r"url\(|@import", page)
+    (policy,) = [attrs["content"] for _, attrs in elements if "http-equiv" in attrs]
+    assert policy.startswith("default-src 'none'")
+    assert "unsafe" not in policy
+
+
+def test_lines_and_tables_appear_in_order_without_those_for_text_only():
+    blocks = [
+        Line("headline"),
+        Table("<", [Row(["twin"])], text_only=True),
+        Table("<>", [Row(["a", "1"], "-"), Row(["short"])], ["name", "size"]),
+        Line("x = 1", "code"),
+        Line("  y", "code"),
+    ]
+    expected = ["headline", "name", "size", "-", "a", "1", "short", "x = 1\n  y"]
+    assert Parsed(html.fragment(blocks, [])).texts == expected
+
+
+def test_a_long_table_keeps_every_row():
+    names = [f"leaf{i}" for i in range(250)]
+    texts = Parsed(html.fragment([Table("<", [Row([name]) for name in names])], [])).texts
+    assert texts == [*names[:100], "150 more rows", *names[100:]]
+
+
+def test_an_outline_nests_names_and_sums_their_weights():
+    weights = {"p/h.0.w": 3000, "p/h.0.b": 1000, "p/h.1.w": 4000, "step": 2000}
+    nodes = [Node(name, [Cell("f32")], size) for name, size in weights.items()]
+    assert drawn(Outline("Leaves", ["dtype"], nodes, "B")).texts[2:] == [
+        *("name", "dtype", "size", "share"),
+        *("p/h", "8.00 kB", "80.0%"),
+        *("0", "4.00 kB", "40.0%"),
+        *("w", "f32", "3.00 kB", "30.0%"),
+        *("b", "f32", "1.00 kB", "10.0%"),
+        *("1.w", "f32", "4.00 kB", "40.0%"),
+        *("step", "f32", "2.00 kB", "20.0%"),
+    ]
+
+
+def test_a_subtree_with_a_node_of_its_own_is_not_counted_twice():
+    flops = {"": 10, "block": 8, "block/attn": 6}
+    nodes = [Node(name, [Cell(str(count), count)], count) for name, count in flops.items()]
+    assert drawn(Outline("Modules", ["FLOPs"], nodes)).texts[2:] == [
+        *("name", "FLOPs", "share"),
+        *("(all)", "10", "100.0%", "block", "8", "80.0%", "attn", "6", "60.0%"),
+    ]
+
+
+@given(st.lists(st.text("a0/.", max_size=5), min_size=1, max_size=8))
+def test_an_outline_loses_no_node_whatever_its_name(names):
+    nodes = [Node(name, [Cell(f"#{at}")], 1) for at, name in enumerate(names)]
+    marks = [text for text in drawn(Outline("", [""], nodes)).texts if text.startswith("#")]
+    assert sorted(marks) == [f"#{at}" for at in range(len(names))]
+
+
+def test_an_outline_says_how_many_rows_need_scripts():
+    nodes = [Node(f"leaf{i}", [], 1) for i in range(1000)]
+    assert drawn(Outline("", [], nodes)).texts[-1].endswith("800 more rows.")
+
+
+def test_a_heat_map_shades_by_order_of_magnitude_and_marks_what_has_no_shade():
+    values = [1e-5, 1.1e-3, 1e-1, 0, None, math.nan, math.inf]
+    parsed = drawn(HeatMap("Change", ["b0"], list("abcdefg"), [values]))
+    kinds = [attrs["class"][3:] for tag, attrs in parsed.elements if tag == "td"]
+    assert kinds == ["h0", "h6", "h11", "zero", "none", "bad", "bad"]
+    assert parsed.texts[2:7] == [
+        "1e-05",
+        "0.1, log scale",
+        "unchanged",
+        "NaN or Inf",
+        "no such leaf",
+    ]
+
+
+def test_a_curve_breaks_at_gaps_and_marks_what_is_not_finite():
+    parsed = drawn(Curves("", range(6), {"w": [1, 2, None, 3, math.nan, 4]}))
+    assert parsed.of("pt-stroke")[0]["d"].count("M") == 3
+    assert parsed.of("pt-crosses")[0]["d"].count("M") == 1
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3], [1e-4, 1e-2, 1]])
+def test_even_sums_or_wide_even_ratios_draw_a_straight_line(values):
+    line = drawn(Curves("", [0, 10, 20], {"w": values})).of("pt-stroke")[0]["d"]
+    rises = np.diff(np.array(re.findall(r"[\d.]+", line), float).reshape(3, 2), axis=0)
+    np.testing.assert_allclose(rises[0], rises[1], atol=0.2)
+    assert rises[0, 1] < -50
+
+
+@given(st.lists(st.none() | st.floats() | st.floats(width=32).map(np.float32), max_size=4))
+def test_any_numbers_are_drawn_inside_the_plot(values):
+    nodes = [Node(str(at), [Cell("", value)], value or 0) for at, value in enumerate(values)]
+    parsed = drawn(
+        Curves("", range(len(values)), {"w": values}),
+        HeatMap("", ["row"], ["column"] * len(values), [values]),
+        Outline("", [""], nodes),
+        Bars("", {node.name: node.weight for node in nodes}),
+    )
+    dots = "".join(attrs["d"] for attrs in parsed.of("pt-dots"))
+    heights = [float(height) for height in re.findall(r" (\S+?)h", dots)]
+    assert len(heights) == sum(value is not None and math.isfinite(value) for value in values)
+    assert all(0 <= height <= 300 for height in heights)
+
+
+def test_bars_are_as_long_as_their_values():
+    parsed = drawn(Bars("FLOPs", {"dot": 3e9, "conv": 1e9}, "FLOP"))
+    assert [attrs["width"] for tag, attrs in parsed.elements if tag == "rect"] == [
+        "100.00%",
+        "33.33%",
+    ]
+    assert parsed.texts[2:] == ["dot", "3.00 GFLOP", "75.0%", "conv", "1.00 GFLOP", "25.0%"]
+
+
+def test_a_figure_with_nothing_in_it_is_left_out():
+    empty = Outline("a", [], []), HeatMap("b", [], [], []), Curves("c", [], {}), Bars("d", {})
+    assert drawn(*empty).texts == ["headline"]
