@@ -327,7 +327,7 @@ def test_integer_keys_restore_into_their_target(tmp_path):
 
 
 def test_strings_and_safetensors_metadata_are_kept(tmp_path):
-    origin = Origin("in", "safetensors", metadata={"format": "pt", "epochs": 8})
+    origin = Origin("in", "safetensors", metadata={"format": "pt", "epochs": 8, "total_size": 8})
     source = checkpoint({"w": ONES, "config": {"name": "vit-β"}}, origin)
     for name in ("w.safetensors", "w.npz", "out"):
         write(tmp_path / name, source)
@@ -335,7 +335,7 @@ def test_strings_and_safetensors_metadata_are_kept(tmp_path):
         assert file.metadata() == {"format": "pt", "config/name": "vit-β"}
     assert restore(tmp_path / "w.npz", "npz")["config/name"] == "vit-β"
     metadata = ocp.StandardCheckpointer().metadata(tmp_path / "out").item_metadata
-    assert metadata.custom_metadata == origin.metadata
+    assert metadata.custom_metadata == {"format": "pt", "epochs": 8}
 
 
 def test_what_a_format_cannot_note_is_logged(monkeypatch, tmp_path):

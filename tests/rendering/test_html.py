@@ -117,10 +117,10 @@ def test_an_outline_nests_names_and_sums_their_weights():
     assert drawn(Outline("Leaves", ["dtype"], nodes, "B")).texts[2:] == [
         *("name", "dtype", "size", "share"),
         *("p/h", "8.00 kB", "80.0%"),
-        *("0", "4.00 kB", "40.0%"),
-        *("w", "f32", "3.00 kB", "30.0%"),
-        *("b", "f32", "1.00 kB", "10.0%"),
-        *("1.w", "f32", "4.00 kB", "40.0%"),
+        *("p/h.0", "4.00 kB", "40.0%"),
+        *("p/h.0.w", "f32", "3.00 kB", "30.0%"),
+        *("p/h.0.b", "f32", "1.00 kB", "10.0%"),
+        *("p/h.1.w", "f32", "4.00 kB", "40.0%"),
         *("step", "f32", "2.00 kB", "20.0%"),
     ]
 
@@ -130,7 +130,7 @@ def test_a_subtree_with_a_node_of_its_own_is_not_counted_twice():
     nodes = [Node(name, [Cell(str(count), count)], count) for name, count in flops.items()]
     assert drawn(Outline("Modules", ["FLOPs"], nodes)).texts[2:] == [
         *("name", "FLOPs", "share"),
-        *("(all)", "10", "100.0%", "block", "8", "80.0%", "attn", "6", "60.0%"),
+        *("(all)", "10", "100.0%", "block", "8", "80.0%", "block/attn", "6", "60.0%"),
     ]
 
 

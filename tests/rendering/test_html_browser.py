@@ -221,7 +221,7 @@ def test_a_fragment_reads_with_its_scripts_stripped(show, stripped):
     fragment = html.fragment(HEADLINE, [SMALL, HeatMap("Change", ["b0"], ["w"], [[0.25]])])
     page = show(notebook(re.sub(rf"<({stripped})\b.*?</\1>", "", fragment, flags=re.S)))
     seen = " ".join(page.inner_text("body").split())
-    assert "~ kernel 0.01 8 19.5%" in seen
+    assert "~ b2/kernel 0.01 8 19.5%" in seen
     assert seen.endswith("w b0 0.25")
 
 

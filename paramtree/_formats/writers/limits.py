@@ -8,6 +8,8 @@ from paramtree._core.checkpoint import Checkpoint, Tree, children
 from paramtree._core.errors import UsageError
 from paramtree._core.names import name_clash, quoted
 
+_ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
+
 
 def refuse(format: str, names: Sequence[str], cause: str, fix: str) -> None:
     """Raises if there are any `names`."""
@@ -35,11 +37,17 @@ def require_unicode(text: str) -> None:
         ) from None
 
 
+def source_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The source's notes, without those on how it was laid out, which would not be true here."""
+    notes = checkpoint.origin.metadata.items()
+    return {key: note for key, note in notes if key not in _ABOUT_THE_LAYOUT}
+
+
 def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
     """What `format` keeps of the notes that safetensors and Orbax let a file's author add."""
     if not {format, checkpoint.origin.format} <= {"safetensors", "orbax"}:
         return {}
-    notes = checkpoint.origin.metadata.items()
+    notes = source_metadata(checkpoint).items()
     return {key: note for key, note in notes if format == "orbax" or isinstance(note, str)}
 
 

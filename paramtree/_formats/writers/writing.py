@@ -27,7 +27,6 @@ _WRITERS: dict[str, _Writer] = {
     "msgpack": msgpack,
 }
 _SUFFIXES = {"": "orbax", ".safetensors": "safetensors", ".npz": "npz", ".msgpack": "msgpack"}
-_ABOUT_THE_SOURCE_FILE = ("format", "total_size", "total_parameters")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://|(gs|s3|hf|https?):/")  # Path() halves the slashes.
 
 
@@ -95,6 +94,6 @@ def _log_what_is_not_kept(checkpoint: Checkpoint, format: str) -> None:
             f"{format} has no typed PRNG keys, so it holds the uint32 data of {quoted(keys)}. "
             "jax.random.wrap_key_data turns that back into keys."
         )
-    kept = {*limits.carried_metadata(format, checkpoint), *_ABOUT_THE_SOURCE_FILE}
-    if notes := [key for key in checkpoint.origin.metadata if key not in kept]:
+    kept = {*limits.carried_metadata(format, checkpoint), "format"}  # It only names a framework.
+    if notes := [key for key in limits.source_metadata(checkpoint) if key not in kept]:
         logs.log(f"The {format} checkpoint does not keep the source's metadata: {quoted(notes)}.")

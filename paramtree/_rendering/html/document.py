@@ -73,8 +73,9 @@ def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> 
 def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
     shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
     if shown and isinstance(shown[0], Line):
+        headline = f"<b>{text(shown[0].text)}</b>"
         classes = f"pt-headline pt-{shown[0].style or 'plain'}"
-        yield f'<div class="{classes}" role="heading" aria-level="1">{text(shown[0].text)}</div>'
+        yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
         del shown[0]
     for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
         if is_code:
@@ -121,7 +122,7 @@ def _figure(figure: Figure) -> str:
             body = curves.draw(figure)
         case Bars():
             body = _bars(figure)
-    title = f'<div class="pt-title" role="heading" aria-level="2">{text(figure.title)}</div>'
+    title = f'<div class="pt-title" role="heading" aria-level="2"><b>{text(figure.title)}</b></div>'
     return body and f'<div class="pt-figure">{title}{body}</div>'
 
 

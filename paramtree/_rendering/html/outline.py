@@ -168,11 +168,11 @@ def _sketch(histogram: Histogram) -> list[str]:
 def _still(
     top: Sequence[_Row], titles: Sequence[str], cells: dict[_Row, list[Cell]], total: float
 ) -> str:
-    """What is seen where scripts do not run."""
+    """What is seen where scripts do not run. Names are whole, as styles may be gone too."""
     shown = list(_walk(top, _opened(top, _ROWS_WITHOUT_SCRIPTS)))[:_ROWS_WITHOUT_SCRIPTS]
     head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share"))
     body = "".join(
-        f"<tr><td>{'&nbsp;' * 2 * row.depth}{text(f'{row.sign} {row.label}'.strip())}</td>"
+        f"<tr><td>{text(row.sign):1} {text(row.name or row.label)}</td>"
         + "".join(f"<td>{text(cell.text)}</td>" for cell in cells[row])
         + f"<td>{percent(row.weight, total)} {bar(row.weight, total)}</td></tr>"
         for row in shown
