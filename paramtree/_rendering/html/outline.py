@@ -109,7 +109,7 @@ def _opened(top: Sequence[_Row], room: int) -> set[_Row]:
     opened, kinds, queue = set(), set(), list(top)
     room, leaves = room - len(top), sum(row.leaves for row in top)
     for row in queue:
-        kind = NUMBER.sub("0", row.name), len(row.children)
+        kind = NUMBER.sub("0", row.name), len(row.children), row.sign
         # However long, a list that is most of the tree is what the reader came for.
         fits = len(row.children) <= room or 2 * row.leaves > leaves
         if row.children and kind not in kinds and fits:
