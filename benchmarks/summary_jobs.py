@@ -14,14 +14,15 @@ def summarize_vit() -> None:
 
 def tabulate_vit() -> None:
     """The same with `nn.tabulate` and both of its FLOP options."""
-    import flax.linen as nn
     import jax
+    import numpy as np
 
     from tests.models.costs import CASES
 
     case = CASES["vit_b16"]
-    table = nn.tabulate(case.make(), jax.random.key(0), compute_flops=True, compute_vjp_flops=True)
-    assert table(*case.inputs)
+    inputs = [np.zeros(x.shape, x.dtype) for x in case.inputs]
+    key = jax.random.key(0)
+    assert case.make().tabulate(key, *inputs, compute_flops=True, compute_vjp_flops=True)
 
 
 def summarize_70b() -> None:

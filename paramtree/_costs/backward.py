@@ -45,7 +45,7 @@ def saved_bytes(backward: Backward, readers: Mapping[int, Collection[str]]) -> C
     for var, inputs in backward.activations.items():
         if paths := [path.split("/") for at in inputs for path in readers.get(at, ())]:
             aval: Any = var.aval
-            owner = "/".join(os.path.commonprefix(paths))
+            owner = "/".join(os.path.commonprefix(paths))  # noqa: RUF071 (of lists of keys)
             saved[owner] += math.prod(aval.shape) * aval.dtype.itemsize
     return saved
 
@@ -64,4 +64,4 @@ def _activations(jaxpr: Any, saved: int, weights: int) -> dict[Var, list[int]]:
 
 
 def _is_float(aval: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(aval.dtype, jnp.inexact))
+    return jnp.issubdtype(aval.dtype, jnp.inexact)

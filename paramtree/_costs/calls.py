@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -98,7 +99,7 @@ class Recorder:
 
 def _leave_receipt(values: Sequence[Any]) -> int:
     arrays = (x for x in values if isinstance(x, jax.Array) and x.size)
-    subject = next((x for x in arrays if jax.dtypes.issubdtype(x.dtype, np.number)), np.int8(0))
+    subject = next((x for x in arrays if jnp.issubdtype(x.dtype, np.number)), np.int8(0))
     with jax.named_scope(RECEIPT):
         jax.lax.eq(subject, subject)  # A comparison is batched by vmap, and has no derivative.
     return int(subject.size)

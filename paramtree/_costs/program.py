@@ -60,7 +60,7 @@ def _abstract(leaf: Any) -> Any:
         return leaf
     aval = jax.typeof(leaf)
     sharding = aval.sharding if any(aval.sharding.spec) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)  # type: ignore[no-untyped-call]
 
 
 def bound_method(model: Any, method: Method) -> Callable[..., Any]:

@@ -91,10 +91,10 @@ def _usage(program: Program, forward: _Forward, entries: Sequence[Entry]) -> dic
     inputs, outputs = (specs(jax.tree.leaves(tree)) for tree in (program.inputs, forward.result))
     modules = {"": Usage(program.name, 1, inputs, outputs)}
     for number, call in enumerate(forward.calls):
-        if not call.path:
+        if not call.path or number not in forward.receipts:
             continue
         usage = modules.setdefault(call.path, Usage(call.type))
-        if number in forward.receipts and call.method != "setup":
+        if call.method != "setup":
             if not usage.calls:
                 usage.inputs, usage.outputs = call.inputs, call.outputs
             usage.calls += steps[number]

@@ -58,6 +58,8 @@ def summarize(
         raise UsageError(f"depth is a number of levels, 0 or more, not {depth!r}.")
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs is a dict of the model's keyword arguments, not {kwargs!r}.")
+    if method is None and _is_module(owner := getattr(model, "__self__", None)):
+        model, method = owner, model
     pricing = Pricing.checked(op_rules, module_rules, trip_counts)
     given, masks = Inputs(inputs, dict(kwargs or {})), {} if mask is None else named_leaves(mask)
     try:
@@ -73,6 +75,11 @@ def summarize(
         raise
     ledger.notes += pricing.close()
     return tally(ledger, sizes, depth)
+
+
+def _is_module(value: Any) -> bool:
+    """Whether `value` holds its own weights, so that a method of it needs no parameters."""
+    return any(is_instance(value, name, "Module") for name in ("flax.nnx", "equinox", "torch.nn"))
 
 
 def _count_jax(

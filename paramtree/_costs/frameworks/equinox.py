@@ -26,12 +26,13 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
         return isinstance(node, eqx.nn.StateIndex)
 
     def is_param(leaf: Any) -> bool:
-        return is_traced(leaf) and jax.dtypes.issubdtype(leaf.dtype, jnp.inexact)
+        return is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
     params, others = eqx.partition(model, jax.tree.map(is_param, model, is_leaf=is_state))
 
     def mark(path: str, module: Any) -> Any:
-        copy: Any = object.__new__(subclasses.located(type(module), path, eqx.Module))
+        cls: Any = type(module)
+        copy: Any = object.__new__(subclasses.located(cls, path, eqx.Module))
         vars(copy).update(vars(module))
         return copy
 

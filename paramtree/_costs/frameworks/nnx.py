@@ -14,13 +14,15 @@ from paramtree._costs.program import Inputs, Method, Program, bound_method, new_
 def program(model: Any, inputs: Inputs, method: Method) -> Program:
     from flax import nnx
 
-    graph, params, streams, others = nnx.split(model, nnx.Param, nnx.RngState, ..., graph=True)
+    graph, params, *rest = nnx.split(model, nnx.Param, nnx.RngState, ..., graph=True)
+    streams, others = rest
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
         fresh = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), streams)
         copy = nnx.merge(graph, params, fresh, *state)
         for path, module in list(_modules(copy)) if recorder else ():
-            cls, pytree = type(module), getattr(module, "_pytree__is_pytree", True)
+            cls: Any = type(module)
+            pytree = getattr(cls, "_pytree__is_pytree", True)
             marked = subclasses.located(cls, path, nnx.Module, pytree=pytree)
             object.__setattr__(module, "__class__", marked)
         run = bound_method(copy, method)

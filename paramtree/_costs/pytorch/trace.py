@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledge
         raise UsageError("The module has lazy parameters, with no shapes yet. Call it once first.")
     inputs = Inputs(*tree_map(_to_tensor, (list(inputs.args), dict(inputs.kwargs))))
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with _fake_tensors():
             return _run(model, inputs, method, pricing, _without_values)
     except ParamtreeError:
         raise
@@ -45,9 +46,21 @@ def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledge
     with torch.random.fork_rng():
         ledger = _run(model, inputs, method, pricing, _with_values)
     ledger.notes.append(
-        f"The module needs values, so a copy was run on these inputs; others may cost more: {reason}"
+        f"The module needs values, so a copy was run, and other inputs may differ: {reason}"
     )
     return ledger
+
+
+@contextlib.contextmanager
+def _fake_tensors() -> Iterator[None]:
+    """Unlike meta tensors, fake ones tell libraries such as transformers not to look at values."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True  # It logs each error that it raises.
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        logger.disabled = disabled
 
 
 def _to_tensor(leaf: Any) -> Any:
@@ -149,9 +162,9 @@ class _Counter(TorchDispatchMode):  # type: ignore[misc]
         inputs, outputs = (list(filter(torch.is_tensor, tree_leaves(x))) for x in (args, result))
         params = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
         work = self._pricing.of_op(name, inputs, outputs, params) or work_of(op, args, outputs)
-        if work is None and op in decomposition_table:
+        if work is None:
             with self:  # The operator's definition in simpler ones gives its price.
-                if decomposition_table[op](*args, **kwargs) is not NotImplemented:
+                if decomposition_table.get(op, op.decompose)(*args, **kwargs) is not NotImplemented:
                     return result
         self.charges.append(Charge(self._path, "forward", name, 1, work))
         return result

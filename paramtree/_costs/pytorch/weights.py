@@ -1,7 +1,9 @@
 """The tensors of a PyTorch module: their names, their pruning masks, and copies without them."""
 
+import collections
 import copy
 import re
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -34,12 +36,11 @@ def named_tensors(model: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str,
 def copy_with(model: Any, convert: Callable[[Any], Any]) -> Any:
     """A deep copy in which each tensor is `convert` of the original."""
     memo: dict[int, Any] = {}
-    for module in model.modules():
-        for value in _contents(vars(module), set()):
-            if torch.is_tensor(value):
-                memo.setdefault(id(value), _like(value, convert(value)))
-            elif not isinstance(value, torch.nn.Module) and not _can_pickle(value):
-                memo[id(value)] = value
+    for value in _contents(model, set()):
+        if torch.is_tensor(value):
+            memo[id(value)] = _like(value, convert(value))
+        elif not _can_pickle(value):
+            memo[id(value)] = value
     return copy.deepcopy(model, memo)
 
 
@@ -50,16 +51,23 @@ def _like(original: Any, tensor: Any) -> Any:
 
 
 def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
-    if not isinstance(value, dict | list | tuple):
-        yield value
-    elif id(value) not in seen:
-        seen.add(id(value))
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _contents(item, seen)
+    """Everything that a deep copy would reach, once each."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    yield value
+    if torch.is_tensor(value) or isinstance(value, type | types.FunctionType | types.ModuleType):
+        return
+    items = value.values() if isinstance(value, dict) else value
+    inner = list(items) if isinstance(value, dict | list | tuple | collections.deque) else []
+    for item in *inner, *getattr(value, "__dict__", {}).values():
+        yield from _contents(item, seen)
 
 
 def _can_pickle(value: Any) -> bool:
     """False for locks and open files, which a copy has to share."""
+    if isinstance(value, torch.nn.Module) or hasattr(value, "__deepcopy__"):
+        return True
     try:
         value.__reduce_ex__(4)
     except TypeError:
