@@ -1,8 +1,10 @@
 """The errors for files that are damaged, or are something other than a checkpoint."""
 
 import re
+from collections.abc import Collection
 
 from paramtree._core.errors import FormatError
+from paramtree._core.names import natural_order, quoted
 
 AGAIN = "Download or copy it again; if the original is the same, use another checkpoint"
 _RESAVE = "Save the weights as safetensors with the library that wrote them"
@@ -36,6 +38,12 @@ def truncated(path: str, size: int, needed: int) -> FormatError:
 
 def unsupported(path: str, what: str) -> FormatError:
     return FormatError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
+
+
+def no_checkpoint(path: str, names: Collection[str]) -> FormatError:
+    holds = f"only {quoted(natural_order(names), 5)}" if names else "and nothing else"
+    fix = "Give a file of weights, or a run, a step or a model's folder"
+    return FormatError(path, f"the directory holds no checkpoint, {holds}", fix)
 
 
 def impostor(path: str, head: bytes) -> FormatError | None:

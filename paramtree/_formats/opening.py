@@ -4,16 +4,19 @@ import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Callable
 
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError
 from paramtree._core.names import nearest, quoted
 from paramtree._formats.files import table
-from paramtree._formats.reading import Reading
-from paramtree._formats.storage.base import Location
+from paramtree._formats.folders.big_vision import POINTER, read_latest
+from paramtree._formats.metadata import shallow
+from paramtree._formats.reading import Reading, with_origin
+from paramtree._formats.storage.base import DeniedError, Location
 from paramtree._formats.storage.local import LocalPath
 
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://[^/]*")
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://[^/]*")
 
 
 def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkpoint:
@@ -25,6 +28,7 @@ def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkp
     reading = Reading(tolerant)
     try:
         checkpoint = _read(location, reading)
+        checkpoint = with_origin(checkpoint, metadata=shallow(dict(checkpoint.origin.metadata)))
         checkpoint = dataclasses.replace(checkpoint, audit=reading.audit, close=reading.close)
         return checkpoint.subtree(subtree) if subtree else checkpoint
     except BaseException:
@@ -39,11 +43,7 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
     location, subtree = _split(os.fspath(run))
     found = steps.find(location) if location.kind() == "directory" else []
     suffix = f":{subtree}" if subtree else ""
-    paths = {
-        step.number: step.location.path + suffix
-        for step in found
-        if steps.is_finished(step.location, step.kind)
-    }
+    paths = {step.number: step.location.path + suffix for step in found if step.finished}
     if not paths:
         cause = "none of its steps is finished" if found else "it holds no numbered checkpoints"
         raise FormatError(location.path, cause, "Give the directory that holds a run's steps")
@@ -51,32 +51,51 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
 
 
 def _read(location: Location, reading: Reading) -> Checkpoint:
-    if location.kind() == "file" and not location.name.endswith("-LAST"):
-        return table.read_file(location, reading)
-    from paramtree._formats.folders import big_vision, layout
-
     if location.kind() == "file":
-        return big_vision.read_latest(location, reading)
+        read = read_latest if location.name.endswith(POINTER) else table.read_file
+        return read(location, reading)
+    from paramtree._formats.folders import layout
+
     return layout.read_folder(location, reading)
 
 
 def _split(text: str) -> tuple[Location, str]:
     """The longest part before a colon that exists, and the subtree after it."""
-    start = url.end() if (url := _URL.match(text)) else 0
-    cuts = [at for at in range(len(text) - 1, start, -1) if text[at] == ":"]
-    for cut in [len(text), *cuts]:
-        for suffix in ("", "-LAST"):
-            if (location := _locate(text[:cut] + suffix)).kind():
-                return location, text[cut + 1 :].strip("/")
-    raise _missing(_locate(text[: cuts[0]] if cuts else text))
+    locate, start = _locator(text)
+    cuts = [len(text), *(at for at in range(len(text) - 1, start, -1) if text[at] == ":")]
+    if start and 0 < (query := text.find("?")) < cuts[:2][-1]:
+        # A server ignores a query that it does not know, so there the whole always "exists".
+        cuts.sort(key=lambda cut: (cut < query, cut if cut > query else -cut))
+    denial = None
+    for pointer in (False, True):
+        for cut in cuts:
+            location = locate(text[:cut])
+            if pointer:
+                location = location.parent / f"{location.name}{POINTER}"
+            try:
+                if location.kind():
+                    return location, text[cut + 1 :].strip("/")
+            except DeniedError as error:
+                denial = denial if pointer else error
+    raise denial or _missing(locate(text[: cuts[:2][-1]]))
 
 
-def _locate(path: str) -> Location:
-    return LocalPath(os.path.expanduser(path))
+def _locator(text: str) -> tuple[Callable[[str], Location], int]:
+    """What makes locations of such a path, and where its scheme and host end."""
+    if not (url := _URL.match(text)):
+        return lambda path: LocalPath(os.path.expanduser(path)), 0
+    if url[1] == "file":
+        from urllib.request import url2pathname
+
+        return lambda path: LocalPath(url2pathname(path[url.end() :])), url.end()
+    from paramtree._formats.remote import base, schemes
+
+    client = schemes.client_for(text)
+    return lambda path: base.RemotePath(path, client), url.end()
 
 
 def _missing(location: Location) -> MissingPathError:
-    fix = "Check the path"
+    fix = location.if_missing
     with contextlib.suppress(ParamtreeError):  # The parent may be missing or closed to us.
         for near in nearest(location.name, location.parent.entries(), 1):
             fix = f"Did you mean {quoted([(location.parent / near).path])}?"

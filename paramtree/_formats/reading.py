@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
-import json
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from paramtree._core.checkpoint import Checkpoint, Finding, Origin, Tree, children
 from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._formats import damage, limits
+from paramtree._formats import limits
 from paramtree._formats.storage.base import Location, Source
 
+T = TypeVar("T")
+R = TypeVar("R")
 Node = Tree | Leaf | str | None
 
+_PARALLEL_REQUESTS = 8
 _LONE_NAME = "array"
 """The name of a leaf that is all that its file holds."""
 
@@ -57,6 +60,22 @@ class Reading:
             source.close()
 
 
+def concurrently(
+    work: Callable[[T], R], items: Iterable[T], remote: bool
+) -> Iterator[tuple[T, Callable[[], R]]]:
+    """Each item, with a function that gives its result. Waits on a server overlap."""
+    if not remote:
+        yield from ((item, functools.partial(work, item)) for item in items)
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
+    try:
+        yield from [(item, pool.submit(work, item).result) for item in items]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def from_tree(tree: Node, origin: Origin) -> Checkpoint:
     if isinstance(tree, Leaf):
         tree = {_LONE_NAME: tree}
@@ -86,27 +105,5 @@ def _measure(node: Tree, path: str, depth: int) -> tuple[int, int]:
     return count, characters
 
 
-def parse_json(text: bytes, path: str, what: str = "it") -> dict[str, Any]:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise damage.corrupt(path, f"{what} has one key twice")
-        return found
-
-    try:
-        parsed = json.loads(text.decode(), object_pairs_hook=unique)
-    except (ValueError, RecursionError):
-        error = damage.impostor(path, text[:512]) if what == "it" else None
-        raise error or damage.corrupt(path, f"{what} is truncated or is not valid JSON") from None
-    if not isinstance(parsed, dict):
-        raise damage.corrupt(path, f"{what} is not a JSON object")
-    return parsed
-
-
-def read_metadata(location: Location) -> bytes:
-    with contextlib.closing(location.open()) as source:
-        limits.HEADER.check(source.size, source.path)
-        return source.read(0, source.size)
-
-
-def read_json(location: Location) -> dict[str, Any]:
-    return parse_json(read_metadata(location), location.path)
+def with_origin(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
+    return dataclasses.replace(checkpoint, origin=dataclasses.replace(checkpoint.origin, **fields))

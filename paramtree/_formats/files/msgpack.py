@@ -8,6 +8,7 @@ from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._formats import damage, limits
+from paramtree._formats.folders import placeholders
 from paramtree._formats.leaves import StoredLeaf, number
 from paramtree._formats.reading import Reading, from_tree
 from paramtree._formats.storage.base import Location, Source
@@ -37,7 +38,12 @@ _FIXED = {
 
 
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    return from_tree(read_tree(source, reading), Origin(source.path, "msgpack"))
+    tree = placeholders.mark(read_tree(source, reading))
+    if any(placeholders.find(tree)):
+        # Flax puts sharded arrays in a folder beside the file; Orbax and T5X, around it.
+        beside = location.parent / f"{location.name}_gda"
+        tree = placeholders.resolve(tree, beside if beside.kind() else location.parent, {}, reading)
+    return from_tree(tree, Origin(source.path, "msgpack"))
 
 
 def read_tree(source: Source, reading: Reading) -> Any:

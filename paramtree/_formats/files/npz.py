@@ -6,7 +6,7 @@ from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.names import quoted
 from paramtree._formats import damage
 from paramtree._formats.files import npy
-from paramtree._formats.reading import Node, Reading, from_tree
+from paramtree._formats.reading import Node, Reading, concurrently, from_tree
 from paramtree._formats.storage import zips
 from paramtree._formats.storage.base import Location, Source
 from paramtree._formats.storage.cursor import Cursor
@@ -17,20 +17,20 @@ def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
     if members and not any(name.endswith(".npy") for name in members):
         raise zips.not_a_checkpoint(source)
     records = {}
-    for file, member in members.items():
-        name = file.removesuffix(".npy")
+    for member, outcome in concurrently(_read_member, members.values(), location.remote):
+        name = member.name.removesuffix(".npy")
         with reading.salvaging(name):
             if name in records:
                 raise damage.corrupt(source.path, f"two members are named {quoted([name])}")
-            records[name] = _read_member(member, name)
+            records[name] = outcome()
     reading.verifications += [member.verify_rest for member in members.values()]
     checksummed = all(member.checksummed for member in members.values())
     checkpoint = from_tree(records, Origin(source.path, "npz", checksummed=checksummed))
     return dataclasses.replace(checkpoint, stored_tree=None)
 
 
-def _read_member(member: zips.Member, name: str) -> Node:
-    cursor = Cursor(member)
+def _read_member(member: zips.Member) -> Node:
+    cursor, name = Cursor(member), member.name.removesuffix(".npy")
     if name == member.name:
         return cursor.take(member.size).decode(errors="replace")
     record = npy.read_record(cursor, name)

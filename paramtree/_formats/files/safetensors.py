@@ -12,7 +12,8 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import damage, limits
 from paramtree._formats.leaves import LostLeaf, StoredLeaf
-from paramtree._formats.reading import Reading, parse_json
+from paramtree._formats.metadata import parse_object
+from paramtree._formats.reading import Reading
 from paramtree._formats.storage.base import Location, Source
 from paramtree._formats.storage.derived import Decoded, Span
 
@@ -38,7 +39,7 @@ _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
     path, header_size = source.path, int.from_bytes(source.read(0, 8), "little")
     limits.HEADER.check(header_size, path)
-    header = parse_json(source.read(8, header_size), path, "its header")
+    header = parse_object(source.read(8, header_size), path, header=True)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
         raise damage.corrupt(path, "its __metadata__ is not a JSON object")

@@ -1,44 +1,56 @@
 """big_vision's TensorStore checkpoints: a zarr folder for each leaf, with `~` between keys."""
 
-import dataclasses
 import re
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.names import natural_order
 from paramtree._formats import damage, limits
-from paramtree._formats.reading import Reading, read_metadata
+from paramtree._formats.metadata import read_bytes
+from paramtree._formats.reading import Reading, with_origin
 from paramtree._formats.storage.base import Location
 
 POINTER = "-LAST"
 """The path that users give does not exist. The file with this suffix names its latest save."""
 
 
-def read_latest(pointer: Location, reading: Reading) -> Checkpoint:
-    text = read_metadata(pointer)
+def pointed_to(pointer: Location) -> tuple[str, int]:
+    """The suffix of the latest save's directory, and its step."""
+    text = read_bytes(pointer)
     # A save that will not be kept ends in `-tmp`, and is complete once it is pointed to.
     if not (suffix := re.fullmatch(rb"\s*(([0-9]{1,18})(-tmp)?)\s*", text)):
         error = damage.impostor(pointer.path, text[:512])
         raise error or damage.corrupt(pointer.path, "it does not name a step")
-    stem, step = pointer.name.removesuffix(POINTER), int(suffix[2])
-    folder = pointer.parent / f"{stem}-{suffix[1].decode()}"
+    return suffix[1].decode(), int(suffix[2])
+
+
+def read_latest(pointer: Location, reading: Reading) -> Checkpoint:
+    stem, (suffix, step) = pointer.name.removesuffix(POINTER), pointed_to(pointer)
+    folder = pointer.parent / f"{stem}-{suffix}"
     if folder.kind() != "directory":
         cause = f"it points to {folder.name}, which is missing"
         raise FormatError(pointer.path, cause, "Copy that directory too, or give another step's")
-    kept = [re.fullmatch(rf"{re.escape(stem)}-([0-9]+)", name) for name in pointer.parent.entries()]
-    others = tuple(sorted({int(match[1]) for match in kept if match} - {step}))
-    checkpoint = read_folder(folder, reading)
-    origin = dataclasses.replace(checkpoint.origin, step=step, other_steps=others)
-    return dataclasses.replace(checkpoint, origin=origin)
+    kept = (re.fullmatch(rf"{re.escape(stem)}-([0-9]+)", name) for name in pointer.parent.entries())
+    earlier = tuple(sorted(int(match[1]) for match in kept if match and int(match[1]) < step))
+    path = (pointer.parent / stem).path
+    return with_origin(read_folder(folder, reading), path=path, step=step, other_steps=earlier)
 
 
 def read_folder(folder: Location, reading: Reading) -> Checkpoint:
     from paramtree._formats.folders import zarr
 
-    names = natural_order(name for name, kind in folder.entries().items() if kind == "directory")
+    entries = folder.entries()
+    names = natural_order(name for name in entries if entries[name] == "directory")
     limits.LEAVES.check(len(names), folder.path)
     if not names:
-        raise FormatError(folder.path, "the directory holds no arrays", "Use another step")
-    leaves = zarr.Store(folder).leaves(names, reading)
-    named = {name.replace("~", "/"): leaf for name, leaf in leaves.items()}
-    return Checkpoint(named, Origin(folder.path, "big_vision"))
+        raise damage.no_checkpoint(folder.path, entries)
+    if "_sharding" in entries or all("." in name and "~" not in name for name in names):
+        cause = "these are Orbax's arrays, without the _METADATA or `checkpoint` file of their tree"
+        raise FormatError(folder.path, cause, "Copy the whole directory again")
+    store, leaves = zarr.Store(folder), {}
+    for storage, outcome in store.open(names):
+        with reading.salvaging(name := storage.replace("~", "/")):
+            if (leaf := outcome()) is None:
+                raise store.missing(storage)
+            leaves[name] = leaf
+    return Checkpoint(leaves, Origin(folder.path, "big_vision"))

@@ -14,7 +14,6 @@ _SUFFIXES = (
 
 _USUAL = re.compile(r"((diffusion_)?(flax_|pytorch_)?|adapter_)model\.[a-z]+(\.index\.json)?")
 _NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.")
-SHARD = re.compile(r"(.*-)([0-9]{5})(-of-([0-9]{5})\.[a-z]+)")
 
 
 def rank(name: str) -> int:
@@ -29,7 +28,7 @@ def is_weights(name: str) -> bool:
 def candidates(folder: Location) -> list[str]:
     """The files that could be opened. An index, or else its first shard, stands for a set."""
     files = [name for name, kind in folder.entries().items() if kind == "file"]
-    names = {}
+    names: dict[str, str] = {}
     for name in natural_order(filter(is_weights, files)):
         names.setdefault(_unsharded(name), name)
         if name.endswith(".index.json") and _unsharded(name) not in files:

@@ -4,39 +4,37 @@ The tree is in `_METADATA`, in a msgpack file named `checkpoint`, or split betwe
 arrays are in zarr, each under its keys joined by dots.
 """
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin, children
+from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import damage, limits
 from paramtree._formats.files import msgpack, table
-from paramtree._formats.reading import Reading, from_tree, read_json
+from paramtree._formats.folders import placeholders
+from paramtree._formats.folders.placeholders import Indexed, Stored
+from paramtree._formats.metadata import read_json
+from paramtree._formats.reading import Reading, from_tree
 from paramtree._formats.storage.base import Location
 
 _SEQUENCE_KEY = 1
-_EMPTY_NODES = {
+_ORBAXS_OWN_TYPES = ("jax.Array", "np.ndarray", "scalar", "string")
+_EMPTY_NODES: dict[str, Callable[[], Any]] = {
     "None": lambda: None,
     "Dict": dict,
+    "NamedTuple": dict,
     "List": list,
     "Tuple": tuple,
-    "NamedTuple": dict,
 }
+_ABSENT = object()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """Stands in the tree for a value that is kept elsewhere under this name."""
-
-    name: str
-
-
-class _Sequence(dict[str, Any]):
-    """A list whose items are still arriving."""
+def is_item(folder: Location) -> bool:
+    entries = folder.entries()
+    return any(
+        entries.get(name) == "file" for name in ("_METADATA", "checkpoint", "manifest.ocdbt")
+    )
 
 
 def read_item(folder: Location, reading: Reading) -> Checkpoint:
@@ -46,56 +44,34 @@ def read_item(folder: Location, reading: Reading) -> Checkpoint:
     if entries.get("checkpoint") == "file":
         source = reading.open(folder / "checkpoint")
         if table.identify(source) != "msgpack":
-            raise damage.corrupt(source.path, "it is not the msgpack file that Orbax writes")
-        tree = _mark_placeholders(msgpack.read_tree(source, reading))
-    if "_METADATA" in entries:
-        tree = _described_tree(header, tree, (folder / "_METADATA").path)
+            cause = "it is not the msgpack file that Orbax writes"
+            raise FormatError(source.path, cause, "Give this file's own path")
+        tree = placeholders.mark(msgpack.read_tree(source, reading))
+    if isinstance(described := header.get("tree_metadata"), dict):
+        tree = _described_tree(described, tree, (folder / "_METADATA").path)
+    elif "_METADATA" in entries:
+        tree = _tree_from_orbax(folder)
     elif tree is None:
         cause = "this Orbax checkpoint lacks the _METADATA file that describes its tree"
         raise FormatError(folder.path, cause, "Copy the whole directory again")
-    values = _stored_values(tree, folder, header, reading)
     custom = header.get("custom_metadata")
     origin = Origin(folder.path, "orbax", metadata=custom if isinstance(custom, dict) else {})
-    return from_tree(_fill(tree, values), origin)
+    return from_tree(placeholders.resolve(tree, folder, header, reading), origin)
 
 
-def _mark_placeholders(node: Any) -> Any:
-    match node:
-        case str() if node.startswith("PLACEHOLDER://"):
-            return _Stored(node.removeprefix("PLACEHOLDER://"))
-        # T5X, and Orbax's first releases, put TensorStore's spec in the tree.
-        case {"driver": "zarr", "kvstore": {"path": str(name)}}:
-            return _Stored(name.rstrip("/"))
-        case dict():
-            return {key: _mark_placeholders(child) for key, child in node.items()}
-        case list() | tuple():
-            return type(node)(map(_mark_placeholders, node))
-    return node
-
-
-def _described_tree(header: dict[str, Any], inline: Any, path: str) -> Any:
-    if not isinstance(described := header.get("tree_metadata"), dict):
-        raise damage.corrupt(path, "it does not describe a tree")
+def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:
     limits.LEAVES.check(len(described), path)
     top: dict[str, Any] = {}
     for entry in described.values():
         keys, kinds, value_type, skipped = _parse_entry(entry, path)
-        value: Any
-        if value_type in _EMPTY_NODES:
-            value = _EMPTY_NODES[value_type]()
-        elif skipped:
-            value = _inline_value(inline, keys, path)
-        else:
-            value = _Stored(".".join(keys))
-        node, key = top, ""
-        for next_key, kind in zip(keys, kinds, strict=True):
-            node = node.setdefault(key, _Sequence() if kind == _SEQUENCE_KEY else {})
-            key = next_key
-            if not isinstance(node, dict):
-                break
-        if not isinstance(node, dict) or key in node:
+        node: Any = top
+        for key, kind in zip(["", *keys], kinds, strict=False):
+            if isinstance(node, dict):
+                node = node.setdefault(key, Indexed() if kind == _SEQUENCE_KEY else {})
+        last = keys[-1] if keys else ""
+        if not isinstance(node, dict) or last in node:
             raise damage.corrupt(path, f"it describes {quoted(['/'.join(keys)])} twice")
-        node[key] = value
+        node[last] = _value(keys, value_type, skipped, inline, path)
     return top.get("", {})
 
 
@@ -104,12 +80,24 @@ def _parse_entry(entry: Any, path: str) -> tuple[list[str], list[int], str, bool
         steps, value = entry["key_metadata"], entry["value_metadata"]
         limits.DEPTH.check(len(steps), path)
         keys, kinds = [str(step["key"]) for step in steps], [step["key_type"] for step in steps]
-        return keys, kinds, str(value["value_type"]), bool(value.get("skip_deserialize"))
+        return keys, kinds, str(value["value_type"]), bool(value["skip_deserialize"])
     except (KeyError, TypeError):
         raise damage.corrupt(path, "a leaf lacks its keys or its type") from None
 
 
-def _inline_value(node: Any, keys: list[str], path: str) -> Any:
+def _value(keys: list[str], value_type: str, skipped: bool, inline: Any, path: str) -> Any:
+    if skipped and (value := _look_up(inline, keys)) is not _ABSENT:
+        return value
+    if value_type in _EMPTY_NODES:
+        return _EMPTY_NODES[value_type]()
+    if skipped:
+        cause = f"{quoted(['/'.join(keys)])} belongs in the file `checkpoint`, and is not there"
+        raise FormatError(path, cause, "Copy the whole directory again")
+    foreign = f"<{value_type}, which only its own Orbax handler can read>"
+    return Stored(".".join(keys), None if value_type in _ORBAXS_OWN_TYPES else foreign)
+
+
+def _look_up(node: Any, keys: list[str]) -> Any:
     for key in keys:
         index = int(key) if key.isdecimal() and len(key) < 19 else None
         if isinstance(node, dict) and (key in node or index in node):
@@ -117,76 +105,20 @@ def _inline_value(node: Any, keys: list[str], path: str) -> Any:
         elif isinstance(node, list | tuple) and index is not None and index < len(node):
             node = node[index]
         else:
-            cause = f"{quoted(['/'.join(keys)])} belongs in a file `checkpoint`, and is not there"
-            raise FormatError(path, cause, "Copy the whole directory again")
+            return _ABSENT
     return node
 
 
-def _stored_values(
-    tree: Any, folder: Location, header: dict[str, Any], reading: Reading
-) -> dict[str, Leaf | str]:
-    users = defaultdict(list)
-    for name, stored in _placeholders(tree, ()):
-        users[stored.name].append(name)
-    for storage, names in users.items():
-        if len(names) > 1:
-            cause = f"{quoted(names)} share the storage {quoted([storage])}, so only one was kept"
-            fix = "Rename the key that has a dot, and save again"
-            reading.report(FormatError(folder.path, cause, fix), names[0])
-    entries = folder.entries()
-    strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
-    values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
-    if arrays := [name for name in users if name not in values]:
-        from paramtree._formats.folders import zarr
+def _tree_from_orbax(folder: Location) -> Any:
+    """A later Orbax may describe its trees in another way, which the installed one may know."""
+    import jax
+    import orbax.checkpoint as ocp
 
-        ocdbt = "manifest.ocdbt" in entries
-        if not ocdbt and (header.get("use_ocdbt") or "ocdbt.process_0" in entries):
-            cause = "its manifest.ocdbt is missing, so the save or the copy did not finish"
-            raise FormatError(folder.path, cause, "Copy it again, or use another step")
-        complete = bool(header.get("store_array_data_equal_to_fill_value"))
-        store = zarr.Store(folder, ocdbt=ocdbt, complete=complete)
-        leaves = store.leaves(arrays, reading, bool(header.get("use_zarr3")))
-        for name, impl in _key_impls(folder, reading).items():
-            if name in leaves:
-                leaves[name].key_impl = impl
-        values.update(leaves)
-    return values
-
-
-def _placeholders(node: Any, keys: tuple[Any, ...]) -> Iterator[tuple[str, _Stored]]:
-    if isinstance(node, _Stored):
-        yield "/".join(map(str, keys)), node
-    elif isinstance(node, dict | list | tuple):
-        for key, child in children(node):
-            yield from _placeholders(child, (*keys, key))
-
-
-def _key_impls(folder: Location, reading: Reading) -> dict[str, str]:
-    impls = {}
-    if "array_metadatas" in folder.entries():
-        with reading.salvaging():
-            # Every process lists every array.
-            file = folder / "array_metadatas" / "process_0"
-            listed = read_json(file).get("array_metadatas") if file.kind() else None
-            for entry in listed if isinstance(listed, list) else ():
-                match entry:
-                    case {
-                        "array_metadata": {
-                            "param_name": str(name),
-                            "ext_metadata": {"random_key_impl": str(impl)},
-                        }
-                    }:
-                        impls[name] = impl
-    return impls
-
-
-def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
-    if isinstance(node, _Stored):
-        return values.get(node.name)
-    if isinstance(node, _Sequence) and all(str(index) in node for index in range(len(node))):
-        return [_fill(node[str(index)], values) for index in range(len(node))]
-    if isinstance(node, dict):
-        return {key: _fill(child, values) for key, child in node.items()}
-    if isinstance(node, list | tuple):
-        return type(node)(_fill(child, values) for child in node)
-    return node
+    try:
+        path = folder.path if folder.remote else folder.kvstore()["path"]
+        described = ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree
+        return jax.tree.map(lambda leaf: Stored(leaf.name), described)
+    except Exception as error:  # Orbax raises whatever the damage happens to cause.
+        cause = "its _METADATA is damaged, or is from an Orbax newer than the installed one"
+        fix = "Copy it again, or run: pip install --upgrade orbax-checkpoint"
+        raise FormatError(folder.path, cause, fix) from error

@@ -1,9 +1,10 @@
 """Zarr arrays, which Orbax and big_vision write through TensorStore."""
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorstore as ts
@@ -16,13 +17,14 @@ from paramtree._core.names import quoted
 from paramtree._core.regions import Region
 from paramtree._formats import damage, limits, numpy_types
 from paramtree._formats.leaves import allocate
-from paramtree._formats.reading import Reading, parse_json
+from paramtree._formats.metadata import parse_object
 from paramtree._formats.storage.base import Location, checked_relative
 
 _CHUNK = limits.Limit(1 << 38, "bytes in a chunk")
 _WHOLE_FOLDER = "Copy the whole directory again, or use another step"
 _DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 _FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
+_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 300, 50_000
 _RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "4s"}
 
 
@@ -32,54 +34,62 @@ class Store:
     def __init__(self, folder: Location, *, ocdbt: bool = False, complete: bool = False) -> None:
         """`complete` promises that even chunks of zeros were written."""
         self.path, self.complete, self._ocdbt = folder.path, complete, ocdbt
+        self._remote = folder.remote
         self.context = ts.Context(
             {f"{driver}_request_retries": _RETRIES for driver in ("gcs", "s3", "http")}
         )
         spec = {"driver": "ocdbt", "base": folder.kvstore()} if ocdbt else folder.kvstore()
         if ocdbt:  # Without a cache, each read would decode the database's index again.
             spec["cache_pool"] = {"total_bytes_limit": 1 << 27}
-        try:
+        with self.translating("its arrays"):
             self.kvstore = ts.KvStore.open(spec, context=self.context).result()
-        except ValueError as error:
-            raise self.failure(error, "its arrays") from None
 
-    def leaves(
-        self, names: Iterable[str], reading: Reading, zarr3: bool = False
-    ) -> dict[str, Leaf]:
-        """The arrays with these storage names. Under `tolerant`, lost ones are left out."""
+    def open(
+        self, names: Iterable[str], zarr3: bool = False
+    ) -> Iterator[tuple[str, Callable[[], Leaf | None]]]:
+        """Each storage name, with a function that gives its array, or None if there is none."""
         file = "zarr.json" if zarr3 else ".zarray"
+
+        def finish(name: str, pending: Any) -> Leaf | None:
+            with self.translating(quoted([name])):
+                found = pending.result(self.patience(0))
+            if found.state != "value":
+                return None
+            metadata = parse_object(found.value, f"{self.path}/{name}/{file}")
+            return _ZarrLeaf(self, name, metadata, zarr3)
+
+        with self.translating("its arrays"), ts.Batch() as batch:
+            reads = {
+                name: self.kvstore.read(self.prefix(name) + file, batch=batch) for name in names
+            }
+        return ((name, functools.partial(finish, name, read)) for name, read in reads.items())
+
+    def prefix(self, name: str) -> str:
+        key = name if self._ocdbt else checked_relative(name, self.path)
+        return key.encode(errors="backslashreplace").decode() + "/"
+
+    def patience(self, size: int) -> float | None:
+        """TensorStore itself would wait forever on a server that stops sending."""
+        return _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND if self._remote else None
+
+    def missing(self, name: str) -> FormatError:
+        return FormatError(self.path, f"the array {quoted([name])} is missing", _WHOLE_FOLDER)
+
+    @contextlib.contextmanager
+    def translating(self, what: str) -> Iterator[None]:
         try:
-            with ts.Batch() as batch:
-                reads = {
-                    name: self.kvstore.read(self._prefix(name) + file, batch=batch)
-                    for name in names
-                }
-        except ValueError as error:
-            raise self.failure(error, "its arrays") from None
-        leaves: dict[str, Leaf] = {}
-        for name, pending in reads.items():
-            with reading.salvaging():
-                try:
-                    found = pending.result()
-                except ValueError as error:
-                    raise self.failure(error, quoted([name])) from None
-                if found.state != "value":
-                    raise FormatError(self.path, f"{quoted([name])} is missing", _WHOLE_FOLDER)
-                metadata = parse_json(found.value, f"{self.path}/{name}/{file}")
-                leaves[name] = _ZarrLeaf(self, name, self._prefix(name), metadata, zarr3)
-        return leaves
+            yield
+        except (ValueError, IndexError, TimeoutError) as error:
+            raise self._failure(error, what) from None
 
-    def _prefix(self, name: str) -> str:
-        return f"{name if self._ocdbt else checked_relative(name, self.path)}/"
-
-    def failure(self, error: Exception, what: str) -> ParamtreeError:
+    def _failure(self, error: Exception, what: str) -> ParamtreeError:
         """TensorStore raises ValueError for everything, with a status code in its text."""
         text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
         code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
         if code in _DENIED:
             fix = "Check your permissions and credentials"
             return AccessError(printable(f"{self.path}: reading {what} is not allowed. {fix}."))
-        if code in _FAILED:
+        if code in _FAILED or isinstance(error, TimeoutError):
             message = f"{self.path}: reading {what} failed ({last}). Try again."
             return AccessError(printable(message))
         if code == "NOT_FOUND":
@@ -90,10 +100,8 @@ class Store:
 
 
 class _ZarrLeaf(Leaf):
-    def __init__(
-        self, store: Store, name: str, prefix: str, metadata: dict[str, Any], zarr3: bool
-    ) -> None:
-        self._store, self._name, self._prefix = store, name, prefix
+    def __init__(self, store: Store, name: str, metadata: dict[str, Any], zarr3: bool) -> None:
+        self._store, self._name = store, name
         self._metadata, self._zarr3 = metadata, zarr3
         code = metadata.get("data_type" if zarr3 else "dtype")
         dtype = numpy_types.dtype_name(code, store.path, quoted([name]))
@@ -101,15 +109,15 @@ class _ZarrLeaf(Leaf):
         self.grain = limits.checked_shape(_chunk_shape(metadata), dtype, store.path)
         if len(self.grain) != len(self.shape) or 0 in self.grain:
             raise damage.corrupt(store.path, f"the chunks of {quoted([name])} do not fit its shape")
-        _CHUNK.check(math.prod(self.grain) * self.itemsize, store.path)
+        self._chunk_bytes = math.prod(self.grain) * self.itemsize
+        _CHUNK.check(self._chunk_bytes, store.path)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
-        try:
+        patience = self._store.patience(out.nbytes + self._chunk_bytes)
+        with self._store.translating(quoted([self._name])):
             target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
-            target.write(self._array[region].translate_to[0] if region else self._array).result()
-        except ValueError as error:
-            raise self._store.failure(error, quoted([self._name])) from None
+            target.write(self._array[region].translate_to[0]).result(patience)
         if self.dtype_name in ("int2", "int4"):  # TensorStore extends the sign; ml_dtypes does not.
             out &= (1 << int(self.dtype_name[-1])) - 1
         return out
@@ -123,7 +131,7 @@ class _ZarrLeaf(Leaf):
             "metadata": self._metadata,
             "fill_missing_data_reads": not complete,
         }
-        kvstore, context = self._store.kvstore / self._prefix, self._store.context
+        kvstore, context = self._store.kvstore + self._store.prefix(self._name), self._store.context
         return ts.open(
             spec, kvstore=kvstore, context=context, read=True, open=True, assume_metadata=True
         ).result()

@@ -3,9 +3,14 @@
 import abc
 from typing import Any, Literal, Self
 
+from paramtree._core.errors import AccessError
 from paramtree._formats import damage
 
 Kind = Literal["file", "directory"]
+
+
+class DeniedError(AccessError):
+    """A server's "not allowed", which some also say of what does not exist."""
 
 
 class Source(abc.ABC):
@@ -46,6 +51,9 @@ class Source(abc.ABC):
 class Location(abc.ABC):
     """A path on a disk or a server. `path` is as the user would write it."""
 
+    remote = False
+    if_missing = "Check the path"
+
     def __init__(self, path: str) -> None:
         self.path = path
 
@@ -74,10 +82,6 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def kvstore(self) -> dict[str, Any]:
         """TensorStore's spec for this directory."""
-
-    def inside(self, name: object, named_by: str) -> Self:
-        """The child that a file names, which must not lead out of this directory."""
-        return self / checked_relative(name, named_by)
 
 
 def checked_relative(name: object, named_by: str) -> str:

@@ -6,14 +6,14 @@ from typing import Any
 from paramtree._formats import limits
 from paramtree._formats.storage.base import Source
 
-_LONGEST_READ_AHEAD = 1 << 20
+_SHORTEST_READ, _LONGEST_READ_AHEAD = 1 << 9, 1 << 20
 
 
 class Cursor:
     def __init__(self, source: Source, position: int = 0) -> None:
         self.source, self.path, self.position = source, source.path, position
         self._start, self._buffer = position, b""
-        self._ahead = self._least_ahead = 1 << 15 if source.request_bytes else 1 << 9
+        self._ahead = _SHORTEST_READ // 2
 
     @property
     def remaining(self) -> int:
@@ -42,7 +42,7 @@ class Cursor:
         limits.HEADER.check(count, self.path)
         # Dense metadata earns longer reads; a jump over an array starts again with short ones.
         dense = self.position <= self._start + len(self._buffer)
-        self._ahead = min(2 * self._ahead, _LONGEST_READ_AHEAD) if dense else self._least_ahead
+        self._ahead = min(2 * self._ahead, _LONGEST_READ_AHEAD) if dense else _SHORTEST_READ
         kept = self._buffer[self.position - self._start :]
         wanted = min(max(count, self._ahead), self.remaining) - len(kept)
         self._buffer = kept + self.source.read(self.position + len(kept), wanted)

@@ -1,0 +1,124 @@
+"""Trees whose arrays are kept elsewhere, in zarr: those of Orbax, T5X and Flax's own saver."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from paramtree._core.checkpoint import children
+from paramtree._core.errors import FormatError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._formats.metadata import read_json
+from paramtree._formats.reading import Reading
+from paramtree._formats.storage.base import Location
+
+_PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Stands in a tree for the value that is kept under this name."""
+
+    name: str
+    if_absent: str | None = None
+    """What to show if it is not in zarr, when that is no sign of damage."""
+
+
+class Indexed(dict[str, Any]):
+    """A list whose items are still arriving."""
+
+
+def mark(node: Any) -> Any:
+    """A msgpack file's tree, with `Stored` for each of its references."""
+    match node:
+        case str() if node.startswith(_PREFIXES):
+            return Stored(node.partition(":")[2].removeprefix("//"))
+        # T5X, and Orbax's first releases, put TensorStore's spec in the tree.
+        case {"driver": "zarr", "kvstore": {"path": str(name)}}:
+            return Stored(name.rstrip("/"))
+        case dict():
+            return {key: mark(child) for key, child in node.items()}
+        case list() | tuple():
+            return type(node)(map(mark, node))
+    return node
+
+
+def find(node: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[str, Stored]]:
+    if isinstance(node, Stored):
+        yield "/".join(map(str, keys)), node
+    elif isinstance(node, dict | list | tuple):
+        for key, child in children(node):
+            yield from find(child, (*keys, key))
+
+
+def resolve(tree: Any, folder: Location, options: Mapping[str, Any], reading: Reading) -> Any:
+    """The tree with its values. `options` are the top-level fields of Orbax's `_METADATA`."""
+    found = list(find(tree))
+    _report_clashes(found, folder, reading)
+    entries = folder.entries()
+    strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
+    values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
+    if arrays := {
+        stored.name: (name, stored) for name, stored in found if stored.name not in values
+    }:
+        from paramtree._formats.folders import zarr
+
+        ocdbt = "manifest.ocdbt" in entries
+        if not ocdbt and (options.get("use_ocdbt") or "ocdbt.process_0" in entries):
+            cause = "its manifest.ocdbt is missing, so the save or the copy did not finish"
+            raise FormatError(folder.path, cause, "Copy it again, or use another step")
+        complete = bool(options.get("store_array_data_equal_to_fill_value"))
+        store = zarr.Store(folder, ocdbt=ocdbt, complete=complete)
+        impls = _key_impls(folder, reading)
+        for storage, outcome in store.open(arrays, bool(options.get("use_zarr3"))):
+            name, stored = arrays[storage]
+            with reading.salvaging(name):
+                if (leaf := outcome()) is not None:
+                    leaf.key_impl, values[storage] = impls.get(storage), leaf
+                elif stored.if_absent:
+                    values[storage] = stored.if_absent
+                else:
+                    raise store.missing(storage)
+    return _fill(tree, values)
+
+
+def _report_clashes(found: list[tuple[str, Stored]], folder: Location, reading: Reading) -> None:
+    users = defaultdict(list)
+    for name, stored in found:
+        users[stored.name].append(name)
+    for storage, names in users.items():
+        if len(names) > 1:
+            cause = f"{quoted(names)} share the storage {quoted([storage])}, so only one was kept"
+            fix = "Rename the key that has a dot, and save again"
+            reading.report(FormatError(folder.path, cause, fix), names[0])
+
+
+def _key_impls(folder: Location, reading: Reading) -> dict[str, str]:
+    impls = {}
+    if "array_metadatas" in folder.entries():
+        with reading.salvaging():
+            file = folder / "array_metadatas" / "process_0"  # Each process lists every array.
+            listed = read_json(file).get("array_metadatas") if file.kind() else None
+            for entry in listed if isinstance(listed, list) else ():
+                match entry:
+                    case {
+                        "array_metadata": {
+                            "param_name": str(name),
+                            "ext_metadata": {"random_key_impl": str(impl)},
+                        }
+                    }:
+                        impls[name] = impl
+    return impls
+
+
+def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
+    if isinstance(node, Stored):
+        return values.get(node.name)
+    if isinstance(node, Indexed) and all(str(index) in node for index in range(len(node))):
+        return [_fill(node[str(index)], values) for index in range(len(node))]
+    if isinstance(node, dict):
+        return {key: _fill(child, values) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(_fill(child, values) for child in node)
+    return node
