@@ -14,7 +14,13 @@ from ._core.errors import ParamtreeError as ParamtreeError
 from ._core.errors import ParamtreeWarning as ParamtreeWarning
 from ._core.leaf import Leaf as Leaf
 from ._core.patterns import check_and_compile_patterns as check_and_compile_patterns
+from ._operations.merge import merge_params as merge_params
+from ._operations.merge import plan_merge as plan_merge
+from ._operations.sources import load as load
+from ._operations.sources import open_checkpoint as open_checkpoint
+from ._operations.suggest import suggest_rules as suggest_rules
 from ._operations.summary import summarize as summarize
+from ._reports.plan import MergePlan as MergePlan
 from ._trees.flatten import tree_flatten_with_names as tree_flatten_with_names
 from ._trees.helpers import make_mask_trees as make_mask_trees
 from ._trees.helpers import recover_tree as recover_tree

@@ -10,13 +10,13 @@ from paramtree._alignment.resizing import resize
 from paramtree._alignment.rewriting import Entry, Rewriting
 from paramtree._alignment.rules import Resize, Rule
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.errors import MismatchError
+from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import boxed, natural_order, quoted
 from paramtree._core.patterns import compile_pattern, matching, no_match
 from paramtree._core.units import plural
 
-MOST_PROBLEMS = 4
+_MOST_PROBLEMS = 3
 
 T = TypeVar("T")
 
@@ -37,9 +37,7 @@ class Alignment:
         """The source's leaves, for a caller that excuses nothing."""
         problems = [*self.problems, *self.misfits(list(self.given))]
         if problems:
-            more = len(problems) - MOST_PROBLEMS
-            rest = [f"And {plural(more, 'more problem')}."] * (more > 0)
-            raise MismatchError("\n".join([*problems[:MOST_PROBLEMS], *rest]))
+            raise MismatchError("\n".join(map(printable, first_problems(problems))))
         return {name: e.leaf for name, e in self.given.items() if isinstance(e.leaf, Leaf)}
 
     def misfits(self, names: Sequence[str]) -> list[str]:
@@ -51,6 +49,11 @@ class Alignment:
             f"{rule} cannot make {quoted(made, 1)}: {self.given[made[0]].leaf}."
             for rule, made in failed.items()
         ]
+
+
+def first_problems(problems: Sequence[str]) -> list[str]:
+    more = len(problems) - _MOST_PROBLEMS
+    return [*problems[:_MOST_PROBLEMS], *[f"And {plural(more, 'more problem')}."] * (more > 0)]
 
 
 def align(source: Checkpoint, target: Checkpoint | None, rules: Sequence[Rule]) -> Alignment:

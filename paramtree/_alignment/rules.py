@@ -116,8 +116,8 @@ class Map(Rule):
 
     The names are templates: `{i}` matches a number, `{t:a,b}` or `{i:1..12}` one of some words, and
     `{*}` any text. A slot in only one name is an axis of the array on the other side, so one rule
-    stacks, unstacks, fuses or splits. `layout` is an einops pattern, or a function of a NumPy array.
-    `sizes` gives the lengths of axes that the shapes leave open.
+    stacks, unstacks, fuses or splits. `layout` is an einops pattern, or a function of a NumPy
+    array. `sizes` gives the lengths of axes that the shapes leave open.
 
     >>> Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
     Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
@@ -197,6 +197,13 @@ class Resize(Rule):
             if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
                 raise UsageError(f"`{key}` must be (height, width), not {sides!r}")
             object.__setattr__(self, key, tuple(sides))
+
+    def describe(self) -> str:
+        if self.mode == "grid":
+            return f"{self.method} resampling of the grid"
+        return (
+            f"copying the overlap, with {'the mean' if self.fill == 'mean' else 'init'} elsewhere"
+        )
 
 
 def check_rules(rules: Rule | Iterable[Any]) -> list[Rule]:

@@ -35,7 +35,7 @@ class Linear(Shorthand):
 
     `layout` is the weight's. The bias's follows from it, since a kernel's last axis is an output.
 
-    >>> Linear("h.{i}.{t:q,k,v}", "block_{i}/{t:query,key,value}", "(h d) n -> n h d").maps[1].layout
+    >>> Linear("h.{i}.q", "block_{i}/query", "(h d) n -> n h d").maps[1].layout
     '(h d) -> h d'
     """
 

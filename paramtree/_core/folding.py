@@ -43,14 +43,18 @@ def _join_on(
     for parts in family:
         groups[parts[:slot], parts[slot + 1 :]].append(parts)
     return {
-        (*before, _braces([parts[slot] for parts in group]), *after): [
+        (*before, braces([parts[slot] for parts in group]), *after): [
             name for parts in group for name in family[parts]
         ]
         for (before, after), group in groups.items()
     }
 
 
-def _braces(numbers: Sequence[str]) -> str:
+def braces(numbers: Sequence[str]) -> str:
+    """
+    >>> braces(["0", "1", "2", "7"])
+    '{0..2,7}'
+    """
     if len(numbers) == 1:
         return numbers[0]
     spans = []

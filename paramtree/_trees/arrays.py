@@ -97,6 +97,11 @@ def _stored_form(dtype: Any) -> tuple[str, regions.Shape, str | None]:
     return "uint32", trailing, impls[0]
 
 
+def is_number(leaf: Leaf) -> bool:
+    """Whether the leaf is a Python number, which has no dtype of its own."""
+    return type(leaf.array) in (bool, int, float, complex)
+
+
 def is_abstract(leaf: Leaf) -> bool:
     """Whether the leaf has only a shape and a dtype, as from `eval_shape` or under `jit`."""
     return isinstance(leaf, JaxLeaf) and _lacks_values(leaf.array.__class__)

@@ -16,7 +16,7 @@ from paramtree._trees.arrays import JaxLeaf, bounds, is_abstract
 
 def sharding_of(like: Leaf) -> Any:
     """The concrete sharding of a model's leaf, or None."""
-    if not isinstance(like, JaxLeaf) or isinstance(like.array, jax.core.Tracer):
+    if type(like) is not JaxLeaf or isinstance(like.array, jax.core.Tracer):
         return None
     sharding = getattr(like.array, "sharding", None)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
@@ -25,26 +25,35 @@ def sharding_of(like: Leaf) -> Any:
     return sharding
 
 
-def jax_dtype(name: str) -> str:
-    """What JAX makes of a dtype: 64 bits narrow to 32 unless they are enabled."""
-    return str(jax.dtypes.canonicalize_dtype(name)) if name.endswith(("64", "128")) else name
+def is_spread(like: Leaf) -> bool:
+    """Whether a model's leaf lies on the devices of several processes."""
+    return (sharding := sharding_of(like)) is not None and not sharding.is_fully_addressable
 
 
-def place(leaf: Leaf, like: Leaf, inspect: Callable[[Array], None]) -> Any:
+def placed_dtype(name: str, like: Leaf) -> str:
+    """What a dtype becomes in the place of `like`: JAX narrows 64 bits unless they are enabled."""
+    if sharding_of(like) is None or not name.endswith(("64", "128")):
+        return name
+    return str(jax.dtypes.canonicalize_dtype(name))
+
+
+def place(leaf: Leaf, like: Leaf, sharding: Any, inspect: Callable[[Array], None]) -> Any:
     """Reads `leaf` into the kind of array that `like` is. `inspect` sees each piece read."""
 
     def read(region: Region = ()) -> Array:
         inspect(values := leaf.read(region))
         return values
 
-    sharding = sharding_of(like)
     if sharding is None:
         return _keyed(read(), like)
     if not _is_committed(like):
         with jax.default_device(*sharding.device_set):
             return _keyed(jax.device_put(read()), like)
-    devices = defaultdict(list)
-    for device, index in sharding.addressable_devices_indices_map(like.array.shape).items():
+    shape, devices = (
+        leaf.shape[: len(like.array.shape)] if like.key_impl else leaf.shape,
+        defaultdict(list),
+    )
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
         devices[bounds(index, leaf.shape)].append(device)
     # A chunk that spans several shards would otherwise be decompressed once for each.
     coarse = leaf.sequential or math.prod(leaf.grain or ()) >= leaf.size
@@ -54,12 +63,11 @@ def place(leaf: Leaf, like: Leaf, inspect: Callable[[Array], None]) -> Any:
         region = tuple(slice(*edge) for edge in edges)
         values = read(region) if whole is None else part(whole, region)
         pieces += [_keyed(jax.device_put(values, device), like) for device in holders]
-    return jax.make_array_from_single_device_arrays(like.array.shape, sharding, pieces)
+    return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 
-def move(array: Any, like: Leaf) -> Any:
+def move(array: Any, like: Leaf, sharding: Any) -> Any:
     """Gives an array that is already in memory the placement of `like`."""
-    sharding = sharding_of(like)
     if sharding is None:
         return array
     committed = _is_committed(like)

@@ -1,0 +1,98 @@
+"""What the words in layer names mean by convention. Nothing here knows any one model."""
+
+import functools
+import re
+
+_PHRASES = {
+    r"query_?key_?value": "qkv interleaved",
+    r"(in_proj|c_attn|to_qkv|w_?qkv|qkv)(_proj)?": "qkv",
+    r"(layer|batch|group|rms|instance)_?norm(alization)?": "norm",
+    r"multi_?head_?(dot_product_)?attention": "attn",
+    r"post_(self_)?(attention|attn)": "postattn",
+    r"(encoder|enc_dec|encoder_decoder)_(attn|attention)": "cross attn",
+    r"feed_?forward|dense_relu_dense|dense_gated_gelu_dense": "mlp",
+    r"(cls|class)_(token|embedding)": "cls",
+    r"mask_token": "mask",
+    r"token_type": "type",
+    r"conv_?transpose|deconv": "conv transposed",
+    r"down_?sample|short_?cut": "shortcut",
+    r"ln_f": "final norm",
+    r"wte": "token embed",
+    r"wpe": "pos embed",
+    r"intermediate|c_fc": "mlp up",
+    r"before": "#0/2",
+    r"after": "#1/2",
+}
+_SYNONYMS = {
+    "query": "q wq queries",
+    "key": "k wk keys",
+    "value": "v wv values",
+    "out": "o wo output",
+    "up": "wi",
+    "attn": "attention att mha sa",
+    "mlp": "ffn ff ffw",
+    "norm": "ln bn gn normalization",
+    "conv": "convolution",
+    "embed": "emb embedding embeddings embedder",
+    "pos": "position positions positional posemb posembed",
+    "token": "tok tokens word words vocab",
+    "head": "classifier logits unembed",
+    "encoder": "enc",
+    "decoder": "dec",
+    "image": "img vision visual",
+    "text": "txt",
+    "patch": "patches",
+    "final": "last",
+}
+_CANONICAL = {word: name for name, words in _SYNONYMS.items() for word in words.split()}
+_EMPTY = (
+    "model params module layer layers block blocks self dense linear lin fc proj projection c h"
+)
+
+_RIVALS = (
+    {"query", "key", "value", "out", "qkv"},
+    {"gate", "up", "down"},
+    {"up", "out"},
+    {"pos", "token", "cls", "mask", "type", "patch"},
+    {"encoder", "decoder"},
+    {"image", "text"},
+    {"attn", "mlp"},
+    {"pre", "post"},
+    {"embed", "final"},
+)
+_RUNNING_ORDER = (
+    "embed input pre attn query key value cross postattn mlp gate up out down post final"
+)
+
+ROLES = {
+    **dict.fromkeys(["weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings"], "main"),
+    **dict.fromkeys(["bias", "b", "beta", "offset"], "bias"),
+    **dict.fromkeys(["running_mean", "moving_mean", "mean"], "mean"),
+    **dict.fromkeys(["running_var", "moving_variance", "var"], "var"),
+}
+"""The last word of a leaf's name, and the part that it plays in its layer."""
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def words(text: str) -> frozenset[str]:
+    """The meaningful words of a name, each in one spelling.
+
+    >>> sorted(words("self_attn.q_proj")), sorted(words("MultiHeadAttention/query"))
+    (['attn', 'query'], ['attn', 'query'])
+    """
+    text = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", text).lower()
+    text = re.sub(r"(?<=[0-9])d\b|[0-9]+", " ", text)
+    for phrase, meaning in _PHRASES.items():
+        text = re.sub(f"(?<![a-z])(?:{phrase})(?![a-z])", f" {meaning} ", text)
+    found = {_CANONICAL.get(word, word) for word in re.findall(r"#\d/\d|[^\W\d_]+", text)}
+    return frozenset(found.difference(_EMPTY.split()))
+
+
+def contradict(a: frozenset[str], b: frozenset[str]) -> bool:
+    """Whether two names say that they are different things, as `query` and `key` do."""
+    return any(a & group and b & group and not a & b & group for group in _RIVALS)
+
+
+def running_order(said: frozenset[str]) -> list[int]:
+    """Sorts layers as they usually run, to pair those that nothing else tells apart."""
+    return [at for at, word in enumerate(_RUNNING_ORDER.split()) if word in said]

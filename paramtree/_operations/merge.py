@@ -1,0 +1,208 @@
+"""Loads a checkpoint into a model: all of it, correctly, or an error that says why not."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
+
+import jax
+
+from paramtree._alignment.pairing import Alignment, align
+from paramtree._alignment.resizing import resize
+from paramtree._alignment.rules import Rule, check_rules
+from paramtree._core import logs
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import MismatchError, UsageError
+from paramtree._core.folding import fold
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.patterns import Patterns, check_and_compile_patterns
+from paramtree._core.units import plural
+from paramtree._core.views import View
+from paramtree._operations import transfer
+from paramtree._operations.planning import Request, make_plan, needing_init
+from paramtree._operations.sources import is_path, opened, read_tree
+from paramtree._reports.plan import MergePlan
+from paramtree._trees import placing
+from paramtree._trees.arrays import as_leaf
+from paramtree._trees.opened import OpenTree, open_tree
+from paramtree._trees.processes import together
+
+
+def plan_merge(
+    loaded: Any,
+    inited: Any,
+    dont_load: Patterns | None = (),
+    match_dtype: bool = False,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    any_shape: Patterns = (),
+    init_fn: Callable[[], Any] | None = None,
+    check_nan: bool = True,
+) -> MergePlan:
+    """What `merge_params` would do with these arguments. Reads no values, and raises no mismatch.
+
+    >>> import numpy as np
+    >>> plan = plan_merge({"w": np.ones(2)}, {"w": np.ones(2), "b": np.ones(2)})
+    >>> plan.ok, plan.loaded, plan.missing
+    (False, ['w'], ['b'])
+    """
+    with opened(loaded) as source, contextlib.ExitStack() as stack:
+        model: OpenTree | Checkpoint
+        if inited is None:
+            model = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
+        elif is_path(inited) or isinstance(inited, Checkpoint):
+            model = stack.enter_context(opened(inited))
+        else:
+            model = open_tree(inited, "the model")
+        return make_plan(
+            _request(source, model, dont_load, match_dtype, rules, any_shape, init_fn)
+        )[0]
+
+
+def merge_params(
+    loaded: Any,
+    inited: Any,
+    dont_load: Patterns | None = (),
+    match_dtype: bool = False,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    any_shape: Patterns = (),
+    init_fn: Callable[[], Any] | None = None,
+    check_nan: bool = True,
+) -> Any:
+    """A copy of `inited` with the values of `loaded`, or a `MismatchError` that gives the fix.
+
+    Args:
+      loaded: A checkpoint's path or URL, an open checkpoint, or a tree.
+      inited: The model's tree, which may be abstract. The result has its containers, boxes and
+        shardings. With None, the result is `loaded` after the rules.
+      dont_load: Patterns for the leaves that stay at init, or that only one side has.
+      match_dtype: Whether to cast to the model's dtypes, rather than keep the checkpoint's.
+      rules: How the checkpoint's leaves become the model's.
+      any_shape: Patterns for the leaves to take in whatever shape they have.
+      init_fn: Returns the whole initialised tree. Needed if abstract leaves stay at init, and
+        traced, so that only those are computed.
+      check_nan: Whether a NaN in what is loaded is an error, and an infinity a warning.
+
+    >>> import numpy as np
+    >>> stored = {"body": np.ones(2), "head": np.ones(9)}
+    >>> merge_params(stored, {"body": np.zeros(2), "head": np.zeros(3)}, dont_load="head")
+    {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
+    """
+    if inited is None:
+        return _without_model(loaded, check_rules(rules))
+    if is_path(inited) or isinstance(inited, Checkpoint):
+        raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
+    model = open_tree(inited, "the model")
+    shared = jax.distributed.is_initialized() and any(
+        map(placing.is_spread, model.checkpoint.values())
+    )
+    with contextlib.ExitStack() as stack:
+        with together(shared) as agreed:
+            source = stack.enter_context(opened(loaded))
+            request = _request(source, model, dont_load, match_dtype, rules, any_shape, init_fn)
+            plan, alignment = make_plan(request)
+            if not plan.ok:
+                raise MismatchError(str(plan), plan)
+            if shared:
+                agreed += [f"step {source.origin.step}", zlib.crc32(str(plan.loaded).encode())]
+        for warning in plan.warnings:
+            logs.warn(warning)
+        leaves, values = _with_init(plan, alignment, init_fn)
+        fetched, nan, inf = transfer.load(leaves, alignment.wanted, plan.casts, check_nan, shared)
+    if inf:
+        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}. That is right only for a mask.")
+    with together(shared):
+        if nan:
+            raise MismatchError(
+                f"{plan.checkpoint} has NaN in {_leaves(nan)}. Load an earlier step, keep them at "
+                "init with dont_load, or pass check_nan=False.",
+                plan,
+            )
+    logs.log(str(plan))
+    return model.rebuild(values | fetched)
+
+
+def _request(
+    source: Checkpoint,
+    model: OpenTree | Checkpoint,
+    dont_load: Patterns | None,
+    match_dtype: bool,
+    rules: Rule | Iterable[Rule],
+    any_shape: Patterns,
+    init_fn: Callable[[], Any] | None,
+) -> Request:
+    tree = model if isinstance(model, OpenTree) else None
+    leaves = model if isinstance(model, Checkpoint) else model.checkpoint
+    return Request(
+        source,
+        leaves,
+        check_rules(rules),
+        check_and_compile_patterns(dont_load or ()),
+        check_and_compile_patterns(any_shape),
+        match_dtype,
+        can_init=init_fn is not None,
+        not_arrays=tree.values.keys() - leaves.leaves.keys() if tree else (),
+        settings=tree.settings() if tree else (),
+    )
+
+
+def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
+    if not (rules or is_path(loaded) or isinstance(loaded, Checkpoint)):
+        return loaded
+    with opened(loaded) as source:
+        if rules:
+            alignment = align(source, None, rules)
+            source = Checkpoint(alignment.leaves(), source.origin)
+            for warning in alignment.warnings:
+                logs.warn(warning)
+        return read_tree(source)
+
+
+def _with_init(
+    plan: MergePlan, alignment: Alignment, init_fn: Callable[[], Any] | None
+) -> tuple[dict[str, Leaf], dict[str, Any]]:
+    """The leaves to load, and the init values that an abstract model lacked."""
+    given = alignment.given
+    leaves = {name: leaf for name in plan.loaded if isinstance(leaf := given[name].leaf, Leaf)}
+    names = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
+    if not names or init_fn is None:
+        return leaves, {}
+    values = _initialise(init_fn, {name: alignment.wanted[name] for name in names})
+    for name in values.keys() & leaves.keys():
+        init = as_leaf(name, values[name])
+        assert init is not None
+        leaves[name] = resize(alignment.resized[name], cast(View, leaves[name]).source, init)
+    return leaves, values
+
+
+def _initialise(init_fn: Callable[[], Any], wanted: Mapping[str, Leaf]) -> dict[str, Any]:
+    """Traces `init_fn` and keeps only some leaves, so the compiler drops the work for the rest."""
+
+    def some(names: Sequence[str]) -> list[Any]:
+        tree = open_tree(init_fn(), "what init_fn returns")
+        for name in names:
+            if (shape := tree.checkpoint[name].shape) != wanted[name].shape:
+                raise MismatchError(
+                    f"init_fn gives {quoted([name])} the shape {shape}, but the model has "
+                    f"{wanted[name].shape}. Make both from the same configuration."
+                )
+        return [tree.values[name] for name in names]
+
+    by_devices: dict[Any, list[str]] = {}
+    shardings = {name: placing.sharding_of(leaf) for name, leaf in wanted.items()}
+    for name, sharding in shardings.items():  # One program cannot fill two sets of devices.
+        by_devices.setdefault(sharding and frozenset(sharding.device_set), []).append(name)
+    values = {}
+    for names in by_devices.values():
+        program = jax.jit(
+            functools.partial(some, names), out_shardings=[shardings[n] for n in names]
+        )
+        values.update(zip(names, program(), strict=True))
+    return values
+
+
+def _leaves(names: Sequence[str]) -> str:
+    return f"{plural(len(names), 'leaf')}: {quoted([found.label for found in fold(names)])}"

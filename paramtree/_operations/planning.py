@@ -1,0 +1,213 @@
+"""Decides the fate of every leaf in a merge, from metadata alone."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from paramtree._alignment.guessing.regexes import exact_patterns
+from paramtree._alignment.pairing import Alignment, align
+from paramtree._alignment.resizing import Overlap
+from paramtree._alignment.rng import rng_names
+from paramtree._alignment.rules import Drop, Rename, Rule
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import natural_order, quoted
+from paramtree._core.patterns import matching, no_match
+from paramtree._operations.suggest import suggest
+from paramtree._reports.plan import Dtypes, MergePlan, Shapes
+from paramtree._trees.arrays import is_abstract, is_number
+from paramtree._trees.opened import IN_MEMORY
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    source: Checkpoint
+    model: Checkpoint
+    rules: Sequence[Rule] = ()
+    dont_load: Sequence[re.Pattern[str]] = ()
+    any_shape: Sequence[re.Pattern[str]] = ()
+    match_dtype: bool = False
+    can_init: bool = False
+    """Whether abstract leaves can get values."""
+    not_arrays: Collection[str] = ()
+    """The model's strings and functions."""
+    settings: Collection[str] = ()
+    """The model's numbers that are no weights."""
+
+
+def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
+    plan, alignment = _plan(request)
+    return plan if plan.ok else _advised(plan, alignment, request), alignment
+
+
+def _plan(request: Request) -> tuple[MergePlan, Alignment]:
+    alignment = align(request.source, request.model, request.rules)
+    given, wanted = alignment.given, alignment.wanted
+    leaves = {name: e.leaf for name, e in given.items() if isinstance(e.leaf, Leaf)}
+    reasons, warnings = _excuses(request, alignment, leaves)
+    any_shape = matching(request.any_shape, wanted)
+    loaded, missing, mismatched, shapes = [], [], [], {}
+    for name in natural_order(wanted):
+        if name in reasons:
+            continue
+        shape = leaves[name].shape if name in leaves else None
+        if name not in given:
+            missing.append(name)
+        elif shape == wanted[name].shape:
+            loaded.append(name)
+        else:
+            (loaded if name in any_shape and shape is not None else mismatched).append(name)
+            shapes[name] = Shapes(wanted[name].shape, shape)
+    resized = {name: rule for name, rule in alignment.resized.items() if name not in reasons}
+    for name in resized:
+        shapes[name] = Shapes(
+            wanted[name].shape, getattr(leaves[name], "source", leaves[name]).shape
+        )
+    kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
+    unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
+    problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
+    if not request.can_init and (idle := needing_init(kept, loaded, leaves, wanted)):
+        problems.append(
+            f"The model is abstract, so it has no init value for {quoted(idle)}. "
+            "Pass init_fn, a function that returns the initialised model."
+        )
+    casts, others = _dtypes(request, loaded, leaves, wanted)
+    path = request.source.origin.path
+    plan = MergePlan(
+        checkpoint="The checkpoint" if request.source.origin.format == IN_MEMORY else path,
+        loaded=loaded,
+        kept=kept,
+        missing=missing,
+        mismatched=mismatched,
+        unexpected=unexpected,
+        skipped=natural_order(reasons.keys() - set(kept)),
+        dropped=natural_order(alignment.dropped),
+        sources={name: entry.stored for name, entry in given.items()},
+        reasons=reasons,
+        shapes=shapes,
+        resized={name: rule.describe() for name, rule in resized.items()},
+        casts=casts,
+        problems=problems,
+        warnings=[*warnings, *alignment.warnings],
+        _other_dtypes=others,
+    )
+    return plan, alignment
+
+
+def needing_init(
+    kept: Sequence[str],
+    loaded: Sequence[str],
+    leaves: Mapping[str, Leaf],
+    wanted: Mapping[str, Leaf],
+) -> list[str]:
+    """The abstract leaves whose init values the result needs."""
+    grown = [n for n in loaded if isinstance(leaf := leaves[n], Overlap) and leaf.needs_init]
+    return [name for name in [*kept, *grown] if name in wanted and is_abstract(wanted[name])]
+
+
+def _excuses(
+    request: Request, alignment: Alignment, leaves: Mapping[str, Leaf]
+) -> tuple[dict[str, str], list[str]]:
+    """Why each leaf that stays at init or is skipped does, and warnings about idle patterns."""
+    given, wanted = alignment.given, alignment.wanted
+    lacking = {name: wanted[name] for name in wanted.keys() - given.keys()}
+    reasons = dict.fromkeys(request.source.strings, "it is text")
+    reasons |= dict.fromkeys(request.not_arrays, "it is no array")
+    reasons = {name: why for name, why in reasons.items() if name not in wanted}
+    reasons |= dict.fromkeys(
+        lacking.keys() & set(request.settings), "it is a setting, not a weight"
+    )
+    if lacking:
+        reasons |= dict.fromkeys(rng_names(wanted) & lacking.keys(), "it is RNG state")
+    if extra := given.keys() - wanted.keys():
+        reasons |= dict.fromkeys(rng_names(leaves) & extra, "it is RNG state")
+    names, warnings = given.keys() | wanted.keys() | reasons.keys(), []
+    for pattern in request.dont_load:
+        if not (found := matching([pattern], names)):
+            warnings.append(f"dont_load {no_match(pattern, names)}")
+        for name in found - reasons.keys():
+            fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
+            reasons[name] = "dont_load says" + ", though it would have fitted" * fitted
+    idle = [pattern for pattern in request.any_shape if not matching([pattern], wanted)]
+    return reasons, warnings + [f"any_shape {no_match(pattern, wanted)}" for pattern in idle]
+
+
+def _dtypes(
+    request: Request, loaded: Sequence[str], leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
+) -> tuple[dict[str, Dtypes], dict[str, Dtypes]]:
+    """The casts, and the leaves that keep a dtype other than the model's."""
+    casts, others = {}, {}
+    for name in loaded:
+        stored, like = leaves[name].dtype_name, wanted[name]
+        if (stored == like.dtype_name and like.itemsize < 8) or is_number(like):
+            continue
+        result = like.dtype_name if request.match_dtype else stored
+        if like.array is not None:
+            from paramtree._trees.placing import placed_dtype
+
+            result = placed_dtype(result, like)
+        if result != stored:
+            casts[name] = Dtypes(stored, result)
+        elif result != like.dtype_name:
+            others[name] = Dtypes(stored, like.dtype_name)
+    return casts, others
+
+
+def _advised(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
+    """The plan with what to do about it. A suggestion is offered only once it is seen to fit."""
+    if not (plan.missing or plan.unexpected or plan.mismatched):
+        return dataclasses.replace(plan, _advice=[] if plan.problems else [_why_nothing(request)])
+    given, wanted = alignment.given, alignment.wanted
+    # A rule added at the end cannot touch what a Map has made.
+    mapped = {name for name, e in given.items() if e.rule and not isinstance(e.rule, Rename)}
+    settled = mapped | plan.reasons.keys()
+    stored = {n: e.leaf for n, e in given.items() if n not in settled and isinstance(e.leaf, Leaf)}
+    model = {name: leaf for name, leaf in wanted.items() if name not in settled}
+    suggestion, draft = suggest(stored, model, given.keys() - stored.keys() - mapped, wanted)
+    unmatched = natural_order({*suggestion.unmatched, *mapped.intersection(plan.mismatched)})
+    dont_load = exact_patterns(unmatched, wanted) if mapped else suggestion.dont_load
+    covered = matching(map(re.compile, dont_load), suggestion.dropped)
+    rules = [
+        rule
+        for rule in suggestion.rules
+        if not (
+            isinstance(rule, Drop)
+            and matching([re.compile(rule.pattern)], suggestion.dropped) <= covered
+        )
+    ]
+    for candidate in (rules, suggestion.rules):
+        retry = dataclasses.replace(
+            request,
+            rules=[*request.rules, *candidate],
+            dont_load=[*request.dont_load, *map(re.compile, dont_load)],
+            can_init=True,
+        )
+        if _plan(retry)[0].ok:
+            dropped = [n for n in suggestion.dropped if n not in covered or candidate is not rules]
+            suggestion = dataclasses.replace(
+                suggestion,
+                rules=candidate,
+                unmatched=unmatched,
+                dont_load=dont_load,
+                dropped=dropped,
+            )
+            advice = ["Add them to those that you gave."] * bool(request.rules or request.dont_load)
+            wrapper, origin = draft.wrapper, request.source.origin
+            if wrapper and not wrapper.model and not request.rules and origin.format != IN_MEMORY:
+                joint = "/" if re.search(r":[^/]", origin.path[2:]) else ":"
+                subtree = quoted([origin.path + joint + wrapper.stored[:-1]])
+                advice.append(f"Or open the subtree, {subtree}, in place of the Rename.")
+            return dataclasses.replace(plan, suggestion=suggestion, _advice=advice)
+    if plan.problems or mapped.intersection(plan.unexpected):
+        fix = "Correct the rules; suggest_rules(loaded, inited) drafts them afresh."
+    else:
+        fix = "No leaf fits by name or by shape. Check that this is the checkpoint that you mean."
+    return dataclasses.replace(plan, _advice=[fix] * bool(request.rules or not plan.problems))
+
+
+def _why_nothing(request: Request) -> str:
+    if not request.model:
+        return "The model has no arrays. Pass its parameters, such as what init() returns."
+    if not request.source:
+        return "The checkpoint has no arrays. Check the path, and the subtree after its colon."
+    return "Every leaf is excused by dont_load or dropped by a rule. Narrow those patterns."

@@ -1,0 +1,117 @@
+"""Moves the values of a merge: read, cast, checked for NaN and placed, a thread a core."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from paramtree._core.dtypes import Array
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import natural_order
+from paramtree._core.progress import progress
+from paramtree._numerics import reducing
+from paramtree._numerics.casts import Cast
+from paramtree._numerics.decoding import count_nonfinite
+from paramtree._numerics.engine import in_order
+from paramtree._reports.plan import Dtypes
+from paramtree._trees import placing
+from paramtree._trees.arrays import HostLeaf, JaxLeaf, is_number, require_values
+from paramtree._trees.processes import together
+
+
+class Loaded(NamedTuple):
+    values: dict[str, Any]
+    nan: list[str]
+    inf: list[str]
+
+
+def load(
+    leaves: Mapping[str, Leaf],
+    wanted: Mapping[str, Leaf],
+    casts: Mapping[str, Dtypes],
+    check_nan: bool,
+    shared: bool,
+) -> Loaded:
+    """`shared` says that other processes are doing the same, and must hear of an error."""
+    values, nan, inf = {}, set(), set()
+
+    def note(name: str, nans: int, infinities: int) -> None:
+        nan.update([name] if nans else ())
+        inf.update([name] if infinities else ())
+
+    def inspect(name: str, piece: Array) -> None:
+        if check_nan and any(counts := count_nonfinite(piece)):
+            note(name, *counts)
+
+    def read(name: str, leaf: Leaf, like: Leaf) -> None:
+        value = placing.place(leaf, like, shardings[name], functools.partial(inspect, name))
+        values[name] = value.item() if is_number(like) and not leaf.shape else value
+        advance(leaf.nbytes)
+
+    # Work on devices comes first and in one order: in a job of several processes it is collective.
+    unread, on_devices, shardings = {}, {}, {}
+    for name, leaf in leaves.items():
+        like = wanted[name]
+        shardings[name] = sharding = placing.sharding_of(like)
+        if isinstance(leaf, JaxLeaf):
+            require_values(name, leaf)
+        if name in casts and reducing.is_global(leaf):
+            values[name] = placing.move(
+                _cast_in_place(name, leaf, casts[name].result), like, sharding
+            )
+            on_devices[name] = leaf
+        elif name in casts:
+            unread[name] = Cast(leaf, casts[name].result, name)
+        elif isinstance(leaf, JaxLeaf) and leaf.key_impl == like.key_impl:
+            values[name] = placing.move(leaf.array, like, sharding)
+            if reducing.on_devices(leaf):
+                on_devices[name] = leaf
+            elif check_nan and not leaf.key_impl:
+                inspect(name, np.asarray(leaf.array))
+        elif isinstance(leaf, HostLeaf) and sharding is None and not like.key_impl:
+            values[name] = leaf.array
+            inspect(name, np.asarray(leaf.array))
+        else:
+            unread[name] = leaf
+    if check_nan:
+        for name, stats in zip(on_devices, reducing.measure([*on_devices.values()]), strict=True):
+            note(name, stats.nan, stats.inf)
+    # Targets that are cut from one stored array follow each other, so that it is read once.
+    order: dict[int, list[str]] = {}
+    for name, leaf in unread.items():
+        order.setdefault(id(_root(leaf)), []).append(name)
+    x64 = jax.enable_x64.value
+
+    def task(name: str) -> None:
+        with jax.enable_x64(x64):  # The setting is the calling thread's own.
+            read(name, unread[name], wanted[name])
+
+    tasks = (
+        (functools.partial(task, name), unread[name].nbytes, _held(unread[name]))
+        for names in order.values()
+        for name in names
+    )
+    with together(shared), progress("Loading", sum(x.nbytes for x in unread.values())) as advance:
+        list(in_order(tasks))
+    return Loaded(values, natural_order(nan), natural_order(inf))
+
+
+def _root(leaf: Leaf) -> Leaf:
+    while isinstance(source := getattr(leaf, "source", None), Leaf):
+        leaf = source
+    return leaf
+
+
+def _held(leaf: Leaf) -> int:
+    """The memory that reading takes beyond the result."""
+    return leaf.nbytes if leaf.grain is not None or isinstance(leaf, Cast) else 0
+
+
+def _cast_in_place(name: str, leaf: Leaf, dtype_name: str) -> Any:
+    """Casts an array that no process holds whole. Its extremes show whether it overflows."""
+    (stats,) = reducing.measure([leaf])
+    if stats.count:
+        Cast(HostLeaf(np.array([stats.min, stats.max]).astype(leaf.dtype)), dtype_name, name).read()
+    return leaf.array.astype(dtype_name)
