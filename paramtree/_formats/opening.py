@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError
+from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
 from paramtree._core.names import nearest, quoted
 from paramtree._formats.files import table
 from paramtree._formats.folders.big_vision import POINTER, read_latest
@@ -30,7 +30,7 @@ def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkp
         checkpoint = _read(location, reading)
         checkpoint = with_origin(checkpoint, metadata=shallow(dict(checkpoint.origin.metadata)))
         checkpoint = dataclasses.replace(checkpoint, audit=reading.audit, close=reading.close)
-        return checkpoint.subtree(subtree) if subtree else checkpoint
+        return _select(checkpoint, subtree, reading) if subtree else checkpoint
     except BaseException:
         reading.close()
         raise
@@ -57,6 +57,15 @@ def _read(location: Location, reading: Reading) -> Checkpoint:
     from paramtree._formats.folders import layout
 
     return layout.read_folder(location, reading)
+
+
+def _select(checkpoint: Checkpoint, subtree: str, reading: Reading) -> Checkpoint:
+    try:
+        return checkpoint.subtree(subtree)
+    except UnknownNameError:
+        if any(finding.severity == "error" for finding in reading.findings):
+            return checkpoint.restrict(())  # The damage, which the audit gives, may be why.
+        raise
 
 
 def _split(text: str) -> tuple[Location, str]:

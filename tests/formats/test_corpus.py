@@ -1,14 +1,12 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from paramtree._formats.opening import open_path
-
-CORPUS = Path(__file__).parents[1] / "corpus"
+from tests.formats.reading import CORPUS
 
 
 def expectations():
@@ -44,6 +42,7 @@ def test_reading_the_corpus_imports_no_framework():
     script = """
 import sys
 from paramtree._formats.opening import open_path
+from tests.formats.reading import CORPUS
 for path in sys.argv[1:]:
     for leaf in open_path(path).values():
         leaf.read()

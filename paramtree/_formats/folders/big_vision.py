@@ -44,7 +44,7 @@ def read_folder(folder: Location, reading: Reading) -> Checkpoint:
     limits.LEAVES.check(len(names), folder.path)
     if not names:
         raise damage.no_checkpoint(folder.path, entries)
-    if "_sharding" in entries or all("." in name and "~" not in name for name in names):
+    if "_sharding" in entries or ("." in (joined := "".join(names)) and "~" not in joined):
         cause = "these are Orbax's arrays, without the _METADATA or `checkpoint` file of their tree"
         raise FormatError(folder.path, cause, "Copy the whole directory again")
     store, leaves = zarr.Store(folder), {}

@@ -59,34 +59,41 @@ def resolve(tree: Any, folder: Location, options: Mapping[str, Any], reading: Re
     entries = folder.entries()
     strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
     values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
-    if arrays := {
-        stored.name: (name, stored) for name, stored in found if stored.name not in values
-    }:
-        from paramtree._formats.folders import zarr
-
-        ocdbt = "manifest.ocdbt" in entries
-        if not ocdbt and (options.get("use_ocdbt") or "ocdbt.process_0" in entries):
-            cause = "its manifest.ocdbt is missing, so the save or the copy did not finish"
-            raise FormatError(folder.path, cause, "Copy it again, or use another step")
-        complete = bool(options.get("store_array_data_equal_to_fill_value"))
-        store = zarr.Store(folder, ocdbt=ocdbt, complete=complete)
-        impls = _key_impls(folder, reading)
-        for storage, outcome in store.open(arrays, bool(options.get("use_zarr3"))):
-            name, stored = arrays[storage]
-            with reading.salvaging(name):
-                if (leaf := outcome()) is not None:
-                    leaf.key_impl, values[storage] = impls.get(storage), leaf
-                elif stored.if_absent:
-                    values[storage] = stored.if_absent
-                else:
-                    raise store.missing(storage)
+    if arrays := [(name, stored) for name, stored in found if stored.name not in values]:
+        with reading.salvaging():
+            values.update(_open_arrays(arrays, folder, options, reading))
     return _fill(tree, values)
+
+
+def _open_arrays(
+    arrays: list[tuple[str, Stored]], folder: Location, options: Mapping[str, Any], reading: Reading
+) -> dict[str, Leaf | str]:
+    from paramtree._formats.folders import zarr
+
+    in_database = {"manifest.ocdbt", "ocdbt.process_0"} & folder.entries().keys()
+    store = zarr.Store(
+        folder,
+        ocdbt=bool(in_database or options.get("use_ocdbt")),
+        complete=bool(options.get("store_array_data_equal_to_fill_value")),
+    )
+    impls = _key_impls(folder, reading)
+    outcomes = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
+    values: dict[str, Leaf | str] = {}
+    for name, stored in arrays:
+        with reading.salvaging(name):
+            if (leaf := outcomes[stored.name]()) is not None:
+                leaf.key_impl, values[stored.name] = impls.get(stored.name), leaf
+            elif stored.if_absent:
+                values[stored.name] = stored.if_absent
+            else:
+                raise store.missing(stored.name)
+    return values
 
 
 def _report_clashes(found: list[tuple[str, Stored]], folder: Location, reading: Reading) -> None:
     users = defaultdict(list)
     for name, stored in found:
-        users[stored.name].append(name)
+        users[stored.name.removesuffix("/")].append(name)
     for storage, names in users.items():
         if len(names) > 1:
             cause = f"{quoted(names)} share the storage {quoted([storage])}, so only one was kept"

@@ -11,16 +11,23 @@ import tensorstore as ts
 
 from paramtree._core import dtypes, regions
 from paramtree._core.dtypes import Array
-from paramtree._core.errors import AccessError, FormatError, ParamtreeError, printable
+from paramtree._core.errors import (
+    AccessError,
+    FormatError,
+    MissingPathError,
+    ParamtreeError,
+    printable,
+)
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region
 from paramtree._formats import damage, limits, numpy_types
 from paramtree._formats.leaves import allocate
-from paramtree._formats.metadata import parse_object
+from paramtree._formats.metadata import parse_object, read_bytes
 from paramtree._formats.storage.base import Location, checked_relative
 
 _CHUNK = limits.Limit(1 << 38, "bytes in a chunk")
+_MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
 _WHOLE_FOLDER = "Copy the whole directory again, or use another step"
 _DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 _FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
@@ -39,7 +46,9 @@ class Store:
             {f"{driver}_request_retries": _RETRIES for driver in ("gcs", "s3", "http")}
         )
         spec = {"driver": "ocdbt", "base": folder.kvstore()} if ocdbt else folder.kvstore()
-        if ocdbt:  # Without a cache, each read would decode the database's index again.
+        if ocdbt:
+            _require_manifest(folder / "manifest.ocdbt")
+            # Without a cache, each read would decode the database's index again.
             spec["cache_pool"] = {"total_bytes_limit": 1 << 27}
         with self.translating("its arrays"):
             self.kvstore = ts.KvStore.open(spec, context=self.context).result()
@@ -66,7 +75,7 @@ class Store:
 
     def prefix(self, name: str) -> str:
         key = name if self._ocdbt else checked_relative(name, self.path)
-        return key.encode(errors="backslashreplace").decode() + "/"
+        return key and key.encode(errors="backslashreplace").decode().removesuffix("/") + "/"
 
     def patience(self, size: int) -> float | None:
         """TensorStore itself would wait forever on a server that stops sending."""
@@ -97,6 +106,20 @@ class Store:
         else:
             cause = f"the data of {what} is truncated, damaged or missing ({last})"
         return FormatError(self.path, cause, _WHOLE_FOLDER)
+
+
+def _require_manifest(manifest: Location) -> None:
+    """TensorStore would blame each array in turn for what is wrong with this one file."""
+    try:
+        data = read_bytes(manifest)
+    except MissingPathError:
+        cause = "the file is missing, so the save or the copy did not finish"
+        raise FormatError(manifest.path, cause, _WHOLE_FOLDER) from None
+    if not data.startswith(_MANIFEST_MAGIC):
+        error = damage.impostor(manifest.path, data[:512])
+        raise error or damage.corrupt(manifest.path, "it does not start as a manifest does")
+    if len(data) < (size := max(12, int.from_bytes(data[4:12], "little"))):
+        raise damage.truncated(manifest.path, len(data), size)
 
 
 class _ZarrLeaf(Leaf):

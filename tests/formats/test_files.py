@@ -1,0 +1,115 @@
+import json
+import subprocess
+import sys
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from flax.serialization import msgpack_serialize
+
+from paramtree._core.errors import FormatError, MissingPackageError
+from paramtree._formats.opening import open_path
+from tests.formats.reading import CORPUS, bits, read_bits
+
+W = np.random.default_rng(0).normal(size=(4, 256)).astype(np.float32)
+
+
+def write_gguf(path, tensors, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer.add_array("tokenizer.ggml.tokens", [str(token) for token in range(100)])
+    writer.add_array("ranks", [1, 2])
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL", "MXFP4"])
+def test_gguf_blocks_read_as_the_package_dequantizes_them(tmp_path, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    shape = gguf.quant_shape_to_byte_shape((3, 512), kind)
+    blocks = np.random.default_rng(0).integers(0, 120, shape, np.uint8)
+    write_gguf(tmp_path / "w.gguf", {"w": (blocks, kind), "after": (W, None)})
+    checkpoint, expected = open_path(tmp_path / "w.gguf"), gguf.dequantize(blocks, kind)
+    assert bits(checkpoint["w"].read()) == bits(expected)
+    assert bits(checkpoint["w"].read((slice(1, 3), slice(5, 300)))) == bits(expected[1:3, 5:300])
+    assert bits(checkpoint["after"].read()) == bits(W)
+
+
+@pytest.mark.parametrize("order", list(gguf.GGUFEndian))
+def test_gguf_gives_its_metadata_in_either_byte_order(tmp_path, order):
+    write_gguf(tmp_path / "w.gguf", {"w": (W.copy(), None)}, endianess=order)
+    assert read_bits(tmp_path / "w.gguf") == {"w": bits(W)}
+    assert open_path(tmp_path / "w.gguf").origin.metadata == {
+        "general.architecture": "llama",
+        "tokenizer.ggml.tokens": "100 values",
+        "ranks": [1, 2],
+    }
+
+
+def test_a_split_gguf_opens_by_its_folder(tmp_path):
+    write_gguf(tmp_path / "w.gguf", {"a": (W, None), "b": (W + 1, None)}, split_max_tensors=1)
+    assert read_bits(tmp_path) == {"a": bits(W), "b": bits(W + 1)}
+    (tmp_path / "w-00002-of-00002.gguf").unlink()
+    with pytest.raises(FormatError, match=r"00002-of-00002\.gguf: this shard is missing"):
+        open_path(tmp_path)
+
+
+def test_quantized_gguf_without_the_package_gives_the_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(MissingPackageError, match="pip install gguf"):
+        open_path(CORPUS / "gguf-f16-q8/model.gguf")
+
+
+def test_safetensors_unpacks_four_bit_floats_low_half_first(tmp_path):
+    header = json.dumps({"w": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}).encode()
+    path = tmp_path / "w.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes([0x21, 0x43, 0xF7]))
+    leaf = open_path(path)["w"]
+    assert leaf.read().astype(float).tolist() == [[0.5, 1, 1.5], [2, 6, -6]]
+    assert leaf.read(1).astype(float).tolist() == [2, 6, -6]
+
+
+def test_safetensors_gives_its_metadata():
+    origin = open_path(CORPUS / "safetensors-tied/model.safetensors").origin
+    assert origin.metadata["head.weight"] == "embed.weight" and not origin.checksummed
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_npz_does_not_guess_what_one_raw_byte_is(tmp_path, dtype):
+    np.savez(tmp_path / "w.npz", w=np.ones(3, dtype))
+    with pytest.raises(FormatError, match=r"'w' is stored as raw bytes \(V1\)"):
+        open_path(tmp_path / "w.npz")
+
+
+def test_one_npy_record_is_named_array_whatever_its_file_is_called(tmp_path):
+    np.save(tmp_path / "a.npy", W)
+    assert read_bits(tmp_path / "a.npy") == {"array": bits(W)}
+    assert open_path(tmp_path / "a.npy").origin.format == "npy"
+
+
+def test_msgpack_keeps_its_keys_strings_and_empty_nodes(tmp_path):
+    tree = {"mlp/~/linear": {"w": W}, "name": "vit", "none": None, "empty": {}, "n": -3}
+    (tmp_path / "w").write_bytes(msgpack_serialize(tree))
+    checkpoint = open_path(tmp_path / "w")
+    w, n = checkpoint["mlp/~/linear/w"], checkpoint["n"]
+    assert checkpoint.tree() == {**tree, "mlp/~/linear": {"w": w}, "n": n} and n.read() == -3
+
+
+def test_two_keys_that_join_to_one_name_are_an_error(tmp_path):
+    (tmp_path / "w").write_bytes(msgpack_serialize({"a/b": W, "a": {"b": W}}))
+    with pytest.raises(FormatError, match=r"w: two leaves are named 'a/b': tree\['a'\]\['b'\]"):
+        open_path(tmp_path / "w")
+
+
+def test_listing_safetensors_imports_little_more_than_numpy():
+    script = f"""
+import sys
+from paramtree._formats.opening import open_path
+open_path({str(CORPUS / "safetensors-dtypes/model.safetensors")!r})
+print({{"ml_dtypes", "tensorstore", "fsspec", "zlib_ng", "concurrent"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

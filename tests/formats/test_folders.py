@@ -1,0 +1,211 @@
+import json
+import shutil
+
+import msgpack
+import numpy as np
+import pytest
+import tensorstore as ts
+from flax.serialization import msgpack_serialize
+from safetensors.numpy import save_file
+
+from paramtree._core.errors import FormatError, MissingPathError, UnknownNameError, UsageError
+from paramtree._formats.opening import list_steps, open_path
+from tests.formats.reading import CORPUS, bits, copy_case, problems, read_bits
+
+W = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+def put(folder, *names):
+    """Files whose one leaf tells which of them was opened."""
+    for position, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        save_file({"which": np.array(position)}, folder / name)
+
+
+def which(path):
+    return int(open_path(path)["which"].read())
+
+
+def write_zarr(folder):
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(folder)}}
+    ts.open(spec, create=True, dtype=W.dtype, shape=W.shape).result().write(W).result()
+
+
+def test_a_colon_selects_a_subtree_unless_the_path_exists_as_written(tmp_path):
+    np.savez(tmp_path / "a:b.npz", **{"p/x:0/w": W, "q": W})
+    assert list(open_path(tmp_path / "a:b.npz")) == ["p/x:0/w", "q"]
+    assert list(open_path(f"{tmp_path}/a:b.npz:p/x:0")) == ["w"]
+    with pytest.raises(UnknownNameError, match="has no 'r'"):
+        open_path(f"{tmp_path}/a:b.npz:r")
+
+
+def test_paths_may_be_relative_under_home_or_file_urls(tmp_path, monkeypatch):
+    shutil.copytree(CORPUS / "orbax-standard/ckpt", tmp_path / "a b%41")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path / "a b%41")
+    expected = read_bits(CORPUS / "orbax-standard/ckpt")
+    for path in (".", "../a b%41/", "~/a b%41", (tmp_path / "a b%41").as_uri()):
+        assert read_bits(path) == expected
+
+
+def test_a_missing_path_suggests_its_neighbour(tmp_path):
+    put(tmp_path, "model.safetensors")
+    with pytest.raises(MissingPathError, match=r"modle\.safetensors: no such.*/model\.safet"):
+        open_path(f"{tmp_path}/modle.safetensors:params")
+    for path in ("", tmp_path / "no/such/folder", "a\0b"):
+        with pytest.raises(FileNotFoundError):
+            open_path(path)
+    with pytest.raises(UsageError, match="does not read ftp://"):
+        open_path("ftp://127.0.0.1/w.npz")
+
+
+def test_in_a_models_folder_safetensors_wins_then_msgpack_then_pytorch(tmp_path):
+    names = ["model.safetensors", "flax_model.msgpack", "pytorch_model.bin"]
+    put(tmp_path, *names, "training_args.bin", "model.fp16.safetensors", "checkpoint-5/model.npz")
+    assert open_path(tmp_path).origin.item == names[0]
+    assert names[1] in open_path(tmp_path).origin.other_items
+    for position, name in enumerate(names):
+        assert which(tmp_path) == position
+        (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a.safetensors", "b.npz"),
+        ("resnet18.pt", "resnet50.pt"),
+        ("consolidated.00.pth", "consolidated.01.pth"),
+        ("rank_0.pt", "rank_1.pt"),
+        ("seed_0/model.npz", "seed_1/model.npz"),
+        ("ema_step_1.pt", "net_step_2.pt"),
+    ],
+)
+def test_one_of_several_unrelated_checkpoints_is_never_picked(tmp_path, names):
+    put(tmp_path, *names)
+    with pytest.raises(FormatError, match=names[0].partition("/")[0]):
+        open_path(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "checkpoint-{}/model.safetensors",
+        "step_{}.safetensors",
+        "checkpoint_{}",
+        "{:06}/weights.npz",
+        "global_step{}/model.pt",
+        "epoch={0}-step={0}.ckpt",
+    ],
+)
+def test_numbered_checkpoints_are_a_run(tmp_path, pattern):
+    put(tmp_path, *(pattern.format(step) for step in (9, 10, 100)), "logs2/optimizer.pt")
+    origin = open_path(tmp_path).origin
+    assert (which(tmp_path), origin.step, origin.other_steps) == (2, 100, (9, 10))
+    assert [(step, which(path)) for step, path in list_steps(tmp_path)] == [
+        (9, 0),
+        (10, 1),
+        (100, 2),
+    ]
+
+
+def test_the_steps_of_a_run_keep_its_subtree():
+    steps = list_steps(f"{CORPUS}/orbax-manager-default/run:params/Dense_0")
+    assert [step for step, _ in steps] == [2, 9, 10]
+    assert sorted(open_path(steps[0][1])) == ["bias", "kernel"]
+
+
+@pytest.mark.parametrize("path", ["orbax-standard/ckpt", "npz-bigvision/model.npz"])
+def test_what_is_not_a_run_has_no_steps(path):
+    with pytest.raises(FormatError, match="no numbered checkpoints"):
+        list_steps(CORPUS / path)
+
+
+@pytest.mark.parametrize("name", ["tmp-checkpoint-2/model.safetensors", "checkpoint_tmp"])
+def test_an_interrupted_save_of_transformers_or_flax_is_a_warning(tmp_path, name):
+    put(tmp_path, "checkpoint-1/model.safetensors", name)
+    (finding,) = problems(tmp_path)[1]
+    assert which(tmp_path) == 0 and finding.startswith("warning") and "unfinished" in finding
+
+
+def test_a_lost_shard_is_named_and_costs_only_its_leaves(tmp_path):
+    model = copy_case("safetensors-hf-sharded", tmp_path) / "model"
+    index = json.loads((model / "model.safetensors.index.json").read_text())["weight_map"]
+    (model / (lost := "model-00002-of-00003.safetensors")).unlink()
+    with pytest.raises(FormatError, match=f"{lost}: this shard is missing") as raised:
+        open_path(model)
+    assert not isinstance(raised.value, FileNotFoundError)
+    read, (finding,) = problems(model)
+    assert set(read) == {name for name in index if index[name] != lost} and lost in finding
+
+
+def test_shards_open_by_their_index_or_without_one(tmp_path):
+    model = copy_case("safetensors-hf-sharded", tmp_path) / "model"
+    expected = read_bits(index := model / "model.safetensors.index.json")
+    index.unlink()
+    assert read_bits(model) == expected and len(expected) == 11
+
+
+def test_flax_shards_are_joined_and_a_shard_must_hold_what_the_index_says(tmp_path):
+    files = {f"{key}/w": f"flax_model-0000{n}-of-00002.msgpack" for n, key in enumerate("ab", 1)}
+    for name, file in files.items():
+        (tmp_path / file).write_bytes(msgpack_serialize({name[0]: {"w": W}}))
+    index = tmp_path / "flax_model.msgpack.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    assert read_bits(tmp_path) == {"a/w": bits(W), "b/w": bits(W)}
+    index.write_text(json.dumps({"weight_map": {**files, "c/w": files["a/w"]}}))
+    with pytest.raises(FormatError, match="this shard lacks 'c/w'"):
+        open_path(tmp_path)
+
+
+def test_more_shards_than_stay_open_are_all_read(tmp_path):
+    for number in range(1, 201):
+        save_file({f"w{number}": W + number}, tmp_path / f"model-{number:05}-of-00200.safetensors")
+    assert read_bits(tmp_path) == {f"w{number}": bits(W + number) for number in range(1, 201)}
+
+
+@pytest.mark.parametrize(
+    "target", ["../outside.safetensors", "{}/outside.safetensors", 7, "i.json"]
+)
+def test_an_index_names_only_shards_in_its_own_folder(tmp_path, target):
+    put(tmp_path, "outside.safetensors")
+    (index := tmp_path / "model/i.json").parent.mkdir()
+    target = target.format(tmp_path) if isinstance(target, str) else target
+    index.write_text(json.dumps({"weight_map": {"which": target}}))
+    with pytest.raises(FormatError, match=r"outside the checkpoint's folder|should be a shard"):
+        open_path(index)
+
+
+def test_big_vision_follows_its_pointer_even_to_a_temporary_name(tmp_path):
+    for suffix in ("000000100", "000000200-tmp", "000000300"):
+        write_zarr(tmp_path / f"checkpoint.bv-{suffix}/params~w")
+    (tmp_path / "checkpoint.bv-LAST").write_text("000000200-tmp")
+    for path in (tmp_path, tmp_path / "checkpoint.bv"):
+        origin = open_path(path).origin
+        assert (origin.format, origin.step, origin.other_steps) == ("big_vision", 200, (100,))
+    assert read_bits(f"{tmp_path}/checkpoint.bv:params") == {"w": bits(W)}
+    assert [(step, list(open_path(path))) for step, path in list_steps(tmp_path)] == [
+        (100, ["params/w"]),
+        (200, ["params/w"]),
+    ]
+
+
+def test_big_visions_npz_without_a_step_is_its_latest(tmp_path):
+    put(tmp_path, "checkpoint.npz-000000100", "checkpoint.npz")
+    assert which(tmp_path) == 1
+
+
+def test_t5x_keeps_tensorstore_specs_in_its_tree(tmp_path):
+    write_zarr(tmp_path / "checkpoint_5/target.w")
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": "target.w"}, "metadata": {}}
+    (tmp_path / "checkpoint_5/checkpoint").write_bytes(msgpack.packb({"target": {"w": spec}}))
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "checkpoint_5"')
+    assert read_bits(tmp_path) == {"target/w": bits(W)}
+
+
+def test_flaxs_own_saver_keeps_sharded_arrays_beside_its_file(tmp_path):
+    from flax.training.checkpoints import MP_ARRAY_PH, MP_ARRAY_POSTFIX
+
+    write_zarr(tmp_path / f"checkpoint_5{MP_ARRAY_POSTFIX}/params/w")
+    tree = {"params": {"w": f"{MP_ARRAY_PH}params/w"}}
+    (tmp_path / "checkpoint_5").write_bytes(msgpack_serialize(tree))
+    assert read_bits(tmp_path) == {"params/w": bits(W)}
