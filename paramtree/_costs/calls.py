@@ -56,7 +56,7 @@ class Recorder:
     def _miss_caches(self) -> None:
         # A cached trace has the marks of another call, or none. Metadata is in the key of every
         # such cache; jax.make_user_context is too, but making one recompiles the user's functions.
-        self._cache_keys.enter_context(set_xla_metadata(paramtree=uuid.uuid4().hex))  # type: ignore[no-untyped-call]
+        self._cache_keys.enter_context(set_xla_metadata(paramtree=uuid.uuid4().hex))
 
     def call(
         self,

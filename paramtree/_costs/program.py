@@ -50,9 +50,18 @@ def trace(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]:
         filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
         result = function(*jax.tree.unflatten(structure, filled))
         results.append(jax.tree.map(_abstract, result))
-        return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+        return arrays_in(result)
 
     return jax.make_jaxpr(flat)(*filter(is_traced, leaves)), results[0]
+
+
+def arrays_in(result: Any) -> list[jax.Array]:
+    """The arrays of a pytree, and of plain objects in it, such as a dataclass of outputs."""
+    found = []
+    for leaf in jax.tree.leaves(result):
+        plain = not (isinstance(leaf, jax.Array) or callable(leaf))
+        found += jax.tree.leaves(getattr(leaf, "__dict__", None) if plain else leaf)
+    return [leaf for leaf in found if isinstance(leaf, jax.Array)]
 
 
 def _abstract(leaf: Any) -> Any:
@@ -60,7 +69,7 @@ def _abstract(leaf: Any) -> Any:
         return leaf
     aval = jax.typeof(leaf)
     sharding = aval.sharding if any(aval.sharding.spec) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)  # type: ignore[no-untyped-call]
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def bound_method(model: Any, method: Method) -> Callable[..., Any]:
@@ -81,14 +90,21 @@ def unknown_method(model: Any, method: str) -> UsageError:
     )
 
 
-def supply(function: Callable[..., Any], inputs: Inputs, **makers: Callable[[], Any]) -> Inputs:
-    """Adds the arguments named in `makers` that `function` takes and the user left out."""
+def supply(
+    function: Callable[..., Any], inputs: Inputs, *, optional: bool, **makers: Callable[[], Any]
+) -> Inputs:
+    """Adds the arguments in `makers` that were left out; with `optional`, in place of None too."""
     try:
         signature = inspect.signature(function)
         given = signature.bind_partial(*inputs.args, **inputs.kwargs).arguments
     except (TypeError, ValueError):  # The call itself will say what is wrong.
         return inputs
-    wanted = [name for name in makers if name in signature.parameters and name not in given]
+    wanted = [
+        name
+        for name, parameter in signature.parameters.items()
+        if name in makers and name not in given
+        if parameter.default is parameter.empty or (optional and parameter.default is None)
+    ]
     return Inputs(inputs.args, {**inputs.kwargs, **{name: makers[name]() for name in wanted}})
 
 

@@ -18,7 +18,6 @@ from paramtree._costs.walk import Entry, Visit, Walker, receipts
 
 class _Forward(NamedTuple):
     closed: Any
-    result: Any
     calls: Sequence[Call]
     receipts: Counter[int]
     notes: Sequence[str] = ()
@@ -67,20 +66,19 @@ def _forward(program: Program, pricing: Pricing) -> _Forward:
         failure = first_line(error)
     else:
         return forward
-    closed, result = _trace(program, None)
     note = f"All work is charged to the top level, as following the modules failed: {failure}"
-    return _Forward(closed, result, (), Counter(), [note])
+    return _Forward(_trace(program, None), (), Counter(), [note])
 
 
 def _record(program: Program, recorder: Recorder) -> _Forward:
     with recorder.recording():
-        closed, result = _trace(program, recorder)
-    return _Forward(closed, result, tuple(recorder.calls), receipts(closed.jaxpr))
+        closed = _trace(program, recorder)
+    return _Forward(closed, tuple(recorder.calls), receipts(closed.jaxpr))
 
 
-def _trace(program: Program, recorder: Recorder | None) -> tuple[Any, Any]:
+def _trace(program: Program, recorder: Recorder | None) -> Any:
     apply = functools.partial(program.apply, recorder)
-    return trace(apply, program.params, program.state, program.inputs)
+    return trace(apply, program.params, program.state, program.inputs)[0]
 
 
 def _usage(program: Program, forward: _Forward, entries: Sequence[Entry]) -> dict[str, Usage]:
@@ -88,13 +86,14 @@ def _usage(program: Program, forward: _Forward, entries: Sequence[Entry]) -> dic
     for entry in entries:
         if isinstance(entry, Visit):
             steps[entry.call] += entry.steps
-    inputs, outputs = (specs(jax.tree.leaves(tree)) for tree in (program.inputs, forward.result))
+    inputs, outputs = specs(jax.tree.leaves(program.inputs)), specs(forward.closed.out_avals)
     modules = {"": Usage(program.name, 1, inputs, outputs)}
     for number, call in enumerate(forward.calls):
         if not call.path or number not in forward.receipts:
             continue
         usage = modules.setdefault(call.path, Usage(call.type))
-        if call.method != "setup":
+        # Methods such as `setup` and `initialize_carry` take no data, and are not calls to a user.
+        if call.method == "__call__" or any(array.shape for array in call.inputs):
             if not usage.calls:
                 usage.inputs, usage.outputs = call.inputs, call.outputs
             usage.calls += steps[number]

@@ -60,6 +60,11 @@ def summarize(
         raise UsageError(f"kwargs is a dict of the model's keyword arguments, not {kwargs!r}.")
     if method is None and _is_module(owner := getattr(model, "__self__", None)):
         model, method = owner, model
+    if not _is_module(model) and _is_module(getattr(model, "__wrapped__", None)):
+        raise UsageError(
+            "This function hides a module and its parameters. Pass the module, and transform it "
+            "in a method: method=lambda model, x: jax.vmap(model)(x)."
+        )
     pricing = Pricing.checked(op_rules, module_rules, trip_counts)
     given, masks = Inputs(inputs, dict(kwargs or {})), {} if mask is None else named_leaves(mask)
     try:

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -259,6 +260,7 @@ def test_integer_parameters_count_but_have_no_gradient():
         (Linen, [X], "Pass an instance"),
         ({"w": X}, [], "use overview"),
         (abs, [], "parameters first"),
+        (jax.vmap(Equinox()), [X], "hides a module"),
     ],
 )
 def test_what_is_no_model_is_refused_with_the_fix(model, inputs, message):
@@ -278,3 +280,34 @@ def test_no_framework_is_imported_for_a_plain_function():
         "print({'flax', 'haiku', 'equinox', 'torch'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_result_that_is_no_pytree_still_has_a_backward_pass():
+    output = dataclasses.make_dataclass("Output", ["logits"])
+    assert pt.summarize(lambda w, x: output(x @ w), f32(16, 32), X).total.backward_macs == UP
+
+
+def test_an_nnx_state_given_to_a_function_keeps_its_statistics_apart():
+    graph, state = nnx.split(nnx.BatchNorm(16, rngs=nnx.Rngs(0)))
+    total = pt.summarize(lambda state, x: nnx.merge(graph, state)(x), state, X).total
+    assert (total.params, total.state) == (32, 32)
+
+
+def test_a_functions_optional_arguments_keep_their_defaults():
+    def model(params, x, key="w", rng=None):
+        return x @ params[key] if rng is None else x
+
+    assert pt.summarize(model, {"w": f32(16, 32)}, X).total.macs == UP
+
+
+def test_making_a_carry_is_not_a_call_of_the_cell():
+    cell = pt.summarize(nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))), f32(2, 5, 3))["cell"]
+    assert (cell.calls, cell.inputs[-1].shape) == (5, (2, 3))
+
+
+def test_a_haiku_layer_stack_has_its_work_beside_its_parameters():
+    def model(x):
+        return hk.layer_stack(3, name="stack")(lambda x: hk.Linear(16)(x))(x)
+
+    linear = pt.summarize(hk.transform(model), X)["stack/linear"]
+    assert (linear.calls, linear.params, linear.macs) == (3, 3 * 272, 3 * 2048)

@@ -19,11 +19,12 @@ class Branching(nn.Module):
         super().__init__()
         self.fc, self.norm, self.drop = nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Dropout()
         self.seen, self.lock = [], threading.Lock()
+        self.step = lambda x: self.drop(self.norm(self.fc(x)))
 
     def forward(self, x, fail=False):
         self.seen.append(x)
         for _ in range(int(x.max())):
-            x = self.drop(self.norm(self.fc(x)))
+            x = self.step(x)
         if fail:
             raise OverflowError("from the model")
         return x
@@ -114,6 +115,7 @@ def test_pruning_masks_are_honoured():
     summary = pt.summarize(model, f32(1, 10), mask={"1.bias": torch.arange(10) < 3})
     assert [(m.params, m.pruned) for m in summary.modules[1:]] == [(20, 90), (103, 7)]
     assert (summary.total.macs, summary.total.state) == (200, 0)
+    assert summary[""].own.flops == 0
     assert model[0].weight is weight
 
 
@@ -127,7 +129,7 @@ def test_the_module_is_unchanged_also_after_an_error(fail):
     else:
         summary = pt.summarize(model, torch.full((8, 16), 3.0))
         assert (summary["fc"].calls, summary.total.macs) == (3, 3 * 8 * 256)
-        assert "needs values" in summary.notes[0]
+        assert "these very inputs" in summary.notes[0]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.seen, model.training, "forward" in vars(model.fc)) == ([], True, False)
     assert torch.equal(torch.get_rng_state(), seed)
@@ -164,3 +166,20 @@ def test_a_transformers_model_is_counted_from_its_config():
     assert summary.total.macs == blocks_macs(10, 32, 2) + 10 * 32 * 100
     assert summary.total.params == model.num_parameters()
     assert summary.complete
+
+
+def test_a_mixture_of_experts_counts_the_experts_that_run():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
+    with torch.device("meta"):
+        model = transformers.MixtralModel(transformers.MixtralConfig(**sizes))
+    summary = pt.summarize(model, torch.zeros(1, 16, dtype=torch.long))
+    assert summary["layers/0/mlp/experts"].macs == 16 * 2 * 3 * 64 * 128
+
+
+def test_a_transform_costs_what_it_does_in_jax():
+    class Spectrum(nn.Module):
+        def forward(self, x):
+            return torch.fft.rfft(x)
+
+    assert pt.summarize(Spectrum(), f32(8, 16)).total.flops == 2.5 * 128 * 4

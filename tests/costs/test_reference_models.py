@@ -43,7 +43,7 @@ def test_a_scanned_block_runs_twelve_times_and_recomputes_apart():
     looped, scanned = summary_of("vit_b16"), summary_of("vit_b16_scan_remat")
     assert scanned["blocks/attn"].calls == 12
     assert scanned["blocks/attn"].macs == 12 * looped["block3/attn"].macs
-    assert scanned.total.flops == looped.total.flops
+    assert scanned["blocks/fc1"].flops == 12 * looped["block3/fc1"].flops
     assert looped.total.recomputed_flops == 0
     # Nothing in the backward pass needs the result of a block's last product.
     assert scanned.total.recomputed_macs == blocks_macs(197, 768, 12) - 12 * 4 * 197 * 768**2

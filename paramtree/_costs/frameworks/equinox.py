@@ -39,7 +39,9 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
         whole = eqx.combine(params, *state)
         run = bound_method(_map_modules(mark, whole) if recorder else whole, method)
-        args, kwargs = supply(run, inputs, key=new_key, state=lambda: eqx.nn.State(whole))
+        if any(map(is_state, jax.tree.leaves(whole, is_leaf=is_state))):
+            inputs = supply(run, inputs, optional=False, state=lambda: eqx.nn.State(whole))
+        args, kwargs = supply(run, inputs, optional=True, key=new_key)
         with subclasses.following(recorder):
             result = run(*args, **kwargs)
         # The new state is no result: nothing is differentiated through it.

@@ -3,10 +3,11 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from paramtree._core.errors import UsageError
+from paramtree._core.names import prefixes
 from paramtree._costs.calls import Recorder
 from paramtree._costs.program import Inputs, Method, Program, new_key, trace
 
@@ -26,7 +27,7 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
     params, *state = made if stateful else [made]
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
-        with following(recorder):
+        with following(recorder, params):
             result = run(params, *state, *[new_key()] * takes_key, *inputs.args, **inputs.kwargs)
         return result[0] if stateful else result
 
@@ -52,15 +53,22 @@ def _takes_key(run: Callable[..., Any], stateful: bool) -> bool:
     return names[1 + stateful : 2 + stateful] == ["rng"]
 
 
-def following(recorder: Recorder | None) -> contextlib.AbstractContextManager[Any]:
-    """Reports to the recorder the calls of all Haiku modules."""
+def following(
+    recorder: Recorder | None, owners: Collection[str] = ()
+) -> contextlib.AbstractContextManager[Any]:
+    """Reports to the recorder the calls of all Haiku modules. `owners` have parameters."""
     haiku = sys.modules.get("haiku")
     if haiku is None or recorder is None:
         return contextlib.nullcontext()
+    known = {path for owner in owners for path in (*prefixes(owner), owner)}
 
     def intercept(run: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], at: Any) -> Any:
         if at.method_name == "__init__":
             return run(*args, **kwargs)
-        return recorder.call(at.module.module_name, at.module, at.method_name, run, args, kwargs)
+        # Under hk.lift and hk.layer_stack, a module's name lacks the start of its parameters' one.
+        name = at.module.module_name
+        lifted = [] if name in known else [path for path in known if path.endswith(f"/{name}")]
+        path = lifted[0] if len(lifted) == 1 else name
+        return recorder.call(path, at.module, at.method_name, run, args, kwargs)
 
     return haiku.intercept_methods(intercept)  # type: ignore[no-any-return]

@@ -26,7 +26,7 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
             marked = subclasses.located(cls, path, nnx.Module, pytree=pytree)
             object.__setattr__(module, "__class__", marked)
         run = bound_method(copy, method)
-        args, kwargs = supply(run, inputs, rngs=lambda: nnx.Rngs(new_key()))
+        args, kwargs = supply(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
         with subclasses.following(recorder):
             return run(*args, **kwargs)
 

@@ -68,6 +68,13 @@ def _sort(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
     return Work(0, args[0].numel() * math.ceil(math.log2(length or 1)))
 
 
+def _fft(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
+    signal = max(args[0], outputs[0], key=torch.numel)
+    length = math.prod(signal.shape[axis] for axis in args[1])
+    factor = 5 if args[0].dtype == outputs[0].dtype else 2.5
+    return Work(0, round(factor * signal.numel() * math.log2(length)))
+
+
 def _each(names: str, formula: Formula) -> dict[str, Formula]:
     return dict.fromkeys(names.split(), formula)
 
@@ -88,6 +95,7 @@ _FORMULAS: dict[str, Formula] = {
     **_each("index_add scatter_add scatter_reduce", lambda args, _: Work(0, args[3].numel())),
     **_each("avg_pool2d max_pool2d_with_indices", _pool(2)),
     **_each("avg_pool3d max_pool3d_with_indices", _pool(3)),
+    **_each("_fft_c2c _fft_c2r _fft_r2c", _fft),
     "sort": _sort,
 }
 

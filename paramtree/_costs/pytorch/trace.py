@@ -1,4 +1,4 @@
-"""Runs a copy of a PyTorch module without its weights, and writes its ledger."""
+"""Runs a PyTorch module without its weights, and writes its ledger."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -18,7 +18,7 @@ from paramtree._costs.ledger import Charge, Ledger, Usage, first_line, is_array,
 from paramtree._costs.pricing import Pricing
 from paramtree._costs.program import Inputs, Method, bound_method
 from paramtree._costs.pytorch.ops import work_of
-from paramtree._costs.pytorch.weights import copy_with, path_of
+from paramtree._costs.pytorch.weights import path_of, standing_in
 
 
 def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledger:
@@ -46,7 +46,7 @@ def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledge
     with torch.random.fork_rng():
         ledger = _run(model, inputs, method, pricing, _with_values)
     ledger.notes.append(
-        f"The module needs values, so a copy was run, and other inputs may differ: {reason}"
+        f"The figures are for these very inputs, as a run without values failed: {reason}"
     )
     return ledger
 
@@ -84,20 +84,22 @@ def _with_values(tensor: Any) -> Any:
 def _run(
     model: Any, inputs: Inputs, method: Method, pricing: Pricing, convert: Callable[[Any], Any]
 ) -> Ledger:
-    copy = copy_with(model, convert)
     args, kwargs = tree_map(lambda x: convert(x) if torch.is_tensor(x) else x, tuple(inputs))
-    counter = _Counter(pricing)
-    for name, module in copy.named_modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            module.forward = counter.following(path_of(name), module)
-    with _plain_kernels(), counter:
-        result = bound_method(copy, method)(*args, **kwargs)
+    counter, notes = _Counter(pricing), []
+    with standing_in(model, convert) as stand_in:
+        for name, module in stand_in.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                notes = ["The work of a TorchScript module is charged to the module that calls it."]
+            else:
+                counter.follow(path_of(name), module)
+        with _plain_kernels(), counter:
+            result = bound_method(stand_in, method)(*args, **kwargs)
     given, made = specs(tree_leaves((args, kwargs))), specs(tree_leaves(result))
     modules = {"": Usage(""), **counter.modules}
     modules[""] = Usage(type(model).__name__, 1, given, made)
     for name, module in model.named_modules():
         modules.setdefault(path_of(name), Usage(type(module).__name__))
-    return Ledger(modules, counter.charges, [])
+    return Ledger(modules, counter.charges, notes)
 
 
 @contextlib.contextmanager
@@ -126,36 +128,44 @@ class _Counter(TorchDispatchMode):  # type: ignore[misc]
         self._pricing = pricing
         self._path, self._prepaid = "", False
 
-    def following(self, path: str, module: Any) -> Callable[..., Any]:
+    def follow(self, path: str, module: Any) -> None:
         original = module.forward
 
         @functools.wraps(original)
         def forward(*args: Any, **kwargs: Any) -> Any:
             usage = self.modules.setdefault(path, Usage(type(module).__name__))
-            outer = self._path, self._prepaid
-            try:
-                self._path, self._prepaid = path, True  # What a rule computes is not the model's.
-                price = None if outer[1] else self._pricing.of_module(path, module, args, kwargs)
-                if price and price.forward:
-                    self.charges.append(Charge(path, "forward", "rule", 1, price.forward))
-                else:
-                    self._prepaid = outer[1]
+            price, prepaid = None, self._prepaid
+            if not prepaid:
+                with self._inside(path, prepaid=True):  # What a rule computes is not the model's.
+                    price = self._pricing.of_module(path, module, args, kwargs)
+            if price and price.forward:
+                self.charges.append(Charge(path, "forward", "rule", 1, price.forward))
+                prepaid = True
+            with self._inside(path, prepaid=prepaid):
                 result = original(*args, **kwargs)
-            finally:
-                self._path, self._prepaid = outer
             if not usage.calls:
                 usage.inputs = specs(tree_leaves((args, kwargs)))
                 usage.outputs = specs(tree_leaves(result))
             usage.calls += 1
             return result
 
-        return forward
+        # Hooks run outside `forward`, and pruning and weight norm do their work in them.
+        vars(module).update(forward=forward, _call_impl=self._inside(path)(module._call_impl))
+
+    @contextlib.contextmanager
+    def _inside(self, path: str, *, prepaid: bool = False) -> Iterator[None]:
+        outer = self._path, self._prepaid
+        self._path, self._prepaid = path, prepaid or self._prepaid
+        try:
+            yield
+        finally:
+            self._path, self._prepaid = outer
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = op(*args, **kwargs)
+        result = _apply(op, args, kwargs)
         if self._prepaid or op.namespace == "prim":
             return result
         name = str(op.overloadpacket).removeprefix("aten.")
@@ -168,3 +178,10 @@ class _Counter(TorchDispatchMode):  # type: ignore[misc]
                     return result
         self.charges.append(Charge(self._path, "forward", name, 1, work))
         return result
+
+
+def _apply(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if op is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+        # Only the fake kernel insists on bfloat16.
+        return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return op(*args, **kwargs)

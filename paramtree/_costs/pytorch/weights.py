@@ -1,6 +1,7 @@
-"""The tensors of a PyTorch module: their names, their pruning masks, and copies without them."""
+"""The tensors of a PyTorch module: their names, their pruning masks, and stand-ins for them."""
 
 import collections
+import contextlib
 import copy
 import re
 import types
@@ -33,15 +34,27 @@ def named_tensors(model: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str,
     return params, buffers, masks
 
 
-def copy_with(model: Any, convert: Callable[[Any], Any]) -> Any:
-    """A deep copy in which each tensor is `convert` of the original."""
-    memo: dict[int, Any] = {}
+@contextlib.contextmanager
+def standing_in(model: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
+    """Gives the model with a deep copy of its attributes, each tensor `convert` of the original.
+
+    The modules themselves stay, since a closure in the model may refer to one.
+    """
+    modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    memo: dict[int, Any] = {id(module): module for module in modules}
     for value in _contents(model, set()):
         if torch.is_tensor(value):
             memo[id(value)] = _like(value, convert(value))
         elif not _can_pickle(value):
             memo[id(value)] = value
-    return copy.deepcopy(model, memo)
+    originals = [vars(module) for module in modules]
+    try:
+        for module, attributes in zip(modules, copy.deepcopy(originals, memo), strict=True):
+            object.__setattr__(module, "__dict__", attributes)
+        yield copy.deepcopy(model, memo)  # The model itself, unless it is TorchScript.
+    finally:
+        for module, attributes in zip(modules, originals, strict=True):
+            object.__setattr__(module, "__dict__", attributes)
 
 
 def _like(original: Any, tensor: Any) -> Any:
