@@ -1,10 +1,13 @@
 """One folder of checkpoints, on each kind of server. No client is left to look for credentials."""
 
+import base64
 import contextlib
 import dataclasses
+import json
 import logging
 import shutil
 from collections.abc import Callable
+from urllib.request import Request, urlopen
 
 import fsspec.config
 import numpy as np
@@ -36,7 +39,9 @@ def served(tmp_path_factory):
         shutil.copytree(CORPUS / case, root / case)
     big = np.random.default_rng(0).normal(size=(1500, 1000))
     save_file({"big": big, "p/small": np.arange(5)}, root / "big.safetensors")
-    ocp.PyTreeCheckpointer().save(root / "big-orbax", {"big": big[:100]})
+    ocp.PyTreeCheckpointer().save(
+        root / "big-orbax", {"big": big[:100], "more": big[100:200], "rest": big[200:210]}
+    )
     np.save(root / "a b+é.npy", np.arange(5))
     (root / "empty.npz").touch()
     return root
@@ -46,6 +51,7 @@ def served(tmp_path_factory):
 def _relayed(target):
     wire = servers.Wire()
     with servers.relay(wire, target) as address, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("https_proxy", address)  # A client that missed its endpoint still stays here.
         yield wire, address, patch
 
 
@@ -105,14 +111,18 @@ def s3(served):
 
 @pytest.fixture(scope="module")
 def gs(served):
-    from urllib.parse import quote
-    from urllib.request import Request, urlopen
-
-    from gcp_storage_emulator.server import create_server
+    from gcp_storage_emulator.server import Response, create_server
 
     target = f"http://127.0.0.1:{(port := servers.free_port())}"
+    write_file = Response.write_file
+
+    def with_generation(response, *args, **options):
+        response["x-goog-generation"] = "1"  # GCS sends this, and TensorStore needs it.
+        write_file(response, *args, **options)
+
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
     with server, _relayed(target) as (wire, url, patch):
+        patch.setattr(Response, "write_file", with_generation)
         patch.setenv("STORAGE_EMULATOR_HOST", url)
         patch.setenv("TENSORSTORE_GCS_HTTP_URL", url)
         patch.setenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "dummy")
@@ -120,8 +130,12 @@ def gs(served):
         patch.setitem(fsspec.config.conf, "gs", {"token": "anon", "project": "dummy"})
 
         def put(name, data):
-            address = f"{target}/upload/storage/v1/b/bucket/o?uploadType=media&name={quote(name)}"
-            urlopen(Request(address, data, {"Content-Type": "application/octet-stream"})).close()
+            parts = [json.dumps({"name": name}).encode(), base64.b64encode(data)]
+            heads = [b"Content-Type: application/json", b"Content-Transfer-Encoding: base64"]
+            body = b"".join(b"--=\r\n%s\r\n\r\n%s\r\n" % x for x in zip(heads, parts, strict=True))
+            address = f"{target}/upload/storage/v1/b/bucket/o?uploadType=multipart"
+            headers = {"Content-Type": 'multipart/related; boundary="="'}
+            urlopen(Request(address, body + b"--=--", headers)).close()
 
         _upload(served, put)
         yield Remote("gs://bucket", wire, put)

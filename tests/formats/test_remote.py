@@ -136,7 +136,7 @@ def test_a_download_without_ranges_starts_again_after_a_cut(site):
 def test_a_database_on_a_server_without_ranges_is_not_called_damaged(site):
     site.ranges = False
     with pytest.raises(AccessError, match="range"):
-        read_bits(f"{site.url}/orbax-prng-keys/ckpt")
+        read_bits(f"{site.url}/big-orbax")
 
 
 @pytest.mark.parametrize(
@@ -164,9 +164,9 @@ def test_a_busy_server_is_tried_a_few_times(site):
 
 def test_a_server_that_never_answers_times_out(monkeypatch):
     monkeypatch.setattr(web, "_TIMEOUT", web.aiohttp.ClientTimeout(sock_read=0.05))
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        with pytest.raises(AccessError, match="Timeout"):
-            open_path(f"http://127.0.0.1:{silent.getsockname()[1]}/w.npz")
+    silent = socket.create_server(("127.0.0.1", 0))
+    with silent, pytest.raises(AccessError, match="Timeout"):
+        open_path(f"http://127.0.0.1:{silent.getsockname()[1]}/w.npz")
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ class Store:
     def translating(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (ValueError, IndexError, TimeoutError) as error:
+        except (ValueError, IndexError, OverflowError, RuntimeError, TimeoutError) as error:
             raise self._failure(error, what) from None
 
     def _failure(self, error: Exception, what: str) -> ParamtreeError:
@@ -98,6 +98,9 @@ class Store:
         if code in _DENIED:
             fix = "Check your permissions and credentials"
             return AccessError(printable(f"{self.path}: reading {what} is not allowed. {fix}."))
+        if self._remote and re.search("ignored by server|Malformed StorageGeneration", last):
+            fix = "The server cannot serve its parts, so download the directory first"
+            return AccessError(printable(f"{self.path}: reading {what} failed ({last}). {fix}."))
         if code in _FAILED or isinstance(error, TimeoutError):
             message = f"{self.path}: reading {what} failed ({last}). Try again."
             return AccessError(printable(message))
