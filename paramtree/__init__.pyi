@@ -1,3 +1,5 @@
+from . import layers as layers
+from . import parameter_overview as parameter_overview
 from ._alignment.inversion import invert_rules as invert_rules
 from ._alignment.rule_files import read_rules as read_rules
 from ._alignment.rules import Drop as Drop
@@ -14,8 +16,17 @@ from ._core.errors import ParamtreeError as ParamtreeError
 from ._core.errors import ParamtreeWarning as ParamtreeWarning
 from ._core.leaf import Leaf as Leaf
 from ._core.patterns import check_and_compile_patterns as check_and_compile_patterns
+from ._operations.check import check as check
+from ._operations.convert import convert as convert
+from ._operations.convert import save as save
+from ._operations.diff import assert_same as assert_same
+from ._operations.diff import diff as diff
+from ._operations.history import history as history
 from ._operations.merge import merge_params as merge_params
 from ._operations.merge import plan_merge as plan_merge
+from ._operations.overview import count_params as count_params
+from ._operations.overview import log_overview as log_overview
+from ._operations.overview import overview as overview
 from ._operations.sources import load as load
 from ._operations.sources import open_checkpoint as open_checkpoint
 from ._operations.suggest import suggest_rules as suggest_rules

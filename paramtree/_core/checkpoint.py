@@ -1,7 +1,7 @@
 """A checkpoint is a lazy mapping from names to leaves, whatever they are stored in."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from paramtree._core import names
@@ -94,11 +94,15 @@ class Checkpoint(Mapping[str, Leaf]):
             return self.stored_tree
         return names.nest([*self.leaves.items(), *self.strings.items()])
 
-    def restrict(self, keep: Collection[str]) -> Self:
-        """Only the leaves named in `keep`, still under their stored keys."""
-        leaves = {name: leaf for name, leaf in self.leaves.items() if name in keep}
-        tree = None if self.stored_tree is None else _prune(self.stored_tree, "", keep)
-        return dataclasses.replace(self, leaves=leaves, strings={}, stored_tree=tree)
+    def with_leaves(self, leaves: Mapping[str, Leaf]) -> Self:
+        """The same nesting around other leaves. Where there is none for a name, it holds None."""
+        tree = None if self.stored_tree is None else _refill(self.stored_tree, "", leaves)
+        return dataclasses.replace(self, leaves=leaves, stored_tree=tree)
+
+    def without_the_rest(self) -> Self:
+        """Only the leaves, still under their stored keys: no strings, and no empty nodes."""
+        tree = None if self.stored_tree is None else _prune(self.stored_tree)
+        return dataclasses.replace(self, strings={}, stored_tree=tree)
 
     def subtree(self, name: str) -> Self:
         """What lies under `name`, with that prefix taken off. A single leaf keeps its last key."""
@@ -135,14 +139,20 @@ def _under(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name[len(prefix) :]: end for name, end in named.items() if name.startswith(prefix)}
 
 
-def _prune(node: Tree, prefix: str, keep: Collection[str]) -> dict[Any, Any]:
-    kept = {}
+def _refill(node: Any, name: str, leaves: Mapping[str, Leaf]) -> Any:
+    if not isinstance(node, dict | list | tuple):
+        return leaves.get(name[:-1]) if isinstance(node, Leaf) else node
+    filled = {key: _refill(child, f"{name}{key}/", leaves) for key, child in children(node)}
+    return filled if isinstance(node, dict) else type(node)(filled.values())
+
+
+def _prune(node: Tree) -> dict[Any, Any]:
+    kept: dict[Any, Any] = {}
     for key, child in children(node):
-        if isinstance(child, dict | list | tuple):
-            if inner := _prune(child, f"{prefix}{key}/", keep):
-                kept[key] = inner
-        elif f"{prefix}{key}" in keep:
+        if isinstance(child, Leaf):
             kept[key] = child
+        elif isinstance(child, dict | list | tuple) and (inner := _prune(child)):
+            kept[key] = inner
     return kept
 
 

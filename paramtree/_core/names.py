@@ -34,6 +34,22 @@ def prefixes(name: str) -> list[str]:
     return [name[: match.start()] for match in _BOUNDARY.finditer(name)]
 
 
+def split_at_layer(name: str) -> tuple[str, str]:
+    """A name's repeated block and the rest, or else its module and its last key.
+
+    >>> split_at_layer("h.3.mlp.weight"), split_at_layer("params/head/bias")
+    (('h.3', 'mlp.weight'), ('params/head', 'bias'))
+    """
+    modules = prefixes(name) or [""]
+    layer = next((module for module in modules if module[-1:].isdigit()), modules[-1])
+    return layer, name[len(layer) + bool(layer) :]
+
+
+def common_start(names: Sequence[str]) -> str:
+    pairs = zip(min(names), max(names), strict=False)
+    return min(names)[: [*(a == b for a, b in pairs), False].index(False)]
+
+
 def boxed(names: Collection[str]) -> dict[str, str]:
     """The names that end in a stored box, each with what is left without it.
 

@@ -22,7 +22,8 @@ def extent(region: Region) -> Shape:
 def part(values: Array, region: Region) -> Array:
     """A view of a region. Plain indexing would turn a 0-d array into a scalar."""
     index: Any = (*region, ...)
-    return values[index]
+    view: Array = values[index]
+    return view
 
 
 def overlap(a: Region, b: Region) -> Region | None:

@@ -64,7 +64,7 @@ def _select(checkpoint: Checkpoint, subtree: str, reading: Reading) -> Checkpoin
         return checkpoint.subtree(subtree)
     except UnknownNameError:
         if any(finding.severity == "error" for finding in reading.findings):
-            return checkpoint.restrict(())  # The damage, which the audit gives, may be why.
+            return checkpoint.with_leaves({})  # The damage, which the audit gives, may be why.
         raise
 
 

@@ -38,6 +38,12 @@ class Change:
     ranges: list[tuple[int, int]] | None = dataclasses.field(default_factory=list)
     """Those indices as (start, stop), or None when the ranges are many."""
 
+    @property
+    def relative(self) -> float:
+        if not self.norm_a:
+            return math.inf if self.distance else 0.0
+        return self.distance / self.norm_a
+
     def include(self, norm_a: float, norm_b: float, distance: float, cosine: float) -> None:
         a, b = math.hypot(self.norm_a, norm_a), math.hypot(self.norm_b, norm_b)
         if a and b:

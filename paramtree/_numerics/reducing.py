@@ -1,7 +1,7 @@
 """Statistics and changes for many leaves, each reduced on its devices or by the block engine."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
 from paramtree._core.errors import FormatError
@@ -30,7 +30,7 @@ def survey(leaves: Sequence[Leaf], label: str = "Reading") -> Iterator[Stats | F
         tallies.close()
 
 
-def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Iterator[Stats]:
+def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, None, None]:
     return (_sound(result) for result in survey(leaves, label))
 
 

@@ -195,7 +195,7 @@ def _initialise(init_fn: Callable[[], Any], wanted: Mapping[str, Leaf]) -> dict[
     shardings = {name: placing.sharding_of(leaf) for name, leaf in wanted.items()}
     for name, sharding in shardings.items():  # One program cannot fill two sets of devices.
         by_devices.setdefault(sharding and frozenset(sharding.device_set), []).append(name)
-    values = {}
+    values: dict[str, Any] = {}
     for names in by_devices.values():
         program = jax.jit(
             functools.partial(some, names), out_shardings=[shardings[n] for n in names]

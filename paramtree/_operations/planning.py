@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from paramtree._alignment.guessing.regexes import exact_patterns
 from paramtree._alignment.pairing import Alignment, align
 from paramtree._alignment.resizing import Overlap
-from paramtree._alignment.rng import rng_names
+from paramtree._alignment.roles import rng_names
 from paramtree._alignment.rules import Drop, Rename, Rule
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
-from paramtree._core.patterns import matching, no_match
+from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._operations.suggest import suggest
 from paramtree._reports.plan import Dtypes, MergePlan, Shapes
 from paramtree._trees.arrays import is_abstract, is_number
@@ -33,6 +33,9 @@ class Request:
     """The model's strings and functions."""
     settings: Collection[str] = ()
     """The model's numbers that are no weights."""
+    only: Patterns | None = None
+    placed: bool = True
+    """Whether the result goes where the model's arrays are, rather than to a file."""
 
 
 def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
@@ -46,7 +49,8 @@ def _plan(request: Request) -> tuple[MergePlan, Alignment]:
     leaves = {name: e.leaf for name, e in given.items() if isinstance(e.leaf, Leaf)}
     reasons, warnings = _excuses(request, alignment, leaves)
     any_shape = matching(request.any_shape, wanted)
-    loaded, missing, mismatched, shapes = [], [], [], {}
+    loaded, missing, shapes = [], [], {}
+    mismatched: list[str] = []
     for name in natural_order(wanted):
         if name in reasons:
             continue
@@ -66,12 +70,13 @@ def _plan(request: Request) -> tuple[MergePlan, Alignment]:
     kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
     problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
-    if not request.can_init and (idle := needing_init(kept, loaded, leaves, wanted)):
+    needed = kept if request.placed else []
+    if not request.can_init and (idle := needing_init(needed, loaded, leaves, wanted)):
         problems.append(
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
             "Pass init_fn, a function that returns the initialised model."
         )
-    casts, others = _dtypes(request, loaded, leaves, wanted)
+    casts, others = _dtypes(request, loaded if request.placed else [], leaves, wanted)
     path = request.source.origin.path
     plan = MergePlan(
         checkpoint="The checkpoint" if request.source.origin.format == IN_MEMORY else path,
@@ -122,6 +127,8 @@ def _excuses(
     if extra := given.keys() - wanted.keys():
         reasons |= dict.fromkeys(rng_names(leaves) & extra, "it is RNG state")
     names, warnings = given.keys() | wanted.keys() | reasons.keys(), []
+    if request.only is not None:
+        reasons |= dict.fromkeys(names - select(names, request.only), "`only` leaves it out")
     for pattern in request.dont_load:
         if not (found := matching([pattern], names)):
             warnings.append(f"dont_load {no_match(pattern, names)}")

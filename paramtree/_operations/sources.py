@@ -58,7 +58,7 @@ def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
             return arrays[node]
         return {key: filled(child) for key, child in children(node)}
 
-    tree = checkpoint.restrict(checkpoint.leaves).tree()
+    tree = checkpoint.without_the_rest().tree()
     leaves = list(checkpoint.values())
     with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
         tasks = ((functools.partial(read, leaf), leaf.nbytes, 0) for leaf in leaves)
@@ -89,7 +89,8 @@ def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
         return checkpoint
     chosen = select(checkpoint.leaves.keys() | checkpoint.strings.keys(), only)
     strings = {name: text for name, text in checkpoint.strings.items() if name in chosen}
-    return dataclasses.replace(checkpoint.restrict(chosen - strings.keys()), strings=strings)
+    leaves = {name: leaf for name, leaf in checkpoint.leaves.items() if name in chosen}
+    return dataclasses.replace(checkpoint, leaves=leaves, strings=strings, stored_tree=None)
 
 
 def need_values(leaves: Mapping[str, Leaf]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from paramtree._alignment.guessing.draft import Draft, draft
 from paramtree._alignment.guessing.regexes import exact_patterns
 from paramtree._alignment.pairing import align
-from paramtree._alignment.rng import rng_names
+from paramtree._alignment.roles import rng_names
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import boxed
 from paramtree._operations.sources import is_path, opened
@@ -42,7 +42,7 @@ def suggest(
     spare: Collection[str],
     whole: Collection[str],
 ) -> tuple[Suggestion, Draft]:
-    """For the leaves in question. `spare` has the other stored names, and `whole` all the model's."""
+    """For the leaves in question. `spare` has the other stored names; `whole` is the model."""
     boxes = boxed([*whole])
     bare = boxed([*stored, *spare]) if boxes else {}
     spelt = {name: full for full, name in boxes.items()}

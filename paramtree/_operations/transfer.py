@@ -35,7 +35,9 @@ def load(
     shared: bool,
 ) -> Loaded:
     """`shared` says that other processes are doing the same, and must hear of an error."""
-    values, nan, inf = {}, set(), set()
+    values: dict[str, Any] = {}
+    nan: set[str] = set()
+    inf: set[str] = set()
 
     def note(name: str, nans: int, infinities: int) -> None:
         nan.update([name] if nans else ())
@@ -51,7 +53,8 @@ def load(
         advance(leaf.nbytes)
 
     # Work on devices comes first and in one order: in a job of several processes it is collective.
-    unread, on_devices, shardings = {}, {}, {}
+    unread: dict[str, Leaf] = {}
+    on_devices, shardings = {}, {}
     for name, leaf in leaves.items():
         like = wanted[name]
         shardings[name] = sharding = placing.sharding_of(like)

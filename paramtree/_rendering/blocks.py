@@ -32,6 +32,8 @@ class Table:
     header: Sequence[str] = ()
     text_only: bool = False
     """Left out of HTML, where a figure shows the same rows."""
+    indent: bool = False
+    """Whether to leave the margin for signs though no row has one."""
 
 
 class Histogram(NamedTuple):

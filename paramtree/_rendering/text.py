@@ -39,7 +39,7 @@ def _table(table: Table, width: int | None) -> Iterator[tuple[str, str]]:
     count = len(table.align)
     grid = [[*map(printable, row.cells), *[""] * (count - len(row.cells))] for row in rows]
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]
-    margin = 3 * any(row.sign for row in rows)
+    margin = 3 * (table.indent or any(row.sign for row in rows))
     if width is not None:
         room = width - margin - sum(n + len(_GAP) for n in widths[1:] if n)
         # The names that would push the other columns out get a line of their own.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin, Tree
+from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
@@ -14,6 +14,14 @@ from paramtree._trees.flatten import branches, is_instance, named_children, name
 
 IN_MEMORY = "tree"
 """The `Origin.format` of a tree in memory."""
+
+_COLLECTIONS = (
+    ("Param", "params"),
+    ("BatchStat", "batch_stats"),
+    ("Cache", "cache"),
+    ("RngState", "rngs"),
+    ("OptState", "opt_state"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +48,12 @@ class OpenTree:
             is_leaf=_is_nnx,
         )
 
-    def as_stored(self) -> Tree:
-        """The nesting that Flax and Orbax give this tree on disk, with boxes spelt out."""
+    def with_leaves(self, leaves: Mapping[str, Leaf]) -> Checkpoint:
+        """These leaves, nested as Flax and Orbax store this tree: with its boxes spelt out."""
 
         def stored(name: str, node: Any) -> Any:
             if (children := named_children(node, name)) is None:
-                return node if isinstance(node, str) else self.checkpoint.leaves.get(name)
+                return node if isinstance(node, str) else leaves.get(name)
             ends = [stored(*child) for child in children]
             if node is None or type(node) in (list, tuple):
                 return node and type(node)(ends)
@@ -54,18 +62,33 @@ class OpenTree:
         root = stored("", self._states)
         if not isinstance(root, dict | list | tuple):
             raise UsageError("A lone array has no name to be saved under. Put it in a dict.")
-        return root
+        return dataclasses.replace(self.checkpoint, leaves=leaves, stored_tree=root)
 
     def settings(self) -> set[str]:
         """The Python numbers that Equinox modules hold, such as a dropout rate."""
-        found: set[str] = set()
-        trail = [("", self._states, False)] if "equinox" in sys.modules else []
+        numbers = {name for name, value in self.values.items() if type(value) in (bool, int, float)}
+        return numbers & self._inside("equinox", "Module").keys() if numbers else numbers
+
+    def nnx_collections(self) -> dict[str, str]:
+        """For the leaves in NNX variables, the Linen collection that their type stands for."""
+        return {
+            name: next(
+                (word for kind, word in _COLLECTIONS if is_instance(box, "flax.nnx", kind)),
+                type(box).__name__,
+            )
+            for name, box in self._inside("flax.nnx", "Variable").items()
+        }
+
+    def _inside(self, module: str, kind: str) -> dict[str, Any]:
+        """The leaves that lie in a node of a framework's class, each with that node."""
+        found, trail = {}, [("", self._states, None)] if module in sys.modules else []
         while trail:
-            name, node, inside = trail.pop()
-            inside = inside or is_instance(node, "equinox", "Module")
-            if inside and type(node) in (bool, int, float):
-                found.add(name)
-            trail += [(*child, inside) for child in named_children(node, name) or ()]
+            name, node, holder = trail.pop()
+            holder = node if holder is None and is_instance(node, module, kind) else holder
+            if (children := named_children(node, name)) is not None:
+                trail += [(*child, holder) for child in children]
+            elif holder is not None:
+                found[name] = holder
         return found
 
 

@@ -9,9 +9,10 @@ from paramtree._alignment.guessing import phrasing, vocabulary
 from paramtree._alignment.guessing.fits import crosses_frameworks
 from paramtree._alignment.guessing.matching import Match, match_families
 from paramtree._alignment.guessing.regexes import escape, exact_patterns
-from paramtree._alignment.guessing.wrappers import OPTIMIZER_STATE, Wrapper, find_wrapper
+from paramtree._alignment.guessing.wrappers import Wrapper, find_wrapper
 from paramtree._alignment.resizing import grid_prefixes
 from paramtree._alignment.rewriting import Entry, Rewriting
+from paramtree._alignment.roles import OPTIMIZER_STATE
 from paramtree._alignment.rules import Drop, Rename, Resize, Rule
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import NUMBER, natural_order, quoted

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from paramtree._alignment.guessing import vocabulary
 from paramtree._alignment.guessing.families import Family, Grouping, fuse
 from paramtree._alignment.guessing.fits import CONVOLUTION, Fit, crosses_frameworks, fits
-from paramtree._core.names import natural_key
+from paramtree._core.names import common_start, natural_key
 from paramtree._core.regions import Shape
 
 _MOST_RIVALS = 64
@@ -205,7 +204,7 @@ def _kinship(a: Match, b: Match) -> int:
     (*ours, our_last), (*theirs, their_last) = a.stored.pieces, b.stored.pieces
     if not ours or ours != theirs:
         return 0
-    shared = os.path.commonprefix([our_last, their_last]).lstrip("/.")
+    shared = common_start([our_last, their_last]).lstrip("/.")
     return 1 + ("/" in shared or "." in shared)
 
 

@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import itertools
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -18,6 +17,7 @@ from paramtree._alignment.layouts import REST, Layout, Side
 from paramtree._alignment.rules import Map, Rename, Rule
 from paramtree._alignment.shorthands import Conv, Linear, Norm, Shorthand
 from paramtree._core.folding import braces
+from paramtree._core.names import common_start
 
 _SLOTS = "ijklmpqr"
 _MOST_WORDS = 4
@@ -175,7 +175,7 @@ def _merged(rules: Sequence[Shorthand | Map]) -> list[Rule]:
 
 
 def _either(names: Sequence[str]) -> str:
-    start = re.sub(r"[^/._]*$", "", os.path.commonprefix(names))
+    start = re.sub(r"[^/._]*$", "", common_start(names))
     words = [name[len(start) :] for name in names]
     distinct = all(re.fullmatch(r"\w+", word) for word in words) and len(set(words)) == len(words)
     return f"{start}{{w:{','.join(words)}}}" if distinct else ""

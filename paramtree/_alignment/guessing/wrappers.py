@@ -1,14 +1,12 @@
 """Finds an outer prefix, such as `params/`, that keeps two trees from meeting."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from paramtree._alignment.roles import OPTIMIZER_STATE
 from paramtree._core.names import NUMBER, prefixes
 from paramtree._core.regions import Shape
-
-OPTIMIZER_STATE = re.compile(r"(^|[/.])(opt|opt_state|optim|optimizer(_states?|_state_dict)?)[/.]")
 
 _DEEPEST = 4
 _SAMPLE = 256

@@ -1,0 +1,33 @@
+"""Prints reports: fitted and coloured on a terminal, plain in a pipe."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from paramtree._core.errors import OverwriteError
+from paramtree._rendering.text import to_text
+from paramtree._reports.report import Report
+
+
+def text_of(report: Report) -> str:
+    if not sys.stdout.isatty():
+        return str(report)
+    color = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    columns = os.environ.get("COLUMNS", "")
+    width = int(columns) if columns.isdecimal() else os.get_terminal_size().columns
+    return to_text(report._blocks(), width=width or None, color=color)
+
+
+def json_of(report: Report) -> str:
+    return json.dumps(report.to_dict(), indent=2, allow_nan=False)
+
+
+def page_path(text: str) -> Path:
+    """Where a page may go. A forgotten file name must not cost the checkpoint typed after it."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not file.read(14).lower().startswith(b"<!doctype html"):
+                raise OverwriteError(f"{text} exists, and is no page. Give --html a new name.")
+    return path
