@@ -50,12 +50,13 @@ def convert(
 ) -> None:
     """Writes `src` to `dst` as `save` does, a piece at a time.
 
-    `rules` rewrite the leaves. `like` is a model or a checkpoint whose names, shapes and nesting the
-    result must have. `only` keeps the resulting names that match. `dtype` casts the float leaves,
-    and an overflow is an error.
+    `rules` rewrite the leaves. `like` is a model or a checkpoint whose names, shapes and nesting
+    the result must have. `only` keeps the resulting names that match. `dtype` casts the float
+    leaves, and an overflow is an error.
 
     >>> import numpy as np
-    >>> convert({"w": np.ones(2), "step": 7}, path := getfixture("tmp_path") / "w.npz", dtype="fp16")
+    >>> path = getfixture("tmp_path") / "w.npz"
+    >>> convert({"w": np.ones(2), "step": 7}, path, dtype="float16")
     >>> np.load(path)["w"].dtype, np.load(path)["step"].dtype
     (dtype('float16'), dtype('int64'))
     """

@@ -40,8 +40,8 @@ def diff(
 ) -> Diff:
     """What changed from `a` to `b`, which may each be a path, a URL, a checkpoint or a tree.
 
-    A leaf is the same when its dtype is, and each element has |b - a| <= atol + rtol |a|. NaN equals
-    NaN in the same place. `rules` rewrite `a`, and `only` keeps the names that match after that.
+    A leaf is the same when its dtype is, and each element has |b - a| <= atol + rtol |a|. NaN
+    equals NaN in the same place. `rules` rewrite `a`, and `only` keeps the names that match then.
     Without `values`, only metadata is read. The text is a summary, or with `all_rows` a table.
 
     >>> import numpy as np

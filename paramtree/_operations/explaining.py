@@ -55,8 +55,11 @@ def explain(
     for (name, hypothesis), test in zip(trials, tests, strict=True):
         if name in changes:
             found |= {name: hypothesis.explanation} if not test.rows and name not in found else {}
-        elif hypothesis.explanation.kind == "appended" or not test.rows or test.cosine >= _RELATED:
-            if test.distance < best.get(name, math.inf):
+        else:
+            alike = not test.rows or test.cosine >= _RELATED
+            if (alike or hypothesis.explanation.kind == "appended") and test.distance < best.get(
+                name, math.inf
+            ):
                 best[name], found[name] = (
                     test.distance,
                     hypothesis.explanation._replace(change=test),

@@ -42,7 +42,6 @@ class CheckReport(Report):
                 labels = ", ".join(label for label, _ in fold(names))
                 lines.append(Line(f"{severity}: {labels}{': ' * bool(labels)}{message}", severity))
         if self.format not in (None, "tree") and not self.checksummed:
-            note = f"This {self.format} checkpoint has no checksum to verify, so a flipped bit may pass."
-            lines.append(Line(note))
+            lines.append(Line("It has no checksum to verify, so a flipped bit can go unseen."))
         read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" * bool(self.format)
         return [Line(f"{self.path}: {' and '.join(counts) or 'nothing wrong'}{read}."), *lines]

@@ -132,9 +132,13 @@ def remarks(leaf: LeafChange) -> str:
         said.append(
             f"{what} moved by {figure(leaf.rel_l2)}" if leaf.changed_rows else f"{what} kept"
         )
-    elif leaf.shape and len(leaf.shape) > 1 and 0 < (leaf.changed_rows or 0) < leaf.shape[0]:
-        if leaf.kind is None:
-            said.append(_rows(leaf, leaf.shape[0]))
+    elif (
+        not leaf.kind
+        and leaf.shape
+        and leaf.shape[1:]
+        and 0 < (leaf.changed_rows or 0) < leaf.shape[0]
+    ):
+        said.append(_rows(leaf, leaf.shape[0]))
     return ", ".join(said)
 
 
