@@ -1,6 +1,13 @@
 """The jobs that time `summarize`. Each imports what it needs, to be run in a fresh process."""
 
 
+def import_only() -> None:
+    """What the other jobs spend on importing JAX and Flax, before either tool starts."""
+    from tests.models.costs import CASES
+
+    assert CASES["vit_b16"].make()
+
+
 def summarize_vit() -> None:
     """ViT-B/16, forward and backward, as text."""
     import paramtree as pt

@@ -99,6 +99,9 @@ class Walker:
         for mark in marks:
             if price := self._calls[mark].price:
                 given = {"forward": price.forward, "backward": price.backward}.get(phase)
+                # A gradient that the model itself takes is not in the price, and can drop receipts.
+                if mark in self._rehearsals or (phase == "forward" and "transpose(" in stack):
+                    given = None
                 return self._calls[mark].path, given is not None
         if self._calls:
             return self._calls[marks[-1]].path if marks else "", False

@@ -311,3 +311,9 @@ def test_a_haiku_layer_stack_has_its_work_beside_its_parameters():
 
     linear = pt.summarize(hk.transform(model), X)["stack/linear"]
     assert (linear.calls, linear.params, linear.macs) == (3, 3 * 272, 3 * 2048)
+
+
+def test_a_method_patched_after_one_summary_is_seen_by_the_next(monkeypatch):
+    assert pt.summarize(Nnx(), X).total.macs == UP + DOWN
+    monkeypatch.setattr(Nnx, "__call__", lambda self, x: self.up(x))
+    assert pt.summarize(Nnx(), X).total.macs == UP

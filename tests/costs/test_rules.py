@@ -175,3 +175,14 @@ def test_a_mask_gives_the_parameters_in_use():
 def test_a_bad_option_is_refused_with_the_fix(options, message):
     with pytest.raises(pt.ParamtreeError, match=message):
         pt.summarize(around(Loop()), X, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda cls: cls, nn.jit, nn.remat])
+def test_a_price_does_not_hide_a_gradient_that_the_model_takes(wrap):
+    class Forces(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.value_and_grad(lambda layer, x: layer(x).sum(), wrap(nn.Dense)(16), x)
+
+    rules = {nn.Dense: lambda *_: {"macs": UNIT}}
+    assert pt.summarize(Forces(), X, module_rules=rules).total.macs == 2 * UNIT

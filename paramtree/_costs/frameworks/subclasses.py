@@ -8,7 +8,7 @@ import contextvars
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from paramtree._costs.calls import Recorder
@@ -47,11 +47,11 @@ def _is_method(attribute: Any) -> bool:
 
 
 def _reporting(cls: type, name: str, path: str) -> Any:
-    original: Callable[..., Any] = inspect.getattr_static(cls, name)
-
-    @functools.wraps(original, updated=())
+    @functools.wraps(inspect.getattr_static(cls, name), updated=())
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run, recorder = original.__get__(self, type(self)), _RECORDER.get()
+        # Looked up anew, since this subclass outlives any patch to the user's class.
+        run = inspect.getattr_static(cls, name).__get__(self, type(self))
+        recorder = _RECORDER.get()
         if recorder is None:
             return run(*args, **kwargs)
         return recorder.call(path, self, name, run, args, kwargs)
