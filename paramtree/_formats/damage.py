@@ -40,6 +40,11 @@ def unsupported(path: str, what: str) -> FormatError:
     return FormatError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
 
 
+def unfinished(path: str) -> FormatError:
+    cause = "this save is unfinished: it was interrupted, or is still being written"
+    return FormatError(path, cause, "Wait for it, or use an earlier step")
+
+
 def no_checkpoint(path: str, names: Collection[str]) -> FormatError:
     holds = f"only {quoted(natural_order(names), 5)}" if names else "and nothing else"
     fix = "Give a file of weights, or a run, a step or a model's folder"

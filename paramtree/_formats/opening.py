@@ -43,7 +43,9 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
     location, subtree = _split(os.fspath(run))
     found = steps.find(location) if location.kind() == "directory" else []
     suffix = f":{subtree}" if subtree else ""
-    paths = {step.number: step.location.path + suffix for step in found if step.finished}
+    paths = {
+        step.number: step.location.path + suffix for step in found if step.is_finished(found[0])
+    }
     if not paths:
         cause = "none of its steps is finished" if found else "it holds no numbered checkpoints"
         raise FormatError(location.path, cause, "Give the directory that holds a run's steps")

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import equinox as eqx
 import gguf
 import ml_dtypes
 import numpy as np
@@ -89,6 +90,19 @@ def test_one_npy_record_is_named_array_whatever_its_file_is_called(tmp_path):
     np.save(tmp_path / "a.npy", W)
     assert read_bits(tmp_path / "a.npy") == {"array": bits(W)}
     assert open_path(tmp_path / "a.npy").origin.format == "npy"
+
+
+def test_equinoxs_line_of_hyperparameters_is_metadata(tmp_path):
+    with open(tmp_path / "model", "wb") as file:
+        file.write(b'{"depth": 3}\n')
+        eqx.tree_serialise_leaves(file, [W])
+    assert read_bits(tmp_path / "model") == {"0": bits(W)}
+    assert open_path(tmp_path / "model").origin.metadata == {"depth": 3}
+
+
+def test_an_npz_is_not_taken_for_pytorch_however_long_its_first_name(tmp_path):
+    np.savez(tmp_path / "w.npz", **{"long/" * 1000 + "w": W})
+    assert list(read_bits(tmp_path / "w.npz").values()) == [bits(W)]
 
 
 def test_msgpack_keeps_its_keys_strings_and_empty_nodes(tmp_path):

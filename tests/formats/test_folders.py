@@ -182,6 +182,9 @@ def test_big_vision_follows_its_pointer_even_to_a_temporary_name(tmp_path):
     for path in (tmp_path, tmp_path / "checkpoint.bv"):
         origin = open_path(path).origin
         assert (origin.format, origin.step, origin.other_steps) == ("big_vision", 200, (100,))
+    assert [finding[:7] for finding in problems(tmp_path)[1]] == ["warning"]
+    with pytest.raises(FormatError, match="unfinished"):
+        open_path(tmp_path / "checkpoint.bv-000000300")
     assert read_bits(f"{tmp_path}/checkpoint.bv:params") == {"w": bits(W)}
     assert [(step, list(open_path(path))) for step, path in list_steps(tmp_path)] == [
         (100, ["params/w"]),

@@ -20,7 +20,7 @@ def test_listing_a_model_on_the_hub_fetches_under_one_percent_of_it(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "url", [f"hf://{MODEL}", f"https://huggingface.co/{MODEL}/resolve/main/model.safetensors"]
+    "url", [f"hf://{MODEL}@main", f"https://huggingface.co/{MODEL}/resolve/main/model.safetensors"]
 )
 def test_a_part_of_a_remote_leaf_is_what_a_download_has(pretrained, url):
     with safe_open(pretrained(MODEL), "numpy") as file:

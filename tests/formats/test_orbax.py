@@ -172,6 +172,29 @@ def test_a_step_written_in_place_is_unfinished_until_it_is_committed(tmp_path):
     assert open_path(run).origin.step == 9
     with pytest.raises(FormatError, match="unfinished"):
         open_path(run / "10/default")
+    (run / "10/_CHECKPOINT_METADATA").unlink()  # As before Orbax kept this record.
+    assert [step for step, _ in list_steps(run)] == [2, 9]
+
+
+def test_trees_saved_one_by_one_are_items_only_inside_a_step(tmp_path):
+    for name in ("run/5/params", "run/5/ema", "zoo/small", "zoo/large"):
+        save(tmp_path / name, {"w": W})
+    assert (
+        list(open_path(tmp_path / "run"))
+        == list(open_path(tmp_path / "run/5"))
+        == ["ema/w", "params/w"]
+    )
+    with pytest.raises(FormatError, match="only 'large', 'small'"):
+        open_path(tmp_path / "zoo")
+
+
+def test_a_value_of_a_custom_handler_is_named_and_not_called_lost(tmp_path):
+    path = save(tmp_path / "ckpt", {"w": W, "when": "today"})
+    (path / "_strings.json").unlink()
+    with pytest.raises(FormatError, match="'when' is missing"):
+        open_path(path)
+    (path / "_METADATA").write_text((path / "_METADATA").read_text().replace('"string"', '"date"'))
+    assert open_path(path).strings["when"].startswith("<date, ")
 
 
 def test_a_layout_that_only_the_installed_orbax_knows_is_read_through_it(tmp_path, monkeypatch):

@@ -106,6 +106,12 @@ def test_a_listing_of_several_pages_is_read_to_its_end(s3, monkeypatch):
     assert [step for step, _ in list_steps(f"{s3.url}/long")] == list(range(12))
 
 
+def test_a_subtree_may_follow_a_repositorys_name(hf, served):
+    (model := served / "model.safetensors").write_bytes(save({"p/w": np.ones(2)}))
+    assert list(open_path(f"{hf.url}:p")) == ["w"]
+    model.unlink()
+
+
 def test_a_public_bucket_needs_no_credentials(s3, served, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")

@@ -8,32 +8,38 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.names import quoted
 from paramtree._formats import damage, limits, numpy_types
+from paramtree._formats.files.table import HEAD_BYTES
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
+from paramtree._formats.metadata import parse_object
 from paramtree._formats.reading import Node, Reading, from_tree
 from paramtree._formats.storage.base import Location, Source
 from paramtree._formats.storage.cursor import Cursor
 
+_MAGIC = b"\x93NUMPY"
 _HEADER = limits.Limit(10_000, "bytes in an array's header")  # NumPy's own.
 
 
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    cursor = Cursor(source)
+    # Equinox's guide puts a line of JSON, with the model's hyperparameters, before the leaves.
+    line = source.read(0, min(source.size, HEAD_BYTES)).partition(_MAGIC)[0]
+    metadata = parse_object(line, source.path, header=True) if line else {}
+    cursor = Cursor(source, len(line))
     records = [read_record(cursor, "0")]
     with reading.salvaging():
         while cursor.remaining > 0:
             limits.LEAVES.check(len(records) + 1, source.path)
             records.append(read_record(cursor, str(len(records))))
         source.require(cursor.position)
-    if len(records) == 1 and not location.name.endswith(".eqx"):
+    if len(records) == 1 and not line and not location.name.endswith(".eqx"):
         return from_tree(records[0], Origin(source.path, "npy"))
     tree = {str(position): record for position, record in enumerate(records)}
-    return from_tree(tree, Origin(source.path, "equinox"))
+    return from_tree(tree, Origin(source.path, "equinox", metadata=metadata))
 
 
 def read_record(cursor: Cursor, name: str) -> Node:
     """Leaves the cursor after the record, which may be past the end of a truncated source."""
     path, magic = cursor.path, cursor.take(8)
-    if magic[:6] != b"\x93NUMPY" or magic[6] not in (1, 2, 3):
+    if magic[:6] != _MAGIC or magic[6] not in (1, 2, 3):
         raise damage.corrupt(path, f"{quoted([name])} does not start as an array does")
     size = cursor.unpack("<H" if magic[6] == 1 else "<I")
     _HEADER.check(size, path)

@@ -8,11 +8,11 @@ from paramtree._formats import damage
 from paramtree._formats.reading import Reading
 from paramtree._formats.storage.base import Location, Source
 
-_HEAD_BYTES = 512
+HEAD_BYTES = 4096
 
-_TORCH_ZIP = rb"PK\x03\x04.{26}[^/\0]*/(?![^\0]*\.npy)"  # All in one folder, and not arrays.
+_TORCH_ZIP = rb"PK\x03\x04.{26}(?![^\0]*(\.npy|\Z))[^/\0]*/"  # In a folder, and not an array.
 _TORCH_LEGACY = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P"
-_MSGPACK_MAP = rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xd9\xda]"
+_MSGPACK_MAP = rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xcc-\xd3\xd9\xda]"
 _MSGPACK_LIST = rb"([\x91-\x9f]|\xdc..)[\x80-\x9f\xc7-\xc9\xd8\xde]"
 _MSGPACK_EXTENSION = rb"(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03\x04]"
 
@@ -20,7 +20,7 @@ FORMATS = {
     "safetensors": [rb"(?!\0{4}).{4}\0{4}\s*\{"],
     "pytorch": [_TORCH_ZIP, _TORCH_LEGACY],
     "npz": [rb"PK\x03\x04", rb"PK\x05\x06"],
-    "npy": [rb"\x93NUMPY"],
+    "npy": [rb"(\{[^\n]*\n)?\x93NUMPY"],
     "gguf": [rb"GGUF"],
     "pickle": [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"],
     "msgpack": [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION],
@@ -40,7 +40,7 @@ def read_file(location: Location, reading: Reading, *, shard: bool = False) -> C
 
 
 def identify(source: Source) -> str:
-    head = source.read(0, min(source.size, _HEAD_BYTES))
+    head = source.read(0, min(source.size, HEAD_BYTES))
     for module, starts in FORMATS.items():
         if any(re.match(start, head, re.DOTALL) for start in starts):
             return module

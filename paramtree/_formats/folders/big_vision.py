@@ -2,7 +2,7 @@
 
 import re
 
-from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.checkpoint import Checkpoint, Finding, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.names import natural_order
 from paramtree._formats import damage, limits
@@ -30,8 +30,15 @@ def read_latest(pointer: Location, reading: Reading) -> Checkpoint:
     if folder.kind() != "directory":
         cause = f"it points to {folder.name}, which is missing"
         raise FormatError(pointer.path, cause, "Copy that directory too, or give another step's")
-    kept = (re.fullmatch(rf"{re.escape(stem)}-([0-9]+)", name) for name in pointer.parent.entries())
-    earlier = tuple(sorted(int(match[1]) for match in kept if match and int(match[1]) < step))
+    kept = (
+        re.fullmatch(rf"{re.escape(stem)}-([0-9]{{1,18}})(-tmp)?", name)
+        for name in pointer.parent.entries()
+    )
+    saves = {int(match[1]): match[0] for match in kept if match}
+    for later in sorted(number for number in saves if number > step):
+        message = str(damage.unfinished((pointer.parent / saves[later]).path))
+        reading.findings.append(Finding("", "warning", message))
+    earlier = tuple(sorted(number for number in saves if number < step))
     path = (pointer.parent / stem).path
     return with_origin(read_folder(folder, reading), path=path, step=step, other_steps=earlier)
 

@@ -21,7 +21,7 @@ def is_save(folder: Location) -> bool:
 
 def read_save(folder: Location, reading: Reading) -> Checkpoint:
     if not steps.is_finished(folder):
-        reading.report(steps.unfinished(folder))
+        reading.report(damage.unfinished(folder.path))
     recorded = _recorded(folder, reading)
     checkpoint = (orbax.read_item if orbax.is_item(folder) else _read_items)(folder, reading)
     return with_origin(checkpoint, metadata={**recorded, **checkpoint.origin.metadata})
@@ -38,7 +38,7 @@ def step_around(item: Location, reading: Reading) -> Location | None:
     except ParamtreeError:  # The parent may be closed to us.
         return None
     if not steps.is_finished(step) and steps.is_finished(item):
-        reading.report(steps.unfinished(step))
+        reading.report(damage.unfinished(step.path))
     return step
 
 

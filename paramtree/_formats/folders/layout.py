@@ -1,29 +1,33 @@
 """Decides what a directory is: an Orbax save, a model's folder, big_vision's arrays or a run."""
 
+import contextlib
+from collections.abc import Iterator
+
 from paramtree._core.checkpoint import Checkpoint, Finding
+from paramtree._core.errors import AccessError
 from paramtree._formats import damage
 from paramtree._formats.files import shards, table
 from paramtree._formats.folders import big_vision, items, models, orbax, steps
 from paramtree._formats.reading import Reading, with_origin
 from paramtree._formats.storage.base import Location
 
-_PROBED = 16  # Subdirectories looked into, when nothing says what they are.
-
 
 def read_folder(folder: Location, reading: Reading) -> Checkpoint:
     """Reads a directory, and notes the step and the item that it is, if it is one."""
-    checkpoint = _read(folder, reading, in_run=False)
-    origin, step = checkpoint.origin, folder
-    if origin.step is not None:
+    step, others = steps.place(folder)
+    if step and step.under_way and not _reports_itself(step):
+        reading.report(damage.unfinished(folder.path))
+    checkpoint = _read(folder, reading, is_step=step is not None)
+    if checkpoint.origin.step is not None:
         return checkpoint
-    if orbax.is_item(folder) and (around := items.step_around(folder, reading)):
-        others = tuple(name for name in items.names(around) if name != folder.name)
-        checkpoint, step = with_origin(checkpoint, item=folder.name, other_items=others), around
-    number, other_steps = steps.place(step)
-    return with_origin(checkpoint, step=number, other_steps=other_steps)
+    if not step and orbax.is_item(folder) and (around := items.step_around(folder, reading)):
+        beside = tuple(name for name in items.names(around) if name != folder.name)
+        checkpoint = with_origin(checkpoint, item=folder.name, other_items=beside)
+        step, others = steps.place(around)
+    return with_origin(checkpoint, step=step.number if step else None, other_steps=others)
 
 
-def _read(folder: Location, reading: Reading, in_run: bool) -> Checkpoint:
+def _read(folder: Location, reading: Reading, is_step: bool) -> Checkpoint:
     entries = folder.entries()
     if items.is_save(folder) or "_METADATA" in entries or "manifest.ocdbt" in entries:
         return items.read_save(folder, reading)
@@ -33,9 +37,8 @@ def _read(folder: Location, reading: Reading, in_run: bool) -> Checkpoint:
     pointers = [name for name in entries if name.endswith(big_vision.POINTER)]
     if len(pointers) == 1:
         return big_vision.read_latest(folder / pointers[0], reading)
-    inner = [folder / name for name in items.names(folder)]
-    in_zarr = any(".zarray" in child.entries() for child in inner[:3])
-    found = [] if in_run or in_zarr else steps.find(folder)
+    in_zarr = any(".zarray" in child.entries() for child in _first_children(folder, 3))
+    found = [] if in_zarr else steps.find(folder)
     # big_vision keeps its latest npz under the name that the earlier ones add their steps to.
     if found and found[-1].location.name.rpartition("-")[0] not in files:
         return _read_run(folder, found, files, reading)
@@ -43,11 +46,21 @@ def _read(folder: Location, reading: Reading, in_run: bool) -> Checkpoint:
         return items.read_save(folder, reading)
     if in_zarr:
         return big_vision.read_folder(folder, reading)
-    if any(orbax.is_item(child) and not items.is_save(child) for child in inner[:_PROBED]):
+    # Outside a step, trees that were each saved alone are not items of one checkpoint.
+    children = _first_children(folder, 16)
+    if any(orbax.is_item(child) and (is_step or not items.is_save(child)) for child in children):
         return items.read_save(folder, reading)
     if files:
         return _read_model(folder, files, reading)
     raise damage.no_checkpoint(folder.path, entries)
+
+
+def _first_children(folder: Location, count: int) -> Iterator[Location]:
+    """A few subdirectories to look into, without those that are closed to us."""
+    for name in items.names(folder)[:count]:
+        with contextlib.suppress(AccessError):
+            (child := folder / name).entries()
+            yield child
 
 
 def _read_model(folder: Location, files: list[str], reading: Reading) -> Checkpoint:
@@ -68,20 +81,20 @@ def _read_run(
     for step in reversed(found):
         # Looking into each step of a long run on a server would cost a request apiece.
         assumed = finished and not reading.tolerant and not step.under_way
-        (finished if assumed or step.finished else unfinished).append(step)
+        (finished if assumed or step.is_finished(found[0]) else unfinished).append(step)
     latest = (finished or unfinished)[0]
-    if not finished and not (reading.tolerant and _is_orbax(latest)):
-        raise steps.unfinished(latest.location)
+    if not finished and not (reading.tolerant and _reports_itself(latest)):
+        raise damage.unfinished(latest.location.path)
     interrupted = [step.location for step in unfinished if step is not latest]
     if "checkpoint_tmp" in run.entries():  # Flax's own saver leaves this.
         interrupted.append(run / "checkpoint_tmp")
     for location in interrupted:
-        message = str(steps.unfinished(location))
+        message = str(damage.unfinished(location.path))
         reading.findings.append(Finding("", "warning" if finished else "error", message))
     if latest.kind == "file":
         checkpoint = table.read_file(latest.location, reading)
     else:
-        checkpoint = _read(latest.location, reading, in_run=True)
+        checkpoint = _read(latest.location, reading, is_step=True)
     origin, numbered = checkpoint.origin, {step.location.name for step in found}
     noted = {"unfinished": sorted(location.name for location in interrupted)} if interrupted else {}
     return with_origin(
@@ -94,6 +107,6 @@ def _read_run(
     )
 
 
-def _is_orbax(step: steps.Step) -> bool:
+def _reports_itself(step: steps.Step) -> bool:
     """Whether reading an unfinished step will itself report that."""
     return step.kind == "directory" and items.is_save(step.location)

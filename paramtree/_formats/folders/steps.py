@@ -11,6 +11,7 @@ from paramtree._formats.folders import big_vision, models
 from paramtree._formats.metadata import read_json
 from paramtree._formats.storage.base import Kind, Location
 
+_COMMITTED = "commit_success.txt"
 # Orbax, T5X and Transformers write under these names, and rename when they are done.
 _TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp.*|\.tmp-[0-9]+$|^tmp-(?=checkpoint-)")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})(?:-tmp)?((?:\.[a-z]+)*)")
@@ -29,9 +30,14 @@ class Step:
     under_way: bool
     """Whether its name, or the run's record of its last save, shows that it is not finished."""
 
-    @property
-    def finished(self) -> bool:
-        return not self.under_way and (self.kind == "file" or is_finished(self.location))
+    def is_finished(self, first: "Step") -> bool:
+        """`first` is the run's earliest step, which shows what a finished one looks like."""
+        if self.under_way or self.kind == "file":
+            return not self.under_way
+        marks = {_COMMITTED, "_CHECKPOINT_METADATA"} & self.location.entries().keys()
+        if not marks and first.kind == "directory" and _COMMITTED in first.location.entries():
+            return False
+        return is_finished(self.location)
 
 
 def find(run: Location) -> list[Step]:
@@ -44,17 +50,19 @@ def find(run: Location) -> list[Step]:
     return next(iter(series.values()), [])
 
 
-def place(location: Location) -> tuple[int | None, tuple[int, ...]]:
-    """The number of a step that was opened by its own path, and those of the steps beside it."""
-    if not (parsed := _parse(location.name)):
+def place(folder: Location) -> tuple[Step | None, tuple[int, ...]]:
+    """The step that a directory opened by its own path is, and the numbers of those beside it."""
+    if not (parsed := _parse(folder.name)):
         return None, ()
-    prefix, number = parsed
-    if not _is_run(prefix, [Step(number, location, "directory", False)]):
+    prefix, step = parsed[0], Step(parsed[1], folder, "directory", False)
+    if not _is_run(prefix, [step]):
         return None, ()
-    others: set[int] = set()
+    series: list[Step] = []
     with contextlib.suppress(ParamtreeError):  # The run itself may be closed to us.
-        others = {s.number for s in _series(location.parent).get(prefix, []) if not s.under_way}
-    return number, tuple(sorted(others - {number}))
+        series = _series(folder.parent).get(prefix, [])
+    others = {other.number for other in series if not other.under_way} - {step.number}
+    step = next((other for other in series if other.location.name == folder.name), step)
+    return step, tuple(sorted(others))
 
 
 def _series(run: Location) -> dict[str, list[Step]]:
@@ -104,7 +112,7 @@ def is_finished(folder: Location) -> bool:
     entries = folder.entries()
     if not entries or any(map(is_temporary, [folder.name, *entries])):
         return False
-    if "commit_success.txt" in entries or "_CHECKPOINT_METADATA" not in entries:
+    if _COMMITTED in entries or "_CHECKPOINT_METADATA" not in entries:
         return True
     # On object stores Orbax cannot rename, so it writes in place and records when it is done.
     try:
@@ -112,8 +120,3 @@ def is_finished(folder: Location) -> bool:
     except FormatError:
         return True  # Opening the step says what is wrong with this file.
     return not times.get("init_timestamp_nsecs") or bool(times.get("commit_timestamp_nsecs"))
-
-
-def unfinished(location: Location) -> FormatError:
-    cause = "this save is unfinished: it was interrupted, or is still being written"
-    return FormatError(location.path, cause, "Wait for it, or use an earlier step")

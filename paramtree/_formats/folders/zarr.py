@@ -5,8 +5,9 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorstore as ts
 
 from paramtree._core import dtypes, regions
@@ -20,13 +21,13 @@ from paramtree._core.errors import (
 )
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.regions import Region
+from paramtree._core.regions import Region, Shape
+from paramtree._core.units import scaled
 from paramtree._formats import damage, limits, numpy_types
 from paramtree._formats.leaves import allocate
 from paramtree._formats.metadata import parse_object, read_bytes
 from paramtree._formats.storage.base import Location, checked_relative
 
-_CHUNK = limits.Limit(1 << 38, "bytes in a chunk")
 _MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
 _WHOLE_FOLDER = "Copy the whole directory again, or use another step"
 _DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
@@ -58,14 +59,16 @@ class Store:
     ) -> Iterator[tuple[str, Callable[[], Leaf | None]]]:
         """Each storage name, with a function that gives its array, or None if there is none."""
         file = "zarr.json" if zarr3 else ".zarray"
+        layouts: dict[bytes, _Layout] = {}  # Repeated layers have the same.
 
         def finish(name: str, pending: Any) -> Leaf | None:
             with self.translating(quoted([name])):
                 found = pending.result(self.patience(0))
             if found.state != "value":
                 return None
-            metadata = parse_object(found.value, f"{self.path}/{name}/{file}")
-            return _ZarrLeaf(self, name, metadata, zarr3)
+            if (text := found.value) not in layouts:
+                layouts[text] = _parse_layout(text, zarr3, f"{self.path}/{name}/{file}")
+            return _ZarrLeaf(self, name, layouts[text])
 
         with self.translating("its arrays"), ts.Batch() as batch:
             reads = {
@@ -125,18 +128,31 @@ def _require_manifest(manifest: Location) -> None:
         raise damage.truncated(manifest.path, len(data), size)
 
 
+class _Layout(NamedTuple):
+    metadata: dict[str, Any]
+    driver: str
+    dtype: str
+    shape: Shape
+    chunk: Shape
+
+
+def _parse_layout(text: bytes, zarr3: bool, path: str) -> _Layout:
+    metadata = parse_object(text, path)
+    dtype = numpy_types.dtype_name(
+        metadata.get("data_type" if zarr3 else "dtype"), path, "an array"
+    )
+    shape = limits.checked_shape(metadata.get("shape"), dtype, path)
+    chunk = limits.checked_shape(_chunk_shape(metadata), dtype, path)
+    if len(chunk) != len(shape) or 0 in chunk:
+        raise damage.corrupt(path, "the array's chunks do not fit its shape")
+    return _Layout(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk)
+
+
 class _ZarrLeaf(Leaf):
-    def __init__(self, store: Store, name: str, metadata: dict[str, Any], zarr3: bool) -> None:
-        self._store, self._name = store, name
-        self._metadata, self._zarr3 = metadata, zarr3
-        code = metadata.get("data_type" if zarr3 else "dtype")
-        dtype = numpy_types.dtype_name(code, store.path, quoted([name]))
-        super().__init__(limits.checked_shape(metadata.get("shape"), dtype, store.path), dtype)
-        self.grain = limits.checked_shape(_chunk_shape(metadata), dtype, store.path)
-        if len(self.grain) != len(self.shape) or 0 in self.grain:
-            raise damage.corrupt(store.path, f"the chunks of {quoted([name])} do not fit its shape")
-        self._chunk_bytes = math.prod(self.grain) * self.itemsize
-        _CHUNK.check(self._chunk_bytes, store.path)
+    def __init__(self, store: Store, name: str, layout: _Layout) -> None:
+        super().__init__(layout.shape, layout.dtype)
+        self._store, self._name, self._layout, self.grain = store, name, layout, layout.chunk
+        self._chunk_bytes = math.prod(layout.chunk) * self.itemsize
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
@@ -150,11 +166,18 @@ class _ZarrLeaf(Leaf):
 
     @functools.cached_property
     def _array(self) -> Any:
+        try:  # TensorStore would abort the process instead. Untouched memory costs nothing.
+            np.empty(self._chunk_bytes, np.uint8)
+        except MemoryError:
+            size = scaled(self._chunk_bytes, "B")
+            cause = f"a chunk of {quoted([self._name])} takes {size}, more than fits in memory"
+            fix = "If it is not that large, its metadata is damaged; if it is, use a larger machine"
+            raise FormatError(self._store.path, cause, fix) from None
         # With no fill value, TensorStore writes every chunk, so one that is absent was lost.
-        complete = self._store.complete or self._metadata.get("fill_value") is None
+        complete = self._store.complete or self._layout.metadata.get("fill_value") is None
         spec = {
-            "driver": "zarr3" if self._zarr3 else "zarr",
-            "metadata": self._metadata,
+            "driver": self._layout.driver,
+            "metadata": self._layout.metadata,
             "fill_missing_data_reads": not complete,
         }
         kvstore, context = self._store.kvstore + self._store.prefix(self._name), self._store.context

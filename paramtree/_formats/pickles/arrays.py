@@ -84,12 +84,12 @@ def _jax_array(builder: Builder, record: Record) -> Node:
 
 
 def _typed_keys(builder: Builder, record: Record) -> Node:
-    """JAX's keys are an array of uint32 and a generator, whose last two fields name it."""
+    """JAX's keys are an array of uint32 and a generator, whose first string is its name."""
     parts = record.state if type(record.state) is tuple else (record.state,)
     state = {key: field for part in parts for key, field in values.fields(part).items()}
     match builder.node(state.get("_base_array")), state.get("_impl"):
-        case Leaf() as leaf, Record(args=[*_, str(impl), str()]):
-            leaf.key_impl = impl
+        case Leaf() as leaf, Record(args=impl) if any(isinstance(field, str) for field in impl):
+            leaf.key_impl = next(field for field in impl if isinstance(field, str))
             return leaf
     return builder.contents(record)
 
@@ -99,7 +99,7 @@ def _ordered_dict(builder: Builder, record: Record) -> Node:
     if not isinstance(pairs, list):
         raise builder.malformed(record)
     builder.spend(len(pairs))
-    entries = []
+    entries: list[Any] = []
     for pair in map(values.sequence, pairs):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise builder.malformed(record)

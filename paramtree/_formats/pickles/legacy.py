@@ -39,7 +39,8 @@ def load(machine: Machine) -> tuple[Any, dict[str, Span]]:
 
 def unpack_embedded(machine: Machine) -> dict[str, Span]:
     """Rewrites the storages of a plain pickle as `torch.save` gives them, and locates them."""
-    path, spans = machine.cursor.path, {}
+    path = machine.cursor.path
+    spans: dict[str, Span] = {}
     unpacked: dict[int, Record] = {}
     for record in machine.embedded:
         blob = record.args[0] if record.args else None

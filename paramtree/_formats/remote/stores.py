@@ -111,9 +111,10 @@ class Hub(_Store):
         super().__init__(HfFileSystem)
 
     def kind(self, url: str) -> Kind:
-        if "/" not in url.partition("://")[2].strip("/"):
-            raise FileNotFoundError(url)  # A repository is `owner/name`.
-        return super().kind(url)
+        try:
+            return super().kind(url)
+        except ValueError as error:  # Not of the form `owner/name`, as with a subtree on its end.
+            raise FileNotFoundError(url) from error
 
     def kvstore(self, url: str) -> dict[str, Any]:
         from huggingface_hub.utils import build_hf_headers

@@ -4,7 +4,6 @@ import functools
 import io
 import os
 import stat
-import threading
 import weakref
 from typing import Any, Self
 
@@ -13,7 +12,8 @@ from paramtree._formats import damage
 from paramtree._formats.storage.base import Kind, Location, Source
 
 # Further files are opened for each read, so that thousands of shards fit any descriptor limit.
-_KEPT_OPEN = threading.Semaphore(128)
+_MOST_KEPT_OPEN = 128
+_kept_open: set[io.FileIO] = set()
 _LONGEST_READ = 1 << 30  # macOS refuses 2 GiB.
 
 
@@ -29,7 +29,8 @@ class LocalFile(Source):
         self._version = _version(file)
         super().__init__(path, self._version[0])
         self._kept: io.FileIO | None = None
-        if hasattr(os, "preadv") and _KEPT_OPEN.acquire(blocking=False):
+        if hasattr(os, "preadv") and len(_kept_open) < _MOST_KEPT_OPEN:
+            _kept_open.add(file)
             self._kept, self._release = file, weakref.finalize(self, _release, file)
         else:
             file.close()
@@ -117,7 +118,7 @@ def _version(file: io.FileIO) -> tuple[int, int]:
 
 def _release(file: io.FileIO) -> None:
     file.close()
-    _KEPT_OPEN.release()
+    _kept_open.discard(file)
 
 
 def _refusal(path: str, error: OSError) -> AccessError:

@@ -95,7 +95,7 @@ class _Deflated(Member):
         starved = not self._input or self._stream.eof
         try:
             piece: bytes = self._stream.decompress(self._input, min(most, _PIECE_BYTES))
-        except zlib_ng.error:
+        except zlib_ng.error:  # type: ignore[misc]  # Its stub does not call it a class.
             piece, starved = b"", True
         if starved and not piece:
             self.close()
