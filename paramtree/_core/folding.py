@@ -64,11 +64,13 @@ def braces(numbers: Sequence[str]) -> str:
     return "{" + ",".join(spans) + "}"
 
 
-def fold_subtrees(names: Collection[str], within: Iterable[str]) -> list[Fold]:
+def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> list[Fold]:
     """Like `fold`, but a subtree of `within` that is all in `names` becomes one entry.
 
+    The few leaves of a lone layer keep their own entries, if there are at most `most` in all.
+
     >>> names = [f"b{i}/ln/{leaf}" for i in range(3) for leaf in ("bias", "scale")]
-    >>> [f.label for f in fold_subtrees(names, [*names, "b0/w", "b1/w", "b2/w"])]
+    >>> [f.label for f in fold_subtrees(names, [*names, "b0/w", "b1/w", "b2/w"], 5)]
     ['b{0..2}/ln/{bias,scale}']
     """
     spare = Counter(prefix for name in set(within).difference(names) for prefix in prefixes(name))
@@ -76,15 +78,18 @@ def fold_subtrees(names: Collection[str], within: Iterable[str]) -> list[Fold]:
     for name in natural_order(names):
         root = next((prefix for prefix in prefixes(name) if not spare[prefix]), name)
         tails[root].append(name[len(root) :])
-    folds, loose = [], []
+    folds, lone, loose = [], [], []
     for label, roots in fold(tails, key=lambda root: tuple(tails[root])):
         ends = tails[roots[0]]
         members = [root + end for root in roots for end in ends]
+        entry = Fold(label + _tail_label(ends), members)
         if len(roots) > 1 or len(fold(ends)) > 4:
-            folds.append(Fold(label + _tail_label(ends), members))
+            folds.append(entry)
         else:
+            lone.append(entry)
             loose += members
-    return sorted(folds + fold(loose), key=lambda found: natural_key(found.names[0]))
+    folds += spelt if len(folds) + len(spelt := fold(loose)) <= most else lone
+    return sorted(folds, key=lambda found: natural_key(found.names[0]))
 
 
 def _tail_label(tails: Sequence[str]) -> str:

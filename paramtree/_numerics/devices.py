@@ -21,8 +21,8 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 def measure(leaf: Leaf) -> Stats:
-    x = _data(leaf)
-    got = _run(_measure, x)
+    with _precision(leaf):
+        got = _run(_measure, _data(leaf))
     count, scale = leaf.size - _total(got["nan"]) - _total(got["inf"]), float(got["scale"])
     stats = Stats(
         nan=_total(got["nan"]),
@@ -39,8 +39,7 @@ def measure(leaf: Leaf) -> Stats:
 def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
     """Compares on the devices of `like`, which is one of the two."""
     sharding = _data(like).sharding
-    wide = any(leaf.dtype_name.endswith(("t64", "128")) for leaf in (a, b))
-    with jax.enable_x64(wide or jax.enable_x64.value):
+    with _precision(a, b):
         got = _run(_compare, _onto(a, sharding), _onto(b, sharding), *tolerance)
     change = Change(
         max_abs=float(got["max_abs"]),
@@ -52,6 +51,12 @@ def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
     change.include(norm_a, norm_b, distance, float(got["cosine"]))
     change.include_rows(0, got["rows"])
     return change
+
+
+def _precision(*leaves: Leaf) -> Any:
+    """Keeps JAX from narrowing a leaf of 64 bits."""
+    wide = any(leaf.dtype_name.endswith(("t64", "128")) for leaf in leaves)
+    return jax.enable_x64(wide or jax.enable_x64.value)
 
 
 def _data(leaf: Leaf) -> Any:

@@ -20,7 +20,7 @@ def folded_rows(
 
 def name_rows(sign: Sign, names: Collection[str], within: Iterable[str], most: int) -> list[Row]:
     """Names alone. Whole subtrees of `within` fold into one row."""
-    return folded_rows(sign, fold_subtrees(names, within) if names else [], most, count_cell)
+    return folded_rows(sign, fold_subtrees(names, within, most) if names else [], most, count_cell)
 
 
 def count_cell(found: Fold) -> list[str]:

@@ -14,7 +14,7 @@ from paramtree._reports.suggestion import Suggestion
 
 _MOST_LINES = 28
 _FEWEST_ROWS, _MOST_ROWS = 2, 8
-_MOST_RULES, _MOST_PATTERNS, _MOST_CAUTIONS = 10, 6, 3
+_MOST_RULES, _MOST_PATTERNS, _MOST_CAUTIONS = 12, 6, 3
 
 
 def failure(plan: MergePlan) -> list[Block]:

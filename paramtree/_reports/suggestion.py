@@ -14,7 +14,7 @@ from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line
 from paramtree._reports.report import Report, plain
 
-_MOST_LABELS = 6
+_MOST_LABELS = 4
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,7 +79,7 @@ class Suggestion(Report):
 
 
 def _labels(names: Sequence[str], within: Sequence[str]) -> str:
-    folds = fold_subtrees(names, within)
+    folds = fold_subtrees(names, within, 2)
     rest = sum(len(found.names) for found in folds[_MOST_LABELS:])
     shown = ", ".join(found.label for found in folds[:_MOST_LABELS])
     return shown + f" and {rest:,} more" * bool(rest)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._alignment.guessing import vocabulary
-from paramtree._core.names import NUMBER, natural_order
+from paramtree._core.names import NUMBER, natural_key, natural_order
 from paramtree._core.regions import Shape
 
 _LEAF = re.compile(
@@ -52,6 +52,12 @@ class Family:
     def own_words(self) -> frozenset[str]:
         last = re.split(r"[/.](?=[^\d/.])", "0".join(self.pieces))[-1]
         return vocabulary.words(last.replace("{t}", "/qkv/"))
+
+    @functools.cached_property
+    def order(self) -> tuple[object, ...]:
+        """Sorts layers as they usually run."""
+        name = natural_key("0".join(self.pieces))
+        return sorted(self.ranks), vocabulary.running_order(self.words), name
 
     @property
     def word(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from paramtree._alignment.guessing import vocabulary
 from paramtree._alignment.guessing.families import Family, Grouping, fuse
 from paramtree._alignment.guessing.fits import CONVOLUTION, Fit, crosses_frameworks, fits
-from paramtree._core.names import common_start, natural_key
+from paramtree._core.names import common_start
 from paramtree._core.regions import Shape
 
 _MOST_RIVALS = 64
@@ -162,11 +162,7 @@ def _plausibility(match: Match) -> tuple[object, ...]:
     stored, model = match.stored, match.model
     usual = (None, crosses_frameworks(stored, model))
     unusual = not any(fit.turned in usual for fit in match.options)
-    places = [
-        (sorted(f.ranks), vocabulary.running_order(f.words), natural_key("0".join(f.pieces)))
-        for f in (stored, model)
-    ]
-    return unusual, -len(stored.words & model.words), *places
+    return unusual, -len(stored.words & model.words), stored.order, model.order
 
 
 def _doubt_broken_orders(matches: Sequence[Match]) -> None:

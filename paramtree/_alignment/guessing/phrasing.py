@@ -35,7 +35,7 @@ def phrase(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
     """`stored` has all the names that these rules will see."""
     layers: list[Shorthand | Map] = []
     moves: list[_Link] = []
-    for match in matches:
+    for match in sorted(matches, key=lambda match: match.model.order):
         links = list(_links(match, literal=False))
         if all(link.moves_only for link in links):
             moves += links

@@ -94,5 +94,5 @@ def contradict(a: frozenset[str], b: frozenset[str]) -> bool:
 
 
 def running_order(said: frozenset[str]) -> list[int]:
-    """Sorts layers as they usually run, to pair those that nothing else tells apart."""
+    """Where these words usually come in a model, to pair layers that nothing else tells apart."""
     return [at for at, word in enumerate(_RUNNING_ORDER.split()) if word in said]

@@ -1,0 +1,177 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import paramtree as pt
+from paramtree._cli.main import main
+from tests.support import blocks, filled, normal
+
+COMMAND = [sys.executable, "-m", "paramtree"]
+NASTY = "<script>alert(1)</script>\x1b[2J[bold]"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(pt.__file__).parents[1]))
+    pt.save("run/step_1.safetensors", filled(blocks(2) | {NASTY: (1,)}))
+    pt.save("run/step_2.safetensors", filled(blocks(3) | {NASTY: (1,)}, 1))
+    np.savez("nan.npz", w=np.float32([np.nan]))
+    Path("empty.npz").touch()
+
+
+A, B = "run/step_1.safetensors", "run/step_2.safetensors"
+REPORTS = {
+    f"show {A} --stats": 0,
+    f"show {A}:block_0 --depth 1 --fold --only .*scale --only mlp.*": 0,
+    f"diff {A} {A}": 0,
+    f"diff {A} {B}": 1,
+    f"diff {A} {B} --all --only embed.* --atol 99": 0,
+    f"diff {A} {B} --no-values --only head.*": 0,
+    f"check {A}": 0,
+    "check nan.npz": 1,
+    "check empty.npz": 1,
+    "history run": 0,
+    f"suggest {A} {B}": 0,
+}
+
+
+@pytest.mark.parametrize("line", REPORTS)
+def test_every_report_prints_as_text_json_and_html(line, capsys):
+    assert main([*line.split(), "--html", "page.html"]) == REPORTS[line]
+    assert "\x1b" not in capsys.readouterr().out
+    page = Path("page.html").read_text()
+    assert page.lower().startswith("<!doctype html") and "<script>alert" not in page
+    assert main([*line.split(), "--json"]) == REPORTS[line]
+    assert json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("show nan.np", "Did you mean"),
+        ("show empty.npz", "empty"),
+        (f"show {A}:haed", "'head'"),
+        (f"show {A} --only (", "not a valid regex"),
+        (f"show {A} --depth 0", "1 or more"),
+        (f"show {A} --html nan.npz", "is no page"),
+        (f"show {A} --html no/such/page.html", "no/such/page.html"),
+        (f"diff {A} {B} --atol -1", "0 or more"),
+        (f"diff {A} {B} --rules absent.toml", "no such rule file"),
+        (f"diff {A} {B} --rules {A}", "step_1"),
+        ("check absent", "no such file"),
+        (f"convert {A} nan.npz", "overwrite"),
+        (f"convert {A} out.pt", "format"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(line, words, capsys):
+    assert main(line.split()) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and words in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [("shwo x", "'show'"), ("show x --stat", "'--stats'"), ("diff x", "B")]
+)
+def test_a_mistyped_command_gets_the_nearest_word(line, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert words in capsys.readouterr().err.rpartition(":")[2].rpartition(")")[2]
+
+
+@pytest.mark.parametrize(
+    "command", ["show", "diff", "check", "history", "convert", "suggest", "demo"]
+)
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"example:\n  paramtree {command}" in capsys.readouterr().out
+
+
+def test_a_drafted_rule_file_converts(capsys):
+    np.savez("torch.npz", **{"head.weight": normal(3, 4)})
+    np.savez("flax.npz", **{"head/kernel": np.zeros((4, 3), "f4")})
+    main(["suggest", "torch.npz", "flax.npz"])
+    Path("rules.toml").write_text(capsys.readouterr().out)
+    assert (
+        main(["convert", "torch.npz", "out.npz", "--rules", "rules.toml", "--like", "flax.npz"])
+        == 0
+    )
+    np.testing.assert_array_equal(np.load("out.npz")["head/kernel"], normal(3, 4).T)
+
+
+def test_looking_at_files_imports_no_framework():
+    code = f"""
+from paramtree._cli.main import main
+for line in {[*REPORTS, f"convert {A} out --dtype float16"]}: main(line.split())
+import sys; sys.exit(sorted({{"jax", "flax", "orbax", "torch"}} & set(sys.modules)) or 0)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_a_reader_that_leaves_early_causes_no_noise():
+    np.savez("many.npz", **{f"leaf_{i}": np.ones(1) for i in range(4000)})
+    with subprocess.Popen(
+        [*COMMAND, "show", "many.npz"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def on_terminal(arguments, **environment):
+    ours, theirs = pty.openpty()
+    base = {key: value for key, value in os.environ.items() if key != "NO_COLOR"}
+    env = base | {"TERM": "xterm", "COLUMNS": "80"} | environment
+    with subprocess.Popen(arguments, stdout=theirs, stderr=theirs, env=env):
+        os.close(theirs)
+        chunks = []
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 1 << 16):
+                chunks.append(chunk)
+    os.close(ours)
+    return b"".join(chunks).decode()
+
+
+def test_a_terminal_gets_colour_unless_no_color_is_set():
+    assert "\x1b[32m + block_2" in on_terminal([*COMMAND, "diff", A, B])
+    assert "\x1b" not in on_terminal([*COMMAND, "diff", A, B, "--all"], NO_COLOR="1")
+
+
+def test_a_narrow_terminal_cuts_no_name():
+    name = "vit.encoder.layer.11.attention.attention.query.weight"
+    np.savez("long.npz", **{name: normal(768, 768)})
+    text = on_terminal([*COMMAND, "show", "long.npz", "--stats"], NO_COLOR="1")
+    assert name in text and max(map(len, text.splitlines())) <= 80
+
+
+def test_long_work_shows_a_progress_bar_only_on_a_terminal():
+    code = "import paramtree as pt, paramtree._core.progress as p; p._PATIENCE_SECONDS = 0; "
+    arguments = [sys.executable, "-c", f"{code}pt.check({A!r})"]
+    assert "Checking" in on_terminal(arguments)
+    assert subprocess.run(arguments, capture_output=True, check=True).stderr == b""
+
+
+def test_the_documented_git_recipe_works(monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "diff.md").read_text()
+    (recipe,) = re.findall(r"```sh\n(echo '\*\.safetensors.*?)```", page, re.DOTALL)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    script = f"set -e; git init -q\n{recipe}git add {A}; git diff --cached; cp {B} {A}; git diff"
+    out = subprocess.check_output(["bash", "-c", script], text=True)
+    assert "Total: " in out and " + block_2" in out
+
+
+def test_the_demo_does_the_three_jobs(capsys):
+    assert main(["demo"]) == 0
+    out = capsys.readouterr().out
+    assert "Total: 14,218 elements" in out
+    assert "~ head/kernel  model (64, 3)  checkpoint (64, 10)" in out
+    assert "8 changed, 2 same" in out

@@ -1,0 +1,98 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import paramtree as pt
+from tests.support import normal, watched
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+
+
+def found(source):
+    return [(finding.name, finding.severity) for finding in pt.check(source).findings]
+
+
+def copied(case, tmp_path):
+    shutil.copytree(CORPUS / case, tmp_path / case)
+    return tmp_path / case / json.loads((CORPUS / case / "expected.json").read_text())["path"]
+
+
+def test_every_kind_of_suspect_value_is_reported_in_one_read():
+    tail = normal(100, 10)
+    tail[60:] = 0
+    source = watched(
+        {
+            "bias": np.zeros(100, "f4"),
+            "big": np.float32([7e4]),
+            "both": np.float32([np.nan, np.inf]),
+            "fine": normal(9, 9),
+            "head": np.zeros((9, 9), "f4"),
+            "mask": np.zeros((9, 9), "int32"),
+            "tail": tail,
+        }
+    )
+    expected = [
+        ("big", "warning"),
+        ("both", "error"),
+        ("both", "error"),
+        ("head", "warning"),
+        ("tail", "warning"),
+    ]
+    assert found(source) == expected
+    assert all(leaf.elements_read == leaf.size for leaf in source.values())
+    assert "The last 40.0% is zeros" in str(pt.check(source))
+    assert pt.check({"tail": tail}).ok
+
+
+def test_a_half_zeroed_file_warns_and_says_that_it_has_no_checksum(tmp_path):
+    safetensors.numpy.save_file({name: normal(50, 50) for name in "abc"}, path := tmp_path / "w")
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert found(path) == [("b", "warning"), ("c", "warning")]
+    assert "no checksum" in str(pt.check(path))
+    path.write_bytes(data[: len(data) // 2])
+    assert {("b", "error"), ("c", "error")} <= set(found(path))
+
+
+def test_a_failed_checksum_is_an_error_for_that_leaf_only(tmp_path):
+    np.savez(path := tmp_path / "w.npz", a=normal(900, 900), b=np.float32([np.nan]))
+    data = bytearray(path.read_bytes())
+    data[5000] ^= 1
+    path.write_bytes(data)
+    assert found(path) == [("a", "error"), ("b", "error")]
+    assert "no checksum" not in str(pt.check(path))
+
+
+@pytest.mark.parametrize(
+    ("case", "pattern"),
+    [
+        ("orbax-zarr2-plain", "**/0.0"),
+        ("orbax-standard", "d/*"),
+        ("safetensors-hf-sharded", "*00002-of*"),
+    ],
+)
+def test_a_lost_chunk_or_shard_is_an_error(case, pattern, tmp_path):
+    path = copied(case, tmp_path)
+    assert pt.check(path).ok
+    max(path.glob(pattern), key=lambda file: file.stat().st_size).unlink()
+    assert not pt.check(path).ok
+
+
+def test_an_unfinished_step_is_a_warning_only_beside_a_finished_one(tmp_path):
+    run = copied("orbax-manager-unfinished", tmp_path)
+    assert found(run) == [("", "warning")]
+    for step in run.iterdir():
+        if step.name.isdecimal():
+            shutil.rmtree(step)
+    assert not pt.check(run).ok
+
+
+def test_a_file_that_does_not_open_is_a_finding_but_a_missing_one_raises(tmp_path):
+    (tmp_path / "w.npz").write_text("<html>Sign in</html>")
+    assert found(tmp_path / "w.npz") == [("", "error")]
+    with pytest.raises(FileNotFoundError):
+        pt.check(tmp_path / "absent")

@@ -1,0 +1,104 @@
+import flax.linen as nn
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.numpy
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import paramtree as pt
+from tests.support import assert_bits, flat, normal
+
+ADAM = optax.chain(optax.clip(1.0), optax.adam(1.0))
+
+
+def state(seed):
+    params = {"w": nn.Partitioned(jnp.array(normal(2, 3, seed=seed)), ("x", None))}
+    return TrainState.create(apply_fn=abs, params=params, tx=ADAM).replace(step=jnp.int32(seed))
+
+
+def module(seed):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+
+def test_orbax_and_flax_restore_a_saved_train_state(tmp_path):
+    pt.save(tmp_path / "s", state(1))
+    pt.save(tmp_path / "s.msgpack", state(1))
+    assert_bits(ocp.StandardCheckpointer().restore(tmp_path / "s", state(2)), state(1))
+    assert_bits(
+        flax.serialization.from_bytes(state(2), (tmp_path / "s.msgpack").read_bytes()), state(1)
+    )
+
+
+def test_orbax_restores_a_saved_nnx_module_with_its_keys(tmp_path):
+    pt.save(tmp_path / "m", module(1))
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "m", nnx.state(module(2)))
+    assert all(
+        jax.tree.leaves(jax.tree.map(lambda a, b: (a == b).all(), restored, nnx.state(module(1))))
+    )
+
+
+def test_a_transposed_array_keeps_its_values_in_safetensors(tmp_path):
+    pt.save(path := tmp_path / "w.safetensors", {"a": {"w": nn.Partitioned(normal(3, 4).T, ())}})
+    assert_bits(safetensors.numpy.load_file(path), {"a/w": normal(3, 4).T})
+
+
+def test_rules_a_filter_and_a_dtype_apply_together(tmp_path):
+    stored = {"fc.weight": normal(3, 4), "fc.bias": normal(3), "ids": np.arange(3), "x": normal(1)}
+    options = {"rules": [pt.Linear("fc", "head")], "only": "head/kernel|ids", "dtype": np.float16}
+    pt.convert(stored, tmp_path / "w.npz", **options)
+    expected = {"head/kernel": stored["fc.weight"].T.astype("f2"), "ids": stored["ids"]}
+    assert_bits(dict(np.load(tmp_path / "w.npz")), expected)
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_like_gives_its_sizes_nesting_and_boxes(tmp_path, stored):
+    like = nnx.state(nnx.List([nnx.LinearGeneral(4, (2, 3), use_bias=False, rngs=nnx.Rngs(0))]))
+    pt.save(tmp_path / "like", like)
+    rules = [pt.Map("q", "0/kernel", "(h d) n -> n h d")]
+    pt.convert(
+        {"q": normal(6, 4)},
+        tmp_path / "out",
+        rules=rules,
+        like=tmp_path / "like" if stored else like,
+    )
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "out", like)
+    assert_bits(restored, {"0/kernel": normal(6, 4).T.reshape(4, 2, 3)})
+
+
+def test_like_refuses_a_mismatch_unless_filtered_out(tmp_path):
+    like = {"a": normal(2), "b": normal(3)}
+    with pytest.raises(pt.MismatchError, match=" - b"):
+        pt.convert({"a": normal(2)}, tmp_path / "w.msgpack", like=like)
+    pt.convert({"a": normal(2, seed=1)}, tmp_path / "w.msgpack", like=like, only="a")
+    assert_bits(pt.load(tmp_path / "w.msgpack"), {"a": normal(2, seed=1)})
+
+
+def test_an_overflow_leaves_the_old_file_whole(tmp_path):
+    pt.save(path := tmp_path / "w.npz", {"w": np.float32([1e5])})
+    with pytest.raises(FileExistsError):
+        pt.save(path, {"w": normal(1)})
+    with pytest.raises(pt.ParamtreeError, match="'w' overflows"):
+        pt.convert(path, path, dtype="float16", overwrite=True)
+    assert flat(pt.load(path)) == {"w": 1e5} and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "words"),
+    [
+        ({"w": normal(1)}, {"dtype": "int8"}, "not a float dtype"),
+        ({"a.b": normal(1), "a": {"b": normal(1)}}, {}, r"a\.b"),
+        ({"w": jax.ShapeDtypeStruct((1,), "f4")}, {}, "abstract"),
+        ({}, {}, "no arrays"),
+        (normal(1), {}, "Put it in a dict"),
+    ],
+)
+def test_what_cannot_be_written_is_refused_before_writing(tmp_path, tree, options, words):
+    with pytest.raises(pt.ParamtreeError, match=words):
+        pt.convert(tree, tmp_path / "out", **options)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,168 @@
+import json
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+import paramtree as pt
+from tests.support import blocks, filled, flat, normal, watched
+
+
+def only(a, b):
+    (leaf,) = pt.diff({"w": a}, {"w": b}).leaves
+    return leaf
+
+
+def renames(a, b):
+    return {x.name: x.new_name for x in pt.diff(a, b).leaves if x.status == "renamed"}
+
+
+def nudged(values, by, seed=99):
+    return values + by * values.std() * normal(*values.shape, seed=seed)
+
+
+def test_every_status_across_formats(tmp_path):
+    a = filled(
+        {"same": (4,), "changed": (4,), "reshaped": (4,), "removed": (5,), "renamed": (9, 9)}
+    )
+    b = {**a, "changed": a["changed"] + 1, "reshaped": normal(2, 3), "added": normal(6)}
+    del b["removed"]
+    b["new"] = b.pop("renamed")
+    pt.save(tmp_path / "a.safetensors", a)
+    pt.save(tmp_path / "b", b)
+    result = json.loads(
+        json.dumps(pt.diff(tmp_path / "a.safetensors", tmp_path / "b").to_dict(), allow_nan=False)
+    )
+    assert len(result["leaves"]) == 6 and not result["equal"]
+    assert all(leaf["status"] == leaf["name"] for leaf in result["leaves"])
+
+
+def test_rules_rewrite_a_and_the_filter_sees_the_result():
+    a, b = {"fc.weight": normal(2, 3), "x": 1}, {"kernel": normal(2, 3).T, "x": 2}
+    rules = [pt.Map("fc.weight", "kernel", "o n -> n o")]
+    assert pt.diff(a, b, rules=rules, only="kernel").equal
+    assert not pt.diff(a, b, rules=rules).equal
+
+
+def test_a_stored_box_pairs_with_the_plain_leaf():
+    boxed = watched({"w": {"value": normal(2)}})
+    assert [x[:2] for x in pt.diff(boxed, {"w": normal(2)}).leaves] == [("w", "same")]
+    assert [x[:2] for x in pt.diff({"w": normal(2)}, boxed).leaves] == [("w", "same")]
+    assert [x[:2] for x in pt.diff(boxed, boxed, only="w").leaves] == [("w/value", "same")]
+
+
+def test_without_values_nothing_is_read_and_the_text_says_so():
+    a = watched({"w": normal(2), "h": normal(2)})
+    b = jax.eval_shape(lambda: {"w": normal(2), "h": normal(2, dtype="float16")})
+    report = pt.diff(a, b, values=False)
+    assert [(x.status, x.max_abs) for x in report.leaves] == [("changed", None), ("same", None)]
+    assert "not values" in str(report) and not a["w"].reads
+    with pytest.raises(ValueError, match="abstract"):
+        pt.diff(a, b)
+
+
+W = normal(100, 100)
+
+
+@pytest.mark.parametrize(
+    ("b", "kind", "words"),
+    [
+        (W.astype(ml_dtypes.bfloat16), "cast", "only a cast, float32 -> bfloat16"),
+        (W.astype("float64"), "cast", "only a cast"),
+        (nudged(W, 1e-3).astype(ml_dtypes.bfloat16), None, "  float32 -> bfloat16"),
+        (W.T, "transposed", "transposed"),
+        (W.reshape(100, 4, 25), "regrouped", "the values kept"),
+        (W * np.float32(0.999), "scaled", "scaled by 0.999"),
+        (nudged(W * 2, 0.01), None, ""),
+        (np.where(W > 3, np.nan, W), "nan", "newly NaN"),
+        (np.where(W > 3, np.inf, W), "inf", "newly Inf"),
+        (np.concatenate([W, W[:3]]), "appended", "rows appended, the overlap kept"),
+        (W[:, :50], "resized", "the overlap kept"),
+        (normal(100, 10, seed=5), None, "(100, 100) -> (100, 10)"),
+    ],
+)
+def test_the_kind_of_change_is_named(b, kind, words):
+    assert only(W, b).kind == kind
+    assert words in str(pt.diff({"w": W}, {"w": b}))
+
+
+def test_weight_decay_alone_is_seen_through_many_roundings():
+    decayed = W.copy()
+    for _ in range(1000):
+        decayed -= np.float32(1e-5) * decayed
+    assert only(W, decayed).factor == pytest.approx((1 - 1e-5) ** 1000)
+    half = W.astype(ml_dtypes.bfloat16)
+    assert only(half, (half.astype("f4") * 0.9).astype(half.dtype)).kind == "scaled"
+
+
+def test_another_shape_is_compared_as_it_lines_up():
+    grown = only(W, np.concatenate([W * 1.5, W]))
+    assert (grown.status, grown.rel_l2) == ("reshaped", pytest.approx(0.5))
+    kernel = normal(4, 3, 5, 5)
+    turned = only(kernel, kernel.transpose(2, 3, 1, 0))
+    assert (turned.kind, turned.max_abs) == ("transposed", 0)
+
+
+def test_changed_rows_show_the_frozen_layers_of_a_stack():
+    a = normal(12, 30, 30)
+    b = a.copy()
+    b[[3, 8, 9, 10, 11], 5, 5] += 1
+    assert "5 of 12 rows changed: 3, 8..11" in str(pt.diff({"w": a}, {"w": b}))
+    scattered = only(W, W + (np.arange(100) % 2)[:, None].astype("f4"))
+    assert (scattered.changed_rows, scattered.row_ranges) == (50, None)
+
+
+@pytest.mark.parametrize("moved", [0, 0.01, 0.3])
+def test_renames_are_found_among_thousands_also_after_fine_tuning(moved):
+    old = 1 + 0.1 * normal(2000, 64)
+    order = np.random.default_rng(1).permutation(2000)
+    new = nudged(old, moved)[order]
+    found = renames(
+        {f"a{i}": x for i, x in enumerate(old)}, {f"b{i}": x for i, x in enumerate(new)}
+    )
+    assert found.items() <= {f"a{at}": f"b{i}" for i, at in enumerate(order)}.items()
+    assert len(found) >= (1950 if moved > 0.1 else 2000)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8, 64])
+def test_unrelated_leaves_are_never_paired(size):
+    def side(name, seed):
+        scales = 1 + 0.01 * normal(300, size, seed=seed)
+        outliers = normal(20, size, seed=seed + 2) + 100 * np.eye(1, size, dtype="f4")
+        return {
+            f"{name}{i}": x
+            for i, x in enumerate([*scales, *outliers, np.ones(size), np.zeros(size)])
+        }
+
+    assert renames(side("a", 0), side("b", 1)) == {}
+
+
+def test_copies_pair_one_to_one_and_a_zero_bias_follows_its_kernel():
+    layer = {"kernel": W, "bias": np.zeros(100, "f4")}
+    assert renames({"fc": layer}, {"head": layer}) == {
+        "fc/bias": "head/bias",
+        "fc/kernel": "head/kernel",
+    }
+    assert renames({"a1": W, "a2": W}, {"b1": W, "b2": W, "b3": W}) == {"a1": "b1", "a2": "b2"}
+
+
+def test_a_fine_tune_fits_one_screen_and_all_rows_are_one_flag_away():
+    a = flat(filled(blocks(48)))
+    b = {n: x if "embed" in n else x * (1.5 if "up" in n else 1.25) + 1e-2 for n, x in a.items()}
+    lines = str(pt.diff(a, b)).splitlines()
+    assert lines[0] == "a -> b: 290 changed, 1 same." and len(lines) < 20
+    assert lines[3].split()[:3] == ["~", "block_{0..47}/mlp/up", "0.5"]
+    assert lines[-2:] == ["Did not move:", "   embed/embedding"]
+    assert len(str(pt.diff(a, b, all_rows=True)).splitlines()) == 2 + 291
+
+
+def test_the_assertion_fails_with_the_report():
+    pt.assert_same({"w": W}, {"w": W + 1e-6}, atol=1e-5)
+    with pytest.raises(AssertionError, match=r"1 changed(.|\n)* ~ w"):
+        pt.assert_same({"w": W}, {"w": W + 1e-6})
+
+
+def test_empty_leaves_and_differing_text():
+    report = pt.diff({"e": np.ones((0, 3)), "s": "x"}, {"e": np.ones((0, 3)), "s": "y"})
+    assert report.equal and "Stored text differs:\n ~ s" in str(report)

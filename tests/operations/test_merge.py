@@ -1,0 +1,269 @@
+import json
+import pickle
+
+import equinox as eqx
+import flax.linen as nn
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx
+from flax.core import FrozenDict
+from flax.training.train_state import TrainState
+from hypothesis import given
+from hypothesis import strategies as st
+
+import paramtree as pt
+from tests.support import assert_bits, blocks, filled, flat, normal, trees, watched
+
+
+def orbax(path, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path / "ckpt", tree)
+    return path / "ckpt"
+
+
+def refusal(*args, **options):
+    with pytest.raises(pt.MismatchError) as error:
+        pt.merge_params(*args, **options)
+    assert len(str(error.value).splitlines()) < 30
+    return str(error.value)
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.attn = nnx.MultiHeadAttention(2, 4, rngs=rngs)
+        self.layers = nnx.List([nnx.Linear(4, 4, rngs=rngs) for _ in range(2)])
+        self.shared = self.layers[0]
+        self.drop = nnx.Dropout(0.5, rngs=rngs)
+
+
+def train_state(seed):
+    return TrainState.create(apply_fn=abs, params={"w": jnp.array(normal(2, seed=seed))}, tx=ADAM)
+
+
+ADAM = optax.adam(1.0)
+MODELS = {
+    "frozen": lambda seed: FrozenDict(filled(blocks(1), seed)),
+    "lists": lambda seed: {"l": [normal(2, seed=seed), (normal(3, seed=seed), None)]},
+    "boxed": lambda seed: {"w": nn.Partitioned(jnp.array(normal(2, seed=seed)), ("x",))},
+    "train state": train_state,
+    "nnx state": lambda seed: nnx.state(Net(seed)),
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_the_result_has_the_models_structure_and_the_checkpoints_values(kind, tmp_path):
+    saved, model = MODELS[kind](0), MODELS[kind](1)
+    result = pt.merge_params(orbax(tmp_path, saved), model)
+    assert jax.tree.structure(result) == jax.tree.structure(model)
+    assert list(map(type, jax.tree.leaves(result))) == list(map(type, jax.tree.leaves(model)))
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: np.all(a == b), result, saved)))
+    assert all(jax.tree.leaves(jax.tree.map(lambda a, b: np.all(a == b), model, MODELS[kind](1))))
+
+
+def test_an_nnx_module_keeps_its_sharing_and_is_left_untouched(tmp_path):
+    saved, model = Net(0), Net(1)
+    result = pt.merge_params(orbax(tmp_path, nnx.state(saved)), model)
+    assert result.shared is result.layers[0]
+    assert_bits(nnx.state(result, nnx.Param), nnx.state(saved, nnx.Param))
+    result.drop(jnp.ones(2))
+    assert_bits(
+        nnx.state(model, nnx.Param, nnx.RngCount), nnx.state(Net(1), nnx.Param, nnx.RngCount)
+    )
+
+
+def test_linen_loads_into_nnx_and_back_with_a_layer_named_value(tmp_path, caplog):
+    linen = nn.MultiHeadAttention(2).init(jax.random.key(0), jnp.ones((1, 4)))["params"]
+    model = nnx.MultiHeadAttention(2, 4, dropout_rate=0.1, rngs=nnx.Rngs(1))
+    result = pt.merge_params(linen, model)
+    assert "Kept at init, as it is RNG state" in caplog.text
+    back = pt.merge_params(orbax(tmp_path, nnx.state(result)), jax.tree.map(jnp.zeros_like, linen))
+    assert "Skipped, as it is RNG state" in caplog.text
+    assert_bits(back, linen)
+
+
+def test_a_real_leaf_named_value_is_no_box():
+    stored = {"head": {"value": normal(2)}}
+    plan = pt.plan_merge(stored, {"head": {"value": normal(2), "policy": normal(2)}})
+    assert (plan.loaded, plan.missing) == (["head/value"], ["head/policy"])
+    assert pt.plan_merge({"head": normal(2)}, stored).loaded == ["head/value"]
+
+
+def mlp(seed, width=3):
+    return eqx.nn.Sequential(
+        [eqx.nn.MLP(2, width, 3, 1, key=jax.random.key(seed)), eqx.nn.Dropout()]
+    )
+
+
+def test_equinox_keeps_its_functions_and_settings():
+    result = pt.merge_params(eqx.filter(mlp(0), eqx.is_array), mlp(1))
+    assert eqx.tree_equal(result, mlp(0))
+
+
+def test_a_nameless_file_loads_only_if_every_shape_matches_in_order(tmp_path):
+    eqx.tree_serialise_leaves(path := tmp_path / "m.eqx", mlp(0))
+    assert eqx.tree_equal(pt.merge_params(path, mlp(1)), mlp(0))
+    assert "every shape must match in order" in refusal(path, mlp(1, 4), ".*layers/1/.*")
+
+
+def test_an_extra_outer_params_gets_a_few_lines_and_both_fixes(tmp_path):
+    params = filled(blocks(12))
+    path = orbax(tmp_path, {"params": params})
+    message = refusal(path, params)
+    assert "extra outer 'params'" in message and f"{path}:params" in message
+    assert r'rules=[Rename("params/(.*)", r"\1")]' in message
+    assert len(message.splitlines()) < 14
+    assert_bits(pt.merge_params(f"{path}:params", filled(blocks(12), 1)), params)
+
+
+def test_the_report_gives_the_cause_folded_names_and_a_fix():
+    stored = filled(blocks(12, norm="norm", classes=1000) | {"pos": (1, 197, 8)})
+    assert refusal(stored, filled(blocks(12) | {"pos": (1, 577, 8)})).splitlines() == [
+        "The checkpoint does not fit the model: 25 of 76 leaves match.",
+        " - block_{0..11}/ln{1,2}/{bias,scale}    48 leaves",
+        " + block_{0..11}/norm{1,2}/{bias,scale}  48 leaves",
+        " ~ head/bias    model (10,)        checkpoint (1000,)",
+        " ~ head/kernel  model (8, 10)      checkpoint (8, 1000)",
+        " ~ pos          model (1, 577, 8)  checkpoint (1, 197, 8)",
+        "These would make it fit; check that they are what you mean:",
+        r'  rules=[Rename(r"block_(\d+)/norm(.*)", r"block_\1/ln\2"),',
+        '         Resize("pos", "grid", prefix=1)],',
+        '  dont_load=["head/.*"]',
+        "Unsure, as it is resized: pos",
+    ]
+
+
+def test_missing_blocks_are_one_line():
+    message = refusal(filled(blocks(12)), filled(blocks(16)))
+    assert [line for line in message.splitlines() if line[1] in "-+~"] == [
+        " - block_{12..15}/*  24 leaves"
+    ]
+
+
+def test_single_names_have_big_visions_signs():
+    lines = refusal(filled({"a": (1,), "lora": (2,)}), filled({"a": (1,), "b": (3,)})).splitlines()
+    assert " - b" in lines and " + lora" in lines
+
+
+def test_the_report_stays_short_for_thousands_of_unrelated_names():
+    rng = np.random.default_rng(0)
+    a, b, both = (["".join(rng.choice(list("abcdefgh"), 9)) for _ in range(1000)] for _ in "abc")
+    stored = filled({"ok": (1,)} | dict.fromkeys(a + both, (2,)))
+    with pytest.raises(pt.MismatchError) as error:
+        pt.merge_params(stored, filled({"ok": (1,)} | dict.fromkeys(b + both, (3,))))
+    assert len(str(error.value).splitlines()) < 30 and len(str(error.value)) < 2500
+    plan = pickle.loads(pickle.dumps(error.value)).plan
+    assert (plan.missing, plan.unexpected, plan.mismatched) == (sorted(b), sorted(a), sorted(both))
+    assert json.loads(json.dumps(plan.to_dict(), allow_nan=False))["ok"] is False
+
+
+def test_a_misspelt_dont_load_gets_the_nearest_pattern():
+    stored, model = filled(blocks(1, classes=1000)), filled(blocks(1))
+    assert "did you mean 'head/.*'" in refusal(stored, model, "haed/.*")
+    with pytest.warns(pt.ParamtreeWarning, match=r"did you mean 'head/\.\*'"):
+        pt.merge_params(model, model, "haed/.*")
+
+
+def test_what_stays_at_init_is_logged_and_not_read(caplog):
+    stored, model = watched(filled(blocks(1) | {"extra": (2,)})), filled(blocks(1), 1)
+    result = pt.merge_params(stored, model, ["head/.*", "extra"])
+    assert result["head"]["bias"] is model["head"]["bias"]
+    assert "though it would have fitted:\n - head/bias\n - head/kernel" in caplog.text
+    assert {name for name, leaf in stored.items() if not leaf.reads} == {
+        "head/bias",
+        "head/kernel",
+        "extra",
+    }
+
+
+@pytest.mark.parametrize(("stored", "model"), [({"a": 1.0}, {"a": 2.0}), ({}, {"a": 2.0})])
+def test_loading_nothing_is_an_error(stored, model):
+    assert "nothing would be loaded" in refusal(stored, model, ".*")
+
+
+def test_a_missing_path_is_an_error(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        pt.merge_params(tmp_path / "absent", {"w": normal(2)})
+
+
+def test_any_shape_takes_a_leaf_as_it_is_and_no_model_gives_the_checkpoint(tmp_path):
+    stored = {"pos": normal(5)}
+    assert_bits(pt.merge_params(stored, {"pos": jnp.ones(3)}, any_shape="pos"), stored)
+    assert pt.merge_params(stored, None) is stored
+    assert_bits(pt.merge_params(orbax(tmp_path, stored), None), stored)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2", "complex64"])
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("source", [dict, watched, jax.device_put])
+def test_nan_is_an_error_and_inf_a_warning(dtype, size, source):
+    def tree(value):
+        values = np.ones(size, jnp.dtype(dtype))
+        values[-1] = value
+        return {"w": values}
+
+    assert "NaN in 1 leaf: 'w'" in refusal(source(tree(-np.nan)), tree(0))
+    assert np.isnan(pt.merge_params(source(tree(np.nan)), tree(0), check_nan=False)["w"][-1])
+    with pytest.warns(pt.ParamtreeWarning, match="Inf in 1 leaf"):
+        pt.merge_params(source(tree(-np.inf)), tree(0))
+
+
+def test_dtypes_are_the_checkpoints_unless_matched_and_casts_are_in_the_plan():
+    stored, model = {"n": np.int32([16_777_217])}, {"n": jnp.zeros(1)}
+    assert pt.merge_params(stored, model)["n"].dtype == np.int32
+    assert pt.merge_params(stored, model, match_dtype=True)["n"].dtype == np.float32
+    casts = pt.plan_merge(stored, model, match_dtype=True).to_dict()["casts"]
+    assert casts == {"n": {"checkpoint": "int32", "result": "float32"}}
+    assert pt.plan_merge({"n": np.ones(1)}, model).casts == {"n": ("float64", "float32")}
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "match_dtype"),
+    [
+        (np.float32(1e5), "float16", True),
+        (np.float32(500), "float8_e4m3fn", True),
+        (np.float32(0.5), "int32", True),
+        (np.int32(-1), "uint32", True),
+        (np.complex64(1j), "float32", True),
+        (np.float64(1e300), "float32", False),
+        (np.int64(2**31), "int32", False),
+    ],
+)
+def test_a_cast_that_overflows_is_an_error(value, dtype, match_dtype):
+    assert "'w' overflows" in refusal({"w": value}, {"w": jnp.zeros((), dtype)}, (), match_dtype)
+
+
+def test_arrays_in_memory_pass_through_and_stored_ones_are_numpy(tmp_path):
+    stored, model = {"a": normal(2), "b": jnp.ones(2)}, {"a": normal(2), "b": normal(2)}
+    result = pt.merge_params(stored, model)
+    assert result["a"] is stored["a"] and result["b"] is stored["b"]
+    (tmp_path / "m").write_bytes(flax.serialization.to_bytes(stored))
+    assert {type(x) for x in pt.merge_params(tmp_path / "m", model).values()} == {np.ndarray}
+
+
+def test_a_torch_state_dict_is_a_source():
+    torch = pytest.importorskip("torch")
+    layer = torch.nn.Sequential(torch.nn.Linear(3, 2, dtype=torch.bfloat16))
+    model = {"kernel": jnp.zeros((3, 2)), "bias": jnp.zeros(2)}
+    result = pt.merge_params(layer.state_dict(), model, (), True, rules=[pt.Linear("0", "")])
+    np.testing.assert_array_equal(result["kernel"], layer[0].weight.detach().float().numpy().T)
+
+
+@given(trees, trees, st.sets(st.sampled_from(["a.*", ".*b", "_"])), st.booleans())
+def test_a_plan_accounts_for_every_leaf_on_both_sides_once(stored, model, dont_load, overlap):
+    stored = model | stored if overlap else stored
+    source = watched(stored)
+    plan = pt.plan_merge(source, model, dont_load, rules=[pt.Drop("c.*", optional=True)])
+    assert sorted(plan.loaded + plan.kept + plan.missing + plan.mismatched) == sorted(flat(model))
+    kept = [name for name in plan.kept if name in plan.sources]
+    stored_side = (
+        plan.loaded + kept + plan.mismatched + plan.unexpected + plan.skipped + plan.dropped
+    )
+    assert sorted(stored_side) == sorted(flat(stored))
+    assert len(str(plan).splitlines()) < 30 or plan.ok
+    assert not any(leaf.reads for leaf in source.values())

@@ -1,0 +1,139 @@
+import dataclasses
+import json
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from clu import parameter_overview as clu
+from flax import nnx
+from flax.core import FrozenDict
+from flax.training.train_state import TrainState
+
+import paramtree as pt
+from paramtree import parameter_overview
+from tests.support import blocks, filled, normal, watched
+
+CORPUS = Path(__file__).parents[1] / "corpus"
+
+
+def corpus(case):
+    return CORPUS / case / json.loads((CORPUS / case / "expected.json").read_text())["path"]
+
+
+def sizes(totals):
+    return {key: total.size for key, total in totals.items()}
+
+
+def test_the_table_folds_layers_and_pools_their_statistics():
+    tree = {f"b{i}": np.full(2, 2.0 * i, "float32") for i in range(3)} | {"n": np.int8([0, 4])}
+    assert str(pt.overview(tree, stats=True, fold=True)).splitlines() == [
+        "Parameters: 4 leaves, 26 B",
+        "name     shape     dtype    size  bytes  share  mean   std  min  max",
+        "b{0..2}  3 x (2,)  float32     6   24 B  75.0%     2  1.63    0    4  33.3% zeros",
+        "n        (2,)      int8        2    2 B  25.0%     2     2    0    4  50.0% zeros",
+        "Total: 8 elements in 26 B",
+        "By dtype   leaves  size  bytes  share",
+        "  float32       3     6   24 B  75.0%",
+        "  int8          1     2    2 B  25.0%",
+    ]
+
+
+def test_depth_rolls_up_and_a_filter_selects_without_reading():
+    source = watched(filled(blocks(11)))
+    groups = pt.overview(source, depth=1).to_dict()["groups"]
+    assert [group["name"] for group in groups[9:]] == ["block_9", "block_10", "embed", "head"]
+    assert groups[0]["size"] == 4 * 8 + 2 * 8 * 16
+    assert pt.overview(source, only="head/.*").total == (2, 90, 360)
+    assert not any(leaf.reads for leaf in source.values())
+    with pytest.raises(ValueError, match="did you mean 'head/"):
+        pt.overview(source, only="head")
+
+
+def test_parameters_are_totalled_apart_from_other_state():
+    params = {"w": nn.Partitioned(jnp.ones((3, 4)), ("x", None))}
+    state = TrainState.create(apply_fn=abs, params=params, tx=optax.adam(1.0))
+    for tree in (state, jax.eval_shape(lambda: state)):
+        report = pt.overview({"state": tree, "key": jax.random.key(0)}, stats=True)
+        assert sizes(report.by_collection) == {"params": 12, "opt_state": 25, "rngs": 1, "other": 1}
+        assert report.leaves[0][:4] == ("key", (), "key<fry>", 1)
+        assert report.leaves[0].stats is None
+
+
+def test_nnx_variables_are_totalled_by_their_type():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    assert sizes(pt.overview(model).by_collection) == {"params": 6, "batch_stats": 6, "rngs": 2}
+
+
+def test_one_array_under_two_names_counts_once():
+    w, abstract, scalar = jnp.ones(5), jax.ShapeDtypeStruct((5,), "float32"), jnp.ones(())
+    assert pt.count_params({"a": w, "b": w}) == 5
+    assert "tied to a" in str(pt.overview({"a": w, "b": w}))
+    assert pt.count_params([w, w + 0, abstract, abstract, scalar, scalar, 1, 1]) == 24
+    assert any(row.alias_of for row in pt.overview(corpus("torch-state-dict")).leaves)
+
+
+def test_a_mask_counts_the_parameters_in_use():
+    params = {"w": np.ones((3, 4)), "b": np.ones(4), "c": np.ones(2)}
+    assert pt.count_params(params, mask={"w": np.array([1, 0, 0, 1]), "b": False}) == 6 + 2
+    for mask, words in (({"x": True}, "has no 'x'"), ({"w": np.ones(3)}, "broadcast")):
+        with pytest.raises(pt.ParamtreeError, match=words):
+            pt.count_params(params, mask=mask)
+
+
+def test_the_origin_shows_the_step_and_what_else_is_there():
+    report = pt.overview(corpus("orbax-manager-default"))
+    assert report.origin.step == max(report.origin.step, *report.origin.other_steps)
+    assert f"(orbax, step {report.origin.step}" in str(report) and "Other steps: " in str(report)
+    strings = pt.overview(corpus("orbax-scalars-strings-empty"))
+    assert strings.strings and all(text in str(strings) for text in strings.strings.values())
+
+
+def test_load_keeps_a_tree_formats_keys_and_splits_a_flat_ones(tmp_path):
+    tree = {"mlp/~/linear_0": {"w": normal(2)}}
+    for name in ("a.npz", "a.msgpack", "a"):
+        pt.save(tmp_path / name, tree)
+    assert list(pt.load(tmp_path / "a.npz")["mlp"]["~"]) == ["linear_0"]
+    assert list(pt.load(tmp_path / "a.msgpack")) == list(pt.load(tmp_path / "a")) == list(tree)
+
+
+TREES = [
+    FrozenDict(filled(blocks(11))),
+    {"w": jnp.arange(2000.0), "step": np.int32(3), "nan": np.float32([np.nan])},
+    {},
+]
+
+
+@pytest.mark.parametrize("tree", TREES)
+@pytest.mark.parametrize("include_stats", [True, False, "sharding", "global"])
+@pytest.mark.parametrize("max_lines", [None, 3, 9])
+def test_the_stand_in_prints_what_clu_prints(tree, include_stats, max_lines):
+    options = {"include_stats": include_stats, "max_lines": max_lines}
+    assert parameter_overview.get_parameter_overview(tree, **options) == clu.get_parameter_overview(
+        tree, **options
+    )
+    assert parameter_overview.count_parameters(tree) == clu.count_parameters(tree)
+    assert list(parameter_overview.flatten_dict(tree, prefix="p", delimiter=".")) == list(
+        clu.flatten_dict(tree, prefix="p", delimiter=".")
+    )
+
+
+def test_the_stand_in_draws_tables_as_clu_does():
+    row = dataclasses.make_dataclass("Row", ["name", "big_count", "ok"])
+    rows = [row("a", 12345, True), row("bb", 0.12345, None)]
+    for given, options in (
+        (rows, {}),
+        ([], {}),
+        (rows, {"column_names": ["ok"], "value_formatter": repr}),
+    ):
+        assert parameter_overview.make_table(given, **options) == clu.make_table(given, **options)
+
+
+def test_the_stand_in_is_right_in_half_precision(caplog):
+    values = (0.135 * normal(1000, 500)).astype(jnp.bfloat16)
+    parameter_overview.log_parameter_overview({"w": values}, msg="Mine")
+    assert "Mine\n+--" in caplog.text and "| 0.135 |" in caplog.text

@@ -1,0 +1,58 @@
+"""One of the two processes of a JAX job on loopback. It fails by an assertion."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import paramtree as pt
+from tests.support import normal, watched
+
+
+def main(port, rank, folder):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    rows = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
+    model = {name: jax.ShapeDtypeStruct((8, 6), "float32", sharding=rows) for name in ("k", "head")}
+    rules, stored = [pt.Map("w", "k", "o n -> n o")], normal(6, 8)
+
+    def merge(source, **options):
+        def init():
+            return {"k": jnp.zeros((8, 6)), "head": jnp.ones((8, 6))}
+
+        return pt.merge_params(source, model, "head", rules=rules, init_fn=init, **options)
+
+    source = watched({"w": stored})
+    result = merge(source)
+    assert sorted(region[1].start for region in source["w"].reads) == [4 * rank, 4 * rank + 2]
+    assert source["w"].elements_read == stored.size // 2
+    assert result["k"].sharding == result["head"].sharding == rows
+    for shard in result["k"].addressable_shards:
+        np.testing.assert_array_equal(shard.data, stored.T[shard.index])
+
+    row = pt.overview(result, stats=True).leaves[1]
+    assert (row.stats.std, row.bytes_per_device) == (pytest.approx(stored.std(), rel=1e-5), 48)
+    pt.log_overview(result, msg="Global parameters", stats=True)
+    assert pt.diff(f"{folder}/w.npz", result, rules=rules, only="k").equal
+    doubled = jax.jit(lambda tree: {"k": 2 * tree["k"], "head": tree["head"]})(result)
+    assert [leaf.rel_l2 for leaf in pt.diff(result, doubled).leaves] == [0, pytest.approx(1)]
+    assert pt.diff(result, {"new": result["k"], "head": result["head"]}).counts["renamed"] == 1
+    halves = jax.tree.map(lambda x: x.update(dtype=jnp.float16), model)
+    assert pt.merge_params(result, halves, match_dtype=True)["k"].dtype == jnp.float16
+
+    stored[0, 7] = np.nan  # Only the second process reads this column.
+    with pytest.raises(pt.MismatchError, match="NaN in 1 leaf"):
+        merge(watched({"w": stored}))
+    with pytest.raises(pt.ParamtreeError, match="no such file"):
+        merge(f"{folder}/{'w' if rank else 'absent'}.npz")
+    with pytest.raises(pt.MismatchError, match="overflows"):
+        merge({"w": np.full((6, 8), 1e300 if rank else 1.0)})
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
