@@ -43,7 +43,8 @@ ROWS = {
     "summarize 70B": (f"{JOB} summarize_70b", ""),
     "suggest_rules, ViT-B/16": (f"{JOB} suggest_vit {{0}}/vit.safetensors", ""),
     "names of 100,000 leaves": (f"{JOB} our_names", f"{JOB} jax_names"),
-    "merge of 100,000 leaves": (f"{JOB} our_merge", f"{JOB} jax_names"),
+    "merge of 100,000 NumPy leaves": (f"{JOB} our_merge numpy", f"{JOB} jax_names"),
+    "merge of 100,000 JAX leaves": (f"{JOB} our_merge jax", f"{JOB} jax_names"),
 }
 SIZES = ((100, 16), (300, 16), (1000, 16), (1, 4800))
 """Leaves, and the megabytes of each, on each side of a generated pair."""

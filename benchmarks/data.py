@@ -42,7 +42,7 @@ def generated(folder: Path, leaves: int, megabytes: int) -> None:
     rng = np.random.default_rng(0)
     values = rng.standard_normal(250_000, np.float32)
     for side in "ab":
-        values = values + rng.standard_normal(250_000, np.float32) / 100
+        values += rng.standard_normal(250_000, np.float32) / 100
         tree = {f"w{i}": np.broadcast_to(values, (megabytes, 250_000)) for i in range(leaves)}
         pt.save(folder / f"{side}.safetensors", tree, overwrite=True)
 

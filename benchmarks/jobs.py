@@ -145,10 +145,13 @@ def our_names() -> float:
     return _timed(lambda: tree_flatten_with_names(tree))
 
 
-def our_merge() -> float:
+def our_merge(kind: str) -> float:
+    import jax
+
     from paramtree import merge_params
 
-    loaded, inited = _many_leaves(), _many_leaves()
+    trees = _many_leaves(), _many_leaves()
+    loaded, inited = jax.device_put(trees) if kind == "jax" else trees
     return _timed(lambda: merge_params(loaded, inited))
 
 

@@ -15,7 +15,6 @@ from paramtree._core.leaf import Leaf
 from paramtree._numerics.reducing import measure
 from paramtree._numerics.stats import Stats
 from paramtree._operations.sources import opened
-from paramtree._trees.arrays import is_abstract
 
 __all__ = [
     "count_parameters",
@@ -135,7 +134,7 @@ def get_parameter_overview(
     with opened(params) as checkpoint:
         leaves = dict(sorted(checkpoint.items()))
         wanted = leaves if "mean" in columns else {}
-        wanted = {name: x for name, x in wanted.items() if not (x.key_impl or is_abstract(x))}
+        wanted = {name: x for name, x in wanted.items() if not (x.key_impl or x.abstract)}
         stats = dict(zip(wanted, measure([*wanted.values()]), strict=True))
     rows = [_row(name, leaf, stats.get(name)) for name, leaf in leaves.items()]
     number = float if any(not row.shape for row in rows) else int  # As clu's np.prod(()) has it.

@@ -1,6 +1,7 @@
 """Pairs the leaves of two checkpoints from metadata alone. Merge, diff and convert share it."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -38,12 +39,19 @@ class Alignment:
         problems = [*self.problems, *self.misfits(list(self.given))]
         if problems:
             raise MismatchError("\n".join(map(printable, first_problems(problems))))
-        return {name: e.leaf for name, e in self.given.items() if isinstance(e.leaf, Leaf)}
+        return self.made
+
+    @functools.cached_property
+    def made(self) -> dict[str, Leaf]:
+        """The source's leaves, without those that a rule could not make."""
+        return {
+            n: leaf for n, (leaf, _, _) in self.given.items() if not isinstance(leaf, MisfitError)
+        }
 
     def misfits(self, names: Sequence[str]) -> list[str]:
         """Why rules could not make these leaves: one sentence for each rule."""
         failed: dict[str, list[str]] = {}
-        for name in natural_order(n for n in names if not isinstance(self.given[n].leaf, Leaf)):
+        for name in natural_order(name for name in names if name not in self.made):
             failed.setdefault(repr(self.given[name].rule), []).append(name)
         return [
             f"{rule} cannot make {quoted(made, 1)}: {self.given[made[0]].leaf}."

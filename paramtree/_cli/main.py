@@ -1,7 +1,9 @@
 """Runs one command. The exit status is that of diff(1)."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -18,8 +20,10 @@ _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
 
 def main(argv: list[str] | None = None) -> int:
     args = parser().parse_args(argv)
-    if "numpy" not in sys.modules:  # This is our own process, and the engine has its own threads.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if "numpy" not in sys.modules:  # Then this process is our own, to tune.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The engine has its own threads.
+        gc.set_threshold(100_000)  # Imports and long listings make many objects, and no garbage.
+        atexit.register(gc.freeze)  # Nor is there a point in looking for any on the way out.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -50,7 +54,7 @@ def _run(args: argparse.Namespace) -> int:
     with _quiet_if_unread():
         report, fine = _operate(args)
         if page is not None:
-            page.write_text(report.to_html(), encoding="utf-8")
+            output.write_page(page, report)
         with _quiet_if_unread():
             if getattr(args, "json", False):
                 print(output.json_of(report))

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from pathlib import Path
 
 from paramtree._core.errors import OverwriteError
 from paramtree._rendering.text import to_text
@@ -23,11 +22,17 @@ def json_of(report: Report) -> str:
     return json.dumps(report.to_dict(), indent=2, allow_nan=False)
 
 
-def page_path(text: str) -> Path:
+def page_path(text: str) -> str:
     """Where a page may go. A forgotten file name must not cost the checkpoint typed after it."""
-    path = Path(text).expanduser()
-    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if not file.read(14).lower().startswith(b"<!doctype html"):
+    path = os.path.expanduser(text)
+    if not path.lower().endswith((".html", ".htm")) and os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(14).lower() not in (b"", b"<!doctype html"):
                 raise OverwriteError(f"{text} exists, and is no page. Give --html a new name.")
     return path
+
+
+def write_page(path: str, report: Report) -> None:
+    page = report.to_html()
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(page)

@@ -38,6 +38,9 @@ class Leaf(abc.ABC):
     array: Any = None
     """The object in a tree that the leaf stands for, abstract or not. None for a stored leaf."""
 
+    abstract: bool = False
+    """Whether there is only a shape and a dtype, as from `eval_shape` or under `jit`."""
+
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
         self.dtype_name = dtype_name

@@ -1,5 +1,6 @@
 """A name is a leaf's keys joined by `/`. Here names are ordered, nested and looked up."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -16,9 +17,12 @@ def natural_key(name: str) -> str:
     >>> sorted(["block_10", "block_2"], key=natural_key)
     ['block_2', 'block_10']
     """
-    parts = NUMBER.split(name.replace("/", "\0"))
-    parts[1::2] = [digits.zfill(20) for digits in parts[1::2]]
-    return "".join(parts)
+    return "\0".join(map(_padded, name.split("/")))
+
+
+@functools.lru_cache(maxsize=1 << 14)  # Keys repeat, even where names do not.
+def _padded(key: str) -> str:
+    return NUMBER.sub(lambda number: number[0].zfill(20), key)
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

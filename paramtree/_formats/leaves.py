@@ -13,7 +13,6 @@ from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.regions import Region, Shape
 from paramtree._formats.storage.base import Source
 
-_ALIGNMENT = 64  # What XLA needs to adopt a buffer without copying it.
 _WINDOW_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
 
@@ -119,11 +118,8 @@ def number(value: complex) -> Leaf | str:
 def allocate(shape: Shape, carrier: np.dtype[np.generic], scratch: Array | None) -> Array:
     if scratch is not None:
         return np.ndarray(shape, carrier, scratch)
-    size = math.prod(shape) * carrier.itemsize
-    if size < _PAGE_BYTES:
-        return np.empty(shape, carrier)
-    spare = np.empty(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, carrier, spare, -spare.ctypes.data % _ALIGNMENT)
+    small = math.prod(shape) * carrier.itemsize < _PAGE_BYTES
+    return np.empty(shape, carrier) if small else dtypes.aligned_empty(shape, carrier)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
 from paramtree._numerics import decoding
-from paramtree._numerics.engine import buffer
+from paramtree._numerics.engine import buffer, is_buffer
 
 MOST_RANGES = 8
 
@@ -84,27 +84,28 @@ class ChangeTally:
 
     def _add_quickly(self, a: Array, b: Array, rows: Array) -> bool:
         low, high = decoding.SAFE_SQUARES
-        d = np.subtract(b, a, out=buffer("work", np.float32, a.size))
-        aa, top = float(a.dot(a)), max(float(d.max()), -float(d.min()))
-        if top == 0 and (low < aa < high or not a.any()):
-            self._change.include(math.sqrt(aa), math.sqrt(aa), 0.0, 1.0)
-            return True
-        dd = float(d.dot(d))
-        if not (low < aa < high and low < dd < high):
+        aa, bb = decoding.sums(a, True), decoding.sums(b, True)
+        if aa == bb == 0:
+            return not (a.any() or b.any())
+        if not (low < aa < high and aa / 64 < bb < aa * 64):
             return False
-        if dd < aa / 4:  # By way of d, a small change keeps its digits in the cosine.
-            ad = float(a.dot(d))
-            ab, bb = aa + ad, aa + 2 * ad + dd
-        else:
-            ab, bb = float(a.dot(b)), float(b.dot(b))
-        if not low < bb < high:
-            return False
-        self._change.include(math.sqrt(aa), math.sqrt(bb), math.sqrt(dd), ab / math.sqrt(aa * bb))
+        loose = any(self._tolerance)
+        in_place = is_buffer(b) and not loose  # A third array would not fit the cache.
+        d = np.subtract(b, a, out=b if in_place else buffer("work", np.float32, a.size))
+        top = max(float(d.max()), -float(d.min()))
+        norm_a, norm_b, distance = math.sqrt(aa), math.sqrt(bb), 0.0
+        if top:
+            dd = decoding.sums(d, True)
+            distance = math.sqrt(dd) if dd > low else decoding.norm(decoding.widest(d))
+        # The law of cosines keeps the digits of a small change, which a dot product would lose.
+        cosine = 1 - (distance**2 - (norm_a - norm_b) ** 2) / (2 * norm_a * norm_b)
+        self._change.include(norm_a, norm_b, distance, cosine)
         self._change.max_abs = max(self._change.max_abs, top)
-        if any(self._tolerance):
-            if top * (1 + 1e-6) > self._tolerance.atol:
-                wide = decoding.widest(a)
-                rows |= self._beyond(np.abs(b - wide), wide).reshape(len(rows), -1).any(axis=1)
+        if top * (1 + 1e-6) <= self._tolerance.atol:
+            return True
+        if loose:
+            wide = decoding.widest(a)
+            rows |= self._beyond(np.abs(b - wide), wide).reshape(len(rows), -1).any(axis=1)
         elif (grid := d.reshape(len(rows), -1))[:, 0].all():
             rows[:] = True
         else:

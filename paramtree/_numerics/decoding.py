@@ -15,6 +15,8 @@ SMALL = 1 << 12
 SAFE_SQUARES = (1e-24, 1e30)
 """A float32 sum of squares in this range lost nothing that matters to underflow or overflow."""
 
+_RUN = 256
+_ONES = np.ones(_RUN, np.float32)
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
@@ -38,6 +40,16 @@ def _table(dtype_name: str) -> Array:
     width = dtypes.CARRIERS[dtype_name].itemsize
     every = np.arange(256**width, dtype=f"u{width}").view(dtypes.numpy_dtype(dtype_name))
     return every.astype(np.float32 if dtypes.kind(dtype_name) == "float" else np.int8)
+
+
+def sums(x: Array, of_squares: bool) -> float:
+    """The sum of float32 values or of their squares: in short runs, and those in float64."""
+    whole = x.size - x.size % _RUN
+    runs, rest = x[:whole].reshape(-1, _RUN), x[whole:]
+    total = np.add.reduce(np.vecdot(runs, runs if of_squares else _ONES), dtype=np.float64)
+    if rest.size:
+        total += rest.dot(rest if of_squares else _ONES[: rest.size])
+    return float(total)
 
 
 def widest(values: Array) -> Array:

@@ -18,16 +18,16 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from paramtree._core import regions
-from paramtree._core.dtypes import Array
+from paramtree._core.dtypes import Array, aligned_empty
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.progress import progress
 from paramtree._core.regions import Region, Shape
 
-BLOCK = 1 << 17
-"""Elements in a block: 512 KB of float32."""
+BLOCK = 1 << 18
+"""Elements in a block: 1 MB of float32. Smaller ones fit a cache better, but queue for the GIL."""
 
-BUDGET_BYTES = 1 << 27
+BUDGET_BYTES = 1 << 29
 """How much the running tasks may hold. A task that needs more runs alone."""
 
 _MOST_THREADS = 8  # Past this, they mostly wait for the interpreter.
@@ -60,8 +60,13 @@ def buffer(purpose: str, dtype: Any, size: int) -> Array:
     """This thread's reusable array for a purpose. Fresh ones would cost more than the sums."""
     held = _buffers.made.get((purpose, dtype))
     if held is None or len(held) < size:
-        held = _buffers.made[purpose, dtype] = np.empty(max(size, BLOCK), dtype)
+        held = _buffers.made[purpose, dtype] = aligned_empty((max(size, BLOCK),), np.dtype(dtype))
     return held[:size]
+
+
+def is_buffer(values: Array) -> bool:
+    """Whether an array lives in one of this thread's buffers, and so may be written over."""
+    return any(values.base is held.base for held in _buffers.made.values())
 
 
 def walk(

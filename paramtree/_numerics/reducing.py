@@ -1,8 +1,8 @@
 """Statistics and changes for many leaves, each reduced on its devices or by the block engine."""
 
-import sys
+import functools
 from collections.abc import Generator, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
@@ -59,11 +59,14 @@ def compare(
 
 def on_devices(leaf: Leaf) -> bool:
     """Whether the values are out of NumPy's direct reach: on an accelerator, or in shards."""
-    array, jax = leaf.array, sys.modules.get("jax")
-    if not (jax and isinstance(array, jax.Array)) or isinstance(array, jax.core.Tracer):
+    if not hasattr(type(leaf.array), "is_fully_addressable") or leaf.abstract:
         return False
-    devices = array.sharding.device_set
-    return leaf.size > 0 and (len(devices) > 1 or next(iter(devices)).platform != "cpu")
+    return _is_out_of_reach(leaf.array.sharding) and leaf.size > 0
+
+
+@functools.lru_cache(maxsize=64)
+def _is_out_of_reach(sharding: Any) -> bool:
+    return len(sharding.device_set) > 1 or next(iter(sharding.device_set)).platform != "cpu"
 
 
 def is_global(leaf: Leaf) -> bool:

@@ -11,10 +11,9 @@ from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region, Shape
 from paramtree._numerics import decoding
-from paramtree._numerics.engine import BLOCK, buffer
+from paramtree._numerics.engine import buffer
 
 _SAMPLE_SIZE = 2048
-_ONES = np.ones(BLOCK, np.float32)
 
 
 @dataclasses.dataclass
@@ -89,10 +88,10 @@ class StatsTally:
             return True
         centre = 0.0
         for _ in range(2):
-            total, squares = float(x.dot(_ONES[:n])), float(x.dot(x))
+            total, squares = decoding.sums(x, False), decoding.sums(x, True)
             if not decoding.SAFE_SQUARES[0] < squares < decoding.SAFE_SQUARES[1]:
                 break
-            if (spread := squares - total * total / n) > squares / 2:
+            if (spread := squares - total * total / n) > squares / 4:
                 self.stats.include(n, centre + total / n, math.sqrt(spread / n), low, high)
                 return True
             # The mean dwarfs the spread, so the difference above cancelled. Take it off first.

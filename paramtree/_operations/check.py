@@ -45,8 +45,9 @@ def check(source: Any) -> CheckReport:
                 findings.append(_damage(name, result))
             else:
                 findings += _suspect(name, leaves[name], result)
-        findings = [*checkpoint.audit(), *findings]
-    if not leaves:
+        seen = {finding.message for finding in findings}
+        findings[:0] = [found for found in checkpoint.audit() if found.message not in seen]
+    if not leaves and all(finding.severity != "error" for finding in findings):
         findings.append(Finding("", "error", "It holds no arrays. Check what was saved."))
     origin, size = checkpoint.origin, sum(leaf.nbytes for leaf in leaves.values())
     return CheckReport(origin.path, origin.format, len(leaves), size, origin.checksummed, findings)

@@ -128,7 +128,7 @@ def _fitted(
     for warning in plan.warnings:
         logs.warn(warning)
     logs.log(str(plan))
-    made = {name: alignment.given[name].leaf for name in plan.loaded}
+    made = {name: alignment.made[name] for name in plan.loaded}
     leaves = {name: made.get(name, leaf) for name, leaf in alignment.wanted.items()}
     return dict(
         zip(model, (leaf for leaf in leaves.values() if isinstance(leaf, Leaf)), strict=True)

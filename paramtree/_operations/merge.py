@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -95,12 +96,13 @@ def merge_params(
         return _without_model(loaded, check_rules(rules))
     if is_path(inited) or isinstance(inited, Checkpoint):
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
-    model = open_tree(inited, "the model")
+    with _collector_paused():
+        model = open_tree(inited, "the model")
     shared = jax.distributed.is_initialized() and any(
         map(placing.is_spread, model.checkpoint.values())
     )
     with contextlib.ExitStack() as stack:
-        with together(shared) as agreed:
+        with together(shared) as agreed, _collector_paused():
             source = stack.enter_context(opened(loaded))
             request = _request(source, model, dont_load, match_dtype, rules, any_shape, init_fn)
             plan, alignment = make_plan(request)
@@ -123,6 +125,18 @@ def merge_params(
             )
     logs.log(str(plan))
     return model.rebuild(values | fetched)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes several objects a leaf and no garbage, so collecting only costs time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _request(
@@ -165,8 +179,7 @@ def _with_init(
     plan: MergePlan, alignment: Alignment, init_fn: Callable[[], Any] | None
 ) -> tuple[dict[str, Leaf], dict[str, Any]]:
     """The leaves to load, and the init values that an abstract model lacked."""
-    given = alignment.given
-    leaves = {name: leaf for name in plan.loaded if isinstance(leaf := given[name].leaf, Leaf)}
+    leaves = {name: alignment.made[name] for name in plan.loaded}
     names = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
     if not names or init_fn is None:
         return leaves, {}

@@ -145,12 +145,9 @@ def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterato
 
 def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow]:
     from paramtree._numerics.reducing import measure
-    from paramtree._trees.arrays import is_abstract
 
     wanted = {row.name: leaves[row.name] for row in rows if row.alias_of is None}
-    wanted = {
-        name: leaf for name, leaf in wanted.items() if not (leaf.key_impl or is_abstract(leaf))
-    }
+    wanted = {name: leaf for name, leaf in wanted.items() if not (leaf.key_impl or leaf.abstract)}
     need_values(wanted)
     found = {
         name: (Statistics.of(stats), _histogram(stats.sample))

@@ -15,7 +15,7 @@ from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._operations.suggest import suggest
 from paramtree._reports.plan import Dtypes, MergePlan, Shapes
-from paramtree._trees.arrays import is_abstract, is_number
+from paramtree._trees.arrays import is_number
 from paramtree._trees.opened import IN_MEMORY
 
 
@@ -46,7 +46,7 @@ def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
 def _plan(request: Request) -> tuple[MergePlan, Alignment]:
     alignment = align(request.source, request.model, request.rules)
     given, wanted = alignment.given, alignment.wanted
-    leaves = {name: e.leaf for name, e in given.items() if isinstance(e.leaf, Leaf)}
+    leaves = alignment.made
     reasons, warnings = _excuses(request, alignment, leaves)
     any_shape = matching(request.any_shape, wanted)
     loaded, missing, shapes = [], [], {}
@@ -71,7 +71,7 @@ def _plan(request: Request) -> tuple[MergePlan, Alignment]:
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
     problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
     needed = kept if request.placed else []
-    if not request.can_init and (idle := needing_init(needed, loaded, leaves, wanted)):
+    if not request.can_init and (idle := needing_init(needed, list(resized), leaves, wanted)):
         problems.append(
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
             "Pass init_fn, a function that returns the initialised model."
@@ -101,13 +101,13 @@ def _plan(request: Request) -> tuple[MergePlan, Alignment]:
 
 def needing_init(
     kept: Sequence[str],
-    loaded: Sequence[str],
+    resized: Sequence[str],
     leaves: Mapping[str, Leaf],
     wanted: Mapping[str, Leaf],
 ) -> list[str]:
     """The abstract leaves whose init values the result needs."""
-    grown = [n for n in loaded if isinstance(leaf := leaves[n], Overlap) and leaf.needs_init]
-    return [name for name in [*kept, *grown] if name in wanted and is_abstract(wanted[name])]
+    grown = [n for n in resized if isinstance(leaf := leaves[n], Overlap) and leaf.needs_init]
+    return [name for name in [*kept, *grown] if name in wanted and wanted[name].abstract]
 
 
 def _excuses(
@@ -168,7 +168,7 @@ def _advised(plan: MergePlan, alignment: Alignment, request: Request) -> MergePl
     # A rule added at the end cannot touch what a Map has made.
     mapped = {name for name, e in given.items() if e.rule and not isinstance(e.rule, Rename)}
     settled = mapped | plan.reasons.keys()
-    stored = {n: e.leaf for n, e in given.items() if n not in settled and isinstance(e.leaf, Leaf)}
+    stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
     model = {name: leaf for name, leaf in wanted.items() if name not in settled}
     suggestion, draft = suggest(stored, model, given.keys() - stored.keys() - mapped, wanted)
     unmatched = natural_order({*suggestion.unmatched, *mapped.intersection(plan.mismatched)})

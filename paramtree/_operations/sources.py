@@ -96,7 +96,7 @@ def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
 def need_values(leaves: Mapping[str, Leaf]) -> None:
     """Refuses abstract and deleted arrays before any work starts."""
     for name, leaf in leaves.items():
-        if leaf.array is not None:
+        if leaf.array is not None or leaf.abstract:
             from paramtree._trees.arrays import require_values
 
             require_values(name, leaf)

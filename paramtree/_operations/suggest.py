@@ -26,7 +26,7 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
     """
     with opened(loaded) as source, opened(inited, "the model") as target:
         alignment = align(source, target, ())
-        given = {name: e.leaf for name, e in alignment.given.items() if isinstance(e.leaf, Leaf)}
+        given = alignment.made
         excused = rng_names(alignment.wanted)
         if not is_path(inited) and target is not inited:
             excused |= open_tree(inited).settings() - given.keys()

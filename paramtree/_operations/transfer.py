@@ -58,7 +58,7 @@ def load(
     for name, leaf in leaves.items():
         like = wanted[name]
         shardings[name] = sharding = placing.sharding_of(like)
-        if isinstance(leaf, JaxLeaf):
+        if type(leaf) is JaxLeaf:
             require_values(name, leaf)
         if name in casts and reducing.is_global(leaf):
             values[name] = placing.move(
@@ -67,15 +67,15 @@ def load(
             on_devices[name] = leaf
         elif name in casts:
             unread[name] = Cast(leaf, casts[name].result, name)
-        elif isinstance(leaf, JaxLeaf) and leaf.key_impl == like.key_impl:
+        elif type(leaf) is JaxLeaf and leaf.key_impl == like.key_impl:
             values[name] = placing.move(leaf.array, like, sharding)
             if reducing.on_devices(leaf):
                 on_devices[name] = leaf
             elif check_nan and not leaf.key_impl:
                 inspect(name, np.asarray(leaf.array))
-        elif isinstance(leaf, HostLeaf) and sharding is None and not like.key_impl:
+        elif type(leaf) is HostLeaf and sharding is None and not like.key_impl:
             values[name] = leaf.array
-            inspect(name, np.asarray(leaf.array))
+            inspect(name, leaf.values)
         else:
             unread[name] = leaf
     if check_nan:
@@ -116,5 +116,6 @@ def _cast_in_place(name: str, leaf: Leaf, dtype_name: str) -> Any:
     """Casts an array that no process holds whole. Its extremes show whether it overflows."""
     (stats,) = reducing.measure([leaf])
     if stats.count:
-        Cast(HostLeaf(np.array([stats.min, stats.max]).astype(leaf.dtype)), dtype_name, name).read()
+        extremes = np.array([stats.min, stats.max]).astype(leaf.dtype)
+        Cast(HostLeaf(extremes, name), dtype_name, name).read()
     return leaf.array.astype(dtype_name)

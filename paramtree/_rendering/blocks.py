@@ -3,7 +3,6 @@
 Lines and tables appear in every view. Figures appear only in HTML.
 """
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -23,8 +22,7 @@ class Row(NamedTuple):
     sign: Sign = ""
 
 
-@dataclasses.dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Rows whose first cell is a name. `align` has a `<` or a `>` for each column."""
 
     align: str
@@ -59,8 +57,7 @@ class Node(NamedTuple):
     histogram: Histogram | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Outline:
+class Outline(NamedTuple):
     """Names as a collapsible tree, with search, sorting and a bar for each weight.
 
     A subtree that has no node of its own weighs the sum of its children.
@@ -73,23 +70,20 @@ class Outline:
     """What the weights count, such as `B`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class HeatMap:
+class HeatMap(NamedTuple):
     title: str
     rows: Sequence[str]
     columns: Sequence[str]
     values: Sequence[Sequence[float | None]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Curves:
+class Curves(NamedTuple):
     title: str
     steps: Sequence[int]
     series: Mapping[str, Sequence[float | None]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Bars:
+class Bars(NamedTuple):
     title: str
     values: Mapping[str, float]
     unit: str = ""

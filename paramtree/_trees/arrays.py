@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,24 +17,24 @@ from paramtree._trees.flatten import is_instance
 
 
 class HostLeaf(Leaf):
-    def __init__(self, array: Any) -> None:
-        self._values = values = np.asarray(array)
-        super().__init__(values.shape, dtypes.name_of(values.dtype))
-        self.array = array
-        self.identity = id(array) if values.ndim else None
+    def __init__(self, array: Any, name: str) -> None:
+        self.values = values = np.asarray(array)
+        self.shape, self.dtype_name = values.shape, dtypes.name_of(values.dtype)
+        self.array, self.identity = array, id(array) if self.shape else None
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return dtypes.to_carrier(regions.part(self._values, region))
+        return dtypes.to_carrier(regions.part(self.values, region))
 
 
 class TorchLeaf(Leaf):
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: Any, name: str) -> None:
         super().__init__(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-        self._tensor = tensor.detach()
+        self._tensor, self._name, self.abstract = tensor.detach(), name, tensor.is_meta
         if self.shape and tensor.data_ptr():
             self.identity = (tensor.data_ptr(), self.shape, tensor.stride(), self.dtype_name)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        require_values(self._name, self)
         torch, carrier = sys.modules["torch"], dtypes.CARRIERS[self.dtype_name]
         part = self._tensor[region].resolve_conj().view(getattr(torch, carrier.name))
         return np.array(part.cpu().numpy())
@@ -43,11 +44,10 @@ class JaxLeaf(Leaf):
     """A `jax.Array` or an abstract one. Typed PRNG keys appear as their uint32 data."""
 
     def __init__(self, array: Any, name: str) -> None:
-        dtype_name, trailing, self.key_impl = _stored_form(array.dtype)
-        super().__init__((*array.shape, *trailing), dtype_name)
-        self.array, self._name = array, name
-        if array.shape and not is_abstract(self):
-            self.identity = id(array)
+        self.dtype_name, trailing, self.key_impl = _stored_form(array.dtype)
+        self.shape = (*array.shape, *trailing)
+        self.array, self._name, self.abstract = array, name, _lacks_values(array.__class__)
+        self.identity = None if self.abstract or self.shape == trailing else id(array)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         require_values(self._name, self)
@@ -102,23 +102,18 @@ def is_number(leaf: Leaf) -> bool:
     return type(leaf.array) in (bool, int, float, complex)
 
 
-def is_abstract(leaf: Leaf) -> bool:
-    """Whether the leaf has only a shape and a dtype, as from `eval_shape` or under `jit`."""
-    return isinstance(leaf, JaxLeaf) and _lacks_values(leaf.array.__class__)
-
-
 @functools.cache
 def _lacks_values(kind: Any) -> bool:
     return issubclass(kind, sys.modules["jax"].core.Tracer) or not hasattr(kind, "is_deleted")
 
 
 def require_values(name: str, leaf: Leaf) -> None:
-    if is_abstract(leaf):
+    if leaf.abstract:
         raise UsageError(
             f"{quoted([name])} is abstract: it has a shape but no values. "
             "Pass real arrays, outside jit, or a checkpoint's path."
         )
-    if isinstance(leaf, JaxLeaf) and leaf.array.is_deleted():
+    if type(leaf) is JaxLeaf and leaf.array.is_deleted():
         raise UsageError(
             f"{quoted([name])} was deleted, as a donated argument is. Pass the step's result."
         )
@@ -126,24 +121,34 @@ def require_values(name: str, leaf: Leaf) -> None:
 
 def as_leaf(name: str, value: Any) -> Leaf | None:
     """None for what is no array, such as a string or a function."""
-    leaf: Leaf
-    if isinstance(value, np.ndarray | np.generic | int | float | complex):
-        if (leaf := HostLeaf(value)).dtype_name.startswith(("str", "bytes")):
-            return None
-    elif isinstance(value, Leaf):
-        return value
-    elif is_instance(value, "torch", "Tensor"):
-        leaf = TorchLeaf(value)
-    elif hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
-        from_jax = "jax" in sys.modules and (
-            is_instance(value, "jax", "Array") or not hasattr(value, "__array__")
-        )
-        leaf = JaxLeaf(value, name) if from_jax else HostLeaf(value)
-    else:
+    maker = _maker(value.__class__)
+    leaf = maker(value, name) if maker else _duck_typed(value, name)
+    if leaf is None or leaf.dtype_name in dtypes.CARRIERS:
+        return leaf
+    if leaf.dtype_name.startswith(("str", "bytes")):
         return None
-    if leaf.dtype_name not in dtypes.CARRIERS:
-        raise UsageError(
-            f"{quoted([name])} has dtype {leaf.dtype_name}, which JAX's arrays cannot hold. "
-            "Convert it, or leave it out."
-        )
-    return leaf
+    raise UsageError(
+        f"{quoted([name])} has dtype {leaf.dtype_name}, which JAX's arrays cannot hold. "
+        "Convert it, or leave it out."
+    )
+
+
+@functools.cache
+def _maker(kind: Any) -> Callable[[Any, str], Leaf] | None:
+    """Asked once for each class, since `isinstance` would be most of the cost of a large tree."""
+    if issubclass(kind, np.ndarray | np.generic | int | float | complex):
+        return HostLeaf
+    if issubclass(kind, Leaf):
+        return lambda leaf, _: leaf
+    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+        return TorchLeaf
+    if "jax" in sys.modules and issubclass(kind, sys.modules["jax"].Array):
+        return JaxLeaf
+    return None
+
+
+def _duck_typed(value: Any, name: str) -> Leaf | None:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")) or isinstance(value, type):
+        return None
+    lacks_values = is_instance(value, "jax", "Array") or not hasattr(value, "__array__")
+    return (JaxLeaf if lacks_values and "jax" in sys.modules else HostLeaf)(value, name)

@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from paramtree._core.names import name_clash
 
 BOX = "value"
@@ -33,8 +31,6 @@ def is_box(node: Any) -> bool:
 def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """A node's keys and children in JAX's order, or None if it is a leaf."""
     kind = type(node)
-    if kind is np.ndarray:
-        return None
     if kind is dict:
         try:
             return sorted(node.items(), key=_KEY)
@@ -74,16 +70,21 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
 def named_leaves(tree: Any) -> dict[str, Any]:
     """Every leaf by name, in JAX's order."""
     found: dict[str, Any] = {}
+    leaf_types: set[type] = set()
 
     def visit(name: str, node: Any) -> None:
         if (children := named_children(node, name)) is not None:
-            for child in children:
-                visit(*child)
+            for child_name, child in children:
+                if type(child) in leaf_types and child_name not in found:
+                    found[child_name] = child
+                else:
+                    visit(child_name, child)
         elif name in found:
             first, second, *_ = _paths(tree, "", (), name)
             raise name_clash(name, first, second)
         else:
             found[name] = node
+            leaf_types.add(type(node))
 
     visit("", tree)
     return found

@@ -11,15 +11,15 @@ import numpy as np
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region, part
-from paramtree._trees.arrays import JaxLeaf, bounds, is_abstract
+from paramtree._trees.arrays import JaxLeaf, bounds
 
 
 def sharding_of(like: Leaf) -> Any:
     """The concrete sharding of a model's leaf, or None."""
-    if type(like) is not JaxLeaf or isinstance(like.array, jax.core.Tracer):
+    if type(like) is not JaxLeaf or (like.abstract and isinstance(like.array, jax.core.Tracer)):
         return None
     sharding = getattr(like.array, "sharding", None)
-    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+    if like.abstract and isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()  # eval_shape remembers the axes, but not the devices.
         return None if mesh.empty else jax.sharding.NamedSharding(mesh, like.array.sharding.spec)
     return sharding
@@ -70,10 +70,10 @@ def move(array: Any, like: Leaf, sharding: Any) -> Any:
     """Gives an array that is already in memory the placement of `like`."""
     if sharding is None:
         return array
-    committed = _is_committed(like)
-    if array.sharding == sharding and array.committed == committed:
+    same = array.sharding is sharding or array.sharding == sharding
+    if same and array.committed == (like.abstract or like.array.committed):
         return array
-    if committed:
+    if _is_committed(like):
         return jax.device_put(array, sharding)
     with jax.default_device(*sharding.device_set):  # JAX has no way to uncommit but by the host.
         data = jax.random.key_data(array) if like.key_impl else array
@@ -81,7 +81,7 @@ def move(array: Any, like: Leaf, sharding: Any) -> Any:
 
 
 def _is_committed(like: Leaf) -> bool:
-    return is_abstract(like) or like.array.committed or len(like.array.sharding.device_set) > 1
+    return like.abstract or like.array.committed or len(like.array.sharding.device_set) > 1
 
 
 def _keyed(data: Any, like: Leaf) -> Any:

@@ -54,7 +54,7 @@ def assert_change(got, a, b):
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8", "int32", "int4", "bool"])
 def test_every_dtype_agrees_with_float64(dtype, place):
     dtype = getattr(ml_dtypes, dtype, dtype)
-    a, b = ((normal(600, 500, seed=seed) + 0.5).astype(dtype) for seed in (0, 1))
+    a, b = ((normal(600, 501, seed=seed) + 0.5).astype(dtype) for seed in (0, 1))
     assert_statistics(stats(place(a)), a)
     assert_change(change(place(a), place(b)), a, b)
 
@@ -152,7 +152,7 @@ def test_a_large_leaf_is_read_once_in_small_blocks():
     leaf = WatchedLeaf(np.zeros((3, 3_000_000), "float32"))
     pt.overview(Checkpoint({"w": leaf}, Origin("", "npz")), stats=True)
     assert leaf.elements_read == leaf.size
-    assert max(np.prod([s.stop - s.start for s in region]) for region in leaf.reads) <= 1 << 17
+    assert max(np.prod([s.stop - s.start for s in region]) for region in leaf.reads) <= 1 << 18
 
 
 def test_a_chunk_is_read_whole_and_once():
