@@ -34,6 +34,9 @@ class Origin:
     checksummed: bool = False
     """Whether reading the values verifies them."""
 
+    def __str__(self) -> str:
+        return self.path if self.step is None else f"{self.path} (step {self.step})"
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, Leaf]):

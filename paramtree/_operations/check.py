@@ -36,7 +36,7 @@ def check(source: Any) -> CheckReport:
         except MissingPathError:
             raise
         except FormatError as error:
-            return CheckReport(os.fspath(source), None, 0, 0, False, [_damage("", error)])
+            return CheckReport(os.fspath(source), None, None, 0, 0, False, [_damage("", error)])
         leaves = {name: checkpoint[name] for name in natural_order(checkpoint)}
         need_values(leaves)
         findings = []
@@ -50,7 +50,9 @@ def check(source: Any) -> CheckReport:
     if not leaves and all(finding.severity != "error" for finding in findings):
         findings.append(Finding("", "error", "It holds no arrays. Check what was saved."))
     origin, size = checkpoint.origin, sum(leaf.nbytes for leaf in leaves.values())
-    return CheckReport(origin.path, origin.format, len(leaves), size, origin.checksummed, findings)
+    return CheckReport(
+        origin.path, origin.step, origin.format, len(leaves), size, origin.checksummed, findings
+    )
 
 
 def _damage(name: str, error: FormatError) -> Finding:

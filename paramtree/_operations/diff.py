@@ -66,7 +66,7 @@ def diff(
     texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
     return Diff(
-        left.origin.path, right.origin.path, leaves, values, texts, alignment.dropped, all_rows
+        str(left.origin), str(right.origin), leaves, values, texts, alignment.dropped, all_rows
     )
 
 

@@ -77,9 +77,9 @@ def _plan(request: Request) -> tuple[MergePlan, Alignment]:
             "Pass init_fn, a function that returns the initialised model."
         )
     casts, others = _dtypes(request, loaded if request.placed else [], leaves, wanted)
-    path = request.source.origin.path
+    origin = request.source.origin
     plan = MergePlan(
-        checkpoint="The checkpoint" if request.source.origin.format == IN_MEMORY else path,
+        checkpoint="The checkpoint" if origin.format == IN_MEMORY else str(origin),
         loaded=loaded,
         kept=kept,
         missing=missing,

@@ -14,6 +14,7 @@ from paramtree._reports.report import Report, plain
 @dataclasses.dataclass(frozen=True, repr=False)
 class CheckReport(Report):
     path: str
+    step: int | None
     format: str | None
     """None if the file could not be opened."""
     leaves: int
@@ -44,4 +45,5 @@ class CheckReport(Report):
         if self.format not in (None, "tree") and not self.checksummed:
             lines.append(Line("It has no checksum to verify, so a flipped bit can go unseen."))
         read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" * bool(self.format)
-        return [Line(f"{self.path}: {' and '.join(counts) or 'nothing wrong'}{read}."), *lines]
+        where = self.path if self.step is None else f"{self.path} (step {self.step})"
+        return [Line(f"{where}: {' and '.join(counts) or 'nothing wrong'}{read}."), *lines]

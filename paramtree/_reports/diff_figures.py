@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 
-from paramtree._core.names import boxed, natural_order, prefixes, split_at_layer
+from paramtree._core.names import boxed, common_start, natural_order, prefixes, split_at_layer
 from paramtree._core.units import figure
 from paramtree._rendering.blocks import Cell, Figure, HeatMap, Node, Outline
 from paramtree._reports import diff_view
@@ -28,7 +28,9 @@ def _heat_maps(diff: Diff) -> list[HeatMap]:
     values = [
         [x.rel_l2 if (x := cells.get((row, kind))) else None for row in layers] for kind in kinds
     ]
-    return [HeatMap("Relative change, by layer and kind of leaf", kinds, layers, values)]
+    stem = common_start(layers).rstrip("0123456789") if cells is repeated else ""
+    title = "Relative change, by layer and kind of leaf" + f", in {stem}*" * bool(stem)
+    return [HeatMap(title, kinds, [layer.removeprefix(stem) for layer in layers], values)]
 
 
 def _outline(diff: Diff) -> Outline:
@@ -40,8 +42,13 @@ def _outline(diff: Diff) -> Outline:
         numbers = zip(
             diff_view.figures(leaf), (leaf.rel_l2, leaf.max_abs, leaf.cosine), strict=True
         )
-        status = f"renamed to {leaf.new_name}" if leaf.status == "renamed" else leaf.status
-        cells = [*(Cell(*pair) for pair in numbers), Cell(status), Cell(diff_view.remarks(leaf))]
+        status = (
+            f"now {diff_view.edit(leaf.name, leaf.new_name)[1]}" if leaf.new_name else leaf.status
+        )
+        cells = [
+            *(Cell(*pair) for pair in numbers),
+            Cell(", ".join(filter(None, [status, diff_view.remarks(leaf)]))),
+        ]
         nodes.append(
             Node(leaf.name, cells, weight(leaf.rel_l2), diff_view.SIGNS.get(leaf.status, "~"))
         )
@@ -51,6 +58,6 @@ def _outline(diff: Diff) -> Outline:
         compared = [leaf for leaf in inside[prefix] if leaf.distance is not None]
         relative = diff_view.pooled(compared) if compared else None
         nodes.append(
-            Node(prefix, [Cell(figure(relative), relative), *[Cell("")] * 4], weight(relative))
+            Node(prefix, [Cell(figure(relative), relative), *[Cell("")] * 3], weight(relative))
         )
-    return Outline("Leaves", ["rel L2", "max abs", "cosine", "status", ""], nodes)
+    return Outline("Leaves", ["rel L2", "max abs", "cosine", "status"], nodes)

@@ -54,10 +54,14 @@ def _story(diff: Diff) -> Iterator[Block]:
     lone = name_rows("-", named["removed"], leaves.keys() - set(named["added"]), _MOST_ROWS)
     lone += name_rows("+", named["added"], leaves.keys() - set(named["removed"]), _MOST_ROWS)
     yield Table("<<", lone)
-    yield from _section("Renamed", _renames([leaves[name] for name in named["renamed"]]))
-    yield from _section("Reshaped", _explained([leaves[name] for name in named["reshaped"]]))
-    changed = [leaves[name] for name in named["changed"]]
-    moved = changed + [leaves[name] for name in named["renamed"] if leaves[name].changed_rows]
+    renamed, reshaped, changed = (
+        [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
+    )
+    moved = changed + [leaf for leaf in renamed if leaf.changed_rows or leaf.kind]
+    if len(moved) <= _FEW_CHANGES:  # Each of these has a row below, with its new name.
+        renamed = [leaf for leaf in renamed if leaf not in moved]
+    yield from _section("Renamed", _renames(renamed))
+    yield from _section("Reshaped", _explained(reshaped))
     if not diff.values:
         yield from _section("Changed", _explained(changed))
     elif 0 < len(moved) <= _FEW_CHANGES:
@@ -76,7 +80,7 @@ def _renames(renamed: Sequence[LeafChange]) -> Table:
     new = {leaf.name: leaf.new_name or "" for leaf in renamed}
     by_edit = defaultdict(list)
     for old, name in new.items():
-        by_edit[_edit(old, name)].append(old)
+        by_edit[edit(old, name)].append(old)
     rows = []
     for (before, after), names in sorted(by_edit.items(), key=lambda item: -len(item[1])):
         if len(names) == 1:
@@ -85,10 +89,10 @@ def _renames(renamed: Sequence[LeafChange]) -> Table:
     return Table("<<", folded_rows("~", rows, _MOST_ROWS, count_cell))
 
 
-def _edit(old: str, new: str) -> tuple[str, str]:
+def edit(old: str, new: str) -> tuple[str, str]:
     """The two names with what they share at each end as `*`.
 
-    >>> _edit("h.0.norm.gamma", "h.0.norm.weight")
+    >>> edit("h.0.norm.gamma", "h.0.norm.weight")
     ('*.gamma', '*.weight')
     """
     a, b = (re.split(r"([/.])", name) for name in (old, new))

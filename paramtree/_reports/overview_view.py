@@ -121,7 +121,7 @@ def _remarks(leaves: Sequence[LeafRow], stats: Statistics) -> str:
     if stats.zeros and stats.zeros * 10 >= size > 1:
         remarks.append(f"{percent(stats.zeros, size)} zeros")
     if aliases:
-        remarks.append(f"tied to {aliases[0]}" if len(aliases) == 1 else f"{len(aliases)} tied")
+        remarks.append(f"tied to {aliases[0]}" if len(leaves) == 1 else f"{len(aliases)} tied")
     return ", ".join(remarks)
 
 
