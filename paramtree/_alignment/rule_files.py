@@ -69,6 +69,13 @@ def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise FormatError(path, "it is not UTF-8 text", "Save the rules as UTF-8") from None
     text = re.sub(r"\r\n?", "\n", text)
+    # Pasting from a page brings code fences, and no-break spaces outside the strings.
+    text = re.sub(
+        r"""^```\w*$|('.*?'|"(?:\\.|[^"\\\n])*")|\xa0""",
+        lambda m: m[1] or " ",
+        text,
+        flags=re.MULTILINE,
+    )
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -77,8 +84,8 @@ def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
         fix = "Correct that line"
         if "\\" in line:
             fix = r"Put a regex in single quotes, as in 'a\.b'"
-        elif re.search("[\u2018\u2019\u201c\u201d\xa0]", line):
-            fix = "Type its quotes and spaces again, as plain ones"
+        elif re.search("[\u2018\u2019\u201c\u201d]", line):
+            fix = "Type its quotes again, as plain ones"
         elif re.fullmatch(r"\s*\[rule\]\s*", line):
             fix = "Start each rule with [[rule]]"
         raise FormatError(path, f"it is not valid TOML: {error}", fix) from None

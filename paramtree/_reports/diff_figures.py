@@ -34,8 +34,8 @@ def _heat_maps(diff: Diff) -> list[HeatMap]:
 
 
 def _outline(diff: Diff) -> Outline:
-    def weight(relative: float | None) -> float:
-        return relative if relative is not None and math.isfinite(relative) else 0
+    def size(leaf: LeafChange) -> int:
+        return math.prod(leaf.shape or leaf.new_shape or ())
 
     nodes, inside = [], defaultdict[str, list[LeafChange]](list)
     for leaf in diff.leaves:
@@ -43,21 +43,24 @@ def _outline(diff: Diff) -> Outline:
             diff_view.figures(leaf), (leaf.rel_l2, leaf.max_abs, leaf.cosine), strict=True
         )
         status = (
-            f"now {diff_view.edit(leaf.name, leaf.new_name)[1]}" if leaf.new_name else leaf.status
+            leaf.status
+            if leaf.new_name is None
+            else f"now {diff_view.edit(leaf.name, leaf.new_name)[1]}"
         )
-        cells = [
-            *(Cell(*pair) for pair in numbers),
-            Cell(", ".join(filter(None, [status, diff_view.remarks(leaf)]))),
-        ]
-        nodes.append(
-            Node(leaf.name, cells, weight(leaf.rel_l2), diff_view.SIGNS.get(leaf.status, "~"))
-        )
+        said = diff_view.remarks(leaf)
+        said = f"{status}, {said}" if said and leaf.new_name else said or status
+        cells = [*(Cell(*pair) for pair in numbers), Cell(said)]
+        nodes.append(Node(leaf.name, cells, size(leaf), diff_view.SIGNS.get(leaf.status, "~")))
         for prefix in prefixes(leaf.name):
             inside[prefix].append(leaf)
     for prefix in inside.keys() - {leaf.name for leaf in diff.leaves}:
         compared = [leaf for leaf in inside[prefix] if leaf.distance is not None]
         relative = diff_view.pooled(compared) if compared else None
         nodes.append(
-            Node(prefix, [Cell(figure(relative), relative), *[Cell("")] * 3], weight(relative))
+            Node(
+                prefix,
+                [Cell(figure(relative), relative), *[Cell("")] * 3],
+                sum(map(size, inside[prefix])),
+            )
         )
     return Outline("Leaves", ["rel L2", "max abs", "cosine", "status"], nodes)

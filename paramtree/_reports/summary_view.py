@@ -46,13 +46,13 @@ def figures(summary: Summary, depth: int | None) -> list[Figure]:
     header += ["backward FLOPs", "recomputed FLOPs", "saved"] * backward
     nodes = [
         Node(module.path, _figure_cells(module)[: len(header)], module.flops)
-        for module in _within(depth, _children(summary), "")
+        for module in [summary.modules[0], *_within(depth, _children(summary), "")]
     ]
     by_type: dict[str, float] = defaultdict(int)
     for module in summary.modules:
         by_type[module.type or module.path] += module.own.flops
     by_operation = {op.name: op.flops for op in summary.operations}
-    found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOP")] * bool(nodes)
+    found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOP")]
     for title, flops in (("type of module", by_type), ("operation", by_operation)):
         if largest := _largest(flops, 10):
             found.append(Bars(f"Where the forward FLOPs go, by {title}", largest, "FLOP"))

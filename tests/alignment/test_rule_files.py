@@ -71,6 +71,10 @@ def test_a_file_reads_the_same_however_it_was_saved(read, encoding, newline):
     assert read(VERSION_1.replace("\n", newline), encoding) == RULES
 
 
+def test_rules_pasted_from_a_page_read_the_same(read):
+    assert read("```toml\n" + VERSION_1.replace(" = ", "\xa0=\xa0") + "```\n") == RULES
+
+
 @pytest.mark.parametrize("heading", ["[[rule]]", "[rule]", "version = 1", ""])
 def test_a_single_rule_needs_no_list(read, heading):
     assert read(f'{heading}\nkind = "Drop"\npattern = "a"') == [pt.Drop("a")]
