@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from paramtree._alignment.guessing import phrasing, vocabulary
 from paramtree._alignment.guessing.fits import crosses_frameworks
 from paramtree._alignment.guessing.matching import Match, match_families
+from paramtree._alignment.guessing.orientation import orient
 from paramtree._alignment.guessing.regexes import escape, exact_patterns
 from paramtree._alignment.guessing.wrappers import Wrapper, find_wrapper
 from paramtree._alignment.resizing import grid_prefixes
@@ -19,6 +20,8 @@ from paramtree._core.names import NUMBER, natural_order, quoted
 from paramtree._core.regions import Shape
 
 _UNSPELLABLE = re.compile(r"[{},\n]")
+_MOST_TRIALS = 5_000_000
+"""Rules times leaves, beyond which trying out the general rules would take too long."""
 
 
 @dataclasses.dataclass
@@ -40,11 +43,13 @@ def draft(
     result.wrapper = wrapper = find_wrapper({n: leaf.shape for n, leaf in stored.items()}, theirs)
     original = _unwrapped(stored, wrapper)
     ours = {name: stored[old].shape for name, old in original.items()}
-    same = {n for n in ours if ours[n] == theirs.get(n)} - _renumbered(ours, theirs)
-    resizes = _resizes(ours, theirs, same)
+    shifted, uneven = _renumbered(ours, theirs)
+    same = {n for n in ours if ours[n] == theirs.get(n)} - shifted
+    resizes = _resizes(ours, theirs, same | shifted)
     ours |= {old: theirs[name] for name, (old, _) in resizes.items()}
     same.update(name for name, (old, _) in resizes.items() if name == old)
     matches = match_families(_usable(ours, theirs), _usable(theirs, theirs), same)
+    orient(matches)
     filled = same.union(*(match.names(1) for match in matches))
     used = same.union(*(match.names(0) for match in matches))
     result.unmatched = natural_order(model.keys() - filled)
@@ -56,10 +61,16 @@ def draft(
         )
     general = phrasing.phrase(matches, used)
     kept = {name: stored[original[name]] for name in used}
-    works = _has_effect(general, kept, model, matches, same, resizes.keys())
+    quick = len(general) * len(kept) <= _MOST_TRIALS
+    works = quick and _has_effect(general, kept, model, matches, same, resizes.keys())
     result.rules += general if works else phrasing.spell_out(matches)
     result.rules += [rule for name, (_, rule) in resizes.items() if name in filled]
-    result.doubts = _doubts(matches, resizes.keys() & filled, wrapper, filled, len(model))
+    result.doubts = {
+        **(dict.fromkeys(filled, wrapper.doubt) if wrapper and wrapper.doubt else {}),
+        **dict.fromkeys(natural_order(same & uneven), "the layers are numbered differently"),
+        **_doubts(matches, {name: theirs[name] for name in same}, 2 * len(filled) < len(model)),
+        **dict.fromkeys(resizes.keys() & filled, "it is resized"),
+    }
     result.causes = _causes(matches, wrapper)
     return result
 
@@ -88,8 +99,11 @@ def _usable(shapes: Mapping[str, Shape], model: Collection[str]) -> dict[str, Sh
     }
 
 
-def _renumbered(ours: Collection[str], theirs: Collection[str]) -> set[str]:
-    """The names under a number whose siblings are as many on both sides, but not the same."""
+def _renumbered(ours: Collection[str], theirs: Collection[str]) -> tuple[set[str], set[str]]:
+    """The names under a number that has, on each side, siblings that the other side lacks.
+
+    First those where the siblings are as many, and so pair in order; then the rest.
+    """
 
     def contexts(name: str) -> list[tuple[tuple[str, ...], str]]:
         parts = NUMBER.split(name)
@@ -100,8 +114,11 @@ def _renumbered(ours: Collection[str], theirs: Collection[str]) -> set[str]:
         for name in names:
             for context, number in contexts(name):
                 found[context].add(number)
-    shifted = {c for c, a in numbers[0].items() if len(a) == len(b := numbers[1][c]) and a != b}
-    return {n for n in ours if any(c in shifted for c, _ in contexts(n))} if shifted else set()
+    stored, model = numbers
+    apart = {c for c, a in stored.items() if a - model[c] and model[c] - a}
+    even = {c for c in apart if len(stored[c]) == len(model[c])}
+    under = {name: {c for c, _ in contexts(name)} & apart for name in ours if apart}
+    return {n for n in under if under[n] & even}, {n for n in under if under[n] - even}
 
 
 def _resizes(
@@ -162,21 +179,16 @@ def _has_effect(
     )
 
 
-def _doubts(
-    matches: Sequence[Match],
-    resized: Collection[str],
-    wrapper: Wrapper | None,
-    filled: Collection[str],
-    total: int,
-) -> dict[str, str]:
+def _doubts(matches: Sequence[Match], same: Mapping[str, Shape], sparse: bool) -> dict[str, str]:
     doubts = {}
-    if wrapper and wrapper.rival:
-        doubts = dict.fromkeys(filled, f"{quoted([wrapper.rival])} holds the same leaves")
+    if any(m.fit.turned and m.stored.word == m.model.word for m in matches):
+        squares = [name for name, shape in same.items() if shape[:1] * 2 == shape != ()]
+        doubts = dict.fromkeys(squares, "it is square, and its relatives are transposed")
     for match in matches:
-        alien = 2 * len(filled) < total and match.stored.pieces != match.model.pieces
+        alien = sparse and not match.namesakes
         if doubt := match.doubt or ("most of the model has no source" if alien else ""):
             doubts |= dict.fromkeys(match.names(1), doubt)
-    return doubts | dict.fromkeys(resized, "it is resized")
+    return doubts
 
 
 def _causes(matches: Sequence[Match], wrapper: Wrapper | None) -> list[str]:

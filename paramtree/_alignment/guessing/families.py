@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -42,6 +43,24 @@ class Family:
     """For a number that does not vary, its place among its siblings, such as `#0/2`."""
     fused: tuple[str, ...] = ()
     """The words that `{t}` in the last piece stands for, when this is query, key and value."""
+    follows: bool = False
+    """Whether a sibling has no number, as Haiku's `linear` before `linear_1`."""
+
+    @functools.cached_property
+    def path(self) -> tuple[object, ...]:
+        """The name, however it is punctuated. `ln_1` of `0, 1` is not `ln_1` of `1, 2`."""
+        return *(re.sub(r"[/._]+", " ", piece.lower()).strip() for piece in self.pieces), self.ranks
+
+    @functools.cached_property
+    def sizes(self) -> tuple[int, int]:
+        """How many numbers the first layer's main leaf holds, and all the layers' together."""
+        shapes = (self.parts.get("main") or next(iter(self.parts.values()))).shapes
+        copies = len(self.fused) or 1
+        return copies * math.prod(shapes[0]), copies * sum(map(math.prod, shapes))
+
+    @functools.cached_property
+    def layers(self) -> list[str]:
+        return [self.layer(numbers) for numbers in self.numbers]
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
@@ -57,7 +76,7 @@ class Family:
     def order(self) -> tuple[object, ...]:
         """Sorts layers as they usually run."""
         name = natural_key("0".join(self.pieces))
-        return sorted(self.ranks), vocabulary.running_order(self.words), name
+        return sorted(map(natural_key, self.ranks)), vocabulary.running_order(self.words), name
 
     @property
     def word(self) -> str:
@@ -68,7 +87,7 @@ class Family:
 
     def names(self, role: str, index: int) -> list[str]:
         part = self.parts[role]
-        name = part.collection + self.layer(self.numbers[index]) + part.suffix
+        name = part.collection + self.layers[index] + part.suffix
         return [name.replace("{t}", word) for word in self.fused] or [name]
 
 
@@ -92,9 +111,19 @@ class Grouping:
                 below = "#".join(parts[at + 1 :: 2])
                 self._siblings[tuple(parts[:at:2])].setdefault(parts[at], set()).add(below)
         self._alike = {key: _alike(list(found.values())) for key, found in self._siblings.items()}
+        self._made: dict[tuple[int, bool], list[Family]] = {}
 
     def families(self, names: Collection[str], exploded: bool) -> list[Family]:
-        """The families of these leaves. With `exploded`, the innermost repeat is spelt out."""
+        """The families of these leaves, which only ever get fewer.
+
+        With `exploded`, the innermost repeat is spelt out.
+        """
+        key = len(names), exploded and any(self._alike.values())
+        if key not in self._made:
+            self._made[key] = self._families(names, exploded)
+        return self._made[key]
+
+    def _families(self, names: Collection[str], exploded: bool) -> list[Family]:
         groups = defaultdict(list)
         for layer, roles in self._layers.items():
             leaves = tuple(
@@ -102,7 +131,9 @@ class Grouping:
             )
             if leaves:
                 pieces, numbers, ranks = self._split(layer, exploded)
-                groups[pieces, leaves, ranks].append((layer, numbers))
+                # In a `Sequential`, only the number of axes tells a norm from a linear layer.
+                axes = tuple(len(self._shapes[c + layer + s]) for _, c, s in leaves)
+                groups[pieces, leaves, ranks, axes].append((layer, numbers))
         return [
             Family(
                 pieces,
@@ -112,9 +143,14 @@ class Grouping:
                     for role, c, s in leaves
                 },
                 ranks,
+                follows=self._follows(layers[0][0]),
             )
-            for (pieces, leaves, ranks), layers in groups.items()
+            for (pieces, leaves, ranks, _), layers in groups.items()
         ]
+
+    def _follows(self, layer: str) -> bool:
+        bare = (layer[: n.start()] + layer[n.end() :] for n in re.finditer(r"_\d+", layer))
+        return any(name in self._layers for name in bare)
 
     def _split(
         self, layer: str, exploded: bool
@@ -153,12 +189,13 @@ def fuse(families: Sequence[Family], others: Sequence[Family]) -> list[Family]:
         for word in vocabulary.words(own).intersection(_QKV):
             pieces = (*family.pieces[:-1], family.pieces[-1].removesuffix(own) + "{t}")
             trios[pieces, tuple(family.numbers), tuple(family.parts.items())][word] = own, family
-    result = list(families)
+    result = dict.fromkeys(families)
     for trio in trios.values():
         if len(trio) == len(_QKV):
             owns, members = zip(*(trio[word] for word in _QKV), strict=True)
             first = members[0]
             pieces = (*first.pieces[:-1], first.pieces[-1].removesuffix(owns[0]) + "{t}")
-            result = [family for family in result if family not in members]
-            result.append(dataclasses.replace(first, pieces=pieces, fused=owns))
-    return result
+            for member in members:
+                del result[member]
+            result[dataclasses.replace(first, pieces=pieces, fused=owns)] = None
+    return list(result)

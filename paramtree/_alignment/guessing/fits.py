@@ -19,7 +19,7 @@ class Fit(NamedTuple):
     layouts: Mapping[str, Layout]
     """By role, for one layer."""
     turned: bool | None
-    """Whether a matrix is transposed. None where there is no such choice."""
+    """Whether a matrix is transposed. None for any other array."""
     axis: int | None
     """Where one side stacks the layers that the other keeps apart."""
 
@@ -28,6 +28,12 @@ def crosses_frameworks(stored: Family, model: Family) -> bool:
     """Whether one side has PyTorch's (out, in) `weight` and the other an (in, out) `kernel`."""
     words = {stored.word, model.word}
     return "weight" in words and not words.isdisjoint(_KERNELS)
+
+
+def shares_layout(stored: Family, model: Family) -> bool:
+    """Whether both sides call their matrices by names that stand for one layout."""
+    words = {stored.word, model.word}
+    return len(words) == 1 or words <= {*_KERNELS} or "embed" in stored.words & model.words
 
 
 def fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -> Iterator[Fit]:
@@ -90,12 +96,12 @@ def _plain(
             yield CONVOLUTION, None
         return
     is_matrix = role == "main" and len(ours) == 2
-    if is_matrix and (crossing or ours != theirs) and (layout := _regroup(ours[::-1], theirs)):
+    if is_matrix and (layout := _regroup(ours[::-1], theirs)):
         yield Layout(layout.left[::-1], layout.right), True
     if ours == theirs and not spelt:
-        yield SAME, False if is_matrix and crossing else None
+        yield SAME, False if is_matrix else None
     elif (layout := _regroup(ours, theirs)) and (role != "main" or _is_vector(ours, theirs)):
-        yield layout, False if is_matrix and crossing else None
+        yield layout, False if is_matrix else None
 
 
 def _is_vector(ours: Shape, theirs: Shape) -> bool:

@@ -4,13 +4,13 @@ import bisect
 import dataclasses
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paramtree._alignment import templates
 from paramtree._alignment.guessing.families import Family
-from paramtree._alignment.guessing.fits import CONVOLUTION, SAME, TRANSPOSE
+from paramtree._alignment.guessing.fits import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
 from paramtree._alignment.guessing.matching import Match
 from paramtree._alignment.guessing.regexes import escape
 from paramtree._alignment.layouts import REST, Layout, Side
@@ -21,6 +21,8 @@ from paramtree._core.names import common_start
 
 _SLOTS = "ijklmpqr"
 _MOST_WORDS = 4
+_SIBLING = re.compile(r"(.*[/.])\w+()")
+_SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
 
 
 class _Link(NamedTuple):
@@ -35,15 +37,17 @@ def phrase(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
     """`stored` has all the names that these rules will see."""
     layers: list[Shorthand | Map] = []
     moves: list[_Link] = []
+    kinds = Counter(match.stored.pieces for match in matches)
     for match in sorted(matches, key=lambda match: match.model.order):
-        links = list(_links(match, literal=False))
+        # Where several kinds of layer share a name, as in a `Sequential`, `{i}` would match all.
+        links = list(_links(match, literal=kinds[match.stored.pieces] > 1))
         if all(link.moves_only for link in links):
             moves += links
         elif shorthand := _shorthand(match, links):
             layers.append(shorthand)
         else:
             layers += [link.rule for link in links]
-    general = _generalised(moves, sorted(stored))
+    general = [_as_rename(rule) or rule for rule in _merged(_generalised(moves, sorted(stored)))]
     return [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
 
 
@@ -53,6 +57,7 @@ def spell_out(matches: Sequence[Match]) -> list[Rule]:
 
 
 def _links(match: Match, literal: bool) -> Iterator[_Link]:
+    crossing = crosses_frameworks(match.stored, match.model)
     for role, layout in match.fit.layouts.items():
         links = list(zip(match.pairs, match.links(role), strict=True))
         moved = [(pair, old) for pair, (old, new) in links if old != new or layout != SAME]
@@ -60,8 +65,8 @@ def _links(match: Match, literal: bool) -> Iterator[_Link]:
             continue
         source, target = _templates(match, [pair for pair, _ in moved], literal)
         ours, theirs = match.stored.parts[role], match.model.parts[role]
-        moves_only = layout == SAME and ours.suffix == theirs.suffix
-        if layout == SAME and role == "main" and match.fit.turned is not None:
+        moves_only = layout == SAME and ours.word == theirs.word
+        if layout == SAME and match.fit.turned is False and role == "main" and crossing:
             layout = Layout(TRANSPOSE.right, TRANSPOSE.right)  # Says that no transpose is meant.
         rule = Map(
             ours.collection + source + ours.suffix,
@@ -156,32 +161,37 @@ def _shorthand(match: Match, links: Sequence[_Link]) -> Shorthand | None:
     return rule if made >= {(link.rule.source, link.rule.target) for link in links} else None
 
 
-def _merged(rules: Sequence[Shorthand | Map]) -> list[Rule]:
+def _merged(rules: Sequence[Shorthand | Map]) -> list[Shorthand | Map]:
     """Joins sibling layers that have one layout, such as query, key and value."""
     groups = defaultdict(list)
     for rule in rules:
-        parents = [re.sub(r"[^/.{}]*$", "", name) for name in (rule.source, rule.target)]
-        alone = not all(parents) or "{" not in rule.source or isinstance(rule, Map)
-        key = (type(rule), rule.arguments().get("layout"), *parents)
-        groups[id(rule) if alone else key].append(rule)
-    merged: list[Rule] = []
+        siblings = _SIBLING_LEAF if isinstance(rule, Map) else _SIBLING
+        found = [siblings.fullmatch(name) for name in (rule.source, rule.target)]
+        around = [each.groups() for each in found if each]
+        alone = len(around) < 2 or not re.search(r"\{\w", rule.source)
+        key = (type(rule), rule.arguments().get("layout"), *around)
+        groups[id(rule) if alone else key].append((rule, around))
+    merged: list[Shorthand | Map] = []
     for group in groups.values():
-        names = [_either([getattr(r, side) for r in group]) for side in ("source", "target")]
-        if 1 < len(group) <= _MOST_WORDS and all(names):
-            merged.append(dataclasses.replace(group[0], source=names[0], target=names[1]))
-        else:
-            merged += group
+        (first, around), members = group[0], [rule for rule, _ in group]
+        if 1 < len(group) <= _MOST_WORDS:
+            source = _either([rule.source for rule in members], around[0][1])
+            target = _either([rule.target for rule in members], around[1][1])
+            if source and target:
+                members = [dataclasses.replace(first, source=source, target=target)]
+        merged += members
     return merged
 
 
-def _either(names: Sequence[str]) -> str:
+def _either(names: Sequence[str], end: str) -> str:
+    names = [name.removesuffix(end) for name in names]
     start = re.sub(r"[^/._]*$", "", common_start(names))
     words = [name[len(start) :] for name in names]
-    distinct = all(re.fullmatch(r"\w+", word) for word in words) and len(set(words)) == len(words)
-    return f"{start}{{w:{','.join(words)}}}" if distinct else ""
+    distinct = all(words) and len(set(words)) == len(words)
+    return f"{start}{{w:{','.join(words)}}}{end}" if distinct else ""
 
 
-def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Rule]:
+def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Map]:
     """For leaves that only move, the rules with the shortest heads that touch no other leaf."""
     members: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
     options = [[(*head, link.rule.layout) for head in _heads(link.rule)] for link in links]
@@ -193,8 +203,7 @@ def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Rule]:
         max([h for h in heads if h in safe] or heads[:1], key=lambda head: len(members[head]))
         for heads in options
     )
-    rules = [Map(*head) for head in chosen]
-    return [_as_rename(rule) or rule for rule in rules]
+    return [Map(*head) for head in chosen]
 
 
 def _heads(rule: Map) -> Iterator[tuple[str, str]]:
@@ -220,7 +229,9 @@ def _count(template: str, ordered: Sequence[str]) -> int:
     return sum(1 for name in near if parsed.regex.fullmatch(name))
 
 
-def _as_rename(rule: Map) -> Rename | None:
+def _as_rename(rule: Shorthand | Map) -> Rename | None:
+    if not isinstance(rule, Map):
+        return None
     source, target = rule.names
     if rule.layout or any(rule.lone_slots) or any(source.slots.values()):
         return None

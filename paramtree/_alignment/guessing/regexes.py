@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 
 from paramtree._core.names import NUMBER, natural_order, prefixes
 
+_MOST_ROOTS = 32
+
 
 def escape(text: str) -> str:
     """Like `re.escape`, but only where it matters."""
@@ -25,6 +27,8 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
     for name in natural_order(names):
         root = next((name[: len(p) + 1] for p in prefixes(name) if p not in spared), name)
         roots[root] = "" if root == name else ".*"
+    if not others and len(roots) > _MOST_ROOTS:
+        return [".*"]
     patterns = _by_last_key(roots, others)
     families = defaultdict(list)
     for root, tail in roots.items():

@@ -9,20 +9,22 @@ _PHRASES = {
     r"(layer|batch|group|rms|instance)_?norm(alization)?": "norm",
     r"multi_?head_?(dot_product_)?attention": "attn",
     r"post_(self_)?(attention|attn)": "postattn",
-    r"(encoder|enc_dec|encoder_decoder)_(attn|attention)": "cross attn",
+    r"(encoder_|enc_dec_|encoder_decoder_|cross|x_?)(attn|attention)|multihead_attn": "cross attn",
     r"feed_?forward|dense_relu_dense|dense_gated_gelu_dense": "mlp",
     r"(cls|class)_(token|embedding)": "cls",
     r"mask_token": "mask",
     r"token_type": "type",
-    r"conv_?transpose|deconv": "conv transposed",
+    r"conv_?(transposed?|t)|(de|up_?|t)conv": "conv transposed",
     r"down_?sample|short_?cut": "shortcut",
     r"ln_f": "final norm",
     r"wte": "token embed",
     r"wpe": "pos embed",
     r"intermediate|c_fc": "mlp up",
+    r"wi_0": "gate",
     r"before": "#0/2",
     r"after": "#1/2",
 }
+_PHRASE = re.compile(f"(?<![a-z])(?:{'|'.join(_PHRASES)})(?![a-z])")
 _SYNONYMS = {
     "query": "q wq queries",
     "key": "k wk keys",
@@ -81,11 +83,14 @@ def words(text: str) -> frozenset[str]:
     (['attn', 'query'], ['attn', 'query'])
     """
     text = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", text).lower()
-    text = re.sub(r"(?<=[0-9])d\b|[0-9]+", " ", text)
-    for phrase, meaning in _PHRASES.items():
-        text = re.sub(f"(?<![a-z])(?:{phrase})(?![a-z])", f" {meaning} ", text)
+    text = re.sub(r"[0-9]d(?![a-z])", " ", text)
+    text = _PHRASE.sub(_meaning, text)
     found = {_CANONICAL.get(word, word) for word in re.findall(r"#\d/\d|[^\W\d_]+", text)}
     return frozenset(found.difference(_EMPTY.split()))
+
+
+def _meaning(found: re.Match[str]) -> str:
+    return next(f" {said} " for phrase, said in _PHRASES.items() if re.fullmatch(phrase, found[0]))
 
 
 def contradict(a: frozenset[str], b: frozenset[str]) -> bool:

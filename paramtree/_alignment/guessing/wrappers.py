@@ -1,11 +1,13 @@
 """Finds an outer prefix, such as `params/`, that keeps two trees from meeting."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from paramtree._alignment.guessing import vocabulary
 from paramtree._alignment.roles import OPTIMIZER_STATE
-from paramtree._core.names import NUMBER, prefixes
+from paramtree._core.names import NUMBER, prefixes, quoted
 from paramtree._core.regions import Shape
 
 _DEEPEST = 4
@@ -19,8 +21,25 @@ class Wrapper(NamedTuple):
     rival: str | None
     """Another stored prefix that holds the same leaves."""
 
+    @property
+    def doubt(self) -> str:
+        if self.rival:
+            return f"{quoted([self.rival])} holds the same leaves"
+        if OPTIMIZER_STATE.search(self.stored) and not re.search("target|params", self.stored):
+            return f"{quoted([self.stored])} looks like optimizer state"
+        if vocabulary.contradict(vocabulary.words(self.stored), vocabulary.words(self.model)):
+            return f"{quoted([self.stored])} sounds like another part than {quoted([self.model])}"
+        return ""
+
 
 def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
+    """Looks past the numbers first, since the layers may be renumbered as well."""
+    ours, theirs = ({NUMBER.sub("0", n): s for n, s in side.items()} for side in (stored, model))
+    found = _find(ours, theirs)
+    return found if found and not NUMBER.search("".join(map(str, found))) else _find(stored, model)
+
+
+def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
     sample = list(model)[:: max(1, len(model) // _SAMPLE)]
     already = sum(name in stored for name in sample)
     if 2 * already > len(sample):
@@ -48,7 +67,7 @@ def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wra
     ]
     if not fitting:
         return None
-    fitting.sort(key=lambda p: (-votes[p], bool(OPTIMIZER_STATE.search(p[0])), len("".join(p))))
+    fitting.sort(key=lambda p: (-votes[p], _is_copy(p[0]), len("".join(p))))
     best = fitting[0]
     rivals = [
         home
@@ -58,6 +77,10 @@ def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wra
         and not (home.startswith(best[0]) and cut.endswith(home[len(best[0]) :]))
     ]
     return Wrapper(*best, rivals[0] if rivals else None)
+
+
+def _is_copy(prefix: str) -> tuple[bool, bool]:
+    return bool(OPTIMIZER_STATE.search(prefix)), "ema" in vocabulary.words(prefix)
 
 
 def _cuts(name: str) -> list[str]:
