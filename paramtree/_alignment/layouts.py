@@ -146,4 +146,6 @@ def _check(group: tuple[str, ...], length: int, known: Mapping[str, int], bad_ra
             f"give sizes={{'{unknown[0]}': ...}}"
         )
     if unknown or math.prod(known[axis] for axis in group) != length:
-        raise MisfitError(f"{length} is not {_spell((group,))}" + f" with {given}" * bool(given))
+        raise MisfitError(
+            f"{length} is not {_spell((group,))}" + (f" with {given}" if given else "")
+        )

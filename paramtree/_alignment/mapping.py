@@ -1,6 +1,5 @@
 """Applies one `Map` to named leaves, lazily."""
 
-import functools
 import itertools
 import threading
 from collections import defaultdict
@@ -26,19 +25,27 @@ class Made(NamedTuple):
     read: list[str]
 
 
+_REMEMBERED_BYTES = 1 << 30
+
+
 class Recent:
-    """Keeps the last two leaves read whole, for the several targets that are cut from one."""
+    """Keeps a leaf that must be read whole, until the targets cut from it have had it all."""
 
     def __init__(self) -> None:
-        self._lock, self._read = threading.Lock(), functools.lru_cache(2)(self._whole)
-
-    @staticmethod
-    def _whole(leaf: Leaf) -> Array:
-        return leaf.fetch(regions.whole(leaf.shape))
+        self._lock = threading.Lock()
+        self._held: dict[Leaf, tuple[Array, int]] = {}
 
     def fetch(self, leaf: Leaf, region: Region) -> Array:
         with self._lock:
-            return np.array(regions.part(self._read(leaf), region))
+            if leaf not in self._held:
+                while len(self._held) > 1 and sum(x.nbytes for x in self._held) > _REMEMBERED_BYTES:
+                    del self._held[next(iter(self._held))]
+                self._held[leaf] = leaf.fetch(regions.whole(leaf.shape)), leaf.size
+            values, unread = self._held.pop(leaf)
+            part = np.array(regions.part(values, region))
+            if unread > part.size:
+                self._held[leaf] = values, unread - part.size
+            return part
 
 
 class _Remembered(views.View):

@@ -10,7 +10,7 @@ from paramtree._alignment.layouts import MisfitError
 from paramtree._alignment.resizing import resize
 from paramtree._alignment.rewriting import Entry, Rewriting
 from paramtree._alignment.rules import Resize, Rule
-from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import boxed, natural_order, quoted
@@ -61,7 +61,10 @@ class Alignment:
 
 def first_problems(problems: Sequence[str]) -> list[str]:
     more = len(problems) - _MOST_PROBLEMS
-    return [*problems[:_MOST_PROBLEMS], *[f"And {plural(more, 'more problem')}."] * (more > 0)]
+    return [
+        *problems[:_MOST_PROBLEMS],
+        *([f"And {plural(more, 'more problem')}."] if more > 0 else []),
+    ]
 
 
 def align(source: Checkpoint, target: Checkpoint | None, rules: Sequence[Rule]) -> Alignment:
@@ -79,7 +82,7 @@ def align(source: Checkpoint, target: Checkpoint | None, rules: Sequence[Rule]) 
     warnings = _square_weights(given, rewriting.laid_out) if rules else []
     # Rules never see a box, but reports spell it where both sides do, and in a model's own names.
     spelt = {}
-    if their_boxes and target is not None and (our_boxes or target.origin.format == "tree"):
+    if their_boxes and target is not None and (our_boxes or target.origin.format == IN_MEMORY):
         spelt = {bare: name for name, bare in our_boxes.items() if bare not in wanted}
         spelt |= {bare: name for name, bare in their_boxes.items()}
     return Alignment(
@@ -136,11 +139,11 @@ def _resize(
         if not (names := matching([pattern], shared)) and not rule.optional:
             why = no_match(pattern, shared) if wanted else "it needs the model's shapes, as `like`."
             problems.append(f"{rule}: {why}")
-        for name in names - resized.keys():
+        for name in natural_order(names - resized.keys()):
             leaf, like = given[name].leaf, wanted[name]
             if isinstance(leaf, Leaf) and (leaf.shape != like.shape or rule.grid != rule.new_grid):
                 try:
-                    leaf, resized[name] = resize(rule, leaf, like), rule
+                    leaf, resized[name] = resize(name, rule, leaf, like), rule
                 except MisfitError as error:
                     leaf = MisfitError(f"from {leaf.shape} to {like.shape}, {error}")
                 given[name] = Entry(leaf, given[name].stored, rule)

@@ -12,18 +12,23 @@ from paramtree._core.dtypes import Array
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.regions import Region, Shape
 from paramtree._core.views import View
+from paramtree._numerics.casts import Cast
 
 _MOST_PREFIX_TOKENS = 8
 
 
-def resize(rule: Resize, leaf: Leaf, like: Leaf) -> Leaf:
+def resize(name: str, rule: Resize, leaf: Leaf, like: Leaf) -> Leaf:
     if len(leaf.shape) != len(like.shape):
         raise MisfitError("the numbers of axes differ")
     if (rule.mode == "grid" or rule.fill == "mean") and dtypes.kind(leaf.dtype_name) != "float":
         raise MisfitError(f"it holds {leaf.dtype_name}, which cannot be averaged")
     if rule.mode == "grid":
         return _Grid(leaf, like.shape, rule)
-    return Overlap(leaf, like) if rule.fill == "init" else _MeanFilled(leaf, like.shape)
+    return (
+        Overlap(leaf, Cast(like, leaf.dtype_name, name))
+        if rule.fill == "init"
+        else _MeanFilled(leaf, like.shape)
+    )
 
 
 class Overlap(View):
@@ -44,7 +49,7 @@ class Overlap(View):
         return values
 
     def _filler(self, region: Region) -> Array:
-        return self._init.read(region).astype(self.dtype)
+        return self._init.read(region)
 
 
 class _MeanFilled(Overlap):
@@ -80,8 +85,13 @@ class _Grid(View):
         old, new = source.shape, shape
         if len(old) < 2 or old[-1] != new[-1]:
             raise MisfitError("the last axis, taken for the channels, must stay as it is")
-        if len(old) >= 3 and old[:-3] == new[:-3] and (old[-3] != new[-3] or len(old) == 4):
+        plane = len(old) >= 3 and old[:-3] == new[:-3]
+        if plane and (old[-3] != new[-3] or len(old) == 4 or rule.grid == old[-3:-1]):
             self.prefix, self.grids = 0, (old[-3:-1], new[-3:-1])
+        elif math.prod(old[:-2]) > 1 and rule.prefix is None and rule.grid is None:
+            raise MisfitError(
+                f"it could be rows of tokens or one grid; give prefix, or grid={old[-3:-1]}"
+            )
         elif old[:-2] == new[:-2]:
             self.prefix, self.grids = _find_grids(rule, old[-2], new[-2])
         else:

@@ -60,7 +60,7 @@ def _save(name: str, params: Any) -> None:
 
 
 def _say(title: str, command: str = "") -> None:
-    print(f"\n== {title}" + f"\n{command}" * bool(command), flush=True)
+    print(f"\n== {title}" + (f"\n{command}" if command else ""), flush=True)
 
 
 def run() -> None:

@@ -51,19 +51,17 @@ def _run(args: argparse.Namespace) -> int:
     from paramtree._cli import output
 
     page = output.page_path(args.html) if getattr(args, "html", None) else None
+    report, fine = _operate(args)
     with _quiet_if_unread():
-        report, fine = _operate(args)
         if page is not None:
             output.write_page(page, report)
-        with _quiet_if_unread():
-            if getattr(args, "json", False):
-                print(output.json_of(report))
-            elif args.command == "suggest":
-                print(report.to_toml(), end="")
-            elif report is not None:
-                print(output.text_of(report))
-        return _FINE if fine else _FOUND
-    return _FINE
+        if getattr(args, "json", False):
+            print(output.json_of(report))
+        elif args.command == "suggest":
+            print(report.to_toml(), end="")
+        elif report is not None:
+            print(output.text_of(report))
+    return _FINE if fine else _FOUND
 
 
 @contextlib.contextmanager
@@ -102,5 +100,6 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
         case "demo":
             from paramtree._cli import demo
 
-            demo.run()
+            with _quiet_if_unread():
+                demo.run()
     return None, True

@@ -5,7 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from paramtree._core import names
+from paramtree._core.errors import UnknownNameError
 from paramtree._core.leaf import Leaf
+
+IN_MEMORY = "tree"
+"""The `Origin.format` of a tree in memory."""
 
 Tree = dict[Any, Any] | list[Any] | tuple[Any, ...]
 """Dicts, lists and tuples as a file has them. Their ends are leaves, strings and None."""
@@ -40,7 +44,10 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, Leaf]):
-    """The arrays of a checkpoint by name. `strings` has its text, and `origin` says what it is."""
+    """The arrays of a checkpoint by name. `strings` has its text, and `origin` says what it is.
+
+    Those, the mapping and `close` are its public face. The rest serves readers and writers.
+    """
 
     leaves: Mapping[str, Leaf]
     origin: Origin
@@ -70,7 +77,9 @@ class Checkpoint(Mapping[str, Leaf]):
             return self.leaves[name]
         except KeyError:
             if any(leaf.startswith(f"{name}/") for leaf in self.leaves):
-                raise KeyError(f"{name!r} is a subtree. Open it as 'path:{name}'.") from None
+                raise UnknownNameError(
+                    f"{name!r} is a subtree. Open it as 'path:{name}'."
+                ) from None
             raise names.unknown_name(str(name), self.leaves, self.origin.path) from None
 
     def __contains__(self, name: object) -> bool:

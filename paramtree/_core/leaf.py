@@ -79,10 +79,7 @@ class Leaf(abc.ABC):
 
     def slabs(self) -> Iterator[Array]:
         """All values in C order, in the carrier, as contiguous pieces of bounded size."""
-        grain = self.grain
-        if grain is not None:  # Past a grain's first long axis, only whole rows keep C order.
-            first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
-            grain = (*grain[: first + 1], *self.shape[first + 1 :])
+        grain = self.grain and regions.band(self.grain, self.shape)
         for region in regions.tiles(regions.whole(self.shape), SLAB_BYTES // self.itemsize, grain):
             yield np.asarray(self.fetch(region), order="C")
 

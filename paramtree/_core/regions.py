@@ -56,6 +56,16 @@ def tile_shape(shape: Shape, most: int, grain: Shape | None = None) -> Shape:
     return tuple(tile)
 
 
+def band(grain: Shape, shape: Shape) -> Shape:
+    """The smallest tile of whole grains that is contiguous in C order.
+
+    >>> band((1, 4, 2), (9, 8, 6))
+    (1, 4, 6)
+    """
+    first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
+    return (*grain[: first + 1], *shape[first + 1 :])
+
+
 def tiles(region: Region, most: int, grain: Shape | None = None) -> Iterator[Region]:
     """Covers a region with tiles of `tile_shape`, in C order. An empty region has none."""
     steps = tile_shape(extent(region), most, grain)

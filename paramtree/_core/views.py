@@ -21,6 +21,21 @@ class View(Leaf):
         self.source, self.grain, self.sequential = source, source.grain, source.sequential
 
 
+def root(leaf: Leaf) -> Leaf:
+    """The leaf that a chain of views reads from."""
+    while isinstance(leaf, View):
+        leaf = leaf.source
+    return leaf
+
+
+def by_root(leaves: Sequence[Leaf]) -> list[int]:
+    """An order in which views of one leaf follow each other, so that it is unpacked once."""
+    groups: dict[Leaf, list[int]] = {}
+    for at, leaf in enumerate(leaves):
+        groups.setdefault(root(leaf), []).append(at)
+    return [at for group in groups.values() for at in group]
+
+
 class Transposed(View):
     def __init__(self, source: Leaf, order: Sequence[int]) -> None:
         super().__init__(source, tuple(source.shape[axis] for axis in order))
@@ -57,7 +72,7 @@ class Split(View):
         boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
         values = self.source.fetch(tuple(map(_span, boxes, self._groups)))
         wide = tuple(itertools.chain(*boxes))
-        return regions.part(values.reshape(regions.extent(wide)), regions.relative(region, wide))
+        return _cut(values, wide, region)
 
 
 class Merged(View):
@@ -75,7 +90,13 @@ class Merged(View):
         boxes = list(map(_cover, region, self._groups))
         wide = tuple(map(_span, boxes, self._groups))
         values = self.source.fetch(tuple(itertools.chain(*boxes)))
-        return regions.part(values.reshape(regions.extent(wide)), regions.relative(region, wide))
+        return _cut(values, wide, region)
+
+
+def _cut(values: Array, wide: Region, region: Region) -> Array:
+    """A part is copied, or it would keep all that was read alive."""
+    values = values.reshape(regions.extent(wide))
+    return values if region == wide else values[regions.relative(region, wide)].copy()
 
 
 def _widen(box: Region, group: Shape) -> Region:

@@ -1,6 +1,5 @@
 """How many parameters a model has: a tied array once, and a pruned element apart."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
+from paramtree._core.masks import count_in_use
 from paramtree._core.names import quoted, unknown_name
 from paramtree._costs.ledger import is_array
 
@@ -29,9 +30,8 @@ def measure(params: Named, state: Sequence[Named], masks: Sequence[Named]) -> li
     sizes = []
     for names, leaf in _distinct(params):
         shape = tuple(leaf.shape)
-        kept = [_kept(mask[n], n, shape) for mask in masks for n in names if n in mask]
-        in_use = functools.reduce(np.logical_and, kept, np.True_)
-        count = int(np.count_nonzero(in_use)) * math.prod(shape) // max(in_use.size, 1)
+        kept = [_kept(mask[n], n) for mask in masks for n in names if n in mask]
+        count = count_in_use(names[0], shape, kept)
         sizes.append(Size(names[0], params=count, pruned=math.prod(shape) - count))
     for tree in state:
         sizes += [Size(names[0], state=math.prod(leaf.shape)) for names, leaf in _distinct(tree)]
@@ -48,16 +48,8 @@ def _distinct(named: Named) -> Iterator[tuple[list[str], Any]]:
     return ((names, named[names[0]]) for names in groups.values())
 
 
-def _kept(mask: Any, name: str, shape: tuple[int, ...]) -> Any:
+def _kept(mask: Any, name: str) -> Array:
     if isinstance(mask, jax.ShapeDtypeStruct | str) or getattr(mask, "is_meta", False):
         raise UsageError(f"The mask of {quoted([name])} has no values. Give an array or a bool.")
     kept = mask != 0
-    kept = np.asarray(kept.cpu() if hasattr(kept, "cpu") else kept)
-    try:
-        np.broadcast_to(kept, shape)
-    except ValueError:
-        raise UsageError(
-            f"The mask of {quoted([name])} has shape {kept.shape}. "
-            f"Give one that broadcasts to the parameter's {shape}."
-        ) from None
-    return kept
+    return np.asarray(kept.cpu() if hasattr(kept, "cpu") else kept)

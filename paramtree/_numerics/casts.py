@@ -86,10 +86,13 @@ class Cast(View):
             lost |= before.imag != 0
         return lost
 
-    def _refusal(self, name: str, value: object) -> MismatchError:
+    def _refusal(self, name: str, value: complex) -> MismatchError:
+        integer = dtypes.kind(self.dtype_name) in ("bool", "int")
+        inexact = value.imag or (integer and value.real % 1)
         return MismatchError(
-            f"{quoted([name])} overflows in the cast from {self.source.dtype_name} to "
-            f"{self.dtype_name}, which cannot hold its value {value}. Use a wider dtype for it."
+            f"{quoted([name])} {'loses values' if inexact else 'overflows'} in the cast from "
+            f"{self.source.dtype_name} to {self.dtype_name}, which cannot hold {value}. "
+            "Give it a dtype that can."
         )
 
 

@@ -139,8 +139,7 @@ def _spans(leaves: Sequence[Leaf]) -> list[Region]:
     grains = [leaf.grain for leaf in leaves if leaf.grain is not None]
     grain: Shape | None = tuple(map(max, zip(*grains, strict=True))) if grains else None
     if grain is not None and any(leaf.sequential for leaf in leaves):
-        first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
-        grain = (*grain[: first + 1], *leaves[0].shape[first + 1 :])  # Keeps to C order.
+        grain = regions.band(grain, leaves[0].shape)
     return list(regions.tiles(whole, most, grain))
 
 

@@ -1,11 +1,13 @@
 """Statistics and changes for many leaves, each reduced on its devices or by the block engine."""
 
+import contextlib
 import functools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
+from paramtree._core.views import by_root
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
 from paramtree._numerics.engine import walk
 from paramtree._numerics.stats import Stats, StatsTally
@@ -13,7 +15,9 @@ from paramtree._numerics.stats import Stats, StatsTally
 T = TypeVar("T")
 
 
-def survey(leaves: Sequence[Leaf], label: str = "Reading") -> Iterator[Stats | FormatError]:
+def survey(
+    leaves: Sequence[Leaf], label: str = "Reading"
+) -> Generator[Stats | FormatError, None, None]:
     """For each leaf, its statistics or the damage that reading it met."""
     on_host = [[leaf] for leaf in leaves if not on_devices(leaf)]
     tallies = walk(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
@@ -31,7 +35,8 @@ def survey(leaves: Sequence[Leaf], label: str = "Reading") -> Iterator[Stats | F
 
 
 def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, None, None]:
-    return (_sound(result) for result in survey(leaves, label))
+    with contextlib.closing(survey(leaves, label)) as results:
+        yield from map(_sound, results)
 
 
 def compare(
@@ -42,13 +47,14 @@ def compare(
     """How the second leaf of each pair differs from the first. Their shapes are equal."""
     each = [tolerances] * len(pairs) if isinstance(tolerances, Tolerance) else tolerances
     homes = [_home(*pair) for pair in pairs]
-    on_host = [at for at, home in enumerate(homes) if home is None]
+    on_host = [at for at in by_root([a for a, _ in pairs]) if homes[at] is None]
     tallies = walk(
         [pairs[at] for at in on_host],
         lambda index, span: ChangeTally(*pairs[on_host[index]], span, each[on_host[index]]),
         label,
     )
-    changes = {on_host[index]: _sound(tally).finish() for index, tally in enumerate(tallies)}
+    with contextlib.closing(tallies):
+        changes = {on_host[index]: _sound(tally).finish() for index, tally in enumerate(tallies)}
     for at, home in enumerate(homes):
         if home is not None:
             from paramtree._numerics import devices

@@ -16,9 +16,10 @@ from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
 from paramtree._formats.writers.writing import write
 from paramtree._numerics.casts import Cast, float_name
-from paramtree._operations.planning import Request, make_plan
-from paramtree._operations.sources import Path, is_path, need_values, opened
-from paramtree._trees.opened import OpenTree, open_tree
+from paramtree._operations.advising import make_plan
+from paramtree._operations.planning import Request
+from paramtree._operations.sources import Path, is_path, need_values, opened_with_tree
+from paramtree._trees.opened import OpenTree
 
 
 def save(path: Path, source: Any, *, format: str | None = None, overwrite: bool = False) -> None:
@@ -62,12 +63,13 @@ def convert(
     """
     rules, narrow = check_rules(rules), None if dtype is None else float_name(dtype)
     with contextlib.ExitStack() as stack:
-        source, nesting = _open(src, stack)
+        source, tree = stack.enter_context(opened_with_tree(src))
+        nesting = tree or source
         need_values(source.leaves)
         leaves = source.leaves
         if like is not None:
-            model, nesting = _open(like, stack)
-            leaves = _fitted(source, model, nesting, rules, only)
+            model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
+            nesting, leaves = tree or model, _fitted(source, model, tree, rules, only)
         elif rules:
             leaves = _rewritten(source, rules)
             nesting = Checkpoint(leaves, source.origin, source.strings)
@@ -89,15 +91,6 @@ def convert(
         )
 
 
-def _open(source: Any, stack: contextlib.ExitStack) -> tuple[Checkpoint, Checkpoint | OpenTree]:
-    """The source's leaves, and what knows how they nest."""
-    if is_path(source) or isinstance(source, Checkpoint):
-        checkpoint = stack.enter_context(opened(source))
-        return checkpoint, checkpoint
-    tree = open_tree(source)
-    return tree.checkpoint, tree
-
-
 def _rewritten(source: Checkpoint, rules: Sequence[Rule]) -> dict[str, Leaf]:
     alignment = align(source, None, rules)
     leaves = alignment.leaves()
@@ -113,11 +106,11 @@ def _rewritten(source: Checkpoint, rules: Sequence[Rule]) -> dict[str, Leaf]:
 def _fitted(
     source: Checkpoint,
     model: Checkpoint,
-    nesting: Checkpoint | OpenTree,
+    tree: OpenTree | None,
     rules: Sequence[Rule],
     only: Patterns | None,
 ) -> Mapping[str, Leaf]:
-    settings = nesting.settings() if isinstance(nesting, OpenTree) else ()
+    settings = tree.settings() if tree else ()
     plan, alignment = make_plan(
         Request(source, model, rules, settings=settings, only=only, placed=False)
     )

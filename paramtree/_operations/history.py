@@ -22,7 +22,8 @@ class _State(NamedTuple):
     """One leaf at one step."""
 
     norm: float
-    finite: bool
+    nan: int
+    inf: int
     change: Change | None
 
 
@@ -43,22 +44,26 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
     courses: dict[str, Course] = {}
     names: set[str] = set()
     frozen: set[str] = set()
-    first_nonfinite = None
+    first_bad: dict[str, int] = {}
+    masks: set[str] = set()
     for at, states in enumerate(_walk(steps, only)):
         still = {n for n, state in states.items() if state.change and not state.change.rows}
         frozen = still if at == 1 else frozen & still
         names.update(states)
-        if not first_nonfinite and (bad := [n for n, s in states.items() if not s.finite]):
-            first_nonfinite = Nonfinite(steps[at][0], natural_order(bad))
+        first_bad = {n: steps[at][0] for n, s in states.items() if s.nan or s.inf} | first_bad
+        masks = {name for name in frozen if not states[name].nan}
         for module, members in _modules(states, depth).items():
             course = courses.setdefault(module, Course([None] * len(steps), [None] * len(steps)))
             course.norm[at], course.movement[at] = _pooled([states[name] for name in members])
+    # An infinity in a leaf that never moves is a mask, and must not hide a later NaN.
+    first = min((step for name, step in first_bad.items() if name not in masks), default=None)
+    bad = natural_order(n for n, step in first_bad.items() if step == first and n not in masks)
     return History(
         os.fspath(run_dir),
         [step for step, _ in steps],
         {module: courses[module] for module in natural_order(courses)},
         natural_order(frozen),
-        first_nonfinite,
+        None if first is None else Nonfinite(first, bad),
         list(names),
     )
 
@@ -90,13 +95,13 @@ def _states(
     changes = dict(zip(shared, found, strict=True))
     # A comparison gives the new norm too, unless either side had values that it left out.
     states = {
-        name: _State(change.norm_b, True, change)
+        name: _State(change.norm_b, 0, 0, change)
         for name, change in changes.items()
-        if known[name].finite and not change.nonfinite
+        if not (known[name].nan or known[name].inf or change.nonfinite)
     }
     rest = [name for name in new if name not in states]
     for name, stats in zip(rest, measure([new[name] for name in rest], label), strict=True):
-        states[name] = _State(stats.norm, not (stats.nan or stats.inf), changes.get(name))
+        states[name] = _State(stats.norm, stats.nan, stats.inf, changes.get(name))
     return states
 
 
@@ -119,7 +124,7 @@ def _pooled(states: list[_State]) -> tuple[float, float | None]:
     changes = [state.change for state in states if state.change]
     for change in changes:
         moves.include(change.norm_a, change.norm_b, change.distance, change.cosine)
-    norm = math.hypot(*(state.norm if state.finite else math.nan for state in states))
+    norm = math.hypot(*(math.nan if state.nan else state.norm for state in states))
     if any(change.nonfinite for change in changes):
         return norm, math.nan
     return norm, moves.relative if changes else None

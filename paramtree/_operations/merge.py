@@ -1,10 +1,9 @@
 """Loads a checkpoint into a model: all of it, correctly, or an error that says why not."""
 
 import contextlib
-import functools
 import gc
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -21,12 +20,15 @@ from paramtree._core.names import quoted
 from paramtree._core.patterns import Patterns, check_and_compile_patterns
 from paramtree._core.units import plural
 from paramtree._core.views import View
+from paramtree._numerics.casts import Cast
 from paramtree._operations import transfer
-from paramtree._operations.planning import Request, make_plan, needing_init
-from paramtree._operations.sources import is_path, opened, read_tree
+from paramtree._operations.advising import make_plan
+from paramtree._operations.planning import Request, needing_init
+from paramtree._operations.sources import is_tree, need_values, opened, opened_with_tree, read_tree
 from paramtree._reports.plan import MergePlan
 from paramtree._trees import placing
 from paramtree._trees.arrays import as_leaf
+from paramtree._trees.initialising import trace_init
 from paramtree._trees.opened import OpenTree, open_tree
 from paramtree._trees.processes import together
 
@@ -49,17 +51,12 @@ def plan_merge(
     >>> plan.ok, plan.loaded, plan.missing
     (False, ['w'], ['b'])
     """
-    with opened(loaded) as source, contextlib.ExitStack() as stack:
-        model: OpenTree | Checkpoint
+    with opened(loaded) as source:
         if inited is None:
-            model = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
-        elif is_path(inited) or isinstance(inited, Checkpoint):
-            model = stack.enter_context(opened(inited))
-        else:
-            model = open_tree(inited, "the model")
-        return make_plan(
-            _request(source, model, dont_load, match_dtype, rules, any_shape, init_fn)
-        )[0]
+            inited = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
+        with opened_with_tree(inited, "the model") as (model, tree):
+            options = (dont_load, match_dtype, rules, any_shape, init_fn)
+            return make_plan(_request(source, tree or model, *options))[0]
 
 
 def merge_params(
@@ -94,7 +91,7 @@ def merge_params(
     """
     if inited is None:
         return _without_model(loaded, check_rules(rules))
-    if is_path(inited) or isinstance(inited, Checkpoint):
+    if not is_tree(inited):
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
     with _collector_paused():
         model = open_tree(inited, "the model")
@@ -109,11 +106,22 @@ def merge_params(
             if not plan.ok:
                 raise MismatchError(str(plan), plan)
             if shared:
-                agreed += [f"step {source.origin.step}", zlib.crc32(str(plan.loaded).encode())]
+                forms = [(name, alignment.made[name].shape) for name in plan.loaded]
+                agreed += [
+                    f"step {source.origin.step}",
+                    zlib.crc32(f"{forms}{plan.casts}".encode()),
+                ]
+            leaves = {name: alignment.made[name] for name in plan.loaded}
+            need_values(leaves)
+            wanted = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
+            programs = trace_init(init_fn, {name: alignment.wanted[name] for name in wanted})
         for warning in plan.warnings:
             logs.warn(warning)
-        leaves, values = _with_init(plan, alignment, init_fn)
-        fetched, nan, inf = transfer.load(leaves, alignment.wanted, plan.casts, check_nan, shared)
+        values = {name: value for program in programs for name, value in program().items()}
+        casts = {name: cast.result for name, cast in plan.casts.items()}
+        for name in plan.resized:
+            leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
+        fetched, nan, inf = transfer.load(leaves, alignment.wanted, casts, check_nan, shared)
     if inf:
         logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}. That is right only for a mask.")
     with together(shared):
@@ -164,7 +172,7 @@ def _request(
 
 
 def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
-    if not (rules or is_path(loaded) or isinstance(loaded, Checkpoint)):
+    if is_tree(loaded) and not rules:
         return loaded
     with opened(loaded) as source:
         if rules:
@@ -175,46 +183,14 @@ def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
         return read_tree(source)
 
 
-def _with_init(
-    plan: MergePlan, alignment: Alignment, init_fn: Callable[[], Any] | None
-) -> tuple[dict[str, Leaf], dict[str, Any]]:
-    """The leaves to load, and the init values that an abstract model lacked."""
-    leaves = {name: alignment.made[name] for name in plan.loaded}
-    names = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
-    if not names or init_fn is None:
-        return leaves, {}
-    values = _initialise(init_fn, {name: alignment.wanted[name] for name in names})
-    for name in values.keys() & leaves.keys():
-        init = as_leaf(name, values[name])
-        assert init is not None
-        leaves[name] = resize(alignment.resized[name], cast(View, leaves[name]).source, init)
-    return leaves, values
-
-
-def _initialise(init_fn: Callable[[], Any], wanted: Mapping[str, Leaf]) -> dict[str, Any]:
-    """Traces `init_fn` and keeps only some leaves, so the compiler drops the work for the rest."""
-
-    def some(names: Sequence[str]) -> list[Any]:
-        tree = open_tree(init_fn(), "what init_fn returns")
-        for name in names:
-            if (shape := tree.checkpoint[name].shape) != wanted[name].shape:
-                raise MismatchError(
-                    f"init_fn gives {quoted([name])} the shape {shape}, but the model has "
-                    f"{wanted[name].shape}. Make both from the same configuration."
-                )
-        return [tree.values[name] for name in names]
-
-    by_devices: dict[Any, list[str]] = {}
-    shardings = {name: placing.sharding_of(leaf) for name, leaf in wanted.items()}
-    for name, sharding in shardings.items():  # One program cannot fill two sets of devices.
-        by_devices.setdefault(sharding and frozenset(sharding.device_set), []).append(name)
-    values: dict[str, Any] = {}
-    for names in by_devices.values():
-        program = jax.jit(
-            functools.partial(some, names), out_shardings=[shardings[n] for n in names]
-        )
-        values.update(zip(names, program(), strict=True))
-    return values
+def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:
+    """Resizes again, now with real init values, and after any cast, so that those stay exact."""
+    stored = cast(View, alignment.made[name]).source
+    if dtype_name is not None:
+        stored = Cast(stored, dtype_name, name)
+    like = alignment.wanted[name] if init is None else as_leaf(name, init)
+    assert like is not None
+    return resize(name, alignment.resized[name], stored, like)
 
 
 def _leaves(names: Sequence[str]) -> str:

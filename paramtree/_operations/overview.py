@@ -1,20 +1,20 @@
 """Lists and counts what a checkpoint or a tree holds."""
 
 import math
-import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from paramtree._alignment.roles import collections_of
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed, natural_order, quoted, unknown_name
+from paramtree._core.masks import count_in_use
+from paramtree._core.names import boxed, natural_order, unknown_name
 from paramtree._core.patterns import Patterns
-from paramtree._operations.sources import filtered, is_path, need_values, opened
+from paramtree._operations.sources import filtered, need_values, opened, opened_with_tree
 from paramtree._rendering.blocks import Histogram
 from paramtree._reports.overview import LeafRow, Overview, Statistics
 
@@ -42,12 +42,8 @@ def overview(
     Total: 16 elements in 64 B
     """
     check_depth(depth)
-    with opened(source) as whole:
-        collections = collections_of(whole.leaves)
-        if "flax.nnx" in sys.modules and not (is_path(source) or isinstance(source, Checkpoint)):
-            from paramtree._trees.opened import open_tree
-
-            collections |= open_tree(source).nnx_collections()
+    with opened_with_tree(source) as (whole, tree):
+        collections = collections_of(whole.leaves) | (tree.nnx_collections() if tree else {})
         checkpoint = filtered(whole, only)
         rows = list(_rows(checkpoint.leaves, collections))
         if stats:
@@ -92,33 +88,21 @@ def count_params(source: Any, *, mask: Any = None) -> int:
     >>> count_params(params), count_params(params, mask={"w": np.eye(3, 4)})
     (16, 7)
     """
-    with opened(source) as checkpoint:
-        rows = [row for row in _rows(checkpoint.leaves, {}) if row.alias_of is None]
-        used = {} if mask is None else in_use(checkpoint.leaves, mask)
-    return sum(used.get(row.name, row.size) for row in rows)
-
-
-def in_use(leaves: Mapping[str, Leaf], mask: Any) -> dict[str, int]:
-    """For each leaf that the mask names, how many of its elements are not pruned."""
-    from paramtree._numerics.reducing import measure
-
-    stored = {bare: name for name, bare in boxed(leaves).items()}
-    with opened(mask, "the mask") as masks:
+    with opened(source) as checkpoint, opened({} if mask is None else mask, "the mask") as masks:
+        rows = {row.name: row for row in _rows(checkpoint.leaves, {})}
         need_values(masks)
-        boxes, used = boxed(masks), {}
-        for (key, flags), stats in zip(masks.items(), measure([*masks.values()]), strict=True):
-            name = key if key in leaves else stored.get(key) or boxes.get(key, key)
-            if name not in leaves:
-                raise unknown_name(name, leaves, "The mask does not fit: the model")
-            shape = leaves[name].shape
-            lengths = zip(flags.shape[::-1], shape[::-1], strict=False)
-            if len(flags.shape) > len(shape) or any(n not in (1, full) for n, full in lengths):
-                raise UsageError(
-                    f"The mask of {quoted([name])} is {flags.shape}, which does not broadcast to "
-                    f"{shape}. Give it the parameter's shape."
-                )
-            used[name] = (flags.size - stats.zeros) * leaves[name].size // max(1, flags.size)
-    return used
+        stored, bare = {name: full for full, name in boxed(rows).items()}, boxed(masks)
+        masked = defaultdict(list)
+        for key, leaf in masks.items():
+            name = key if key in rows else stored.get(key) or bare.get(key, key)
+            if name not in rows:
+                raise unknown_name(name, rows, "The mask does not fit: the model")
+            masked[rows[name].alias_of or name].append(leaf)
+        return sum(
+            count_in_use(name, row.shape, (leaf.read() for leaf in masked[name]))
+            for name, row in rows.items()
+            if row.alias_of is None
+        )
 
 
 def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterator[LeafRow]:

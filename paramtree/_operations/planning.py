@@ -4,19 +4,16 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from paramtree._alignment.guessing.regexes import exact_patterns
 from paramtree._alignment.pairing import Alignment, align
 from paramtree._alignment.resizing import Overlap
 from paramtree._alignment.roles import rng_names
-from paramtree._alignment.rules import Drop, Rename, Rule
-from paramtree._core.checkpoint import Checkpoint
+from paramtree._alignment.rules import Rule
+from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import Patterns, matching, no_match, select
-from paramtree._operations.suggest import suggest
 from paramtree._reports.plan import Dtypes, MergePlan, Shapes
 from paramtree._trees.arrays import is_number
-from paramtree._trees.opened import IN_MEMORY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +35,7 @@ class Request:
     """Whether the result goes where the model's arrays are, rather than to a file."""
 
 
-def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
-    plan, alignment = _plan(request)
-    return plan if plan.ok else _advised(plan, alignment, request), alignment
-
-
-def _plan(request: Request) -> tuple[MergePlan, Alignment]:
+def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     alignment = align(request.source, request.model, request.rules)
     given, wanted = alignment.given, alignment.wanted
     leaves = alignment.made
@@ -134,7 +126,7 @@ def _excuses(
             warnings.append(f"dont_load {no_match(pattern, names)}")
         for name in found - reasons.keys():
             fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
-            reasons[name] = "dont_load says" + ", though it would have fitted" * fitted
+            reasons[name] = "dont_load says" + (", though it would have fitted" if fitted else "")
     idle = [pattern for pattern in request.any_shape if not matching([pattern], wanted)]
     return reasons, warnings + [f"any_shape {no_match(pattern, wanted)}" for pattern in idle]
 
@@ -158,63 +150,3 @@ def _dtypes(
         elif result != like.dtype_name:
             others[name] = Dtypes(stored, like.dtype_name)
     return casts, others
-
-
-def _advised(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
-    """The plan with what to do about it. A suggestion is offered only once it is seen to fit."""
-    if not (plan.missing or plan.unexpected or plan.mismatched):
-        return dataclasses.replace(plan, _advice=[] if plan.problems else [_why_nothing(request)])
-    given, wanted = alignment.given, alignment.wanted
-    # A rule added at the end cannot touch what a Map has made.
-    mapped = {name for name, e in given.items() if e.rule and not isinstance(e.rule, Rename)}
-    settled = mapped | plan.reasons.keys()
-    stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
-    model = {name: leaf for name, leaf in wanted.items() if name not in settled}
-    suggestion, draft = suggest(stored, model, given.keys() - stored.keys() - mapped, wanted)
-    unmatched = natural_order({*suggestion.unmatched, *mapped.intersection(plan.mismatched)})
-    dont_load = exact_patterns(unmatched, wanted) if mapped else suggestion.dont_load
-    covered = matching(map(re.compile, dont_load), suggestion.dropped)
-    rules = [
-        rule
-        for rule in suggestion.rules
-        if not (
-            isinstance(rule, Drop)
-            and matching([re.compile(rule.pattern)], suggestion.dropped) <= covered
-        )
-    ]
-    for candidate in (rules, suggestion.rules):
-        retry = dataclasses.replace(
-            request,
-            rules=[*request.rules, *candidate],
-            dont_load=[*request.dont_load, *map(re.compile, dont_load)],
-            can_init=True,
-        )
-        if _plan(retry)[0].ok:
-            dropped = [n for n in suggestion.dropped if n not in covered or candidate is not rules]
-            suggestion = dataclasses.replace(
-                suggestion,
-                rules=candidate,
-                unmatched=unmatched,
-                dont_load=dont_load,
-                dropped=dropped,
-            )
-            advice = ["Add them to those that you gave."] * bool(request.rules or request.dont_load)
-            wrapper, origin = draft.wrapper, request.source.origin
-            if wrapper and not wrapper.model and not request.rules and origin.format != IN_MEMORY:
-                joint = "/" if re.search(r":[^/]", origin.path[2:]) else ":"
-                subtree = quoted([origin.path + joint + wrapper.stored[:-1]])
-                advice.append(f"Or open the subtree, {subtree}, in place of the Rename.")
-            return dataclasses.replace(plan, suggestion=suggestion, _advice=advice)
-    if plan.problems or mapped.intersection(plan.unexpected):
-        fix = "Correct the rules; suggest_rules(loaded, inited) drafts them afresh."
-    else:
-        fix = "No leaf fits by name or by shape. Check that this is the checkpoint that you mean."
-    return dataclasses.replace(plan, _advice=[fix] * bool(request.rules or not plan.problems))
-
-
-def _why_nothing(request: Request) -> str:
-    if not request.model:
-        return "The model has no arrays. Pass its parameters, such as what init() returns."
-    if not request.source:
-        return "The checkpoint has no arrays. Check the path, and the subtree after its colon."
-    return "Every leaf is excused by dont_load or dropped by a rule. Narrow those patterns."

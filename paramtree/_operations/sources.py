@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paramtree._core.checkpoint import Checkpoint, children
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.patterns import Patterns, select
 from paramtree._formats.opening import open_path
+
+if TYPE_CHECKING:
+    from paramtree._trees.opened import OpenTree
 
 Path = str | os.PathLike[str]
 
@@ -70,18 +73,31 @@ def is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
+def is_tree(source: Any) -> bool:
+    return not (is_path(source) or isinstance(source, Checkpoint))
+
+
 @contextlib.contextmanager
-def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> Iterator[Checkpoint]:
-    """The source as a checkpoint. Closes only what it has opened."""
+def opened_with_tree(
+    source: Any, label: str = "the tree", *, tolerant: bool = False
+) -> Iterator[tuple[Checkpoint, "OpenTree | None"]]:
+    """The source as a checkpoint, and its tree if it is one. Closes only what it has opened."""
     if is_path(source):
         with open_path(source, tolerant=tolerant) as checkpoint:
-            yield checkpoint
+            yield checkpoint, None
     elif isinstance(source, Checkpoint):
-        yield source
+        yield source, None
     else:
         from paramtree._trees.opened import open_tree
 
-        yield open_tree(source, label).checkpoint
+        tree = open_tree(source, label)
+        yield tree.checkpoint, tree
+
+
+@contextlib.contextmanager
+def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> Iterator[Checkpoint]:
+    with opened_with_tree(source, label, tolerant=tolerant) as (checkpoint, _):
+        yield checkpoint
 
 
 def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from paramtree._core.errors import UsageError
+from paramtree._core.imports import is_instance
 from paramtree._costs import frameworks, trace
 from paramtree._costs.ledger import Ledger, is_array
 from paramtree._costs.pricing import Pricing, Rule
@@ -13,7 +14,7 @@ from paramtree._costs.program import Inputs, Method
 from paramtree._costs.sizes import Named, Size, measure
 from paramtree._reports.summary import Summary
 from paramtree._reports.summary_tally import tally
-from paramtree._trees.flatten import is_instance, named_leaves
+from paramtree._trees.flatten import named_leaves
 
 
 def summarize(

@@ -11,13 +11,13 @@ from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.progress import progress
+from paramtree._core.views import by_root
 from paramtree._numerics import reducing
 from paramtree._numerics.casts import Cast
 from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.engine import in_order
-from paramtree._reports.plan import Dtypes
 from paramtree._trees import placing
-from paramtree._trees.arrays import HostLeaf, JaxLeaf, is_number, require_values
+from paramtree._trees.arrays import HostLeaf, JaxLeaf, is_number
 from paramtree._trees.processes import together
 
 
@@ -30,7 +30,7 @@ class Loaded(NamedTuple):
 def load(
     leaves: Mapping[str, Leaf],
     wanted: Mapping[str, Leaf],
-    casts: Mapping[str, Dtypes],
+    casts: Mapping[str, str],
     check_nan: bool,
     shared: bool,
 ) -> Loaded:
@@ -55,20 +55,21 @@ def load(
     # Work on devices comes first and in one order: in a job of several processes it is collective.
     unread: dict[str, Leaf] = {}
     on_devices, shardings = {}, {}
+    first_use: dict[int, object] = {}
     for name, leaf in leaves.items():
         like = wanted[name]
         shardings[name] = sharding = placing.sharding_of(like)
-        if type(leaf) is JaxLeaf:
-            require_values(name, leaf)
         if name in casts and reducing.is_global(leaf):
-            values[name] = placing.move(
-                _cast_in_place(name, leaf, casts[name].result), like, sharding
-            )
+            values[name] = placing.move(_cast_in_place(name, leaf, casts[name]), like, sharding)
             on_devices[name] = leaf
         elif name in casts:
-            unread[name] = Cast(leaf, casts[name].result, name)
+            unread[name] = Cast(leaf, casts[name], name)
         elif type(leaf) is JaxLeaf and leaf.key_impl == like.key_impl:
-            values[name] = placing.move(leaf.array, like, sharding)
+            # One array under two names could not be donated, unless the model ties them too.
+            tied = first_use.setdefault(id(leaf.array), like.identity or name) != (
+                like.identity or name
+            )
+            values[name] = placing.move(leaf.array.copy() if tied else leaf.array, like, sharding)
             if reducing.on_devices(leaf):
                 on_devices[name] = leaf
             elif check_nan and not leaf.key_impl:
@@ -81,11 +82,7 @@ def load(
     if check_nan:
         for name, stats in zip(on_devices, reducing.measure([*on_devices.values()]), strict=True):
             note(name, stats.nan, stats.inf)
-    # Targets that are cut from one stored array follow each other, so that it is read once.
-    order: dict[int, list[str]] = {}
-    for name, leaf in unread.items():
-        order.setdefault(id(_root(leaf)), []).append(name)
-    x64 = jax.enable_x64.value
+    names, x64 = list(unread), jax.enable_x64.value
 
     def task(name: str) -> None:
         with jax.enable_x64(x64):  # The setting is the calling thread's own.
@@ -93,18 +90,11 @@ def load(
 
     tasks = (
         (functools.partial(task, name), unread[name].nbytes, _held(unread[name]))
-        for names in order.values()
-        for name in names
+        for name in (names[at] for at in by_root([*unread.values()]))
     )
     with together(shared), progress("Loading", sum(x.nbytes for x in unread.values())) as advance:
         list(in_order(tasks))
     return Loaded(values, natural_order(nan), natural_order(inf))
-
-
-def _root(leaf: Leaf) -> Leaf:
-    while isinstance(source := getattr(leaf, "source", None), Leaf):
-        leaf = source
-    return leaf
 
 
 def _held(leaf: Leaf) -> int:

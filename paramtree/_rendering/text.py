@@ -35,7 +35,7 @@ def _wrap(text: str, width: int, indent: int) -> list[str]:
 
 
 def _table(table: Table, width: int | None) -> Iterator[tuple[str, str]]:
-    rows = [Row(table.header)] * bool(table.header) + list(table.rows)
+    rows = ([Row(table.header)] if table.header else []) + list(table.rows)
     count = len(table.align)
     grid = [[*map(printable, row.cells), *[""] * (count - len(row.cells))] for row in rows]
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from paramtree._core.checkpoint import Finding
+from paramtree._core.checkpoint import IN_MEMORY, Finding
 from paramtree._core.folding import fold
 from paramtree._core.units import plural, scaled
 from paramtree._rendering.blocks import Block, Line
@@ -35,15 +35,17 @@ class CheckReport(Report):
         lines, counts = [], []
         for severity in ("error", "warning"):
             found = [finding for finding in self.findings if finding.severity == severity]
-            counts += [plural(len(found), severity)] * bool(found)
+            counts += [plural(len(found), severity)] if found else []
             by_message: dict[str, list[str]] = {}
             for finding in found:
                 by_message.setdefault(finding.message, []).append(finding.name)
             for message, names in by_message.items():
                 labels = ", ".join(label for label, _ in fold(names))
                 lines.append(Line(f"{severity}: {labels}{': ' * bool(labels)}{message}", severity))
-        if self.format not in (None, "tree") and not self.checksummed:
+        if self.format not in (None, IN_MEMORY) and not self.checksummed:
             lines.append(Line("It has no checksum to verify, so a flipped bit can go unseen."))
-        read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" * bool(self.format)
+        read = (
+            f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" if self.format else ""
+        )
         where = self.path if self.step is None else f"{self.path} (step {self.step})"
         return [Line(f"{where}: {' and '.join(counts) or 'nothing wrong'}{read}."), *lines]

@@ -29,7 +29,7 @@ def _heat_maps(diff: Diff) -> list[HeatMap]:
         [x.rel_l2 if (x := cells.get((row, kind))) else None for row in layers] for kind in kinds
     ]
     stem = common_start(layers).rstrip("0123456789") if cells is repeated else ""
-    title = "Relative change, by layer and kind of leaf" + f", in {stem}*" * bool(stem)
+    title = "Relative change, by layer and kind of leaf" + (f", in {stem}*" if stem else "")
     return [HeatMap(title, kinds, [layer.removeprefix(stem) for layer in layers], values)]
 
 

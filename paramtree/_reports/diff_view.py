@@ -160,7 +160,7 @@ def _rows(leaf: LeafChange, total: int) -> str:
 def _leaf_table(leaves: Sequence[LeafChange]) -> Table:
     rows = []
     for leaf in leaves:
-        said = [f"now {leaf.new_name}"] * (leaf.status == "renamed") + [remarks(leaf)]
+        said = ([f"now {leaf.new_name}"] if leaf.status == "renamed" else []) + [remarks(leaf)]
         cells = [leaf.name, *figures(leaf), ", ".join(filter(None, said))]
         rows.append(Row(cells, SIGNS.get(leaf.status, "~")))
     return Table("<>>><", rows, ["leaf", *_FIGURES])

@@ -14,7 +14,7 @@ _MOST_COLUMNS, _MOST_ROWS = 4, 6
 
 @dataclasses.dataclass(frozen=True)
 class Course:
-    """One module's figures at each step: None where it is absent, NaN where it is not finite."""
+    """One module's figures at each step: None where it is absent, NaN where it has a NaN."""
 
     norm: list[float | None]
     movement: list[float | None]
@@ -59,7 +59,7 @@ class History(Report):
         header = ["module", "first norm", "last norm", *(f"@{steps[at]}" for at in shown)]
         blocks.append(Table("<>>" + ">" * len(shown), rows, header))
         if shown:
-            some = " The JSON has every step." * (len(shown) < len(steps) - 1)
+            some = " The JSON has every step." if len(shown) < len(steps) - 1 else ""
             blocks.append(
                 Line(f"@N is the relative movement into step N from the one before.{some}")
             )

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from paramtree._numerics.stats import Stats
 
 
+_ORIGIN_KEYS = ("path", "format", "step", "item", "other_steps", "other_items", "metadata")
+
+
 class Statistics(NamedTuple):
     """The first four are of the finite values, and None if there are none."""
 
@@ -107,7 +110,7 @@ class Overview(Report):
             return fields | (stats or Statistics())._asdict() if self.has_stats else fields
 
         result = {
-            **vars(self.origin),
+            **{key: getattr(self.origin, key) for key in _ORIGIN_KEYS},
             "strings": self.strings,
             "leaves": [leaf(row) for row in self.leaves],
             "total": self.total._asdict(),

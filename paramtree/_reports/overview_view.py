@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from paramtree._core.checkpoint import IN_MEMORY
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._rendering.blocks import Block, Cell, Line, Node, Outline, Row, Table
 from paramtree._reports.overview import LeafRow, Overview, Statistics, Total
@@ -12,7 +13,7 @@ _FIGURES = ("mean", "std", "min", "max")
 
 def blocks(overview: Overview) -> list[Block]:
     total, origin = overview.total, overview.origin
-    where = [origin.format] * (origin.format != "tree")
+    where = [origin.format] if origin.format != IN_MEMORY else []
     where += [f"{key} {v}" for key in ("step", "item") if (v := getattr(origin, key)) is not None]
     title = f"{origin.path} ({', '.join(where)})" if where else "Parameters"
     count = plural(total.leaves, "leaf")
@@ -22,7 +23,7 @@ def blocks(overview: Overview) -> list[Block]:
     if overview.leaves:
         result.append(_table(overview))
     on_device = [r.bytes_per_device or r.bytes for r in overview.leaves if r.alias_of is None]
-    sharded = f", {scaled(sum(on_device), 'B')} per device" * _is_sharded(overview)
+    sharded = f", {scaled(sum(on_device), 'B')} per device" if _is_sharded(overview) else ""
     result.append(Line(f"Total: {_amount(total)}{sharded}", "heading"))
     for title, totals in (("dtype", overview.by_dtype), ("collection", overview.by_collection)):
         if len(totals) > 1:
@@ -48,7 +49,7 @@ def _about(overview: Overview) -> Iterator[Line]:
     origin = overview.origin
     if steps := [str(step) for step in origin.other_steps]:
         shown = [*steps[:2], "...", *steps[-3:]] if len(steps) > _MOST_STEPS else steps
-        more = f" ({len(steps):,} in all)" * (len(steps) > _MOST_STEPS)
+        more = f" ({len(steps):,} in all)" if len(steps) > _MOST_STEPS else ""
         yield Line(f"Other steps: {', '.join(shown)}{more}")
     if origin.other_items:
         yield Line(f"Other items: {', '.join(origin.other_items)}")
@@ -139,8 +140,8 @@ def outline(overview: Overview) -> Outline:
         yield from (Cell(figure(value), value) for value in stats[:4] if overview.has_stats)
         yield Cell(_remarks([row], stats))
 
-    header = ["shape", "dtype", "size", "bytes", *["sharding", "per device"] * sharded]
-    header += [*_FIGURES] * overview.has_stats
+    header = ["shape", "dtype", "size", "bytes", *(["sharding", "per device"] if sharded else [])]
+    header += [*_FIGURES] if overview.has_stats else []
     nodes = [
         Node(row.name, list(cells(row)), Total.of([row]).bytes, histogram=row.histogram)
         for row in overview.leaves

@@ -82,4 +82,4 @@ def _labels(names: Sequence[str], within: Sequence[str]) -> str:
     folds = fold_subtrees(names, within, 2)
     rest = sum(len(found.names) for found in folds[_MOST_LABELS:])
     shown = ", ".join(found.label for found in folds[:_MOST_LABELS])
-    return shown + f" and {rest:,} more" * bool(rest)
+    return shown + (f" and {rest:,} more" if rest else "")

@@ -29,7 +29,7 @@ def blocks(summary: Summary, depth: int | None) -> list[Block]:
     )
     return [
         Line(headline if summary.complete else f"{headline} (incomplete)", "heading"),
-        *[Line(f"Inputs: {_arrays(root.inputs, 6)}")] * bool(root.inputs),
+        *([Line(f"Inputs: {_arrays(root.inputs, 6)}")] if root.inputs else []),
         Line(),
         _modules(summary, depth),
         Line(),
@@ -43,7 +43,7 @@ def blocks(summary: Summary, depth: int | None) -> list[Block]:
 def figures(summary: Summary, depth: int | None) -> list[Figure]:
     header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
     backward = summary.total.backward_macs is not None
-    header += ["backward FLOPs", "recomputed FLOPs", "saved"] * backward
+    header += ["backward FLOPs", "recomputed FLOPs", "saved"] if backward else []
     nodes = [
         Node(module.path, _figure_cells(module)[: len(header)], module.flops)
         for module in [summary.modules[0], *_within(depth, _children(summary), "")]
@@ -88,7 +88,7 @@ def _modules(summary: Summary, depth: int | None) -> Table:
     columns = {
         "module": [name for name, _ in shown],
         "output": [_arrays(m.outputs, 1) for _, m in shown],
-        "calls": [f"{m.calls:,}" * (m.calls > 1) for _, m in shown],
+        "calls": [(f"{m.calls:,}" if m.calls > 1 else "") for _, m in shown],
         "params": [_number(m.params) for _, m in shown],
         "MACs": [_number(m.macs) for _, m in shown],
         "FLOPs": [_number(m.flops) for _, m in shown],
@@ -110,11 +110,11 @@ def _folded(
     folds = fold(named, key=lambda name: _likeness(named[name], children))
     for label, names in sorted(folds, key=lambda found: order[found.names[0]]):
         module = named[names[0]]
-        each = f", each of {len(names)}" * (len(names) > 1)
+        each = f", each of {len(names)}" if len(names) > 1 else ""
         room = max(_NAME_AND_TYPE - len(indent + label + each) - 3, 9)
         kind = module.type if len(module.type) <= room else f"{module.type[: room - 2]}.."
         detail = (kind + each).removeprefix(", ")
-        yield f"{indent}{label}" + f" ({detail})" * bool(detail), module
+        yield f"{indent}{label}" + (f" ({detail})" if detail else ""), module
         yield from _folded(children, module.path, depth and depth - 1, indent + "  ")
 
 
@@ -162,7 +162,7 @@ def _caveats(summary: Summary) -> Iterator[Line]:
         paths[missing.name].add(missing.path)
     for name, found in paths.items():
         labels = [place(label) for label, _ in fold(found)]
-        more = f" and {plural(len(labels) - 3, 'other place')}" * (len(labels) > 3)
+        more = f" and {plural(len(labels) - 3, 'other place')}" if len(labels) > 3 else ""
         yield Line(
             f"Not counted: {name} in {', '.join(labels[:3])}{more}. "
             f"Give it a price with op_rules={{{name!r}: rule}}.",
@@ -188,4 +188,4 @@ def _arrays(arrays: Sequence[ArraySpec], limit: int) -> str:
     for array in arrays[:limit]:
         dtype = array.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
         shown.append(f"{dtype}[{','.join(map(str, array.shape))}]")
-    return ", ".join(shown) + f" +{len(arrays) - limit}" * (len(arrays) > limit)
+    return ", ".join(shown) + (f" +{len(arrays) - limit}" if len(arrays) > limit else "")

@@ -10,10 +10,10 @@ import numpy as np
 from paramtree._core import dtypes, regions
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
+from paramtree._core.imports import is_instance
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region
-from paramtree._trees.flatten import is_instance
 
 
 class HostLeaf(Leaf):

@@ -9,17 +9,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from paramtree._core.imports import is_instance
 from paramtree._core.names import name_clash
 
 BOX = "value"
 """The key under which a box (`nn.Partitioned`, `nnx.Variable`) is stored."""
 
 _KEY = operator.itemgetter(0)
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` for a class of a framework that may not be imported."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def is_box(node: Any) -> bool:
@@ -92,7 +88,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:
     if (children := named_children(node, name)) is None:
-        yield from [path] * (name == wanted)
+        yield from ([path] if name == wanted else [])
         return
     for (key, _), (child_name, child) in zip(branches(node) or (), children, strict=True):
         yield from _paths(child, child_name, (*path, key), wanted)

@@ -5,15 +5,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.checkpoint import IN_MEMORY, Checkpoint, Origin
 from paramtree._core.errors import UsageError
+from paramtree._core.imports import is_instance
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._trees.arrays import as_leaf
-from paramtree._trees.flatten import branches, is_instance, named_children, named_leaves
-
-IN_MEMORY = "tree"
-"""The `Origin.format` of a tree in memory."""
+from paramtree._trees.flatten import branches, named_children, named_leaves
 
 _COLLECTIONS = (
     ("Param", "params"),

@@ -11,6 +11,7 @@ import numpy as np
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region, part
+from paramtree._core.views import root
 from paramtree._trees.arrays import JaxLeaf, bounds
 
 
@@ -42,7 +43,8 @@ def place(leaf: Leaf, like: Leaf, sharding: Any, inspect: Callable[[Array], None
 
     def read(region: Region = ()) -> Array:
         inspect(values := leaf.read(region))
-        return values
+        # JAX may adopt the memory that it is given, which must not be the user's own.
+        return values if root(leaf).array is None else np.array(values)
 
     if sharding is None:
         return _keyed(read(), like)
@@ -62,7 +64,9 @@ def place(leaf: Leaf, like: Leaf, sharding: Any, inspect: Callable[[Array], None
     for edges, holders in devices.items():
         region = tuple(slice(*edge) for edge in edges)
         values = read(region) if whole is None else part(whole, region)
-        pieces += [_keyed(jax.device_put(values, device), like) for device in holders]
+        for device in holders:
+            home = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+            pieces.append(_keyed(jax.device_put(values, home), like))
     return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
 
 

@@ -97,3 +97,20 @@ def test_decoding_adds_one_position_a_call():
 def test_too_few_positions_are_an_error():
     with pytest.raises(ValueError, match="5 tokens are more than the 1 positions"):
         AddPositionEmbs().apply({}, jnp.zeros((1, 5, 4)), normal(1, 1, 4))
+
+
+def test_init_values_stay_exact_under_match_dtype_and_never_overflow_unseen():
+    stored, model = {"w": np.ones(1, "float16")}, {"w": np.float32([0, 0.1234567, -1e9])}
+    rules = [pt.Resize("w", "overlap")]
+    result = pt.merge_params(stored, model, match_dtype=True, rules=rules)["w"]
+    np.testing.assert_array_equal(result, np.float32([1, 0.1234567, -1e9]), strict=True)
+    with pytest.raises(pt.MismatchError, match="'w' overflows"):
+        pt.merge_params(stored, model, rules=rules)
+
+
+def test_a_plane_that_only_widens_is_not_taken_for_tokens():
+    ramp = np.broadcast_to(np.arange(16, dtype="f4")[:, None], (16, 16, 1))
+    with pytest.raises(pt.MismatchError, match=r"give prefix, or grid=\(16, 16\)"):
+        resized(ramp, (16, 64, 1), "grid")
+    wide = resized(ramp, (16, 64, 1), "grid", method="zoom", grid=(16, 16))
+    np.testing.assert_allclose(wide[3, :, 0], np.linspace(0, 15, 64), atol=1e-5)

@@ -119,13 +119,15 @@ def test_any_region_of_any_layout_matches_einops(data):
     )
 
 
-def test_layers_cut_from_one_compressed_chunk_decompress_it_once():
+def test_layers_cut_from_one_compressed_chunk_decompress_it_once(tmp_path):
     source = watched({"a": normal(6, 4), "b": normal(6, 4), "c": normal(6, 4)})
     for leaf in source.values():
         leaf.grain = leaf.shape
     model = filled({f"{i}/{name}": (4,) for i in range(6) for name in "abc"})
-    pt.merge_params(source, model, rules=[Map("{*}", "{i}/{*}")])
-    assert [len(leaf.reads) for leaf in source.values()] == [1, 1, 1]
+    rules = [Map("{*}", "{i}/{*}")]
+    pt.assert_same(source, pt.merge_params(source, model, rules=rules), rules=rules)
+    pt.convert(source, tmp_path / "w.npz", rules=rules)
+    assert [len(leaf.reads) for leaf in source.values()] == [3, 3, 3]
 
 
 STORED = {"h.0.w": (3, 4), "h.1.w": (3, 4), "h.3.w": (3, 4), "x": (6,)}

@@ -1,4 +1,5 @@
 import json
+import threading
 
 import jax
 import ml_dtypes
@@ -166,3 +167,12 @@ def test_the_assertion_fails_with_the_report():
 def test_empty_leaves_and_differing_text():
     report = pt.diff({"e": np.ones((0, 3)), "s": "x"}, {"e": np.ones((0, 3)), "s": "y"})
     assert report.equal and "Stored text differs:\n ~ s" in str(report)
+
+
+def test_damage_stops_the_threads(tmp_path):
+    np.savez(path := tmp_path / "w.npz", a=normal(900, 900), b=normal(900, 900))
+    path.write_bytes(path.read_bytes().replace(normal(4).tobytes(), bytes(16), 1))
+    for call in (lambda: pt.diff(path, path), lambda: pt.overview(path, stats=True)):
+        with pytest.raises(pt.FormatError) as error:
+            call()
+        assert error.value and not [t for t in threading.enumerate() if "paramtree" in t.name]

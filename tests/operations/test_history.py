@@ -46,3 +46,9 @@ def test_one_step_shows_nothing_to_be_frozen(tmp_path):
     assert "1 step, 7." in str(pt.history(tmp_path))
     with pytest.raises(pt.FormatError, match="no numbered checkpoints"):
         pt.history(tmp_path / "step_7.npz")
+
+
+def test_a_constant_mask_does_not_hide_a_later_nan(tmp_path):
+    for step, scale in enumerate([1, 2, np.nan]):
+        np.savez(tmp_path / f"step_{step}.npz", w=W * scale, mask=np.float32([0, -np.inf]))
+    assert pt.history(tmp_path).to_dict()["first_nonfinite"] == {"step": 2, "names": ["w"]}

@@ -235,7 +235,8 @@ def test_dtypes_are_the_checkpoints_unless_matched_and_casts_are_in_the_plan():
     ],
 )
 def test_a_cast_that_overflows_is_an_error(value, dtype, match_dtype):
-    assert "'w' overflows" in refusal({"w": value}, {"w": jnp.zeros((), dtype)}, (), match_dtype)
+    cause = "loses values" if value in (0.5, 1j) else "overflows"
+    assert f"'w' {cause}" in refusal({"w": value}, {"w": jnp.zeros((), dtype)}, (), match_dtype)
 
 
 def test_arrays_in_memory_pass_through_and_stored_ones_are_numpy(tmp_path):

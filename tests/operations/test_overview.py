@@ -80,6 +80,7 @@ def test_one_array_under_two_names_counts_once():
 def test_a_mask_counts_the_parameters_in_use():
     params = {"w": np.ones((3, 4)), "b": np.ones(4), "c": np.ones(2)}
     assert pt.count_params(params, mask={"w": np.array([1, 0, 0, 1]), "b": False}) == 6 + 2
+    assert pt.count_params({"a": params["b"], "b": params["b"]}, mask={"b": np.eye(1, 4)[0]}) == 1
     for mask, words in (({"x": True}, "has no 'x'"), ({"w": np.ones(3)}, "broadcast")):
         with pytest.raises(pt.ParamtreeError, match=words):
             pt.count_params(params, mask=mask)

@@ -95,7 +95,8 @@ def test_two_processes_load_report_and_fail_together(tmp_path):
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.operations.worker", str(port), str(rank), str(tmp_path)],
-            env=environment | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"},
+            env=environment
+            | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": str(rank)},
             cwd=Path(__file__).parents[2],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -110,3 +111,21 @@ def test_two_processes_load_report_and_fail_together(tmp_path):
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0], "\n".join(outputs)
     assert [output.count("Global parameters") for output in outputs] == [1, 0]
+
+
+def test_a_model_in_host_memory_stays_there():
+    sharding = abstract((4,), "x").sharding.with_memory_kind("pinned_host")
+    model = {"w": jax.device_put(jnp.zeros(4), sharding)}
+    assert pt.merge_params(watched({"w": normal(4)}), model)["w"].sharding == sharding
+
+
+def test_results_share_no_memory_with_the_source_or_each_other(tmp_path):
+    pt.save(tmp_path / "w.npz", {"w": np.ones(4096, "f4")})
+    loaded = pt.load(tmp_path / "w.npz")
+    result = pt.merge_params(loaded, {"w": jnp.zeros(4096)})
+    loaded["w"] *= 0
+    assert result["w"].all()
+    rules = [pt.Map("w", "a"), pt.Map("w", "b")]
+    tied = pt.merge_params(result, {"a": jnp.zeros(4096), "b": jnp.zeros(4096)}, rules=rules)
+    step = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)
+    assert step(tied)["b"][0] == -1

@@ -45,6 +45,21 @@ def main(port, rank, folder):
     halves = jax.tree.map(lambda x: x.update(dtype=jnp.float16), model)
     assert pt.merge_params(result, halves, match_dtype=True)["k"].dtype == jnp.float16
 
+    def normalised():
+        """Its sums are collective, so the processes must compute the leaves in one order."""
+        ramps = {name: jnp.arange(48.0).reshape(8, 6) + 9 * at for at, name in enumerate("abcdef")}
+        ramps = jax.lax.with_sharding_constraint(ramps, rows)
+        return {name: x / x.sum() for name, x in ramps.items()}
+
+    small, shapes = (
+        dict.fromkeys("abcdef", np.zeros((1, 6), "f4")),
+        dict.fromkeys("abcdef", model["k"]),
+    )
+    grown = pt.merge_params(small, shapes, rules=[pt.Resize(".*", "overlap")], init_fn=normalised)
+    assert {
+        leaf.changed_rows for leaf in pt.diff(grown, jax.jit(normalised)(), rtol=1e-5).leaves
+    } == {1}
+
     stored[0, 7] = np.nan  # Only the second process reads this column.
     with pytest.raises(pt.MismatchError, match="NaN in 1 leaf"):
         merge(watched({"w": stored}))

@@ -1,21 +1,21 @@
 """One module for each JAX framework. A framework is never imported for a model of another."""
 
-import sys
 from typing import Any
 
 from paramtree._core.errors import UsageError
+from paramtree._core.imports import is_instance
 from paramtree._costs.frameworks import equinox, function, haiku, linen, nnx
 from paramtree._costs.program import Inputs, Method, Program
 
 
 def to_program(model: Any, inputs: Inputs, method: Method) -> Program:
-    if _is(model, "flax.linen", "Module"):
+    if is_instance(model, "flax.linen", "Module"):
         return linen.program(model, inputs, method)
-    if _is(model, "haiku", *haiku.TRANSFORMED):
+    if is_instance(model, "haiku", *haiku.TRANSFORMED):
         return haiku.program(model, inputs, method)
-    if _is(model, "flax.nnx", "Module"):
+    if is_instance(model, "flax.nnx", "Module"):
         return nnx.program(model, inputs, method)
-    if _is(model, "equinox", "Module"):
+    if is_instance(model, "equinox", "Module"):
         return equinox.program(model, inputs, method)
     if isinstance(model, type):
         raise UsageError(f"{model.__name__} is a class. Pass an instance: {model.__name__}(...).")
@@ -30,11 +30,6 @@ def to_program(model: Any, inputs: Inputs, method: Method) -> Program:
     if not inputs.args:
         raise UsageError("A function takes its parameters first: summarize(f, params, *inputs).")
     first, *rest = inputs.args
-    if _is(first, "flax.nnx", "Module") or _is(first, "equinox", "Module"):
+    if is_instance(first, "flax.nnx", "Module") or is_instance(first, "equinox", "Module"):
         return to_program(first, Inputs(rest, inputs.kwargs), model)
     return function.program(model, first, Inputs(rest, inputs.kwargs))
-
-
-def _is(value: Any, package: str, *classes: str) -> bool:
-    module = sys.modules.get(package)
-    return module is not None and isinstance(value, tuple(getattr(module, c) for c in classes))

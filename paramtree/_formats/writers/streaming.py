@@ -27,8 +27,7 @@ def _band_is_too_large(leaf: Leaf) -> bool:
     if leaf.grain is None:
         return False
     grain = regions.tile_shape(leaf.shape, 0, leaf.grain)
-    first = next((axis for axis, n in enumerate(grain) if n > 1), len(grain))
-    band = math.prod((*grain[: first + 1], *leaf.shape[first + 1 :]))
+    band = math.prod(regions.band(grain, leaf.shape))
     return band > math.prod(grain) and band * leaf.itemsize > _LARGEST_BAND_BYTES
 
 

@@ -96,9 +96,11 @@ def _table(table: Table) -> str:
     signed = any(row.sign for row in table.rows)
 
     def draw(row: Row, tag: str) -> str:
-        cells = [f'<{tag} class="pt-sign">{text(row.sign)}</{tag}>'] * signed
+        cells = [f'<{tag} class="pt-sign">{text(row.sign)}</{tag}>'] if signed else []
         for cell, side in itertools.zip_longest(row.cells, table.align, fillvalue=""):
-            cells.append(f"<{tag}{' class=pt-number' * (side == '>')}>{text(cell)}</{tag}>")
+            cells.append(
+                f"<{tag}{(' class=pt-number' if side == '>' else '')}>{text(cell)}</{tag}>"
+            )
         return f'<tr class="{_SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
 
     def part(rows: Sequence[Row]) -> str:

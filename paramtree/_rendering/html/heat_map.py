@@ -32,7 +32,7 @@ def draw(heat: HeatMap) -> str:
     for kind, meaning in (("zero", "unchanged"), ("bad", "NaN or Inf"), ("none", "no such leaf")):
         if any(_kind(value) == kind for value in values):
             legend.append(f'<b><i class="pt-{kind}"></i></b> {meaning}')
-    dense = " pt-dense" * (len(heat.columns) > _MOST_COLUMNS_WITH_NUMBERS)
+    dense = " pt-dense" if len(heat.columns) > _MOST_COLUMNS_WITH_NUMBERS else ""
     return (
         f'<div class="pt-legend">{" ".join(f"<span>{entry}</span>" for entry in legend)}</div>'
         f'<div class="pt-wide"><table class="pt-heat{dense}">'
