@@ -99,10 +99,12 @@ def _usable(shapes: Mapping[str, Shape], model: Collection[str]) -> dict[str, Sh
     }
 
 
-def _renumbered(ours: Collection[str], theirs: Collection[str]) -> tuple[set[str], set[str]]:
-    """The names under a number that has, on each side, siblings that the other side lacks.
+def _renumbered(
+    ours: Mapping[str, Shape], theirs: Mapping[str, Shape]
+) -> tuple[set[str], set[str]]:
+    """The stored names whose number may mean another layer in the model.
 
-    First those where the siblings are as many, and so pair in order; then the rest.
+    First those with as many siblings on both sides, which pair in order; then the rest.
     """
 
     def contexts(name: str) -> list[tuple[tuple[str, ...], str]]:
@@ -116,6 +118,8 @@ def _renumbered(ours: Collection[str], theirs: Collection[str]) -> tuple[set[str
                 found[context].add(number)
     stored, model = numbers
     apart = {c for c, a in stored.items() if a - model[c] and model[c] - a}
+    clashes = (name for name, shape in ours.items() if theirs.get(name, shape) != shape)
+    apart |= {c for name in clashes for c, _ in contexts(name) if stored[c] != model[c]}
     even = {c for c in apart if len(stored[c]) == len(model[c])}
     under = {name: {c for c, _ in contexts(name)} & apart for name in ours if apart}
     return {n for n in under if under[n] & even}, {n for n in under if under[n] - even}

@@ -111,6 +111,10 @@ class Grouping:
                 below = "#".join(parts[at + 1 :: 2])
                 self._siblings[tuple(parts[:at:2])].setdefault(parts[at], set()).add(below)
         self._alike = {key: _alike(list(found.values())) for key, found in self._siblings.items()}
+        self._ranks = {
+            key: {number: rank for rank, number in enumerate(sorted(found, key=int))}
+            for key, found in self._siblings.items()
+        }
         self._made: dict[tuple[int, bool], list[Family]] = {}
 
     def families(self, names: Collection[str], exploded: bool) -> list[Family]:
@@ -167,10 +171,13 @@ class Grouping:
                 pieces.append(parts[at + 1])
                 continue
             pieces[-1] += parts[at] + parts[at + 1]
-            if len(siblings := self._siblings[tuple(parts[:at:2])]) > 1:
-                rank = sum(int(other) < int(parts[at]) for other in siblings)
-                ranks.add(f"#{rank}/{len(siblings)}")
+            if len(siblings := self._ranks[tuple(parts[:at:2])]) > 1:
+                ranks.add(f"#{siblings[parts[at]]}/{len(siblings)}")
         return tuple(pieces), tuple(parts[at] for at in varying), frozenset(ranks)
+
+
+def is_one_to_one(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    return len(set(zip(ours, theirs, strict=True))) == len(set(ours)) == len(set(theirs))
 
 
 def _alike(contents: Sequence[set[str]]) -> bool:

@@ -5,12 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._alignment.guessing import vocabulary
-from paramtree._alignment.guessing.families import Family, Grouping, fuse
+from paramtree._alignment.guessing.families import Family, Grouping, fuse, is_one_to_one
 from paramtree._alignment.guessing.fits import Fit, crosses_frameworks, fits
 from paramtree._core.regions import Shape
 
 _MOST_RIVALS = 64
 """Among more families of one size than this, only an equal name is evidence."""
+_MOST_FAMILIES = 1000
+"""More would take long, and give more rules than anyone would read."""
 
 _PASSES = (  # Whether to explode the stored side, the model's, and whether to pair loosely.
     (False, False, False),
@@ -60,18 +62,33 @@ def match_families(
             break
         left = groupings[0].families(ours, explode_ours)
         right = groupings[1].families(theirs, explode_theirs)
+        if min(len(left), len(right)) > _MOST_FAMILIES:
+            continue
         for match in _assign(_candidates(fuse(left, right), fuse(right, left), loose)):
             if loose:
                 match.doubt = "the two sides differ in their layers or biases"
             elif at and len(match.pairs) == 1 and not match.namesakes:
                 match.doubt = match.doubt or "the names differ"
-            elif match.stored.follows != match.model.follows:
-                match.doubt = match.doubt or "one side's first layer has no number"
+            match.doubt = match.doubt or _objection(match)
             ours.difference_update(match.names(0))
             theirs.difference_update(match.names(1))
             matches.append(match)
     _doubt_broken_orders(matches)
     return matches
+
+
+def _objection(match: Match) -> str:
+    """What speaks against a match that has no rival left."""
+    stored, model = match.stored, match.model
+    if stored.follows != model.follows:
+        return "one side's first layer has no number"
+    if stored.own_words - model.words and model.own_words - stored.words:
+        return "the names differ"
+    ours = list(zip(*(stored.numbers[i] for i, _ in match.pairs), strict=True))
+    theirs = list(zip(*(model.numbers[j] for _, j in match.pairs), strict=True))
+    if len(ours) == len(theirs) > 1 and not all(map(is_one_to_one, ours, theirs)):
+        return "the layers are nested differently"
+    return ""
 
 
 def _candidates(left: Sequence[Family], right: Sequence[Family], loose: bool) -> list[Match]:
@@ -143,6 +160,8 @@ def _is_settled(match: Match, rivals: Mapping[Family, Sequence[Match]]) -> bool:
     stored, model = match.stored, match.model
     if match.namesakes:
         return len(rivals[stored]) == len(rivals[model]) == 1
+    if stored.ranks and model.ranks and "bias" not in stored.parts and _is_unusual(match):
+        return False  # An up-projection fits a down-projection if its transpose is left out.
     ours = [rival.stored.words for rival in rivals[model]]
     theirs = [rival.model.words for rival in rivals[stored]]
     spoken = frozenset.union(*ours) & frozenset.union(*theirs)
@@ -157,11 +176,15 @@ def _is_settled(match: Match, rivals: Mapping[Family, Sequence[Match]]) -> bool:
     return telling and (named or len(match.pairs) > 1)
 
 
+def _is_unusual(match: Match) -> bool:
+    """Whether it fits only against the frameworks' conventions."""
+    usual = (None, crosses_frameworks(match.stored, match.model))
+    return not any(fit.turned in usual for fit in match.options)
+
+
 def _plausibility(match: Match) -> tuple[object, ...]:
     stored, model = match.stored, match.model
-    usual = (None, crosses_frameworks(stored, model))
-    unusual = not any(fit.turned in usual for fit in match.options)
-    return unusual, -len(stored.words & model.words), stored.order, model.order
+    return _is_unusual(match), -len(stored.words & model.words), stored.order, model.order
 
 
 def _doubt_broken_orders(matches: Sequence[Match]) -> None:

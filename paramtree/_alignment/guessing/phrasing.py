@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from paramtree._alignment import templates
-from paramtree._alignment.guessing.families import Family
+from paramtree._alignment.guessing.families import Family, is_one_to_one
 from paramtree._alignment.guessing.fits import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
 from paramtree._alignment.guessing.matching import Match
 from paramtree._alignment.guessing.regexes import escape
@@ -83,7 +83,7 @@ def _templates(match: Match, pairs: Sequence[tuple[int, int]], literal: bool) ->
     partial = literal or len(ours) < len(match.stored.numbers)
     if len(ours) == len(theirs) > 1 and len(ours[0]) == len(theirs[0]) <= len(_SLOTS):
         slots = [dict(zip(a, b, strict=True)) for a, b in zip(*columns, strict=True)]
-        if len(slots) == 1 or (not partial and all(map(_is_one_to_one, *columns))):
+        if len(slots) == 1 or (not partial and all(map(is_one_to_one, *columns))):
             keeps = [not partial and list(slot) == list(slot.values()) for slot in slots]
             source, target = (
                 family.layer(
@@ -97,10 +97,6 @@ def _templates(match: Match, pairs: Sequence[tuple[int, int]], literal: bool) ->
             return _fused(match.stored, source), _fused(match.model, target)
     stacks = len(ours) != len(theirs)
     return _listing(match.stored, ours, stacks), _listing(match.model, theirs, stacks)
-
-
-def _is_one_to_one(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    return len(set(zip(ours, theirs, strict=True))) == len(set(ours)) == len(set(theirs))
 
 
 def _listing(family: Family, numbers: Sequence[tuple[str, ...]], stacks: bool) -> str:
