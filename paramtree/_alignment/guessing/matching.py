@@ -95,7 +95,8 @@ def _candidates(left: Sequence[Family], right: Sequence[Family], loose: bool) ->
     def size(family: Family) -> int:
         return family.sizes[not loose]
 
-    by_size, by_path = defaultdict(list), defaultdict(list)
+    by_size: dict[int, list[Family]] = defaultdict(list)
+    by_path: dict[object, list[Family]] = defaultdict(list)
     taken, ours_by_size = {family.path for family in left}, Counter(map(size, left))
     for family in right:
         (by_path[family.path] if family.path in taken else by_size[size(family)]).append(family)

@@ -54,7 +54,7 @@ def _is_table(match: Match) -> bool:
     return match.fit.turned is False and "embed" in match.stored.words | match.model.words
 
 
-def _circles(match: Match) -> list[object]:
+def _circles(match: Match) -> list[tuple[str, ...]]:
     """Its module within a block, its stack of blocks, and the whole model."""
     *stack, last = match.stored.pieces
     module, *inside = re.split(r"[/.]", last.lstrip("/."))
