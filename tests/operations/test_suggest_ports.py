@@ -164,6 +164,12 @@ def test_a_fit_that_may_be_wrong_is_marked(stored, model, unsure):
     assert set(unsure.split()) <= set(applied(filled(stored), filled(model))[0].unsure)
 
 
+def test_no_drop_leaves_another_with_nothing_to_match():
+    model = repeated({"l_{}/w": (2,)})
+    stored = model | repeated({"l_{}/mean": (2,), "l_{}/stats/mean": (2,)})
+    assert len(applied(filled(stored), filled(model))[0].dropped) == 6
+
+
 def test_wholly_different_trees_do_not_get_a_rule_for_each_leaf():
     names = [a + b for a in "abcdefgh" for b in "abcdefgh"]
     stored, model = ({x + name: (n,) for name in names} for x, n in (("x", 2), ("y", 3)))

@@ -29,7 +29,7 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
         roots[root] = "" if root == name else ".*"
     if not others and len(roots) > _MOST_ROOTS:
         return [".*"]
-    patterns = _by_last_key(roots, others)
+    scattered, patterns = _by_last_key(roots, others), []
     families = defaultdict(list)
     for root, tail in roots.items():
         parts = NUMBER.split(root)
@@ -40,7 +40,7 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
             patterns.append(r"\d+".join(map(escape, texts)) + tail)
         else:
             patterns += [text + tail for text in _listed(members)]
-    return patterns
+    return patterns + scattered  # The other way round, a later `Drop` could find nothing left.
 
 
 def _by_last_key(roots: dict[str, str], others: Collection[str]) -> list[str]:
