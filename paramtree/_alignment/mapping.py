@@ -93,12 +93,14 @@ def apply_map(
     for key, names in groups.items():
         shared = dict(key)
         counts = [_count(rule, shared, slot, wanted) for slot in split]
+        where = ""
         try:
             leaf = _stack(rule, shared, {name: leaves[name] for name in names})
+            where = f"{quoted(names[:1])} has shape {leaves[names[0]].shape}: "
             like = wanted.get(target.fill({**shared, **dict.fromkeys(split, 0)}))
             leaf = _arrange(rule, leaf, counts, like, recent)
         except MisfitError as error:
-            misfit = MisfitError(f"{quoted(names[:1])} has shape {leaves[names[0]].shape}: {error}")
+            misfit = MisfitError(f"{where}{error}")
             for index in np.ndindex(*(count or 1 for count in counts)):
                 yield Made(
                     target.fill(shared | dict(zip(split, index, strict=True))), misfit, names
@@ -142,8 +144,8 @@ def _stack(rule: Map, shared: Binding, leaves: Mapping[str, Leaf]) -> Leaf:
         if place not in places:
             absent = source.fill({**shared, **dict(zip(stacked, place, strict=True))})
             raise MisfitError(
-                f"the stack has a gap at {quoted([absent])}. If that is meant, list the numbers "
-                f"to take, as in {{{stacked[0]}:1..11}}"
+                f"the stack has a gap at {quoted([absent])}. If that is meant, list only what "
+                f"is there, as in {{{stacked[0]}:1..11}} or {{{stacked[0]}:a,b}}"
             )
     return views.Stacked([leaves[places[place]] for place in np.ndindex(lead)], lead)
 

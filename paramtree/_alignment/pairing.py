@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from paramtree._alignment.layouts import MisfitError
 from paramtree._alignment.resizing import resize
 from paramtree._alignment.rewriting import Entry, Rewriting
 from paramtree._alignment.rules import Resize, Rule
+from paramtree._core import logs
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaf import Leaf
@@ -35,10 +36,12 @@ class Alignment:
     warnings: Sequence[str]
 
     def leaves(self) -> dict[str, Leaf]:
-        """The source's leaves, for a caller that excuses nothing."""
+        """The source's leaves, for a caller that excuses nothing. Raises, and warns."""
         problems = [*self.problems, *self.misfits(list(self.given))]
         if problems:
             raise MismatchError("\n".join(map(printable, first_problems(problems))))
+        for warning in self.warnings:
+            logs.warn(warning)
         return self.made
 
     @functools.cached_property
@@ -47,6 +50,16 @@ class Alignment:
         return {
             n: leaf for n, (leaf, _, _) in self.given.items() if not isinstance(leaf, MisfitError)
         }
+
+    def with_ties(self, ties: Mapping[str, str]) -> Self:
+        """Where the source has a shared leaf only under a further name, gives it the usual one."""
+        moves = {
+            usual: name
+            for name, usual in ties.items()
+            if name in self.given and usual not in self.given
+        }
+        given = _renamed(self.given, {name: usual for usual, name in moves.items()})
+        return dataclasses.replace(self, given=given)
 
     def misfits(self, names: Sequence[str]) -> list[str]:
         """Why rules could not make these leaves: one sentence for each rule."""

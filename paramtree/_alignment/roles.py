@@ -13,7 +13,7 @@ _COLLECTION = re.compile(r"(?:[^/]+/){0,2}?(params|batch_stats|cache|(?:\w+_)?em
 _INNER = re.compile(r"params/(batch_stats|cache)/")
 _STATISTIC = re.compile(r"[/.](running_mean|running_var|num_batches_tracked|mean|var)(/value)?$")
 _STREAM = re.compile(r"(.*/)?rngs?/(.*/)?(key|count)(/value)?")
-_RAW_KEY = re.compile(r"(.*[/_.])?(p?rngs?|p?rng_?key|key|seed)(/[^/]+)?", re.IGNORECASE)
+_RAW_KEY = re.compile(r"(.*[/_.])?(p?rngs?(/[^/]+)?|p?rng_?key|key|seed)(/value)?", re.IGNORECASE)
 
 
 def rng_names(leaves: Mapping[str, Leaf]) -> set[str]:

@@ -206,10 +206,10 @@ class Resize(Rule):
         )
 
 
-def check_rules(rules: Rule | Iterable[Any]) -> list[Rule]:
+def check_rules(rules: Rule | Iterable[Any] | None) -> list[Rule]:
     """One rule or several, in nested lists too, as a flat list."""
-    if isinstance(rules, Rule):
-        return [rules]
+    if rules is None or isinstance(rules, Rule):
+        return [rules] if rules else []
     if isinstance(rules, str | bytes | Mapping) or not isinstance(rules, Iterable):
         raise UsageError(
             f"{rules!r} is no rule. Pass a list of Rename, Drop, Map and Resize, "

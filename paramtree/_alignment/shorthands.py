@@ -111,5 +111,5 @@ def _bias_layout(weight: Map) -> layouts.Layout:
     return layouts.Layout(restrict(layout.left), restrict(layout.right))
 
 
-def maps_of(rule: Rule) -> list[Map]:
+def maps_of(rule: Rule | None) -> list[Map]:
     return rule.maps if isinstance(rule, Shorthand) else [rule] if isinstance(rule, Map) else []

@@ -91,7 +91,7 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             return findings, findings.ok
         case "history":
             course = pt.history(args.run, depth=args.depth, only=args.only)
-            return course, course.first_nonfinite is None
+            return course, course.first_nonfinite is None and not course.damaged
         case "suggest":
             return pt.suggest_rules(args.src, args.like), True
         case "convert":

@@ -7,12 +7,10 @@ from typing import Any, Literal, Self
 from paramtree._core import names
 from paramtree._core.errors import UnknownNameError
 from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import Tree, descend, ends
 
 IN_MEMORY = "tree"
 """The `Origin.format` of a tree in memory."""
-
-Tree = dict[Any, Any] | list[Any] | tuple[Any, ...]
-"""Dicts, lists and tuples as a file has them. Their ends are leaves, strings and None."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +60,7 @@ class Checkpoint(Mapping[str, Leaf]):
     def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
         paths: dict[str, tuple[Any, ...]] = {}
         leaves, strings = {}, {}
-        for path, end in _ends(tree, ()):
+        for path, end in ends(tree):
             name = "/".join(map(str, path))
             if paths.setdefault(name, path) is not path:
                 raise names.name_clash(name, paths[name], path)
@@ -106,16 +104,6 @@ class Checkpoint(Mapping[str, Leaf]):
             return self.stored_tree
         return names.nest([*self.leaves.items(), *self.strings.items()])
 
-    def with_leaves(self, leaves: Mapping[str, Leaf]) -> Self:
-        """The same nesting around other leaves. Where there is none for a name, it holds None."""
-        tree = None if self.stored_tree is None else _refill(self.stored_tree, "", leaves)
-        return dataclasses.replace(self, leaves=leaves, stored_tree=tree)
-
-    def without_the_rest(self) -> Self:
-        """Only the leaves, still under their stored keys: no strings, and no empty nodes."""
-        tree = None if self.stored_tree is None else _prune(self.stored_tree)
-        return dataclasses.replace(self, strings={}, stored_tree=tree)
-
     def subtree(self, name: str) -> Self:
         """What lies under `name`, with that prefix taken off. A single leaf keeps its last key."""
         name = name.strip("/")
@@ -131,50 +119,9 @@ class Checkpoint(Mapping[str, Leaf]):
             leaves=leaves,
             strings=strings,
             origin=dataclasses.replace(self.origin, path=f"{self.origin.path}:{name}"),
-            stored_tree=_descend(self.stored_tree, prefix, len(leaves) + len(strings)),
+            stored_tree=descend(self.stored_tree, prefix, len(leaves) + len(strings)),
         )
-
-
-def children(node: Tree) -> Iterable[tuple[Any, Any]]:
-    return node.items() if isinstance(node, dict) else enumerate(node)
-
-
-def _ends(node: Tree, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    for key, child in children(node):
-        if isinstance(child, dict | list | tuple):
-            yield from _ends(child, (*path, key))
-        elif child is not None:
-            yield (*path, key), child
 
 
 def _under(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name[len(prefix) :]: end for name, end in named.items() if name.startswith(prefix)}
-
-
-def _refill(node: Any, name: str, leaves: Mapping[str, Leaf]) -> Any:
-    if not isinstance(node, dict | list | tuple):
-        return leaves.get(name[:-1]) if isinstance(node, Leaf) else node
-    filled = {key: _refill(child, f"{name}{key}/", leaves) for key, child in children(node)}
-    return filled if isinstance(node, dict) else type(node)(filled.values())
-
-
-def _prune(node: Tree) -> dict[Any, Any]:
-    kept: dict[Any, Any] = {}
-    for key, child in children(node):
-        if isinstance(child, Leaf):
-            kept[key] = child
-        elif isinstance(child, dict | list | tuple) and (inner := _prune(child)):
-            kept[key] = inner
-    return kept
-
-
-def _descend(node: Any, prefix: str, count: int) -> Tree | None:
-    """The stored node at `prefix`, if it has all `count` ends: a prefix can also cut a key."""
-    if not isinstance(node, dict | list | tuple):
-        return None
-    if not prefix:
-        return node if sum(1 for _ in _ends(node, ())) == count else None
-    for key, child in children(node):
-        if prefix.startswith(f"{key}/"):
-            return _descend(child, prefix[len(f"{key}/") :], count)
-    return None

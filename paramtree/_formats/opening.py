@@ -66,7 +66,9 @@ def _select(checkpoint: Checkpoint, subtree: str, reading: Reading) -> Checkpoin
         return checkpoint.subtree(subtree)
     except UnknownNameError:
         if any(finding.severity == "error" for finding in reading.findings):
-            return checkpoint.with_leaves({})  # The damage, which the audit gives, may be why.
+            return dataclasses.replace(
+                checkpoint, leaves={}
+            )  # The damage, which the audit gives, may be why.
         raise
 
 

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from paramtree._core.checkpoint import Checkpoint, Finding, Origin, Tree, children
+from paramtree._core.checkpoint import Checkpoint, Finding, Origin
 from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import Tree, children
 from paramtree._formats import limits
 from paramtree._formats.storage.base import Location, Source
 

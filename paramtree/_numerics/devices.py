@@ -31,7 +31,7 @@ def measure(leaf: Leaf) -> Stats:
         used=int(got["used_rows"]) * math.prod(leaf.shape[1:]),
         sample=got["sample"].astype(np.float64),
     )
-    mean = (float(got["mean"]) + float(got["residue"])) * scale
+    mean = (float(got["mean"]) + float(got["residue"])) * scale + float(got["offset"])
     stats.include(count, mean, float(got["std"]) * scale, got["min"].item(), got["max"].item())
     return stats
 
@@ -117,15 +117,19 @@ def _scale(sizes: Any) -> Any:
 
 def _measure(raw: Any) -> dict[str, Any]:
     x = abs(raw) if jnp.iscomplexobj(raw) else _widened(raw)
+    exact = dtypes.kind(raw.dtype.name) == "int" and raw.dtype.itemsize >= 4
+    # Large integers lose their spread as floats, unless what they share is taken off first.
+    offset = jnp.clip(0, raw.min(), raw.max()) if exact else 0
+    whole, x = x, _widened(raw - offset) if exact else x
     finite = jnp.isfinite(x)
     n = jnp.maximum(_count(finite).astype(x.dtype).sum(), 1)
     scale = _scale(jnp.where(finite, abs(x), 0))
     mean = jnp.where(finite, x / scale, 0).sum() / n
     deviation = jnp.where(finite, x / scale - mean, 0)
     residue = deviation.sum() / n
-    used = _by_row(x != 0)
-    exact = dtypes.kind(raw.dtype.name) == "int" and raw.dtype.itemsize >= 4
+    used = _by_row(whole != 0)
     return {
+        "offset": offset,
         "scale": scale,
         "mean": mean,
         "residue": residue,
@@ -134,9 +138,9 @@ def _measure(raw: Any) -> dict[str, Any]:
         "max": raw.max() if exact else jnp.where(finite, x, -jnp.inf).max(),
         "nan": _count(jnp.isnan(x)),
         "inf": _count(jnp.isinf(x)),
-        "zeros": _count(x == 0),
+        "zeros": _count(whole == 0),
         "used_rows": jnp.where(used, jnp.arange(1, len(used) + 1), 0).max(),
-        "sample": x[lattice(x.shape)],
+        "sample": whole[lattice(x.shape)],
     }
 
 

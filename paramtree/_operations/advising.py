@@ -34,7 +34,8 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
     model = {name: leaf for name, leaf in wanted.items() if name not in settled}
     drafted, draft = suggest(stored, model, given.keys() - stored.keys() - mapped, wanted)
-    if misfits := mapped.intersection(plan.mismatched):
+    # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
+    if not plan.problems and (misfits := mapped.intersection(plan.mismatched)):
         unmatched = natural_order({*drafted.unmatched, *misfits})
         patterns = exact_patterns(unmatched, wanted)
         drafted = dataclasses.replace(drafted, unmatched=unmatched, dont_load=patterns)
@@ -77,7 +78,7 @@ def _fits(request: Request, suggestion: Suggestion) -> bool:
 def _alternatives(request: Request, wrapper: Wrapper | None) -> list[str]:
     origin = request.source.origin
     if request.rules or request.dont_load:
-        return ["Add them to those that you gave."]
+        return ["Add them after those that you gave."]
     if wrapper is None or wrapper.model or origin.format == IN_MEMORY:
         return []
     joint = "/" if re.search(r":[^/]", origin.path[2:]) else ":"

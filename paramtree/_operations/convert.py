@@ -1,8 +1,7 @@
 """Saves trees, and converts checkpoints between formats, names and dtypes."""
 
 import contextlib
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paramtree._alignment.pairing import align
@@ -11,7 +10,8 @@ from paramtree._core import dtypes, logs
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.names import boxed, quoted
+from paramtree._core.nesting import Tree, graft, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
 from paramtree._formats.writers.writing import write
@@ -19,7 +19,6 @@ from paramtree._numerics.casts import Cast, float_name
 from paramtree._operations.advising import make_plan
 from paramtree._operations.planning import Request
 from paramtree._operations.sources import Path, is_path, need_values, opened_with_tree
-from paramtree._trees.opened import OpenTree
 
 
 def save(path: Path, source: Any, *, format: str | None = None, overwrite: bool = False) -> None:
@@ -64,68 +63,75 @@ def convert(
     rules, narrow = check_rules(rules), None if dtype is None else float_name(dtype)
     with contextlib.ExitStack() as stack:
         source, tree = stack.enter_context(opened_with_tree(src))
-        nesting = tree or source
         need_values(source.leaves)
-        leaves = source.leaves
+        model, leaves = source, source.leaves
+        origins = {name: name for name in leaves}
         if like is not None:
             model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
-            nesting, leaves = tree or model, _fitted(source, model, tree, rules, only)
+            leaves = _fitted(Request(source, model, tree, rules, only=only, placed=False))
+            origins = {name: name for name in leaves}
         elif rules:
-            leaves = _rewritten(source, rules)
-            nesting = Checkpoint(leaves, source.origin, source.strings)
+            alignment = align(source, None, rules)
+            leaves, origins = (
+                alignment.leaves(),
+                {n: e.stored[0] for n, e in alignment.given.items()},
+            )
+            if dropped := alignment.dropped:
+                logs.log(f"Rules drop {plural(len(dropped), 'leaf')}: {quoted(dropped)}.")
         if only is not None:
             chosen = select(leaves, only)
             leaves = {name: leaf for name, leaf in leaves.items() if name in chosen}
-        if not leaves:
-            raise UsageError("There are no arrays to write. Check the tree, and the rules.")
         if narrow is not None:
             leaves = {name: _cast(name, leaf, narrow) for name, leaf in leaves.items()}
-        result = nesting.with_leaves(leaves)
+        stored = tree.as_stored() if tree else model
+        if not leaves:
+            raise UsageError("There are no arrays to write. Check the tree, and the rules.")
+        for name in (name for name, leaf in leaves.items() if leaf.abstract):
+            raise UsageError(
+                f"The source lacks {quoted([name])}, and `like` has no value for it. "
+                "Pass a real model as `like`, or leave it out with `only`."
+            )
+        nested = _nested(leaves, origins, dict(zip(model, stored, strict=True)), stored)
         if only is not None:
-            result = result.without_the_rest()
-        write(
-            dst,
-            dataclasses.replace(result, origin=source.origin),
-            format=format,
-            overwrite=overwrite,
-        )
+            nested = nested and only_leaves(nested)
+        result = Checkpoint(leaves, source.origin, model.strings if only is None else {}, nested)
+        write(dst, result, format=format, overwrite=overwrite)
 
 
-def _rewritten(source: Checkpoint, rules: Sequence[Rule]) -> dict[str, Leaf]:
-    alignment = align(source, None, rules)
-    leaves = alignment.leaves()
-    for warning in alignment.warnings:
-        logs.warn(warning)
-    if alignment.dropped:
-        logs.log(
-            f"Rules drop {plural(len(alignment.dropped), 'leaf')}: {quoted(alignment.dropped)}."
-        )
-    return leaves
-
-
-def _fitted(
-    source: Checkpoint,
-    model: Checkpoint,
-    tree: OpenTree | None,
-    rules: Sequence[Rule],
-    only: Patterns | None,
-) -> Mapping[str, Leaf]:
-    settings = tree.settings() if tree else ()
-    plan, alignment = make_plan(
-        Request(source, model, rules, settings=settings, only=only, placed=False)
-    )
+def _fitted(request: Request) -> dict[str, Leaf]:
+    """The model's leaves under its own names, with the source's values."""
+    plan, alignment = make_plan(request)
     if not plan.ok:
-        lacks = plan.suggestion is not None and plan.suggestion.dont_load
         note = "\nIn convert, `only` takes the place of dont_load: name what to keep."
-        raise MismatchError(str(plan) + note * bool(lacks), plan)
+        lacks = plan.suggestion is not None and plan.suggestion.dont_load
+        raise MismatchError(f"{plan}{note if lacks else ''}", plan)
     for warning in plan.warnings:
         logs.warn(warning)
     logs.log(str(plan))
-    made = {name: alignment.made[name] for name in plan.loaded}
-    leaves = {name: made.get(name, leaf) for name, leaf in alignment.wanted.items()}
-    return dict(
-        zip(model, (leaf for leaf in leaves.values() if isinstance(leaf, Leaf)), strict=True)
-    )
+    leaves = dict(alignment.wanted) | {name: alignment.made[name] for name in plan.loaded}
+    return dict(zip(request.model, leaves.values(), strict=True))
+
+
+def _nested(
+    leaves: Mapping[str, Leaf],
+    origins: Mapping[str, str],
+    spelling: Mapping[str, str],
+    stored: Checkpoint,
+) -> Tree | None:
+    """For the tree formats: the leaves in the old nesting, each boxed if its origin was.
+
+    `spelling` has the stored form of each origin's name.
+    """
+    if stored.stored_tree is None:
+        return None
+    boxes, named = boxed(stored.leaves), {}
+    for name, leaf in leaves.items():
+        old = spelling[origins[name]]
+        if name in (origins[name], boxes.get(old)):
+            named[old] = leaf
+        else:
+            named[f"{name}/value" if old in boxes else name] = leaf
+    return graft(stored.stored_tree, named)
 
 
 def _cast(name: str, leaf: Leaf, dtype_name: str) -> Leaf:

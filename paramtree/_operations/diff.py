@@ -6,7 +6,6 @@ from typing import Any
 
 from paramtree._alignment.pairing import align
 from paramtree._alignment.rules import Rule, check_rules
-from paramtree._core import logs
 from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_key, natural_order
@@ -49,13 +48,11 @@ def diff(
     >>> [(leaf.name, leaf.status, leaf.rel_l2) for leaf in report.leaves]
     [('b', 'added', None), ('w', 'changed', 0.5)]
     """
-    if not (atol >= 0 and rtol >= 0):
+    if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
         raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
     with opened(a, "a") as left, opened(b, "b") as right:
         alignment = align(left, right, check_rules(rules))
         old, new = alignment.leaves(), dict(alignment.wanted)
-        for warning in alignment.warnings:
-            logs.warn(warning)
         if only is not None:
             chosen = select(old.keys() | new.keys(), only)
             old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
@@ -66,7 +63,14 @@ def diff(
     texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
     return Diff(
-        str(left.origin), str(right.origin), leaves, values, texts, alignment.dropped, all_rows
+        str(left.origin),
+        str(right.origin),
+        leaves,
+        values,
+        texts,
+        alignment.dropped,
+        list(alignment.resized),
+        all_rows,
     )
 
 
@@ -85,6 +89,8 @@ def assert_same(
     """
     __tracebackhide__ = True
     report = diff(a, b, rules=rules, only=only, atol=atol, rtol=rtol)
+    if not report.leaves:
+        raise NotSameError("Neither side has an array, so nothing was compared.", report)
     if not report.equal:
         raise NotSameError(str(report), report)
 

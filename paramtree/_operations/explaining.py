@@ -81,7 +81,7 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     # A scale leaves b - a parallel to a, up to rounding.
     if floats and a.size > 1 and gap > eps and gap * change.norm_a > 0.95 * change.distance:
         rtol = max(2 * eps, min(gap / 100, 1e-3))
-        atol = change.norm_b / math.sqrt(b.size) * rtol / 10  # For values that were subnormal.
+        atol = 4 * eps / limits(b.dtype_name)[1]  # The spacing of subnormal values.
         yield _Hypothesis(
             Explanation("scaled", factor), Scaled(a, factor), b, Tolerance(atol, rtol)
         )

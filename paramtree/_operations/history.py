@@ -1,5 +1,6 @@
 """Follows the weights through the steps of a run."""
 
+import contextlib
 import math
 import os
 from collections import defaultdict
@@ -7,14 +8,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from paramtree._alignment.roles import OPTIMIZER_STATE
+from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import boxed, natural_order, prefixes, split_at_layer
-from paramtree._core.patterns import Patterns
+from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._formats.opening import list_steps, open_path
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reducing import compare, measure
 from paramtree._operations.overview import check_depth
-from paramtree._operations.sources import Path, filtered
+from paramtree._operations.sources import Path
 from paramtree._reports.history import Course, History, Nonfinite
 
 
@@ -40,51 +42,68 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
     ['body']
     """
     check_depth(depth)
-    steps = list_steps(run_dir)
+    damaged: dict[int, str] = {}
+    steps: list[int] = []
     courses: dict[str, Course] = {}
     names: set[str] = set()
     frozen: set[str] = set()
     first_bad: dict[str, int] = {}
     masks: set[str] = set()
-    for at, states in enumerate(_walk(steps, only)):
+    for step, states in _walk(list_steps(run_dir), only, damaged):
         still = {n for n, state in states.items() if state.change and not state.change.rows}
-        frozen = still if at == 1 else frozen & still
+        frozen = still if len(steps) == 1 else frozen & still
         names.update(states)
-        first_bad = {n: steps[at][0] for n, s in states.items() if s.nan or s.inf} | first_bad
+        first_bad = {name: step for name, s in states.items() if s.nan or s.inf} | first_bad
         masks = {name for name in frozen if not states[name].nan}
-        for module, members in _modules(states, depth).items():
+        pooled = {m: _pooled([states[n] for n in ns]) for m, ns in _modules(states, depth).items()}
+        for module in courses.keys() | pooled.keys():
             course = courses.setdefault(module, Course([None] * len(steps), [None] * len(steps)))
-            course.norm[at], course.movement[at] = _pooled([states[name] for name in members])
+            norm, movement = pooled.get(module, (None, None))
+            course.norm.append(norm)
+            course.movement.append(movement)
+        steps.append(step)
     # An infinity in a leaf that never moves is a mask, and must not hide a later NaN.
     first = min((step for name, step in first_bad.items() if name not in masks), default=None)
     bad = natural_order(n for n, step in first_bad.items() if step == first and n not in masks)
     return History(
         os.fspath(run_dir),
-        [step for step, _ in steps],
+        steps,
         {module: courses[module] for module in natural_order(courses)},
         natural_order(frozen),
         None if first is None else Nonfinite(first, bad),
+        damaged,
         list(names),
     )
 
 
-def _walk(steps: Iterable[tuple[int, str]], only: Patterns | None) -> Iterator[dict[str, _State]]:
-    """The state of every leaf at each step, with only two steps open at a time."""
-    previous = None
+def _walk(
+    steps: Iterable[tuple[int, str]], only: Patterns | None, damaged: dict[int, str]
+) -> Iterator[tuple[int, dict[str, _State]]]:
+    """The state of every leaf at each sound step, with only two steps open at a time."""
+    patterns = check_and_compile_patterns("(?s).*" if only is None else only)
+    old: Mapping[str, Leaf] = {}
     states: dict[str, _State] = {}
-    try:
+    seen: set[str] = set()
+    errors = []
+    with contextlib.ExitStack() as previous:
         for step, path in steps:
-            older, previous = previous, open_path(path)
-            try:
-                leaves = filtered(previous, only).leaves
-                states = _states(older.leaves if older else {}, states, leaves, f"Step {step}")
-            finally:
-                if older is not None:
-                    older.close()
-            yield states
-    finally:
-        if previous is not None:
-            previous.close()
+            with contextlib.ExitStack() as current:
+                try:
+                    checkpoint = current.enter_context(open_path(path))
+                    chosen = matching(patterns, checkpoint)
+                    new = {name: leaf for name, leaf in checkpoint.items() if name in chosen}
+                    old, states = new, _states(old, states, new, f"Step {step}")
+                except FormatError as error:
+                    errors.append(error)
+                    damaged[step] = str(error)
+                    continue
+                previous.close()
+                previous.push(current.pop_all())
+            seen.update(checkpoint)
+            yield step, states
+    if errors and not seen:
+        raise errors[0]
+    select(seen, patterns)  # A pattern must match in some step.
 
 
 def _states(

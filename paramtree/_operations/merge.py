@@ -2,11 +2,10 @@
 
 import contextlib
 import gc
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
-
-import jax
 
 from paramtree._alignment.pairing import Alignment, align
 from paramtree._alignment.resizing import resize
@@ -21,6 +20,8 @@ from paramtree._core.patterns import Patterns, check_and_compile_patterns
 from paramtree._core.units import plural
 from paramtree._core.views import View
 from paramtree._numerics.casts import Cast
+from paramtree._numerics.changes import Tolerance
+from paramtree._numerics.reducing import compare
 from paramtree._operations import transfer
 from paramtree._operations.advising import make_plan
 from paramtree._operations.planning import Request, needing_init
@@ -55,8 +56,8 @@ def plan_merge(
         if inited is None:
             inited = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
         with opened_with_tree(inited, "the model") as (model, tree):
-            options = (dont_load, match_dtype, rules, any_shape, init_fn)
-            return make_plan(_request(source, tree or model, *options))[0]
+            options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
+            return make_plan(Request(source, model, tree, *options))[0]
 
 
 def merge_params(
@@ -95,23 +96,20 @@ def merge_params(
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
     with _collector_paused():
         model = open_tree(inited, "the model")
-    shared = jax.distributed.is_initialized() and any(
-        map(placing.is_spread, model.checkpoint.values())
-    )
+    options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
+    shared = placing.spans_processes(model.checkpoint.values())
     with contextlib.ExitStack() as stack:
-        with together(shared) as agreed, _collector_paused():
-            source = stack.enter_context(opened(loaded))
-            request = _request(source, model, dont_load, match_dtype, rules, any_shape, init_fn)
-            plan, alignment = make_plan(request)
+        with together(shared) as agreed:
+            with _collector_paused():
+                source = stack.enter_context(opened(loaded))
+                request = Request(source, model.checkpoint, model, *options)
+                plan, alignment = make_plan(request)
             if not plan.ok:
                 raise MismatchError(str(plan), plan)
-            if shared:
-                forms = [(name, alignment.made[name].shape) for name in plan.loaded]
-                agreed += [
-                    f"step {source.origin.step}",
-                    zlib.crc32(f"{forms}{plan.casts}".encode()),
-                ]
             leaves = {name: alignment.made[name] for name in plan.loaded}
+            if shared:
+                forms = f"{[(name, leaf.shape) for name, leaf in leaves.items()]}{plan.casts}"
+                agreed += [f"step {source.origin.step}", zlib.crc32(forms.encode())]
             need_values(leaves)
             wanted = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
             programs = trace_init(init_fn, {name: alignment.wanted[name] for name in wanted})
@@ -121,18 +119,56 @@ def merge_params(
         casts = {name: cast.result for name, cast in plan.casts.items()}
         for name in plan.resized:
             leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
-        fetched, nan, inf = transfer.load(leaves, alignment.wanted, casts, check_nan, shared)
-    if inf:
-        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}. That is right only for a mask.")
-    with together(shared):
-        if nan:
-            raise MismatchError(
-                f"{plan.checkpoint} has NaN in {_leaves(nan)}. Load an earlier step, keep them at "
-                "init with dont_load, or pass check_nan=False.",
-                plan,
-            )
+        fetched = transfer.load(leaves, alignment.wanted, casts, check_nan, shared)
+        with together(shared):
+            _check_ties(plan, alignment, request.ties)
+            _check_values(plan, fetched, model)
     logs.log(str(plan))
-    return model.rebuild(values | fetched)
+    return model.rebuild(values | fetched.values)
+
+
+def _options(
+    rules: Rule | Iterable[Rule],
+    dont_load: Patterns | None,
+    any_shape: Patterns,
+    match_dtype: bool,
+    init_fn: Callable[[], Any] | None,
+) -> tuple[list[Rule], list[re.Pattern[str]], list[re.Pattern[str]], bool, bool]:
+    if init_fn is not None and not callable(init_fn):
+        raise UsageError("init_fn is a function, such as lambda: model.init(key, x).")
+    excused, shapeless = (check_and_compile_patterns(p or ()) for p in (dont_load, any_shape))
+    return check_rules(rules), excused, shapeless, match_dtype, init_fn is not None
+
+
+def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) -> None:
+    """What the model shares, the checkpoint may hold twice, but not with two values."""
+    made = alignment.made
+    for name, usual in ties.items():
+        if name in made and usual in plan.loaded:
+            a, b = made[usual], made[name]
+            if a.shape != b.shape or compare([(a, b)], Tolerance())[0].rows:
+                raise MismatchError(
+                    f"The model shares {quoted([usual, name])}, but {plan.checkpoint} has two "
+                    "values for them. Drop one with a rule.",
+                    plan,
+                )
+
+
+def _check_values(plan: MergePlan, fetched: transfer.Loaded, model: OpenTree) -> None:
+    if fetched.nan:
+        raise MismatchError(
+            f"{plan.checkpoint} has NaN in {_leaves(fetched.nan)}. Load an earlier step, keep them "
+            "at init with dont_load, or pass check_nan=False.",
+            plan,
+        )
+    if fetched.inf:
+        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(fetched.inf)}, as only a mask should.")
+    settings = model.settings() & fetched.values.keys()
+    if changed := [name for name in settings if fetched.values[name] != model.values[name]]:
+        logs.warn(
+            f"{plan.checkpoint} changes the model's settings in {_leaves(changed)}. "
+            "To keep your own, name them in dont_load."
+        )
 
 
 @contextlib.contextmanager
@@ -147,39 +183,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _request(
-    source: Checkpoint,
-    model: OpenTree | Checkpoint,
-    dont_load: Patterns | None,
-    match_dtype: bool,
-    rules: Rule | Iterable[Rule],
-    any_shape: Patterns,
-    init_fn: Callable[[], Any] | None,
-) -> Request:
-    tree = model if isinstance(model, OpenTree) else None
-    leaves = model if isinstance(model, Checkpoint) else model.checkpoint
-    return Request(
-        source,
-        leaves,
-        check_rules(rules),
-        check_and_compile_patterns(dont_load or ()),
-        check_and_compile_patterns(any_shape),
-        match_dtype,
-        can_init=init_fn is not None,
-        not_arrays=tree.values.keys() - leaves.leaves.keys() if tree else (),
-        settings=tree.settings() if tree else (),
-    )
-
-
 def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
     if is_tree(loaded) and not rules:
         return loaded
     with opened(loaded) as source:
         if rules:
-            alignment = align(source, None, rules)
-            source = Checkpoint(alignment.leaves(), source.origin)
-            for warning in alignment.warnings:
-                logs.warn(warning)
+            source = Checkpoint(align(source, None, rules).leaves(), source.origin)
         return read_tree(source)
 
 

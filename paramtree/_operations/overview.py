@@ -1,13 +1,15 @@
 """Lists and counts what a checkpoint or a tree holds."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paramtree._alignment.roles import collections_of
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
@@ -17,6 +19,9 @@ from paramtree._core.patterns import Patterns
 from paramtree._operations.sources import filtered, need_values, opened, opened_with_tree
 from paramtree._rendering.blocks import Histogram
 from paramtree._reports.overview import LeafRow, Overview, Statistics
+
+if TYPE_CHECKING:
+    from paramtree._trees.opened import OpenTree
 
 _BINS = 24
 
@@ -43,6 +48,7 @@ def overview(
     """
     check_depth(depth)
     with opened_with_tree(source) as (whole, tree):
+        whole = _weights(whole, tree)
         collections = collections_of(whole.leaves) | (tree.nnx_collections() if tree else {})
         checkpoint = filtered(whole, only)
         rows = list(_rows(checkpoint.leaves, collections))
@@ -88,8 +94,11 @@ def count_params(source: Any, *, mask: Any = None) -> int:
     >>> count_params(params), count_params(params, mask={"w": np.eye(3, 4)})
     (16, 7)
     """
-    with opened(source) as checkpoint, opened({} if mask is None else mask, "the mask") as masks:
-        rows = {row.name: row for row in _rows(checkpoint.leaves, {})}
+    with (
+        opened_with_tree(source) as both,
+        opened({} if mask is None else mask, "the mask") as masks,
+    ):
+        rows = {row.name: row for row in _rows(_weights(*both).leaves, {})}
         need_values(masks)
         stored, bare = {name: full for full, name in boxed(rows).items()}, boxed(masks)
         masked = defaultdict(list)
@@ -103,6 +112,16 @@ def count_params(source: Any, *, mask: Any = None) -> int:
             for name, row in rows.items()
             if row.alias_of is None
         )
+
+
+def _weights(checkpoint: Checkpoint, tree: "OpenTree | None") -> Checkpoint:
+    """Without a model's settings, which are no arrays, and with the further names of its ties."""
+    if tree is None:
+        return checkpoint
+    settings = tree.settings()
+    leaves = {name: leaf for name, leaf in checkpoint.leaves.items() if name not in settings}
+    leaves |= {name: leaves[usual] for name, usual in tree.ties().items() if leaves[usual].identity}
+    return dataclasses.replace(checkpoint, leaves=leaves)
 
 
 def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterator[LeafRow]:

@@ -1,42 +1,52 @@
 """Decides the fate of every leaf in a merge, from metadata alone."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from paramtree._alignment.pairing import Alignment, align
 from paramtree._alignment.resizing import Overlap
 from paramtree._alignment.roles import rng_names
 from paramtree._alignment.rules import Rule
+from paramtree._alignment.shorthands import maps_of
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._reports.plan import Dtypes, MergePlan, Shapes
 from paramtree._trees.arrays import is_number
+from paramtree._trees.opened import OpenTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     source: Checkpoint
     model: Checkpoint
+    tree: OpenTree | None
+    """The model, if it is in memory."""
     rules: Sequence[Rule] = ()
     dont_load: Sequence[re.Pattern[str]] = ()
     any_shape: Sequence[re.Pattern[str]] = ()
     match_dtype: bool = False
     can_init: bool = False
     """Whether abstract leaves can get values."""
-    not_arrays: Collection[str] = ()
-    """The model's strings and functions."""
-    settings: Collection[str] = ()
-    """The model's numbers that are no weights."""
     only: Patterns | None = None
     placed: bool = True
     """Whether the result goes where the model's arrays are, rather than to a file."""
 
+    @functools.cached_property
+    def not_arrays(self) -> set[str]:
+        """The model's strings and functions."""
+        return self.tree.values.keys() - self.model.leaves.keys() if self.tree else set()
+
+    @functools.cached_property
+    def ties(self) -> dict[str, str]:
+        return self.tree.ties() if self.tree else {}
+
 
 def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
-    alignment = align(request.source, request.model, request.rules)
+    alignment = align(request.source, request.model, request.rules).with_ties(request.ties)
     given, wanted = alignment.given, alignment.wanted
     leaves = alignment.made
     reasons, warnings = _excuses(request, alignment, leaves)
@@ -62,6 +72,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
     problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
+    problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
     needed = kept if request.placed else []
     if not request.can_init and (idle := needing_init(needed, list(resized), leaves, wanted)):
         problems.append(
@@ -91,6 +102,29 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     return plan, alignment
 
 
+def _doubtful(
+    loaded: Sequence[str], mismatched: Sequence[str], alignment: Alignment, match_dtype: bool
+) -> list[str]:
+    """Faults that the shapes alone would hide, or would blame on the wrong thing."""
+    made, wanted = alignment.made, alignment.wanted
+    turned = {
+        repr(rule): name
+        for name in mismatched
+        if maps_of(rule := alignment.given[name].rule)
+        and name in made
+        and sorted(made[name].shape) == sorted(wanted[name].shape)
+    }
+    keys = [n for n in loaded if wanted[n].key_impl and made[n].dtype_name != "uint32"]
+    problems = [
+        f"{rule} gives the axes of {quoted([name])} in another order than the model has. "
+        "Check its layout; 'o n -> n o' transposes."
+        for rule, name in turned.items()
+    ]
+    if keys and not match_dtype:
+        problems.append(f"{quoted(keys)} must be uint32 to be a PRNG key. Pass match_dtype=True.")
+    return problems
+
+
 def needing_init(
     kept: Sequence[str],
     resized: Sequence[str],
@@ -111,20 +145,24 @@ def _excuses(
     reasons = dict.fromkeys(request.source.strings, "it is text")
     reasons |= dict.fromkeys(request.not_arrays, "it is no array")
     reasons = {name: why for name, why in reasons.items() if name not in wanted}
-    reasons |= dict.fromkeys(
-        lacking.keys() & set(request.settings), "it is a setting, not a weight"
-    )
+    reasons |= {
+        name: f"it is tied to {usual}" for name, usual in request.ties.items() if name in given
+    }
     if lacking:
+        settings = request.tree.settings() if request.tree else set()
+        reasons |= dict.fromkeys(settings & lacking.keys(), "it is a setting, not a weight")
         reasons |= dict.fromkeys(rng_names(wanted) & lacking.keys(), "it is RNG state")
     if extra := given.keys() - wanted.keys():
         reasons |= dict.fromkeys(rng_names(leaves) & extra, "it is RNG state")
-    names, warnings = given.keys() | wanted.keys() | reasons.keys(), []
+    names, warnings = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
     if request.only is not None:
-        reasons |= dict.fromkeys(names - select(names, request.only), "`only` leaves it out")
+        reasons |= dict.fromkeys(
+            names - select(names, request.only) - request.ties.keys(), "`only` leaves it out"
+        )
     for pattern in request.dont_load:
         if not (found := matching([pattern], names)):
             warnings.append(f"dont_load {no_match(pattern, names)}")
-        for name in found - reasons.keys():
+        for name in {request.ties.get(name, name) for name in found} - reasons.keys():
             fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
             reasons[name] = "dont_load says" + (", though it would have fitted" if fitted else "")
     idle = [pattern for pattern in request.any_shape if not matching([pattern], wanted)]

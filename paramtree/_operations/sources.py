@@ -7,9 +7,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from paramtree._core.checkpoint import Checkpoint, children
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import children, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._formats.opening import open_path
 
@@ -61,7 +62,7 @@ def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
             return arrays[node]
         return {key: filled(child) for key, child in children(node)}
 
-    tree = checkpoint.without_the_rest().tree()
+    tree = only_leaves(dataclasses.replace(checkpoint, strings={}).tree())
     leaves = list(checkpoint.values())
     with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
         tasks = ((functools.partial(read, leaf), leaf.nbytes, 0) for leaf in leaves)

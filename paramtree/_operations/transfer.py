@@ -58,7 +58,7 @@ def load(
     first_use: dict[int, object] = {}
     for name, leaf in leaves.items():
         like = wanted[name]
-        shardings[name] = sharding = placing.sharding_of(like)
+        shardings[name] = sharding = placing.sharding_for(leaf, like)
         if name in casts and reducing.is_global(leaf):
             values[name] = placing.move(_cast_in_place(name, leaf, casts[name]), like, sharding)
             on_devices[name] = leaf
@@ -66,10 +66,9 @@ def load(
             unread[name] = Cast(leaf, casts[name], name)
         elif type(leaf) is JaxLeaf and leaf.key_impl == like.key_impl:
             # One array under two names could not be donated, unless the model ties them too.
-            tied = first_use.setdefault(id(leaf.array), like.identity or name) != (
-                like.identity or name
-            )
-            values[name] = placing.move(leaf.array.copy() if tied else leaf.array, like, sharding)
+            user = like.identity or name
+            first = first_use.setdefault(id(leaf.array), user) == user
+            values[name] = placing.move(leaf.array if first else leaf.array.copy(), like, sharding)
             if reducing.on_devices(leaf):
                 on_devices[name] = leaf
             elif check_nan and not leaf.key_impl:

@@ -30,6 +30,8 @@ class Table(NamedTuple):
     header: Sequence[str] = ()
     text_only: bool = False
     """Left out of HTML, where a figure shows the same rows."""
+    spare: Sequence[int] = ()
+    """Columns that follow from the others, to leave out in this order if a row would wrap."""
     indent: bool = False
     """Whether to leave the margin for signs though no row has one."""
 

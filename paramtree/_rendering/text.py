@@ -41,6 +41,9 @@ def _table(table: Table, width: int | None) -> Iterator[tuple[str, str]]:
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]
     margin = 3 * (table.indent or any(row.sign for row in rows))
     if width is not None:
+        for column in table.spare:
+            if margin + _INDENT + sum(n + len(_GAP) for n in widths[1:] if n) > width:
+                widths[column] = 0
         room = width - margin - sum(n + len(_GAP) for n in widths[1:] if n)
         # The names that would push the other columns out get a line of their own.
         fitting = [len(cells[0]) for cells in grid if len(cells[0]) <= room]

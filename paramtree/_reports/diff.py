@@ -57,6 +57,8 @@ class Diff(Report):
     changed_strings: Sequence[str] = ()
     """Stored text that differs. It does not count against `equal`."""
     dropped: Sequence[str] = ()
+    resized: Sequence[str] = ()
+    """What rules dropped from a, and resized, before the comparison."""
     _all_rows: bool = False
 
     @property

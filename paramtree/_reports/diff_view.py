@@ -29,6 +29,7 @@ def blocks(diff: Diff) -> list[Block]:
     for title, names in (
         ("Stored text differs", diff.changed_strings),
         ("Dropped by a rule", diff.dropped),
+        ("Resized by a rule", diff.resized),
     ):
         result += _section(title, Table("<<", name_rows("~", names, (), _MOST_ROWS)))
     return result

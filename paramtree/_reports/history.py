@@ -35,6 +35,8 @@ class History(Report):
     frozen: list[str]
     """The leaves that are the same in every step, if there are several."""
     first_nonfinite: Nonfinite | None
+    damaged: Mapping[int, str]
+    """The steps that could not be read, and so are not in `steps`, each with the cause."""
     _names: Sequence[str]
 
     def to_dict(self) -> dict[str, Any]:
@@ -44,6 +46,9 @@ class History(Report):
         steps = self.steps
         span = f"from {steps[0]:,} to {steps[-1]:,}" if steps[1:] else f"{steps[0]:,}"
         blocks: list[Block] = [Line(f"{self.path}: {plural(len(steps), 'step')}, {span}.")]
+        blocks += [
+            Line(f"Step {n:,} is left out: {why}", "error") for n, why in self.damaged.items()
+        ]
         if bad := self.first_nonfinite:
             sound = [f"; step {step:,} is the last without" for step in steps if step < bad.step]
             blocks.append(

@@ -90,7 +90,9 @@ def _table(overview: Overview) -> Table:
         stats = _pooled(leaves)
         cells += [figure(value) for value in stats[:4]] if overview.has_stats else []
         rows.append(Row([*cells, _remarks(leaves, stats)]))
-    return Table(align + "<", rows, header, text_only=not (overview.depth or overview.fold))
+    return Table(
+        align + "<", rows, header, text_only=not (overview.depth or overview.fold), spare=(5, 4, 3)
+    )
 
 
 def _one(values: set[str]) -> str:

@@ -29,12 +29,12 @@ class HostLeaf(Leaf):
 class TorchLeaf(Leaf):
     def __init__(self, tensor: Any, name: str) -> None:
         super().__init__(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-        self._tensor, self._name, self.abstract = tensor.detach(), name, tensor.is_meta
+        self._tensor, self.name, self.abstract = tensor.detach(), name, tensor.is_meta
         if self.shape and tensor.data_ptr():
             self.identity = (tensor.data_ptr(), self.shape, tensor.stride(), self.dtype_name)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        require_values(self._name, self)
+        require_values(self.name, self)
         torch, carrier = sys.modules["torch"], dtypes.CARRIERS[self.dtype_name]
         part = self._tensor[region].resolve_conj().view(getattr(torch, carrier.name))
         return np.array(part.cpu().numpy())
@@ -46,11 +46,11 @@ class JaxLeaf(Leaf):
     def __init__(self, array: Any, name: str) -> None:
         self.dtype_name, trailing, self.key_impl = _stored_form(array.dtype)
         self.shape = (*array.shape, *trailing)
-        self.array, self._name, self.abstract = array, name, _lacks_values(array.__class__)
+        self.array, self.name, self.abstract = array, name, _lacks_values(array.__class__)
         self.identity = None if self.abstract or self.shape == trailing else id(array)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        require_values(self._name, self)
+        require_values(self.name, self)
         array = sys.modules["jax"].random.key_data(self.array) if self.key_impl else self.array
         if array.is_fully_replicated and on_cpu(array):
             return dtypes.to_carrier(regions.part(np.asarray(array), region))
@@ -66,7 +66,7 @@ class JaxLeaf(Leaf):
                 filled += part.size
         if filled < values.size:
             raise UsageError(
-                f"{quoted([self._name])} is spread over several processes, and this needs values "
+                f"{quoted([self.name])} is spread over several processes, and this needs values "
                 "that others hold. Save it with Orbax, and pass the path."
             )
         return values

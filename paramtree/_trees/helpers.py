@@ -70,7 +70,8 @@ def tree_map_with_regex(
     >>> tree_map_with_regex(lambda x, k: x * k, {"b": 1, "w": 1}, [("w", 10)])
     {'b': 1, 'w': 10}
     """
-    rules = [(compile_pattern(pattern), arg) for pattern, arg in regex_rules]
+    pairs = regex_rules.items() if isinstance(regex_rules, Mapping) else regex_rules
+    rules = [(compile_pattern(pattern), arg) for pattern, arg in pairs]
 
     def apply(leaf_name: str, leaf: Any) -> Any:
         for pattern, arg in rules:
@@ -166,7 +167,11 @@ def tree_filter(tree: Any, mask: Any) -> Any:
         if (children := named_children(node, name)) is None:
             raise UsageError(f"The mask lacks {quoted([name])}. Give it a bool for every leaf.")
         pairs = zip(branches(node) or (), children, strict=True)
-        return {key: kept(child, at) for (key, _), (at, child) in pairs if flags.get(at, True)}
+        return {
+            key: kept(child, at)
+            for (key, _), (at, child) in pairs
+            if flags.get(at, True) and not str(key).startswith("_pytree__")  # NNX's bookkeeping.
+        }
 
     return kept(tree, "")
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint, Origin
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
@@ -46,12 +48,14 @@ class OpenTree:
             is_leaf=_is_nnx,
         )
 
-    def with_leaves(self, leaves: Mapping[str, Leaf]) -> Checkpoint:
-        """These leaves, nested as Flax and Orbax store this tree: with its boxes spelt out."""
+    def as_stored(self) -> Checkpoint:
+        """The same leaves in the same order, nested and named as Flax and Orbax store them."""
 
         def stored(name: str, node: Any) -> Any:
             if (children := named_children(node, name)) is None:
-                return node if isinstance(node, str) else leaves.get(name)
+                if isinstance(node, np.ndarray) and name not in self.checkpoint:
+                    raise UsageError(f"{quoted([name])} is an array of text. Make it a list.")
+                return node if isinstance(node, str) else self.checkpoint.leaves.get(name)
             ends = [stored(*child) for child in children]
             if node is None or type(node) in (list, tuple):
                 return node and type(node)(ends)
@@ -60,12 +64,26 @@ class OpenTree:
         root = stored("", self._states)
         if not isinstance(root, dict | list | tuple):
             raise UsageError("A lone array has no name to be saved under. Put it in a dict.")
-        return dataclasses.replace(self.checkpoint, leaves=leaves, stored_tree=root)
+        return Checkpoint.from_tree(root, self.checkpoint.origin)
 
     def settings(self) -> set[str]:
         """The Python numbers that Equinox modules hold, such as a dropout rate."""
+        if "equinox" not in sys.modules:
+            return set()
         numbers = {name for name, value in self.values.items() if type(value) in (bool, int, float)}
         return numbers & self._inside("equinox", "Module").keys() if numbers else numbers
+
+    def ties(self) -> dict[str, str]:
+        """The further names of what an NNX module shares, each with the name that is stored."""
+        if self._states is self._tree:
+            return {}
+        try:
+            every = named_leaves(self._tree)
+        except RecursionError:  # A module that refers to its parent has endless names.
+            return {}
+        stored = {id(self.values[name]): name for name in self.checkpoint}
+        others = {name: x for name, x in every.items() if name not in self.values}
+        return {name: stored[id(x)] for name, x in others.items() if id(x) in stored}
 
     def nnx_collections(self) -> dict[str, str]:
         """For the leaves in NNX variables, the Linen collection that their type stands for."""

@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from paramtree._core.dtypes import Array
+from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
 from paramtree._core.regions import Region, part
 from paramtree._core.views import root
 from paramtree._trees.arrays import JaxLeaf, bounds
@@ -22,18 +24,36 @@ def sharding_of(like: Leaf) -> Any:
     sharding = getattr(like.array, "sharding", None)
     if like.abstract and isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()  # eval_shape remembers the axes, but not the devices.
+        if mesh.empty and like.array.sharding.mesh.size > 1:
+            raise UsageError(
+                f"{quoted([like.name])} is sharded over a mesh whose devices are not known here. "
+                "Call merge_params under `with jax.set_mesh(mesh):`."
+            )
         return None if mesh.empty else jax.sharding.NamedSharding(mesh, like.array.sharding.spec)
     return sharding
 
 
-def is_spread(like: Leaf) -> bool:
-    """Whether a model's leaf lies on the devices of several processes."""
-    return (sharding := sharding_of(like)) is not None and not sharding.is_fully_addressable
+def sharding_for(leaf: Leaf, like: Leaf) -> Any:
+    """The model's sharding, or its devices alone if a leaf of another shape does not divide."""
+    sharding = sharding_of(like)
+    if leaf.shape != like.shape and isinstance(sharding, jax.sharding.NamedSharding):
+        try:
+            sharding.check_compatible_aval(leaf.shape)
+            sharding.shard_shape(leaf.shape)
+        except ValueError:
+            return sharding.update(spec=jax.sharding.PartitionSpec())
+    return sharding
+
+
+def spans_processes(model: Iterable[Leaf]) -> bool:
+    """Whether any of a model's leaves lies on the devices of several processes."""
+    shardings = filter(None, map(sharding_of, model)) if jax.distributed.is_initialized() else ()
+    return any(not sharding.is_fully_addressable for sharding in shardings)
 
 
 def placed_dtype(name: str, like: Leaf) -> str:
     """What a dtype becomes in the place of `like`: JAX narrows 64 bits unless they are enabled."""
-    if sharding_of(like) is None or not name.endswith(("64", "128")):
+    if not name.endswith(("64", "128")) or getattr(like.array, "sharding", None) is None:
         return name
     return str(jax.dtypes.canonicalize_dtype(name))
 

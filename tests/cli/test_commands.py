@@ -151,6 +151,7 @@ def test_a_narrow_terminal_cuts_no_name():
     np.savez("long.npz", **{name: normal(768, 768)})
     text = on_terminal([*COMMAND, "show", "long.npz", "--stats"], NO_COLOR="1")
     assert name in text and max(map(len, text.splitlines())) <= 80
+    assert re.search(r"shape .* max\s+" + name + r"\s+\(768, 768\) .*\n\s*Total", text)
 
 
 def test_long_work_shows_a_progress_bar_only_on_a_terminal():

@@ -65,6 +65,7 @@ def test_every_dtype_agrees_with_float64(dtype, place):
         ("float32", 1e4, 1e-2),
         ("float32", 1e30, 1e30),
         ("float32", 1e-30, 1e-30),
+        ("int32", 2**30, 5),
         ("float16", 3e4, 100),
         (ml_dtypes.bfloat16, 100, 1),
         ("float64", 1e200, 1e200),

@@ -95,6 +95,12 @@ def test_an_overflow_leaves_the_old_file_whole(tmp_path):
         ({"a.b": normal(1), "a": {"b": normal(1)}}, {}, r"a\.b"),
         ({"w": jax.ShapeDtypeStruct((1,), "f4")}, {}, "abstract"),
         ({}, {}, "no arrays"),
+        ({"w": normal(1), "s": np.array(["x", "y"])}, {}, "array of text"),
+        (
+            {"w": normal(1)},
+            {"like": jax.eval_shape(lambda: {"w": normal(1), "rng": jax.random.key(0)})},
+            "`like` has no value",
+        ),
         (normal(1), {}, "Put it in a dict"),
     ],
 )
@@ -102,3 +108,22 @@ def test_what_cannot_be_written_is_refused_before_writing(tmp_path, tree, option
     with pytest.raises(pt.ParamtreeError, match=words):
         pt.convert(tree, tmp_path / "out", **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("suffix", ["", ".msgpack"])
+def test_rules_keep_the_lists_empty_nodes_and_boxes_around_them(tmp_path, suffix):
+    src, dst = tmp_path / f"a{suffix}", tmp_path / f"b{suffix}"
+    pt.save(src, state(1))
+    pt.convert(src, dst, rules=[pt.Map("{*}/w", "{*}/k", "o n -> n o")])
+    params = {"k": nn.Partitioned(state(1).params["w"].value.T, ("x", None))}
+    expected = state(1).replace(params=params, opt_state=ADAM.init(params))
+    if suffix:
+        assert_bits(flax.serialization.from_bytes(expected, dst.read_bytes()), expected)
+    else:
+        assert_bits(ocp.StandardCheckpointer().restore(dst, expected), expected)
+
+
+def test_a_node_that_rules_empty_is_gone(tmp_path):
+    rules = [pt.Drop("step|opt_state/.*"), pt.Rename("params/(.*)", r"\1")]
+    pt.convert(state(1), tmp_path / "w.msgpack", rules=rules)
+    assert list(flax.serialization.msgpack_restore((tmp_path / "w.msgpack").read_bytes())) == ["w"]

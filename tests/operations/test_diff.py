@@ -176,3 +176,14 @@ def test_damage_stops_the_threads(tmp_path):
         with pytest.raises(pt.FormatError) as error:
             call()
         assert error.value and not [t for t in threading.enumerate() if "paramtree" in t.name]
+
+
+def test_a_scale_must_hold_for_the_small_values_too():
+    assert only(np.float32([1e4, 1e-3, 2e-3]), np.float32([2e4, 5e-3, -2e-3])).kind is None
+
+
+def test_the_report_says_what_rules_hid_and_an_empty_comparison_fails():
+    report = pt.diff({"w": W[:9]}, {"w": W}, rules=[pt.Resize("w", "overlap")])
+    assert "Resized by a rule:\n ~ w" in str(report)
+    with pytest.raises(AssertionError, match="nothing was compared"):
+        pt.assert_same(None, {})

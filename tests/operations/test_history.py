@@ -52,3 +52,15 @@ def test_a_constant_mask_does_not_hide_a_later_nan(tmp_path):
     for step, scale in enumerate([1, 2, np.nan]):
         np.savez(tmp_path / f"step_{step}.npz", w=W * scale, mask=np.float32([0, -np.inf]))
     assert pt.history(tmp_path).to_dict()["first_nonfinite"] == {"step": 2, "names": ["w"]}
+
+
+def test_a_damaged_step_is_named_and_the_rest_still_tell_their_story(tmp_path):
+    for step in (1, 2, 3):
+        np.savez(tmp_path / f"step_{step}.npz", w=W * step, **({"late": W} if step > 1 else {}))
+    (tmp_path / "step_2.npz").write_bytes(b"PK\x03\x04")
+    report = pt.history(tmp_path, only="w|late")
+    assert (report.steps, list(report.damaged)) == ([1, 3], [2])
+    assert report.modules["w"].movement == [None, pytest.approx(2)]
+    assert list(pt.history(tmp_path, only="late").modules) == ["late"]
+    with pytest.raises(ValueError, match="matches no name"):
+        pt.history(tmp_path, only="never")

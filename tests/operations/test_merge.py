@@ -268,3 +268,31 @@ def test_a_plan_accounts_for_every_leaf_on_both_sides_once(stored, model, dont_l
     assert sorted(stored_side) == sorted(flat(stored))
     assert len(str(plan).splitlines()) < 30 or plan.ok
     assert not any(leaf.reads for leaf in source.values())
+
+
+def test_what_a_module_shares_loads_under_either_name_or_both():
+    both = flat(Net(0))
+    second = {name: x for name, x in both.items() if not name.startswith("layers/0")}
+    for stored in (both, second):
+        assert_bits(pt.merge_params(stored, Net(1)).shared, Net(0).shared)
+    assert pt.plan_merge(both, Net(1), "shared/bias").kept == ["layers/0/bias"]
+    assert "two values" in refusal(both | {"shared/bias": jnp.ones(4)}, Net(1))
+    assert "tied to layers/0/kernel" in str(pt.overview(Net(0)))
+
+
+def test_equinox_settings_are_not_counted_nor_changed_unseen():
+    assert pt.count_params(mlp(0)) == 2 * (3 * 3 + 3) - 3
+    with pytest.warns(pt.ParamtreeWarning, match="settings in 1 leaf: 'layers/1/inference'"):
+        pt.merge_params(eqx.nn.inference_mode(mlp(0)), mlp(1))
+
+
+def test_packed_weights_in_a_layer_named_key_are_no_rng_state():
+    model = {"w": normal(2), "key": {"qweight": np.zeros((100, 4), "uint32")}}
+    assert " - key/qweight" in refusal({"w": normal(2)}, model)
+    assert "must be uint32" in refusal({"k": np.array([0, 3])}, {"k": jax.random.key(0)})
+
+
+def test_a_forgotten_transpose_is_not_answered_with_dont_load():
+    stored, model = filled({"a": (2, 3), "c": (2,)}), filled({"b": (3, 2), "c": (2,)})
+    message = refusal(stored, model, rules=[pt.Map("a", "b")])
+    assert "'o n -> n o' transposes" in message and "dont_load" not in message

@@ -75,6 +75,8 @@ def test_shapes_traced_under_a_mesh_land_on_that_mesh():
         model = jax.eval_shape(lambda: {"w": jnp.zeros(8, out_sharding=PartitionSpec("x"))})
         result = pt.merge_params(watched({"w": normal(8)}), model)
     assert result["w"].sharding == NamedSharding(mesh, PartitionSpec("x"))
+    with pytest.raises(ValueError, match="set_mesh"):
+        pt.merge_params({"w": normal(8)}, model)
 
 
 def test_an_overview_gives_the_sharding_and_the_bytes_per_device():
@@ -129,3 +131,11 @@ def test_results_share_no_memory_with_the_source_or_each_other(tmp_path):
     tied = pt.merge_params(result, {"a": jnp.zeros(4096), "b": jnp.zeros(4096)}, rules=rules)
     step = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)
     assert step(tied)["b"][0] == -1
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (5,)])
+def test_any_shape_replicates_what_the_sharding_does_not_divide(shape):
+    result = pt.merge_params(
+        {"w": normal(*shape)}, {"w": abstract((4, 4), "x", "y")}, any_shape="w"
+    )
+    assert result["w"].shape == shape and result["w"].sharding.device_set == set(jax.devices())

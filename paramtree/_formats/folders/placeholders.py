@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import children
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
+from paramtree._core.nesting import children
 from paramtree._formats.metadata import read_json
 from paramtree._formats.reading import Reading
 from paramtree._formats.storage.base import Location

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from paramtree._core import dtypes
-from paramtree._core.checkpoint import Checkpoint, Tree, children
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.names import name_clash, quoted
+from paramtree._core.nesting import Tree, children
 
 _ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgpack
 
-from paramtree._core.checkpoint import Checkpoint, children
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import children
 from paramtree._core.regions import Shape
 from paramtree._formats.writers import limits
 from paramtree._formats.writers.streaming import stream

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paramtree._core import dtypes, regions
-from paramtree._core.checkpoint import Checkpoint, Tree
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
+from paramtree._core.nesting import Tree
 from paramtree._core.regions import Shape
 from paramtree._formats.writers import limits
 

@@ -1,0 +1,107 @@
+"""The nesting that a tree format stores: dicts, lists and tuples of leaves, strings and None."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+
+Tree = dict[Any, Any] | list[Any] | tuple[Any, ...]
+
+
+def children(node: Tree) -> Iterable[tuple[Any, Any]]:
+    return node.items() if isinstance(node, dict) else enumerate(node)
+
+
+def ends(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """The leaves and strings, each with its keys."""
+    for key, child in children(node):
+        if isinstance(child, dict | list | tuple):
+            yield from ends(child, (*path, key))
+        elif child is not None:
+            yield (*path, key), child
+
+
+def only_leaves(node: Tree) -> dict[Any, Any]:
+    """Nested dicts of the leaves, without strings or empty nodes."""
+    kept: dict[Any, Any] = {}
+    for key, child in children(node):
+        if isinstance(child, Leaf):
+            kept[key] = child
+        elif isinstance(child, dict | list | tuple) and (inner := only_leaves(child)):
+            kept[key] = inner
+    return kept
+
+
+def descend(node: Any, prefix: str, count: int) -> Tree | None:
+    """The node at `prefix`, if it has all `count` ends: a prefix can also cut a key."""
+    if not isinstance(node, dict | list | tuple):
+        return None
+    if not prefix:
+        return node if sum(1 for _ in ends(node)) == count else None
+    for key, child in children(node):
+        if prefix.startswith(f"{key}/"):
+            return descend(child, prefix[len(f"{key}/") :], count)
+    return None
+
+
+class _Node(dict[Any, Any]):
+    """A container under repair. It remembers what it was, and whether it lost a child."""
+
+    kind: type = dict
+    lost = False
+
+
+def graft(tree: Tree, leaves: Mapping[str, Leaf]) -> Tree:
+    """The tree with these leaves in place of its own, and as much of its nesting as can stay.
+
+    Lists, empty nodes and keys with slashes survive, so the library that wrote it still restores
+    it. A new name is split on `/`. A node that has lost all its leaves goes.
+    """
+    new, nodes = dict(leaves), {}
+
+    def opened(old: Tree, prefix: str) -> _Node:
+        nodes[prefix] = node = _Node()
+        node.kind = dict if isinstance(old, dict) else type(old)
+        for key, child in children(old):
+            if isinstance(child, dict | list | tuple):
+                node[key] = opened(child, f"{prefix}{key}/")
+            elif not isinstance(child, Leaf):
+                node[key] = child
+            elif f"{prefix}{key}" in new:
+                node[key] = new.pop(f"{prefix}{key}")
+            else:
+                node.lost = True
+        return node
+
+    def put(name: str, child: Any) -> None:
+        parent, slash, key = name.rpartition("/")
+        if parent + slash not in nodes:
+            nodes[parent + slash] = _Node()
+            put(parent, nodes[parent + slash])
+        node = nodes[parent + slash]
+        at = int(key) if node.kind is not dict and key.isdecimal() else key
+        taken = node.get(at)
+        if taken is not None and (not isinstance(taken, _Node) or any(ends(taken))):
+            raise UsageError(f"{quoted([name])} would name two things. Rename one of them.")
+        node[at] = child
+
+    root = opened(tree, "")
+    for name, leaf in new.items():
+        put(name, leaf)
+    result: Tree = _closed(root)
+    return result
+
+
+def _closed(node: _Node) -> Any:
+    items = {}
+    for key, child in node.items():
+        value = _closed(child) if isinstance(child, _Node) else child
+        if isinstance(child, _Node) and child.lost and not any(ends(value)):
+            node.lost = True
+        else:
+            items[key] = value
+    if node.kind is not dict and items.keys() == set(range(len(items))):
+        return node.kind(items[at] for at in range(len(items)))
+    return items
