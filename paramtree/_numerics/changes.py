@@ -53,11 +53,14 @@ class Change:
 
     def include_rows(self, first: int, changed: Array) -> None:
         """Takes a mask of rows that lie after all those included so far."""
-        self.rows += int(np.count_nonzero(changed))
-        if self.ranges is None:
+        self.rows += (count := int(np.count_nonzero(changed)))
+        if self.ranges is None or not count:
             return
-        edges = first + np.flatnonzero(np.diff(changed, prepend=False, append=False))
-        for start, stop in edges[: 2 * MOST_RANGES + 4].reshape(-1, 2).tolist():
+        spans = [[first, first + count]]
+        if count < len(changed):
+            edges = first + np.flatnonzero(np.diff(changed, prepend=False, append=False))
+            spans = edges[: 2 * MOST_RANGES + 4].reshape(-1, 2).tolist()
+        for start, stop in spans:
             if self.ranges and self.ranges[-1][1] == start:
                 start = self.ranges.pop()[0]
             self.ranges.append((start, stop))
@@ -92,7 +95,7 @@ class ChangeTally:
         loose = any(self._tolerance)
         in_place = is_buffer(b) and not loose  # A third array would not fit the cache.
         d = np.subtract(b, a, out=b if in_place else buffer("work", np.float32, a.size))
-        top = max(float(d.max()), -float(d.min()))
+        top = max(d.item(d.argmax()), -d.item(d.argmin()))
         norm_a, norm_b, distance = math.sqrt(aa), math.sqrt(bb), 0.0
         if top:
             dd = decoding.sums(d, True)
@@ -106,10 +109,12 @@ class ChangeTally:
         if loose:
             wide = decoding.widest(a)
             rows |= self._beyond(np.abs(b - wide), wide).reshape(len(rows), -1).any(axis=1)
-        elif (grid := d.reshape(len(rows), -1))[:, 0].all():
-            rows[:] = True
         else:
-            rows |= (grid != 0).any(axis=1)
+            # After training, the first column settles nearly every row.
+            grid = d.reshape(len(rows), -1)
+            rows |= grid[:, 0] != 0
+            if grid.shape[1] > 1 and np.count_nonzero(rows) < len(rows):
+                rows[~rows] = (grid[~rows] != 0).any(axis=1)
         return True
 
     def _add_carefully(self, a: Array, b: Array) -> Array:

@@ -9,13 +9,13 @@ from paramtree._core import dtypes
 from paramtree._core.dtypes import Array
 from paramtree._numerics.engine import buffer
 
-SMALL = 1 << 12
+SMALL = 1 << 10
 """Below this many elements, float64 costs no more than the calls around it."""
 
 SAFE_SQUARES = (1e-24, 1e30)
 """A float32 sum of squares in this range lost nothing that matters to underflow or overflow."""
 
-_RUN = 256
+_RUN = 512
 _ONES = np.ones(_RUN, np.float32)
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
@@ -44,12 +44,11 @@ def _table(dtype_name: str) -> Array:
 
 def sums(x: Array, of_squares: bool) -> float:
     """The sum of float32 values or of their squares: in short runs, and those in float64."""
-    whole = x.size - x.size % _RUN
-    runs, rest = x[:whole].reshape(-1, _RUN), x[whole:]
-    total = np.add.reduce(np.vecdot(runs, runs if of_squares else _ONES), dtype=np.float64)
-    if rest.size:
-        total += rest.dot(rest if of_squares else _ONES[: rest.size])
-    return float(total)
+    if extra := x.size % _RUN:
+        rest = x[-extra:]
+        return sums(x[:-extra], of_squares) + float(rest.dot(rest if of_squares else _ONES[:extra]))
+    runs = x.reshape(-1, _RUN)
+    return float(np.add.reduce(np.vecdot(runs, runs if of_squares else _ONES), dtype=np.float64))
 
 
 def widest(values: Array) -> Array:
@@ -71,7 +70,7 @@ def count_nonfinite(values: Array) -> tuple[int, int]:
     name = dtypes.name_of(values.dtype)
     if dtypes.kind(name) in ("bool", "int") or not values.size:
         return 0, 0
-    if values.size < SMALL:
+    if values.size < 4 * SMALL:
         clean = np.count_nonzero(np.isfinite(values)) == values.size
     elif name in _INFINITY_BITS and values.dtype.isnative:
         top = _INFINITY_BITS[name]

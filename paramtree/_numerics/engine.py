@@ -24,8 +24,8 @@ from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.progress import progress
 from paramtree._core.regions import Region, Shape
 
-BLOCK = 1 << 18
-"""Elements in a block: 1 MB of float32. Smaller ones fit a cache better, but queue for the GIL."""
+BLOCK = 1 << 19
+"""Elements in a block: 2 MB of float32. Smaller ones fit a cache better, but queue for the GIL."""
 
 BUDGET_BYTES = 1 << 29
 """How much the running tasks may hold. A task that needs more runs alone."""

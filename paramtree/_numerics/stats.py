@@ -13,7 +13,7 @@ from paramtree._core.regions import Region, Shape
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import buffer
 
-_SAMPLE_SIZE = 2048
+_SAMPLE_SIZE = 1024
 
 
 @dataclasses.dataclass
@@ -75,14 +75,15 @@ class StatsTally:
             x = np.abs(decoding.widest(x))
         if x.dtype != np.float32 or x.size < decoding.SMALL or not self._add_quickly(x):
             self._add_carefully(x)
-        zeros = int(np.count_nonzero(np.equal(x, 0, out=buffer("mask", np.bool_, x.size))))
+        mask = np.equal(x, 0, out=buffer("mask", np.bool_, x.size))
+        zeros = int(np.count_nonzero(mask)) if mask[mask.argmax()] else 0  # Looking beats counting.
         self.stats.zeros += zeros
         if zeros < x.size:
             self._note_last_used(region, x, blocks[0].shape)
         self._take_sample(region, x.reshape(blocks[0].shape))
 
     def _add_quickly(self, x: Array) -> bool:
-        low, high, n = float(x.min()), float(x.max()), x.size
+        low, high, n = x.item(x.argmin()), x.item(x.argmax()), x.size
         if low == high and math.isfinite(low):
             self.stats.include(n, low, 0.0, low, high)
             return True

@@ -153,7 +153,7 @@ def test_a_large_leaf_is_read_once_in_small_blocks():
     leaf = WatchedLeaf(np.zeros((3, 3_000_000), "float32"))
     pt.overview(Checkpoint({"w": leaf}, Origin("", "npz")), stats=True)
     assert leaf.elements_read == leaf.size
-    assert max(np.prod([s.stop - s.start for s in region]) for region in leaf.reads) <= 1 << 18
+    assert max(np.prod([s.stop - s.start for s in region]) for region in leaf.reads) <= 1 << 19
 
 
 def test_a_chunk_is_read_whole_and_once():
