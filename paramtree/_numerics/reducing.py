@@ -1,9 +1,8 @@
 """Statistics and changes for many leaves, each reduced on its devices or by the block engine."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
@@ -67,12 +66,8 @@ def on_devices(leaf: Leaf) -> bool:
     """Whether the values are out of NumPy's direct reach: on an accelerator, or in shards."""
     if not hasattr(type(leaf.array), "is_fully_addressable") or leaf.abstract:
         return False
-    return _is_out_of_reach(leaf.array.sharding) and leaf.size > 0
-
-
-@functools.lru_cache(maxsize=64)
-def _is_out_of_reach(sharding: Any) -> bool:
-    return len(sharding.device_set) > 1 or next(iter(sharding.device_set)).platform != "cpu"
+    devices = leaf.array.sharding.device_set
+    return (len(devices) > 1 or next(iter(devices)).platform != "cpu") and leaf.size > 0
 
 
 def is_global(leaf: Leaf) -> bool:

@@ -124,7 +124,8 @@ def merge_params(
             _check_ties(plan, alignment, request.ties)
             _check_values(plan, fetched, model)
     logs.log(str(plan))
-    return model.rebuild(values | fetched.values)
+    with _collector_paused():
+        return model.rebuild(values | fetched.values)
 
 
 def _options(
@@ -173,7 +174,7 @@ def _check_values(plan: MergePlan, fetched: transfer.Loaded, model: OpenTree) ->
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Planning makes several objects a leaf and no garbage, so collecting only costs time."""
+    """For steps that make objects for every leaf and no garbage: collecting only costs time."""
     was_running = gc.isenabled()
     gc.disable()
     try:
