@@ -38,6 +38,15 @@ def prefixes(name: str) -> list[str]:
     return [name[: match.start()] for match in _BOUNDARY.finditer(name)]
 
 
+def at_depth(name: str, depth: int) -> str:
+    """A name's first `depth` keys.
+
+    >>> at_depth("params/h.0.weight", 2), at_depth("step", 2)
+    ('params/h', 'step')
+    """
+    return [*prefixes(name), name][:depth][-1]
+
+
 def split_at_layer(name: str) -> tuple[str, str]:
     """A name's repeated block and the rest, or else its module and its last key.
 

@@ -46,24 +46,21 @@ def explain(
         if change and (change.new_nan or change.new_inf):
             found[name] = Explanation("nan" if change.new_nan else "inf")
         elif change and not change.rows and not change.max_abs:
-            found |= {name: Explanation("cast")} if a.dtype_name != b.dtype_name else {}
+            if a.dtype_name != b.dtype_name:
+                found[name] = Explanation("cast")
         elif not (is_global(a) or is_global(b)):
             raised = _same_shape(a, b, change) if change else _other_shape(a, b, tolerance)
             trials += [(name, hypothesis) for hypothesis in raised]
     tests = compare([(h.a, h.b) for _, h in trials], [h.tolerance for _, h in trials], "Explaining")
     best: dict[str, float] = {}
-    for (name, hypothesis), test in zip(trials, tests, strict=True):
+    for (name, (explanation, *_)), test in zip(trials, tests, strict=True):
         if name in changes:
-            found |= {name: hypothesis.explanation} if not test.rows and name not in found else {}
-        else:
-            alike = not test.rows or test.cosine >= _RELATED
-            if (alike or hypothesis.explanation.kind == "appended") and test.distance < best.get(
-                name, math.inf
-            ):
-                best[name], found[name] = (
-                    test.distance,
-                    hypothesis.explanation._replace(change=test),
-                )
+            if not test.rows:
+                found.setdefault(name, explanation)
+            continue
+        related = not test.rows or test.cosine >= _RELATED or explanation.kind == "appended"
+        if related and test.distance < best.get(name, math.inf):
+            best[name], found[name] = test.distance, explanation._replace(change=test)
     return found
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from paramtree._alignment.roles import OPTIMIZER_STATE
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed, natural_order, prefixes, split_at_layer
+from paramtree._core.names import at_depth, boxed, natural_order, split_at_layer
 from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._formats.opening import list_steps, open_path
 from paramtree._numerics.changes import Change, Tolerance
@@ -129,7 +129,7 @@ def _modules(names: Collection[str], depth: int | None) -> dict[str, list[str]]:
     for stored in names:
         name = bare.get(stored, stored)
         if depth:
-            module = [*prefixes(name), name][:depth][-1]
+            module = at_depth(name, depth)
         elif optimizer := OPTIMIZER_STATE.search(name):
             module = name[: optimizer.end() - 1]
         else:

@@ -49,7 +49,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     alignment = align(request.source, request.model, request.rules).with_ties(request.ties)
     given, wanted = alignment.given, alignment.wanted
     leaves = alignment.made
-    reasons, warnings = _excuses(request, alignment, leaves)
+    reasons, warnings = _excuses(request, alignment)
     any_shape = matching(request.any_shape, wanted)
     loaded, missing, shapes = [], [], {}
     mismatched: list[str] = []
@@ -136,11 +136,9 @@ def needing_init(
     return [name for name in [*kept, *grown] if name in wanted and wanted[name].abstract]
 
 
-def _excuses(
-    request: Request, alignment: Alignment, leaves: Mapping[str, Leaf]
-) -> tuple[dict[str, str], list[str]]:
+def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], list[str]]:
     """Why each leaf that stays at init or is skipped does, and warnings about idle patterns."""
-    given, wanted = alignment.given, alignment.wanted
+    given, wanted, leaves = alignment.given, alignment.wanted, alignment.made
     lacking = {name: wanted[name] for name in wanted.keys() - given.keys()}
     reasons = dict.fromkeys(request.source.strings, "it is text")
     reasons |= dict.fromkeys(request.not_arrays, "it is no array")

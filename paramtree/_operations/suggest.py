@@ -9,9 +9,8 @@ from paramtree._alignment.pairing import align
 from paramtree._alignment.roles import rng_names
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import boxed
-from paramtree._operations.sources import is_path, opened
+from paramtree._operations.sources import opened, opened_with_tree
 from paramtree._reports.suggestion import Suggestion
-from paramtree._trees.opened import open_tree
 
 
 def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
@@ -24,12 +23,12 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
     >>> suggest_rules(stored, {"head": {"kernel": np.ones((4, 10)), "bias": np.ones(10)}}).rules
     [Linear("head", "head")]
     """
-    with opened(loaded) as source, opened(inited, "the model") as target:
+    with opened(loaded) as source, opened_with_tree(inited, "the model") as (target, tree):
         alignment = align(source, target, ())
         given = alignment.made
         excused = rng_names(alignment.wanted)
-        if not is_path(inited) and target is not inited:
-            excused |= open_tree(inited).settings() - given.keys()
+        if tree:
+            excused |= tree.settings() - given.keys()
         spare = rng_names(given)
         stored = {name: leaf for name, leaf in given.items() if name not in spare}
         model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}

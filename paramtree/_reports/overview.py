@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paramtree._core import folding
 from paramtree._core.checkpoint import Origin
-from paramtree._core.names import prefixes
+from paramtree._core.names import at_depth
 from paramtree._core.regions import Shape
 from paramtree._rendering.blocks import Block, Figure, Histogram
 from paramtree._reports.report import Report, plain
@@ -92,8 +92,7 @@ class Overview(Report):
         """The leaves of each row of the table, rolled up to `depth` and folded."""
         groups = defaultdict(list)
         for row in self.leaves:
-            modules = prefixes(row.name)[self.depth - 1 :] if self.depth else ()
-            groups[modules[0] if modules else row.name].append(row)
+            groups[at_depth(row.name, self.depth) if self.depth else row.name].append(row)
         if not self.fold:
             return groups
 

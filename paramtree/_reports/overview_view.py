@@ -22,8 +22,7 @@ def blocks(overview: Overview) -> list[Block]:
     result: list[Block] = [Line(f"{title}: {count}, {scaled(total.bytes, 'B')}"), *_about(overview)]
     if overview.leaves:
         result.append(_table(overview))
-    on_device = [r.bytes_per_device or r.bytes for r in overview.leaves if r.alias_of is None]
-    sharded = f", {scaled(sum(on_device), 'B')} per device" if _is_sharded(overview) else ""
+    sharded = f", {_per_device(overview.leaves)} per device" if _is_sharded(overview) else ""
     result.append(Line(f"Total: {_amount(total)}{sharded}", "heading"))
     for title, totals in (("dtype", overview.by_dtype), ("collection", overview.by_collection)):
         if len(totals) > 1:
@@ -66,6 +65,10 @@ def _texts(title: str, texts: Mapping[str, object]) -> Iterator[Line]:
         yield Line(f"{title}: {len(texts) - _MOST_TEXTS:,} more are in the JSON.")
 
 
+def _per_device(rows: Iterable[LeafRow]) -> str:
+    return scaled(sum(r.bytes_per_device or r.bytes for r in rows if r.alias_of is None), "B")
+
+
 def _is_sharded(overview: Overview) -> bool:
     return any(row.sharding for row in overview.leaves)
 
@@ -85,8 +88,7 @@ def _table(overview: Overview) -> Table:
             shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
         cells = [name, shape, _one({row.dtype for row in leaves}), *_amounts(part, total)[1:]]
         if sharded:
-            held = sum(r.bytes_per_device or r.bytes for r in leaves if r.alias_of is None)
-            cells += [_one({row.sharding or "" for row in leaves}), scaled(held, "B")]
+            cells += [_one({row.sharding or "" for row in leaves}), _per_device(leaves)]
         stats = _pooled(leaves)
         cells += [figure(value) for value in stats[:4]] if overview.has_stats else []
         rows.append(Row([*cells, _remarks(leaves, stats)]))

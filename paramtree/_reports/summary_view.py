@@ -173,7 +173,8 @@ def _caveats(summary: Summary) -> Iterator[Line]:
 
 def _largest(values: Mapping[str, float], limit: int) -> dict[str, float]:
     ranked = sorted((item for item in values.items() if item[1]), key=lambda item: -item[1])
-    limit = min(limit, sum(value >= sum(values.values()) / 1000 for _, value in ranked))
+    least = sum(values.values()) / 1000
+    limit = min(limit, sum(value >= least for _, value in ranked))
     rest = sum(value for _, value in ranked[limit:])
     return dict(ranked[:limit]) | ({"the rest": rest} if rest else {})
 

@@ -33,7 +33,7 @@ DTYPES = {
     "F6_E3M2": "float6_e3m2fn",
     "F4": "float4_e2m1fn",
 }
-_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
@@ -68,7 +68,7 @@ def _leaf(source: Source, data_start: int, name: str, entry: Any) -> Leaf:
         raise damage.unsupported(source.path, f"{quoted([name])} of dtype {code!r:.40}")
     dtype = DTYPES[code]
     shape = limits.checked_shape(lengths, dtype, source.path)
-    bits = _PACKED_BITS.get(code) or 8 * dtypes.CARRIERS[dtype].itemsize
+    bits = PACKED_BITS.get(code) or 8 * dtypes.CARRIERS[dtype].itemsize
     if math.prod(shape) * bits != 8 * (stop - start):
         raise damage.corrupt(source.path, f"the size of {quoted([name])} does not fit its shape")
     if bits == 6:  # The format does not say how these are packed.

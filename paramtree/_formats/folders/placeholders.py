@@ -8,7 +8,7 @@ from typing import Any
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.nesting import children
+from paramtree._core.nesting import ends
 from paramtree._formats.metadata import read_json
 from paramtree._formats.reading import Reading
 from paramtree._formats.storage.base import Location
@@ -44,12 +44,10 @@ def mark(node: Any) -> Any:
     return node
 
 
-def find(node: Any, keys: tuple[Any, ...] = ()) -> Iterator[tuple[str, Stored]]:
-    if isinstance(node, Stored):
-        yield "/".join(map(str, keys)), node
-    elif isinstance(node, dict | list | tuple):
-        for key, child in children(node):
-            yield from find(child, (*keys, key))
+def find(tree: Any) -> Iterator[tuple[str, Stored]]:
+    for (_, *keys), end in ends([tree]):  # The root itself may be an end.
+        if isinstance(end, Stored):
+            yield "/".join(map(str, keys)), end
 
 
 def resolve(tree: Any, folder: Location, options: Mapping[str, Any], reading: Reading) -> Any:

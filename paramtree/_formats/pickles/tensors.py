@@ -11,6 +11,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
+from paramtree._core.views import View
 from paramtree._formats import damage, limits
 from paramtree._formats.leaves import LostLeaf, StoredLeaf, allocate
 from paramtree._formats.pickles import arrays, values
@@ -227,15 +228,15 @@ def _any_object(builder: Builder, record: Record) -> Node:
     return found
 
 
-class _Computed(Leaf):
+class _Computed(View):
     """A leaf whose values are a function of another's, element by element."""
 
     def __init__(self, base: Leaf, dtype_name: str, f: Callable[[Array, Region], Array]) -> None:
-        super().__init__(base.shape, dtype_name)
-        self._base, self._f, self.grain, self.sequential = base, f, base.grain, base.sequential
+        super().__init__(base, base.shape, dtype_name)
+        self._f = f
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        stored = dtypes.from_carrier(self._base.fetch(region), self._base.dtype_name)
+        stored = dtypes.from_carrier(self.source.fetch(region), self.source.dtype_name)
         out = allocate(stored.shape, dtypes.CARRIERS[self.dtype_name], scratch)
         with np.errstate(all="ignore"):
             dtypes.from_carrier(out, self.dtype_name)[...] = self._f(stored, region)

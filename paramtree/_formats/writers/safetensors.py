@@ -8,22 +8,11 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
+from paramtree._formats.files.safetensors import DTYPES, PACKED_BITS
 from paramtree._formats.writers import limits
 from paramtree._formats.writers.streaming import stream
 
-_CODES = {
-    "bool": "BOOL",
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e4m3fnuz": "F8_E4M3FNUZ",
-    "float8_e5m2": "F8_E5M2",
-    "float8_e5m2fnuz": "F8_E5M2FNUZ",
-    "float8_e8m0fnu": "F8_E8M0",
-}
+_CODES = {name: code for code, name in DTYPES.items() if code not in PACKED_BITS}
 _METADATA = "__metadata__"
 _LARGEST_HEADER_BYTES = 100_000_000
 
