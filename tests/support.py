@@ -22,10 +22,10 @@ def filled(shapes, seed=0):
     return pt.tree_unflatten((n, rng.normal(size=s).astype("float32")) for n, s in shapes.items())
 
 
-def blocks(count, first=0, block="block_{}", norm="ln", classes=10):
+def blocks(count, block="block_{}", norm="ln", classes=10):
     """The shapes of a small transformer."""
     shapes = {"embed/embedding": (20, 8), "head/kernel": (8, classes), "head/bias": (classes,)}
-    for i in range(first, first + count):
+    for i in range(count):
         at = block.format(i)
         shapes |= {f"{at}/{norm}{j}/{leaf}": (8,) for j in (1, 2) for leaf in ("scale", "bias")}
         shapes |= {f"{at}/mlp/up/kernel": (8, 16), f"{at}/mlp/down/kernel": (16, 8)}

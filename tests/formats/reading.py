@@ -1,5 +1,6 @@
 """What the readers' tests share."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,11 @@ CORPUS = Path(__file__).parents[1] / "corpus"
 
 def copy_case(name, folder):
     return Path(shutil.copytree(CORPUS / name, folder / name))
+
+
+def case_path(folder):
+    """The path to open in a case of the corpus, or in a copy of one."""
+    return folder / json.loads((folder / "expected.json").read_text())["path"]
 
 
 def bits(array):

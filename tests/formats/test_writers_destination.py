@@ -14,9 +14,9 @@ from paramtree._core.errors import AccessError, FormatError, OverwriteError, Usa
 from paramtree._core.leaf import HeldLeaf
 from paramtree._formats.writers import atomic
 from paramtree._formats.writers.writing import write
+from tests.formats.reading import CORPUS
 from tests.formats.test_writers import FORMATS, ONES, checkpoint, restore
 
-CORPUS = Path(__file__).parents[1] / "corpus"
 OLD, NEW = checkpoint({"w": ONES}), checkpoint({"w": 2 * ONES})
 
 CHILD = """

@@ -1,24 +1,16 @@
-import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import paramtree as pt
+from tests.formats.reading import case_path, copy_case
 from tests.support import normal, watched
-
-CORPUS = Path(__file__).parents[1] / "corpus"
 
 
 def found(source):
     return [(finding.name, finding.severity) for finding in pt.check(source).findings]
-
-
-def copied(case, tmp_path):
-    shutil.copytree(CORPUS / case, tmp_path / case)
-    return tmp_path / case / json.loads((CORPUS / case / "expected.json").read_text())["path"]
 
 
 def test_every_kind_of_suspect_value_is_reported_in_one_read():
@@ -76,14 +68,14 @@ def test_a_failed_checksum_is_an_error_for_that_leaf_only(tmp_path):
     ],
 )
 def test_a_lost_chunk_or_shard_is_an_error(case, pattern, tmp_path):
-    path = copied(case, tmp_path)
+    path = case_path(copy_case(case, tmp_path))
     assert pt.check(path).ok
     max(path.glob(pattern), key=lambda file: file.stat().st_size).unlink()
     assert not pt.check(path).ok
 
 
 def test_an_unfinished_step_is_a_warning_only_beside_a_finished_one(tmp_path):
-    run = copied("orbax-manager-unfinished", tmp_path)
+    run = case_path(copy_case("orbax-manager-unfinished", tmp_path))
     assert found(run) == [("", "warning")]
     for step in run.iterdir():
         if step.name.isdecimal():

@@ -1,6 +1,4 @@
 import dataclasses
-import json
-from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -15,13 +13,12 @@ from flax.training.train_state import TrainState
 
 import paramtree as pt
 from paramtree import parameter_overview
+from tests.formats.reading import CORPUS, case_path
 from tests.support import blocks, filled, normal, watched
-
-CORPUS = Path(__file__).parents[1] / "corpus"
 
 
 def corpus(case):
-    return CORPUS / case / json.loads((CORPUS / case / "expected.json").read_text())["path"]
+    return case_path(CORPUS / case)
 
 
 def sizes(totals):

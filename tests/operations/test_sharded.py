@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import paramtree as pt
+from tests.formats.servers import free_port
 from tests.support import normal, watched
 
 MESH = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
@@ -90,9 +90,7 @@ def test_an_overview_gives_the_sharding_and_the_bytes_per_device():
 
 def test_two_processes_load_report_and_fail_together(tmp_path):
     np.savez(tmp_path / "w.npz", w=normal(6, 8))
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     workers = [
         subprocess.Popen(
