@@ -20,8 +20,7 @@ def test_a_checkpoint_has_the_same_values(name):
     for key, expected in ARRAYS.items():
         np.testing.assert_array_equal(leaves.pop(key), expected, strict=True)
     assert {key: leaves.pop(key) for key in SCALARS} == SCALARS
-    key = leaves.pop("rng")
-    np.testing.assert_array_equal(jax.random.key_data(key) if name == "orbax" else key, KEY_DATA)
+    np.testing.assert_array_equal(leaves.pop("rng"), KEY_DATA, strict=True)
     assert leaves.keys() <= {"note"}
     assert pt.check(STORED / name).ok
 
@@ -32,10 +31,12 @@ def test_a_checkpoint_keeps_its_string(name):
     assert (listing["strings"] | listing["metadata"])["note"] == NOTE
 
 
-def test_orbax_keeps_list_indices_and_typed_keys():
-    tree = pt.load(STORED / "orbax")
-    assert tree["layers"][1]["double"][0] == np.pi
-    assert tree["rng"].dtype == jax.random.key(0).dtype
+@pytest.mark.parametrize("name", FILES)
+def test_a_checkpoint_loads_into_lists_and_typed_keys(name):
+    model = {"rng": jax.random.key(0), "layers": [{"half": np.zeros((2, 1), np.float16)}]}
+    merged = pt.merge_params(STORED / name, model, rules=pt.Drop("(?!rng|layers/0).*"))
+    assert merged["rng"] == jax.random.key(42)
+    np.testing.assert_array_equal(merged["layers"][0]["half"], ARRAYS["layers/0/half"])
 
 
 @pytest.mark.parametrize(
