@@ -12,9 +12,9 @@ from typing import Any
 from paramtree._core import logs
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._numerics.reducing import measure
+from paramtree._numerics.reductions import measure
 from paramtree._numerics.stats import Stats
-from paramtree._operations.sources import opened
+from paramtree._sources import opened
 
 __all__ = [
     "count_parameters",

@@ -5,8 +5,8 @@ import os
 import sys
 
 from paramtree._core.errors import OverwriteError
+from paramtree._rendering.report import Report
 from paramtree._rendering.text import to_text
-from paramtree._reports.report import Report
 
 
 def text_of(report: Report) -> str:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from paramtree._formats import damage, limits
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 
 def read_bytes(location: Location) -> bytes:

@@ -13,8 +13,8 @@ from paramtree._formats.files import table
 from paramtree._formats.folders.big_vision import POINTER, read_latest
 from paramtree._formats.metadata import shallow
 from paramtree._formats.reading import Reading, with_origin
-from paramtree._formats.storage.base import DeniedError, Location
-from paramtree._formats.storage.local import LocalPath
+from paramtree._storage.base import DeniedError, Location
+from paramtree._storage.local import LocalPath
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://[^/]*")
 
@@ -101,7 +101,7 @@ def _locator(text: str) -> tuple[Callable[[str], Location], int]:
         from urllib.request import url2pathname
 
         return lambda path: LocalPath(url2pathname(path[url.end() :])), url.end()
-    from paramtree._formats.remote import base, schemes
+    from paramtree._storage.remote import base, schemes
 
     client = schemes.client_for(text)
     return lambda path: base.RemotePath(path, client), url.end()

@@ -11,7 +11,7 @@ from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.nesting import Tree, children
 from paramtree._formats import limits
-from paramtree._formats.storage.base import Location, Source
+from paramtree._storage.base import Location, Source
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -13,8 +13,8 @@ from paramtree._core import regions
 from paramtree._core.errors import FormatError
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._formats.opening import open_path
-from paramtree._formats.storage.checksums import RunningCrc
-from paramtree._formats.storage.derived import Memory
+from paramtree._storage.checksums import RunningCrc
+from paramtree._storage.derived import Memory
 from tests.formats.reading import flip
 
 

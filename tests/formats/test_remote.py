@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save
 
 from paramtree._core.errors import AccessError, FormatError, MissingPackageError, MissingPathError
 from paramtree._formats.opening import list_steps, open_path
-from paramtree._formats.remote import base, web
+from paramtree._storage.remote import base, web
 from tests.formats import servers
 from tests.formats.reading import bits, problems, read_bits
 

@@ -12,8 +12,8 @@ import pytest
 
 from paramtree._core.errors import AccessError, FormatError, OverwriteError, UsageError
 from paramtree._core.leaf import HeldLeaf
-from paramtree._formats.writers import atomic
 from paramtree._formats.writers.writing import write
+from paramtree._storage import atomic
 from tests.formats.reading import CORPUS
 from tests.formats.test_writers import FORMATS, ONES, checkpoint, restore
 

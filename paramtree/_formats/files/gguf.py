@@ -19,9 +19,9 @@ from paramtree._core.regions import Shape
 from paramtree._formats import damage, limits
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._formats.reading import Reading
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.cursor import Cursor
-from paramtree._formats.storage.derived import Decoded, Span
+from paramtree._storage.base import Location, Source
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.derived import Decoded, Span
 
 _NUMBERS = {**dict(enumerate("BbHhIif?")), **dict(enumerate("Qqd", 10))}
 _STRING, _ARRAY = 8, 9

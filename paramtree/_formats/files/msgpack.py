@@ -11,9 +11,9 @@ from paramtree._formats import damage, limits
 from paramtree._formats.folders import placeholders
 from paramtree._formats.leaves import StoredLeaf, number
 from paramtree._formats.reading import Reading, from_tree
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.cursor import Cursor
-from paramtree._formats.storage.derived import Joined, Span
+from paramtree._storage.base import Location, Source
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.derived import Joined, Span
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}

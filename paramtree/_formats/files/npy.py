@@ -12,8 +12,8 @@ from paramtree._formats.files.table import HEAD_BYTES
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
 from paramtree._formats.metadata import parse_object
 from paramtree._formats.reading import Node, Reading, from_tree
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.cursor import Cursor
+from paramtree._storage.base import Location, Source
+from paramtree._storage.cursor import Cursor
 
 _MAGIC = b"\x93NUMPY"
 _HEADER = limits.Limit(10_000, "bytes in an array's header")  # NumPy's own.

@@ -7,9 +7,9 @@ from paramtree._core.names import quoted
 from paramtree._formats import damage
 from paramtree._formats.files import npy
 from paramtree._formats.reading import Node, Reading, concurrently, from_tree
-from paramtree._formats.storage import zips
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.cursor import Cursor
+from paramtree._storage import zips
+from paramtree._storage.base import Location, Source
+from paramtree._storage.cursor import Cursor
 
 
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:

@@ -8,10 +8,10 @@ from paramtree._formats.pickles import legacy, tensors
 from paramtree._formats.pickles.machine import Machine
 from paramtree._formats.pickles.trees import Builder
 from paramtree._formats.reading import Reading, from_tree
-from paramtree._formats.storage import zips
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.cursor import Cursor
-from paramtree._formats.storage.derived import Span
+from paramtree._storage import zips
+from paramtree._storage.base import Location, Source
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.derived import Span
 
 
 def read(source: Source, location: Location, reading: Reading) -> Checkpoint:

@@ -14,8 +14,8 @@ from paramtree._formats import damage, limits
 from paramtree._formats.leaves import LostLeaf, StoredLeaf
 from paramtree._formats.metadata import parse_object
 from paramtree._formats.reading import Reading
-from paramtree._formats.storage.base import Location, Source
-from paramtree._formats.storage.derived import Decoded, Span
+from paramtree._storage.base import Location, Source
+from paramtree._storage.derived import Decoded, Span
 
 DTYPES = {
     "BOOL": "bool",

@@ -13,7 +13,7 @@ from paramtree._formats import damage, limits
 from paramtree._formats.files import table
 from paramtree._formats.metadata import parse_object
 from paramtree._formats.reading import Reading, concurrently
-from paramtree._formats.storage.base import Location, Source, checked_relative
+from paramtree._storage.base import Location, Source, checked_relative
 
 SHARD_NAME = re.compile(r"(?s)^(.*-)([0-9]{5})(-of-([0-9]{5})\.[a-z]+)\Z")
 

@@ -6,7 +6,7 @@ import re
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._formats import damage
 from paramtree._formats.reading import Reading
-from paramtree._formats.storage.base import Location, Source
+from paramtree._storage.base import Location, Source
 
 HEAD_BYTES = 4096
 

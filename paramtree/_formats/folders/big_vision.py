@@ -8,7 +8,7 @@ from paramtree._core.names import natural_order
 from paramtree._formats import damage, limits
 from paramtree._formats.metadata import read_bytes
 from paramtree._formats.reading import Reading, with_origin
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 POINTER = "-LAST"
 """The path that users give does not exist. The file with this suffix names its latest save."""

@@ -10,7 +10,7 @@ from paramtree._formats import damage
 from paramtree._formats.folders import orbax, steps
 from paramtree._formats.metadata import parse, read_bytes, read_json
 from paramtree._formats.reading import Reading, from_tree, with_origin
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 _RECORD = "_CHECKPOINT_METADATA"
 

@@ -9,7 +9,7 @@ from paramtree._formats import damage
 from paramtree._formats.files import shards, table
 from paramtree._formats.folders import big_vision, items, models, orbax, steps
 from paramtree._formats.reading import Reading, with_origin
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 
 def read_folder(folder: Location, reading: Reading) -> Checkpoint:

@@ -16,7 +16,7 @@ from paramtree._formats.folders import placeholders
 from paramtree._formats.folders.placeholders import Indexed, Stored
 from paramtree._formats.metadata import read_json
 from paramtree._formats.reading import Reading, from_tree
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 _SEQUENCE_KEY = 1
 _ORBAXS_OWN_TYPES = ("jax.Array", "np.ndarray", "scalar", "string")

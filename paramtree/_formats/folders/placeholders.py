@@ -11,7 +11,7 @@ from paramtree._core.names import quoted
 from paramtree._core.nesting import ends
 from paramtree._formats.metadata import read_json
 from paramtree._formats.reading import Reading
-from paramtree._formats.storage.base import Location
+from paramtree._storage.base import Location
 
 _PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
 

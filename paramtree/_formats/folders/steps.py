@@ -9,7 +9,7 @@ from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
 from paramtree._formats.folders import big_vision, models
 from paramtree._formats.metadata import read_json
-from paramtree._formats.storage.base import Kind, Location
+from paramtree._storage.base import Kind, Location
 
 _COMMITTED = "commit_success.txt"
 # Orbax, T5X and Transformers write under these names, and rename when they are done.

@@ -26,7 +26,7 @@ from paramtree._core.units import scaled
 from paramtree._formats import damage, limits, numpy_types
 from paramtree._formats.leaves import allocate
 from paramtree._formats.metadata import parse_object, read_bytes
-from paramtree._formats.storage.base import Location, checked_relative
+from paramtree._storage.base import Location, checked_relative
 
 _MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
 _WHOLE_FOLDER = "Copy the whole directory again, or use another step"

@@ -10,8 +10,8 @@ from paramtree._core import dtypes
 from paramtree._formats import damage
 from paramtree._formats.pickles import tensors, values
 from paramtree._formats.pickles.machine import PERSISTENT, Machine, Record
-from paramtree._formats.storage.cursor import Cursor
-from paramtree._formats.storage.derived import Joined, Span
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.derived import Joined, Span
 
 
 def load(machine: Machine) -> tuple[Any, dict[str, Span]]:

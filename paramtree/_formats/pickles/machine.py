@@ -12,8 +12,8 @@ from typing import Any
 
 from paramtree._core.errors import FormatError
 from paramtree._formats import damage, limits
-from paramtree._formats.storage.cursor import Cursor
-from paramtree._formats.storage.derived import Span
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.derived import Span
 
 _LONGEST_HELD = 256
 _OPERATIONS = limits.Limit(30 * limits.LEAVES.most, "operations in a pickle")

@@ -18,7 +18,7 @@ from paramtree._formats.pickles import arrays, values
 from paramtree._formats.pickles.machine import PERSISTENT, Global, Record
 from paramtree._formats.pickles.trees import Builder, Rule
 from paramtree._formats.reading import Node
-from paramtree._formats.storage.derived import Span
+from paramtree._storage.derived import Span
 
 _STORAGES = {
     "Double": "float64",

@@ -4,8 +4,8 @@ from typing import Any
 
 from paramtree._formats import damage, limits
 from paramtree._formats.pickles.machine import LIST, Global, LongText, Record
-from paramtree._formats.storage.base import Source
-from paramtree._formats.storage.derived import Memory, Span
+from paramtree._storage.base import Source
+from paramtree._storage.derived import Memory, Span
 
 _DECODED_AT_ONCE = 1 << 20
 

@@ -11,7 +11,8 @@ from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import AccessError, ParamtreeError, UsageError, printable
 from paramtree._core.names import quoted
 from paramtree._core.progress import progress
-from paramtree._formats.writers import atomic, limits, msgpack, npz, orbax, safetensors
+from paramtree._formats.writers import limits, msgpack, npz, orbax, safetensors
+from paramtree._storage import atomic
 
 
 class _Writer(Protocol):

@@ -1,0 +1,139 @@
+"""Saves trees, and converts checkpoints between formats, names and dtypes."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from paramtree._core import dtypes, logs
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import MismatchError, UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import boxed, quoted
+from paramtree._core.nesting import Tree, graft, only_leaves
+from paramtree._core.patterns import Patterns, select
+from paramtree._core.units import plural
+from paramtree._formats.writers.writing import write
+from paramtree._merge.fixes import make_plan
+from paramtree._merge.plan import Request
+from paramtree._numerics.casts import Cast, float_name
+from paramtree._rules.alignment import align
+from paramtree._rules.rules import Rule, check_rules
+from paramtree._sources import Path, is_path, need_values, opened_with_tree
+
+
+def save(path: Path, source: Any, *, format: str | None = None, overwrite: bool = False) -> None:
+    """Writes a tree or a checkpoint, atomically, as the format's own library would.
+
+    The suffix gives the format: `.safetensors`, `.npz`, `.msgpack`, or none for Orbax. In a job of
+    several processes, call it from one.
+
+    >>> import numpy as np
+    >>> save(path := getfixture("tmp_path") / "w.npz", {"head": {"bias": np.ones(2)}})
+    >>> list(np.load(path))
+    ['head/bias']
+    """
+    if not is_path(path):
+        raise UsageError("save takes the path first, and then the tree: save(path, tree).")
+    convert(source, path, format=format, overwrite=overwrite)
+
+
+def convert(
+    src: Any,
+    dst: Path,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    like: Any = None,
+    dtype: Any = None,
+    only: Patterns | None = None,
+    overwrite: bool = False,
+    format: str | None = None,
+) -> None:
+    """Writes `src` to `dst` as `save` does, a piece at a time.
+
+    `rules` rewrite the leaves. `like` is a model or a checkpoint whose names, shapes and nesting
+    the result must have. `only` keeps the resulting names that match. `dtype` casts the float
+    leaves, and an overflow is an error.
+
+    >>> import numpy as np
+    >>> path = getfixture("tmp_path") / "w.npz"
+    >>> convert({"w": np.ones(2), "step": 7}, path, dtype="float16")
+    >>> np.load(path)["w"].dtype, np.load(path)["step"].dtype
+    (dtype('float16'), dtype('int64'))
+    """
+    rules, narrow = check_rules(rules), None if dtype is None else float_name(dtype)
+    with contextlib.ExitStack() as stack:
+        source, tree = stack.enter_context(opened_with_tree(src))
+        need_values(source.leaves)
+        model, leaves = source, source.leaves
+        origins = {name: name for name in leaves}
+        if like is not None:
+            model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
+            leaves = _fitted(Request(source, model, tree, rules, only=only, placed=False))
+            origins = {name: name for name in leaves}
+        elif rules:
+            alignment = align(source, None, rules)
+            leaves, origins = (
+                alignment.leaves(),
+                {n: e.stored[0] for n, e in alignment.given.items()},
+            )
+            if dropped := alignment.dropped:
+                logs.log(f"Rules drop {plural(len(dropped), 'leaf')}: {quoted(dropped)}.")
+        if only is not None:
+            chosen = select(leaves, only)
+            leaves = {name: leaf for name, leaf in leaves.items() if name in chosen}
+        if narrow is not None:
+            leaves = {name: _cast(name, leaf, narrow) for name, leaf in leaves.items()}
+        stored = tree.as_stored() if tree else model
+        if not leaves:
+            raise UsageError("There are no arrays to write. Check the tree, and the rules.")
+        for name in (name for name, leaf in leaves.items() if leaf.abstract):
+            raise UsageError(
+                f"The source lacks {quoted([name])}, and `like` has no value for it. "
+                "Pass a real model as `like`, or leave it out with `only`."
+            )
+        nested = _nested(leaves, origins, dict(zip(model, stored, strict=True)), stored)
+        if only is not None:
+            nested = nested and only_leaves(nested)
+        result = Checkpoint(leaves, source.origin, model.strings if only is None else {}, nested)
+        write(dst, result, format=format, overwrite=overwrite)
+
+
+def _fitted(request: Request) -> dict[str, Leaf]:
+    """The model's leaves under its own names, with the source's values."""
+    plan, alignment = make_plan(request)
+    if not plan.ok:
+        note = "\nIn convert, `only` takes the place of dont_load: name what to keep."
+        lacks = plan.suggestion is not None and plan.suggestion.dont_load
+        raise MismatchError(f"{plan}{note if lacks else ''}", plan)
+    for warning in plan.warnings:
+        logs.warn(warning)
+    logs.log(str(plan))
+    leaves = dict(alignment.wanted) | {name: alignment.made[name] for name in plan.loaded}
+    return dict(zip(request.model, leaves.values(), strict=True))
+
+
+def _nested(
+    leaves: Mapping[str, Leaf],
+    origins: Mapping[str, str],
+    spelling: Mapping[str, str],
+    stored: Checkpoint,
+) -> Tree | None:
+    """For the tree formats: the leaves in the old nesting, each boxed if its origin was.
+
+    `spelling` has the stored form of each origin's name.
+    """
+    if stored.stored_tree is None:
+        return None
+    boxes, named = boxed(stored.leaves), {}
+    for name, leaf in leaves.items():
+        old = spelling[origins[name]]
+        if name in (origins[name], boxes.get(old)):
+            named[old] = leaf
+        else:
+            named[f"{name}/value" if old in boxes else name] = leaf
+    return graft(stored.stored_tree, named)
+
+
+def _cast(name: str, leaf: Leaf, dtype_name: str) -> Leaf:
+    is_float = dtypes.kind(leaf.dtype_name) == "float"
+    return Cast(leaf, dtype_name, name) if is_float and leaf.dtype_name != dtype_name else leaf

@@ -1,0 +1,1 @@
+"""Compares two checkpoints: `diff` and `assert_same`."""

@@ -1,0 +1,156 @@
+"""Compares two checkpoints or trees, leaf by leaf."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from paramtree._core.errors import ParamtreeError, UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import natural_key, natural_order
+from paramtree._core.patterns import Patterns, select
+from paramtree._diff.causes import Explanation, explain
+from paramtree._diff.renames import find_renames
+from paramtree._diff.report import Diff, LeafChange, Status
+from paramtree._numerics.changes import Change, Tolerance
+from paramtree._numerics.reductions import compare
+from paramtree._rules.alignment import align
+from paramtree._rules.rules import Rule, check_rules
+from paramtree._sources import need_values, opened
+
+
+class NotSameError(ParamtreeError, AssertionError):
+    """Raised by `assert_same`. `report` is the diff."""
+
+    def __init__(self, message: str, report: Diff | None = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    only: Patterns | None = None,
+    atol: float = 0,
+    rtol: float = 0,
+    values: bool = True,
+    all_rows: bool = False,
+) -> Diff:
+    """What changed from `a` to `b`, which may each be a path, a URL, a checkpoint or a tree.
+
+    A leaf is the same when its dtype is, and each element has |b - a| <= atol + rtol |a|. NaN
+    equals NaN in the same place. `rules` rewrite `a`, and `only` keeps the names that match then.
+    Without `values`, only metadata is read. The text is a summary, or with `all_rows` a table.
+
+    >>> import numpy as np
+    >>> report = diff({"w": np.ones(4)}, {"w": np.ones(4) / 2, "b": np.ones(1)})
+    >>> [(leaf.name, leaf.status, leaf.rel_l2) for leaf in report.leaves]
+    [('b', 'added', None), ('w', 'changed', 0.5)]
+    """
+    if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
+        raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
+    with opened(a, "a") as left, opened(b, "b") as right:
+        alignment = align(left, right, check_rules(rules))
+        old, new = alignment.leaves(), dict(alignment.wanted)
+        if only is not None:
+            chosen = select(old.keys() | new.keys(), only)
+            old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
+        if values:
+            need_values(old)
+            need_values(new)
+        leaves = _changes(old, new, Tolerance(atol, rtol) if values else None)
+    texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
+    leaves.sort(key=lambda leaf: natural_key(leaf.name))
+    return Diff(
+        str(left.origin),
+        str(right.origin),
+        leaves,
+        values,
+        texts,
+        alignment.dropped,
+        list(alignment.resized),
+        all_rows,
+    )
+
+
+def assert_same(
+    a: Any,
+    b: Any,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    only: Patterns | None = None,
+    atol: float = 0,
+    rtol: float = 0,
+) -> None:
+    """Raises an `AssertionError` with the `diff`, unless `a` and `b` are equal.
+
+    >>> assert_same({"w": 1.0}, {"w": 1.001}, atol=0.01)
+    """
+    __tracebackhide__ = True
+    report = diff(a, b, rules=rules, only=only, atol=atol, rtol=rtol)
+    if not report.leaves:
+        raise NotSameError("Neither side has an array, so nothing was compared.", report)
+    if not report.equal:
+        raise NotSameError(str(report), report)
+
+
+def _changes(
+    old: Mapping[str, Leaf], new: Mapping[str, Leaf], tolerance: Tolerance | None
+) -> list[LeafChange]:
+    pairs = {name: (old[name], new[name]) for name in natural_order(old.keys() & new.keys())}
+    removed, added = ({n: x for n, x in side.items() if n not in pairs} for side in (old, new))
+    changes: dict[str, Change] = {}
+    new_names: dict[str, str] = {}
+    explanations: Mapping[str, Explanation] = {}
+    if tolerance is not None:
+        names = [name for name, (a, b) in pairs.items() if a.shape == b.shape]
+        changes = dict(zip(names, compare([pairs[n] for n in names], tolerance), strict=True))
+        for name, (new_name, change) in find_renames(removed, added, tolerance).items():
+            pairs[name] = removed.pop(name), added.pop(new_name)
+            changes[name], new_names[name] = change, new_name
+        explanations = explain(pairs, changes, tolerance)
+    return [
+        *(LeafChange(n, "removed", shape=x.shape, dtype=x.dtype_name) for n, x in removed.items()),
+        *(
+            LeafChange(n, "added", new_shape=x.shape, new_dtype=x.dtype_name)
+            for n, x in added.items()
+        ),
+        *(
+            _row(n, pair, new_names.get(n), changes.get(n), explanations.get(n))
+            for n, pair in pairs.items()
+        ),
+    ]
+
+
+def _row(
+    name: str,
+    pair: Sequence[Leaf],
+    new_name: str | None,
+    change: Change | None,
+    explanation: Explanation | None,
+) -> LeafChange:
+    a, b = pair
+    status: Status = "same"
+    if new_name is not None:
+        status = "renamed"
+    elif a.shape != b.shape:
+        status = "reshaped"
+    elif a.dtype_name != b.dtype_name or (change and change.rows):
+        status = "changed"
+    row = LeafChange(name, status, new_name, a.shape, b.shape, a.dtype_name, b.dtype_name)
+    if explanation:
+        row = row._replace(kind=explanation.kind, factor=explanation.factor)
+        change = change or explanation.change
+    if change is None:
+        return row
+    row = row._replace(changed_rows=change.rows, row_ranges=change.ranges, norm=change.norm_a)
+    if change.nonfinite:
+        return row._replace(max_abs=math.nan, rel_l2=math.nan, cosine=math.nan, distance=math.nan)
+    cosine = max(-1.0, min(1.0, change.cosine)) if change.norm_a and change.norm_b else None
+    return row._replace(
+        max_abs=change.max_abs,
+        rel_l2=change.relative,
+        cosine=cosine if change.distance else 1.0,
+        distance=change.distance,
+    )

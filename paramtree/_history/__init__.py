@@ -1,0 +1,1 @@
+"""Follows the weights through the steps of a run: `history`."""

@@ -1,0 +1,1 @@
+"""Loads a checkpoint into a model: `merge_params` and `plan_merge`."""

@@ -1,0 +1,207 @@
+"""Loads a checkpoint into a model: all of it, correctly, or an error that says why not."""
+
+import contextlib
+import gc
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
+
+from paramtree._core import logs
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import MismatchError, UsageError
+from paramtree._core.folding import fold
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.patterns import Patterns, check_and_compile_patterns
+from paramtree._core.units import plural
+from paramtree._core.views import View
+from paramtree._merge import transfer
+from paramtree._merge.fixes import make_plan
+from paramtree._merge.init_fn import trace_init
+from paramtree._merge.plan import Request, needing_init
+from paramtree._merge.report import MergePlan
+from paramtree._numerics.casts import Cast
+from paramtree._numerics.changes import Tolerance
+from paramtree._numerics.reductions import compare
+from paramtree._rules.alignment import Alignment, align
+from paramtree._rules.resizing import resize
+from paramtree._rules.rules import Rule, check_rules
+from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
+from paramtree._trees import placement
+from paramtree._trees.arrays import as_leaf
+from paramtree._trees.model_tree import OpenTree, open_tree
+from paramtree._trees.processes import together
+
+
+def plan_merge(
+    loaded: Any,
+    inited: Any,
+    dont_load: Patterns | None = (),
+    match_dtype: bool = False,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    any_shape: Patterns = (),
+    init_fn: Callable[[], Any] | None = None,
+    check_nan: bool = True,
+) -> MergePlan:
+    """What `merge_params` would do with these arguments. Reads no values, and raises no mismatch.
+
+    >>> import numpy as np
+    >>> plan = plan_merge({"w": np.ones(2)}, {"w": np.ones(2), "b": np.ones(2)})
+    >>> plan.ok, plan.loaded, plan.missing
+    (False, ['w'], ['b'])
+    """
+    with opened(loaded) as source:
+        if inited is None:
+            inited = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
+        with opened_with_tree(inited, "the model") as (model, tree):
+            options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
+            return make_plan(Request(source, model, tree, *options))[0]
+
+
+def merge_params(
+    loaded: Any,
+    inited: Any,
+    dont_load: Patterns | None = (),
+    match_dtype: bool = False,
+    *,
+    rules: Rule | Iterable[Rule] = (),
+    any_shape: Patterns = (),
+    init_fn: Callable[[], Any] | None = None,
+    check_nan: bool = True,
+) -> Any:
+    """A copy of `inited` with the values of `loaded`, or a `MismatchError` that gives the fix.
+
+    Args:
+      loaded: A checkpoint's path or URL, an open checkpoint, or a tree.
+      inited: The model's tree, which may be abstract. The result has its containers, boxes and
+        shardings. With None, the result is `loaded` after the rules.
+      dont_load: Patterns for the leaves that stay at init, or that only one side has.
+      match_dtype: Whether to cast to the model's dtypes, rather than keep the checkpoint's.
+      rules: How the checkpoint's leaves become the model's.
+      any_shape: Patterns for the leaves to take in whatever shape they have.
+      init_fn: Returns the whole initialised tree. Needed if abstract leaves stay at init, and
+        traced, so that only those are computed.
+      check_nan: Whether a NaN in what is loaded is an error, and an infinity a warning.
+
+    >>> import numpy as np
+    >>> stored = {"body": np.ones(2), "head": np.ones(9)}
+    >>> merge_params(stored, {"body": np.zeros(2), "head": np.zeros(3)}, dont_load="head")
+    {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
+    """
+    if inited is None:
+        return _without_model(loaded, check_rules(rules))
+    if not is_tree(inited):
+        raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
+    with _collector_paused():
+        model = open_tree(inited, "the model")
+    options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
+    shared = placement.spans_processes(model.checkpoint.values())
+    with contextlib.ExitStack() as stack:
+        with together(shared) as agreed:
+            with _collector_paused():
+                source = stack.enter_context(opened(loaded))
+                request = Request(source, model.checkpoint, model, *options)
+                plan, alignment = make_plan(request)
+            if not plan.ok:
+                raise MismatchError(str(plan), plan)
+            leaves = {name: alignment.made[name] for name in plan.loaded}
+            if shared:
+                forms = f"{[(name, leaf.shape) for name, leaf in leaves.items()]}{plan.casts}"
+                agreed += [f"step {source.origin.step}", zlib.crc32(forms.encode())]
+            need_values(leaves)
+            wanted = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
+            programs = trace_init(init_fn, {name: alignment.wanted[name] for name in wanted})
+        for warning in plan.warnings:
+            logs.warn(warning)
+        values = {name: value for program in programs for name, value in program().items()}
+        casts = {name: cast.result for name, cast in plan.casts.items()}
+        for name in plan.resized:
+            leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
+        fetched = transfer.load(leaves, alignment.wanted, casts, check_nan, shared)
+        with together(shared):
+            _check_ties(plan, alignment, request.ties)
+            _check_values(plan, fetched, model)
+    logs.log(str(plan))
+    with _collector_paused():
+        return model.rebuild(values | fetched.values)
+
+
+def _options(
+    rules: Rule | Iterable[Rule],
+    dont_load: Patterns | None,
+    any_shape: Patterns,
+    match_dtype: bool,
+    init_fn: Callable[[], Any] | None,
+) -> tuple[list[Rule], list[re.Pattern[str]], list[re.Pattern[str]], bool, bool]:
+    if init_fn is not None and not callable(init_fn):
+        raise UsageError("init_fn is a function, such as lambda: model.init(key, x).")
+    excused, shapeless = (check_and_compile_patterns(p or ()) for p in (dont_load, any_shape))
+    return check_rules(rules), excused, shapeless, match_dtype, init_fn is not None
+
+
+def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) -> None:
+    """What the model shares, the checkpoint may hold twice, but not with two values."""
+    made = alignment.made
+    for name, usual in ties.items():
+        if name in made and usual in plan.loaded:
+            a, b = made[usual], made[name]
+            if a.shape != b.shape or compare([(a, b)], Tolerance())[0].rows:
+                raise MismatchError(
+                    f"The model shares {quoted([usual, name])}, but {plan.checkpoint} has two "
+                    "values for them. Drop one with a rule.",
+                    plan,
+                )
+
+
+def _check_values(plan: MergePlan, fetched: transfer.Loaded, model: OpenTree) -> None:
+    if fetched.nan:
+        raise MismatchError(
+            f"{plan.checkpoint} has NaN in {_leaves(fetched.nan)}. Load an earlier step, keep them "
+            "at init with dont_load, or pass check_nan=False.",
+            plan,
+        )
+    if fetched.inf:
+        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(fetched.inf)}, as only a mask should.")
+    settings = model.settings() & fetched.values.keys()
+    if changed := [name for name in settings if fetched.values[name] != model.values[name]]:
+        logs.warn(
+            f"{plan.checkpoint} changes the model's settings in {_leaves(changed)}. "
+            "To keep your own, name them in dont_load."
+        )
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """For steps that make objects for every leaf and no garbage: collecting only costs time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
+
+
+def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
+    if is_tree(loaded) and not rules:
+        return loaded
+    with opened(loaded) as source:
+        if rules:
+            source = Checkpoint(align(source, None, rules).leaves(), source.origin)
+        return read_tree(source)
+
+
+def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:
+    """Resizes again, now with real init values, and after any cast, so that those stay exact."""
+    stored = cast(View, alignment.made[name]).source
+    if dtype_name is not None:
+        stored = Cast(stored, dtype_name, name)
+    like = alignment.wanted[name] if init is None else as_leaf(name, init)
+    assert like is not None
+    return resize(name, alignment.resized[name], stored, like)
+
+
+def _leaves(names: Sequence[str]) -> str:
+    return f"{plural(len(names), 'leaf')}: {quoted([found.label for found in fold(names)])}"

@@ -1,0 +1,188 @@
+"""Decides the fate of every leaf in a merge, from metadata alone."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping, Sequence
+
+from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import natural_order, quoted
+from paramtree._core.patterns import Patterns, matching, no_match, select
+from paramtree._core.roles import rng_names
+from paramtree._merge.report import Dtypes, MergePlan, Shapes
+from paramtree._rules.alignment import Alignment, align
+from paramtree._rules.resizing import Overlap
+from paramtree._rules.rules import Rule
+from paramtree._rules.shorthands import maps_of
+from paramtree._trees.arrays import is_number
+from paramtree._trees.model_tree import OpenTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    source: Checkpoint
+    model: Checkpoint
+    tree: OpenTree | None
+    """The model, if it is in memory."""
+    rules: Sequence[Rule] = ()
+    dont_load: Sequence[re.Pattern[str]] = ()
+    any_shape: Sequence[re.Pattern[str]] = ()
+    match_dtype: bool = False
+    can_init: bool = False
+    """Whether abstract leaves can get values."""
+    only: Patterns | None = None
+    placed: bool = True
+    """Whether the result goes where the model's arrays are, rather than to a file."""
+
+    @functools.cached_property
+    def not_arrays(self) -> set[str]:
+        """The model's strings and functions."""
+        return self.tree.values.keys() - self.model.leaves.keys() if self.tree else set()
+
+    @functools.cached_property
+    def ties(self) -> dict[str, str]:
+        return self.tree.ties() if self.tree else {}
+
+
+def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
+    alignment = align(request.source, request.model, request.rules).with_ties(request.ties)
+    given, wanted = alignment.given, alignment.wanted
+    leaves = alignment.made
+    reasons, warnings = _excuses(request, alignment)
+    any_shape = matching(request.any_shape, wanted)
+    loaded, missing, shapes = [], [], {}
+    mismatched: list[str] = []
+    for name in natural_order(wanted):
+        if name in reasons:
+            continue
+        shape = leaves[name].shape if name in leaves else None
+        if name not in given:
+            missing.append(name)
+        elif shape == wanted[name].shape:
+            loaded.append(name)
+        else:
+            (loaded if name in any_shape and shape is not None else mismatched).append(name)
+            shapes[name] = Shapes(wanted[name].shape, shape)
+    resized = {name: rule for name, rule in alignment.resized.items() if name not in reasons}
+    for name in resized:
+        shapes[name] = Shapes(
+            wanted[name].shape, getattr(leaves[name], "source", leaves[name]).shape
+        )
+    kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
+    unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
+    problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
+    problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
+    needed = kept if request.placed else []
+    if not request.can_init and (idle := needing_init(needed, list(resized), leaves, wanted)):
+        problems.append(
+            f"The model is abstract, so it has no init value for {quoted(idle)}. "
+            "Pass init_fn, a function that returns the initialised model."
+        )
+    casts, others = _dtypes(request, loaded if request.placed else [], leaves, wanted)
+    origin = request.source.origin
+    plan = MergePlan(
+        checkpoint="The checkpoint" if origin.format == IN_MEMORY else str(origin),
+        loaded=loaded,
+        kept=kept,
+        missing=missing,
+        mismatched=mismatched,
+        unexpected=unexpected,
+        skipped=natural_order(reasons.keys() - set(kept)),
+        dropped=natural_order(alignment.dropped),
+        sources={name: entry.stored for name, entry in given.items()},
+        reasons=reasons,
+        shapes=shapes,
+        resized={name: rule.describe() for name, rule in resized.items()},
+        casts=casts,
+        problems=problems,
+        warnings=[*warnings, *alignment.warnings],
+        _other_dtypes=others,
+    )
+    return plan, alignment
+
+
+def _doubtful(
+    loaded: Sequence[str], mismatched: Sequence[str], alignment: Alignment, match_dtype: bool
+) -> list[str]:
+    """Faults that the shapes alone would hide, or would blame on the wrong thing."""
+    made, wanted = alignment.made, alignment.wanted
+    turned = {
+        repr(rule): name
+        for name in mismatched
+        if maps_of(rule := alignment.given[name].rule)
+        and name in made
+        and sorted(made[name].shape) == sorted(wanted[name].shape)
+    }
+    keys = [n for n in loaded if wanted[n].key_impl and made[n].dtype_name != "uint32"]
+    problems = [
+        f"{rule} gives the axes of {quoted([name])} in another order than the model has. "
+        "Check its layout; 'o n -> n o' transposes."
+        for rule, name in turned.items()
+    ]
+    if keys and not match_dtype:
+        problems.append(f"{quoted(keys)} must be uint32 to be a PRNG key. Pass match_dtype=True.")
+    return problems
+
+
+def needing_init(
+    kept: Sequence[str],
+    resized: Sequence[str],
+    leaves: Mapping[str, Leaf],
+    wanted: Mapping[str, Leaf],
+) -> list[str]:
+    """The abstract leaves whose init values the result needs."""
+    grown = [n for n in resized if isinstance(leaf := leaves[n], Overlap) and leaf.needs_init]
+    return [name for name in [*kept, *grown] if name in wanted and wanted[name].abstract]
+
+
+def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], list[str]]:
+    """Why each leaf that stays at init or is skipped does, and warnings about idle patterns."""
+    given, wanted, leaves = alignment.given, alignment.wanted, alignment.made
+    lacking = {name: wanted[name] for name in wanted.keys() - given.keys()}
+    reasons = dict.fromkeys(request.source.strings, "it is text")
+    reasons |= dict.fromkeys(request.not_arrays, "it is no array")
+    reasons = {name: why for name, why in reasons.items() if name not in wanted}
+    reasons |= {
+        name: f"it is tied to {usual}" for name, usual in request.ties.items() if name in given
+    }
+    if lacking:
+        settings = request.tree.settings() if request.tree else set()
+        reasons |= dict.fromkeys(settings & lacking.keys(), "it is a setting, not a weight")
+        reasons |= dict.fromkeys(rng_names(wanted) & lacking.keys(), "it is RNG state")
+    if extra := given.keys() - wanted.keys():
+        reasons |= dict.fromkeys(rng_names(leaves) & extra, "it is RNG state")
+    names, warnings = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
+    if request.only is not None:
+        reasons |= dict.fromkeys(
+            names - select(names, request.only) - request.ties.keys(), "`only` leaves it out"
+        )
+    for pattern in request.dont_load:
+        if not (found := matching([pattern], names)):
+            warnings.append(f"dont_load {no_match(pattern, names)}")
+        for name in {request.ties.get(name, name) for name in found} - reasons.keys():
+            fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
+            reasons[name] = "dont_load says" + (", though it would have fitted" if fitted else "")
+    idle = [pattern for pattern in request.any_shape if not matching([pattern], wanted)]
+    return reasons, warnings + [f"any_shape {no_match(pattern, wanted)}" for pattern in idle]
+
+
+def _dtypes(
+    request: Request, loaded: Sequence[str], leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
+) -> tuple[dict[str, Dtypes], dict[str, Dtypes]]:
+    """The casts, and the leaves that keep a dtype other than the model's."""
+    casts, others = {}, {}
+    for name in loaded:
+        stored, like = leaves[name].dtype_name, wanted[name]
+        if (stored == like.dtype_name and like.itemsize < 8) or is_number(like):
+            continue
+        result = like.dtype_name if request.match_dtype else stored
+        if like.array is not None:
+            from paramtree._trees.placement import placed_dtype
+
+            result = placed_dtype(result, like)
+        if result != stored:
+            casts[name] = Dtypes(stored, result)
+        elif result != like.dtype_name:
+            others[name] = Dtypes(stored, like.dtype_name)
+    return casts, others

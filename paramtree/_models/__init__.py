@@ -1,0 +1,1 @@
+"""Runs a model of any framework, and says which module each operation belongs to."""

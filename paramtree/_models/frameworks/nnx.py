@@ -1,0 +1,42 @@
+"""Flax NNX modules, which are split here and merged into a copy inside the trace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._models.calls import Recorder
+from paramtree._models.frameworks import subclasses
+from paramtree._models.program import Inputs, Method, Program, bound_method, new_key, supply
+
+
+def program(model: Any, inputs: Inputs, method: Method) -> Program:
+    from flax import nnx
+
+    graph, params, *rest = nnx.split(model, nnx.Param, nnx.RngState, ..., graph=True)
+    streams, others = rest
+
+    def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
+        fresh = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), streams)
+        copy = nnx.merge(graph, params, fresh, *state)
+        for path, module in list(_modules(copy)) if recorder else ():
+            cls: Any = type(module)
+            pytree = getattr(cls, "_pytree__is_pytree", True)
+            marked = subclasses.located(cls, path, nnx.Module, pytree=pytree)
+            object.__setattr__(module, "__class__", marked)
+        run = bound_method(copy, method)
+        args, kwargs = supply(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
+        with subclasses.following(recorder):
+            return run(*args, **kwargs)
+
+    types = {path: type(module).__name__ for path, module in _modules(model)}
+    return Program(type(model).__name__, params, [others], inputs, apply, types)
+
+
+def _modules(model: Any) -> Iterator[tuple[str, Any]]:
+    from flax import nnx
+
+    for path, node in nnx.iter_graph(model, graph=True):
+        if isinstance(node, nnx.Module):
+            yield "/".join(map(str, path)), node

@@ -1,0 +1,1 @@
+"""Lists and counts parameters: `overview`, `log_overview` and `count_params`."""

@@ -1,0 +1,174 @@
+"""Lists and counts what a checkpoint or a tree holds."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.masks import count_in_use
+from paramtree._core.names import boxed, natural_order, unknown_name
+from paramtree._core.patterns import Patterns
+from paramtree._core.roles import collections_of
+from paramtree._overview.report import LeafRow, Overview, Statistics
+from paramtree._rendering.blocks import Histogram
+from paramtree._sources import filtered, need_values, opened, opened_with_tree
+
+if TYPE_CHECKING:
+    from paramtree._trees.model_tree import OpenTree
+
+_BINS = 24
+
+
+def overview(
+    source: Any,
+    *,
+    stats: bool = False,
+    depth: int | None = None,
+    only: Patterns | None = None,
+    fold: bool = False,
+) -> Overview:
+    """Each leaf's name, shape, dtype and size, with totals. Only `stats` reads values.
+
+    `depth` rolls the table up to that many keys, `only` keeps the names that match, and `fold`
+    joins repeated layers into one row.
+
+    >>> overview({"w": np.ones((3, 4), "float32"), "b": np.ones(4, "float32")})
+    Parameters: 2 leaves, 64 B
+    name  shape   dtype    size  bytes  share
+    b     (4,)    float32     4   16 B  25.0%
+    w     (3, 4)  float32    12   48 B  75.0%
+    Total: 16 elements in 64 B
+    """
+    check_depth(depth)
+    with opened_with_tree(source) as (whole, tree):
+        whole = _weights(whole, tree)
+        collections = collections_of(whole.leaves) | (tree.nnx_collections() if tree else {})
+        checkpoint = filtered(whole, only)
+        rows = list(_rows(checkpoint.leaves, collections))
+        if stats:
+            rows = _with_stats(rows, checkpoint.leaves)
+    count = None if only is None else len(whole)
+    return Overview(whole.origin, rows, dict(checkpoint.strings), stats, depth, fold, count)
+
+
+def check_depth(depth: int | None) -> None:
+    if depth is not None and depth < 1:
+        raise UsageError(f"A depth counts keys, so it is 1 or more, not {depth}.")
+
+
+def log_overview(
+    source: Any,
+    *,
+    msg: str | None = None,
+    stats: bool = False,
+    depth: int | None = None,
+    only: Patterns | None = None,
+    fold: bool = False,
+    process: int | None = 0,
+) -> None:
+    """Logs an `overview` under `msg`, from one process, or from all if `process` is None.
+
+    In a job of several processes, call it on every one: statistics are computed together.
+
+    >>> log_overview({"w": np.ones(3)}, msg="Initial parameters")
+    """
+    from paramtree._core import logs
+
+    text = str(overview(source, stats=stats, depth=depth, only=only, fold=fold))
+    logs.log(text if msg is None else f"{msg}\n{text}", process)
+
+
+def count_params(source: Any, *, mask: Any = None) -> int:
+    """The number of elements in all arrays. One array under two names counts once.
+
+    `mask` has some or all of the same names, with zeros for the elements that are pruned.
+
+    >>> params = {"w": np.ones((3, 4)), "b": np.ones(4)}
+    >>> count_params(params), count_params(params, mask={"w": np.eye(3, 4)})
+    (16, 7)
+    """
+    with (
+        opened_with_tree(source) as both,
+        opened({} if mask is None else mask, "the mask") as masks,
+    ):
+        rows = {row.name: row for row in _rows(_weights(*both).leaves, {})}
+        need_values(masks)
+        stored, bare = {name: full for full, name in boxed(rows).items()}, boxed(masks)
+        masked = defaultdict(list)
+        for key, leaf in masks.items():
+            name = key if key in rows else stored.get(key) or bare.get(key, key)
+            if name not in rows:
+                raise unknown_name(name, rows, "The mask does not fit: the model")
+            masked[rows[name].alias_of or name].append(leaf)
+        return sum(
+            count_in_use(name, row.shape, (leaf.read() for leaf in masked[name]))
+            for name, row in rows.items()
+            if row.alias_of is None
+        )
+
+
+def _weights(checkpoint: Checkpoint, tree: "OpenTree | None") -> Checkpoint:
+    """Without a model's settings, which are no arrays, and with the further names of its ties."""
+    if tree is None:
+        return checkpoint
+    settings = tree.settings()
+    leaves = {name: leaf for name, leaf in checkpoint.leaves.items() if name not in settings}
+    leaves |= {name: leaves[usual] for name, usual in tree.ties().items() if leaves[usual].identity}
+    return dataclasses.replace(checkpoint, leaves=leaves)
+
+
+def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterator[LeafRow]:
+    first: dict[Hashable, str] = {}
+    for name in natural_order(leaves):
+        leaf = leaves[name]
+        owner = name if leaf.identity is None else first.setdefault(leaf.identity, name)
+        shape, dtype = leaf.shape, leaf.dtype_name
+        if leaf.key_impl and leaf.array is not None:
+            shape, dtype = leaf.array.shape, str(leaf.array.dtype)
+        row = LeafRow(name, shape, dtype, math.prod(shape), leaf.nbytes, collections.get(name, ""))
+        if owner != name:
+            row = row._replace(alias_of=owner)
+        sharding: Any = getattr(leaf.array, "sharding", None)
+        if sharding is not None and sharding.num_devices > 1:
+            held = leaf.nbytes * math.prod(sharding.shard_shape(shape)) // max(1, row.size)
+            spec = (
+                f"P{tuple(sharding.spec)}" if hasattr(sharding, "spec") else type(sharding).__name__
+            )
+            spec = "replicated" if sharding.is_fully_replicated else spec
+            row = row._replace(sharding=spec, bytes_per_device=held)
+        yield row
+
+
+def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow]:
+    from paramtree._numerics.reductions import measure
+
+    wanted = {row.name: leaves[row.name] for row in rows if row.alias_of is None}
+    wanted = {name: leaf for name, leaf in wanted.items() if not (leaf.key_impl or leaf.abstract)}
+    need_values(wanted)
+    found = {
+        name: (Statistics.of(stats), _histogram(stats.sample))
+        for name, stats in zip(wanted, measure([*wanted.values()]), strict=True)
+    }
+    return [
+        row._replace(stats=got[0], histogram=got[1])
+        if (got := found.get(row.alias_of or row.name))
+        else row
+        for row in rows
+    ]
+
+
+def _histogram(sample: Array) -> Histogram | None:
+    finite = sample[np.isfinite(sample)]
+    if finite.size < 2:
+        return None
+    low, high = float(finite.min()), float(finite.max())
+    places = (finite / 2 - low / 2) / ((high / 2 - low / 2) or 1)  # Halves cannot overflow.
+    bins = np.minimum((places * _BINS).astype(np.intp), _BINS - 1)
+    return Histogram(low, high, np.bincount(bins, minlength=_BINS).tolist())

@@ -1,1 +1,0 @@
-"""The frozen results of operations, each beside the module that lays it out."""

@@ -1,0 +1,218 @@
+"""The rules that users write. Each is checked when it is made, and prints as its own source."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+from paramtree._core.errors import UsageError, printable
+from paramtree._core.names import nearest, quoted
+from paramtree._core.patterns import Pattern, compile_pattern
+from paramtree._rules import layouts, templates
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rule:
+    """A rule that matches nothing is an error, unless it is `optional`."""
+
+    optional: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        try:
+            expect(self.optional, bool, "optional", "true or false")
+            self._check()
+        except UsageError as error:
+            raise UsageError(printable(f"{self}: {str(error).rstrip('.?')}.")) from None
+
+    def _check(self) -> None:
+        raise NotImplementedError
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that differ from their defaults."""
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.name == "optional")
+        given = {
+            f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
+        }
+        return {key: getattr(value, "pattern", value) for key, value in given.items()}
+
+    def __repr__(self) -> str:
+        positional = ("pattern", "replacement", "source", "target", "layout", "mode")
+        words = [
+            _literal(value) if key in positional else f"{key}={_literal(value)}"
+            for key, value in self.arguments().items()
+        ]
+        return f"{type(self).__name__}({', '.join(words)})"
+
+
+def _literal(value: Any) -> str:
+    if not isinstance(value, str):
+        return getattr(value, "__name__", None) or repr(value)
+    return python_string(value)
+
+
+def python_string(text: str) -> str:
+    r"""
+    >>> print(python_string(r"a\.b"), python_string("a/b"))
+    r"a\.b" "a/b"
+    """
+    if not text.isprintable() or '"' in text or text.endswith("\\"):
+        return repr(text)
+    return f'r"{text}"' if "\\" in text else json.dumps(text, ensure_ascii=False)
+
+
+def expect(value: object, kind: Any, name: str, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
+
+
+def choose(word: object, choices: Iterable[str], what: str) -> None:
+    if word not in (choices := list(choices)):
+        near = nearest(str(word).lower(), choices, 1)
+        fix = f"Did you mean {quoted(near)}? " if near else ""
+        raise UsageError(f"{word!r} is no {what}. {fix}The choices are {quoted(choices, 12)}")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Rename(Rule):
+    r"""Renames the leaves whose whole name matches a regex, as `re.sub` would.
+
+    >>> Rename(r"encoder/(.*)", r"\1")
+    Rename("encoder/(.*)", r"\1")
+    """
+
+    pattern: Pattern
+    replacement: str
+
+    def _check(self) -> None:
+        pattern = compile_pattern(self.pattern)
+        expect(self.replacement, str, "replacement", "a string")
+        if re.search(r"[\x01-\x09]", self.replacement):
+            raise UsageError(r'the replacement has a control character. Write r"\1", not "\1"')
+        try:
+            pattern.sub(self.replacement, "")
+        except (re.error, IndexError) as error:
+            raise UsageError(f"the replacement does not fit the pattern: {error}") from None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Drop(Rule):
+    """Discards the stored leaves whose whole name matches a regex.
+
+    >>> Drop(".*/lora_[ab]")
+    Drop(".*/lora_[ab]")
+    """
+
+    pattern: Pattern
+
+    def _check(self) -> None:
+        compile_pattern(self.pattern)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Map(Rule):
+    """Makes the model's `target` from the stored `source`, rearranged by `layout`.
+
+    The names are templates: `{i}` matches a number, `{t:a,b}` or `{i:1..12}` one of some words, and
+    `{*}` any text. A slot in only one name is an axis of the array on the other side, so one rule
+    stacks, unstacks, fuses or splits. `layout` is an einops pattern, or a function of a NumPy
+    array. `sizes` gives the lengths of axes that the shapes leave open.
+
+    >>> Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
+    Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
+    """
+
+    source: str
+    target: str
+    layout: str | Callable[[Any], Any] | None = None
+    sizes: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+
+    def _check(self) -> None:
+        expect(self.source, str, "source", "a name")
+        expect(self.target, str, "target", "a name")
+        expect(self.sizes, Mapping | None, "sizes", "a mapping from axes to lengths")
+        if not callable(self.layout):
+            expect(self.layout, str | None, "layout", "an einops pattern or a function")
+        axes = [axis for group in self.full_layout.left for axis in group]
+        for axis, length in (self.sizes or {}).items():
+            choose(axis, axes, "axis of the layout")
+            if not hasattr(length, "__index__") or isinstance(length, bool) or length < 1:
+                raise UsageError(f"the size of '{axis}' must be a positive integer, not {length!r}")
+
+    @functools.cached_property
+    def names(self) -> tuple[templates.Template, templates.Template]:
+        return templates.parse_pair(self.source, self.target)
+
+    @functools.cached_property
+    def lone_slots(self) -> tuple[list[str], list[str]]:
+        """The slots that only the source has, and those that only the target has."""
+        source, target = (template.slots for template in self.names)
+        return [s for s in source if s not in target], [s for s in target if s not in source]
+
+    @functools.cached_property
+    def full_layout(self) -> layouts.Layout:
+        """From the stacked sources to the stacked targets. By default, slots are the first axes."""
+        stacked, split = self.lone_slots
+        default = f"{' '.join(split)} ... -> {' '.join(stacked)} ..."
+        pattern = self.layout if isinstance(self.layout, str) else default
+        return layouts.parse(pattern).with_slots(stacked, split)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Resize(Rule):
+    """Fits the matching leaves to the model's shape.
+
+    `"overlap"` copies what fits. The rest stays at init, or with `fill="mean"` gets the mean of the
+    stored rows. `"grid"` resamples position embeddings by `method`: `"bicubic"` or `"bilinear"` as
+    PyTorch does, or `"zoom"` as big_vision does. `prefix` counts the tokens before the grid, and
+    `grid` and `new_grid` are (height, width); square grids need none of the three.
+
+    >>> Resize("pos", "grid", prefix=1)
+    Resize("pos", "grid", prefix=1)
+    """
+
+    pattern: Pattern
+    mode: Literal["overlap", "grid"]
+    prefix: int | None = None
+    method: Literal["bicubic", "bilinear", "zoom"] = "bicubic"
+    _: dataclasses.KW_ONLY
+    grid: tuple[int, int] | None = None
+    new_grid: tuple[int, int] | None = None
+    fill: Literal["init", "mean"] = "init"
+
+    def _check(self) -> None:
+        compile_pattern(self.pattern)
+        choose(self.mode, ("overlap", "grid"), "mode")
+        choose(self.method, ("bicubic", "bilinear", "zoom"), "method")
+        choose(self.fill, ("init", "mean"), "fill")
+        foreign = ["fill"] if self.mode == "grid" else ["prefix", "method", "grid", "new_grid"]
+        for key in self.arguments().keys() & foreign:
+            raise UsageError(f"`{key}` has no meaning for '{self.mode}'. Leave it out")
+        if self.prefix is not None and (type(self.prefix) is not int or self.prefix < 0):
+            raise UsageError("`prefix` must be a number of tokens")
+        for key in self.arguments().keys() & {"grid", "new_grid"}:
+            sides = getattr(self, key)
+            expect(sides, tuple | list, key, "(height, width)")
+            if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+                raise UsageError(f"`{key}` must be (height, width), not {sides!r}")
+            object.__setattr__(self, key, tuple(sides))
+
+    def describe(self) -> str:
+        if self.mode == "grid":
+            return f"{self.method} resampling of the grid"
+        return (
+            f"copying the overlap, with {'the mean' if self.fill == 'mean' else 'init'} elsewhere"
+        )
+
+
+def check_rules(rules: Rule | Iterable[Any] | None) -> list[Rule]:
+    """One rule or several, in nested lists too, as a flat list."""
+    if rules is None or isinstance(rules, Rule):
+        return [rules] if rules else []
+    if isinstance(rules, str | bytes | Mapping) or not isinstance(rules, Iterable):
+        raise UsageError(
+            f"{rules!r} is no rule. Pass a list of Rename, Drop, Map and Resize, "
+            "or read_rules(path) for a file."
+        )
+    return [rule for item in rules for rule in check_rules(item)]

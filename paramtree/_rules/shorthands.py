@@ -1,0 +1,115 @@
+"""One rule for all the leaves of a PyTorch layer. Each expands to plain maps."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+from paramtree._rules import layouts
+from paramtree._rules.rules import Map, Rule, expect
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Shorthand(Rule):
+    """`source` and `target` are templates, as in `Map`, for the layer's name on each side."""
+
+    source: str
+    target: str
+
+    def _check(self) -> None:
+        expect(self.source, str, "source", "a name")
+        expect(self.target, str, "target", "a name")
+        _ = self.maps
+
+    @functools.cached_property
+    def maps(self) -> list[Map]:
+        """The main map, then those for leaves that a layer may lack."""
+        raise NotImplementedError
+
+    def _names(self, stored: str, wanted: str) -> tuple[str, str]:
+        return f"{self.source}.{stored}".removeprefix("."), f"{self.target}/{wanted}".lstrip("/")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Linear(Shorthand):
+    """A linear layer: `weight` becomes `kernel`, transposed, and `bias` follows if there is one.
+
+    `layout` is the weight's. The bias's follows from it, since a kernel's last axis is an output.
+
+    >>> Linear("h.{i}.q", "block_{i}/query", "(h d) n -> n h d").maps[1].layout
+    '(h d) -> h d'
+    """
+
+    layout: str | None = None
+    sizes: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+
+    _USUAL = ("out inp", "inp out")
+
+    @functools.cached_property
+    def maps(self) -> list[Map]:
+        expect(self.layout, str | None, "layout", "an einops pattern")
+        plain = Map(*self._names("weight", "kernel"))
+        stacked, split = plain.lone_slots
+        usual = f"{' '.join([*split, self._USUAL[0]])} -> {' '.join([*stacked, self._USUAL[1]])}"
+        weight = Map(plain.source, plain.target, self.layout or usual, self.sizes)
+        layout = _bias_layout(weight)
+        axes = {axis for group in layout.left for axis in group}
+        sizes = {axis: n for axis, n in (self.sizes or {}).items() if axis in axes} or None
+        return [weight, Map(*self._names("bias", "bias"), str(layout), sizes, optional=True)]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Conv(Linear):
+    """A convolution of any rank: (out, in, *window) becomes (*window, in, out).
+
+    >>> Conv("stem.0", "stem").maps[0].layout
+    'out inp ... -> ... inp out'
+    """
+
+    _USUAL = ("out inp ...", "... inp out")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Norm(Shorthand):
+    """A norm: `weight` becomes `scale`; `bias`, `running_mean` and `running_var` follow if there.
+
+    For a target under `params/`, the running statistics go to Linen's `batch_stats/`.
+
+    >>> [rule.target for rule in Norm("bn1", "params/bn").maps]
+    ['params/bn/scale', 'params/bn/bias', 'batch_stats/bn/mean', 'batch_stats/bn/var']
+    """
+
+    @functools.cached_property
+    def maps(self) -> list[Map]:
+        maps = [Map(*self._names("weight", "scale"))]
+        maps.append(Map(*self._names("bias", "bias"), optional=True))
+        for statistic in ("mean", "var"):
+            source, target = self._names(f"running_{statistic}", statistic)
+            if target.startswith("params/"):
+                target = "batch_stats" + target.removeprefix("params")
+            maps.append(Map(source, target, optional=True))
+        return maps
+
+
+def _bias_layout(weight: Map) -> layouts.Layout:
+    """The weight's layout without its input axes."""
+    stacked, split = weight.lone_slots
+    layout = layouts.parse(str(weight.layout))
+    slots = {*stacked, *split}
+    last = [axis for group in layout.right for axis in group if axis not in slots][-1:]
+    kept = slots.union(*(group for group in layout.left if set(last) & set(group)))
+    # Scan puts its axis at the same index in every leaf.
+    scanned = {(s,) for s in slots if not any(names.slots.get(s) for names in weight.names)}
+
+    def restrict(side: layouts.Side) -> layouts.Side:
+        groups = [tuple(axis for axis in group if axis in kept) for group in side]
+        others = [group for group in groups if group and group not in scanned]
+        for at, group in enumerate(groups):
+            if group in scanned:
+                others.insert(at, group)
+        return tuple(others)
+
+    return layouts.Layout(restrict(layout.left), restrict(layout.right))
+
+
+def maps_of(rule: Rule | None) -> list[Map]:
+    return rule.maps if isinstance(rule, Shorthand) else [rule] if isinstance(rule, Map) else []

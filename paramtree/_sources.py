@@ -1,0 +1,119 @@
+"""A source is a path, a URL, an open checkpoint or a tree. Each becomes a checkpoint here."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import children, only_leaves
+from paramtree._core.patterns import Patterns, select
+from paramtree._formats.opening import open_path
+
+if TYPE_CHECKING:
+    from paramtree._trees.model_tree import OpenTree
+
+Path = str | os.PathLike[str]
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Opens a checkpoint of any format as a mapping from names to leaves, reading no values.
+
+    `path` is a file, a directory or a URL, and may end in `:sub/tree`.
+
+    >>> import numpy as np
+    >>> np.savez(path := getfixture("tmp_path") / "w.npz", **{"head/kernel": np.eye(3)})
+    >>> with open_checkpoint(path) as checkpoint:
+    ...     checkpoint["head/kernel"].read((slice(0, 1),))
+    array([[1., 0., 0.]])
+    """
+    if not is_path(path):
+        raise UsageError(f"Expected a checkpoint's path, not a {type(path).__name__}.")
+    return open_path(path)
+
+
+def load(path: Path) -> dict[Any, Any]:
+    """Reads a checkpoint's arrays into nested dicts of NumPy arrays.
+
+    >>> import numpy as np
+    >>> np.savez(path := getfixture("tmp_path") / "w.npz", **{"head/bias": np.ones(2)})
+    >>> load(path)
+    {'head': {'bias': array([1., 1.])}}
+    """
+    with open_checkpoint(path) as checkpoint:
+        return read_tree(checkpoint)
+
+
+def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
+    from paramtree._core.progress import progress
+    from paramtree._numerics.engine import in_order
+
+    def read(leaf: Leaf) -> Any:
+        values = leaf.read()
+        advance(leaf.nbytes)
+        return values
+
+    def filled(node: Any) -> Any:
+        if isinstance(node, Leaf):
+            return arrays[node]
+        return {key: filled(child) for key, child in children(node)}
+
+    tree = only_leaves(dataclasses.replace(checkpoint, strings={}).tree())
+    leaves = list(checkpoint.values())
+    with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
+        tasks = ((functools.partial(read, leaf), leaf.nbytes, 0) for leaf in leaves)
+        arrays = dict(zip(leaves, in_order(tasks), strict=True))
+    return dict(filled(tree))
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def is_tree(source: Any) -> bool:
+    return not (is_path(source) or isinstance(source, Checkpoint))
+
+
+@contextlib.contextmanager
+def opened_with_tree(
+    source: Any, label: str = "the tree", *, tolerant: bool = False
+) -> Iterator[tuple[Checkpoint, "OpenTree | None"]]:
+    """The source as a checkpoint, and its tree if it is one. Closes only what it has opened."""
+    if is_path(source):
+        with open_path(source, tolerant=tolerant) as checkpoint:
+            yield checkpoint, None
+    elif isinstance(source, Checkpoint):
+        yield source, None
+    else:
+        from paramtree._trees.model_tree import open_tree
+
+        tree = open_tree(source, label)
+        yield tree.checkpoint, tree
+
+
+@contextlib.contextmanager
+def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> Iterator[Checkpoint]:
+    with opened_with_tree(source, label, tolerant=tolerant) as (checkpoint, _):
+        yield checkpoint
+
+
+def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
+    if only is None:
+        return checkpoint
+    chosen = select(checkpoint.leaves.keys() | checkpoint.strings.keys(), only)
+    strings = {name: text for name, text in checkpoint.strings.items() if name in chosen}
+    leaves = {name: leaf for name, leaf in checkpoint.leaves.items() if name in chosen}
+    return dataclasses.replace(checkpoint, leaves=leaves, strings=strings, stored_tree=None)
+
+
+def need_values(leaves: Mapping[str, Leaf]) -> None:
+    """Refuses abstract and deleted arrays before any work starts."""
+    for name, leaf in leaves.items():
+        if leaf.array is not None or leaf.abstract:
+            from paramtree._trees.arrays import require_values
+
+            require_values(name, leaf)

@@ -1,0 +1,49 @@
+"""Reads a source's metadata front to back, and steps over its arrays without reading them."""
+
+import struct
+from typing import Any
+
+from paramtree._formats import limits
+from paramtree._storage.base import Source
+
+_SHORTEST_READ, _LONGEST_READ_AHEAD = 1 << 9, 1 << 20
+
+
+class Cursor:
+    def __init__(self, source: Source, position: int = 0) -> None:
+        self.source, self.path, self.position = source, source.path, position
+        self._start, self._buffer = position, b""
+        self._ahead = _SHORTEST_READ // 2
+
+    @property
+    def remaining(self) -> int:
+        return self.source.size - self.position
+
+    def take(self, count: int) -> bytes:
+        at = self.position - self._start
+        if at + count > len(self._buffer):
+            self._refill(count)
+            at = 0
+        self.position += count
+        return self._buffer[at : at + count]
+
+    def unpack(self, layout: str) -> Any:
+        """One number, in a layout of the `struct` module."""
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
+
+    def skip(self, count: int) -> int:
+        """Steps over `count` bytes, and says where they start."""
+        self.source.require(self.position + count)
+        self.position += count
+        return self.position - count
+
+    def _refill(self, count: int) -> None:
+        self.source.require(self.position + count)
+        limits.HEADER.check(count, self.path)
+        # Dense metadata earns longer reads; a jump over an array starts again with short ones.
+        dense = self.position <= self._start + len(self._buffer)
+        self._ahead = min(2 * self._ahead, _LONGEST_READ_AHEAD) if dense else _SHORTEST_READ
+        kept = self._buffer[self.position - self._start :]
+        wanted = min(max(count, self._ahead), self.remaining) - len(kept)
+        self._buffer = kept + self.source.read(self.position + len(kept), wanted)
+        self._start = self.position

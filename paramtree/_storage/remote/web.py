@@ -1,0 +1,221 @@
+"""Any HTTP server, through fsspec's session.
+
+fsspec's own ranged read takes whatever comes back for the range that it asked for. Here each answer
+is checked, and the file of a server that ignores ranges is spooled to disk as far as it is needed.
+"""
+
+import contextlib
+import html
+import re
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, unquote, urlsplit
+
+import aiohttp
+import yarl
+from fsspec import asyn
+from fsspec.implementations.http import HTTPFileSystem
+
+from paramtree._core.errors import MissingPathError
+from paramtree._formats.reading import concurrently
+from paramtree._storage.base import DeniedError, Kind, Source
+from paramtree._storage.remote.base import Client, RemoteFile, changed
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
+_HEAD_BYTES = 1 << 15
+_PIECE_BYTES = 1 << 20
+_LONGEST_INDEX = 1 << 26
+_TELLING_FILES = (
+    *("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "checkpoint", "commit_success.txt"),
+    *("_strings.json", "array_metadatas/process_0", "default/_METADATA", "state/_METADATA"),
+    *(
+        name + suffix
+        for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
+        for suffix in ("", ".index.json")
+    ),
+)
+"""What is asked for in a directory that the server does not list."""
+
+
+class Web(Client):
+    attempts = 4
+    login = "Check that the link is public, and has not expired"
+
+    def __init__(self) -> None:
+        self._fs = HTTPFileSystem(client_kwargs={"trust_env": True})
+
+    def split(self, url: str) -> tuple[str, str]:
+        parts = urlsplit(url)
+        folder, _, name = parts.path.rstrip("/").rpartition("/")
+        return parts._replace(path=f"{folder}/").geturl(), unquote(name)
+
+    def join(self, url: str, name: str) -> str:
+        parts = urlsplit(url)
+        return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
+
+    def kind(self, url: str) -> Kind:
+        with _Answer(self._fs, url, 0, 1) as answer:
+            if answer.status in (403, 404) and self._probe(url):
+                return "directory"
+            answer.require_success()
+            return "directory" if answer.is_index else "file"
+
+    def entries(self, url: str) -> dict[str, Kind]:
+        with _Answer(self._fs, self.join(url, "")) as answer:
+            if answer.status not in (403, 404):
+                answer.require_success()
+            page = answer.read(_LONGEST_INDEX) if answer.status == 200 and answer.is_index else b""
+            index = answer.url
+        found: dict[str, Kind] = {}
+        for link in re.findall(r"""(?i)href=["']([^"'?#]+)""", page.decode(errors="replace")):
+            with contextlib.suppress(ValueError):
+                path = index.join(yarl.URL(html.unescape(link))).path
+                if re.fullmatch(r"[^/]+/?", name := path.removeprefix(index.path)):
+                    found[name.rstrip("/")] = "directory" if name.endswith("/") else "file"
+        return found or self._probe(url)
+
+    def _probe(self, url: str) -> dict[str, Kind]:
+        def exists(name: str) -> bool:
+            def ask() -> bool:
+                with _Answer(self._fs, self.join(url, name), 0, 1) as answer:
+                    answer.require_success()
+                    return not answer.is_page
+
+            try:
+                return self.call(url, ask)
+            except (MissingPathError, DeniedError):  # S3 says 403 of a key that it lacks.
+                return False
+
+        return {
+            name.partition("/")[0]: "directory" if "/" in name else "file"
+            for name, outcome in concurrently(exists, _TELLING_FILES, remote=True)
+            if outcome()
+        }
+
+    def open(self, url: str) -> Source:
+        with _Answer(self._fs, url, 0, _HEAD_BYTES) as answer:
+            answer.require_success()
+            if answer.status == 416:  # An empty file has no first byte.
+                return RemoteFile(url, 0, self, lambda *_: b"")
+            version = answer.version
+            head = answer.read(_HEAD_BYTES) if answer.start == 0 else None
+
+        def ask(start: int | None = None, stop: int | None = None) -> _Answer:
+            answer = _Answer(self._fs, url, start, stop)
+            answer.require_success()
+            if answer.version != version:
+                answer.close()
+                raise changed(url)
+            return answer
+
+        def fetch(start: int, stop: int) -> bytes:
+            with ask(start, stop) as answer:
+                if answer.start != start:
+                    raise ConnectionError("the server did not send the range that was asked for")
+                return answer.read(stop - start)
+
+        if head is not None and answer.size is not None:
+            return RemoteFile(url, answer.size, self, fetch, head)
+        spool = _Spool(ask if head is None else lambda: _Answer(self._fs, url))
+        return RemoteFile(url, answer.size or spool.extend(None), self, spool.fetch)
+
+    def kvstore(self, url: str) -> dict[str, Any]:
+        headers = [f"{key}: {value}" for key, value in self._fs.kwargs.get("headers", {}).items()]
+        return {"driver": "http", "base_url": self.join(url, ""), "headers": headers}
+
+
+class _Answer(contextlib.AbstractContextManager["_Answer"]):
+    """A response whose body is yet to be read."""
+
+    def __init__(
+        self, fs: Any, url: str, start: int | None = None, stop: int | None = None
+    ) -> None:
+        options = {"timeout": _TIMEOUT, **fs.kwargs}
+        options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+        if stop is not None:
+            options["headers"]["Range"] = f"bytes={start}-{stop - 1}"
+
+        async def get() -> Any:
+            session = await fs.set_session()
+            # Escapes stay as they are, since a signature may cover them.
+            exact = yarl.URL(quote(url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)
+            return await session.get(exact, **options)
+
+        self._loop, self._response = fs.loop, asyn.sync(fs.loop, get)
+        self.close = weakref.finalize(self, fs.loop.call_soon_threadsafe, self._response.release)
+        self.status, self.url, headers = (
+            self._response.status,
+            self._response.url,
+            self._response.headers,
+        )
+        self.is_page = self._response.content_type == "text/html"
+        self.is_index = self.is_page and self.url.path.endswith("/")
+        self.start = self.size = None
+        if self.status == 206:
+            if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", "")):
+                self.start, self.size = int(match[1]), None if match[2] == "*" else int(match[2])
+        elif headers.get("Content-Encoding", "identity") == "identity":
+            self.size = self._response.content_length
+        self.version = self.size, headers.get("ETag") or headers.get("Last-Modified")
+
+    def require_success(self) -> None:
+        if self.status >= 400 and self.status != 416:
+            self.close()
+            raise _StatusError(self.status)
+
+    def read(self, count: int) -> bytes:
+        """Fewer than `count` bytes only at the body's end. A cut connection raises."""
+
+        async def gather() -> bytes:
+            pieces, left = [], count
+            while left and (piece := await self._response.content.read(left)):
+                pieces.append(piece)
+                left -= len(piece)
+            return b"".join(pieces)
+
+        data: bytes = asyn.sync(self._loop, gather)
+        return data
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _StatusError(Exception):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status = status
+
+
+class _Spool:
+    """A download that goes only as far as it has been read, into a temporary file."""
+
+    def __init__(self, start: Callable[[], _Answer]) -> None:
+        self._start, self._lock = start, threading.Lock()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._answer: _Answer | None = None
+        self._size = 0
+
+    def extend(self, stop: int | None) -> int:
+        """Downloads up to an offset, or to the end, and says how much there now is."""
+        while stop is None or self._size < stop:
+            # After a failure there is no answer to go on with, so the next try starts again.
+            answer, self._answer = self._answer, None
+            if answer is None:
+                answer, self._size = self._start(), 0
+                answer.require_success()
+            if not (piece := answer.read(min(_PIECE_BYTES, stop or _PIECE_BYTES))):
+                break
+            self._file.seek(self._size)
+            self._size += self._file.write(piece)
+            self._answer = answer
+        return self._size
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        with self._lock:
+            size = self.extend(stop)
+            self._file.seek(start)
+            return self._file.read(max(0, min(stop, size) - start))

@@ -1,0 +1,166 @@
+"""The members of a zip archive as sources, each verified once all its bytes have been read."""
+
+import functools
+import io
+import struct
+import threading
+import zipfile
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from paramtree._core.errors import FormatError, ParamtreeError
+from paramtree._core.names import quoted
+from paramtree._formats import damage, limits
+from paramtree._storage.base import Source
+from paramtree._storage.checksums import RunningCrc
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_BEST_DEFLATE_RATIO = 1032
+_PIECE_BYTES = 1 << 20
+
+
+class Member(Source):
+    """A member that is stored as it is."""
+
+    def __init__(self, archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> None:
+        super().__init__(archive.path, info.file_size)
+        self.name, self.checksummed = info.filename, checksummed
+        self.request_bytes = archive.request_bytes
+        self._archive, self._info, self._crc = archive, info, RunningCrc(info.file_size)
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        self._archive.read_into(self._start + offset, buffer)
+        self._verify(offset, buffer)
+
+    def verify_rest(self) -> None:
+        """Reads the bytes that nothing has read yet, which completes the checksum."""
+        while self.checksummed and (gap := self._crc.first_gap(0, self.size)):
+            self.read(gap[0], min(gap[1] - gap[0], self.request_bytes or _PIECE_BYTES))
+
+    def _verify(self, offset: int, data: memoryview) -> None:
+        if self.checksummed:
+            self._crc.add(offset, data)
+            if self._crc.value not in (None, self._info.CRC):
+                raise self._damaged("fails its CRC-32 checksum")
+
+    def _damaged(self, how: str) -> FormatError:
+        return damage.corrupt(self.path, f"{quoted([self.name])} {how}")
+
+    @functools.cached_property
+    def _start(self) -> int:
+        """Only the member's own header says how much padding comes before its data."""
+        at = self._info.header_offset
+        name = self._info.orig_filename.encode("utf-8" if self._info.flag_bits & 0x800 else "cp437")
+        header = self._archive.read(at, _LOCAL_HEADER.size + len(name))
+        magic, name_size, padding = _LOCAL_HEADER.unpack_from(header)
+        if magic != b"PK\3\4" or name_size != len(name) or not header.endswith(name):
+            raise self._damaged("is not where the zip's directory says")
+        return at + len(header) + int(padding)
+
+
+class _Deflated(Member):
+    sequential = True
+
+    def __init__(self, archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> None:
+        super().__init__(archive, info, checksummed)
+        self._lock = threading.Lock()
+        self.close()
+
+    def close(self) -> None:
+        self._stream: Any = None
+        self._input, self._consumed, self._produced = b"", 0, 0
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            if self._stream is None or offset < self._produced:
+                self.close()
+                self._stream = zlib_ng.decompressobj(-15)
+            while self._produced < offset:
+                self._inflate(offset - self._produced)
+            while buffer:
+                piece = self._inflate(len(buffer))
+                buffer[: len(piece)] = piece
+                buffer = buffer[len(piece) :]
+            if self._produced == self.size:
+                self.close()
+
+    def _inflate(self, most: int) -> bytes:
+        if not self._input:
+            # Reads grow with the distance covered, so that a header costs little.
+            count = min(max(self._consumed, 1 << 10), self.request_bytes or _PIECE_BYTES // 4)
+            count = min(count, self._info.compress_size - self._consumed)
+            self._input = self._archive.read(self._start + self._consumed, count)
+            self._consumed += count
+        starved = not self._input or self._stream.eof
+        try:
+            piece: bytes = self._stream.decompress(self._input, min(most, _PIECE_BYTES))
+        except zlib_ng.error:  # type: ignore[misc]  # Its stub does not call it a class.
+            piece, starved = b"", True
+        if starved and not piece:
+            self.close()
+            raise self._damaged("cannot be decompressed")
+        self._input = self._stream.unconsumed_tail
+        self._produced += len(piece)
+        self._verify(self._produced - len(piece), memoryview(piece))
+        return piece
+
+
+def members(archive: Source) -> dict[str, Member]:
+    infos = [info for info in _directory(archive) if not info.filename.endswith("/")]
+    limits.LEAVES.check(len(infos), archive.path)
+    checksummed = any(info.CRC for info in infos)  # PyTorch can be told to write zeros instead.
+    found = {info.filename: _member(archive, info, checksummed) for info in infos}
+    if len(found) < len(infos):
+        raise damage.corrupt(archive.path, "two members of the zip have one name")
+    if sum(info.compress_size for info in infos) > archive.size:
+        raise damage.corrupt(archive.path, "the zip's members are larger than the file")
+    return found
+
+
+def _member(archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> Member:
+    if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        cause = f"{quoted([info.filename])} is encrypted, or compressed by a rare method"
+        raise FormatError(archive.path, cause, "Unpack the zip, and pack it with the defaults")
+    stored = info.compress_type == zipfile.ZIP_STORED
+    most = info.compress_size * (1 if stored else _BEST_DEFLATE_RATIO)
+    if info.header_offset < 0 or info.file_size > most:
+        raise damage.corrupt(archive.path, f"{quoted([info.filename])} has an impossible extent")
+    return (Member if stored else _Deflated)(archive, info, checksummed)
+
+
+def _directory(archive: Source) -> list[zipfile.ZipInfo]:
+    try:
+        with zipfile.ZipFile(_Stream(archive)) as opened:
+            return opened.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
+        if isinstance(error.__context__, ParamtreeError):  # zipfile hides every OSError.
+            raise error.__context__ from None
+        cause = "the file is truncated or damaged: the directory that ends a zip cannot be read"
+        raise FormatError(archive.path, cause, damage.AGAIN) from None
+
+
+class _Stream(io.RawIOBase):
+    """A source as the file that `zipfile` wants."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._position = source, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("A seek before the start of the file.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._source.size - self._position)
+        count = left if size is None or size < 0 else min(size, left)
+        limits.HEADER.check(count, self._source.path)
+        self._position += count
+        return self._source.read(self._position - count, count) if count else b""
+
+
+def not_a_checkpoint(archive: Source) -> FormatError:
+    cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
+    return FormatError(archive.path, cause, "Unpack it, and open what is inside")

@@ -1,0 +1,239 @@
+"""Writes matches as rules that a person would be glad to paste: few, and general."""
+
+import bisect
+import dataclasses
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from paramtree._core.folding import braces
+from paramtree._core.names import common_start
+from paramtree._rules import templates
+from paramtree._rules.layouts import REST, Layout, Side
+from paramtree._rules.rules import Map, Rename, Rule
+from paramtree._rules.shorthands import Conv, Linear, Norm, Shorthand
+from paramtree._suggest.families import Family, is_one_to_one
+from paramtree._suggest.fits import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
+from paramtree._suggest.matching import Match
+from paramtree._suggest.regexes import escape
+
+_SLOTS = "ijklmpqr"
+_MOST_WORDS = 4
+_SIBLING = re.compile(r"(.*[/.])\w+()")
+_SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
+
+
+class _Link(NamedTuple):
+    """What one role of a match needs."""
+
+    rule: Map
+    stored: Sequence[str]
+    moves_only: bool
+
+
+def phrase(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
+    """`stored` has all the names that these rules will see."""
+    layers: list[Shorthand | Map] = []
+    moves: list[_Link] = []
+    kinds = Counter(match.stored.pieces for match in matches)
+    for match in sorted(matches, key=lambda match: match.model.order):
+        # Where several kinds of layer share a name, as in a `Sequential`, `{i}` would match all.
+        links = list(_links(match, literal=kinds[match.stored.pieces] > 1))
+        if all(link.moves_only for link in links):
+            moves += links
+        elif shorthand := _shorthand(match, links):
+            layers.append(shorthand)
+        else:
+            layers += [link.rule for link in links]
+    general = [_as_rename(rule) or rule for rule in _merged(_generalised(moves, sorted(stored)))]
+    return [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
+
+
+def spell_out(matches: Sequence[Match]) -> list[Rule]:
+    """One map for each role, listing its layers, so that no rule can touch another's leaves."""
+    return [link.rule for match in matches for link in _links(match, literal=True)]
+
+
+def _links(match: Match, literal: bool) -> Iterator[_Link]:
+    crossing = crosses_frameworks(match.stored, match.model)
+    for role, layout in match.fit.layouts.items():
+        links = list(zip(match.pairs, match.links(role), strict=True))
+        moved = [(pair, old) for pair, (old, new) in links if old != new or layout != SAME]
+        if not moved:
+            continue
+        source, target = _templates(match, [pair for pair, _ in moved], literal)
+        ours, theirs = match.stored.parts[role], match.model.parts[role]
+        moves_only = layout == SAME and ours.word == theirs.word
+        if layout == SAME and match.fit.turned is False and role == "main" and crossing:
+            layout = Layout(TRANSPOSE.right, TRANSPOSE.right)  # Says that no transpose is meant.
+        rule = Map(
+            ours.collection + source + ours.suffix,
+            theirs.collection + target + theirs.suffix,
+            _layout(match, layout),
+        )
+        yield _Link(rule, list({name for _, old in moved for name in old}), moves_only)
+
+
+def _templates(match: Match, pairs: Sequence[tuple[int, int]], literal: bool) -> tuple[str, str]:
+    ours = list(dict.fromkeys(match.stored.numbers[i] for i, _ in pairs))
+    theirs = list(dict.fromkeys(match.model.numbers[j] for _, j in pairs))
+    columns = [list(zip(*numbers, strict=True)) for numbers in (ours, theirs)]
+    partial = literal or len(ours) < len(match.stored.numbers)
+    if len(ours) == len(theirs) > 1 and len(ours[0]) == len(theirs[0]) <= len(_SLOTS):
+        slots = [dict(zip(a, b, strict=True)) for a, b in zip(*columns, strict=True)]
+        if len(slots) == 1 or (not partial and all(map(is_one_to_one, *columns))):
+            keeps = [not partial and list(slot) == list(slot.values()) for slot in slots]
+            source, target = (
+                family.layer(
+                    [
+                        f"{{{name}}}" if kept else _slot(name, list(side(slot)))
+                        for name, slot, kept in zip(_SLOTS, slots, keeps, strict=False)
+                    ]
+                )
+                for family, side in ((match.stored, dict.keys), (match.model, dict.values))
+            )
+            return _fused(match.stored, source), _fused(match.model, target)
+    stacks = len(ours) != len(theirs)
+    return _listing(match.stored, ours, stacks), _listing(match.model, theirs, stacks)
+
+
+def _listing(family: Family, numbers: Sequence[tuple[str, ...]], stacks: bool) -> str:
+    """A template with one slot, which spans all the numbers in a name."""
+    if len(numbers) == 1:
+        return _fused(family, family.layer(numbers[0]))
+    first, last = family.pieces[0], family.pieces[-1]
+    words = [family.layer(n).removeprefix(first).removesuffix(last) for n in numbers]
+    counted = stacks and words == [str(n) for n in range(len(words))]
+    return _fused(family, first + ("{i}" if counted else _slot("i", words)) + last)
+
+
+def _slot(name: str, words: Sequence[str]) -> str:
+    if len(words) == 1:
+        return words[0]
+    listed = braces(words)[1:-1] if "".join(words).isdecimal() else ",".join(words)
+    return f"{{{name}:{listed}}}"
+
+
+def _fused(family: Family, template: str) -> str:
+    return template.replace("{t}", _slot("t", family.fused)) if family.fused else template
+
+
+def _layout(match: Match, layout: Layout) -> str | None:
+    axis = match.fit.axis
+    if layout == SAME and not axis:
+        return None
+    if axis is None:
+        return str(layout)
+    if layout == SAME:
+        layout = Layout(*[(("a",), (REST,))] * 2)
+
+    def stacked(side: Side) -> Side:
+        return (*side[:axis], ("i",), *side[axis:])
+
+    if len(match.stored.numbers) == 1:
+        return str(Layout(stacked(layout.left), layout.right))
+    return str(Layout(layout.left, stacked(layout.right)))
+
+
+def _shorthand(match: Match, links: Sequence[_Link]) -> Shorthand | None:
+    """The shorthand whose maps are these, if there is one."""
+    main = next((link.rule for link in links if link.rule.source.endswith(".weight")), None)
+    if main is None or "/" not in main.target:
+        return None
+    source, (target, _, word) = main.source.removesuffix(".weight"), main.target.rpartition("/")
+    layout = match.fit.layouts.get("main")
+    usual = layout in (TRANSPOSE, CONVOLUTION) and not match.fit.axis
+    rule: Shorthand
+    if word == "kernel" and main.layout is not None:
+        kind = Conv if layout == CONVOLUTION else Linear
+        rule = kind(source, target, None if usual else str(main.layout))
+    elif word == "scale" and all(link.rule.layout is None for link in links):
+        rule = Norm(source, target)
+    else:
+        return None
+    made = {(single.source, single.target) for single in rule.maps}
+    return rule if made >= {(link.rule.source, link.rule.target) for link in links} else None
+
+
+def _merged(rules: Sequence[Shorthand | Map]) -> list[Shorthand | Map]:
+    """Joins sibling layers that have one layout, such as query, key and value."""
+    groups = defaultdict(list)
+    for rule in rules:
+        siblings = _SIBLING_LEAF if isinstance(rule, Map) else _SIBLING
+        found = [siblings.fullmatch(name) for name in (rule.source, rule.target)]
+        around = [each.groups() for each in found if each]
+        alone = len(around) < 2 or not re.search(r"\{\w", rule.source)
+        key = (type(rule), rule.arguments().get("layout"), *around)
+        groups[id(rule) if alone else key].append((rule, around))
+    merged: list[Shorthand | Map] = []
+    for group in groups.values():
+        (first, around), members = group[0], [rule for rule, _ in group]
+        if 1 < len(group) <= _MOST_WORDS:
+            source = _either([rule.source for rule in members], around[0][1])
+            target = _either([rule.target for rule in members], around[1][1])
+            if source and target:
+                members = [dataclasses.replace(first, source=source, target=target)]
+        merged += members
+    return merged
+
+
+def _either(names: Sequence[str], end: str) -> str:
+    names = [name.removesuffix(end) for name in names]
+    start = re.sub(r"[^/._]*$", "", common_start(names))
+    words = [name[len(start) :] for name in names]
+    distinct = all(words) and len(set(words)) == len(words)
+    return f"{start}{{w:{','.join(words)}}}{end}" if distinct else ""
+
+
+def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Map]:
+    """For leaves that only move, the rules with the shortest heads that touch no other leaf."""
+    members: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
+    options = [[(*head, link.rule.layout) for head in _heads(link.rule)] for link in links]
+    for link, heads in zip(links, options, strict=True):
+        for head in heads:
+            members[head].update(link.stored)
+    safe = {head for head, names in members.items() if _count(head[0], stored) == len(names)}
+    chosen = dict.fromkeys(
+        max([h for h in heads if h in safe] or heads[:1], key=lambda head: len(members[head]))
+        for heads in options
+    )
+    return [Map(*head) for head in chosen]
+
+
+def _heads(rule: Map) -> Iterator[tuple[str, str]]:
+    """The two names, then the same with ever more of their common end as `{*}`."""
+    yield rule.source, rule.target
+    for length in range(1, min(len(rule.source), len(rule.target)) + 1):
+        source, target, tail = rule.source[:-length], rule.target[:-length], rule.source[-length:]
+        if not rule.target.endswith(tail) or re.search(r"\{\w+:", tail):
+            return
+        starts_key = all(head[-1:] in "/." for head in (source, target))
+        starts_number = (
+            tail[0].isdigit() and (source[-1:] + target[-1:]).replace("_", "a").isalpha()
+        )
+        if (starts_key or starts_number) and tail.count("{") == tail.count("}"):
+            yield source + "{*}", target + "{*}"
+
+
+def _count(template: str, ordered: Sequence[str]) -> int:
+    parsed = templates.parse(template)
+    start = parsed.pieces[0]
+    after = (ordered[at] for at in range(bisect.bisect_left(ordered, start), len(ordered)))
+    near = itertools.takewhile(lambda name: name.startswith(start), after)
+    return sum(1 for name in near if parsed.regex.fullmatch(name))
+
+
+def _as_rename(rule: Shorthand | Map) -> Rename | None:
+    if not isinstance(rule, Map):
+        return None
+    source, target = rule.names
+    if rule.layout or any(rule.lone_slots) or any(source.slots.values()):
+        return None
+    groups, pattern, replacement = list(source.slots), list(source.pieces), list(target.pieces)
+    pattern[::2] = map(escape, pattern[::2])
+    pattern[1::2] = ["(.*)" if slot == templates.ANY else r"(\d+)" for slot in pattern[1::2]]
+    replacement[::2] = [text.replace("\\", r"\\") for text in replacement[::2]]
+    replacement[1::2] = [f"\\{groups.index(slot) + 1}" for slot in replacement[1::2]]
+    return Rename("".join(pattern), "".join(replacement))

@@ -1,0 +1,147 @@
+"""The prices that a user gives: for operations, for whole modules, and for loops."""
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from paramtree._core import patterns
+from paramtree._core.errors import UsageError
+from paramtree._core.names import quoted
+from paramtree._summary.ledger import Work, place
+
+Rule = Callable[..., Any]
+_KEYS = ("macs", "flops", "backward_macs", "backward_flops")
+
+
+class Price(NamedTuple):
+    """One call of a module. A pass that is None is counted from the trace."""
+
+    forward: Work | None
+    backward: Work | None
+
+
+@dataclasses.dataclass
+class Pricing:
+    """The user's rules, with a record of how they were used."""
+
+    op_rules: Mapping[str, Rule]
+    module_rules: Mapping[Any, Rule | None]
+    trip_counts: Mapping[str, int]
+    _used_ops: set[str] = dataclasses.field(default_factory=set)
+    _modules: set[str] = dataclasses.field(default_factory=set)
+    _loops: set[str] = dataclasses.field(default_factory=set)
+    _notes: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def checked(cls, op_rules: Any, module_rules: Any, trip_counts: Any) -> "Pricing":
+        if isinstance(trip_counts, numbers.Integral):
+            trip_counts = {".*": trip_counts}
+        ops = _table("op_rules", op_rules, "a primitive or its name to a function", callable)
+        modules = _table(
+            "module_rules",
+            module_rules,
+            "a class or a path to a function or None",
+            lambda rule: rule is None or callable(rule),
+        )
+        trips = _table("trip_counts", trip_counts, "a module's path to a whole number", _is_count)
+        return cls({str(op): rule for op, rule in ops.items()}, modules, trips)
+
+    def of_op(
+        self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], params: Mapping[str, Any]
+    ) -> Work | None:
+        if name not in self.op_rules:
+            return None
+        self._used_ops.add(name)
+        answer = self.op_rules[name](inputs, outputs, params)
+        return _parse(answer, f"The rule for '{name}'", _KEYS[:2]).forward
+
+    def of_module(
+        self, path: str, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Price | None:
+        """The price of this call by the first rule that fits, or else by a `flops` method."""
+        names = [path, *(cls.__name__ for cls in type(module).__mro__)]
+        self._modules.update(names)
+        for key, rule in self.module_rules.items():
+            if isinstance(module, key) if isinstance(key, type) else _matches(key, names):
+                answer = rule and rule(module, *args, **kwargs)
+                price = _parse(answer, f"The rule for {place(path)}", _KEYS)
+                return price if any(price) else None
+        if callable(getattr(type(module), "flops", None)):
+            return self._own_price(module, args, kwargs)
+        return None
+
+    def _own_price(
+        self, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Price | None:
+        method = f"{type(module).__name__}.flops"
+        if len(inspect.signature(type(module).flops).parameters) == 1:
+            args, kwargs = (), {}
+        try:
+            price = _parse(module.flops(*args, **kwargs), method, _KEYS)
+        except Exception as error:
+            # The method may have been written for another tool, with other arguments.
+            self._notes[
+                f"{method} gave no price for the module's own arguments ({type(error).__name__}), "
+                "so its operations were counted instead."
+            ] = None
+            return None
+        return price if any(price) else None
+
+    def trips(self, path: str) -> int | None:
+        self._loops.add(path)
+        return next((int(n) for key, n in self.trip_counts.items() if _matches(key, [path])), None)
+
+    def close(self) -> list[str]:
+        """Refuses the patterns that matched nothing, and gives notes for the report."""
+        if self.trip_counts and not self._loops:
+            raise UsageError("trip_counts was given, but the model has no while loop. Remove it.")
+        _require_matches("trip_counts", self.trip_counts, self._loops)
+        _require_matches("module_rules", self.module_rules, self._modules)
+        notes = list(self._notes)
+        if unused := [name for name in self.op_rules if name not in self._used_ops]:
+            notes.append(f"op_rules has {quoted(unused)}, which this model does not use.")
+        return notes
+
+
+def _table(argument: str, given: Any, meaning: str, fits: Callable[[Any], bool]) -> dict[Any, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(map(fits, given.values())):
+        raise UsageError(f"{argument} is a dict from {meaning}, not {given!r}.")
+    return dict(given)
+
+
+def _matches(pattern: str, names: Collection[str]) -> bool:
+    return bool(patterns.matching([patterns.compile_pattern(pattern)], names))
+
+
+def _require_matches(argument: str, keys: Collection[Any], names: Collection[str]) -> None:
+    for key in keys:
+        if not isinstance(key, type) and not _matches(key, names):
+            hint = patterns.no_match(patterns.compile_pattern(key), names)
+            raise UsageError(f"In {argument}, {hint}")
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")
+
+
+def _parse(answer: Any, who: str, keys: Sequence[str]) -> Price:
+    if answer is None:
+        return Price(None, None)
+    counts = answer if isinstance(answer, Mapping) else {"flops": answer}
+    if not set(counts) <= set(keys) or not all(map(_is_count, counts.values())):
+        raise UsageError(
+            f"{who} returned {answer!r}. Return a number of FLOPs, None to count as usual, "
+            f"or a dict of numbers with some of the keys {quoted(keys, len(keys))}."
+        )
+    return Price(_work(counts, ""), _work(counts, "backward_"))
+
+
+def _work(counts: Mapping[str, Any], prefix: str) -> Work | None:
+    macs, flops = counts.get(f"{prefix}macs"), counts.get(f"{prefix}flops")
+    if flops is not None:
+        return Work(round(macs or 0), round(flops))
+    return None if macs is None else Work.of_macs(round(macs))

@@ -1,0 +1,55 @@
+"""How many parameters a model has: a tied array once, and a pruned element apart."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import UsageError
+from paramtree._core.masks import count_in_use
+from paramtree._core.names import quoted, unknown_name
+from paramtree._summary.ledger import is_array
+
+Named = Mapping[str, Any]
+
+
+class Size(NamedTuple):
+    name: str
+    params: int = 0
+    pruned: int = 0
+    state: int = 0
+
+
+def measure(params: Named, state: Sequence[Named], masks: Sequence[Named]) -> list[Size]:
+    """A parameter is in use where all of its masks are non-zero."""
+    for name in (name for mask in masks for name in mask if name not in params):
+        raise UsageError(f"The mask does not fit. {unknown_name(name, params, 'The model')}")
+    sizes = []
+    for names, leaf in _distinct(params):
+        shape = tuple(leaf.shape)
+        kept = [_kept(mask[n], n) for mask in masks for n in names if n in mask]
+        count = count_in_use(names[0], shape, kept)
+        sizes.append(Size(names[0], params=count, pruned=math.prod(shape) - count))
+    for tree in state:
+        sizes += [Size(names[0], state=math.prod(leaf.shape)) for names, leaf in _distinct(tree)]
+    return sizes
+
+
+def _distinct(named: Named) -> Iterator[tuple[list[str], Any]]:
+    """Each array with all its names. Keys are no weights, and a shared abstract leaf is no tie."""
+    groups: dict[int | str, list[str]] = {}
+    for name, leaf in named.items():
+        if is_array(leaf) and not str(leaf.dtype).startswith("key<"):
+            can_tie = leaf.shape and not isinstance(leaf, jax.ShapeDtypeStruct)
+            groups.setdefault(id(leaf) if can_tie else name, []).append(name)
+    return ((names, named[names[0]]) for names in groups.values())
+
+
+def _kept(mask: Any, name: str) -> Array:
+    if isinstance(mask, jax.ShapeDtypeStruct | str) or getattr(mask, "is_meta", False):
+        raise UsageError(f"The mask of {quoted([name])} has no values. Give an array or a bool.")
+    kept = mask != 0
+    return np.asarray(kept.cpu() if hasattr(kept, "cpu") else kept)

@@ -1,0 +1,192 @@
+"""Lays out a summary: the modules, the totals, the operations, and what was assumed."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from paramtree._core.folding import fold
+from paramtree._core.units import percent, plural, scaled
+from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table
+from paramtree._summary.ledger import ArraySpec, place
+from paramtree._summary.report import ModuleSummary, Summary
+
+Children = Mapping[str | None, Sequence[ModuleSummary]]
+
+_OPERATIONS_SHOWN = 5
+_NAME_AND_TYPE = 38
+_CONVENTION = (
+    "MACs are the multiply-adds of matrix products and convolutions. FLOPs are 2 x MACs plus "
+    "elementwise and reduction work."
+)
+_BACKWARD = " Backward is that pass alone, for the parameters' gradients, without recomputation."
+
+
+def blocks(summary: Summary, depth: int | None) -> list[Block]:
+    root, total = summary.modules[0], summary.total
+    bound = "" if summary.complete else "at least "
+    headline = (
+        f"{root.type}: {scaled(total.params)} parameters, {bound}{scaled(total.macs)} MACs, "
+        f"{bound}{scaled(total.flops)} FLOPs"
+    )
+    return [
+        Line(headline if summary.complete else f"{headline} (incomplete)", "heading"),
+        *([Line(f"Inputs: {_arrays(root.inputs, 6)}")] if root.inputs else []),
+        Line(),
+        _modules(summary, depth),
+        Line(),
+        *_totals(summary),
+        Line(),
+        *_caveats(summary),
+        Line(_CONVENTION + _BACKWARD * (total.backward_macs is not None)),
+    ]
+
+
+def figures(summary: Summary, depth: int | None) -> list[Figure]:
+    header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
+    backward = summary.total.backward_macs is not None
+    header += ["backward FLOPs", "recomputed FLOPs", "saved"] if backward else []
+    nodes = [
+        Node(module.path, _figure_cells(module)[: len(header)], module.flops)
+        for module in [summary.modules[0], *_within(depth, _children(summary), "")]
+    ]
+    by_type: dict[str, float] = defaultdict(int)
+    for module in summary.modules:
+        by_type[module.type or module.path] += module.own.flops
+    by_operation = {op.name: op.flops for op in summary.operations}
+    found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOP")]
+    for title, flops in (("type of module", by_type), ("operation", by_operation)):
+        if largest := _largest(flops, 10):
+            found.append(Bars(f"Where the forward FLOPs go, by {title}", largest, "FLOP"))
+    return found
+
+
+def _figure_cells(module: ModuleSummary) -> list[Cell]:
+    counts = (module.calls, module.params, module.state, module.macs, module.flops)
+    counts += (module.backward_flops, module.recomputed_flops)  # type: ignore[assignment]
+    return [
+        *map(Cell, (module.type, _arrays(module.inputs, 3), _arrays(module.outputs, 3))),
+        *(Cell(_number(count), count) for count in counts),
+        Cell(_number(module.saved_bytes, "B"), module.saved_bytes),
+    ]
+
+
+def _children(summary: Summary) -> Children:
+    children = defaultdict(list)
+    for module in summary.modules:
+        children[module.parent].append(module)
+    return children
+
+
+def _within(depth: int | None, children: Children, path: str) -> Iterator[ModuleSummary]:
+    for module in children.get(path, ()) if depth != 0 else ():
+        yield module
+        yield from _within(depth and depth - 1, children, module.path)
+
+
+def _modules(summary: Summary, depth: int | None) -> Table:
+    children, root = _children(summary), summary.modules[0]
+    shown = [(root.type, root), *_folded(children, "", depth, "  ")]
+    columns = {
+        "module": [name for name, _ in shown],
+        "output": [_arrays(m.outputs, 1) for _, m in shown],
+        "calls": [(f"{m.calls:,}" if m.calls > 1 else "") for _, m in shown],
+        "params": [_number(m.params) for _, m in shown],
+        "MACs": [_number(m.macs) for _, m in shown],
+        "FLOPs": [_number(m.flops) for _, m in shown],
+        "bwd FLOPs": [_number(m.backward_flops) for _, m in shown],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells) or title == "output"}
+    rows = [Row(cells) for cells in zip(*columns.values(), strict=True)]
+    return Table("<<" + ">" * (len(columns) - 2), rows, list(columns), text_only=True)
+
+
+def _folded(
+    children: Children, parent: str, depth: int | None, indent: str
+) -> Iterator[tuple[str, ModuleSummary]]:
+    """One labelled row for each set of siblings that are alike in everything but their numbers."""
+    if depth == 0:
+        return
+    named = {_name(m): m for m in children.get(parent, ()) if _matters(m)}
+    order = {name: at for at, name in enumerate(named)}
+    folds = fold(named, key=lambda name: _likeness(named[name], children))
+    for label, names in sorted(folds, key=lambda found: order[found.names[0]]):
+        module = named[names[0]]
+        each = f", each of {len(names)}" if len(names) > 1 else ""
+        room = max(_NAME_AND_TYPE - len(indent + label + each) - 3, 9)
+        kind = module.type if len(module.type) <= room else f"{module.type[: room - 2]}.."
+        detail = (kind + each).removeprefix(", ")
+        yield f"{indent}{label}" + (f" ({detail})" if detail else ""), module
+        yield from _folded(children, module.path, depth and depth - 1, indent + "  ")
+
+
+def _name(module: ModuleSummary) -> str:
+    return module.path.removeprefix(f"{module.parent}/") if module.parent else module.path
+
+
+def _matters(module: ModuleSummary) -> bool:
+    return any((module.params, module.pruned, module.state, module.flops, module.backward_flops))
+
+
+def _likeness(module: ModuleSummary, children: Children) -> Hashable:
+    inner = tuple((_name(m), _likeness(m, children)) for m in children.get(module.path, ()))
+    shown = (module.calls, module.params, module.macs, module.flops, module.backward_flops)
+    return module.type, module.outputs, shown, inner
+
+
+def _totals(summary: Summary) -> Iterator[Block]:
+    total = summary.total
+    passes = [("forward", total.macs, total.flops)]
+    if total.backward_macs is not None:
+        passes.append(("backward", total.backward_macs, total.backward_flops or 0))
+    if total.recomputed_flops:
+        passes.append(("recomputed", total.recomputed_macs or 0, total.recomputed_flops))
+    rows = [Row([name, f"{macs:,}", f"{2 * macs:,}", f"{flops:,}"]) for name, macs, flops in passes]
+    yield Table("<>>>", rows, ["pass", "MACs", "2 x MACs", "FLOPs"])
+    yield Line()
+    sizes = [f"Parameters: {total.params:,}"]
+    if total.pruned:
+        share = percent(total.pruned, total.params + total.pruned)
+        sizes[0] += f" in use, {total.pruned:,} pruned ({share}); operations count as if dense"
+    if total.state:
+        sizes.append(f"Other state: {total.state:,}")
+    if total.saved_bytes is not None:
+        sizes.append(f"Saved for backward: {scaled(total.saved_bytes, 'B')}")
+    yield Line(". ".join(sizes) + ".")
+    if largest := _largest({op.name: op.flops for op in summary.operations}, _OPERATIONS_SHOWN):
+        shares = [f"{name} {percent(flops, total.flops)}" for name, flops in largest.items()]
+        yield Line(f"Forward FLOPs: {', '.join(shares)}.")
+
+
+def _caveats(summary: Summary) -> Iterator[Line]:
+    paths = defaultdict(set)
+    for missing in summary.unsupported:
+        paths[missing.name].add(missing.path)
+    for name, found in paths.items():
+        labels = [place(label) for label, _ in fold(found)]
+        more = f" and {plural(len(labels) - 3, 'other place')}" if len(labels) > 3 else ""
+        yield Line(
+            f"Not counted: {name} in {', '.join(labels[:3])}{more}. "
+            f"Give it a price with op_rules={{{name!r}: rule}}.",
+            "error",
+        )
+    yield from (Line(note, "warning") for note in summary.notes)
+
+
+def _largest(values: Mapping[str, float], limit: int) -> dict[str, float]:
+    ranked = sorted((item for item in values.items() if item[1]), key=lambda item: -item[1])
+    least = sum(values.values()) / 1000
+    limit = min(limit, sum(value >= least for _, value in ranked))
+    rest = sum(value for _, value in ranked[limit:])
+    return dict(ranked[:limit]) | ({"the rest": rest} if rest else {})
+
+
+def _number(count: int | None, unit: str = "") -> str:
+    return scaled(count, unit) if count else ""
+
+
+def _arrays(arrays: Sequence[ArraySpec], limit: int) -> str:
+    """As JAX prints them: `f32[8,128]`."""
+    shown = []
+    for array in arrays[:limit]:
+        dtype = array.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
+        shown.append(f"{dtype}[{','.join(map(str, array.shape))}]")
+    return ", ".join(shown) + (f" +{len(arrays) - limit}" if len(arrays) > limit else "")
