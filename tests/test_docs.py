@@ -5,9 +5,12 @@ the lines below it. `<!-- not run -->` skips the next block.
 """
 
 import contextlib
+import inspect
 import io
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,10 +56,28 @@ def test_examples_print_what_the_page_shows(path, tmp_path, monkeypatch):
         assert printed == page[start:stop]
 
 
-def test_links_lead_somewhere_and_every_public_name_is_in_the_manual():
-    texts = {path: path.read_text(encoding="utf-8") for path in [*PAGES, ROOT / "README.md"]}
-    for path, text in texts.items():
-        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)", text):
+def test_links_to_files_lead_somewhere():
+    for path in [*PAGES, ROOT / "README.md", ROOT / "CONTRIBUTING.md"]:
+        for target in re.findall(r"\]\((?!http|#)([^)#\s]+)", path.read_text(encoding="utf-8")):
             assert (path.parent / target).exists(), f"{path.name}: {target}"
-    manual = "".join(texts.values())
-    assert [name for name in pt.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def test_the_manual_mentions_every_public_function_and_rule():
+    manual = "".join(path.read_text(encoding="utf-8") for path in PAGES)
+    values = {name: getattr(pt, name) for name in pt.__all__}
+    names = [name for name, value in values.items() if inspect.isfunction(value) or is_rule(value)]
+    assert {"diff", "Linear"} <= set(names)
+    assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
+
+
+def is_rule(value):
+    return inspect.isclass(value) and issubclass(value, pt.Drop.__base__)
+
+
+def test_the_site_builds_strictly_with_an_entry_for_every_public_name(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    page = (tmp_path / "api" / "index.html").read_text(encoding="utf-8")
+    assert [name for name in pt.__all__ if f'id="paramtree.{name}"' not in page] == []
+    assert "<blockquote>" not in page, "a docstring's example is not drawn as code"
