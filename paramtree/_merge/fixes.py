@@ -10,7 +10,7 @@ from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rules.alignment import Alignment
 from paramtree._rules.rules import Drop, Rename
-from paramtree._suggest.regexes import exact_patterns
+from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.report import Suggestion
 from paramtree._suggest.suggest_rules import suggest
 from paramtree._suggest.wrappers import Wrapper

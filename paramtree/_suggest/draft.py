@@ -12,11 +12,12 @@ from paramtree._core.roles import OPTIMIZER_STATE
 from paramtree._rules.resizing import grid_prefixes
 from paramtree._rules.rewriting import Entry, Rewriting
 from paramtree._rules.rules import Drop, Rename, Resize, Rule
-from paramtree._suggest import phrasing, vocabulary
-from paramtree._suggest.fits import crosses_frameworks
-from paramtree._suggest.matching import Match, match_families
-from paramtree._suggest.orientation import orient
-from paramtree._suggest.regexes import escape, exact_patterns
+from paramtree._suggest import rule_writer as phrasing
+from paramtree._suggest import vocabulary
+from paramtree._suggest.candidate_layouts import crosses_frameworks
+from paramtree._suggest.exact_patterns import escape, exact_patterns
+from paramtree._suggest.layout_choice import orient
+from paramtree._suggest.matcher import Match, match_families
 from paramtree._suggest.wrappers import Wrapper, find_wrapper
 
 _UNSPELLABLE = re.compile(r"[{},\n]")

@@ -9,7 +9,7 @@ from paramtree._core.roles import rng_names
 from paramtree._rules.alignment import align
 from paramtree._sources import opened, opened_with_tree
 from paramtree._suggest.draft import Draft, draft
-from paramtree._suggest.regexes import exact_patterns
+from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.report import Suggestion
 
 

@@ -14,10 +14,10 @@ from paramtree._rules import templates
 from paramtree._rules.layouts import REST, Layout, Side
 from paramtree._rules.rules import Map, Rename, Rule
 from paramtree._rules.shorthands import Conv, Linear, Norm, Shorthand
+from paramtree._suggest.candidate_layouts import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
+from paramtree._suggest.exact_patterns import escape
 from paramtree._suggest.families import Family, is_one_to_one
-from paramtree._suggest.fits import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
-from paramtree._suggest.matching import Match
-from paramtree._suggest.regexes import escape
+from paramtree._suggest.matcher import Match
 
 _SLOTS = "ijklmpqr"
 _MOST_WORDS = 4

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._core.regions import Shape
 from paramtree._suggest import vocabulary
+from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks, fits
 from paramtree._suggest.families import Family, Grouping, fuse, is_one_to_one
-from paramtree._suggest.fits import Fit, crosses_frameworks, fits
 
 _MOST_RIVALS = 64
 """Among more families of one size than this, only an equal name is evidence."""

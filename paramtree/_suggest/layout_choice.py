@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from paramtree._core.regions import Shape
-from paramtree._suggest.fits import Fit, crosses_frameworks, shares_layout
-from paramtree._suggest.matching import Match
+from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks, shares_layout
+from paramtree._suggest.matcher import Match
 
 _ATTENTION = frozenset({"attn", "query", "key", "value", "out"})
 
