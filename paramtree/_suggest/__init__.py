@@ -1,7 +1,12 @@
-"""Drafts rules from names and shapes alone.
+"""Drafts the rules that make a checkpoint fit a model, from names and shapes alone.
 
-`wrappers` finds an outer prefix that only one side has. `families` groups the leaves that still
-differ into repeated layers, `fits` says which families could be each other by shape, `matching`
-chooses among those with the help of `vocabulary`, `orientation` picks their layouts, and `phrasing`
-writes the result as few rules. `draft` runs these steps, and checks its rules by applying them.
+`draft` runs these steps:
+
+1. `wrappers` finds an outer prefix that only one side has.
+2. `families` groups the leaves that still differ into repeated layers.
+3. `candidate_layouts` says which stored families fit which of the model's by shape.
+4. `matcher` chooses among those families, with `vocabulary`, and `layout_choice` among the layouts.
+5. `rule_writer` writes the chosen `matches` as few rules.
+
+A choice that is only a guess gets one of the `doubts`, which keeps the alternatives.
 """

@@ -1,4 +1,4 @@
-"""The ways in which one family's shapes can become another's."""
+"""Finds every layout that turns the shapes of a stored family into those of the model's."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,28 +16,30 @@ _KERNELS = ("kernel", "w")
 
 
 class Fit(NamedTuple):
+    """One way to rearrange a stored layer so that it has the shapes of the model's."""
+
     layouts: Mapping[str, Layout]
-    """By role, for one layer."""
-    turned: bool | None
-    """Whether a matrix is transposed. None for any other array."""
-    axis: int | None
-    """Where one side stacks the layers that the other keeps apart."""
+    """The layout of each leaf of a single layer, by role."""
+    transposed: bool | None
+    """Whether the main leaf is transposed, or None if it is no matrix."""
+    stack_axis: int | None
+    """The axis that holds the layers, if one side stacks them and the other does not."""
 
 
 def crosses_frameworks(stored: Family, model: Family) -> bool:
     """Whether one side has PyTorch's (out, in) `weight` and the other an (in, out) `kernel`."""
-    words = {stored.word, model.word}
+    words = {stored.main_key, model.main_key}
     return "weight" in words and not words.isdisjoint(_KERNELS)
 
 
 def shares_layout(stored: Family, model: Family) -> bool:
     """Whether both sides call their matrices by names that stand for one layout."""
-    words = {stored.word, model.word}
+    words = {stored.main_key, model.main_key}
     return len(words) == 1 or words <= {*_KERNELS} or "embed" in stored.words & model.words
 
 
-def fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -> Iterator[Fit]:
-    """`pairs` says which stored layer goes to which of the model's."""
+def find_fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -> Iterator[Fit]:
+    """Yields each fit that suits all `pairs` of a stored layer and one of the model's."""
     stacks = len(pairs) > min(len(stored.numbers), len(model.numbers))
     roles = [role for role in stored.parts if role in model.parts]
     for axis in (0, 1) if stacks else (None,):
@@ -46,21 +48,22 @@ def fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -> Ite
             ours, theirs = stored.parts[role].shapes, model.parts[role].shapes
             shapes = {(ours[i], theirs[j]) for i, j in pairs}
             if axis is not None:
-                shapes = _unstacked(shapes, axis, len(pairs), len(ours) == 1)
+                shapes = _unstacked(shapes, axis, len(pairs), stored_is_stack=len(ours) == 1)
             each = [set(_layouts(*pair, role, stored, model)) for pair in shapes]
             options.append(sorted(set.intersection(*each), key=str) if each else [])
         if roles and all(options):
             for at, choices in enumerate(options):
-                for layout, turned in choices if roles[at] == "main" or len(roles) == 1 else ():
+                for layout, transposed in choices if roles[at] == "main" or len(roles) == 1 else ():
                     layouts = {
                         role: found[0][0] for role, found in zip(roles, options, strict=True)
                     }
-                    yield Fit({**layouts, roles[at]: layout}, turned, axis)
+                    yield Fit({**layouts, roles[at]: layout}, transposed, axis)
 
 
 def _unstacked(
-    shapes: set[tuple[Shape, Shape]], axis: int, count: int, stored_is_stack: bool
+    shapes: set[tuple[Shape, Shape]], axis: int, count: int, *, stored_is_stack: bool
 ) -> set[tuple[Shape, Shape]]:
+    """Takes the axis of `count` layers out of the stack's shape. Empty if it has no such axis."""
     (ours, theirs), *others = shapes
     stack = ours if stored_is_stack else theirs
     if others or stack[axis : axis + 1] != (count,):
@@ -72,25 +75,34 @@ def _unstacked(
 def _layouts(
     ours: Shape, theirs: Shape, role: str, stored: Family, model: Family
 ) -> Iterator[tuple[Layout, bool | None]]:
+    """Yields the layouts from one leaf's shape to another's, each with whether it transposes."""
     crossing = role == "main" and crosses_frameworks(stored, model)
-    if stored.fused or (crossing and model.word == "weight" and not model.fused):
-        for layout, turned in _layouts(theirs, ours, role, model, stored):
-            yield Layout(layout.right, layout.left), turned
+    if stored.fused or (crossing and model.main_key == "weight" and not model.fused):
+        for layout, transposed in _layouts(theirs, ours, role, model, stored):
+            yield Layout(layout.right, layout.left), transposed
     elif model.fused:
         for axis in {0, len(ours) - 1} if ours else ():
             if ours[axis] % len(model.fused) == 0:
                 third = (*ours[:axis], ours[axis] // len(model.fused), *ours[axis + 1 :])
-                for layout, turned in _plain(third, theirs, role, crossing, spelt=True):
-                    # The fused axis is the output: first if the matrix is turned, else last.
-                    if len(ours) == 1 or (axis == 0) == (bool(turned) != (model.word == "weight")):
-                        yield _fuse(layout, axis, "interleaved" in stored.words), turned
+                for layout, transposed in _unfused_layouts(
+                    third, theirs, role, crossing=crossing, name_axes=True
+                ):
+                    # The fused axis is the output: first if the matrix is transposed, else last.
+                    if len(ours) == 1 or (axis == 0) == (
+                        bool(transposed) != (model.main_key == "weight")
+                    ):
+                        yield (
+                            _fuse(layout, axis, interleaved="interleaved" in stored.words),
+                            transposed,
+                        )
     else:
-        yield from _plain(ours, theirs, role, crossing, spelt=False)
+        yield from _unfused_layouts(ours, theirs, role, crossing=crossing, name_axes=False)
 
 
-def _plain(
-    ours: Shape, theirs: Shape, role: str, crossing: bool, spelt: bool
+def _unfused_layouts(
+    ours: Shape, theirs: Shape, role: str, *, crossing: bool, name_axes: bool
 ) -> Iterator[tuple[Layout, bool | None]]:
+    """`_layouts` for an array that is not fused. With `name_axes`, `...` is not used for SAME."""
     if crossing and len(ours) == len(theirs) > 2:
         if (*ours[2:], ours[1], ours[0]) == theirs:
             yield CONVOLUTION, None
@@ -98,13 +110,15 @@ def _plain(
     is_matrix = role == "main" and len(ours) == 2
     if is_matrix and (layout := _regroup(ours[::-1], theirs)):
         yield Layout(layout.left[::-1], layout.right), True
-    if ours == theirs and not spelt:
+    if ours == theirs and not name_axes:
         yield SAME, False if is_matrix else None
-    elif (layout := _regroup(ours, theirs)) and (role != "main" or _is_vector(ours, theirs)):
+    elif (layout := _regroup(ours, theirs)) and (
+        role != "main" or _both_or_no_vectors(ours, theirs)
+    ):
         yield layout, False if is_matrix else None
 
 
-def _is_vector(ours: Shape, theirs: Shape) -> bool:
+def _both_or_no_vectors(ours: Shape, theirs: Shape) -> bool:
     """Whether both are vectors or neither is: a norm's scale is no matrix."""
     return (math.prod(ours) == max(ours, default=1)) == (
         math.prod(theirs) == max(theirs, default=1)
@@ -131,11 +145,13 @@ def _regroup(ours: Shape, theirs: Shape) -> Layout | None:
 
 
 def _with_ones(shape: Shape, groups: Sequence[tuple[str, ...]]) -> Side:
+    """One side of a layout: `1` for each axis of length 1, and `groups` for the others."""
     rest = iter(groups)
     return tuple(() if length == 1 else next(rest) for length in shape)
 
 
-def _fuse(layout: Layout, axis: int, interleaved: bool) -> Layout:
+def _fuse(layout: Layout, axis: int, *, interleaved: bool) -> Layout:
+    """Adds `t`, for query, key and value, to a stored axis: first, or after the heads."""
     left = list(layout.left)
     at = int(interleaved and len(left[axis]) == 2)
     left[axis] = (*left[axis][:at], "t", *left[axis][at:])

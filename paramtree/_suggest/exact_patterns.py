@@ -10,7 +10,7 @@ _MOST_ROOTS = 32
 
 
 def escape(text: str) -> str:
-    """Like `re.escape`, but only where it matters."""
+    """Escapes text for a regex. Unlike `re.escape`, it touches only special characters."""
     return re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", text)
 
 
@@ -34,9 +34,11 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
     for root, tail in roots.items():
         parts = NUMBER.split(root)
         families[tuple(parts[::2]), tail].append(parts)
-    kin = {tuple(NUMBER.split(x)[::2]) for x in (*others, *(p + s for p in spared for s in "/."))}
+    other_families = {
+        tuple(NUMBER.split(x)[::2]) for x in (*others, *(p + s for p in spared for s in "/."))
+    }
     for (texts, tail), members in families.items():
-        if len(members) > 1 and texts not in kin:
+        if len(members) > 1 and texts not in other_families:
             patterns.append(r"\d+".join(map(escape, texts)) + tail)
         else:
             patterns += [text + tail for text in _listed(members)]
@@ -44,7 +46,7 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
 
 
 def _by_last_key(roots: dict[str, str], others: Collection[str]) -> list[str]:
-    """Takes out of `roots` the scattered leaves that one last key, such as `lora_a`, covers."""
+    """Returns patterns such as `.*/lora_a`, and removes the leaves they match from `roots`."""
     ends = {root: re.sub(r".*(?=[/.])", "", root) for root, tail in roots.items() if not tail}
     counts = Counter(end for root, end in ends.items() if end != root)
     taken = {re.sub(r".*(?=[/.])", "", name) for name in others} if counts else set()
@@ -56,7 +58,7 @@ def _by_last_key(roots: dict[str, str], others: Collection[str]) -> list[str]:
 
 
 def _listed(members: list[list[str]]) -> list[str]:
-    """Lists the last number that varies, and spells out the rest."""
+    """Patterns for names that differ in numbers. The last that varies is a list, as in `(2|3)`."""
     slots = range(1, len(members[0]), 2)
     slot = max((at for at in slots if len({parts[at] for parts in members}) > 1), default=None)
     if slot is None:

@@ -1,4 +1,4 @@
-"""Chooses among the layouts that fit a match, and says when that is only a guess."""
+"""Chooses among the layouts that fit a match, and notes when that is only a guess."""
 
 import math
 import re
@@ -7,55 +7,60 @@ from collections.abc import Callable, Sequence
 
 from paramtree._core.regions import Shape
 from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks, shares_layout
-from paramtree._suggest.matcher import Match
+from paramtree._suggest.doubts import Reason
+from paramtree._suggest.matcher import Candidate
+from paramtree._suggest.matches import Match
 
 _ATTENTION = frozenset({"attn", "query", "key", "value", "out"})
 
 
-def orient(matches: Sequence[Match]) -> None:
-    _vote(matches, lambda fit: fit.axis, "nothing shows which axis holds the layers")
+def choose_layouts(matches: Sequence[Candidate]) -> None:
+    """Settles the stack axis and the transpose of each match, and marks what stays in doubt."""
+    _vote(matches, lambda fit: fit.stack_axis, Reason.STACK_AXIS)
     crossing = [m for m in matches if crosses_frameworks(m.stored, m.model)]
     others = [m for m in matches if not crosses_frameworks(m.stored, m.model)]
-    if not any(all(fit.turned for fit in match.options) for match in others):
+    if not any(all(fit.transposed for fit in match.fits) for match in others):
         for match in others:
             if shares_layout(match.stored, match.model):
-                match.options = [fit for fit in match.options if not fit.turned]
+                match.narrow([fit for fit in match.fits if not fit.transposed])
     for group in (crossing, others):
-        _vote(group, lambda fit: fit.turned, "it is square, and no relative shows its layout")
+        _vote(group, lambda fit: fit.transposed, Reason.SQUARE)
     for match in others:
-        if match.fit.turned:
-            match.doubt = match.doubt or "it is transposed, though its name does not say so"
+        if match.fit.transposed:
+            match.doubt = match.doubt or Reason.UNEXPECTED_TRANSPOSE
     for match in matches:
-        match.doubt = _convention(match) or match.doubt
+        match.doubt = _doubt_by_convention(match) or match.doubt
     _doubt_feature_maps(crossing)
 
 
-def _vote(matches: Sequence[Match], choice: Callable[[Fit], object], doubt: str) -> None:
-    """Where shapes allow two fits, takes that of the nearest relatives whose shapes allow one."""
+def _vote(matches: Sequence[Candidate], choice: Callable[[Fit], object], doubt: Reason) -> None:
+    """Where shapes leave a choice open, follows the nearest layers whose shapes decide it."""
     ballots: dict[object, Counter[object]] = defaultdict(Counter)
     undecided = []
     for match in matches:
-        if len({choice(fit) for fit in match.options}) > 1:
+        if len({choice(fit) for fit in match.fits}) > 1:
             undecided.append(match)
-        elif choice(match.fit) is not None and not match.doubt and not _is_table(match):
-            for circle in _circles(match):
-                ballots[circle][choice(match.fit)] += 1
+        elif choice(match.fit) is not None and not match.doubt and not _is_embedding(match):
+            for scope in _scopes(match):
+                ballots[scope][choice(match.fit)] += 1
     for match in undecided:
-        votes = next(filter(None, (ballots[c] for c in _circles(match))), Counter[object]())
+        votes = next(filter(None, (ballots[c] for c in _scopes(match))), Counter[object]())
         if len(votes) != 1:
             match.doubt = match.doubt or doubt
         usual = crosses_frameworks(match.stored, match.model)
-        match.options.sort(key=lambda f: (-votes[choice(f)], f.axis or 0, f.turned != usual))
-        match.options = [fit for fit in match.options if choice(fit) == choice(match.fit)]
+        fits = sorted(
+            match.fits, key=lambda f: (-votes[choice(f)], f.stack_axis or 0, f.transposed != usual)
+        )
+        match.narrow([fit for fit in fits if choice(fit) == choice(fits[0])])
 
 
-def _is_table(match: Match) -> bool:
-    """An embedding keeps its layout everywhere, so it shows nothing about linear layers."""
-    return match.fit.turned is False and "embed" in match.stored.words | match.model.words
+def _is_embedding(match: Match) -> bool:
+    """Whether it is an embedding, which is never transposed and so says nothing of other layers."""
+    return match.fit.transposed is False and "embed" in match.stored.words | match.model.words
 
 
-def _circles(match: Match) -> list[tuple[str, ...]]:
-    """Its module within a block, its stack of blocks, and the whole model."""
+def _scopes(match: Match) -> list[tuple[str, ...]]:
+    """Keys for what surrounds a layer, nearest first: its module, its blocks, the whole model."""
     *stack, last = match.stored.pieces
     module, *inside = re.split(r"[/.]", last.lstrip("/."))
     if not stack:
@@ -63,27 +68,30 @@ def _circles(match: Match) -> list[tuple[str, ...]]:
     return [(*stack, module)] * bool(inside) + [tuple(stack), ()]
 
 
-def _convention(match: Match) -> str:
-    """Why a layout that fits by shape may still be wrong."""
-    said = match.stored.words | match.model.words
+def _doubt_by_convention(match: Match) -> Reason | None:
+    """Why a layout that fits by shape may still be wrong, given what such layers usually do."""
+    words = match.stored.words | match.model.words
     layouts = match.fit.layouts.values()
     splits = any(len(group) > 1 for layout in layouts for group in (*layout.left, *layout.right))
-    if splits and "interleaved" in said:
-        return "such a layer usually interleaves query, key and value by head"
+    if splits and "interleaved" in words:
+        return Reason.INTERLEAVED
     fused = match.stored.fused or match.model.fused
-    if splits and not fused and ("qkv" in said or said.isdisjoint(_ATTENTION)):
-        return "an axis is split or merged, and nothing shows in which order"
+    if splits and not fused and ("qkv" in words or words.isdisjoint(_ATTENTION)):
+        return Reason.SPLIT_ORDER
     kernels = _kernel_shapes(match) if crosses_frameworks(match.stored, match.model) else []
     if kernels and len(kernels[0]) > 2:
         # A transposed kernel has its channels the other way round, and mostly an even window.
         ambiguous = any(s[-1] == s[-2] and s[0] % 2 == 0 for s in kernels)
-        if ambiguous or said & {"transposed", "up", "upsample"}:
-            return "a transposed convolution needs transpose_kernel=True, or a flip"
-    return ""
+        if ambiguous or words & {"transposed", "up", "upsample"}:
+            return Reason.TRANSPOSED_CONVOLUTION
+    return None
 
 
-def _doubt_feature_maps(matches: Sequence[Match]) -> None:
-    """PyTorch flattens an image with its channels first, and Flax with its channels last."""
+def _doubt_feature_maps(matches: Sequence[Candidate]) -> None:
+    """Doubts the linear layers that may read or write a flattened feature map.
+
+    PyTorch flattens one with its channels first, and Flax with its channels last.
+    """
     kernels = {match: _kernel_shapes(match) for match in matches}
     shapes = {shape for found in kernels.values() for shape in found}
     channels = {n for shape in shapes if len(shape) > 2 for n in shape[-2:]}
@@ -99,13 +107,13 @@ def _doubt_feature_maps(matches: Sequence[Match]) -> None:
             reads = areas(n) and not (in_block and n in outputs)
             writes = any(o in inputs or math.isqrt(area) ** 2 == area for area in areas(o))
             if reads or (writes and not in_block):
-                match.doubt = "if it meets a flattened feature map, the channel order differs"
+                match.doubt = Reason.FLATTEN_ORDER
 
 
 def _kernel_shapes(match: Match) -> list[Shape]:
     """The layers' shapes as (..., in, out)."""
-    torch = match.stored if match.stored.word == "weight" else match.model
+    torch = match.stored if match.stored.main_key == "weight" else match.model
     shapes = torch.parts["main"].shapes
-    if (axis := match.fit.axis) is not None and len(shapes) == 1:
+    if (axis := match.fit.stack_axis) is not None and len(shapes) == 1:
         shapes = (shapes[0][:axis] + shapes[0][axis + 1 :],)
-    return [shape if match.fit.turned is False else shape[::-1] for shape in shapes]
+    return [shape if match.fit.transposed is False else shape[::-1] for shape in shapes]

@@ -1,4 +1,4 @@
-"""Drafted rules, with what they guess and what they leave out."""
+"""The report of `suggest_rules`."""
 
 import dataclasses
 from collections import defaultdict
@@ -19,24 +19,31 @@ _MOST_LABELS = 4
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Suggestion(Report):
-    """Prints as Python. It merges with `rules=s.rules, dont_load=s.dont_load`."""
+    """The rules that `suggest_rules` drafts, with what they guess and what they leave out.
+
+    It prints as Python to paste. Pass its `rules` and `dont_load` to `merge_params`.
+
+    Attributes:
+        rules: The drafted rules, in the order in which they apply.
+        doubts: For each leaf of the model in `unsure`, the reason.
+        unmatched: The model's leaves that nothing in the checkpoint fills.
+        dropped: The stored leaves that the rules discard.
+        dont_load: Short patterns that match exactly the unmatched leaves.
+        causes: Sentences that say how the checkpoint and the model differ.
+    """
 
     rules: list[Rule]
     doubts: Mapping[str, str]
-    """For each unsure leaf of the model, why its source is a guess."""
     unmatched: list[str]
-    """The model's leaves that have no source."""
     dropped: list[str]
-    """The stored leaves that the rules discard."""
     dont_load: list[str]
-    """Short patterns for exactly the unmatched leaves."""
     causes: Sequence[str]
     _model: Sequence[str]
     _stored: Sequence[str]
 
     @property
     def unsure(self) -> list[str]:
-        """The model's leaves whose source or layout the evidence does not settle."""
+        """The model's leaves for which the stored leaf or the layout is a guess. Check these."""
         return natural_order(self.doubts)
 
     def to_dict(self) -> dict[str, Any]:
@@ -44,11 +51,12 @@ class Suggestion(Report):
         return {**plain(dataclasses.replace(self, rules=[])), "rules": rules, "unsure": self.unsure}
 
     def to_toml(self) -> str:
-        """The rules as a rule file, with the cautions as comments."""
+        """Returns the text of a rule file, with the causes, doubts and leftovers as comments."""
         comments = "".join(f"# {printable(note)}\n" for note in [*self.causes, *self._cautions()])
         return comments + to_toml(self.rules)
 
-    def _cautions(self, at_init: bool = True) -> list[str]:
+    def _cautions(self, *, at_init: bool = True) -> list[str]:
+        """Lines on what is unsure, what is discarded and, if asked, what stays at init."""
         by_reason = defaultdict(list)
         for name, reason in self.doubts.items():
             by_reason[reason].append(name)
@@ -79,6 +87,7 @@ class Suggestion(Report):
 
 
 def _labels(names: Sequence[str], within: Sequence[str]) -> str:
+    """Lists names briefly, with repeated layers and whole subtrees of `within` folded."""
     folds = fold_subtrees(names, within, 2)
     rest = sum(len(found.names) for found in folds[_MOST_LABELS:])
     shown = ", ".join(found.label for found in folds[:_MOST_LABELS])

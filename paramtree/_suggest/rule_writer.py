@@ -17,7 +17,7 @@ from paramtree._rules.shorthands import Conv, Linear, Norm, Shorthand
 from paramtree._suggest.candidate_layouts import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
 from paramtree._suggest.exact_patterns import escape
 from paramtree._suggest.families import Family, is_one_to_one
-from paramtree._suggest.matcher import Match
+from paramtree._suggest.matches import Match
 
 _SLOTS = "ijklmpqr"
 _MOST_WORDS = 4
@@ -26,21 +26,25 @@ _SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
 
 
 class _Link(NamedTuple):
-    """What one role of a match needs."""
+    """The map for one role of a match, with the stored names that it reads."""
 
     rule: Map
     stored: Sequence[str]
     moves_only: bool
+    """Whether the leaf keeps its layout and its last key."""
 
 
-def phrase(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
-    """`stored` has all the names that these rules will see."""
+def general_rules(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
+    """Writes the matches as few rules. `stored` has all the names that the rules will see.
+
+    A general rule may catch more than was meant, so the caller tries them out.
+    """
     layers: list[Shorthand | Map] = []
     moves: list[_Link] = []
-    kinds = Counter(match.stored.pieces for match in matches)
+    sharing = Counter(match.stored.pieces for match in matches)
     for match in sorted(matches, key=lambda match: match.model.order):
         # Where several kinds of layer share a name, as in a `Sequential`, `{i}` would match all.
-        links = list(_links(match, literal=kinds[match.stored.pieces] > 1))
+        links = list(_links(match, literal=sharing[match.stored.pieces] > 1))
         if all(link.moves_only for link in links):
             moves += links
         elif shorthand := _shorthand(match, links):
@@ -51,22 +55,23 @@ def phrase(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
     return [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
 
 
-def spell_out(matches: Sequence[Match]) -> list[Rule]:
-    """One map for each role, listing its layers, so that no rule can touch another's leaves."""
+def literal_rules(matches: Sequence[Match]) -> list[Rule]:
+    """Writes a map for each role that lists its layers, so that none can catch other leaves."""
     return [link.rule for match in matches for link in _links(match, literal=True)]
 
 
-def _links(match: Match, literal: bool) -> Iterator[_Link]:
+def _links(match: Match, *, literal: bool) -> Iterator[_Link]:
+    """Yields a map for each role that must change. With `literal`, it lists its layers."""
     crossing = crosses_frameworks(match.stored, match.model)
     for role, layout in match.fit.layouts.items():
         links = list(zip(match.pairs, match.links(role), strict=True))
         moved = [(pair, old) for pair, (old, new) in links if old != new or layout != SAME]
         if not moved:
             continue
-        source, target = _templates(match, [pair for pair, _ in moved], literal)
+        source, target = _templates(match, [pair for pair, _ in moved], literal=literal)
         ours, theirs = match.stored.parts[role], match.model.parts[role]
-        moves_only = layout == SAME and ours.word == theirs.word
-        if layout == SAME and match.fit.turned is False and role == "main" and crossing:
+        moves_only = layout == SAME and ours.key == theirs.key
+        if layout == SAME and match.fit.transposed is False and role == "main" and crossing:
             layout = Layout(TRANSPOSE.right, TRANSPOSE.right)  # Says that no transpose is meant.
         rule = Map(
             ours.collection + source + ours.suffix,
@@ -76,7 +81,8 @@ def _links(match: Match, literal: bool) -> Iterator[_Link]:
         yield _Link(rule, list({name for _, old in moved for name in old}), moves_only)
 
 
-def _templates(match: Match, pairs: Sequence[tuple[int, int]], literal: bool) -> tuple[str, str]:
+def _templates(match: Match, pairs: Sequence[tuple[int, int]], *, literal: bool) -> tuple[str, str]:
+    """The source and target templates that name these pairs of layers."""
     ours = list(dict.fromkeys(match.stored.numbers[i] for i, _ in pairs))
     theirs = list(dict.fromkeys(match.model.numbers[j] for _, j in pairs))
     columns = [list(zip(*numbers, strict=True)) for numbers in (ours, theirs)]
@@ -96,10 +102,10 @@ def _templates(match: Match, pairs: Sequence[tuple[int, int]], literal: bool) ->
             )
             return _fused(match.stored, source), _fused(match.model, target)
     stacks = len(ours) != len(theirs)
-    return _listing(match.stored, ours, stacks), _listing(match.model, theirs, stacks)
+    return _listing(match.stored, ours, stacks=stacks), _listing(match.model, theirs, stacks=stacks)
 
 
-def _listing(family: Family, numbers: Sequence[tuple[str, ...]], stacks: bool) -> str:
+def _listing(family: Family, numbers: Sequence[tuple[str, ...]], *, stacks: bool) -> str:
     """A template with one slot, which spans all the numbers in a name."""
     if len(numbers) == 1:
         return _fused(family, family.layer(numbers[0]))
@@ -121,7 +127,8 @@ def _fused(family: Family, template: str) -> str:
 
 
 def _layout(match: Match, layout: Layout) -> str | None:
-    axis = match.fit.axis
+    """A map's einops pattern: one layer's layout and the stack axis. None if it is the default."""
+    axis = match.fit.stack_axis
     if layout == SAME and not axis:
         return None
     if axis is None:
@@ -138,17 +145,17 @@ def _layout(match: Match, layout: Layout) -> str | None:
 
 
 def _shorthand(match: Match, links: Sequence[_Link]) -> Shorthand | None:
-    """The shorthand whose maps are these, if there is one."""
+    """The `Linear`, `Conv` or `Norm` that stands for these maps, if there is one."""
     main = next((link.rule for link in links if link.rule.source.endswith(".weight")), None)
     if main is None or "/" not in main.target:
         return None
     source, (target, _, word) = main.source.removesuffix(".weight"), main.target.rpartition("/")
     layout = match.fit.layouts.get("main")
-    usual = layout in (TRANSPOSE, CONVOLUTION) and not match.fit.axis
+    usual = layout in (TRANSPOSE, CONVOLUTION) and not match.fit.stack_axis
     rule: Shorthand
     if word == "kernel" and main.layout is not None:
-        kind = Conv if layout == CONVOLUTION else Linear
-        rule = kind(source, target, None if usual else str(main.layout))
+        shorthand = Conv if layout == CONVOLUTION else Linear
+        rule = shorthand(source, target, None if usual else str(main.layout))
     elif word == "scale" and all(link.rule.layout is None for link in links):
         rule = Norm(source, target)
     else:
@@ -158,7 +165,7 @@ def _shorthand(match: Match, links: Sequence[_Link]) -> Shorthand | None:
 
 
 def _merged(rules: Sequence[Shorthand | Map]) -> list[Shorthand | Map]:
-    """Joins sibling layers that have one layout, such as query, key and value."""
+    """Joins the rules of sibling layers that have the same layout, such as query, key and value."""
     groups = defaultdict(list)
     for rule in rules:
         siblings = _SIBLING_LEAF if isinstance(rule, Map) else _SIBLING
@@ -180,6 +187,7 @@ def _merged(rules: Sequence[Shorthand | Map]) -> list[Shorthand | Map]:
 
 
 def _either(names: Sequence[str], end: str) -> str:
+    """One template for names that differ in a word before `end`, or an empty string."""
     names = [name.removesuffix(end) for name in names]
     start = re.sub(r"[^/._]*$", "", common_start(names))
     words = [name[len(start) :] for name in names]
@@ -188,28 +196,28 @@ def _either(names: Sequence[str], end: str) -> str:
 
 
 def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Map]:
-    """For leaves that only move, the rules with the shortest heads that touch no other leaf."""
+    """For leaves that are only renamed, picks the widest maps that catch no other leaf."""
     members: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
-    options = [[(*head, link.rule.layout) for head in _heads(link.rule)] for link in links]
-    for link, heads in zip(links, options, strict=True):
-        for head in heads:
-            members[head].update(link.stored)
-    safe = {head for head, names in members.items() if _count(head[0], stored) == len(names)}
+    options = [[(*form, link.rule.layout) for form in _widenings(link.rule)] for link in links]
+    for link, forms in zip(links, options, strict=True):
+        for form in forms:
+            members[form].update(link.stored)
+    safe = {form for form, names in members.items() if _count(form[0], stored) == len(names)}
     chosen = dict.fromkeys(
-        max([h for h in heads if h in safe] or heads[:1], key=lambda head: len(members[head]))
-        for heads in options
+        max([f for f in forms if f in safe] or forms[:1], key=lambda form: len(members[form]))
+        for forms in options
     )
-    return [Map(*head) for head in chosen]
+    return [Map(*form) for form in chosen]
 
 
-def _heads(rule: Map) -> Iterator[tuple[str, str]]:
-    """The two names, then the same with ever more of their common end as `{*}`."""
+def _widenings(rule: Map) -> Iterator[tuple[str, str]]:
+    """Yields a map's two templates, then wider ones with more of their common end as `{*}`."""
     yield rule.source, rule.target
     for length in range(1, min(len(rule.source), len(rule.target)) + 1):
         source, target, tail = rule.source[:-length], rule.target[:-length], rule.source[-length:]
         if not rule.target.endswith(tail) or re.search(r"\{\w+:", tail):
             return
-        starts_key = all(head[-1:] in "/." for head in (source, target))
+        starts_key = all(form[-1:] in "/." for form in (source, target))
         starts_number = (
             tail[0].isdigit() and (source[-1:] + target[-1:]).replace("_", "a").isalpha()
         )
@@ -218,6 +226,7 @@ def _heads(rule: Map) -> Iterator[tuple[str, str]]:
 
 
 def _count(template: str, ordered: Sequence[str]) -> int:
+    """Counts the names in a sorted list that a template matches."""
     parsed = templates.parse(template)
     start = parsed.pieces[0]
     after = (ordered[at] for at in range(bisect.bisect_left(ordered, start), len(ordered)))
@@ -226,6 +235,7 @@ def _count(template: str, ordered: Sequence[str]) -> int:
 
 
 def _as_rename(rule: Shorthand | Map) -> Rename | None:
+    """The `Rename` that does the same as a rule, if there is one."""
     if not isinstance(rule, Map):
         return None
     source, target = rule.names

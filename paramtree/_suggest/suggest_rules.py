@@ -8,23 +8,32 @@ from paramtree._core.names import boxed
 from paramtree._core.roles import rng_names
 from paramtree._rules.alignment import align
 from paramtree._sources import opened, opened_with_tree
-from paramtree._suggest.draft import Draft, draft
+from paramtree._suggest.draft import Draft, make_draft
 from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.report import Suggestion
 
 
 def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
-    """Drafts rules from names and shapes. It reads no values, and applies nothing.
+    """Drafts the rules that make a checkpoint fit a model, from their names and shapes.
 
-    Check what is listed in `.unsure`: those are guesses that the evidence does not settle.
+    It reads no values and applies nothing. Names and shapes cannot settle everything, so check the
+    leaves that the result lists as `unsure`.
 
-    >>> import numpy as np
-    >>> stored = {"head.weight": np.ones((10, 4)), "head.bias": np.ones(10)}
-    >>> suggest_rules(stored, {"head": {"kernel": np.ones((4, 10)), "bias": np.ones(10)}}).rules
-    [Linear("head", "head")]
+    Args:
+        loaded: The checkpoint: a path, an open `Checkpoint` or a tree of arrays.
+        inited: The model's parameters, in any of those forms. Abstract arrays will do.
+
+    Returns:
+        A `Suggestion`. Pass its `rules` and `dont_load` to `merge_params`.
+
+    Example:
+        >>> import numpy as np
+        >>> stored = {"head.weight": np.ones((10, 4)), "head.bias": np.ones(10)}
+        >>> suggest_rules(stored, {"head": {"kernel": np.ones((4, 10)), "bias": np.ones(10)}}).rules
+        [Linear("head", "head")]
     """
-    with opened(loaded) as source, opened_with_tree(inited, "the model") as (target, tree):
-        alignment = align(source, target, ())
+    with opened(loaded) as checkpoint, opened_with_tree(inited, "the model") as (target, tree):
+        alignment = align(checkpoint, target, ())
         given = alignment.made
         excused = rng_names(alignment.wanted)
         if tree:
@@ -41,22 +50,25 @@ def suggest(
     spare: Collection[str],
     whole: Collection[str],
 ) -> tuple[Suggestion, Draft]:
-    """For the leaves in question. `spare` has the other stored names; `whole` is the model."""
+    """Drafts rules that fill the leaves in `model` from those in `stored`.
+
+    `spare` has the other stored names, which no rule may drop, and `whole` all the model's names.
+    """
     boxes = boxed([*whole])
     bare = boxed([*stored, *spare]) if boxes else {}
-    spelt = {name: full for full, name in boxes.items()}
-    found = draft(
+    with_box = {name: full for full, name in boxes.items()}
+    found = make_draft(
         {bare.get(name, name): leaf for name, leaf in stored.items()},
         {boxes.get(name, name): leaf for name, leaf in model.items()},
-        [bare.get(name, name) for name in spare],
+        spare=[bare.get(name, name) for name in spare],
     )
     suggestion = Suggestion(
-        found.rules,
-        {spelt.get(name, name): doubt for name, doubt in found.doubts.items()},
-        [spelt.get(name, name) for name in found.unmatched],
+        found.rules(),
+        {with_box.get(name, name): str(doubt) for name, doubt in found.doubts.items()},
+        [with_box.get(name, name) for name in found.unmatched],
         found.dropped,
         exact_patterns(found.unmatched, [boxes.get(name, name) for name in whole]),
-        found.causes,
+        found.causes(),
         list(model),
         list(stored),
     )

@@ -47,11 +47,11 @@ _SYNONYMS = {
     "final": "last",
 }
 _CANONICAL = {word: name for name, words in _SYNONYMS.items() for word in words.split()}
-_EMPTY = (
+_MEANINGLESS = (
     "model params module layer layers block blocks self dense linear lin fc proj projection c h"
 )
 
-_RIVALS = (
+_EXCLUSIVE = (
     {"query", "key", "value", "out", "qkv"},
     {"gate", "up", "down"},
     {"up", "out"},
@@ -72,7 +72,7 @@ ROLES = {
     **dict.fromkeys(["running_mean", "moving_mean", "mean"], "mean"),
     **dict.fromkeys(["running_var", "moving_variance", "var"], "var"),
 }
-"""The last word of a leaf's name, and the part that it plays in its layer."""
+"""The last word of a leaf's name, and the leaf's role in its layer."""
 
 
 @functools.lru_cache(maxsize=1 << 12)
@@ -86,18 +86,20 @@ def words(text: str) -> frozenset[str]:
     text = re.sub(r"[0-9]d(?![a-z])", " ", text)
     text = _PHRASE.sub(_meaning, text)
     found = {_CANONICAL.get(word, word) for word in re.findall(r"#\d/\d|[^\W\d_]+", text)}
-    return frozenset(found.difference(_EMPTY.split()))
+    return frozenset(found.difference(_MEANINGLESS.split()))
 
 
 def _meaning(found: re.Match[str]) -> str:
-    return next(f" {said} " for phrase, said in _PHRASES.items() if re.fullmatch(phrase, found[0]))
+    return next(
+        f" {means} " for phrase, means in _PHRASES.items() if re.fullmatch(phrase, found[0])
+    )
 
 
 def contradict(a: frozenset[str], b: frozenset[str]) -> bool:
     """Whether two names say that they are different things, as `query` and `key` do."""
-    return any(a & group and b & group and not a & b & group for group in _RIVALS)
+    return any(a & group and b & group and not a & b & group for group in _EXCLUSIVE)
 
 
-def running_order(said: frozenset[str]) -> list[int]:
-    """Where these words usually come in a model, to pair layers that nothing else tells apart."""
-    return [at for at, word in enumerate(_RUNNING_ORDER.split()) if word in said]
+def running_order(meaning: frozenset[str]) -> list[int]:
+    """Where these words usually come in a model. It pairs layers that nothing else tells apart."""
+    return [at for at, word in enumerate(_RUNNING_ORDER.split()) if word in meaning]

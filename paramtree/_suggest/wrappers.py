@@ -1,42 +1,57 @@
-"""Finds an outer prefix, such as `params/`, that keeps two trees from meeting."""
+"""Finds an outer prefix, such as `params/`, in which a checkpoint and a model differ."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from paramtree._core.names import NUMBER, prefixes, quoted
+from paramtree._core.names import NUMBER, prefixes
 from paramtree._core.regions import Shape
 from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._rules.rules import Rename
 from paramtree._suggest import vocabulary
+from paramtree._suggest.exact_patterns import escape
 
 _DEEPEST = 4
 _SAMPLE = 256
-_MOST_HOMES = 16
+_MOST_PREFIXES = 16
 
 
 class Wrapper(NamedTuple):
+    """The checkpoint has the prefix `stored` where the model has `model`. One may be empty."""
+
     stored: str
     model: str
-    rival: str | None
+    rival: "Wrapper | None" = None
     """Another stored prefix that holds the same leaves."""
 
-    @property
-    def doubt(self) -> str:
-        if self.rival:
-            return f"{quoted([self.rival])} holds the same leaves"
-        if OPTIMIZER_STATE.search(self.stored) and not re.search("target|params", self.stored):
-            return f"{quoted([self.stored])} looks like optimizer state"
-        if vocabulary.contradict(vocabulary.words(self.stored), vocabulary.words(self.model)):
-            return f"{quoted([self.stored])} sounds like another part than {quoted([self.model])}"
-        return ""
+    def rule(self) -> Rename:
+        return Rename(f"{escape(self.stored)}(.*)", self.model.replace("\\", r"\\") + r"\1")
+
+
+def unwrap(stored: Collection[str], wrapper: Wrapper | None) -> dict[str, str]:
+    """Maps the names that the wrapper's rule gives to the stored ones.
+
+    A name outside the prefix is left out if a renamed one takes its place, or if such names look
+    like another model or its training state.
+    """
+    if wrapper is None:
+        return {name: name for name in stored}
+    old, new = wrapper.stored, wrapper.model
+    outside = {name: name for name in stored if not name.startswith(old)}
+    if wrapper.rival or len(outside) >= len(stored) / 2:
+        outside = {}
+    return outside | {new + name[len(old) :]: name for name in stored if name.startswith(old)}
 
 
 def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
-    """Looks past the numbers first, since the layers may be renumbered as well."""
+    """Finds the change of prefix under which at least half of the model's names are stored.
+
+    It first ignores the numbers in names, since the layers may be renumbered as well.
+    """
     ours, theirs = ({NUMBER.sub("0", n): s for n, s in side.items()} for side in (stored, model))
     found = _find(ours, theirs)
-    return found if found and not NUMBER.search("".join(map(str, found))) else _find(stored, model)
+    numbered = found and NUMBER.search(found.stored + found.model + (found.rival or found).stored)
+    return found if found and not numbered else _find(stored, model)
 
 
 def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
@@ -44,53 +59,55 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
     already = sum(name in stored for name in sample)
     if 2 * already > len(sample):
         return None
-    tails = {name[len(cut) :] for name in sample for cut in _cuts(name)}
-    homes = defaultdict(list)
+    tails = {name[len(new) :] for name in sample for new in _outer_prefixes(name)}
+    stored_under = defaultdict(list)
     for name in stored:
-        for cut in _cuts(name):
-            if name[len(cut) :] in tails:
-                homes[name[len(cut) :]].append(cut)
+        for old in _outer_prefixes(name):
+            if name[len(old) :] in tails:
+                stored_under[name[len(old) :]].append(old)
     votes = Counter(
-        (home, cut)
+        (old, new)
         for name in sample
-        for cut in _cuts(name)
-        for home in sorted(homes[name[len(cut) :]], key=len)[:_MOST_HOMES]
+        for new in _outer_prefixes(name)
+        for old in sorted(stored_under[name[len(new) :]], key=len)[:_MOST_PREFIXES]
     )
     fitting = [
-        (home, cut)
-        for (home, cut), count in votes.items()
+        (old, new)
+        for (old, new), count in votes.items()
         if count > already
         and 2 * count >= len(sample)
-        and NUMBER.sub("", home) != NUMBER.sub("", cut)
-        and (not home or all(name.startswith(cut) for name in sample))
-        and _shapes_agree(stored, model, home, cut)
+        and NUMBER.sub("", old) != NUMBER.sub("", new)
+        and (not old or all(name.startswith(new) for name in sample))
+        and _shapes_agree(stored, model, old, new)
     ]
     if not fitting:
         return None
-    fitting.sort(key=lambda p: (-votes[p], _is_copy(p[0]), len("".join(p))))
+    fitting.sort(key=lambda p: (-votes[p], _copies_last(p[0]), len("".join(p))))
     best = fitting[0]
     rivals = [
-        home
-        for home, cut in fitting[1:]
-        if votes[home, cut] == votes[best]
-        and not OPTIMIZER_STATE.search(home)
-        and not (home.startswith(best[0]) and cut.endswith(home[len(best[0]) :]))
+        Wrapper(old, new)
+        for old, new in fitting[1:]
+        if old
+        and votes[old, new] == votes[best]
+        and not OPTIMIZER_STATE.search(old)
+        and not (old.startswith(best[0]) and new.endswith(old[len(best[0]) :]))
     ]
     return Wrapper(*best, rivals[0] if rivals else None)
 
 
-def _is_copy(prefix: str) -> tuple[bool, bool]:
+def _copies_last(prefix: str) -> tuple[bool, bool]:
+    """A key that sorts optimizer state and moving averages after the parameters themselves."""
     return bool(OPTIMIZER_STATE.search(prefix)), "ema" in vocabulary.words(prefix)
 
 
-def _cuts(name: str) -> list[str]:
+def _outer_prefixes(name: str) -> list[str]:
     return ["", *(name[: len(prefix) + 1] for prefix in prefixes(name)[:_DEEPEST])]
 
 
 def _shapes_agree(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], home: str, cut: str
+    stored: Mapping[str, Shape], model: Mapping[str, Shape], old: str, new: str
 ) -> bool:
-    """Whether a prefix brings whole layers together, and not just a stray `kernel` and `bias`."""
-    met = [name for name in model if name.startswith(cut) and home + name[len(cut) :] in stored]
-    same = sum(model[name] == stored[home + name[len(cut) :]] for name in met)
-    return same > 0 and (not (home and cut) or any(prefixes(name[len(cut) :]) for name in met))
+    """Whether `old` for `new` pairs whole layers, and not just a stray `kernel` and `bias`."""
+    met = [name for name in model if name.startswith(new) and old + name[len(new) :] in stored]
+    same = sum(model[name] == stored[old + name[len(new) :]] for name in met)
+    return same > 0 and (not (old and new) or any(prefixes(name[len(new) :]) for name in met))

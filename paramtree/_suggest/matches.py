@@ -1,0 +1,47 @@
+"""A match says which stored layers fill which of the model's, and in which layout."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from paramtree._suggest.candidate_layouts import Fit
+from paramtree._suggest.families import Family
+
+
+@dataclasses.dataclass(eq=False)
+class Match:
+    """Fills some or all layers of one of the model's families from a stored family."""
+
+    stored: Family
+    model: Family
+    pairs: Sequence[tuple[int, int]]
+    """The index of each stored layer, with that of the model's layer that it goes to."""
+    fit: Fit
+
+    @property
+    def same_name(self) -> bool:
+        return self.stored.path == self.model.path
+
+    def links(self, role: str) -> list[tuple[list[str], list[str]]]:
+        """For each pair of layers, the stored names and the model's names of one role."""
+        return [(self.stored.names(role, i), self.model.names(role, j)) for i, j in self.pairs]
+
+    def stored_names(self) -> list[str]:
+        return self.stored.all_names(self.fit.layouts, [i for i, _ in self.pairs])
+
+    def model_names(self) -> list[str]:
+        return self.model.all_names(self.fit.layouts, [j for _, j in self.pairs])
+
+    def by_layer(self) -> list["Match"]:
+        """Splits this into a match for each layer. A stack is one array, so it stays whole."""
+        groups = [[pair] for pair in self.pairs] if self.fit.stack_axis is None else [self.pairs]
+        return [Match(self.stored, self.model, pairs, self.fit) for pairs in groups]
+
+
+def join(matches: Iterable[Match]) -> list[Match]:
+    """Joins the matches that differ only in their layers, so that one rule can cover them."""
+    joined: dict[object, Match] = {}
+    for match in matches:
+        key = match.stored, match.model, *match.fit.layouts.items(), match.fit.stack_axis
+        whole = joined.setdefault(key, Match(match.stored, match.model, [], match.fit))
+        whole.pairs = [*whole.pairs, *match.pairs]
+    return list(joined.values())
