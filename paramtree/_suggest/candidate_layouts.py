@@ -43,21 +43,19 @@ def find_fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -
     stacks = len(pairs) > min(len(stored.numbers), len(model.numbers))
     roles = [role for role in stored.parts if role in model.parts]
     for axis in (0, 1) if stacks else (None,):
-        options = []
+        options = {}
         for role in roles:
             ours, theirs = stored.parts[role].shapes, model.parts[role].shapes
             shapes = {(ours[i], theirs[j]) for i, j in pairs}
             if axis is not None:
                 shapes = _unstacked(shapes, axis, len(pairs), stored_is_stack=len(ours) == 1)
             each = [set(_layouts(*pair, role, stored, model)) for pair in shapes]
-            options.append(sorted(set.intersection(*each), key=str) if each else [])
-        if roles and all(options):
-            for at, choices in enumerate(options):
-                for layout, transposed in choices if roles[at] == "main" or len(roles) == 1 else ():
-                    layouts = {
-                        role: found[0][0] for role, found in zip(roles, options, strict=True)
-                    }
-                    yield Fit({**layouts, roles[at]: layout}, transposed, axis)
+            options[role] = sorted(set.intersection(*each), key=str) if each else []
+        main = roles[0] if len(roles) == 1 else "main"
+        if main in options and all(options.values()):
+            first = {role: found[0][0] for role, found in options.items()}
+            for layout, transposed in options[main]:
+                yield Fit({**first, main: layout}, transposed, axis)
 
 
 def _unstacked(
@@ -81,20 +79,15 @@ def _layouts(
         for layout, transposed in _layouts(theirs, ours, role, model, stored):
             yield Layout(layout.right, layout.left), transposed
     elif model.fused:
+        interleaved, torch = "interleaved" in stored.words, model.main_key == "weight"
         for axis in {0, len(ours) - 1} if ours else ():
             if ours[axis] % len(model.fused) == 0:
                 third = (*ours[:axis], ours[axis] // len(model.fused), *ours[axis + 1 :])
-                for layout, transposed in _unfused_layouts(
-                    third, theirs, role, crossing=crossing, name_axes=True
-                ):
-                    # The fused axis is the output: first if the matrix is transposed, else last.
-                    if len(ours) == 1 or (axis == 0) == (
-                        bool(transposed) != (model.main_key == "weight")
-                    ):
-                        yield (
-                            _fuse(layout, axis, interleaved="interleaved" in stored.words),
-                            transposed,
-                        )
+                found = _unfused_layouts(third, theirs, role, crossing=crossing, name_axes=True)
+                for layout, transposed in found:
+                    # The fused axis is the output: first in PyTorch's layout, else last.
+                    if len(ours) == 1 or (axis == 0) == (bool(transposed) != torch):
+                        yield _fuse(layout, axis, interleaved=interleaved), transposed
     else:
         yield from _unfused_layouts(ours, theirs, role, crossing=crossing, name_axes=False)
 
@@ -102,7 +95,7 @@ def _layouts(
 def _unfused_layouts(
     ours: Shape, theirs: Shape, role: str, *, crossing: bool, name_axes: bool
 ) -> Iterator[tuple[Layout, bool | None]]:
-    """`_layouts` for an array that is not fused. With `name_axes`, `...` is not used for SAME."""
+    """Yields the layouts for an array that is not fused. `name_axes` gives `n o` for `...`."""
     if crossing and len(ours) == len(theirs) > 2:
         if (*ours[2:], ours[1], ours[0]) == theirs:
             yield CONVOLUTION, None
@@ -110,19 +103,14 @@ def _unfused_layouts(
     is_matrix = role == "main" and len(ours) == 2
     if is_matrix and (layout := _regroup(ours[::-1], theirs)):
         yield Layout(layout.left[::-1], layout.right), True
-    if ours == theirs and not name_axes:
-        yield SAME, False if is_matrix else None
-    elif (layout := _regroup(ours, theirs)) and (
-        role != "main" or _both_or_no_vectors(ours, theirs)
-    ):
+    layout = SAME if ours == theirs and not name_axes else _regroup(ours, theirs)
+    # A norm's scale must not pass for a matrix with as many elements.
+    if layout and (role != "main" or _is_vector(ours) == _is_vector(theirs)):
         yield layout, False if is_matrix else None
 
 
-def _both_or_no_vectors(ours: Shape, theirs: Shape) -> bool:
-    """Whether both are vectors or neither is: a norm's scale is no matrix."""
-    return (math.prod(ours) == max(ours, default=1)) == (
-        math.prod(theirs) == max(theirs, default=1)
-    )
+def _is_vector(shape: Shape) -> bool:
+    return math.prod(shape) == max(shape, default=1)
 
 
 def _regroup(ours: Shape, theirs: Shape) -> Layout | None:
@@ -131,9 +119,7 @@ def _regroup(ours: Shape, theirs: Shape) -> Layout | None:
     if len(a) > len(b):
         back = _regroup(theirs, ours)
         return back and Layout(back.right, back.left)
-    letters = [
-        (x,) for x in ("no" if len(a) == 2 else "o" if len(a) == 1 else "abcefglm"[: len(a)])
-    ]
+    letters = [(x,) for x in {1: "o", 2: "no"}.get(len(a), "abcefglm"[: len(a)])]
     if a == b and len(letters) == len(a):
         return Layout(_with_ones(ours, letters), _with_ones(theirs, letters))
     for at in range(len(a)) if len(b) == len(a) + 1 <= 3 else ():

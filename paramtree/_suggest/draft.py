@@ -154,9 +154,9 @@ def make_draft(
     draft.doubts |= dict.fromkeys(natural_order(same & uneven), Doubt(Reason.NUMBERS_DIFFER))
     if any(m.fit.transposed and m.stored.main_key == m.model.main_key for m in matches):
         draft.doubts |= _square_doubts({name: theirs[name] for name in same})
-    sparse = 2 * len(draft.filled) < len(model)
+    sparse = Reason.MOSTLY_UNMATCHED if 2 * len(draft.filled) < len(model) else None
     for match in matches:
-        if reason := match.doubt or (sparse and not match.same_name and Reason.MOSTLY_UNMATCHED):
+        if reason := match.doubt or (None if match.same_name else sparse):
             draft.doubts |= dict.fromkeys(match.model_names(), Doubt(reason, match.alternatives()))
     draft.doubts |= dict.fromkeys(resizes.keys() & draft.filled, Doubt(Reason.RESIZED))
     return draft
