@@ -12,7 +12,7 @@ from paramtree._core.names import boxed, quoted
 from paramtree._core.nesting import Tree, graft, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
-from paramtree._formats.writers.writing import write
+from paramtree._formats.write import write
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.plan import Request
 from paramtree._numerics.casts import Cast, float_name

@@ -12,7 +12,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.nesting import children, only_leaves
 from paramtree._core.patterns import Patterns, select
-from paramtree._formats.opening import open_path
+from paramtree._formats.open_path import open_path
 
 if TYPE_CHECKING:
     from paramtree._trees.model_tree import OpenTree

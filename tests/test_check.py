@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import paramtree as pt
-from tests.formats.reading import case_path, copy_case
+from tests.formats.support import case_path, copy_case
 from tests.support import normal, watched
 
 

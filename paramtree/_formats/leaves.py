@@ -11,7 +11,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.regions import Region, Shape
-from paramtree._storage.base import Source
+from paramtree._storage.location import Source
 
 _WINDOW_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.

@@ -6,7 +6,7 @@ import math
 from paramtree._core import dtypes
 from paramtree._core.errors import FormatError
 from paramtree._core.regions import Shape
-from paramtree._formats import damage
+from paramtree._formats import unreadable as damage
 
 
 @dataclasses.dataclass(frozen=True)

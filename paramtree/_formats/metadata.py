@@ -4,8 +4,9 @@ import contextlib
 import json
 from typing import Any
 
-from paramtree._formats import damage, limits
-from paramtree._storage.base import Location
+from paramtree._formats import limits
+from paramtree._formats import unreadable as damage
+from paramtree._storage.location import Location
 
 
 def read_bytes(location: Location) -> bytes:

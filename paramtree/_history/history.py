@@ -12,7 +12,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import at_depth, boxed, natural_order, split_at_layer
 from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._core.roles import OPTIMIZER_STATE
-from paramtree._formats.opening import list_steps, open_path
+from paramtree._formats.open_path import list_steps, open_path
 from paramtree._history.report import Course, History, Nonfinite
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure

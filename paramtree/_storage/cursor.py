@@ -4,7 +4,7 @@ import struct
 from typing import Any
 
 from paramtree._formats import limits
-from paramtree._storage.base import Source
+from paramtree._storage.location import Source
 
 _SHORTEST_READ, _LONGEST_READ_AHEAD = 1 << 9, 1 << 20
 

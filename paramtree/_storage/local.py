@@ -8,8 +8,8 @@ import weakref
 from typing import Any, Self
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
-from paramtree._formats import damage
-from paramtree._storage.base import Kind, Location, Source
+from paramtree._formats import unreadable as damage
+from paramtree._storage.location import Kind, Location, Source
 
 # Further files are opened for each read, so that thousands of shards fit any descriptor limit.
 _MOST_KEPT_OPEN = 128

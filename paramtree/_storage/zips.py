@@ -11,9 +11,10 @@ from zlib_ng import zlib_ng
 
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import quoted
-from paramtree._formats import damage, limits
-from paramtree._storage.base import Source
+from paramtree._formats import limits
+from paramtree._formats import unreadable as damage
 from paramtree._storage.checksums import RunningCrc
+from paramtree._storage.location import Source
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032

@@ -25,8 +25,8 @@ import numpy as np
 
 from paramtree._core import regions
 from paramtree._core.errors import FormatError
-from paramtree._formats.opening import open_path
-from tests.formats.reading import CORPUS
+from paramtree._formats.open_path import open_path
+from tests.formats.support import CORPUS
 
 MEMORY_BYTES = 4 << 30
 SECONDS_A_READING = 30

@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from paramtree._formats.opening import open_path
-from tests.formats.reading import CORPUS
+from paramtree._formats.open_path import open_path
+from tests.formats.support import CORPUS
 
 
 def expectations():
@@ -41,8 +41,8 @@ def test_a_case_reads_as_its_writer_recorded_it(path, expected, tolerant):
 def test_reading_the_corpus_imports_no_framework():
     script = """
 import sys
-from paramtree._formats.opening import open_path
-from tests.formats.reading import CORPUS
+from paramtree._formats.open_path import open_path
+from tests.formats.support import CORPUS
 for path in sys.argv[1:]:
     for leaf in open_path(path).values():
         leaf.read()

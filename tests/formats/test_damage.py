@@ -13,8 +13,8 @@ from safetensors.numpy import save_file
 
 from paramtree._core.errors import AccessError, FormatError
 from paramtree._formats import limits
-from paramtree._formats.opening import open_path
-from tests.formats.reading import copy_case, problems, read_bits
+from paramtree._formats.open_path import open_path
+from tests.formats.support import copy_case, problems, read_bits
 
 FILES = [
     "safetensors-dtypes/model.safetensors",

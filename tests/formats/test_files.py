@@ -10,8 +10,8 @@ import pytest
 from flax.serialization import msgpack_serialize
 
 from paramtree._core.errors import FormatError, MissingPackageError
-from paramtree._formats.opening import open_path
-from tests.formats.reading import CORPUS, bits, read_bits
+from paramtree._formats.open_path import open_path
+from tests.formats.support import CORPUS, bits, read_bits
 
 W = np.random.default_rng(0).normal(size=(4, 256)).astype(np.float32)
 
@@ -122,7 +122,7 @@ def test_two_keys_that_join_to_one_name_are_an_error(tmp_path):
 def test_listing_safetensors_imports_little_more_than_numpy():
     script = f"""
 import sys
-from paramtree._formats.opening import open_path
+from paramtree._formats.open_path import open_path
 open_path({str(CORPUS / "safetensors-dtypes/model.safetensors")!r})
 print({{"ml_dtypes", "tensorstore", "fsspec", "zlib_ng", "concurrent"}} & set(sys.modules))
 """

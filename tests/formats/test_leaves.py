@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 from paramtree._core import regions
 from paramtree._core.errors import FormatError
 from paramtree._formats.leaves import StoredLeaf
-from paramtree._formats.opening import open_path
+from paramtree._formats.open_path import open_path
+from paramtree._storage.blobs import Memory
 from paramtree._storage.checksums import RunningCrc
-from paramtree._storage.derived import Memory
-from tests.formats.reading import flip
+from tests.formats.support import flip
 
 
 class Counted(Memory):

@@ -6,8 +6,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 from paramtree._core.errors import FormatError
-from paramtree._formats.opening import list_steps, open_path
-from tests.formats.reading import CORPUS, bits, copy_case, problems, read_bits
+from paramtree._formats.open_path import list_steps, open_path
+from tests.formats.support import CORPUS, bits, copy_case, problems, read_bits
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)
 

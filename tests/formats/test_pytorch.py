@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from paramtree._core.errors import FormatError
-from paramtree._formats.opening import open_path
-from tests.formats.reading import bits, flip, problems, read_bits
+from paramtree._formats.open_path import open_path
+from tests.formats.support import bits, flip, problems, read_bits
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from paramtree._core import dtypes
-from paramtree._formats.opening import open_path
-from tests.formats.reading import bits
+from paramtree._formats.open_path import open_path
+from tests.formats.support import bits
 
 INTEGERS = [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)]
 COMMON = [*INTEGERS, "bool", "float16", "float32", "float64", "complex64", "bfloat16"]

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import paramtree as pt
-from tests.formats.servers import free_port
+from tests.storage.servers import free_port
 from tests.support import normal, watched
 
 MESH = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)

@@ -13,7 +13,7 @@ from flax.training.train_state import TrainState
 
 import paramtree as pt
 from paramtree import parameter_overview
-from tests.formats.reading import CORPUS, case_path
+from tests.formats.support import CORPUS, case_path
 from tests.support import blocks, filled, normal, watched
 
 

@@ -4,11 +4,12 @@ import importlib
 import re
 
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._formats import damage
-from paramtree._formats.reading import Reading
-from paramtree._storage.base import Location, Source
+from paramtree._formats import unreadable as damage
+from paramtree._formats.context import Reading
+from paramtree._storage.location import Location, Source
 
 HEAD_BYTES = 4096
+_MODULES = {"pickle": "pickle.reader", "shards": "huggingface"}
 
 _TORCH_ZIP = rb"PK\x03\x04.{26}(?![^\0]*(\.npy|\Z))[^/\0]*/"  # In a folder, and not an array.
 _TORCH_LEGACY = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P"
@@ -34,7 +35,7 @@ def read_file(location: Location, reading: Reading, *, shard: bool = False) -> C
     module = identify(source)
     if shard and module == "shards":
         raise damage.corrupt(source.path, "it is JSON, and should be a shard")
-    reader = importlib.import_module(f"{__package__}.{module}")
+    reader = importlib.import_module(f"paramtree._formats.{_MODULES.get(module, module)}")
     checkpoint: Checkpoint = reader.read(source, location, reading)
     return checkpoint
 

@@ -4,7 +4,7 @@ import re
 
 from paramtree._core.errors import FormatError
 from paramtree._core.names import natural_order, quoted
-from paramtree._storage.base import Location
+from paramtree._storage.location import Location
 
 _SUFFIXES = (
     *(".safetensors", ".msgpack", ".flax", ".npz", ".eqx", ".bin", ".pt", ".pth", ".ckpt"),

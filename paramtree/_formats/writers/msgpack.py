@@ -11,8 +11,8 @@ from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.nesting import children
 from paramtree._core.regions import Shape
-from paramtree._formats.writers import limits
-from paramtree._formats.writers.streaming import stream
+from paramtree._formats import writable as limits
+from paramtree._formats.streaming import stream
 
 _CHUNKED = "__msgpack_chunked_array__"
 _CHUNK_BYTES = 1 << 30

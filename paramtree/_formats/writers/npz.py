@@ -9,8 +9,8 @@ import numpy as np
 
 from paramtree._core import dtypes
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._formats.writers import limits
-from paramtree._formats.writers.streaming import stream
+from paramtree._formats import writable as limits
+from paramtree._formats.streaming import stream
 
 # The one-byte types that NumPy lacks would all be `V1`, and could not be told apart again.
 _DESCRIPTORS = {

@@ -8,9 +8,9 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._formats.files.safetensors import DTYPES, PACKED_BITS
-from paramtree._formats.writers import limits
-from paramtree._formats.writers.streaming import stream
+from paramtree._formats import writable as limits
+from paramtree._formats.safetensors import DTYPES, PACKED_BITS
+from paramtree._formats.streaming import stream
 
 _CODES = {name: code for code, name in DTYPES.items() if code not in PACKED_BITS}
 _METADATA = "__metadata__"

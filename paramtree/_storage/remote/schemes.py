@@ -3,7 +3,7 @@
 import importlib
 
 from paramtree._core.errors import MissingPackageError, UsageError, printable
-from paramtree._storage.remote.base import Client
+from paramtree._storage.remote.client import Client
 
 _SCHEMES = {
     "gs": ("stores", "Gcs", "gcsfs"),

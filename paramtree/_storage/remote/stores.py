@@ -6,8 +6,8 @@ import os
 from typing import Any
 
 from paramtree._core.errors import FormatError
-from paramtree._storage.base import Kind, Source
-from paramtree._storage.remote.base import Client, RemoteFile
+from paramtree._storage.location import Kind, Source
+from paramtree._storage.remote.client import Client, RemoteFile
 
 
 class _Store(Client):

@@ -20,9 +20,9 @@ from fsspec import asyn
 from fsspec.implementations.http import HTTPFileSystem
 
 from paramtree._core.errors import MissingPathError
-from paramtree._formats.reading import concurrently
-from paramtree._storage.base import DeniedError, Kind, Source
-from paramtree._storage.remote.base import Client, RemoteFile, changed
+from paramtree._formats.context import concurrently
+from paramtree._storage.location import DeniedError, Kind, Source
+from paramtree._storage.remote.client import Client, RemoteFile, changed
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
 _HEAD_BYTES = 1 << 15

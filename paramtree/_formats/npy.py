@@ -1,0 +1,75 @@
+"""NumPy's `.npy` record. Equinox writes one for each leaf, end to end and without names."""
+
+import ast
+import functools
+import re
+from typing import Any
+
+from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.names import quoted
+from paramtree._formats import limits, numpy_types
+from paramtree._formats import unreadable as damage
+from paramtree._formats.context import Node, Reading, from_tree
+from paramtree._formats.files.table import HEAD_BYTES
+from paramtree._formats.leaves import StoredLeaf, fortran_strides
+from paramtree._formats.metadata import parse_object
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.location import Location, Source
+
+_MAGIC = b"\x93NUMPY"
+_HEADER = limits.Limit(10_000, "bytes in an array's header")  # NumPy's own.
+
+
+def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
+    # Equinox's guide puts a line of JSON, with the model's hyperparameters, before the leaves.
+    line = source.read(0, min(source.size, HEAD_BYTES)).partition(_MAGIC)[0]
+    metadata = parse_object(line, source.path, header=True) if line else {}
+    cursor = Cursor(source, len(line))
+    records = [read_record(cursor, "0")]
+    with reading.salvaging():
+        while cursor.remaining > 0:
+            limits.LEAVES.check(len(records) + 1, source.path)
+            records.append(read_record(cursor, str(len(records))))
+        source.require(cursor.position)
+    if len(records) == 1 and not line and not location.name.endswith(".eqx"):
+        return from_tree(records[0], Origin(source.path, "npy"))
+    tree = {str(position): record for position, record in enumerate(records)}
+    return from_tree(tree, Origin(source.path, "equinox", metadata=metadata))
+
+
+def read_record(cursor: Cursor, name: str) -> Node:
+    """Leaves the cursor after the record, which may be past the end of a truncated source."""
+    path, magic = cursor.path, cursor.take(8)
+    if magic[:6] != _MAGIC or magic[6] not in (1, 2, 3):
+        raise damage.corrupt(path, f"{quoted([name])} does not start as an array does")
+    size = cursor.unpack("<H" if magic[6] == 1 else "<I")
+    _HEADER.check(size, path)
+    match _literal(cursor.take(size)):
+        case {"descr": descr, "fortran_order": bool(fortran), "shape": lengths}:
+            pass
+        case _:
+            raise damage.corrupt(path, f"the header of {quoted([name])} cannot be read")
+    if descr == "|O":  # What `np.save` makes of a dict of weights.
+        from paramtree._formats.pickle import reader as pickle
+
+        return pickle.read_tree(cursor)
+    shape = limits.checked_shape(lengths, "uint8", path)
+    if (size := numpy_types.text_size(descr, shape)) is not None:
+        return numpy_types.decode_text(cursor.take(size), descr, shape)
+    dtype = numpy_types.dtype_name(descr, path, quoted([name]))
+    shape = limits.checked_shape(lengths, dtype, path)
+    strides = fortran_strides(shape) if fortran else None
+    leaf = StoredLeaf(cursor.source, cursor.position, shape, dtype, strides, descr[0] == ">")
+    cursor.position += leaf.nbytes
+    return leaf
+
+
+@functools.lru_cache(maxsize=1024)
+def _literal(header: bytes) -> Any:
+    text = re.sub(r"(?<=[0-9])L\b", "", header.decode("latin-1"))  # Python 2 wrote `3L`.
+    if "\\" in text:  # Needed by no header that can be read, and a bad escape would warn.
+        return None
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None

@@ -1,0 +1,156 @@
+"""How NumPy, JAX, Flax and Python's own library pickle their objects."""
+
+import math
+from typing import Any
+
+from paramtree._core import dtypes
+from paramtree._core.leaf import Leaf
+from paramtree._formats import limits, numpy_types
+from paramtree._formats.context import Node
+from paramtree._formats.leaves import StoredLeaf, c_strides, fortran_strides, number
+from paramtree._formats.pickle import values
+from paramtree._formats.pickle.builder import Builder, Rule
+from paramtree._formats.pickle.machine import DICT, Global, Record
+
+
+def _reconstruct(builder: Builder, record: Record) -> Node:
+    match record.state:
+        case (_, shape, dtype, fortran, data) | (shape, dtype, fortran, data):
+            return _array(builder, record, data, dtype, shape, "F" if fortran else "C")
+    raise builder.malformed(record)
+
+
+def _from_buffer(builder: Builder, record: Record) -> Node:
+    match record.args:
+        case (data, dtype, shape, "C" | "F" as order) | (data, dtype, shape, "K", order):
+            return _array(builder, record, data, dtype, shape, order)
+        case (data, dtype, shape, "C" | "F" as order, None):
+            return _array(builder, record, data, dtype, shape, order)
+    raise builder.malformed(record)
+
+
+def _scalar(builder: Builder, record: Record) -> Node:
+    if len(record.args) != 2:
+        raise builder.malformed(record)
+    return _array(builder, record, record.args[1], record.args[0], (), "C")
+
+
+def _array(
+    builder: Builder, record: Record, data: Any, dtype: Any, lengths: Any, order: Any
+) -> Node:
+    """`order` is "C", "F", or the array's axes as a permutation of those that were stored."""
+    path, descr = builder.path, _descr(dtype)
+    if descr is None:
+        raise builder.malformed(record)
+    shape = limits.checked_shape(lengths, "uint8", path)
+    if descr[1:2] == "O":
+        items = builder.node(data)
+        return items[0] if not shape and isinstance(items, list) and items else items
+    if (size := numpy_types.text_size(descr, shape)) is not None:
+        source, offset, _ = values.span(data, size, path)
+        builder.spend(size >> 8)
+        return numpy_types.decode_text(source.read(offset, size), descr, shape)
+    name = numpy_types.dtype_name(descr, path, "an array")
+    shape, strides = limits.checked_shape(shape, name, path), None
+    if order == "F":
+        strides = fortran_strides(shape)
+    elif order != "C":
+        if sorted(axes := limits.checked_shape(order, "uint8", path)) != [*range(len(shape))]:
+            raise builder.malformed(record)
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (shape, c_strides(shape)))
+    source, offset, size = values.span(
+        data, math.prod(shape) * dtypes.CARRIERS[name].itemsize, path
+    )
+    leaf = StoredLeaf(source, offset, shape, name, strides, descr[0] == ">")
+    if shape and size:
+        leaf.identity = object()  # The pickle's other references to this array share the leaf.
+    return leaf
+
+
+def _descr(dtype: Any) -> str | None:
+    match dtype:
+        case Record(maker=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
+            name, order = code.name if isinstance(code, Global) else values.text(code), byte_order
+            if name and values.text(order) in ("<", ">", "|", "="):
+                return f"{values.text(order)}{name}"
+    return None
+
+
+def _jax_array(builder: Builder, record: Record) -> Node:
+    match record.args:
+        case (Global() as maker, tuple(args), state, *_):
+            return builder.node(Record(maker, args, state))
+    raise builder.malformed(record)
+
+
+def _typed_keys(builder: Builder, record: Record) -> Node:
+    """JAX's keys are an array of uint32 and a generator, whose first string is its name."""
+    parts = record.state if type(record.state) is tuple else (record.state,)
+    state = {key: field for part in parts for key, field in values.fields(part).items()}
+    match builder.node(state.get("_base_array")), state.get("_impl"):
+        case Leaf() as leaf, Record(args=impl) if any(isinstance(field, str) for field in impl):
+            leaf.key_impl = next(field for field in impl if isinstance(field, str))
+            return leaf
+    return builder.contents(record)
+
+
+def _ordered_dict(builder: Builder, record: Record) -> Node:
+    pairs = values.sequence(record.args[0]) if record.args else []  # As Python 2 gives them.
+    if not isinstance(pairs, list):
+        raise builder.malformed(record)
+    builder.spend(len(pairs))
+    entries: list[Any] = []
+    for pair in map(values.sequence, pairs):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise builder.malformed(record)
+        entries += pair
+    plain = Record(record.maker, (), record.state, entries + record.entries)
+    return builder.contents(plain) or {}
+
+
+def _complex(builder: Builder, record: Record) -> Node:
+    match record.args:
+        case (float(real), float(imaginary)):
+            return number(complex(real, imaginary))
+    raise builder.malformed(record)
+
+
+def _instance(builder: Builder, record: Record) -> Node:
+    """Protocols 0 and 1 make every object through one function."""
+    match record.args:
+        case (Global() as maker, Global(), base):
+            args = () if base is None else base if type(base) is tuple else (base,)
+            return builder.node(Record(maker, args, record.state, record.entries, record.items))
+    raise builder.malformed(record)
+
+
+def any_object(builder: Builder, record: Record) -> Node:
+    """NNX's variables, which users subclass, are known by their attributes."""
+    state = values.fields(record.state) if record.maker != DICT else {}
+    if "_var_metadata" in state:
+        for key in ("_raw_value", "raw_value", "value"):
+            if key in state:
+                return {"value": builder.node(state[key])}
+    return builder.contents(record)
+
+
+def _nnx_state(builder: Builder, record: Record) -> Node:
+    mapping = values.fields(record.state).get("_mapping")
+    return builder.contents(record) if mapping is None else builder.node(mapping)
+
+
+RULES: dict[tuple[str, str], Rule] = {
+    ("numpy", "_reconstruct"): _reconstruct,
+    ("numpy", "_frombuffer"): _from_buffer,
+    ("numpy", "scalar"): _scalar,
+    ("numpy", "dtype"): lambda _, record: _descr(record),
+    ("jax", "_reconstruct_array"): _jax_array,
+    ("jax", "reconstruct_device_array"): _jax_array,
+    ("jax", "PRNGKeyArray"): _typed_keys,
+    ("flax", "State"): _nnx_state,
+    ("collections", "OrderedDict"): _ordered_dict,
+    ("_codecs", "encode"): lambda _, record: values.text(record.args[0]) if record.args else None,
+    **{(package, "complex"): _complex for package in ("builtins", "__builtin__")},
+    **{(package, "_reconstructor"): _instance for package in ("copyreg", "copy_reg")},
+    ("*", "*"): any_object,
+}

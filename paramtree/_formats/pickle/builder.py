@@ -1,0 +1,123 @@
+"""Turns what a pickle records into a tree. An unknown object gives its attributes, by name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paramtree._formats import limits
+from paramtree._formats import unreadable as damage
+from paramtree._formats.context import Node
+from paramtree._formats.leaves import number
+from paramtree._formats.pickle import values
+from paramtree._formats.pickle.machine import DICT, LIST, Global, Machine, Record
+
+Rule = Callable[["Builder", Record], Node]
+
+_FREE_REPEATS = 100_000
+
+
+class Builder:
+    """`rules` build the objects that they know, by the top package and the name of their maker."""
+
+    def __init__(self, machine: Machine, rules: Mapping[tuple[str, str], Rule]) -> None:
+        self.path, self._rules, self._depth = machine.cursor.path, rules, 0
+        self._built: dict[int, tuple[Node, int, Any]] = {}
+        # A few bytes can refer to a list twice at each of many levels.
+        most = _FREE_REPEATS + 16 * machine.operations
+        self._limit, self._nodes = limits.Limit(most, "values for a pickle of its size"), 0
+
+    def node(self, value: Any) -> Node:
+        self.spend(1)
+        if value is None:
+            return None
+        if isinstance(value, int | float):
+            return number(value)
+        if isinstance(value, Global):
+            return f"{value.module}.{value.name}"
+        if id(value) in self._built:
+            node, cost, _ = self._built[id(value)]
+            self.spend(cost)
+            return node
+        before = self._nodes
+        self._built[id(value)] = None, 0, value  # What a reference back to a parent gives.
+        self._depth += 1
+        limits.DEPTH.check(self._depth, self.path)
+        node = self._build(value)
+        self._depth -= 1
+        self._built[id(value)] = node, self._nodes - before, value  # The value keeps its id taken.
+        return node
+
+    def spend(self, nodes: int) -> None:
+        self._nodes += nodes
+        self._limit.check(self._nodes, self.path)
+
+    def malformed(self, record: Record) -> Exception:
+        return damage.corrupt(self.path, f"a call of {record.maker.name} has wrong arguments")
+
+    def _build(self, value: Any) -> Node:
+        if type(value) is tuple:
+            return tuple([self.node(item) for item in value])
+        if not isinstance(value, Record):
+            return values.text(value)
+        package, name = value.maker.module.partition(".")[0], value.maker.name
+        rule = self._rules.get((package, name)) or self._rules.get(("*", "*"), Builder.contents)
+        return rule(self, value)
+
+    def contents(self, record: Record) -> Node:
+        """All that was put into an object: entries, attributes, items and arguments."""
+        if record.maker == LIST:
+            return [self.node(item) for item in record.items]
+        named = self._entries(record.entries)
+        if record.maker == DICT:
+            return named
+        for part in self._attributes(record.state):
+            named = {**part, **named} if named else part
+        listed = [self.node(item) for item in record.items]
+        args = [self.node(arg) for arg in record.args if not isinstance(arg, Global)]
+        if not named and not listed:
+            # One dict is how FrozenDict and Haiku's mappings are made; more are a named tuple's.
+            return args[0] if len(args) == 1 and isinstance(args[0], dict | str) else tuple(args)
+        if not named and not args:
+            return listed
+        args = [arg for arg in args if arg not in (None, {}, [], ())]
+        if len(args) == 1 and isinstance(args[0], dict):
+            return {**dict(enumerate(listed)), **args[0], **named}
+        return {**dict(enumerate([*args, *listed])), **named}
+
+    def _attributes(self, state: Any) -> list[dict[Any, Any]]:
+        match state:
+            case None:
+                return []
+            case (None | Record() as attributes, Record(maker=Global(name="dict")) as slots):
+                nodes = [self.node(attributes) or {}, self.node(slots)]
+                if all(isinstance(node, dict) for node in nodes):
+                    return [node for node in nodes if isinstance(node, dict)]
+        node = self.node(state)
+        if not isinstance(node, dict):
+            return [{"state": node}]
+        # PyTorch notes its modules' versions on a state dict, under this name.
+        return [{key: child for key, child in node.items() if key != "_metadata"}]
+
+    def _entries(self, entries: list[Any]) -> dict[Any, Node]:
+        found: dict[Any, Node] = {}
+        for raw, value in zip(entries[::2], entries[1::2], strict=False):
+            key = _key(raw, len(found))
+            self.spend(len(key) >> 8 if isinstance(key, str) else 0)
+            if key in found:
+                raise damage.corrupt(self.path, "a dict has one key twice")
+            found[key] = self.node(value)
+        return found
+
+
+def _key(raw: Any, position: int) -> str | int:
+    if type(raw) is int:
+        return raw
+    if isinstance(raw, Record) and len(raw.args) == 1 and not raw.state:  # An enum's member.
+        raw = raw.args[0]
+    parts = raw if type(raw) is tuple and 0 < len(raw) <= limits.DEPTH.most else (raw,)
+    words = [
+        str(part) if part is None or isinstance(part, int | float) else values.text(part)
+        for part in parts
+    ]
+    if None in words:
+        return f"#{position}"
+    return "/".join(map(str, words))  # Tuples are the keys of Flax's `flatten_dict`.

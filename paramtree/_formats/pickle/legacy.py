@@ -1,0 +1,58 @@
+"""PyTorch's format before 1.6, which is also how plain `pickle` still writes each storage.
+
+It has five pickles (a magic number, a version, the machine's sizes, the object and the keys of its
+storages), and then each storage after its length.
+"""
+
+from typing import Any
+
+from paramtree._core import dtypes
+from paramtree._formats import unreadable as damage
+from paramtree._formats.pickle import tensors, values
+from paramtree._formats.pickle.machine import PERSISTENT, Machine, Record
+from paramtree._storage.blobs import Joined, Span
+from paramtree._storage.cursor import Cursor
+
+
+def load(machine: Machine) -> tuple[Any, dict[str, Span]]:
+    """The object, and where its storages should be. The source may end before they do."""
+    cursor = machine.cursor
+    *_, loaded, keys = (machine.load() for _ in range(5))
+    found = (tensors.storage(record, cursor.path) for record in machine.persistent)
+    storages = {storage.key: storage for storage in found if storage}
+    keys = values.sequence(keys)
+    keys = [values.text(key) or "" for key in keys] if isinstance(keys, list) else []
+    if sorted(keys) != sorted(storages):
+        raise damage.corrupt(cursor.path, "its list of storages does not fit its tensors")
+    spans = {}
+    for key in keys:
+        storage = storages[key]
+        count = storage.size // dtypes.CARRIERS[storage.dtype].itemsize
+        if cursor.remaining < 8:
+            cursor.position += 8
+        elif cursor.unpack("<Q") != count:
+            raise damage.corrupt(cursor.path, "a storage does not have the length that it should")
+        spans[key] = Span(cursor.source, cursor.position, storage.size)
+        cursor.position += storage.size
+    return loaded, spans
+
+
+def unpack_embedded(machine: Machine) -> dict[str, Span]:
+    """Rewrites the storages of a plain pickle as `torch.save` gives them, and locates them."""
+    path = machine.cursor.path
+    spans: dict[str, Span] = {}
+    unpacked: dict[int, Record] = {}
+    for record in machine.embedded:
+        blob = record.args[0] if record.args else None
+        if id(blob) not in unpacked:
+            inner = Machine(Cursor(Joined([values.span(blob, None, path)])))
+            unpacked[id(blob)], found = load(inner)
+            if inner.cursor.remaining or not tensors.storage(unpacked[id(blob)], path):
+                raise damage.corrupt(path, "a storage does not have the length that it should")
+            # A key is an address, and a later storage may be given the same one.
+            tag, kind, key, *rest = unpacked[id(blob)].args[0]
+            unique = str(len(spans))
+            spans[unique] = found[values.text(key) or ""]
+            unpacked[id(blob)].args = ((tag, kind, unique, *rest),)
+        record.maker, record.args, record.state = PERSISTENT, unpacked[id(blob)].args, blob
+    return spans

@@ -1,0 +1,29 @@
+"""A pickle of NumPy, JAX or PyTorch arrays, in any containers: Haiku's usual checkpoint."""
+
+from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.errors import FormatError
+from paramtree._formats.context import Node, Reading, from_tree
+from paramtree._formats.pickle import legacy, tensors
+from paramtree._formats.pickle.builder import Builder
+from paramtree._formats.pickle.machine import Machine
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.location import Location, Source
+
+
+def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
+    cursor = Cursor(source)
+    trees = [read_tree(cursor)]
+    with reading.salvaging():
+        while cursor.remaining:  # A program may dump several objects into one file.
+            trees.append(read_tree(cursor))
+    return from_tree(trees if len(trees) > 1 else trees[0], Origin(source.path, "pickle"))
+
+
+def read_tree(cursor: Cursor) -> Node:
+    machine = Machine(cursor)
+    loaded = machine.load()
+    if machine.persistent:
+        cause = "it is a pickle whose arrays are kept outside it, such as a PyTorch file's data.pkl"
+        raise FormatError(cursor.path, cause, "Give the archive that it came from")
+    spans = legacy.unpack_embedded(machine)
+    return Builder(machine, tensors.rules(lambda storage: spans[storage.key])).node(loaded)

@@ -1,0 +1,244 @@
+"""How PyTorch pickles its tensors and modules. A tensor is a strided view of a storage."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paramtree._core import dtypes
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import FormatError
+from paramtree._core.leaf import Leaf
+from paramtree._core.regions import Region
+from paramtree._core.views import View
+from paramtree._formats import limits
+from paramtree._formats import unreadable as damage
+from paramtree._formats.context import Node
+from paramtree._formats.leaves import LostLeaf, StoredLeaf, allocate
+from paramtree._formats.pickle import arrays, values
+from paramtree._formats.pickle.builder import Builder, Rule
+from paramtree._formats.pickle.machine import PERSISTENT, Global, Record
+from paramtree._storage.blobs import Span
+
+_STORAGES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexDouble": "complex128",
+    "ComplexFloat": "complex64",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
+}
+_EXPANDED = limits.Limit(1 << 34, "bytes in a tensor that repeats its storage")
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: str
+    size: int
+    """In bytes."""
+    offset: int = 0
+    """In bytes. PyTorch before 0.4 saved views of storages."""
+
+
+Locate = Callable[[Storage], Span | FormatError]
+
+
+def storage(record: Any, path: str) -> Storage | None:
+    match record:
+        case Record(args=[[tag, Global(name=name), key, _, int(count), *view]]) if (
+            record.maker == PERSISTENT and values.text(tag) == "storage" and count >= 0
+        ):
+            if (dtype := _STORAGES.get(name.removesuffix("Storage"))) is None:
+                raise damage.unsupported(path, f"a tensor in {name!r:.40}")
+            itemsize, key = dtypes.CARRIERS[dtype].itemsize, values.text(key)
+            match view:
+                case [[_, int(offset), _]] if key and offset >= 0:
+                    return Storage(key, dtype, count * itemsize, offset * itemsize)
+                case [] | [None] if key:
+                    return Storage(key, dtype, count * itemsize)
+    return None
+
+
+def rules(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Rule]:
+    view = functools.partial(_view, locate, big_endian)
+    ours: dict[str, Rule] = {
+        "_rebuild_tensor": view,
+        "_rebuild_tensor_v2": view,
+        "_rebuild_tensor_v3": view,
+        "_rebuild_qtensor": functools.partial(_quantized, view),
+        "_rebuild_parameter": _parameter,
+        "_rebuild_parameter_with_state": _parameter,
+        "Parameter": _parameter,
+        "_rebuild_from_type": _subclass,
+        "_rebuild_from_type_v2": _subclass,
+        "_rebuild_device_tensor_from_numpy": _from_device,
+        "_rebuild_device_tensor_from_cpu_tensor": _from_device,
+        "_rebuild_xla_tensor": _from_device,
+        "_rebuild_meta_tensor_no_storage": _meta,
+        "_rebuild_sparse_tensor": _sparse,
+    }
+    return {
+        **arrays.RULES,
+        **{("torch", name): rule for name, rule in ours.items()},
+        ("", PERSISTENT.name): functools.partial(_bare_storage, view),
+        ("*", "*"): _any_object,
+    }
+
+
+def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) -> Node:
+    path, args = builder.path, record.args
+    if len(args) < 4 or (stored := storage(args[0], path)) is None:
+        raise builder.malformed(record)
+    typed = record.maker.name.endswith("v3")
+    dtype = _dtype(builder, record, args[6] if len(args) > 6 else None) if typed else stored.dtype
+    itemsize, start = dtypes.CARRIERS[dtype].itemsize, args[1]
+    shape = limits.checked_shape(values.sequence(args[2]), dtype, path)
+    strides = values.sequence(args[3])
+    if not isinstance(strides, list | tuple) or len(strides) != len(shape):
+        raise builder.malformed(record)
+    if any(type(n) is not int or n < 0 for n in (start, *strides)):
+        raise builder.malformed(record)
+    if isinstance(span := locate(stored), FormatError):
+        return LostLeaf(shape, dtype, span)
+    offset = span.offset + stored.offset + start * itemsize
+    leaf = StoredLeaf(span.source, offset, shape, dtype, strides, big_endian)
+    if leaf.size and leaf.stop > span.offset + span.size:
+        raise damage.corrupt(path, "a tensor reaches past the end of its storage")
+    if leaf.nbytes > span.size:
+        _EXPANDED.check(leaf.nbytes, path)
+    # Negation and conjugation are flags on a view; the storage has the values without them.
+    flags = values.fields(args[6 + typed]) if len(args) > 6 + typed else {}
+    if changes := [_FLAGS[flag] for flag in _FLAGS if flags.get(flag) is True]:
+        return _Computed(leaf, dtype, lambda x, _: functools.reduce(lambda y, f: f(y), changes, x))
+    if leaf.size:
+        leaf.identity = path, stored.key, offset, shape, tuple(strides), dtype
+    return leaf
+
+
+_FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x: x * -1}
+
+
+def _bare_storage(view: Rule, builder: Builder, record: Record) -> Node:
+    if (stored := storage(record, builder.path)) is None:
+        return None
+    count = (stored.size - stored.offset) // dtypes.CARRIERS[stored.dtype].itemsize
+    return view(builder, Record(Global("torch", "Storage"), (record, 0, (count,), (1,))))
+
+
+def _dtype(builder: Builder, record: Record, named: Any) -> str:
+    if not isinstance(named, Global):
+        raise builder.malformed(record)
+    if named.name.endswith("_x2") or named.name == "bits8":  # PyTorch counts these in bytes too.
+        return "uint8"
+    if named.name not in dtypes.CARRIERS:
+        raise damage.unsupported(builder.path, f"a tensor of dtype {named.name!r:.40}")
+    return named.name
+
+
+def _quantized(view: Rule, builder: Builder, record: Record) -> Node:
+    leaf = view(builder, Record(record.maker, record.args[:4]))
+    match leaf, builder.node(record.args[4]) if len(record.args) > 4 else None:
+        case Leaf(), (_, Leaf(shape=()) as scale, Leaf(shape=()) as zero):
+            axis = None
+        case Leaf(), (_, Leaf() as scale, Leaf() as zero, Leaf(shape=(), dtype_name="int64") as at):
+            axis = int(at.read())
+            if not scale.shape == zero.shape == leaf.shape[axis : axis + 1] != () or axis < 0:
+                raise builder.malformed(record)
+        case _:
+            raise builder.malformed(record)
+
+    def dequantize(codes: Array, region: Region) -> Array:
+        index = () if axis is None else region[axis]
+        shape = [-1 if at == axis else 1 for at in range(codes.ndim)]
+        scales, zeros = (x.read(index).real.astype("f4").reshape(shape) for x in (scale, zero))
+        result: Array = (codes.astype("f4") - zeros) * scales
+        return result
+
+    return _Computed(leaf, "float32", dequantize)
+
+
+def _parameter(builder: Builder, record: Record) -> Node:
+    if not record.args:
+        raise builder.malformed(record)
+    return builder.node(record.args[0])
+
+
+def _subclass(builder: Builder, record: Record) -> Node:
+    match record.args:
+        case (Global(name="_rebuild_wrapper_subclass"), _, _, state):
+            return builder.node(state)  # The wrapper has no values; its attributes do.
+        case (Global() as maker, _, tuple(args), _):
+            return builder.node(Record(maker, args))
+    raise builder.malformed(record)
+
+
+def _from_device(builder: Builder, record: Record) -> Node:
+    if len(record.args) < 2 or not isinstance(leaf := builder.node(record.args[0]), Leaf):
+        raise builder.malformed(record)
+    dtype = _dtype(builder, record, record.args[1])
+    return leaf if dtype == leaf.dtype_name else _Computed(leaf, dtype, lambda x, _: x)
+
+
+def _meta(builder: Builder, record: Record) -> Node:
+    if len(record.args) < 2:
+        raise builder.malformed(record)
+    dtype = _dtype(builder, record, record.args[0])
+    shape = limits.checked_shape(values.sequence(record.args[1]), dtype, builder.path)
+    cause = "a tensor was saved from PyTorch's meta device, and has no values"
+    return LostLeaf(shape, dtype, FormatError(builder.path, cause, "Save a model that has weights"))
+
+
+def _sparse(builder: Builder, record: Record) -> Node:
+    match builder.node(record.args):
+        case (_, (Leaf() as first, Leaf() as second, Leaf() as data, *_)):
+            return {"compressed_indices": first, "plain_indices": second, "values": data}
+        case (_, (Leaf() as indices, Leaf() as data, *_)):
+            return {"indices": indices, "values": data}
+    raise builder.malformed(record)
+
+
+def _any_object(builder: Builder, record: Record) -> Node:
+    """A whole module gives what its `state_dict` would."""
+    state = values.fields(record.state)
+    if not {"_parameters", "_buffers", "_modules"} <= state.keys():
+        return arrays.any_object(builder, record)
+    unsaved = builder.node(state.get("_non_persistent_buffers_set"))
+    while isinstance(unsaved, tuple) and unsaved:  # Before protocol 4, a set is `set([...])`.
+        unsaved = unsaved[0]
+    skipped = {name for name in unsaved if isinstance(name, str)} if type(unsaved) is list else ()
+    found: dict[str, Any] = {}
+    for part in ("_parameters", "_buffers", "_modules"):
+        members = builder.node(state[part])
+        for name, member in members.items() if isinstance(members, dict) else ():
+            if isinstance(member, dict) and part == "_modules":
+                builder.spend(len(member) * (1 + (len(str(name)) >> 8)))
+                found.update({f"{name}.{key}": inner for key, inner in member.items()})
+            elif member is not None and name not in skipped:
+                found[str(name)] = member
+    return found
+
+
+class _Computed(View):
+    """A leaf whose values are a function of another's, element by element."""
+
+    def __init__(self, base: Leaf, dtype_name: str, f: Callable[[Array, Region], Array]) -> None:
+        super().__init__(base, base.shape, dtype_name)
+        self._f = f
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        stored = dtypes.from_carrier(self.source.fetch(region), self.source.dtype_name)
+        out = allocate(stored.shape, dtypes.CARRIERS[self.dtype_name], scratch)
+        with np.errstate(all="ignore"):
+            dtypes.from_carrier(out, self.dtype_name)[...] = self._f(stored, region)
+        return out

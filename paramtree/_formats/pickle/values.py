@@ -1,0 +1,97 @@
+"""The plain values in a pickle, which each protocol and each Python spells in its own way."""
+
+from typing import Any
+
+from paramtree._formats import limits
+from paramtree._formats import unreadable as damage
+from paramtree._formats.pickle.machine import LIST, Global, LongText, Record
+from paramtree._storage.blobs import Memory, Span
+from paramtree._storage.location import Source
+
+_DECODED_AT_ONCE = 1 << 20
+
+
+def text(value: Any) -> str | None:
+    """A string of Python 3 or 2. None for anything else."""
+    if isinstance(value, LongText):
+        value = value.span
+    if isinstance(value, Span):
+        limits.HEADER.check(value.size, value.source.path)
+        value = value.source.read(value.offset, value.size)
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str) else None
+
+
+def sequence(value: Any) -> Any:
+    """A list's items, or those of `torch.Size`. Anything else is returned as it is."""
+    if isinstance(value, Record) and value.maker == Global("torch", "Size") and value.args:
+        value = value.args[0]
+    return value.items if isinstance(value, Record) and value.maker == LIST else value
+
+
+def fields(value: Any) -> dict[str, Any]:
+    """The entries of a dict that have strings as keys."""
+    entries = value.entries if isinstance(value, Record) else []
+    pairs = zip(map(text, entries[::2]), entries[1::2], strict=False)
+    return {key: field for key, field in pairs if key is not None}
+
+
+def span(value: Any, size: int | None, path: str) -> Span:
+    """An array's bytes, which must number `size` if that is known."""
+    match value:
+        case Record(maker=Global(name="bytearray"), args=[inner]):
+            value = inner
+    match value:
+        case Record(maker=Global(name="bytes" | "bytearray"), args=[]):
+            value = b""
+        case Record(maker=Global(name="encode" | "bytearray"), args=[inner, _]):
+            value = inner
+    if isinstance(value, LongText) and size is None:
+        value = text(value)
+    if isinstance(value, LongText) and size and size <= value.span.size <= 2 * size:
+        return Span(_Latin1(value.span, size), 0, size)
+    if isinstance(value, str):
+        value = _latin1(value.encode(errors="replace"), path)
+    if isinstance(value, bytes):
+        value = Span(Memory(path, value), 0, len(value))
+    if not isinstance(value, Span) or size not in (None, value.size):
+        raise damage.corrupt(path, "the size of an array does not fit its shape")
+    return value
+
+
+class _Latin1(Source):
+    """Bytes that were written as the UTF-8 of their Latin-1 characters."""
+
+    sequential = True
+
+    def __init__(self, encoded: Span, size: int) -> None:
+        super().__init__(encoded.source.path, size)
+        self._encoded, self.request_bytes = encoded, encoded.source.request_bytes
+        self._reached = (0, 0)  # An offset here, and the same place in the encoded bytes.
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        reached = self._reached
+        position, consumed = reached if reached[0] <= offset else (0, 0)
+        source, start, size = self._encoded
+        while position < offset + len(buffer):
+            wanted = offset - position if position < offset else offset + len(buffer) - position
+            count = min(wanted, self.request_bytes or _DECODED_AT_ONCE)
+            data = source.read(start + consumed, min(count + 1, size - consumed))
+            if data[count - 1 : count] < b"\xc0":  # The spare byte is only to finish a character.
+                data = data[:count]
+            if not (piece := _latin1(data, self.path)):
+                break
+            if position >= offset:
+                buffer[position - offset : position - offset + len(piece)] = piece
+            position, consumed = position + len(piece), consumed + len(data)
+        if (position == self.size) != (consumed == size):
+            raise damage.corrupt(self.path, "the size of an array does not fit its shape")
+        self._reached = position, consumed
+
+
+def _latin1(data: bytes, path: str) -> bytes:
+    try:
+        return data.decode().encode("latin-1")
+    except UnicodeError:
+        raise damage.corrupt(path, "the bytes of an array cannot be decoded") from None

@@ -1,0 +1,129 @@
+"""Trees whose arrays are kept elsewhere, in zarr: those of Orbax, T5X and Flax's own saver."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from paramtree._core.errors import FormatError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.nesting import ends
+from paramtree._formats.context import Reading
+from paramtree._formats.metadata import read_json
+from paramtree._storage.location import Location
+
+_PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """Stands in a tree for the value that is kept under this name."""
+
+    name: str
+    if_absent: str | None = None
+    """What to show if it is not in zarr, when that is no sign of damage."""
+
+
+class Indexed(dict[str, Any]):
+    """A list whose items are still arriving."""
+
+
+def mark(node: Any) -> Any:
+    """A msgpack file's tree, with `Stored` for each of its references."""
+    match node:
+        case str() if node.startswith(_PREFIXES):
+            return Stored(node.partition(":")[2].removeprefix("//"))
+        # T5X, and Orbax's first releases, put TensorStore's spec in the tree.
+        case {"driver": "zarr", "kvstore": {"path": str(name)}}:
+            return Stored(name.rstrip("/"))
+        case dict():
+            return {key: mark(child) for key, child in node.items()}
+        case list() | tuple():
+            return type(node)(map(mark, node))
+    return node
+
+
+def find(tree: Any) -> Iterator[tuple[str, Stored]]:
+    for (_, *keys), end in ends([tree]):  # The root itself may be an end.
+        if isinstance(end, Stored):
+            yield "/".join(map(str, keys)), end
+
+
+def resolve(tree: Any, folder: Location, options: Mapping[str, Any], reading: Reading) -> Any:
+    """The tree with its values. `options` are the top-level fields of Orbax's `_METADATA`."""
+    found = list(find(tree))
+    _report_clashes(found, folder, reading)
+    entries = folder.entries()
+    strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
+    values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
+    if arrays := [(name, stored) for name, stored in found if stored.name not in values]:
+        with reading.salvaging():
+            values.update(_open_arrays(arrays, folder, options, reading))
+    return _fill(tree, values)
+
+
+def _open_arrays(
+    arrays: list[tuple[str, Stored]], folder: Location, options: Mapping[str, Any], reading: Reading
+) -> dict[str, Leaf | str]:
+    from paramtree._formats import zarr
+
+    in_database = {"manifest.ocdbt", "ocdbt.process_0"} & folder.entries().keys()
+    store = zarr.Store(
+        folder,
+        ocdbt=bool(in_database or options.get("use_ocdbt")),
+        complete=bool(options.get("store_array_data_equal_to_fill_value")),
+    )
+    impls = _key_impls(folder, reading)
+    outcomes = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
+    values: dict[str, Leaf | str] = {}
+    for name, stored in arrays:
+        with reading.salvaging(name):
+            if (leaf := outcomes[stored.name]()) is not None:
+                leaf.key_impl, values[stored.name] = impls.get(stored.name), leaf
+            elif stored.if_absent:
+                values[stored.name] = stored.if_absent
+            else:
+                raise store.missing(stored.name)
+    return values
+
+
+def _report_clashes(found: list[tuple[str, Stored]], folder: Location, reading: Reading) -> None:
+    users = defaultdict(list)
+    for name, stored in found:
+        users[stored.name.removesuffix("/")].append(name)
+    for storage, names in users.items():
+        if len(names) > 1:
+            cause = f"{quoted(names)} share the storage {quoted([storage])}, so only one was kept"
+            fix = "Rename the key that has a dot, and save again"
+            reading.report(FormatError(folder.path, cause, fix), names[0])
+
+
+def _key_impls(folder: Location, reading: Reading) -> dict[str, str]:
+    impls = {}
+    if "array_metadatas" in folder.entries():
+        with reading.salvaging():
+            file = folder / "array_metadatas" / "process_0"  # Each process lists every array.
+            listed = read_json(file).get("array_metadatas") if file.kind() else None
+            for entry in listed if isinstance(listed, list) else ():
+                match entry:
+                    case {
+                        "array_metadata": {
+                            "param_name": str(name),
+                            "ext_metadata": {"random_key_impl": str(impl)},
+                        }
+                    }:
+                        impls[name] = impl
+    return impls
+
+
+def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
+    if isinstance(node, Stored):
+        return values.get(node.name)
+    if isinstance(node, Indexed) and all(str(index) in node for index in range(len(node))):
+        return [_fill(node[str(index)], values) for index in range(len(node))]
+    if isinstance(node, dict):
+        return {key: _fill(child, values) for key, child in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(_fill(child, values) for child in node)
+    return node

@@ -1,0 +1,196 @@
+"""Zarr arrays, which Orbax and big_vision write through TensorStore."""
+
+import contextlib
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorstore as ts
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.errors import (
+    AccessError,
+    FormatError,
+    MissingPathError,
+    ParamtreeError,
+    printable,
+)
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._core.regions import Region, Shape
+from paramtree._core.units import scaled
+from paramtree._formats import limits, numpy_types
+from paramtree._formats import unreadable as damage
+from paramtree._formats.leaves import allocate
+from paramtree._formats.metadata import parse_object, read_bytes
+from paramtree._storage.location import Location, checked_relative
+
+_MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
+_WHOLE_FOLDER = "Copy the whole directory again, or use another step"
+_DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
+_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 300, 50_000
+_RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "4s"}
+
+
+class Store:
+    """The arrays under one directory: each in a folder of its own, or all in an OCDBT database."""
+
+    def __init__(self, folder: Location, *, ocdbt: bool = False, complete: bool = False) -> None:
+        """`complete` promises that even chunks of zeros were written."""
+        self.path, self.complete, self._ocdbt = folder.path, complete, ocdbt
+        self._remote = folder.remote
+        self.context = ts.Context(
+            {f"{driver}_request_retries": _RETRIES for driver in ("gcs", "s3", "http")}
+        )
+        spec = {"driver": "ocdbt", "base": folder.kvstore()} if ocdbt else folder.kvstore()
+        if ocdbt:
+            _require_manifest(folder / "manifest.ocdbt")
+            # Without a cache, each read would decode the database's index again.
+            spec["cache_pool"] = {"total_bytes_limit": 1 << 27}
+        with self.translating("its arrays"):
+            self.kvstore = ts.KvStore.open(spec, context=self.context).result()
+
+    def open(
+        self, names: Iterable[str], zarr3: bool = False
+    ) -> Iterator[tuple[str, Callable[[], Leaf | None]]]:
+        """Each storage name, with a function that gives its array, or None if there is none."""
+        file = "zarr.json" if zarr3 else ".zarray"
+        layouts: dict[bytes, _Layout] = {}  # Repeated layers have the same.
+
+        def finish(name: str, pending: Any) -> Leaf | None:
+            with self.translating(quoted([name])):
+                found = pending.result(self.patience(0))
+            if found.state != "value":
+                return None
+            if (text := found.value) not in layouts:
+                layouts[text] = _parse_layout(text, zarr3, f"{self.path}/{name}/{file}")
+            return _ZarrLeaf(self, name, layouts[text])
+
+        with self.translating("its arrays"), ts.Batch() as batch:
+            reads = {
+                name: self.kvstore.read(self.prefix(name) + file, batch=batch) for name in names
+            }
+        return ((name, functools.partial(finish, name, read)) for name, read in reads.items())
+
+    def prefix(self, name: str) -> str:
+        key = name if self._ocdbt else checked_relative(name, self.path)
+        return key and key.encode(errors="backslashreplace").decode().removesuffix("/") + "/"
+
+    def patience(self, size: int) -> float | None:
+        """TensorStore itself would wait forever on a server that stops sending."""
+        return _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND if self._remote else None
+
+    def missing(self, name: str) -> FormatError:
+        return FormatError(self.path, f"the array {quoted([name])} is missing", _WHOLE_FOLDER)
+
+    @contextlib.contextmanager
+    def translating(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, IndexError, OverflowError, RuntimeError, TimeoutError) as error:
+            raise self._failure(error, what) from None
+
+    def _failure(self, error: Exception, what: str) -> ParamtreeError:
+        """TensorStore raises ValueError for everything, with a status code in its text."""
+        text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
+        code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
+        if code in _DENIED:
+            fix = "Check your permissions and credentials"
+            return AccessError(printable(f"{self.path}: reading {what} is not allowed. {fix}."))
+        if self._remote and re.search("ignored by server|Malformed StorageGeneration", last):
+            fix = "The server cannot serve its parts, so download the directory first"
+            return AccessError(printable(f"{self.path}: reading {what} failed ({last}). {fix}."))
+        if code in _FAILED or isinstance(error, TimeoutError):
+            message = f"{self.path}: reading {what} failed ({last}). Try again."
+            return AccessError(printable(message))
+        if code == "NOT_FOUND":
+            cause = f"a chunk or a data file of {what} is missing"
+        else:
+            cause = f"the data of {what} is truncated, damaged or missing ({last})"
+        return FormatError(self.path, cause, _WHOLE_FOLDER)
+
+
+def _require_manifest(manifest: Location) -> None:
+    """TensorStore would blame each array in turn for what is wrong with this one file."""
+    try:
+        data = read_bytes(manifest)
+    except MissingPathError:
+        cause = "the file is missing, so the save or the copy did not finish"
+        raise FormatError(manifest.path, cause, _WHOLE_FOLDER) from None
+    if not data.startswith(_MANIFEST_MAGIC):
+        error = damage.impostor(manifest.path, data[:512])
+        raise error or damage.corrupt(manifest.path, "it does not start as a manifest does")
+    if len(data) < (size := max(12, int.from_bytes(data[4:12], "little"))):
+        raise damage.truncated(manifest.path, len(data), size)
+
+
+class _Layout(NamedTuple):
+    metadata: dict[str, Any]
+    driver: str
+    dtype: str
+    shape: Shape
+    chunk: Shape
+
+
+def _parse_layout(text: bytes, zarr3: bool, path: str) -> _Layout:
+    metadata = parse_object(text, path)
+    dtype = numpy_types.dtype_name(
+        metadata.get("data_type" if zarr3 else "dtype"), path, "an array"
+    )
+    shape = limits.checked_shape(metadata.get("shape"), dtype, path)
+    chunk = limits.checked_shape(_chunk_shape(metadata), dtype, path)
+    if len(chunk) != len(shape) or 0 in chunk:
+        raise damage.corrupt(path, "the array's chunks do not fit its shape")
+    return _Layout(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk)
+
+
+class _ZarrLeaf(Leaf):
+    def __init__(self, store: Store, name: str, layout: _Layout) -> None:
+        super().__init__(layout.shape, layout.dtype)
+        self._store, self._name, self._layout, self.grain = store, name, layout, layout.chunk
+        self._chunk_bytes = math.prod(layout.chunk) * self.itemsize
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
+        patience = self._store.patience(out.nbytes + self._chunk_bytes)
+        with self._store.translating(quoted([self._name])):
+            target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
+            target.write(self._array[region].translate_to[0]).result(patience)
+        if self.dtype_name in ("int2", "int4"):  # TensorStore extends the sign; ml_dtypes does not.
+            out &= (1 << int(self.dtype_name[-1])) - 1
+        return out
+
+    @functools.cached_property
+    def _array(self) -> Any:
+        try:  # TensorStore would abort the process instead. Untouched memory costs nothing.
+            np.empty(self._chunk_bytes, np.uint8)
+        except MemoryError:
+            size = scaled(self._chunk_bytes, "B")
+            cause = f"a chunk of {quoted([self._name])} takes {size}, more than fits in memory"
+            fix = "If it is not that large, its metadata is damaged; if it is, use a larger machine"
+            raise FormatError(self._store.path, cause, fix) from None
+        # With no fill value, TensorStore writes every chunk, so one that is absent was lost.
+        complete = self._store.complete or self._layout.metadata.get("fill_value") is None
+        spec = {
+            "driver": self._layout.driver,
+            "metadata": self._layout.metadata,
+            "fill_missing_data_reads": not complete,
+        }
+        kvstore, context = self._store.kvstore + self._store.prefix(self._name), self._store.context
+        return ts.open(
+            spec, kvstore=kvstore, context=context, read=True, open=True, assume_metadata=True
+        ).result()
+
+
+def _chunk_shape(metadata: dict[str, Any]) -> object:
+    match metadata:
+        case {"codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": shape}}]}:
+            return shape
+        case {"chunk_grid": {"configuration": {"chunk_shape": shape}}}:
+            return shape
+    return metadata.get("chunks")

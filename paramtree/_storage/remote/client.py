@@ -1,0 +1,189 @@
+"""What all servers share: locations, ranged reads, retries, and the meaning of their errors."""
+
+import abc
+import collections
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
+from paramtree._formats import unreadable as damage
+from paramtree._formats.context import concurrently
+from paramtree._storage.location import DeniedError, Kind, Location, Source
+
+T = TypeVar("T")
+
+_SHORTEST_REQUEST = 1 << 15
+_SHORT_REQUESTS_KEPT = 16
+_FIRST_PAUSE_SECONDS = 0.25
+
+
+class Client(abc.ABC):
+    """One kind of server. Its methods raise whatever its library does; `call` sorts that out."""
+
+    attempts = 1
+    """More than one only where the library does not itself retry."""
+
+    login = "Check your credentials"
+    if_missing = "Check the address"
+
+    @abc.abstractmethod
+    def kind(self, url: str) -> Kind: ...
+
+    @abc.abstractmethod
+    def entries(self, url: str) -> dict[str, Kind]: ...
+
+    @abc.abstractmethod
+    def open(self, url: str) -> Source: ...
+
+    @abc.abstractmethod
+    def kvstore(self, url: str) -> dict[str, Any]: ...
+
+    def split(self, url: str) -> tuple[str, str]:
+        """The directory and the name."""
+        scheme, _, path = url.partition("://")
+        folder, _, name = path.rstrip("/").rpartition("/")
+        return f"{scheme}://{folder or name}", name
+
+    def join(self, url: str, name: str) -> str:
+        return f"{url.rstrip('/')}/{name}"
+
+    def call(self, url: str, request: Callable[[], T]) -> T:
+        for attempt in range(self.attempts):
+            time.sleep(attempt and _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+            try:
+                return request()
+            except ParamtreeError:
+                raise
+            except Exception as error:  # Each library has exceptions of its own, with no base.
+                failure, status = error, _status(error)
+            if status == 404:
+                raise MissingPathError(url, "it was not found", damage.AGAIN) from failure
+            if status in (401, 403):
+                message = f"{url}: reading it is not allowed (HTTP {status}). {self.login}."
+                raise DeniedError(printable(message)) from failure
+            if status == 412:
+                raise changed(url) from failure
+            if status and status < 500 and status not in (408, 429):
+                break
+        reason = str(failure).partition("\n")[0][:200] or type(failure).__name__
+        message = f"{url}: reading it failed ({reason}). Check the address and the connection."
+        raise AccessError(printable(message)) from failure
+
+
+def changed(url: str) -> AccessError:
+    return AccessError(printable(f"{url}: it changed while it was being read. Open it again."))
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status that an exception stands for."""
+    if isinstance(error, FileNotFoundError):
+        return 404
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs's 403.
+        return 403
+    if type(error).__name__ == "FileExpired":  # s3fs's 412.
+        return 412
+    holders = [
+        (error, "status"),
+        (getattr(error, "response", None), "status_code"),
+        (error, "code"),
+    ]
+    statuses = (getattr(holder, field, None) for holder, field in holders)
+    return next((status for status in statuses if isinstance(status, int)), None)
+
+
+class RemotePath(Location):
+    remote = True
+
+    def __init__(self, path: str, client: Client, kind: Kind | None = None) -> None:
+        super().__init__(path)
+        self._client, self._kind, self.if_missing = client, kind, client.if_missing
+        self._entries: dict[str, Kind] | None = None
+        self._children: dict[str, Self] = {}  # Kept, so that each is listed only once.
+
+    @property
+    def name(self) -> str:
+        return self._client.split(self.path)[1]
+
+    @functools.cached_property
+    def parent(self) -> Self:
+        return type(self)(self._client.split(self.path)[0], self._client)
+
+    def __truediv__(self, name: str) -> Self:
+        if name not in self._children:
+            url, kind = self._client.join(self.path, name), (self._entries or {}).get(name)
+            self._children[name] = type(self)(url, self._client, kind)
+        return self._children[name]
+
+    def kind(self) -> Kind | None:
+        try:
+            self._kind = self._kind or self._ask(self._client.kind)
+        except MissingPathError:
+            return None
+        return self._kind
+
+    def entries(self) -> dict[str, Kind]:
+        if self._entries is None:
+            self._entries = self._ask(self._client.entries)
+        return self._entries
+
+    def open(self) -> Source:
+        return self._ask(self._client.open)
+
+    def kvstore(self) -> dict[str, Any]:
+        return self._ask(self._client.kvstore)
+
+    def _ask(self, method: Callable[[str], T]) -> T:
+        return self._client.call(self.path, lambda: method(self.path))
+
+
+class RemoteFile(Source):
+    """`fetch(start, stop)` asks the server for a range. `head` is a start that is already here."""
+
+    request_bytes = 1 << 23
+
+    def __init__(
+        self,
+        url: str,
+        size: int,
+        client: Client,
+        fetch: Callable[[int, int], bytes],
+        head: bytes = b"",
+    ) -> None:
+        super().__init__(url, size)
+        self._client, self._fetch = client, fetch
+        self._recent = collections.deque([(0, head)], maxlen=_SHORT_REQUESTS_KEPT)
+
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) < _SHORTEST_REQUEST:
+            buffer[:] = self._short(offset, len(buffer))
+            return
+
+        def fill_piece(at: int) -> None:
+            piece = buffer[at : at + self.request_bytes]
+            piece[:] = self._request(offset + at, len(piece))
+
+        starts = range(0, len(buffer), self.request_bytes)
+        for _, finish in concurrently(fill_piece, starts, remote=len(starts) > 1):
+            finish()
+
+    def _short(self, offset: int, count: int) -> bytes:
+        """Headers and small leaves come in runs, which one longer request serves."""
+        for start, data in self._recent.copy():
+            if start <= offset and offset + count <= start + len(data):
+                return data[offset - start : offset - start + count]
+        data = self._request(offset, min(_SHORTEST_REQUEST, self.size - offset))
+        self._recent.append((offset, data))
+        return data[:count]
+
+    def _request(self, offset: int, count: int) -> bytes:
+        def attempt() -> bytes:
+            if len(data := self._fetch(offset, offset + count)) != count:
+                raise ConnectionError(f"the server sent {len(data):,} bytes, not {count:,}")
+            return data
+
+        try:
+            return self._client.call(self.path, attempt)
+        except MissingPathError:
+            raise changed(self.path) from None

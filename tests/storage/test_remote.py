@@ -1,0 +1,193 @@
+import socket
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save
+
+from paramtree._core.errors import AccessError, FormatError, MissingPackageError, MissingPathError
+from paramtree._formats.open_path import list_steps, open_path
+from paramtree._storage.remote import client as base
+from paramtree._storage.remote import web
+from tests.formats.support import bits, problems, read_bits
+from tests.storage import servers
+
+FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(base, "_FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture
+def site(served):
+    with servers.web_server(site := servers.Site(served)) as site.url:
+        yield site
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "bigvision-tensorstore/checkpoint.bv",
+        "flax-legacy-dir/run/",
+        "gguf-f16-q8/model.gguf",
+        "npz-bigvision/model.npz:params/img",
+        "orbax-manager-unfinished/run",
+        "orbax-zarr2-plain/ckpt",
+        "pickle-haiku-jax-0.4/params.pkl",
+        "safetensors-hf-sharded/model",
+        "torch-views/views.pt",
+        "big.safetensors",
+        "a b+é.npy",
+    ],
+)
+def test_a_server_gives_what_the_disk_does(remote, served, path):
+    assert read_bits(f"{remote.url}/{path}") == read_bits(f"{served}/{path}")
+
+
+def test_the_steps_of_a_remote_run_are_listed_and_audited(remote):
+    run = f"{remote.url}/orbax-manager-unfinished/run"
+    assert list_steps(run) == [(1, f"{run}/1"), (2, f"{run}/2")]
+    assert [finding[:7] for finding in problems(run)[1]] == ["warning"]
+
+
+def test_listing_and_reading_a_part_fetch_little_else(remote, served):
+    before, big = remote.wire.received, load_file(served / "big.safetensors")["big"]
+    leaf = open_path(f"{remote.url}/big.safetensors")["big"]
+    assert bits(leaf.read(slice(700, 702))) == bits(big[700:702])
+    assert remote.wire.received - before < big.nbytes / 100
+    assert np.prod(leaf.grain) * leaf.itemsize > 1 << 22
+
+
+@pytest.mark.parametrize("path", ["big.safetensors", "big-orbax"])
+def test_a_connection_cut_in_mid_read_is_tried_again(remote, served, path):
+    leaf = open_path(f"{remote.url}/{path}")["big"]
+    remote.wire.cuts = 1
+    assert bits(leaf.read()) == read_bits(served / path)["big"]
+    assert remote.wire.cuts == 0
+
+
+def test_not_found_is_told_apart_from_not_allowed_and_from_damage(remote):
+    with pytest.raises(MissingPathError, match=r"Did you mean .*/big\.safetensors"):
+        open_path(f"{remote.url}/bgi.safetensors")
+    with pytest.raises(FormatError, match="the file is empty"):
+        open_path(f"{remote.url}/empty.npz")
+    arrays = open_path(f"{remote.url}/big-orbax")
+    remote.wire.refusal = FORBIDDEN
+    with pytest.raises(AccessError, match="not allowed"):
+        open_path(f"{remote.url}/big.safetensors")
+    with pytest.raises(AccessError, match="not allowed"):
+        arrays["big"].read()
+
+
+@pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
+def test_a_file_replaced_during_a_reading_is_not_mixed_with_the_old_one(remote):
+    remote.put("live.safetensors", save({"w": np.zeros(20_000)}))
+    leaf = open_path(f"{remote.url}/live.safetensors")["w"]
+    remote.put("live.safetensors", save({"w": np.ones(20_000)}))
+    with pytest.raises(AccessError, match="changed while it was being read"):
+        leaf.read()
+
+
+@pytest.mark.parametrize("path", ["big.safetensors", "big-orbax"])
+def test_a_connection_that_is_always_cut_is_given_up(http, path):
+    leaf = open_path(f"{http.url}/{path}")["big"]
+    http.wire.cuts = 100
+    with pytest.raises(AccessError, match="failed"):
+        leaf.read(slice(0, 99))
+    cuts, http.wire.cuts = 100 - http.wire.cuts, 0
+    assert 1 < cuts < 10
+
+
+def test_a_listing_of_several_pages_is_read_to_its_end(s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "5")
+    for step in range(12):
+        s3.put(f"long/step_{step}.safetensors", save({"w": np.array(step)}))
+    assert [step for step, _ in list_steps(f"{s3.url}/long")] == list(range(12))
+
+
+def test_a_subtree_may_follow_a_repositorys_name(hf, served):
+    (model := served / "model.safetensors").write_bytes(save({"p/w": np.ones(2)}))
+    assert list(open_path(f"{hf.url}:p")) == ["w"]
+    model.unlink()
+
+
+def test_a_public_bucket_needs_no_credentials(s3, served, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    assert read_bits(f"{s3.url}/big-orbax") == read_bits(served / "big-orbax")
+
+
+def test_an_unknown_bucket_or_repository_is_not_found(s3, hf):
+    for url in ("s3://other/w.npz", "s3://other", "hf://owner/other", "hf://gpt2"):
+        with pytest.raises(MissingPathError):
+            open_path(url)
+
+
+@pytest.mark.parametrize(
+    "path", ["big.safetensors", "torch-views/views.pt", "orbax-zarr2-plain/ckpt"]
+)
+def test_a_server_without_ranges_is_read(site, path):
+    site.ranges = False
+    assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+
+
+def test_a_download_without_ranges_starts_again_after_a_cut(site):
+    site.ranges, wire = False, servers.Wire(cuts=3)
+    with servers.relay(wire, site.url) as url:
+        assert read_bits(f"{url}/big.safetensors") == read_bits(site.root / "big.safetensors")
+    assert wire.cuts == 0
+
+
+def test_a_database_on_a_server_without_ranges_is_not_called_damaged(site):
+    site.ranges = False
+    with pytest.raises(AccessError, match="range"):
+        read_bits(f"{site.url}/big-orbax")
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["safetensors-hf-sharded/model", "orbax-prng-keys/ckpt", "orbax-manager-unfinished/run/2"],
+)
+def test_a_folder_that_the_server_does_not_list_is_known_by_its_files(site, path):
+    site.indexes = False
+    assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+
+
+def test_a_query_may_come_before_a_subtree(site):
+    assert list(open_path(f"{site.url}/big.safetensors?download=true:p")) == ["small"]
+    assert len(open_path(f"{site.url}/big.safetensors?download=true")) == 2
+
+
+def test_a_busy_server_is_tried_a_few_times(site):
+    site.statuses = [503, 429]
+    assert len(open_path(f"{site.url}/big.safetensors")) == 2
+    site.statuses, site.requests = [503] * 99, 0
+    with pytest.raises(AccessError, match="HTTP 503"):
+        open_path(f"{site.url}/big.safetensors")
+    assert site.requests == 4
+
+
+def test_a_server_that_never_answers_times_out(monkeypatch):
+    monkeypatch.setattr(web, "_TIMEOUT", web.aiohttp.ClientTimeout(sock_read=0.05))
+    silent = socket.create_server(("127.0.0.1", 0))
+    with silent, pytest.raises(AccessError, match="Timeout"):
+        open_path(f"http://127.0.0.1:{silent.getsockname()[1]}/w.npz")
+
+
+@pytest.mark.parametrize(
+    ("url", "package"),
+    [
+        ("gs://bucket/w", "gcsfs"),
+        ("s3://bucket/w", "s3fs"),
+        ("hf://owner/repo", "huggingface_hub"),
+        ("https://127.0.0.1/w", "aiohttp"),
+    ],
+)
+def test_a_missing_client_gives_its_install_command(monkeypatch, url, package):
+    for name in [package, f"{package}.core"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, web.__name__)
+    with pytest.raises(MissingPackageError, match=f"pip install {package}$"):
+        open_path(url)
