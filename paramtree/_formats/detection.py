@@ -1,117 +1,113 @@
-"""Decides what a directory is: an Orbax save, a model's folder, big_vision's arrays or a run."""
+"""Decides what a path is (a file, an Orbax save, a model's folder, a run, ...), and reads it.
+
+`_TABLE`, at the end, has the tests in order, each with its reader. Files are then told apart by
+their first bytes, in `files.py`.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
-from paramtree._core.checkpoint import Checkpoint, Finding
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import AccessError
-from paramtree._formats import big_vision
-from paramtree._formats import huggingface as shards
-from paramtree._formats import runs as steps
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading, with_origin
-from paramtree._formats.files import table
-from paramtree._formats.folders import models
-from paramtree._formats.orbax import items
-from paramtree._formats.orbax import tree as orbax
+from paramtree._formats import big_vision, huggingface, runs, unreadable
+from paramtree._formats.context import ReadContext
+from paramtree._formats.orbax import layout
+from paramtree._formats.trees import with_origin
 from paramtree._storage.location import Location
 
+KNOWN_FILES = (*layout.FILES, "default/_METADATA", "state/_METADATA", *huggingface.FILES)
+"""The files to look for in a directory that a web server does not list."""
 
-def read_folder(folder: Location, reading: Reading) -> Checkpoint:
-    """Reads a directory, and notes the step and the item that it is, if it is one."""
-    step, others = steps.place(folder)
-    if step and step.under_way and not _reports_itself(step):
-        reading.report(damage.unfinished(folder.path))
-    checkpoint = _read(folder, reading, is_step=step is not None)
+
+def read(location: Location, context: ReadContext) -> Checkpoint:
+    """Reads what is at a path. If that is part of a run, the origin says which step and item."""
+    if _is_file(location):
+        return _read_by_table(location, context)
+    from paramtree._formats.orbax import items
+
+    step, others = runs.step_and_siblings(location)
+    if step and step.in_progress and not step.is_orbax_save():
+        context.report(unreadable.unfinished(location.path))
+    checkpoint = _read_by_table(location, context)
     if checkpoint.origin.step is not None:
         return checkpoint
-    if not step and orbax.is_item(folder) and (around := items.step_around(folder, reading)):
-        beside = tuple(name for name in items.names(around) if name != folder.name)
-        checkpoint = with_origin(checkpoint, item=folder.name, other_items=beside)
-        step, others = steps.place(around)
+    if not step and layout.is_tree(location) and (save := items.enclosing_save(location, context)):
+        beside = tuple(name for name in save.subdirectories() if name != location.name)
+        checkpoint = with_origin(checkpoint, item=location.name, other_items=beside)
+        step, others = runs.step_and_siblings(save)
     return with_origin(checkpoint, step=step.number if step else None, other_steps=others)
 
 
-def _read(folder: Location, reading: Reading, is_step: bool) -> Checkpoint:
-    entries = folder.entries()
-    if items.is_save(folder) or "_METADATA" in entries or "manifest.ocdbt" in entries:
-        return items.read_save(folder, reading)
-    files = models.candidates(folder)
-    if any(map(models.is_usual, files)):
-        return _read_model(folder, files, reading)
-    pointers = [name for name in entries if name.endswith(big_vision.POINTER)]
-    if len(pointers) == 1:
-        return big_vision.read_latest(folder / pointers[0], reading)
-    in_zarr = any(".zarray" in child.entries() for child in _first_children(folder, 3))
-    found = [] if in_zarr else steps.find(folder)
+def _read_by_table(location: Location, context: ReadContext) -> Checkpoint:
+    for matches, reader in _TABLE:
+        if matches(location):
+            return reader(location, context)
+    raise unreadable.no_checkpoint(location.path, location.entries())
+
+
+def _is_file(location: Location) -> bool:
+    return location.entry_type() != "directory"
+
+
+def _is_pointer(location: Location) -> bool:
+    return location.name.endswith(big_vision.POINTER) and _is_file(location)
+
+
+def _has_standard_model(folder: Location) -> bool:
+    return any(map(huggingface.is_standard_name, huggingface.weight_files(folder)))
+
+
+def _has_one_pointer(folder: Location) -> bool:
+    return len(big_vision.pointers(folder)) == 1
+
+
+def _has_zarr_arrays(folder: Location) -> bool:
+    return any(".zarray" in child.entries() for child in _first_subdirectories(folder, 3))
+
+
+def _is_run(folder: Location) -> bool:
+    if _has_zarr_arrays(folder) or not (steps := runs.find_steps(folder)):
+        return False
     # big_vision keeps its latest npz under the name that the earlier ones add their steps to.
-    if found and found[-1].location.name.rpartition("-")[0] not in files:
-        return _read_run(folder, found, files, reading)
-    if orbax.is_item(folder):
-        return items.read_save(folder, reading)
-    if in_zarr:
-        return big_vision.read_folder(folder, reading)
+    return steps[-1].location.name.rpartition("-")[0] not in huggingface.weight_files(folder)
+
+
+def _has_orbax_items(folder: Location) -> bool:
     # Outside a step, trees that were each saved alone are not items of one checkpoint.
-    children = _first_children(folder, 16)
-    if any(orbax.is_item(child) and (is_step or not items.is_save(child)) for child in children):
-        return items.read_save(folder, reading)
-    if files:
-        return _read_model(folder, files, reading)
-    raise damage.no_checkpoint(folder.path, entries)
+    return any(
+        layout.is_tree(child) and (not layout.is_save(child) or runs.is_step(folder))
+        for child in _first_subdirectories(folder, 16)
+    )
 
 
-def _first_children(folder: Location, count: int) -> Iterator[Location]:
-    """A few subdirectories to look into, without those that are closed to us."""
-    for name in items.names(folder)[:count]:
+def _first_subdirectories(folder: Location, count: int) -> Iterator[Location]:
+    """Yields a few subdirectories to look into, skipping those that we may not list."""
+    for name in folder.subdirectories()[:count]:
         with contextlib.suppress(AccessError):
             (child := folder / name).entries()
             yield child
 
 
-def _read_model(folder: Location, files: list[str], reading: Reading) -> Checkpoint:
-    name = models.choose(folder, files)
-    if shards.SHARD_NAME.match(name):
-        checkpoint = shards.read_series(folder, name, reading)
-    else:
-        checkpoint = table.read_file(folder / name, reading)
-    others = tuple(other for other in files if other != name)
-    return with_origin(checkpoint, path=folder.path, item=name, other_items=others)
+def _read_orbax(folder: Location, context: ReadContext) -> Checkpoint:
+    from paramtree._formats.orbax import items
+
+    return items.read_save(folder, context)
 
 
-def _read_run(
-    run: Location, found: list[steps.Step], files: list[str], reading: Reading
-) -> Checkpoint:
-    finished: list[steps.Step] = []
-    unfinished: list[steps.Step] = []
-    for step in reversed(found):
-        # Looking into each step of a long run on a server would cost a request apiece.
-        assumed = finished and not reading.tolerant and not step.under_way
-        (finished if assumed or step.is_finished(found[0]) else unfinished).append(step)
-    latest = (finished or unfinished)[0]
-    if not finished and not (reading.tolerant and _reports_itself(latest)):
-        raise damage.unfinished(latest.location.path)
-    interrupted = [step.location for step in unfinished if step is not latest]
-    if "checkpoint_tmp" in run.entries():  # Flax's own saver leaves this.
-        interrupted.append(run / "checkpoint_tmp")
-    for location in interrupted:
-        message = str(damage.unfinished(location.path))
-        reading.findings.append(Finding("", "warning" if finished else "error", message))
-    if latest.kind == "file":
-        checkpoint = table.read_file(latest.location, reading)
-    else:
-        checkpoint = _read(latest.location, reading, is_step=True)
-    origin, numbered = checkpoint.origin, {step.location.name for step in found}
-    noted = {"unfinished": sorted(location.name for location in interrupted)} if interrupted else {}
-    return with_origin(
-        checkpoint,
-        path=run.path,
-        step=latest.number,
-        other_steps=tuple(sorted({step.number for step in finished} - {latest.number})),
-        other_items=(*origin.other_items, *(name for name in files if name not in numbered)),
-        metadata={**origin.metadata, **noted},
-    )
-
-
-def _reports_itself(step: steps.Step) -> bool:
-    """Whether reading an unfinished step will itself report that."""
-    return step.kind == "directory" and items.is_save(step.location)
+_TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext], Checkpoint]]] = [
+    (_is_pointer, big_vision.read_latest),
+    (_is_file, huggingface.read_file),
+    (layout.has_own_files, _read_orbax),
+    (_has_standard_model, huggingface.read_folder),
+    (
+        _has_one_pointer,
+        lambda run, context: big_vision.read_latest(big_vision.pointers(run)[0], context),
+    ),
+    (_is_run, functools.partial(runs.read_latest, read_step=_read_by_table)),
+    (layout.is_tree, _read_orbax),
+    (_has_zarr_arrays, big_vision.read_folder),
+    (_has_orbax_items, _read_orbax),
+    (huggingface.weight_files, huggingface.read_folder),
+]
+"""What a path can be: a test, and the reader for paths that pass it. The first match wins."""

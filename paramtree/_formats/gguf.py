@@ -16,13 +16,13 @@ from paramtree._core.errors import MissingPackageError, printable
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Shape
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading
+from paramtree._formats import limits, unreadable
+from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf
-from paramtree._storage.blobs import Decoded, Span
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob, Decoded, Span
 from paramtree._storage.cursor import Cursor
-from paramtree._storage.location import Location, Source
+from paramtree._storage.location import Location
 
 _NUMBERS = {**dict(enumerate("BbHhIif?")), **dict(enumerate("Qqd", 10))}
 _STRING, _ARRAY = 8, 9
@@ -39,8 +39,8 @@ _PLAIN = {
 _LONGEST_KEPT = 64  # A longer list, such as a vocabulary, is only counted.
 
 
-def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    path, header = source.path, _Header(source)
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    path, header = blob.path, _Header(blob)
     tensor_count, pair_count = header.number("Q"), header.number("Q")
     limits.LEAVES.check(max(tensor_count, pair_count), path)
     metadata = {header.string(): header.value(header.number("I"), 0) for _ in range(pair_count)}
@@ -53,47 +53,47 @@ def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
     for name, shape, code, offset in sorted(table, key=lambda row: (row[3], math.prod(row[1]))):
         if name in leaves or offset != end + -end % alignment:
             raise damage.corrupt(path, f"{quoted([name])} comes twice, or is out of its place")
-        leaves[name], size = _leaf(source, start + offset, shape, code, header.order == ">")
+        leaves[name], size = _leaf(blob, start + offset, shape, code, header.order == ">")
         end = offset + size
-    with reading.salvaging():
-        source.require(start + end if end else 0)
+    with context.tolerating_damage():
+        blob.require(start + end if end else 0)
     return Checkpoint(
         {name: leaves[name] for name, *_ in table}, Origin(path, "gguf", metadata=metadata)
     )
 
 
 class _Header:
-    def __init__(self, source: Source) -> None:
-        self.cursor, self.path = Cursor(source, 4), source.path
+    def __init__(self, blob: Blob) -> None:
+        self.cursor, self.path = Cursor(blob, 4), blob.path
         version = self.cursor.take(4)
         self.order = "<" if version[0] else ">"
         if (number := struct.unpack(f"{self.order}I", version)[0]) not in (2, 3):
-            raise damage.unsupported(self.path, f"version {number} of GGUF")
+            raise unreadable.unsupported(self.path, f"version {number} of GGUF")
 
     def number(self, code: str) -> Any:
         return self.cursor.unpack(self.order + code)
 
     def string(self) -> str:
-        limits.HEADER.check(self.cursor.position, self.path)
+        damage.METADATA_LIMIT.check(self.cursor.position, self.path)
         return self.cursor.take(self.number("Q")).decode(errors="backslashreplace")
 
-    def value(self, kind: int, depth: int) -> Any:
-        if kind in _NUMBERS:
-            return self.number(_NUMBERS[kind])
-        if kind == _STRING:
+    def value(self, type_code: int, depth: int) -> Any:
+        if type_code in _NUMBERS:
+            return self.number(_NUMBERS[type_code])
+        if type_code == _STRING:
             return self.string()
-        if kind != _ARRAY:
+        if type_code != _ARRAY:
             raise damage.corrupt(self.path, "its metadata has a value of no known type")
         limits.DEPTH.check(depth, self.path)
-        kind, count = self.number("I"), self.number("Q")
-        limits.HEADER.check(self.cursor.position + count, self.path)
+        type_code, count = self.number("I"), self.number("Q")
+        damage.METADATA_LIMIT.check(self.cursor.position + count, self.path)
         if count <= _LONGEST_KEPT:
-            return [self.value(kind, depth + 1) for _ in range(count)]
-        if kind in _NUMBERS:
-            self.cursor.skip(count * struct.calcsize(self.order + _NUMBERS[kind]))
+            return [self.value(type_code, depth + 1) for _ in range(count)]
+        if type_code in _NUMBERS:
+            self.cursor.skip(count * struct.calcsize(self.order + _NUMBERS[type_code]))
         else:
             for _ in range(count):
-                self.value(kind, depth + 1)
+                self.value(type_code, depth + 1)
         return f"{count:,} values"
 
     def tensor(self) -> tuple[str, Shape, int, int]:
@@ -103,34 +103,36 @@ class _Header:
         return name, shape, self.number("I"), self.number("Q")
 
 
-def _leaf(source: Source, offset: int, shape: Shape, code: int, big: bool) -> tuple[Leaf, int]:
+def _leaf(blob: Blob, offset: int, shape: Shape, code: int, big: bool) -> tuple[Leaf, int]:
     """A tensor, and the bytes that it takes in the file."""
     dtype = _PLAIN.get(code, "float32")
-    limits.checked_shape(shape, dtype, source.path)
+    limits.checked_shape(shape, dtype, blob.path)
     if code in _PLAIN:
         size = math.prod(shape) * dtypes.CARRIERS[dtype].itemsize
-        return StoredLeaf(source, offset, shape, dtype, big_endian=big), size
+        return StoredLeaf(blob, offset, shape, dtype, big_endian=big), size
     try:
         import gguf
     except ImportError:
-        message = f"{source.path} has quantized tensors, which need gguf. Run: pip install gguf"
+        message = f"{blob.path} has quantized tensors, which need gguf. Run: pip install gguf"
         raise MissingPackageError(printable(message)) from None
     if code not in gguf.GGML_QUANT_SIZES or big:
         what = "big-endian quantized tensors" if big else f"a tensor of GGML type {code}"
-        raise damage.unsupported(source.path, what)
-    kind = gguf.GGMLQuantizationType(code)
-    block, packed = gguf.GGML_QUANT_SIZES[kind]
+        raise unreadable.unsupported(blob.path, what)
+    type_code = gguf.GGMLQuantizationType(code)
+    block, packed = gguf.GGML_QUANT_SIZES[type_code]
     if not shape or shape[-1] % block:
-        raise damage.corrupt(source.path, "the rows of a tensor are not whole blocks")
+        raise damage.corrupt(blob.path, "the rows of a tensor are not whole blocks")
 
     def decode(blocks: Array) -> Array:
         try:
             with np.errstate(all="ignore"):  # One row, as the package loops over rows in Python.
-                return np.ascontiguousarray(gguf.dequantize(blocks.reshape(1, -1), kind))
+                return np.ascontiguousarray(gguf.dequantize(blocks.reshape(1, -1), type_code))
         except NotImplementedError:
-            raise damage.unsupported(source.path, f"tensors of GGML type {kind.name}") from None
+            raise unreadable.unsupported(
+                blob.path, f"tensors of GGML type {type_code.name}"
+            ) from None
 
-    span = Span(source, offset, math.prod(shape) // block * packed)
+    span = Span(blob, offset, math.prod(shape) // block * packed)
     leaf = StoredLeaf(Decoded(span, packed, 4 * block, decode), 0, shape, dtype)
     leaf.grain = leaf.grain or (*[1] * (len(shape) - 1), block)
     return leaf, span.size

@@ -11,7 +11,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.regions import Region, Shape
-from paramtree._storage.location import Source
+from paramtree._storage.blobs import Blob
 
 _WINDOW_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
@@ -22,7 +22,7 @@ class StoredLeaf(Leaf):
 
     def __init__(
         self,
-        source: Source,
+        blob: Blob,
         offset: int,
         shape: Shape,
         dtype_name: str,
@@ -30,32 +30,34 @@ class StoredLeaf(Leaf):
         big_endian: bool = False,
     ) -> None:
         super().__init__(shape, dtype_name)
-        self.source, self.offset, self.sequential = source, offset, source.sequential
+        self.blob, self.offset, self.sequential = blob, offset, blob.sequential
         self._carrier, self._swapped = dtypes.CARRIERS[dtype_name], big_endian == np.little_endian
-        self._strides = packed = c_strides(shape, self._carrier.itemsize)
+        self._strides = c_order = c_strides(shape, self._carrier.itemsize)
         if strides is not None and 0 not in shape:
             self._strides = tuple(
                 stride * self.itemsize if length > 1 else unused
-                for length, stride, unused in zip(shape, strides, packed, strict=True)
+                for length, stride, unused in zip(shape, strides, c_order, strict=True)
             )
-        self._packed = self._strides == packed
-        if source.request_bytes or not self._packed:
+        self._c_order = self._strides == c_order
+        if blob.request_bytes or not self._c_order:
             self.grain = self._grain()
 
     @property
     def stop(self) -> int:
         """The offset after the last byte."""
-        return self.offset + (_reach(self.shape, self._strides, self.itemsize) if self.size else 0)
+        return self.offset + (
+            _extent_bytes(self.shape, self._strides, self.itemsize) if self.size else 0
+        )
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         shape, start = regions.extent(region), self.offset
         for axis, stride in zip(region, self._strides, strict=True):
             start += axis.start * stride
-        reach = _reach(shape, self._strides, self._carrier.itemsize)
-        self.source.require(start + reach)
+        extent_bytes = _extent_bytes(shape, self._strides, self._carrier.itemsize)
+        self.blob.require(start + extent_bytes)
         out = allocate(shape, self._carrier, scratch)
-        if self._packed and reach == out.nbytes:
-            self.source.fill(start, out.data.cast("B"))
+        if self._c_order and extent_bytes == out.nbytes:
+            self.blob.fill(start, out.data.cast("B"))
         else:
             order = self._storage_order()
             self._gather(out.transpose(order), start, tuple(self._strides[i] for i in order))
@@ -65,22 +67,23 @@ class StoredLeaf(Leaf):
         return sorted(range(len(self.shape)), key=lambda axis: -self._strides[axis])
 
     def _grain(self) -> Shape:
-        if self.sequential and not self._packed:
+        if self.sequential and not self._c_order:
             return self.shape
         order = self._storage_order()
-        most = (self.source.request_bytes or 4 * _PAGE_BYTES) // self.itemsize
+        most = (self.blob.request_bytes or 4 * _PAGE_BYTES) // self.itemsize
         tile = regions.tile_shape(tuple(self.shape[axis] for axis in order), most)
         return tuple(tile[order.index(axis)] for axis in range(len(order)))
 
     def _gather(self, out: Array, start: int, strides: Shape) -> None:
         """Fills `out`, whose axes are in storage order, in windows of bounded size."""
         if out.flags.c_contiguous and out.strides == strides:
-            self.source.fill(start, out.data.cast("B"))
+            self.blob.fill(start, out.data.cast("B"))
             return
-        window = self.source.request_bytes or _WINDOW_BYTES
-        gap = max(_PAGE_BYTES, self.source.request_bytes // 4)
+        window = self.blob.request_bytes or _WINDOW_BYTES
+        gap = max(_PAGE_BYTES, self.blob.request_bytes // 4)
         inner = [
-            _reach(out.shape[i + 1 :], strides[i + 1 :], out.itemsize) for i in range(out.ndim)
+            _extent_bytes(out.shape[i + 1 :], strides[i + 1 :], out.itemsize)
+            for i in range(out.ndim)
         ]
         dense = all(
             n == 1 or s - i <= gap for n, s, i in zip(out.shape, strides, inner, strict=True)
@@ -89,15 +92,15 @@ class StoredLeaf(Leaf):
             step = max(1, window // strides[0]) if strides[0] else len(out)
             for row in range(0, len(out), step):
                 part = out[row : row + step]
-                bits = np.empty(_reach(part.shape, strides, out.itemsize), np.uint8)
-                self.source.fill(start + row * strides[0], bits.data)
+                bits = np.empty(_extent_bytes(part.shape, strides, out.itemsize), np.uint8)
+                self.blob.fill(start + row * strides[0], bits.data)
                 part[...] = np.ndarray(part.shape, out.dtype, bits, strides=strides)
         else:
             for row in range(len(out)):
                 self._gather(out[row, ...], start + row * strides[0], strides[1:])
 
 
-class LostLeaf(Leaf):
+class UnreadableLeaf(Leaf):
     """A leaf that is listed, but whose values cannot be had."""
 
     def __init__(self, shape: Shape, dtype_name: str, error: FormatError) -> None:
@@ -131,7 +134,7 @@ def fortran_strides(shape: Shape) -> Shape:
     return c_strides(shape[::-1])[::-1]
 
 
-def _reach(shape: Shape, strides: Shape, itemsize: int) -> int:
+def _extent_bytes(shape: Shape, strides: Shape, itemsize: int) -> int:
     """The bytes from an array's first element to the end of its last."""
     for length, stride in zip(shape, strides, strict=True):
         itemsize += (length - 1) * stride

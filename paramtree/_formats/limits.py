@@ -1,31 +1,16 @@
 """What a file may declare. Each limit is far above real use, and is tested before allocating."""
 
-import dataclasses
 import math
 
 from paramtree._core import dtypes
-from paramtree._core.errors import FormatError
 from paramtree._core.regions import Shape
-from paramtree._formats import unreadable as damage
+from paramtree._storage import damage
 
-
-@dataclasses.dataclass(frozen=True)
-class Limit:
-    most: int
-    what: str
-
-    def check(self, count: int, path: str) -> None:
-        if count > self.most:
-            cause = f"it declares more than the limit of {self.most:,} {self.what}"
-            raise FormatError(path, cause, "It is probably damaged: fetch or save it again")
-
-
-HEADER = Limit(1 << 30, "bytes of metadata")
-LEAVES = Limit(10_000_000, "leaves")
-DEPTH = Limit(100, "levels of nesting")
-AXES = Limit(32, "axes in an array")
-ARRAY = Limit(1 << 44, "bytes in an array")
-NAMES = Limit(1 << 30, "characters in its names")
+LEAVES = damage.Limit(10_000_000, "leaves")
+DEPTH = damage.Limit(100, "levels of nesting")
+AXES = damage.Limit(32, "axes in an array")
+ARRAY = damage.Limit(1 << 44, "bytes in an array")
+NAMES = damage.Limit(1 << 30, "characters in its names")
 
 
 def checked_shape(lengths: object, dtype_name: str, path: str) -> Shape:

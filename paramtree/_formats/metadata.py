@@ -1,22 +1,18 @@
 """The small files and headers that describe a checkpoint, most of them JSON."""
 
-import contextlib
 import json
 from typing import Any
 
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._formats import unreadable
+from paramtree._storage import damage
 from paramtree._storage.location import Location
 
-
-def read_bytes(location: Location) -> bytes:
-    with contextlib.closing(location.open()) as source:
-        limits.HEADER.check(source.size, source.path)
-        return source.read(0, source.size)
+_ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
 
 
 def read_json(location: Location) -> dict[str, Any]:
-    return parse_object(read_bytes(location), location.path)
+    return parse_object(location.read_bytes(), location.path)
 
 
 def parse_object(text: bytes, path: str, header: bool = False) -> dict[str, Any]:
@@ -37,16 +33,30 @@ def parse(text: bytes, path: str, header: bool = False) -> Any:
     try:
         return json.loads(text.decode(), object_pairs_hook=unique)
     except (ValueError, RecursionError):
-        error = None if header else damage.impostor(path, text[:512])
+        error = None if header else unreadable.wrong_content(path, text[:512])
         raise error or damage.corrupt(path, f"{what} is truncated, or is not valid JSON") from None
 
 
-def shallow(value: Any, depth: int = 16) -> Any:
+def limit_depth(value: Any, depth: int = 16) -> Any:
     """Users' metadata, without the levels that would exhaust the stack of whatever prints it."""
     if not isinstance(value, dict | list):
         return value
     if not depth:
         return "..."
     if isinstance(value, list):
-        return [shallow(item, depth - 1) for item in value]
-    return {key: shallow(item, depth - 1) for key, item in value.items()}
+        return [limit_depth(item, depth - 1) for item in value]
+    return {key: limit_depth(item, depth - 1) for key, item in value.items()}
+
+
+def source_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The source's notes, without those on how it was laid out, which would not be true here."""
+    items = checkpoint.origin.metadata.items()
+    return {key: value for key, value in items if key not in _ABOUT_THE_LAYOUT}
+
+
+def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `format` keeps of the notes that safetensors and Orbax let a file's author add."""
+    if not {format, checkpoint.origin.format} <= {"safetensors", "orbax"}:
+        return {}
+    items = source_metadata(checkpoint).items()
+    return {key: value for key, value in items if format == "orbax" or isinstance(value, str)}

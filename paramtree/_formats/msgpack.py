@@ -1,26 +1,33 @@
 """Flax's msgpack. The msgpack library would copy every array; this walk only notes where it is."""
 
 import math
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from paramtree._core import dtypes
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
-from paramtree._formats import limits, placeholders
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading, from_tree
+from paramtree._core.nesting import children
+from paramtree._core.regions import Shape
+from paramtree._formats import limits, placeholders, unreadable, writable
+from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, number
-from paramtree._storage.blobs import Joined, Span
+from paramtree._formats.streaming import stream
+from paramtree._formats.trees import from_tree
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob, Joined, Span
 from paramtree._storage.cursor import Cursor
-from paramtree._storage.location import Location, Source
+from paramtree._storage.destination import Destination
+from paramtree._storage.location import Location
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + at: f">{code}" for at, code in enumerate("fdBHIQbhiq")}
 _SIZED = {
-    first + at: (kind, f">{code}")
-    for kind, first, codes in [
+    first + at: (token, f">{code}")
+    for token, first, codes in [
         ("bin", 0xC4, "BHI"),
         ("ext", 0xC7, "BHI"),
         ("str", 0xD9, "BHI"),
@@ -35,31 +42,38 @@ _FIXED = {
     **{0xA0 + size: ("str", size) for size in range(32)},
     **{0xD4 + power: ("ext", 1 << power) for power in range(5)},
 }
+_CHUNKED = "__msgpack_chunked_array__"
+_CHUNK_BYTES = 1 << 30
+_EXT32, _BIN32 = 0xC9, 0xC6
+
+_Pieces = Iterator[bytes | memoryview]
 
 
-def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    tree = placeholders.mark(read_tree(source, reading))
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    tree = placeholders.mark(read_tree(blob, context))
     if any(placeholders.find(tree)):
         # Flax puts sharded arrays in a folder beside the file; Orbax and T5X, around it.
         beside = location.parent / f"{location.name}_gda"
-        tree = placeholders.resolve(tree, beside if beside.kind() else location.parent, {}, reading)
-    return from_tree(tree, Origin(source.path, "msgpack"))
+        tree = placeholders.resolve(
+            tree, beside if beside.entry_type() else location.parent, {}, context
+        )
+    return from_tree(tree, Origin(blob.path, "msgpack"))
 
 
-def read_tree(source: Source, reading: Reading) -> Any:
+def read_tree(blob: Blob, context: ReadContext) -> Any:
     """Dicts, lists and tuples of leaves and strings. Under `tolerant`, those before any damage."""
-    walk = _Walk(source)
-    tree = walk.node(0)
-    if walk.error is None and walk.cursor.remaining:
-        walk.error = walk.damaged(f"{walk.cursor.remaining:,} bytes follow its end")
-    if walk.error is not None:
-        reading.report(walk.error)
+    parser = _Parser(blob)
+    tree = parser.node(0)
+    if parser.error is None and parser.cursor.remaining:
+        parser.error = parser.damaged(f"{parser.cursor.remaining:,} bytes follow its end")
+    if parser.error is not None:
+        context.report(parser.error)
     return {} if tree is None else tree
 
 
-class _Walk:
-    def __init__(self, source: Source) -> None:
-        self.cursor, self.path = Cursor(source), source.path
+class _Parser:
+    def __init__(self, blob: Blob) -> None:
+        self.cursor, self.path = Cursor(blob), blob.path
         self.error: FormatError | None = None
         self._nodes = 0
 
@@ -72,16 +86,16 @@ class _Walk:
             self._nodes += 1
             limits.DEPTH.check(depth, self.path)
             limits.LEAVES.check(self._nodes, self.path)
-            kind, value = self._token()
-            if kind == "map":
+            token, value = self._token()
+            if token == "map":
                 return self._map(value, depth + 1)
-            if kind == "list":
+            if token == "list":
                 return self._list(value, depth + 1)
-            if kind == "ext":
+            if token == "ext":
                 return self._extension(value, depth + 1)
-            if kind == "bin":
+            if token == "bin":
                 return self.cursor.take(value).decode(errors="backslashreplace")
-            return number(value) if kind == "number" else value
+            return number(value) if token == "number" else value
         except FormatError as error:
             self.error = self.error or error
             return None
@@ -93,26 +107,26 @@ class _Walk:
         if tag < 0x80 or tag >= 0xE0:
             return "number", tag if tag < 0x80 else tag - 256
         if tag in _FIXED:
-            kind, size = _FIXED[tag]
+            token, size = _FIXED[tag]
         elif tag in _SIZED:
-            kind, size = _SIZED[tag][0], cursor.unpack(_SIZED[tag][1])
+            token, size = _SIZED[tag][0], cursor.unpack(_SIZED[tag][1])
         elif tag in _NUMBERS:
             return "number", cursor.unpack(_NUMBERS[tag])
         elif tag in _CONSTANTS:
             return "nil" if tag == 0xC0 else "number", _CONSTANTS[tag]
         else:
             raise self.damaged("it is not valid msgpack")
-        if kind != "str":
-            return kind, size
+        if token != "str":
+            return token, size
         try:
-            return kind, cursor.take(size).decode()
+            return token, cursor.take(size).decode()
         except UnicodeDecodeError:
             raise self.damaged("a string is not valid UTF-8") from None
 
-    def _expect(self, *kinds: str) -> Any:
-        kind, value = self._token()
-        if kind not in kinds:
-            raise self.damaged(f"a {kind} stands in place of a {kinds[0]}")
+    def _expect(self, *tokens: str) -> Any:
+        token, value = self._token()
+        if token not in tokens:
+            raise self.damaged(f"a {token} stands in place of a {tokens[0]}")
         return value
 
     def _list(self, size: int, depth: int) -> list[Any]:
@@ -133,7 +147,7 @@ class _Walk:
                 items[key] = self.node(depth)
         except FormatError as error:
             self.error = error
-        if "__msgpack_chunked_array__" in items:
+        if _CHUNKED in items:
             return None if self.error else self._unchunk(items)
         return items
 
@@ -148,7 +162,7 @@ class _Walk:
         elif code == _TUPLE:
             value = tuple(self._list(self._expect("list"), depth))
         else:
-            raise damage.unsupported(self.path, f"msgpack's extension type {code}")
+            raise unreadable.unsupported(self.path, f"msgpack's extension type {code}")
         if self.cursor.position != stop and self.error is None:
             raise self.damaged("a value does not have the size that it declares")
         return value
@@ -159,9 +173,9 @@ class _Walk:
         limits.AXES.check(rank := self._expect("list"), self.path)
         lengths = [self._expect("number") for _ in range(rank)]
         if (dtype := self._expect("str")) not in dtypes.CARRIERS:
-            raise damage.unsupported(self.path, f"an array of dtype {dtype!r:.40}")
+            raise unreadable.unsupported(self.path, f"an array of dtype {dtype!r:.40}")
         shape, size = limits.checked_shape(lengths, dtype, self.path), self._expect("bin")
-        leaf = StoredLeaf(self.cursor.source, self.cursor.skip(size), shape, dtype)
+        leaf = StoredLeaf(self.cursor.blob, self.cursor.skip(size), shape, dtype)
         if leaf.nbytes != size:
             raise self.damaged("the size of an array does not fit its shape")
         return leaf
@@ -175,7 +189,7 @@ class _Walk:
             numbers = [None if axis.shape else axis.read().item() for axis in lengths]
             shape = limits.checked_shape(numbers, dtype, self.path)
             if math.prod(shape) == sum(chunk.size for chunk in stored):
-                spans = [Span(chunk.source, chunk.offset, chunk.nbytes) for chunk in stored]
+                spans = [Span(chunk.blob, chunk.offset, chunk.nbytes) for chunk in stored]
                 return StoredLeaf(Joined(spans), 0, shape, dtype)
         raise self.damaged("the chunks of an array do not fit its shape")
 
@@ -185,3 +199,58 @@ class _Walk:
             if all(isinstance(item, Leaf) for item in items):
                 return items
         raise self.damaged("a chunked array lacks its shape or its chunks")
+
+
+def check_writable(checkpoint: Checkpoint) -> None:
+    paths = [path for path, _ in writable.walk(checkpoint.tree())]
+    reserved = ["/".join(map(str, path)) for path in paths if path[-1] == _CHUNKED]
+    writable.refuse("msgpack", reserved, "Flax reserves that key", "Rename it")
+
+
+def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    import msgpack
+
+    packer = msgpack.Packer()
+
+    def encode(node: Any) -> _Pieces:
+        if isinstance(node, Leaf):
+            yield from _encode_array(node, stream(node, destination, advance), packer)
+        elif isinstance(node, dict | list | tuple):  # A state dict has only dicts, keyed by text.
+            yield packer.pack_map_header(len(node))
+            for key, child in children(node):
+                yield packer.pack(str(key))
+                yield from encode(child)
+        else:
+            yield packer.pack(node)
+
+    with destination.create() as file:
+        file.writelines(encode(checkpoint.tree()))
+
+
+def _encode_array(leaf: Leaf, data: Iterable[memoryview], packer: Any) -> _Pieces:
+    if leaf.nbytes <= _CHUNK_BYTES:
+        yield _array_header(leaf.shape, leaf.dtype_name, leaf.nbytes, packer)
+        yield from data
+        return
+    shape = {str(axis): length for axis, length in enumerate(leaf.shape)}
+    yield packer.pack_map_header(3)
+    yield from map(packer.pack, (_CHUNKED, True, "shape", shape, "chunks"))
+    yield packer.pack_map_header(-(-leaf.nbytes // _CHUNK_BYTES))
+    done = 0
+    for piece in data:
+        while piece:
+            index, filled = divmod(done, _CHUNK_BYTES)
+            if not filled:
+                nbytes = min(_CHUNK_BYTES, leaf.nbytes - done)
+                yield packer.pack(str(index))
+                yield _array_header((nbytes // leaf.itemsize,), leaf.dtype_name, nbytes, packer)
+            count = min(len(piece), _CHUNK_BYTES - filled)
+            yield piece[:count]
+            piece, done = piece[count:], done + count
+
+
+def _array_header(shape: Shape, dtype_name: str, nbytes: int, packer: Any) -> bytes:
+    """All of the extension `(shape, dtype, bytes)` that comes before the bytes themselves."""
+    inner: bytes = packer.pack_array_header(3) + packer.pack(shape) + packer.pack(dtype_name)
+    inner += struct.pack(">BI", _BIN32, nbytes)
+    return struct.pack(">BIb", _EXT32, len(inner) + nbytes, _ARRAY) + inner

@@ -8,33 +8,34 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.names import quoted
 from paramtree._formats import limits, numpy_types
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Node, Reading, from_tree
-from paramtree._formats.files.table import HEAD_BYTES
+from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
 from paramtree._formats.metadata import parse_object
+from paramtree._formats.trees import Node, from_tree
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
 from paramtree._storage.cursor import Cursor
-from paramtree._storage.location import Location, Source
+from paramtree._storage.location import Location
 
 _MAGIC = b"\x93NUMPY"
-_HEADER = limits.Limit(10_000, "bytes in an array's header")  # NumPy's own.
+_HEADER = damage.Limit(10_000, "bytes in an array's header")  # NumPy's own.
 
 
-def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     # Equinox's guide puts a line of JSON, with the model's hyperparameters, before the leaves.
-    line = source.read(0, min(source.size, HEAD_BYTES)).partition(_MAGIC)[0]
-    metadata = parse_object(line, source.path, header=True) if line else {}
-    cursor = Cursor(source, len(line))
+    line = blob.head().partition(_MAGIC)[0]
+    metadata = parse_object(line, blob.path, header=True) if line else {}
+    cursor = Cursor(blob, len(line))
     records = [read_record(cursor, "0")]
-    with reading.salvaging():
+    with context.tolerating_damage():
         while cursor.remaining > 0:
-            limits.LEAVES.check(len(records) + 1, source.path)
+            limits.LEAVES.check(len(records) + 1, blob.path)
             records.append(read_record(cursor, str(len(records))))
-        source.require(cursor.position)
+        blob.require(cursor.position)
     if len(records) == 1 and not line and not location.name.endswith(".eqx"):
-        return from_tree(records[0], Origin(source.path, "npy"))
+        return from_tree(records[0], Origin(blob.path, "npy"))
     tree = {str(position): record for position, record in enumerate(records)}
-    return from_tree(tree, Origin(source.path, "equinox", metadata=metadata))
+    return from_tree(tree, Origin(blob.path, "equinox", metadata=metadata))
 
 
 def read_record(cursor: Cursor, name: str) -> Node:
@@ -50,16 +51,16 @@ def read_record(cursor: Cursor, name: str) -> Node:
         case _:
             raise damage.corrupt(path, f"the header of {quoted([name])} cannot be read")
     if descr == "|O":  # What `np.save` makes of a dict of weights.
-        from paramtree._formats.pickle import reader as pickle
+        from paramtree._formats.pickle import reader
 
-        return pickle.read_tree(cursor)
+        return reader.read_tree(cursor)
     shape = limits.checked_shape(lengths, "uint8", path)
     if (size := numpy_types.text_size(descr, shape)) is not None:
         return numpy_types.decode_text(cursor.take(size), descr, shape)
     dtype = numpy_types.dtype_name(descr, path, quoted([name]))
     shape = limits.checked_shape(lengths, dtype, path)
     strides = fortran_strides(shape) if fortran else None
-    leaf = StoredLeaf(cursor.source, cursor.position, shape, dtype, strides, descr[0] == ">")
+    leaf = StoredLeaf(cursor.blob, cursor.position, shape, dtype, strides, descr[0] == ">")
     cursor.position += leaf.nbytes
     return leaf
 

@@ -6,7 +6,7 @@ import re
 from paramtree._core import dtypes
 from paramtree._core.errors import FormatError
 from paramtree._core.regions import Shape
-from paramtree._formats import unreadable as damage
+from paramtree._formats import unreadable
 
 _DTYPES = {
     **{name: name for name in dtypes.CARRIERS},
@@ -29,7 +29,7 @@ def dtype_name(descr: object, path: str, what: str) -> str:
             "View it as the type that you know it has, and save it as msgpack or with Orbax",
         )
     if code not in _DTYPES:
-        raise damage.unsupported(path, f"{what} of dtype {code!r:.60}")
+        raise unreadable.unsupported(path, f"{what} of dtype {code!r:.60}")
     return _DTYPES[code]
 
 

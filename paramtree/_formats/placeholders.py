@@ -9,7 +9,7 @@ from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.nesting import ends
-from paramtree._formats.context import Reading
+from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._storage.location import Location
 
@@ -17,7 +17,7 @@ _PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class Placeholder:
     """Stands in a tree for the value that is kept under this name."""
 
     name: str
@@ -25,7 +25,7 @@ class Stored:
     """What to show if it is not in zarr, when that is no sign of damage."""
 
 
-class Indexed(dict[str, Any]):
+class PartialList(dict[str, Any]):
     """A list whose items are still arriving."""
 
 
@@ -33,10 +33,10 @@ def mark(node: Any) -> Any:
     """A msgpack file's tree, with `Stored` for each of its references."""
     match node:
         case str() if node.startswith(_PREFIXES):
-            return Stored(node.partition(":")[2].removeprefix("//"))
+            return Placeholder(node.partition(":")[2].removeprefix("//"))
         # T5X, and Orbax's first releases, put TensorStore's spec in the tree.
         case {"driver": "zarr", "kvstore": {"path": str(name)}}:
-            return Stored(name.rstrip("/"))
+            return Placeholder(name.rstrip("/"))
         case dict():
             return {key: mark(child) for key, child in node.items()}
         case list() | tuple():
@@ -44,27 +44,32 @@ def mark(node: Any) -> Any:
     return node
 
 
-def find(tree: Any) -> Iterator[tuple[str, Stored]]:
+def find(tree: Any) -> Iterator[tuple[str, Placeholder]]:
     for (_, *keys), end in ends([tree]):  # The root itself may be an end.
-        if isinstance(end, Stored):
+        if isinstance(end, Placeholder):
             yield "/".join(map(str, keys)), end
 
 
-def resolve(tree: Any, folder: Location, options: Mapping[str, Any], reading: Reading) -> Any:
+def resolve(tree: Any, folder: Location, options: Mapping[str, Any], context: ReadContext) -> Any:
     """The tree with its values. `options` are the top-level fields of Orbax's `_METADATA`."""
     found = list(find(tree))
-    _report_clashes(found, folder, reading)
+    _report_clashes(found, folder, context)
     entries = folder.entries()
     strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
     values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
-    if arrays := [(name, stored) for name, stored in found if stored.name not in values]:
-        with reading.salvaging():
-            values.update(_open_arrays(arrays, folder, options, reading))
+    if arrays := [
+        (name, placeholder) for name, placeholder in found if placeholder.name not in values
+    ]:
+        with context.tolerating_damage():
+            values.update(_open_arrays(arrays, folder, options, context))
     return _fill(tree, values)
 
 
 def _open_arrays(
-    arrays: list[tuple[str, Stored]], folder: Location, options: Mapping[str, Any], reading: Reading
+    arrays: list[tuple[str, Placeholder]],
+    folder: Location,
+    options: Mapping[str, Any],
+    context: ReadContext,
 ) -> dict[str, Leaf | str]:
     from paramtree._formats import zarr
 
@@ -74,37 +79,39 @@ def _open_arrays(
         ocdbt=bool(in_database or options.get("use_ocdbt")),
         complete=bool(options.get("store_array_data_equal_to_fill_value")),
     )
-    impls = _key_impls(folder, reading)
-    outcomes = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
+    impls = _key_impls(folder, context)
+    results = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
     values: dict[str, Leaf | str] = {}
-    for name, stored in arrays:
-        with reading.salvaging(name):
-            if (leaf := outcomes[stored.name]()) is not None:
-                leaf.key_impl, values[stored.name] = impls.get(stored.name), leaf
-            elif stored.if_absent:
-                values[stored.name] = stored.if_absent
+    for name, placeholder in arrays:
+        with context.tolerating_damage(name):
+            if (leaf := results[placeholder.name]()) is not None:
+                leaf.key_impl, values[placeholder.name] = impls.get(placeholder.name), leaf
+            elif placeholder.if_absent:
+                values[placeholder.name] = placeholder.if_absent
             else:
-                raise store.missing(stored.name)
+                raise store.missing(placeholder.name)
     return values
 
 
-def _report_clashes(found: list[tuple[str, Stored]], folder: Location, reading: Reading) -> None:
+def _report_clashes(
+    found: list[tuple[str, Placeholder]], folder: Location, context: ReadContext
+) -> None:
     users = defaultdict(list)
-    for name, stored in found:
-        users[stored.name.removesuffix("/")].append(name)
+    for name, placeholder in found:
+        users[placeholder.name.removesuffix("/")].append(name)
     for storage, names in users.items():
         if len(names) > 1:
             cause = f"{quoted(names)} share the storage {quoted([storage])}, so only one was kept"
             fix = "Rename the key that has a dot, and save again"
-            reading.report(FormatError(folder.path, cause, fix), names[0])
+            context.report(FormatError(folder.path, cause, fix), names[0])
 
 
-def _key_impls(folder: Location, reading: Reading) -> dict[str, str]:
+def _key_impls(folder: Location, context: ReadContext) -> dict[str, str]:
     impls = {}
     if "array_metadatas" in folder.entries():
-        with reading.salvaging():
+        with context.tolerating_damage():
             file = folder / "array_metadatas" / "process_0"  # Each process lists every array.
-            listed = read_json(file).get("array_metadatas") if file.kind() else None
+            listed = read_json(file).get("array_metadatas") if file.entry_type() else None
             for entry in listed if isinstance(listed, list) else ():
                 match entry:
                     case {
@@ -118,9 +125,9 @@ def _key_impls(folder: Location, reading: Reading) -> dict[str, str]:
 
 
 def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
-    if isinstance(node, Stored):
+    if isinstance(node, Placeholder):
         return values.get(node.name)
-    if isinstance(node, Indexed) and all(str(index) in node for index in range(len(node))):
+    if isinstance(node, PartialList) and all(str(index) in node for index in range(len(node))):
         return [_fill(node[str(index)], values) for index in range(len(node))]
     if isinstance(node, dict):
         return {key: _fill(child, values) for key, child in node.items()}

@@ -1,6 +1,8 @@
 """safetensors: a length, a JSON header, then the arrays end to end."""
 
+import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,20 @@ import numpy as np
 from paramtree._core import dtypes
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.dtypes import Array
+from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading
-from paramtree._formats.leaves import LostLeaf, StoredLeaf
-from paramtree._formats.metadata import parse_object
-from paramtree._storage.blobs import Decoded, Span
-from paramtree._storage.location import Location, Source
+from paramtree._formats import limits, unreadable, writable
+from paramtree._formats.context import ReadContext
+from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf
+from paramtree._formats.metadata import carried_metadata, parse_object
+from paramtree._formats.streaming import stream
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob, Decoded, Span
+from paramtree._storage.destination import Destination
+from paramtree._storage.location import Location
 
-DTYPES = {
+_DTYPES = {
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -34,51 +39,102 @@ DTYPES = {
     "F6_E3M2": "float6_e3m2fn",
     "F4": "float4_e2m1fn",
 }
-PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_CODES = {name: code for code, name in _DTYPES.items() if code not in _PACKED_BITS}
+_METADATA = "__metadata__"
+_LARGEST_HEADER_BYTES = 100_000_000
 
 
-def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    path, header_size = source.path, int.from_bytes(source.read(0, 8), "little")
-    limits.HEADER.check(header_size, path)
-    header = parse_object(source.read(8, header_size), path, header=True)
-    metadata = header.pop("__metadata__", None) or {}
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    path, header_size = blob.path, int.from_bytes(blob.read(0, 8), "little")
+    damage.METADATA_LIMIT.check(header_size, path)
+    header = parse_object(blob.read(8, header_size), path, header=True)
+    metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict):
         raise damage.corrupt(path, "its __metadata__ is not a JSON object")
     limits.LEAVES.check(len(header), path)
     end = 8 + header_size
-    leaves = {name: _leaf(source, end, name, entry) for name, entry in header.items()}
+    leaves = {name: _leaf(blob, end, name, entry) for name, entry in header.items()}
     covered = 0
     for start, stop in sorted(entry["data_offsets"] for entry in header.values()):
         if start != covered:
             raise damage.corrupt(path, "its arrays overlap or leave gaps")
         covered = stop
-    with reading.salvaging():
-        source.require(end + covered)
-        if extra := source.size - end - covered:
+    with context.tolerating_damage():
+        blob.require(end + covered)
+        if extra := blob.size - end - covered:
             raise damage.corrupt(path, f"{extra:,} bytes follow its last array")
     return Checkpoint(leaves, Origin(path, "safetensors", metadata=metadata))
 
 
-def _leaf(source: Source, data_start: int, name: str, entry: Any) -> Leaf:
+def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
     match entry:
         case {"dtype": str(code), "shape": lengths, "data_offsets": [int(start), int(stop)]}:
             pass
         case _:
-            raise damage.corrupt(source.path, f"{quoted([name])} lacks a dtype, shape or offsets")
-    if code not in DTYPES:
-        raise damage.unsupported(source.path, f"{quoted([name])} of dtype {code!r:.40}")
-    dtype = DTYPES[code]
-    shape = limits.checked_shape(lengths, dtype, source.path)
-    bits = PACKED_BITS.get(code) or 8 * dtypes.CARRIERS[dtype].itemsize
+            raise damage.corrupt(blob.path, f"{quoted([name])} lacks a dtype, shape or offsets")
+    if code not in _DTYPES:
+        raise unreadable.unsupported(blob.path, f"{quoted([name])} of dtype {code!r:.40}")
+    dtype = _DTYPES[code]
+    shape = limits.checked_shape(lengths, dtype, blob.path)
+    bits = _PACKED_BITS.get(code) or 8 * dtypes.CARRIERS[dtype].itemsize
     if math.prod(shape) * bits != 8 * (stop - start):
-        raise damage.corrupt(source.path, f"the size of {quoted([name])} does not fit its shape")
+        raise damage.corrupt(blob.path, f"the size of {quoted([name])} does not fit its shape")
     if bits == 6:  # The format does not say how these are packed.
-        return LostLeaf(shape, dtype, damage.unsupported(source.path, "packed 6-bit floats"))
+        return UnreadableLeaf(
+            shape, dtype, unreadable.unsupported(blob.path, "packed 6-bit floats")
+        )
     if bits == 4:
-        span = Span(source, data_start + start, stop - start)
+        span = Span(blob, data_start + start, stop - start)
         return StoredLeaf(Decoded(span, 1, 2, _nibbles), 0, shape, dtype)
-    return StoredLeaf(source, data_start + start, shape, dtype)
+    return StoredLeaf(blob, data_start + start, shape, dtype)
 
 
 def _nibbles(packed: Array) -> Array:
     return np.concatenate([packed & 15, packed >> 4], axis=1)
+
+
+def check_writable(checkpoint: Checkpoint) -> None:
+    writable.require_dtypes("safetensors", checkpoint, _CODES)
+    reserved = [name for name in checkpoint.leaves if name == _METADATA]
+    writable.refuse("safetensors", reserved, "its header reserves that name", "Rename the leaf")
+    carried = carried_metadata("safetensors", checkpoint)
+    writable.refuse(
+        "safetensors",
+        [name for name, text in checkpoint.strings.items() if carried.get(name, text) != text],
+        "the source's metadata has another string of that name",
+        "Rename the string",
+    )
+    if len(_header(checkpoint)) > _LARGEST_HEADER_BYTES:
+        raise UsageError(
+            "safetensors cannot hold these names and strings: its header is limited to 100 MB. "
+            "Write .msgpack."
+        )
+
+
+def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    header = _header(checkpoint)
+    with destination.create() as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _, leaf in _widest_first(checkpoint):
+            file.writelines(stream(leaf, destination, advance))
+
+
+def _widest_first(checkpoint: Checkpoint) -> list[tuple[str, Leaf]]:
+    """In this order every array is aligned, though the format allows no padding."""
+    return sorted(checkpoint.leaves.items(), key=lambda item: -item[1].itemsize)
+
+
+def _header(checkpoint: Checkpoint) -> bytes:
+    metadata = {**carried_metadata("safetensors", checkpoint), **checkpoint.strings}
+    entries: dict[str, Any] = {_METADATA: metadata} if metadata else {}
+    offset = 0
+    for name, leaf in _widest_first(checkpoint):
+        entries[name] = {
+            "dtype": _CODES[leaf.dtype_name],
+            "shape": leaf.shape,
+            "data_offsets": (offset, offset + leaf.nbytes),
+        }
+        offset += leaf.nbytes
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    return text + b" " * (-len(text) % 8)

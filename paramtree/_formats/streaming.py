@@ -1,22 +1,23 @@
 """A leaf's bytes in C order and in bounded memory, however the leaf is stored."""
 
 import math
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from paramtree._core import dtypes, regions
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import SLAB_BYTES, Leaf
+from paramtree._storage.destination import Destination
 
 _LARGEST_BAND_BYTES = 1 << 28
 
 
-def stream(leaf: Leaf, folder: Path, advance: Callable[[int], None]) -> Iterator[memoryview]:
+def stream(
+    leaf: Leaf, destination: Destination, advance: Callable[[int], None]
+) -> Iterator[memoryview]:
     """`folder` lends its disk when the stored order is too far from C order for memory."""
-    for slab in _spilled(leaf, folder) if _band_is_too_large(leaf) else leaf.slabs():
+    for slab in _reorder_on_disk(leaf, destination) if _band_is_too_large(leaf) else leaf.slabs():
         yield slab.reshape(-1).view(np.uint8).data
         advance(slab.nbytes)
         del slab  # Or two large grains would be held at once.
@@ -31,19 +32,19 @@ def _band_is_too_large(leaf: Leaf) -> bool:
     return band > math.prod(grain) and band * leaf.itemsize > _LARGEST_BAND_BYTES
 
 
-def _spilled(leaf: Leaf, folder: Path) -> Iterator[Array]:
+def _reorder_on_disk(leaf: Leaf, destination: Destination) -> Iterator[Array]:
     """Reads each grain once into a nameless file, then gathers rows from there."""
     whole, most = regions.whole(leaf.shape), SLAB_BYTES // leaf.itemsize
     carrier = dtypes.CARRIERS[leaf.dtype_name]
-    with tempfile.TemporaryFile(dir=folder) as spill:
-        placed = []
+    with destination.temporary_file() as spill:
+        offsets = []
         for tile in regions.tiles(whole, most, leaf.grain):
-            placed.append((tile, spill.tell()))
+            offsets.append((tile, spill.tell()))
             spill.write(np.ascontiguousarray(leaf.fetch(tile)).data)
         spill.flush()
         for region in regions.tiles(whole, most):
             slab = np.empty(regions.extent(region), carrier)
-            for tile, offset in placed:
+            for tile, offset in offsets:
                 if shared := regions.overlap(tile, region):
                     stored = np.memmap(spill, carrier, "r", offset, regions.extent(tile))
                     slab[regions.relative(shared, region)] = stored[regions.relative(shared, tile)]

@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 from paramtree._core.errors import FormatError
 from paramtree._core.names import natural_order, quoted
+from paramtree._storage import damage
 
-AGAIN = "Download or copy it again; if the original is the same, use another checkpoint"
 _RESAVE = "Save the weights as safetensors with the library that wrote them"
 _UNPACK = "Unpack it, and open what is inside"
-_IMPOSTORS = (
+_WRONG_CONTENT = (
     (
         rb"version https://(git-lfs|hawser)",
         "a git-LFS pointer, not the weights that it points to",
@@ -27,13 +27,9 @@ _IMPOSTORS = (
 )
 
 
-def corrupt(path: str, cause: str) -> FormatError:
-    return FormatError(path, f"the file is damaged: {cause}", AGAIN)
-
-
-def truncated(path: str, size: int, needed: int) -> FormatError:
-    cause = f"the file is truncated: it has {size:,} bytes, and needs at least {needed:,}"
-    return FormatError(path, cause, AGAIN)
+def other_zip(path: str) -> FormatError:
+    cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
+    return FormatError(path, cause, _UNPACK)
 
 
 def unsupported(path: str, what: str) -> FormatError:
@@ -51,14 +47,14 @@ def no_checkpoint(path: str, names: Collection[str]) -> FormatError:
     return FormatError(path, f"the directory holds no checkpoint, {holds}", fix)
 
 
-def impostor(path: str, head: bytes) -> FormatError | None:
+def wrong_content(path: str, head: bytes) -> FormatError | None:
     """The error for a file whose first bytes show what stands in place of its content."""
     if not head:
-        return FormatError(path, "the file is empty", AGAIN)
+        return FormatError(path, "the file is empty", damage.AGAIN)
     if not any(head[:64]):
         cause = "the file starts with zero bytes, as after a download or a write that was cut short"
-        return FormatError(path, cause, AGAIN)
-    for pattern, what, fix in _IMPOSTORS:
+        return FormatError(path, cause, damage.AGAIN)
+    for pattern, what, fix in _WRONG_CONTENT:
         if re.match(pattern, head):
             return FormatError(path, f"the file is {what}", fix)
     return None
@@ -67,7 +63,7 @@ def impostor(path: str, head: bytes) -> FormatError | None:
 def unrecognised(path: str, head: bytes) -> FormatError:
     if len(head) < 9:
         cause = "the file is truncated, or is not a checkpoint: it is too short to have a header"
-        return FormatError(path, cause, AGAIN)
+        return FormatError(path, cause, damage.AGAIN)
     return FormatError(
         path,
         f"the file is not a checkpoint in a known format (it starts with {head[:16]!r})",

@@ -9,8 +9,6 @@ from paramtree._core.errors import UsageError
 from paramtree._core.names import name_clash, quoted
 from paramtree._core.nesting import Tree, children
 
-_ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
-
 
 def refuse(format: str, names: Sequence[str], cause: str, fix: str) -> None:
     """Raises if there are any `names`."""
@@ -38,28 +36,14 @@ def require_unicode(text: str) -> None:
         ) from None
 
 
-def source_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The source's notes, without those on how it was laid out, which would not be true here."""
-    notes = checkpoint.origin.metadata.items()
-    return {key: note for key, note in notes if key not in _ABOUT_THE_LAYOUT}
-
-
-def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `format` keeps of the notes that safetensors and Orbax let a file's author add."""
-    if not {format, checkpoint.origin.format} <= {"safetensors", "orbax"}:
-        return {}
-    notes = source_metadata(checkpoint).items()
-    return {key: note for key, note in notes if format == "orbax" or isinstance(note, str)}
-
-
 def walk(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Every node under `node` with its keys, parents first. Tree formats store keys as text."""
-    spelt: dict[str, Any] = {}
+    keys_by_text: dict[str, Any] = {}
     for key, child in children(node):
         require_unicode(str(key))
-        if spelt.setdefault(str(key), key) != key:
+        if keys_by_text.setdefault(str(key), key) != key:
             name = "/".join(map(str, (*path, key)))
-            raise name_clash(name, (*path, spelt[str(key)]), (*path, key))
+            raise name_clash(name, (*path, keys_by_text[str(key)]), (*path, key))
         yield (*path, key), child
         if isinstance(child, dict | list | tuple):
             yield from walk(child, (*path, key))

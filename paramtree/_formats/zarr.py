@@ -23,17 +23,17 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region, Shape
 from paramtree._core.units import scaled
-from paramtree._formats import limits, numpy_types
-from paramtree._formats import unreadable as damage
+from paramtree._formats import limits, numpy_types, unreadable
 from paramtree._formats.leaves import allocate
-from paramtree._formats.metadata import parse_object, read_bytes
+from paramtree._formats.metadata import parse_object
+from paramtree._storage import damage
 from paramtree._storage.location import Location, checked_relative
 
 _MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
 _WHOLE_FOLDER = "Copy the whole directory again, or use another step"
 _DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 _FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
-_PATIENCE_SECONDS, _SLOWEST_BYTES_A_SECOND = 300, 50_000
+_TIMEOUT_SECONDS, _SLOWEST_BYTES_A_SECOND = 300, 50_000
 _RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "4s"}
 
 
@@ -52,7 +52,7 @@ class Store:
             _require_manifest(folder / "manifest.ocdbt")
             # Without a cache, each read would decode the database's index again.
             spec["cache_pool"] = {"total_bytes_limit": 1 << 27}
-        with self.translating("its arrays"):
+        with self.translating_errors("its arrays"):
             self.kvstore = ts.KvStore.open(spec, context=self.context).result()
 
     def open(
@@ -60,18 +60,18 @@ class Store:
     ) -> Iterator[tuple[str, Callable[[], Leaf | None]]]:
         """Each storage name, with a function that gives its array, or None if there is none."""
         file = "zarr.json" if zarr3 else ".zarray"
-        layouts: dict[bytes, _Layout] = {}  # Repeated layers have the same.
+        specs: dict[bytes, _ArraySpec] = {}  # Repeated layers have the same metadata.
 
         def finish(name: str, pending: Any) -> Leaf | None:
-            with self.translating(quoted([name])):
-                found = pending.result(self.patience(0))
+            with self.translating_errors(quoted([name])):
+                found = pending.result(self.timeout(0))
             if found.state != "value":
                 return None
-            if (text := found.value) not in layouts:
-                layouts[text] = _parse_layout(text, zarr3, f"{self.path}/{name}/{file}")
-            return _ZarrLeaf(self, name, layouts[text])
+            if (text := found.value) not in specs:
+                specs[text] = _parse_spec(text, zarr3, f"{self.path}/{name}/{file}")
+            return _ZarrLeaf(self, name, specs[text])
 
-        with self.translating("its arrays"), ts.Batch() as batch:
+        with self.translating_errors("its arrays"), ts.Batch() as batch:
             reads = {
                 name: self.kvstore.read(self.prefix(name) + file, batch=batch) for name in names
             }
@@ -81,15 +81,15 @@ class Store:
         key = name if self._ocdbt else checked_relative(name, self.path)
         return key and key.encode(errors="backslashreplace").decode().removesuffix("/") + "/"
 
-    def patience(self, size: int) -> float | None:
+    def timeout(self, size: int) -> float | None:
         """TensorStore itself would wait forever on a server that stops sending."""
-        return _PATIENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND if self._remote else None
+        return _TIMEOUT_SECONDS + size / _SLOWEST_BYTES_A_SECOND if self._remote else None
 
     def missing(self, name: str) -> FormatError:
         return FormatError(self.path, f"the array {quoted([name])} is missing", _WHOLE_FOLDER)
 
     @contextlib.contextmanager
-    def translating(self, what: str) -> Iterator[None]:
+    def translating_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except (ValueError, IndexError, OverflowError, RuntimeError, TimeoutError) as error:
@@ -118,18 +118,18 @@ class Store:
 def _require_manifest(manifest: Location) -> None:
     """TensorStore would blame each array in turn for what is wrong with this one file."""
     try:
-        data = read_bytes(manifest)
+        data = manifest.read_bytes()
     except MissingPathError:
         cause = "the file is missing, so the save or the copy did not finish"
         raise FormatError(manifest.path, cause, _WHOLE_FOLDER) from None
     if not data.startswith(_MANIFEST_MAGIC):
-        error = damage.impostor(manifest.path, data[:512])
+        error = unreadable.wrong_content(manifest.path, data[:512])
         raise error or damage.corrupt(manifest.path, "it does not start as a manifest does")
     if len(data) < (size := max(12, int.from_bytes(data[4:12], "little"))):
         raise damage.truncated(manifest.path, len(data), size)
 
 
-class _Layout(NamedTuple):
+class _ArraySpec(NamedTuple):
     metadata: dict[str, Any]
     driver: str
     dtype: str
@@ -137,7 +137,7 @@ class _Layout(NamedTuple):
     chunk: Shape
 
 
-def _parse_layout(text: bytes, zarr3: bool, path: str) -> _Layout:
+def _parse_spec(text: bytes, zarr3: bool, path: str) -> _ArraySpec:
     metadata = parse_object(text, path)
     dtype = numpy_types.dtype_name(
         metadata.get("data_type" if zarr3 else "dtype"), path, "an array"
@@ -146,21 +146,21 @@ def _parse_layout(text: bytes, zarr3: bool, path: str) -> _Layout:
     chunk = limits.checked_shape(_chunk_shape(metadata), dtype, path)
     if len(chunk) != len(shape) or 0 in chunk:
         raise damage.corrupt(path, "the array's chunks do not fit its shape")
-    return _Layout(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk)
+    return _ArraySpec(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk)
 
 
 class _ZarrLeaf(Leaf):
-    def __init__(self, store: Store, name: str, layout: _Layout) -> None:
-        super().__init__(layout.shape, layout.dtype)
-        self._store, self._name, self._layout, self.grain = store, name, layout, layout.chunk
-        self._chunk_bytes = math.prod(layout.chunk) * self.itemsize
+    def __init__(self, store: Store, name: str, spec: _ArraySpec) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        self._store, self._name, self._spec, self.grain = store, name, spec, spec.chunk
+        self._chunk_bytes = math.prod(spec.chunk) * self.itemsize
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
-        patience = self._store.patience(out.nbytes + self._chunk_bytes)
-        with self._store.translating(quoted([self._name])):
+        timeout = self._store.timeout(out.nbytes + self._chunk_bytes)
+        with self._store.translating_errors(quoted([self._name])):
             target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
-            target.write(self._array[region].translate_to[0]).result(patience)
+            target.write(self._array[region].translate_to[0]).result(timeout)
         if self.dtype_name in ("int2", "int4"):  # TensorStore extends the sign; ml_dtypes does not.
             out &= (1 << int(self.dtype_name[-1])) - 1
         return out
@@ -175,10 +175,10 @@ class _ZarrLeaf(Leaf):
             fix = "If it is not that large, its metadata is damaged; if it is, use a larger machine"
             raise FormatError(self._store.path, cause, fix) from None
         # With no fill value, TensorStore writes every chunk, so one that is absent was lost.
-        complete = self._store.complete or self._layout.metadata.get("fill_value") is None
+        complete = self._store.complete or self._spec.metadata.get("fill_value") is None
         spec = {
-            "driver": self._layout.driver,
-            "metadata": self._layout.metadata,
+            "driver": self._spec.driver,
+            "metadata": self._spec.metadata,
             "fill_missing_data_reads": not complete,
         }
         kvstore, context = self._store.kvstore + self._store.prefix(self._name), self._store.context

@@ -1,5 +1,6 @@
 """Sources made of other bytes, so that one kind of leaf reads them all."""
 
+import abc
 import bisect
 import itertools
 from collections.abc import Callable, Sequence
@@ -8,20 +9,64 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.dtypes import Array
-from paramtree._storage.location import Source
+from paramtree._storage import damage
 
 _DECODED_AT_ONCE = 1 << 22
+
+
+class Blob(abc.ABC):
+    """Bytes that any thread can read by range. `path` is what errors call them."""
+
+    request_bytes = 0
+    """How much to read at once where each read has a high fixed cost, as on a server. Else 0."""
+
+    sequential = False
+    """Whether going back to an earlier offset means reading from the start, as when compressed."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self.path, self.size = path, size
+
+    @abc.abstractmethod
+    def fill(self, offset: int, buffer: memoryview) -> None:
+        """Fills all of a non-empty buffer from a range that is within bounds."""
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self.require(offset + len(buffer))
+        if buffer:
+            self.fill(offset, buffer)
+
+    def read(self, offset: int, count: int) -> bytes:
+        self.require(offset + count)
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def head(self) -> bytes:
+        """Reads the first 4 KiB, which is enough to tell what a file is."""
+        return self.read(0, min(self.size, 1 << 12))
+
+    def read_all(self) -> bytes:
+        """Reads all of a small file, such as JSON. One too large to be metadata is an error."""
+        damage.METADATA_LIMIT.check(self.size, self.path)
+        return self.read(0, self.size)
+
+    def require(self, size: int) -> None:
+        if size > self.size:
+            raise damage.truncated(self.path, self.size, size)
+
+    def close(self) -> None:  # noqa: B027
+        """Gives back what the source holds. It can still be read, at some cost."""
 
 
 class Span(NamedTuple):
     """Bytes that have been located but not read."""
 
-    source: Source
+    blob: Blob
     offset: int
     size: int
 
 
-class Memory(Source):
+class Memory(Blob):
     def __init__(self, path: str, data: bytes) -> None:
         super().__init__(path, len(data))
         self._data = memoryview(data)
@@ -30,35 +75,35 @@ class Memory(Source):
         buffer[:] = self._data[offset : offset + len(buffer)]
 
 
-class Joined(Source):
+class Joined(Blob):
     """Spans of one file, end to end."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans
         self._starts = [0, *itertools.accumulate(span.size for span in spans)]
-        super().__init__(spans[0].source.path, self._starts[-1])
-        self.request_bytes = spans[0].source.request_bytes
-        self.sequential = spans[0].source.sequential
+        super().__init__(spans[0].blob.path, self._starts[-1])
+        self.request_bytes = spans[0].blob.request_bytes
+        self.sequential = spans[0].blob.sequential
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:
             index = bisect.bisect_right(self._starts, offset) - 1
             span, within = self._spans[index], offset - self._starts[index]
             count = min(len(buffer), span.size - within)
-            span.source.read_into(span.offset + within, buffer[:count])
+            span.blob.read_into(span.offset + within, buffer[:count])
             offset, buffer = offset + count, buffer[count:]
 
 
-class Decoded(Source):
+class Decoded(Blob):
     """Blocks of `packed` bytes, each of which `decode` turns into a row of `plain` bytes."""
 
     def __init__(
         self, span: Span, packed: int, plain: int, decode: Callable[[Array], Array]
     ) -> None:
-        super().__init__(span.source.path, span.size // packed * plain)
+        super().__init__(span.blob.path, span.size // packed * plain)
         self._span, self._packed, self._plain, self._decode = span, packed, plain, decode
-        self.request_bytes = span.source.request_bytes
-        self.sequential = span.source.sequential
+        self.request_bytes = span.blob.request_bytes
+        self.sequential = span.blob.sequential
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:
@@ -66,6 +111,6 @@ class Decoded(Source):
             first, within = divmod(offset, self._plain)
             blocks = np.empty((-(-(within + count) // self._plain), self._packed), np.uint8)
             start = self._span.offset + first * self._packed
-            self._span.source.read_into(start, blocks.data.cast("B"))
+            self._span.blob.read_into(start, blocks.data.cast("B"))
             buffer[:count] = self._decode(blocks).data.cast("B")[within : within + count]
             offset, buffer = offset + count, buffer[count:]

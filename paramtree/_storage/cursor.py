@@ -3,21 +3,21 @@
 import struct
 from typing import Any
 
-from paramtree._formats import limits
-from paramtree._storage.location import Source
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
 
 _SHORTEST_READ, _LONGEST_READ_AHEAD = 1 << 9, 1 << 20
 
 
 class Cursor:
-    def __init__(self, source: Source, position: int = 0) -> None:
-        self.source, self.path, self.position = source, source.path, position
+    def __init__(self, blob: Blob, position: int = 0) -> None:
+        self.blob, self.path, self.position = blob, blob.path, position
         self._start, self._buffer = position, b""
         self._ahead = _SHORTEST_READ // 2
 
     @property
     def remaining(self) -> int:
-        return self.source.size - self.position
+        return self.blob.size - self.position
 
     def take(self, count: int) -> bytes:
         at = self.position - self._start
@@ -33,17 +33,17 @@ class Cursor:
 
     def skip(self, count: int) -> int:
         """Steps over `count` bytes, and says where they start."""
-        self.source.require(self.position + count)
+        self.blob.require(self.position + count)
         self.position += count
         return self.position - count
 
     def _refill(self, count: int) -> None:
-        self.source.require(self.position + count)
-        limits.HEADER.check(count, self.path)
+        self.blob.require(self.position + count)
+        damage.METADATA_LIMIT.check(count, self.path)
         # Dense metadata earns longer reads; a jump over an array starts again with short ones.
         dense = self.position <= self._start + len(self._buffer)
         self._ahead = min(2 * self._ahead, _LONGEST_READ_AHEAD) if dense else _SHORTEST_READ
         kept = self._buffer[self.position - self._start :]
         wanted = min(max(count, self._ahead), self.remaining) - len(kept)
-        self._buffer = kept + self.source.read(self.position + len(kept), wanted)
+        self._buffer = kept + self.blob.read(self.position + len(kept), wanted)
         self._start = self.position

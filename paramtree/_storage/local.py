@@ -8,8 +8,9 @@ import weakref
 from typing import Any, Self
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
-from paramtree._formats import unreadable as damage
-from paramtree._storage.location import Kind, Location, Source
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
+from paramtree._storage.location import EntryType, Location
 
 # Further files are opened for each read, so that thousands of shards fit any descriptor limit.
 _MOST_KEPT_OPEN = 128
@@ -17,7 +18,7 @@ _kept_open: set[io.FileIO] = set()
 _LONGEST_READ = 1 << 30  # macOS refuses 2 GiB.
 
 
-class LocalFile(Source):
+class LocalFile(Blob):
     def __init__(self, path: str) -> None:
         self._absolute = os.path.abspath(path)
         try:
@@ -25,7 +26,7 @@ class LocalFile(Source):
         except FileNotFoundError:
             raise MissingPathError(path, "the file does not exist", damage.AGAIN) from None
         except OSError as error:
-            raise _refusal(path, error) from None
+            raise _access_error(path, error) from None
         self._version = _version(file)
         super().__init__(path, self._version[0])
         self._kept: io.FileIO | None = None
@@ -46,7 +47,7 @@ class LocalFile(Source):
                     raise damage.truncated(self.path, offset, self.size)
                 offset, buffer = offset + count, buffer[count:]
         except OSError as error:
-            raise _refusal(self.path, error) from None
+            raise _access_error(self.path, error) from None
 
     def _reopen_and_read(self, offset: int, buffer: memoryview) -> int:
         with io.FileIO(self._absolute) as file:
@@ -78,11 +79,11 @@ class LocalPath(Location):
     def __truediv__(self, name: str) -> Self:
         return type(self)(name if self.path == "." else os.path.join(self.path, name))
 
-    def kind(self) -> Kind | None:
+    def entry_type(self) -> EntryType | None:
         try:
             mode = os.stat(self.path).st_mode
         except PermissionError as error:
-            raise _refusal(self.path, error) from None
+            raise _access_error(self.path, error) from None
         except (OSError, ValueError):
             return None
         if stat.S_ISDIR(mode):
@@ -91,19 +92,19 @@ class LocalPath(Location):
             raise FormatError(self.path, "it is a pipe or a device", "Save it to a file first")
         return "file"
 
-    def entries(self) -> dict[str, Kind]:
+    def entries(self) -> dict[str, EntryType]:
         return self._entries
 
     @functools.cached_property
-    def _entries(self) -> dict[str, Kind]:
+    def _entries(self) -> dict[str, EntryType]:
         try:
             with os.scandir(self.path) as found:
                 return {entry.name: "directory" if entry.is_dir() else "file" for entry in found}
         except OSError as error:
-            raise _refusal(self.path, error) from None
+            raise _access_error(self.path, error) from None
 
-    def open(self) -> Source:
-        if self.kind() == "directory":
+    def open(self) -> Blob:
+        if self.entry_type() == "directory":
             raise FormatError(self.path, "it is a directory, and should be a file", damage.AGAIN)
         return LocalFile(self.path)
 
@@ -121,7 +122,7 @@ def _release(file: io.FileIO) -> None:
     _kept_open.discard(file)
 
 
-def _refusal(path: str, error: OSError) -> AccessError:
+def _access_error(path: str, error: OSError) -> AccessError:
     denied = isinstance(error, PermissionError)
     fix = "Check its permissions" if denied else "Check that it is still there, and try again"
     return AccessError(printable(f"{path}: it cannot be read ({error.strerror}). {fix}."))

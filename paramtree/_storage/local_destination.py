@@ -3,50 +3,92 @@
 import contextlib
 import ctypes
 import errno
-import fnmatch
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any, Self
 
 from paramtree._core import logs
-from paramtree._core.errors import OverwriteError, printable
+from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
 from paramtree._core.names import quoted
+from paramtree._storage.destination import Destination, FolderFormat
+from paramtree._storage.local import LocalPath
 
-_ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "checkpoint")
-_ORBAX_ENTRIES = (
-    *_ORBAX_MARKERS,
-    *("_sharding", "_strings.json", "array_metadatas", "commit_success.txt", "d"),
-    *("ocdbt.process_*", "orbax.checkpoint", ".DS_Store"),
-)
 _AT_FDCWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
 
 
+class LocalDestination(Destination):
+    """A file or a folder to write on a disk."""
+
+    def __init__(self, path: str | Path) -> None:
+        absolute = Path(os.path.expanduser(path)).absolute()
+        self._path = absolute.resolve() if absolute.name == ".." else absolute
+
+    @property
+    def name(self) -> str:
+        return self._path.name
+
+    @contextlib.contextmanager
+    def staged(
+        self, folder_format: FolderFormat, *, folder: bool, overwrite: bool
+    ) -> Iterator[Destination]:
+        try:
+            with _draft(self._path, folder_format, folder, overwrite) as draft:
+                yield LocalDestination(draft)
+        except OSError as error:
+            if isinstance(error, ParamtreeError):
+                raise
+            raise AccessError(
+                printable(f"Could not write {self._path}: {error.strerror or error}. ")
+                + "Check the folder, its permissions and its free space, or write elsewhere."
+            ) from error
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self._path / name)
+
+    def create(self) -> IO[bytes]:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        return self._path.open("wb")
+
+    def kvstore(self) -> dict[str, Any]:
+        return LocalPath(str(self._path)).kvstore()
+
+    def temporary_file(self) -> IO[bytes]:
+        # The system's temporary folder is often small, or in memory. This disk must have room.
+        return tempfile.TemporaryFile(dir=self._path.parent)
+
+
 @contextlib.contextmanager
-def staged(path: Path, *, directory: bool, overwrite: bool) -> Iterator[Path]:
+def _draft(
+    path: Path, folder_format: FolderFormat, is_folder: bool, overwrite: bool
+) -> Iterator[Path]:
     """Gives an empty draft beside `path`, which takes its place if the block succeeds.
 
     A symbolic link is replaced, not followed: what it points to may be shared, as in a cache.
     """
-    _require_free(path, directory, overwrite)
+    _require_free(path, folder_format, is_folder, overwrite)
     created = [folder for folder in path.parents if not os.path.lexists(folder)]
     if created:
         path.parent.mkdir(parents=True, exist_ok=True)
     # A kill leaves the draft behind. Under these names no reader takes it for a checkpoint.
     stem, token = path.name[:48], os.urandom(4).hex()
-    name = f"{stem}.orbax-checkpoint-tmp-{token}" if directory else f".{stem}.{token}.partial"
+    name = (
+        f"{stem}{folder_format.draft_suffix}-{token}" if is_folder else f".{stem}.{token}.partial"
+    )
     draft = path.with_name(name)
-    if directory:
+    if is_folder:
         draft.mkdir()
     else:
         draft.touch(exist_ok=False)
     try:
         yield draft
-        for written in (*draft.rglob("*"), draft) if directory else (draft,):
+        for written in (*draft.rglob("*"), draft) if is_folder else (draft,):
             _sync(written)
-        _require_free(path, directory, overwrite)  # Writing can take hours.
-        if path.exists() and not path.is_symlink() and path.is_dir() == directory:
+        _require_free(path, folder_format, is_folder, overwrite)  # Writing can take hours.
+        if path.exists() and not path.is_symlink() and path.is_dir() == is_folder:
             shutil.copymode(path, draft)
         _publish(draft, path, overwrite)
         for entry in (path, *created):
@@ -55,7 +97,9 @@ def staged(path: Path, *, directory: bool, overwrite: bool) -> Iterator[Path]:
         _remove(draft)
 
 
-def _require_free(path: Path, directory: bool, overwrite: bool) -> None:
+def _require_free(
+    path: Path, folder_format: FolderFormat, is_folder: bool, overwrite: bool
+) -> None:
     if not os.path.lexists(path):
         return
     if path.is_symlink() or path.is_file():
@@ -64,10 +108,10 @@ def _require_free(path: Path, directory: bool, overwrite: bool) -> None:
         obstacle = "is not a regular file"
     elif Path.cwd().is_relative_to(path.resolve()):
         obstacle = "holds the working directory"
-    elif directory and not os.listdir(path):
+    elif is_folder and not os.listdir(path):
         return
-    elif strays := _strays(path):
-        obstacle = f"is a directory with files that are not one checkpoint's ({quoted(strays)})"
+    elif foreign := folder_format.foreign_entries(LocalPath(str(path))):
+        obstacle = f"is a directory with files that are not one checkpoint's ({quoted(foreign)})"
     else:
         obstacle = ""
     if obstacle:
@@ -83,22 +127,6 @@ def _exists(path: Path) -> OverwriteError:
         f"{printable(str(path))} exists. Choose a new path, or replace it with overwrite=True "
         "(--overwrite on the command line)."
     )
-
-
-def _strays(folder: Path) -> list[str]:
-    """The entries that are not part of an Orbax checkpoint at `folder`."""
-    names = sorted(os.listdir(folder))
-    if not any((folder / marker).is_file() for marker in _ORBAX_MARKERS):
-        return names
-
-    def belongs(entry: Path) -> bool:
-        if any(fnmatch.fnmatchcase(entry.name, pattern) for pattern in _ORBAX_ENTRIES):
-            return True
-        is_array = (entry / ".zarray").is_file() or (entry / "zarr.json").is_file()
-        is_step = "_CHECKPOINT_METADATA" in names and "_METADATA" not in names
-        return is_array or (is_step and entry.is_dir() and not _strays(entry))
-
-    return [name for name in names if not belongs(folder / name)]
 
 
 def _publish(draft: Path, path: Path, overwrite: bool) -> None:
@@ -124,12 +152,12 @@ def _publish(draft: Path, path: Path, overwrite: bool) -> None:
         aside.rename(draft)
 
 
-def _rename(source: Path, target: Path, flag: int) -> bool:
+def _rename(old: Path, new: Path, flag: int) -> bool:
     """Linux's `renameat2`. False where the system or the file system lacks it."""
     call = sys.platform == "linux" and getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if not call:
         return False
-    if call(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), flag) == 0:
+    if call(_AT_FDCWD, bytes(old), _AT_FDCWD, bytes(new), flag) == 0:
         return True
     if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
         return False

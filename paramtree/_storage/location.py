@@ -1,51 +1,19 @@
 """A source is a run of bytes that can be read anywhere. A location is a path that may hold one."""
 
 import abc
+import contextlib
 from typing import Any, Literal, Self
 
 from paramtree._core.errors import AccessError
-from paramtree._formats import unreadable as damage
+from paramtree._core.names import natural_order
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
 
-Kind = Literal["file", "directory"]
+EntryType = Literal["file", "directory"]
 
 
 class DeniedError(AccessError):
     """A server's "not allowed", which some also say of what does not exist."""
-
-
-class Source(abc.ABC):
-    """Bytes that any thread can read by range. `path` is what errors call them."""
-
-    request_bytes = 0
-    """How much to ask for at once, where each read has a high fixed cost."""
-
-    sequential = False
-    """Whether reading backwards means starting again."""
-
-    def __init__(self, path: str, size: int) -> None:
-        self.path, self.size = path, size
-
-    @abc.abstractmethod
-    def fill(self, offset: int, buffer: memoryview) -> None:
-        """Fills all of a non-empty buffer from a range that is within bounds."""
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.require(offset + len(buffer))
-        if buffer:
-            self.fill(offset, buffer)
-
-    def read(self, offset: int, count: int) -> bytes:
-        self.require(offset + count)
-        buffer = bytearray(count)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
-
-    def require(self, size: int) -> None:
-        if size > self.size:
-            raise damage.truncated(self.path, self.size, size)
-
-    def close(self) -> None:  # noqa: B027
-        """Gives back what the source holds. It can still be read, at some cost."""
 
 
 class Location(abc.ABC):
@@ -53,6 +21,7 @@ class Location(abc.ABC):
 
     remote = False
     if_missing = "Check the path"
+    """The fix that an error suggests when nothing is at this path."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -69,19 +38,28 @@ class Location(abc.ABC):
     def __truediv__(self, name: str) -> Self: ...
 
     @abc.abstractmethod
-    def kind(self) -> Kind | None:
+    def entry_type(self) -> EntryType | None:
         """None if nothing is there."""
 
     @abc.abstractmethod
-    def entries(self) -> dict[str, Kind]:
+    def entries(self) -> dict[str, EntryType]:
         """What a directory holds, by name."""
 
     @abc.abstractmethod
-    def open(self) -> Source: ...
+    def open(self) -> Blob: ...
 
     @abc.abstractmethod
     def kvstore(self) -> dict[str, Any]:
-        """TensorStore's spec for this directory."""
+        """Returns the spec with which TensorStore reads this directory."""
+
+    def subdirectories(self) -> list[str]:
+        """Lists the names of the directories in this one, in natural order."""
+        return natural_order(name for name, entry in self.entries().items() if entry == "directory")
+
+    def read_bytes(self) -> bytes:
+        """Reads all of a small file, such as JSON."""
+        with contextlib.closing(self.open()) as blob:
+            return blob.read_all()
 
 
 def checked_relative(name: object, named_by: str) -> str:

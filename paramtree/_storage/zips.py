@@ -11,20 +11,20 @@ from zlib_ng import zlib_ng
 
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import quoted
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
 from paramtree._storage.checksums import RunningCrc
-from paramtree._storage.location import Source
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _BEST_DEFLATE_RATIO = 1032
 _PIECE_BYTES = 1 << 20
+_MEMBERS = damage.Limit(10_000_000, "members in a zip")
 
 
-class Member(Source):
+class Member(Blob):
     """A member that is stored as it is."""
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> None:
+    def __init__(self, archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> None:
         super().__init__(archive.path, info.file_size)
         self.name, self.checksummed = info.filename, checksummed
         self.request_bytes = archive.request_bytes
@@ -63,7 +63,7 @@ class Member(Source):
 class _Deflated(Member):
     sequential = True
 
-    def __init__(self, archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> None:
+    def __init__(self, archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> None:
         super().__init__(archive, info, checksummed)
         self._lock = threading.Lock()
         self.close()
@@ -93,12 +93,12 @@ class _Deflated(Member):
             count = min(count, self._info.compress_size - self._consumed)
             self._input = self._archive.read(self._start + self._consumed, count)
             self._consumed += count
-        starved = not self._input or self._stream.eof
+        exhausted = not self._input or self._stream.eof
         try:
             piece: bytes = self._stream.decompress(self._input, min(most, _PIECE_BYTES))
         except zlib_ng.error:  # type: ignore[misc]  # Its stub does not call it a class.
-            piece, starved = b"", True
-        if starved and not piece:
+            piece, exhausted = b"", True
+        if exhausted and not piece:
             self.close()
             raise self._damaged("cannot be decompressed")
         self._input = self._stream.unconsumed_tail
@@ -107,9 +107,9 @@ class _Deflated(Member):
         return piece
 
 
-def members(archive: Source) -> dict[str, Member]:
+def members(archive: Blob) -> dict[str, Member]:
     infos = [info for info in _directory(archive) if not info.filename.endswith("/")]
-    limits.LEAVES.check(len(infos), archive.path)
+    _MEMBERS.check(len(infos), archive.path)
     checksummed = any(info.CRC for info in infos)  # PyTorch can be told to write zeros instead.
     found = {info.filename: _member(archive, info, checksummed) for info in infos}
     if len(found) < len(infos):
@@ -119,7 +119,7 @@ def members(archive: Source) -> dict[str, Member]:
     return found
 
 
-def _member(archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> Member:
+def _member(archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> Member:
     if info.flag_bits & 1 or info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         cause = f"{quoted([info.filename])} is encrypted, or compressed by a rare method"
         raise FormatError(archive.path, cause, "Unpack the zip, and pack it with the defaults")
@@ -130,7 +130,7 @@ def _member(archive: Source, info: zipfile.ZipInfo, checksummed: bool) -> Member
     return (Member if stored else _Deflated)(archive, info, checksummed)
 
 
-def _directory(archive: Source) -> list[zipfile.ZipInfo]:
+def _directory(archive: Blob) -> list[zipfile.ZipInfo]:
     try:
         with zipfile.ZipFile(_Stream(archive)) as opened:
             return opened.infolist()
@@ -144,24 +144,19 @@ def _directory(archive: Source) -> list[zipfile.ZipInfo]:
 class _Stream(io.RawIOBase):
     """A source as the file that `zipfile` wants."""
 
-    def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
+        position = offset + (0, self._position, self._blob.size)[whence]
         if position < 0:
             raise OSError("A seek before the start of the file.")
         self._position = position
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._source.size - self._position)
+        left = max(0, self._blob.size - self._position)
         count = left if size is None or size < 0 else min(size, left)
-        limits.HEADER.check(count, self._source.path)
+        damage.METADATA_LIMIT.check(count, self._blob.path)
         self._position += count
-        return self._source.read(self._position - count, count) if count else b""
-
-
-def not_a_checkpoint(archive: Source) -> FormatError:
-    cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
-    return FormatError(archive.path, cause, "Unpack it, and open what is inside")
+        return self._blob.read(self._position - count, count) if count else b""

@@ -34,21 +34,19 @@ class Counted(Memory):
 def test_any_strides_give_what_numpy_gives(axes, request_bytes, data):
     base = np.arange(70_000, dtype=np.int32)
     shape, strides = tuple(n for n, _ in axes), [s for _, s in axes]
-    source = Memory("m", b"x" + base.tobytes())
-    source.request_bytes = request_bytes
+    blob = Memory("m", b"x" + base.tobytes())
+    blob.request_bytes = request_bytes
     index = tuple(data.draw(st.slices(length)) for length in shape)
     expected = np.lib.stride_tricks.as_strided(base, shape, [4 * s for s in strides])
-    assert np.array_equal(
-        StoredLeaf(source, 1, shape, "int32", strides).read(index), expected[index]
-    )
+    assert np.array_equal(StoredLeaf(blob, 1, shape, "int32", strides).read(index), expected[index])
 
 
 def test_a_column_shard_reads_only_its_own_bytes():
     matrix = np.arange(64 * 8192, dtype=np.float32).reshape(64, 8192)
-    source = Counted("m", matrix.tobytes())
-    shard = StoredLeaf(source, 0, matrix.shape, "float32").read((slice(None), slice(1024, 2048)))
+    blob = Counted("m", matrix.tobytes())
+    shard = StoredLeaf(blob, 0, matrix.shape, "float32").read((slice(None), slice(1024, 2048)))
     assert np.array_equal(shard, matrix[:, 1024:2048])
-    assert source.count == shard.nbytes
+    assert blob.count == shard.nbytes
 
 
 def test_narrow_columns_are_read_in_bounded_memory():

@@ -22,10 +22,9 @@ from paramtree._core import dtypes, leaf, logs, regions
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import HeldLeaf, Leaf
-from paramtree._formats import streaming
+from paramtree._formats import msgpack, streaming
 from paramtree._formats.orbax import writer as orbax
 from paramtree._formats.write import write
-from paramtree._formats.writers import msgpack
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 

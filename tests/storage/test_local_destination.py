@@ -13,7 +13,7 @@ import pytest
 from paramtree._core.errors import AccessError, FormatError, OverwriteError, UsageError
 from paramtree._core.leaf import HeldLeaf
 from paramtree._formats.write import write
-from paramtree._storage import local_destination as atomic
+from paramtree._storage import local_destination
 from tests.formats.support import CORPUS
 from tests.formats.test_writers import FORMATS, ONES, checkpoint, restore
 
@@ -110,7 +110,7 @@ def test_an_error_of_the_source_passes_through_and_leaves_nothing(format, error,
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_only_overwrite_replaces(old, new, can_swap, monkeypatch, tmp_path):
     if not can_swap:
-        monkeypatch.setattr(atomic, "_rename", lambda *_: False)
+        monkeypatch.setattr(local_destination, "_rename", lambda *_: False)
     path = tmp_path / "out"
     write(path, OLD, format=old)
     with pytest.raises(OverwriteError, match="overwrite=True"):

@@ -7,8 +7,7 @@ from safetensors.numpy import load_file, save
 
 from paramtree._core.errors import AccessError, FormatError, MissingPackageError, MissingPathError
 from paramtree._formats.open_path import list_steps, open_path
-from paramtree._storage.remote import client as base
-from paramtree._storage.remote import web
+from paramtree._storage.remote import client, web
 from tests.formats.support import bits, problems, read_bits
 from tests.storage import servers
 
@@ -17,7 +16,7 @@ FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(base, "_FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture

@@ -5,53 +5,46 @@ from typing import Any
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.names import natural_order, quoted
-from paramtree._formats import runs as steps
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading, from_tree, with_origin
-from paramtree._formats.metadata import parse, read_bytes, read_json
-from paramtree._formats.orbax import tree as orbax
+from paramtree._core.names import quoted
+from paramtree._formats import unreadable
+from paramtree._formats.context import ReadContext
+from paramtree._formats.metadata import parse, read_json
+from paramtree._formats.orbax import layout
+from paramtree._formats.orbax.tree import read_tree
+from paramtree._formats.trees import from_tree, with_origin
 from paramtree._storage.location import Location
 
-_RECORD = "_CHECKPOINT_METADATA"
 
-
-def is_save(folder: Location) -> bool:
-    return _RECORD in folder.entries() or "orbax.checkpoint" in folder.entries()
-
-
-def read_save(folder: Location, reading: Reading) -> Checkpoint:
-    if not steps.is_finished(folder):
-        reading.report(damage.unfinished(folder.path))
-    recorded = _recorded(folder, reading)
-    checkpoint = (orbax.read_item if orbax.is_item(folder) else _read_items)(folder, reading)
+def read_save(folder: Location, context: ReadContext) -> Checkpoint:
+    if not layout.is_finished(folder):
+        context.report(unreadable.unfinished(folder.path))
+    recorded = _save_metadata(folder, context)
+    checkpoint = (read_tree if layout.is_tree(folder) else _read_items)(folder, context)
     return with_origin(checkpoint, metadata={**recorded, **checkpoint.origin.metadata})
 
 
-def step_around(item: Location, reading: Reading) -> Location | None:
+def enclosing_save(item: Location, context: ReadContext) -> Location | None:
     """The save that a tree opened by its own path is an item of."""
-    if is_save(item):
+    if layout.is_save(item):
         return None
     step = item.parent
     try:
-        if not is_save(step) and not (item.name == "default" or steps.is_temporary(step.name)):
+        if not layout.is_save(step) and not (
+            item.name == "default" or layout.is_temporary(step.name)
+        ):
             return None
-    except ParamtreeError:  # The parent may be closed to us.
+    except ParamtreeError:  # The parent may not be ours to list.
         return None
-    if not steps.is_finished(step) and steps.is_finished(item):
-        reading.report(damage.unfinished(step.path))
+    if not layout.is_finished(step) and layout.is_finished(item):
+        context.report(unreadable.unfinished(step.path))
     return step
 
 
-def names(step: Location) -> list[str]:
-    return natural_order(name for name, kind in step.entries().items() if kind == "directory")
-
-
-def _recorded(folder: Location, reading: Reading) -> dict[str, Any]:
+def _save_metadata(folder: Location, context: ReadContext) -> dict[str, Any]:
     metadata: dict[str, Any] = {}
-    if _RECORD in folder.entries():
-        with reading.salvaging():
-            record = read_json(folder / _RECORD)
+    if layout.SAVE_METADATA in folder.entries():
+        with context.tolerating_damage():
+            record = read_json(folder / layout.SAVE_METADATA)
             if isinstance(custom := record.get("custom_metadata"), dict):
                 metadata.update(custom)
             if record.get("metrics"):
@@ -62,10 +55,12 @@ def _recorded(folder: Location, reading: Reading) -> dict[str, Any]:
 
 
 def _require_trees(folder: Location, handlers: dict[str, Any]) -> None:
-    trees = {steps.final_name(name) for name in names(folder) if orbax.is_item(folder / name)}
+    trees = {
+        layout.final_name(name) for name in folder.subdirectories() if layout.is_tree(folder / name)
+    }
     promised = [item for item, handler in handlers.items() if _writes_trees(str(handler))]
     lost = [item for item in promised if item not in trees]
-    if lost and not orbax.is_item(folder):
+    if lost and not layout.is_tree(folder):
         cause = f"the step was saved with {quoted(lost)}, which it now lacks"
         raise FormatError(folder.path, cause, "Copy it again, or open one of its other items")
 
@@ -76,20 +71,22 @@ def _writes_trees(handler: str) -> bool:
     )
 
 
-def _read_items(folder: Location, reading: Reading) -> Checkpoint:
+def _read_items(folder: Location, context: ReadContext) -> Checkpoint:
     trees: dict[str, Checkpoint] = {}
     metadata: dict[str, Any] = {}
-    for name in names(folder):
-        child, item = folder / name, steps.final_name(name)
-        with reading.salvaging():
-            if orbax.is_item(child):
-                trees[item] = orbax.read_item(child, reading)
+    for name in folder.subdirectories():
+        child, item = folder / name, layout.final_name(name)
+        with context.tolerating_damage():
+            if layout.is_tree(child):
+                trees[item] = read_tree(child, context)
                 metadata.update(trees[item].origin.metadata)
             elif (value := _json_item(child)) is not None:
                 metadata[item] = value
-    if not trees and not reading.findings:
-        raise damage.no_checkpoint(folder.path, folder.entries())
-    others = tuple(item for item in map(steps.final_name, names(folder)) if item not in trees)
+    if not trees and not context.findings:
+        raise unreadable.no_checkpoint(folder.path, folder.entries())
+    others = tuple(
+        item for item in map(layout.final_name, folder.subdirectories()) if item not in trees
+    )
     origin = Origin(folder.path, "orbax", other_items=others, metadata=metadata)
     if len(trees) == 1:
         ((item, checkpoint),) = trees.items()
@@ -100,5 +97,5 @@ def _read_items(folder: Location, reading: Reading) -> Checkpoint:
 def _json_item(folder: Location) -> Any:
     for name in ("metadata", "metrics", "data.json"):
         if folder.entries().get(name) == "file":
-            return parse(read_bytes(folder / name), (folder / name).path)
+            return parse((folder / name).read_bytes(), (folder / name).path)
     return None

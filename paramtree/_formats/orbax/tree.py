@@ -10,12 +10,13 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.names import quoted
-from paramtree._formats import limits, msgpack, placeholders
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Reading, from_tree
-from paramtree._formats.files import table
+from paramtree._formats import files, limits, msgpack, placeholders
+from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
-from paramtree._formats.placeholders import Indexed, Stored
+from paramtree._formats.orbax import layout
+from paramtree._formats.placeholders import PartialList, Placeholder
+from paramtree._formats.trees import from_tree
+from paramtree._storage import damage
 from paramtree._storage.location import Location
 
 _SEQUENCE_KEY = 1
@@ -30,44 +31,37 @@ _EMPTY_NODES: dict[str, Callable[[], Any]] = {
 _ABSENT = object()
 
 
-def is_item(folder: Location) -> bool:
+def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
     entries = folder.entries()
-    return any(
-        entries.get(name) == "file" for name in ("_METADATA", "checkpoint", "manifest.ocdbt")
-    )
-
-
-def read_item(folder: Location, reading: Reading) -> Checkpoint:
-    entries = folder.entries()
-    header = read_json(folder / "_METADATA") if "_METADATA" in entries else {}
+    header = read_json(folder / layout.TREE_METADATA) if layout.TREE_METADATA in entries else {}
     tree = None
     if entries.get("checkpoint") == "file":
-        source = reading.open(folder / "checkpoint")
-        if table.identify(source) != "msgpack":
+        blob = context.open(folder / "checkpoint")
+        if files.identify(blob) != "msgpack":
             cause = "it is not the msgpack file that Orbax writes"
-            raise FormatError(source.path, cause, "Give this file's own path")
-        tree = placeholders.mark(msgpack.read_tree(source, reading))
+            raise FormatError(blob.path, cause, "Give this file's own path")
+        tree = placeholders.mark(msgpack.read_tree(blob, context))
     if isinstance(described := header.get("tree_metadata"), dict):
-        tree = _described_tree(described, tree, (folder / "_METADATA").path)
-    elif "_METADATA" in entries:
+        tree = _described_tree(described, tree, (folder / layout.TREE_METADATA).path)
+    elif layout.TREE_METADATA in entries:
         tree = _tree_from_orbax(folder)
     elif tree is None:
         cause = "this Orbax checkpoint lacks the _METADATA file that describes its tree"
         raise FormatError(folder.path, cause, "Copy the whole directory again")
     custom = header.get("custom_metadata")
     origin = Origin(folder.path, "orbax", metadata=custom if isinstance(custom, dict) else {})
-    return from_tree(placeholders.resolve(tree, folder, header, reading), origin)
+    return from_tree(placeholders.resolve(tree, folder, header, context), origin)
 
 
 def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:
     limits.LEAVES.check(len(described), path)
     top: dict[str, Any] = {}
     for entry in described.values():
-        keys, kinds, value_type, skipped = _parse_entry(entry, path)
+        keys, key_types, value_type, skipped = _parse_entry(entry, path)
         node: Any = top
-        for key, kind in zip(["", *keys], kinds, strict=False):
+        for key, key_type in zip(["", *keys], key_types, strict=False):
             if isinstance(node, dict):
-                node = node.setdefault(key, Indexed() if kind == _SEQUENCE_KEY else {})
+                node = node.setdefault(key, PartialList() if key_type == _SEQUENCE_KEY else {})
         last = keys[-1] if keys else ""
         if not isinstance(node, dict) or last in node:
             raise damage.corrupt(path, f"it describes {quoted(['/'.join(keys)])} twice")
@@ -77,10 +71,13 @@ def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:
 
 def _parse_entry(entry: Any, path: str) -> tuple[list[str], list[int], str, bool]:
     try:
-        steps, value = entry["key_metadata"], entry["value_metadata"]
-        limits.DEPTH.check(len(steps), path)
-        keys, kinds = [str(step["key"]) for step in steps], [step["key_type"] for step in steps]
-        return keys, kinds, str(value["value_type"]), bool(value["skip_deserialize"])
+        path_keys, value = entry["key_metadata"], entry["value_metadata"]
+        limits.DEPTH.check(len(path_keys), path)
+        keys, key_types = (
+            [str(part["key"]) for part in path_keys],
+            [part["key_type"] for part in path_keys],
+        )
+        return keys, key_types, str(value["value_type"]), bool(value["skip_deserialize"])
     except (KeyError, TypeError):
         raise damage.corrupt(path, "a leaf lacks its keys or its type") from None
 
@@ -94,7 +91,7 @@ def _value(keys: list[str], value_type: str, skipped: bool, inline: Any, path: s
         cause = f"{quoted(['/'.join(keys)])} belongs in the file `checkpoint`, and is not there"
         raise FormatError(path, cause, "Copy the whole directory again")
     foreign = f"<{value_type}, which only its own Orbax handler can read>"
-    return Stored(".".join(keys), None if value_type in _ORBAXS_OWN_TYPES else foreign)
+    return Placeholder(".".join(keys), None if value_type in _ORBAXS_OWN_TYPES else foreign)
 
 
 def _look_up(node: Any, keys: list[str]) -> Any:
@@ -117,7 +114,7 @@ def _tree_from_orbax(folder: Location) -> Any:
     try:
         path = folder.path if folder.remote else folder.kvstore()["path"]
         described = ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree
-        return jax.tree.map(lambda leaf: Stored(leaf.name), described)
+        return jax.tree.map(lambda leaf: Placeholder(leaf.name), described)
     except Exception as error:  # Orbax raises whatever the damage happens to cause.
         cause = "its _METADATA is damaged, or is from an Orbax newer than the installed one"
         fix = "Copy it again, or run: pip install --upgrade orbax-checkpoint"

@@ -11,7 +11,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from paramtree._core import dtypes, regions
@@ -20,7 +19,10 @@ from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.nesting import Tree
 from paramtree._core.regions import Shape
-from paramtree._formats import writable as limits
+from paramtree._formats import writable
+from paramtree._formats.metadata import carried_metadata
+from paramtree._formats.orbax import layout
+from paramtree._storage.destination import Destination
 
 _NOT_IN_ZARR = {"float8_e4m3", "float6_e2m3fn", "float6_e3m2fn", "int1", "uint1", "uint2", "uint4"}
 _EMPTY_TYPES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple", type(None): "None"}
@@ -31,7 +33,7 @@ _COMMIT_BYTES = 2 * _CHUNK_BYTES
 _COMMIT_ARRAYS = 256
 
 
-class _End(NamedTuple):
+class _Entry(NamedTuple):
     """A leaf, a string or an empty node."""
 
     keys: tuple[str, ...]
@@ -47,65 +49,68 @@ class _End(NamedTuple):
         return ".".join(self.keys)
 
 
-def check(checkpoint: Checkpoint) -> None:
-    limits.require_dtypes("Orbax", checkpoint, dtypes.CARRIERS.keys() - _NOT_IN_ZARR)
-    limits.refuse(
+def check_writable(checkpoint: Checkpoint) -> None:
+    writable.require_dtypes("Orbax", checkpoint, dtypes.CARRIERS.keys() - _NOT_IN_ZARR)
+    writable.refuse(
         "Orbax",
         [name for name, leaf in checkpoint.leaves.items() if not leaf.size],
         "it has no arrays of size zero",
         "Leave them out, or write .msgpack or .safetensors",
     )
-    ends = _ends(checkpoint.tree())
+    entries = _entries(checkpoint.tree())
     if not checkpoint.leaves:
         raise UsageError("An Orbax checkpoint needs at least one array. Write .msgpack.")
     fix = "Rename the key, or write .msgpack"
-    places: dict[str, _End] = {}
-    for end in ends:
-        if isinstance(end.value, Leaf | str):
-            first = places.setdefault(end.stored_name.removesuffix("/"), end)
-            if first is not end:
+    by_stored_name: dict[str, _Entry] = {}
+    for entry in entries:
+        if isinstance(entry.value, Leaf | str):
+            first = by_stored_name.setdefault(entry.stored_name.removesuffix("/"), entry)
+            if first is not entry:
                 cause = "it joins keys with '.', and would store these two in one place"
-                limits.refuse("Orbax", [first.name, end.name], cause, fix)
-    nameless = [end.name for place, end in places.items() if not place]
-    limits.refuse("Orbax", nameless, "it needs a name to store a value under", fix)
-    strings = [end for end in ends if isinstance(end.value, str)]
-    pointers = [end.name for end in strings if re.search("[/~]", end.stored_name)]
-    limits.refuse("Orbax", pointers, "the keys of a string cannot have '/' or '~'", fix)
+                writable.refuse("Orbax", [first.name, entry.name], cause, fix)
+    nameless = [entry.name for stored_name, entry in by_stored_name.items() if not stored_name]
+    writable.refuse("Orbax", nameless, "it needs a name to store a value under", fix)
+    strings = [entry for entry in entries if isinstance(entry.value, str)]
+    pointers = [entry.name for entry in strings if re.search("[/~]", entry.stored_name)]
+    writable.refuse("Orbax", pointers, "the keys of a string cannot have '/' or '~'", fix)
 
 
-def write(path: Path, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     started = time.time_ns()
-    ends = _ends(checkpoint.tree())
-    leaves = {end.stored_name: end.value for end in ends if isinstance(end.value, Leaf)}
+    entries = _entries(checkpoint.tree())
+    leaves = {entry.stored_name: entry.value for entry in entries if isinstance(entry.value, Leaf)}
     with _as_os_errors():
-        _write_arrays(path, leaves, advance)
-    files = {
-        "_METADATA": {
-            "tree_metadata": {str(end.keys): _describe(end) for end in ends},
-            "use_ocdbt": True,
-            "use_zarr3": False,
-            "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": limits.carried_metadata("orbax", checkpoint) or None,
+        _write_arrays(destination, leaves, advance)
+    # Readers refuse a folder without _METADATA. It comes last, so that nothing partial opens
+    # even on storage that cannot rename a folder.
+    json_files = {
+        "_strings.json": {
+            entry.stored_name: entry.value for entry in entries if isinstance(entry.value, str)
         },
-        "_strings.json": {end.stored_name: end.value for end in ends if isinstance(end.value, str)},
         **_key_files({name: leaf for name, leaf in leaves.items() if leaf.key_impl}),
-        "_CHECKPOINT_METADATA": {
+        layout.SAVE_METADATA: {
             "item_handlers": _HANDLER,
             "init_timestamp_nsecs": started,
             "commit_timestamp_nsecs": time.time_ns(),
         },
+        layout.TREE_METADATA: {
+            "tree_metadata": {str(entry.keys): _describe(entry) for entry in entries},
+            "use_ocdbt": True,
+            "use_zarr3": False,
+            "store_array_data_equal_to_fill_value": True,
+            "custom_metadata": carried_metadata("orbax", checkpoint) or None,
+        },
     }
-    for name, content in files.items():
-        if content:
-            (path / name).parent.mkdir(exist_ok=True)
-            (path / name).write_text(json.dumps(content))
-    (path / "commit_success.txt").write_text("Checkpoint commit was successful")
+    texts = {name: json.dumps(content) for name, content in json_files.items() if content}
+    for name, text in {**texts, layout.COMMITTED: "Checkpoint commit was successful"}.items():
+        with (destination / name).create() as file:
+            file.write(text.encode())
 
 
-def _ends(tree: Tree) -> list[_End]:
-    nodes: dict[tuple[Any, ...], Any] = {(): tree, **dict(limits.walk(tree))}
+def _entries(tree: Tree) -> list[_Entry]:
+    nodes: dict[tuple[Any, ...], Any] = {(): tree, **dict(writable.walk(tree))}
     return [
-        _End(
+        _Entry(
             tuple(map(str, path)),
             tuple(
                 _DICT_KEY if isinstance(nodes[path[:depth]], dict) else _SEQUENCE_KEY
@@ -118,22 +123,24 @@ def _ends(tree: Tree) -> list[_End]:
     ]
 
 
-def _describe(end: _End) -> dict[str, Any]:
-    if isinstance(end.value, Leaf):
+def _describe(entry: _Entry) -> dict[str, Any]:
+    if isinstance(entry.value, Leaf):
         # Unlike a jax.Array, a NumPy array is saved without devices, so it restores on any.
-        value_type = "jax.Array" if end.value.key_impl else "np.ndarray"
-    elif isinstance(end.value, str):
+        value_type = "jax.Array" if entry.value.key_impl else "np.ndarray"
+    elif isinstance(entry.value, str):
         value_type = "string"
     else:
-        value_type = next(name for cls, name in _EMPTY_TYPES.items() if isinstance(end.value, cls))
+        value_type = next(
+            name for cls, name in _EMPTY_TYPES.items() if isinstance(entry.value, cls)
+        )
     return {
         "key_metadata": [
-            {"key": key, "key_type": kind}
-            for key, kind in zip(end.keys, end.key_types, strict=True)
+            {"key": key, "key_type": key_type}
+            for key, key_type in zip(entry.keys, entry.key_types, strict=True)
         ],
         "value_metadata": {
             "value_type": value_type,
-            "skip_deserialize": not isinstance(end.value, Leaf | str),
+            "skip_deserialize": not isinstance(entry.value, Leaf | str),
         },
     }
 
@@ -152,7 +159,7 @@ def _key_files(keys: Mapping[str, Leaf]) -> dict[str, Any]:
             "array_metadata": {
                 "param_name": name,
                 "write_shape": leaf.shape,
-                "chunk_shape": _layout(leaf)[1],
+                "chunk_shape": _tile_and_chunk(leaf)[1],
                 "ext_metadata": {"random_key_impl": leaf.key_impl},
             }
         }
@@ -166,35 +173,37 @@ def _key_files(keys: Mapping[str, Leaf]) -> dict[str, Any]:
     }
 
 
-def _layout(leaf: Leaf) -> tuple[Shape, Shape]:
+def _tile_and_chunk(leaf: Leaf) -> tuple[Shape, Shape]:
     """The tile to read at once, which is whole grains, and the chunk to store it in."""
     most = _CHUNK_BYTES // leaf.itemsize
     tile = regions.tile_shape(leaf.shape, most, leaf.grain)
-    chunk = _evened(regions.tile_shape(tile, most), tile)
+    chunk = _even_out(regions.tile_shape(tile, most), tile)
     if leaf.grain is None:
-        tile = chunk = _evened(chunk, leaf.shape)
+        tile = chunk = _even_out(chunk, leaf.shape)
     return tile, chunk
 
 
-def _evened(piece: Shape, shape: Shape) -> Shape:
+def _even_out(piece: Shape, shape: Shape) -> Shape:
     """As many pieces but of like size, since zarr pads the last one."""
     return tuple(-(-n // -(-n // step)) for step, n in zip(piece, shape, strict=True))
 
 
-def _write_arrays(path: Path, leaves: Mapping[str, Leaf], advance: Callable[[int], None]) -> None:
+def _write_arrays(
+    destination: Destination, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
+) -> None:
     import tensorstore as ts
 
     # Without a cache, opening each array would decode the whole index again.
     context = ts.Context({"cache_pool": {"total_bytes_limit": 2 * _CHUNK_BYTES}})
     store = {
         "driver": "ocdbt",
-        "base": {"driver": "file", "path": f"{path.resolve()}/"},
+        "base": destination.kvstore(),
         "config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000},
     }
     # A commit costs several syncs, so small arrays share one. Until then it holds their bytes.
     batch, held = ts.Transaction(atomic=True), 0
     for name, leaf in leaves.items():
-        tile, chunk = _layout(leaf)
+        tile, chunk = _tile_and_chunk(leaf)
         spec = {
             "driver": "zarr",
             "kvstore": {**store, "path": name},

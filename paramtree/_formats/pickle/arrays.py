@@ -6,11 +6,11 @@ from typing import Any
 from paramtree._core import dtypes
 from paramtree._core.leaf import Leaf
 from paramtree._formats import limits, numpy_types
-from paramtree._formats.context import Node
 from paramtree._formats.leaves import StoredLeaf, c_strides, fortran_strides, number
 from paramtree._formats.pickle import values
-from paramtree._formats.pickle.builder import Builder, Rule
+from paramtree._formats.pickle.builder import Builder, Handler
 from paramtree._formats.pickle.machine import DICT, Global, Record
+from paramtree._formats.trees import Node
 
 
 def _reconstruct(builder: Builder, record: Record) -> Node:
@@ -47,9 +47,9 @@ def _array(
         items = builder.node(data)
         return items[0] if not shape and isinstance(items, list) and items else items
     if (size := numpy_types.text_size(descr, shape)) is not None:
-        source, offset, _ = values.span(data, size, path)
-        builder.spend(size >> 8)
-        return numpy_types.decode_text(source.read(offset, size), descr, shape)
+        blob, offset, _ = values.span(data, size, path)
+        builder.count_nodes(size >> 8)
+        return numpy_types.decode_text(blob.read(offset, size), descr, shape)
     name = numpy_types.dtype_name(descr, path, "an array")
     shape, strides = limits.checked_shape(shape, name, path), None
     if order == "F":
@@ -58,10 +58,8 @@ def _array(
         if sorted(axes := limits.checked_shape(order, "uint8", path)) != [*range(len(shape))]:
             raise builder.malformed(record)
         shape, strides = (tuple(each[axis] for axis in axes) for each in (shape, c_strides(shape)))
-    source, offset, size = values.span(
-        data, math.prod(shape) * dtypes.CARRIERS[name].itemsize, path
-    )
-    leaf = StoredLeaf(source, offset, shape, name, strides, descr[0] == ">")
+    blob, offset, size = values.span(data, math.prod(shape) * dtypes.CARRIERS[name].itemsize, path)
+    leaf = StoredLeaf(blob, offset, shape, name, strides, descr[0] == ">")
     if shape and size:
         leaf.identity = object()  # The pickle's other references to this array share the leaf.
     return leaf
@@ -69,7 +67,7 @@ def _array(
 
 def _descr(dtype: Any) -> str | None:
     match dtype:
-        case Record(maker=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
+        case Record(callee=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
             name, order = code.name if isinstance(code, Global) else values.text(code), byte_order
             if name and values.text(order) in ("<", ">", "|", "="):
                 return f"{values.text(order)}{name}"
@@ -78,8 +76,8 @@ def _descr(dtype: Any) -> str | None:
 
 def _jax_array(builder: Builder, record: Record) -> Node:
     match record.args:
-        case (Global() as maker, tuple(args), state, *_):
-            return builder.node(Record(maker, args, state))
+        case (Global() as callee, tuple(args), state, *_):
+            return builder.node(Record(callee, args, state))
     raise builder.malformed(record)
 
 
@@ -98,13 +96,13 @@ def _ordered_dict(builder: Builder, record: Record) -> Node:
     pairs = values.sequence(record.args[0]) if record.args else []  # As Python 2 gives them.
     if not isinstance(pairs, list):
         raise builder.malformed(record)
-    builder.spend(len(pairs))
+    builder.count_nodes(len(pairs))
     entries: list[Any] = []
     for pair in map(values.sequence, pairs):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise builder.malformed(record)
         entries += pair
-    plain = Record(record.maker, (), record.state, entries + record.entries)
+    plain = Record(record.callee, (), record.state, entries + record.entries)
     return builder.contents(plain) or {}
 
 
@@ -118,15 +116,15 @@ def _complex(builder: Builder, record: Record) -> Node:
 def _instance(builder: Builder, record: Record) -> Node:
     """Protocols 0 and 1 make every object through one function."""
     match record.args:
-        case (Global() as maker, Global(), base):
+        case (Global() as callee, Global(), base):
             args = () if base is None else base if type(base) is tuple else (base,)
-            return builder.node(Record(maker, args, record.state, record.entries, record.items))
+            return builder.node(Record(callee, args, record.state, record.entries, record.items))
     raise builder.malformed(record)
 
 
 def any_object(builder: Builder, record: Record) -> Node:
     """NNX's variables, which users subclass, are known by their attributes."""
-    state = values.fields(record.state) if record.maker != DICT else {}
+    state = values.fields(record.state) if record.callee != DICT else {}
     if "_var_metadata" in state:
         for key in ("_raw_value", "raw_value", "value"):
             if key in state:
@@ -139,7 +137,7 @@ def _nnx_state(builder: Builder, record: Record) -> Node:
     return builder.contents(record) if mapping is None else builder.node(mapping)
 
 
-RULES: dict[tuple[str, str], Rule] = {
+HANDLERS: dict[tuple[str, str], Handler] = {
     ("numpy", "_reconstruct"): _reconstruct,
     ("numpy", "_frombuffer"): _from_buffer,
     ("numpy", "scalar"): _scalar,

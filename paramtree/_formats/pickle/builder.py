@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Node
 from paramtree._formats.leaves import number
 from paramtree._formats.pickle import values
 from paramtree._formats.pickle.machine import DICT, LIST, Global, Machine, Record
+from paramtree._formats.trees import Node
+from paramtree._storage import damage
 
-Rule = Callable[["Builder", Record], Node]
+Handler = Callable[["Builder", Record], Node]
 
 _FREE_REPEATS = 100_000
 
@@ -18,15 +18,15 @@ _FREE_REPEATS = 100_000
 class Builder:
     """`rules` build the objects that they know, by the top package and the name of their maker."""
 
-    def __init__(self, machine: Machine, rules: Mapping[tuple[str, str], Rule]) -> None:
-        self.path, self._rules, self._depth = machine.cursor.path, rules, 0
+    def __init__(self, machine: Machine, handlers: Mapping[tuple[str, str], Handler]) -> None:
+        self.path, self._handlers, self._depth = machine.cursor.path, handlers, 0
         self._built: dict[int, tuple[Node, int, Any]] = {}
         # A few bytes can refer to a list twice at each of many levels.
         most = _FREE_REPEATS + 16 * machine.operations
-        self._limit, self._nodes = limits.Limit(most, "values for a pickle of its size"), 0
+        self._limit, self._nodes = damage.Limit(most, "values for a pickle of its size"), 0
 
     def node(self, value: Any) -> Node:
-        self.spend(1)
+        self.count_nodes(1)
         if value is None:
             return None
         if isinstance(value, int | float):
@@ -35,7 +35,7 @@ class Builder:
             return f"{value.module}.{value.name}"
         if id(value) in self._built:
             node, cost, _ = self._built[id(value)]
-            self.spend(cost)
+            self.count_nodes(cost)
             return node
         before = self._nodes
         self._built[id(value)] = None, 0, value  # What a reference back to a parent gives.
@@ -46,28 +46,30 @@ class Builder:
         self._built[id(value)] = node, self._nodes - before, value  # The value keeps its id taken.
         return node
 
-    def spend(self, nodes: int) -> None:
+    def count_nodes(self, nodes: int) -> None:
         self._nodes += nodes
         self._limit.check(self._nodes, self.path)
 
     def malformed(self, record: Record) -> Exception:
-        return damage.corrupt(self.path, f"a call of {record.maker.name} has wrong arguments")
+        return damage.corrupt(self.path, f"a call of {record.callee.name} has wrong arguments")
 
     def _build(self, value: Any) -> Node:
         if type(value) is tuple:
             return tuple([self.node(item) for item in value])
         if not isinstance(value, Record):
             return values.text(value)
-        package, name = value.maker.module.partition(".")[0], value.maker.name
-        rule = self._rules.get((package, name)) or self._rules.get(("*", "*"), Builder.contents)
-        return rule(self, value)
+        package, name = value.callee.module.partition(".")[0], value.callee.name
+        handler = self._handlers.get((package, name)) or self._handlers.get(
+            ("*", "*"), Builder.contents
+        )
+        return handler(self, value)
 
     def contents(self, record: Record) -> Node:
         """All that was put into an object: entries, attributes, items and arguments."""
-        if record.maker == LIST:
+        if record.callee == LIST:
             return [self.node(item) for item in record.items]
         named = self._entries(record.entries)
-        if record.maker == DICT:
+        if record.callee == DICT:
             return named
         for part in self._attributes(record.state):
             named = {**part, **named} if named else part
@@ -87,7 +89,7 @@ class Builder:
         match state:
             case None:
                 return []
-            case (None | Record() as attributes, Record(maker=Global(name="dict")) as slots):
+            case (None | Record() as attributes, Record(callee=Global(name="dict")) as slots):
                 nodes = [self.node(attributes) or {}, self.node(slots)]
                 if all(isinstance(node, dict) for node in nodes):
                     return [node for node in nodes if isinstance(node, dict)]
@@ -101,7 +103,7 @@ class Builder:
         found: dict[Any, Node] = {}
         for raw, value in zip(entries[::2], entries[1::2], strict=False):
             key = _key(raw, len(found))
-            self.spend(len(key) >> 8 if isinstance(key, str) else 0)
+            self.count_nodes(len(key) >> 8 if isinstance(key, str) else 0)
             if key in found:
                 raise damage.corrupt(self.path, "a dict has one key twice")
             found[key] = self.node(value)

@@ -7,9 +7,9 @@ storages), and then each storage after its length.
 from typing import Any
 
 from paramtree._core import dtypes
-from paramtree._formats import unreadable as damage
 from paramtree._formats.pickle import tensors, values
 from paramtree._formats.pickle.machine import PERSISTENT, Machine, Record
+from paramtree._storage import damage
 from paramtree._storage.blobs import Joined, Span
 from paramtree._storage.cursor import Cursor
 
@@ -32,7 +32,7 @@ def load(machine: Machine) -> tuple[Any, dict[str, Span]]:
             cursor.position += 8
         elif cursor.unpack("<Q") != count:
             raise damage.corrupt(cursor.path, "a storage does not have the length that it should")
-        spans[key] = Span(cursor.source, cursor.position, storage.size)
+        spans[key] = Span(cursor.blob, cursor.position, storage.size)
         cursor.position += storage.size
     return loaded, spans
 
@@ -43,16 +43,20 @@ def unpack_embedded(machine: Machine) -> dict[str, Span]:
     spans: dict[str, Span] = {}
     unpacked: dict[int, Record] = {}
     for record in machine.embedded:
-        blob = record.args[0] if record.args else None
-        if id(blob) not in unpacked:
-            inner = Machine(Cursor(Joined([values.span(blob, None, path)])))
-            unpacked[id(blob)], found = load(inner)
-            if inner.cursor.remaining or not tensors.storage(unpacked[id(blob)], path):
+        serialized = record.args[0] if record.args else None
+        if id(serialized) not in unpacked:
+            inner = Machine(Cursor(Joined([values.span(serialized, None, path)])))
+            unpacked[id(serialized)], found = load(inner)
+            if inner.cursor.remaining or not tensors.storage(unpacked[id(serialized)], path):
                 raise damage.corrupt(path, "a storage does not have the length that it should")
             # A key is an address, and a later storage may be given the same one.
-            tag, kind, key, *rest = unpacked[id(blob)].args[0]
+            tag, kind, key, *rest = unpacked[id(serialized)].args[0]
             unique = str(len(spans))
             spans[unique] = found[values.text(key) or ""]
-            unpacked[id(blob)].args = ((tag, kind, unique, *rest),)
-        record.maker, record.args, record.state = PERSISTENT, unpacked[id(blob)].args, blob
+            unpacked[id(serialized)].args = ((tag, kind, unique, *rest),)
+        record.callee, record.args, record.state = (
+            PERSISTENT,
+            unpacked[id(serialized)].args,
+            serialized,
+        )
     return spans

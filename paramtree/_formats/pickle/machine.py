@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Any
 
 from paramtree._core.errors import FormatError
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
+from paramtree._formats import limits, unreadable
+from paramtree._storage import damage
 from paramtree._storage.blobs import Span
 from paramtree._storage.cursor import Cursor
 
 _LONGEST_HELD = 256
-_OPERATIONS = limits.Limit(30 * limits.LEAVES.most, "operations in a pickle")
+_OPERATIONS = damage.Limit(30 * limits.LEAVES.most, "operations in a pickle")
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class LongText:
 class Record:
     """An object as the pickle describes it: `maker(*args)`, and what was then put in."""
 
-    maker: Global
+    callee: Global
     args: tuple[Any, ...] = ()
     state: Any = None
     entries: list[Any] = dataclasses.field(default_factory=list)
@@ -108,7 +108,7 @@ def _bytes(layout: str, machine: Machine) -> bytes | Span:
     size = cursor.unpack(layout)
     if size <= _LONGEST_HELD:
         return cursor.take(size)
-    return Span(cursor.source, cursor.skip(size), size)
+    return Span(cursor.blob, cursor.skip(size), size)
 
 
 def _text(layout: str, machine: Machine) -> str | LongText:
@@ -127,7 +127,7 @@ def _decimal(machine: Machine) -> int:
     return line == b"01" if line in (b"00", b"01") else int(line.removesuffix(b"L"))
 
 
-def _quoted(machine: Machine) -> bytes:
+def _python2_string(machine: Machine) -> bytes:
     """Python 2's `repr` of a string."""
 
     def unescape(match: re.Match[bytes]) -> bytes:
@@ -142,7 +142,7 @@ def _global(machine: Machine, module: Any, name: Any) -> Global:
     if not isinstance(module, str) or not isinstance(name, str):
         raise machine.invalid()
     if name == "NumpyArrayWrapper":  # Raw bytes follow, outside pickle's grammar.
-        raise damage.unsupported(machine.cursor.path, "arrays in joblib's format")
+        raise unreadable.unsupported(machine.cursor.path, "arrays in joblib's format")
     return Global(module, name)
 
 
@@ -150,27 +150,27 @@ def _named(machine: Machine) -> Global:
     return _global(machine, machine.line().decode(), machine.line().decode())
 
 
-def _call(machine: Machine, maker: Any, args: Any) -> Record:
+def _call(machine: Machine, callee: Any, args: Any) -> Record:
     if not isinstance(args, tuple):
         raise machine.invalid()
-    if isinstance(maker, Record) and maker.maker == PERSISTENT:
-        match maker.args:  # Legacy PyTorch files give a module's class with its source.
+    if isinstance(callee, Record) and callee.callee == PERSISTENT:
+        match callee.args:  # Legacy PyTorch files give a module's class with its source.
             case [[_, Global() as named, *_]]:
-                maker = named
-    record = Record(maker if isinstance(maker, Global) else _UNNAMED, args)
-    if record.maker.name == "_load_from_bytes":
+                callee = named
+    record = Record(callee if isinstance(callee, Global) else _UNNAMED, args)
+    if record.callee.name == "_load_from_bytes":
         machine.embedded.append(record)
     return record
 
 
 def _call_marked(machine: Machine) -> Record:
-    maker, *args = machine.pop_to_mark()
-    return _call(machine, maker, tuple(args))
+    callee, *args = machine.pop_to_mark()
+    return _call(machine, callee, tuple(args))
 
 
 def _call_with_keywords(machine: Machine) -> Record:
-    maker, args, keywords = machine.pop(3)
-    record = _call(machine, maker, args)
+    callee, args, keywords = machine.pop(3)
+    record = _call(machine, callee, args)
     record.args += (keywords,) if isinstance(keywords, Record) and keywords.entries else ()
     return record
 
@@ -205,7 +205,7 @@ def _put(machine: Machine, index: int) -> None:
 
 
 def _out_of_band(machine: Machine) -> None:
-    raise damage.unsupported(machine.cursor.path, "a pickle whose arrays were kept outside it")
+    raise unreadable.unsupported(machine.cursor.path, "a pickle whose arrays were kept outside it")
 
 
 _VALUES: dict[bytes, Callable[[Machine], Any]] = {
@@ -221,7 +221,7 @@ _VALUES: dict[bytes, Callable[[Machine], Any]] = {
     op.LONG4: functools.partial(_long, "<I"),
     op.FLOAT: lambda m: float(m.line()),
     op.BINFLOAT: lambda m: m.cursor.unpack(">d"),
-    op.STRING: _quoted,
+    op.STRING: _python2_string,
     op.SHORT_BINSTRING: functools.partial(_bytes, "B"),
     op.BINSTRING: functools.partial(_bytes, "<I"),
     op.SHORT_BINBYTES: functools.partial(_bytes, "B"),

@@ -2,21 +2,23 @@
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
-from paramtree._formats.context import Node, Reading, from_tree
+from paramtree._formats.context import ReadContext
 from paramtree._formats.pickle import legacy, tensors
 from paramtree._formats.pickle.builder import Builder
 from paramtree._formats.pickle.machine import Machine
+from paramtree._formats.trees import Node, from_tree
+from paramtree._storage.blobs import Blob
 from paramtree._storage.cursor import Cursor
-from paramtree._storage.location import Location, Source
+from paramtree._storage.location import Location
 
 
-def read(source: Source, location: Location, reading: Reading) -> Checkpoint:
-    cursor = Cursor(source)
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    cursor = Cursor(blob)
     trees = [read_tree(cursor)]
-    with reading.salvaging():
+    with context.tolerating_damage():
         while cursor.remaining:  # A program may dump several objects into one file.
             trees.append(read_tree(cursor))
-    return from_tree(trees if len(trees) > 1 else trees[0], Origin(source.path, "pickle"))
+    return from_tree(trees if len(trees) > 1 else trees[0], Origin(blob.path, "pickle"))
 
 
 def read_tree(cursor: Cursor) -> Node:
@@ -26,4 +28,4 @@ def read_tree(cursor: Cursor) -> Node:
         cause = "it is a pickle whose arrays are kept outside it, such as a PyTorch file's data.pkl"
         raise FormatError(cursor.path, cause, "Give the archive that it came from")
     spans = legacy.unpack_embedded(machine)
-    return Builder(machine, tensors.rules(lambda storage: spans[storage.key])).node(loaded)
+    return Builder(machine, tensors.handlers(lambda storage: spans[storage.key])).node(loaded)

@@ -12,13 +12,13 @@ from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
 from paramtree._core.views import View
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import Node
-from paramtree._formats.leaves import LostLeaf, StoredLeaf, allocate
+from paramtree._formats import limits, unreadable
+from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate
 from paramtree._formats.pickle import arrays, values
-from paramtree._formats.pickle.builder import Builder, Rule
+from paramtree._formats.pickle.builder import Builder, Handler
 from paramtree._formats.pickle.machine import PERSISTENT, Global, Record
+from paramtree._formats.trees import Node
+from paramtree._storage import damage
 from paramtree._storage.blobs import Span
 
 _STORAGES = {
@@ -39,7 +39,7 @@ _STORAGES = {
     "QInt32": "int32",
     "Untyped": "uint8",
 }
-_EXPANDED = limits.Limit(1 << 34, "bytes in a tensor that repeats its storage")
+_EXPANDED = damage.Limit(1 << 34, "bytes in a tensor that repeats its storage")
 
 
 class Storage(NamedTuple):
@@ -57,10 +57,10 @@ Locate = Callable[[Storage], Span | FormatError]
 def storage(record: Any, path: str) -> Storage | None:
     match record:
         case Record(args=[[tag, Global(name=name), key, _, int(count), *view]]) if (
-            record.maker == PERSISTENT and values.text(tag) == "storage" and count >= 0
+            record.callee == PERSISTENT and values.text(tag) == "storage" and count >= 0
         ):
             if (dtype := _STORAGES.get(name.removesuffix("Storage"))) is None:
-                raise damage.unsupported(path, f"a tensor in {name!r:.40}")
+                raise unreadable.unsupported(path, f"a tensor in {name!r:.40}")
             itemsize, key = dtypes.CARRIERS[dtype].itemsize, values.text(key)
             match view:
                 case [[_, int(offset), _]] if key and offset >= 0:
@@ -70,9 +70,9 @@ def storage(record: Any, path: str) -> Storage | None:
     return None
 
 
-def rules(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Rule]:
+def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Handler]:
     view = functools.partial(_view, locate, big_endian)
-    ours: dict[str, Rule] = {
+    ours: dict[str, Handler] = {
         "_rebuild_tensor": view,
         "_rebuild_tensor_v2": view,
         "_rebuild_tensor_v3": view,
@@ -89,8 +89,8 @@ def rules(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Rul
         "_rebuild_sparse_tensor": _sparse,
     }
     return {
-        **arrays.RULES,
-        **{("torch", name): rule for name, rule in ours.items()},
+        **arrays.HANDLERS,
+        **{("torch", name): handler for name, handler in ours.items()},
         ("", PERSISTENT.name): functools.partial(_bare_storage, view),
         ("*", "*"): _any_object,
     }
@@ -100,7 +100,7 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     path, args = builder.path, record.args
     if len(args) < 4 or (stored := storage(args[0], path)) is None:
         raise builder.malformed(record)
-    typed = record.maker.name.endswith("v3")
+    typed = record.callee.name.endswith("v3")
     dtype = _dtype(builder, record, args[6] if len(args) > 6 else None) if typed else stored.dtype
     itemsize, start = dtypes.CARRIERS[dtype].itemsize, args[1]
     shape = limits.checked_shape(values.sequence(args[2]), dtype, path)
@@ -110,9 +110,9 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     if any(type(n) is not int or n < 0 for n in (start, *strides)):
         raise builder.malformed(record)
     if isinstance(span := locate(stored), FormatError):
-        return LostLeaf(shape, dtype, span)
+        return UnreadableLeaf(shape, dtype, span)
     offset = span.offset + stored.offset + start * itemsize
-    leaf = StoredLeaf(span.source, offset, shape, dtype, strides, big_endian)
+    leaf = StoredLeaf(span.blob, offset, shape, dtype, strides, big_endian)
     if leaf.size and leaf.stop > span.offset + span.size:
         raise damage.corrupt(path, "a tensor reaches past the end of its storage")
     if leaf.nbytes > span.size:
@@ -129,7 +129,7 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
 _FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x: x * -1}
 
 
-def _bare_storage(view: Rule, builder: Builder, record: Record) -> Node:
+def _bare_storage(view: Handler, builder: Builder, record: Record) -> Node:
     if (stored := storage(record, builder.path)) is None:
         return None
     count = (stored.size - stored.offset) // dtypes.CARRIERS[stored.dtype].itemsize
@@ -142,12 +142,12 @@ def _dtype(builder: Builder, record: Record, named: Any) -> str:
     if named.name.endswith("_x2") or named.name == "bits8":  # PyTorch counts these in bytes too.
         return "uint8"
     if named.name not in dtypes.CARRIERS:
-        raise damage.unsupported(builder.path, f"a tensor of dtype {named.name!r:.40}")
+        raise unreadable.unsupported(builder.path, f"a tensor of dtype {named.name!r:.40}")
     return named.name
 
 
-def _quantized(view: Rule, builder: Builder, record: Record) -> Node:
-    leaf = view(builder, Record(record.maker, record.args[:4]))
+def _quantized(view: Handler, builder: Builder, record: Record) -> Node:
+    leaf = view(builder, Record(record.callee, record.args[:4]))
     match leaf, builder.node(record.args[4]) if len(record.args) > 4 else None:
         case Leaf(), (_, Leaf(shape=()) as scale, Leaf(shape=()) as zero):
             axis = None
@@ -178,8 +178,8 @@ def _subclass(builder: Builder, record: Record) -> Node:
     match record.args:
         case (Global(name="_rebuild_wrapper_subclass"), _, _, state):
             return builder.node(state)  # The wrapper has no values; its attributes do.
-        case (Global() as maker, _, tuple(args), _):
-            return builder.node(Record(maker, args))
+        case (Global() as callee, _, tuple(args), _):
+            return builder.node(Record(callee, args))
     raise builder.malformed(record)
 
 
@@ -196,7 +196,9 @@ def _meta(builder: Builder, record: Record) -> Node:
     dtype = _dtype(builder, record, record.args[0])
     shape = limits.checked_shape(values.sequence(record.args[1]), dtype, builder.path)
     cause = "a tensor was saved from PyTorch's meta device, and has no values"
-    return LostLeaf(shape, dtype, FormatError(builder.path, cause, "Save a model that has weights"))
+    return UnreadableLeaf(
+        shape, dtype, FormatError(builder.path, cause, "Save a model that has weights")
+    )
 
 
 def _sparse(builder: Builder, record: Record) -> Node:
@@ -222,7 +224,7 @@ def _any_object(builder: Builder, record: Record) -> Node:
         members = builder.node(state[part])
         for name, member in members.items() if isinstance(members, dict) else ():
             if isinstance(member, dict) and part == "_modules":
-                builder.spend(len(member) * (1 + (len(str(name)) >> 8)))
+                builder.count_nodes(len(member) * (1 + (len(str(name)) >> 8)))
                 found.update({f"{name}.{key}": inner for key, inner in member.items()})
             elif member is not None and name not in skipped:
                 found[str(name)] = member

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from paramtree._formats import limits
-from paramtree._formats import unreadable as damage
 from paramtree._formats.pickle.machine import LIST, Global, LongText, Record
-from paramtree._storage.blobs import Memory, Span
-from paramtree._storage.location import Source
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob, Memory, Span
 
 _DECODED_AT_ONCE = 1 << 20
 
@@ -16,8 +14,8 @@ def text(value: Any) -> str | None:
     if isinstance(value, LongText):
         value = value.span
     if isinstance(value, Span):
-        limits.HEADER.check(value.size, value.source.path)
-        value = value.source.read(value.offset, value.size)
+        damage.METADATA_LIMIT.check(value.size, value.blob.path)
+        value = value.blob.read(value.offset, value.size)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value if isinstance(value, str) else None
@@ -25,9 +23,9 @@ def text(value: Any) -> str | None:
 
 def sequence(value: Any) -> Any:
     """A list's items, or those of `torch.Size`. Anything else is returned as it is."""
-    if isinstance(value, Record) and value.maker == Global("torch", "Size") and value.args:
+    if isinstance(value, Record) and value.callee == Global("torch", "Size") and value.args:
         value = value.args[0]
-    return value.items if isinstance(value, Record) and value.maker == LIST else value
+    return value.items if isinstance(value, Record) and value.callee == LIST else value
 
 
 def fields(value: Any) -> dict[str, Any]:
@@ -40,12 +38,12 @@ def fields(value: Any) -> dict[str, Any]:
 def span(value: Any, size: int | None, path: str) -> Span:
     """An array's bytes, which must number `size` if that is known."""
     match value:
-        case Record(maker=Global(name="bytearray"), args=[inner]):
+        case Record(callee=Global(name="bytearray"), args=[inner]):
             value = inner
     match value:
-        case Record(maker=Global(name="bytes" | "bytearray"), args=[]):
+        case Record(callee=Global(name="bytes" | "bytearray"), args=[]):
             value = b""
-        case Record(maker=Global(name="encode" | "bytearray"), args=[inner, _]):
+        case Record(callee=Global(name="encode" | "bytearray"), args=[inner, _]):
             value = inner
     if isinstance(value, LongText) and size is None:
         value = text(value)
@@ -60,24 +58,24 @@ def span(value: Any, size: int | None, path: str) -> Span:
     return value
 
 
-class _Latin1(Source):
+class _Latin1(Blob):
     """Bytes that were written as the UTF-8 of their Latin-1 characters."""
 
     sequential = True
 
     def __init__(self, encoded: Span, size: int) -> None:
-        super().__init__(encoded.source.path, size)
-        self._encoded, self.request_bytes = encoded, encoded.source.request_bytes
+        super().__init__(encoded.blob.path, size)
+        self._encoded, self.request_bytes = encoded, encoded.blob.request_bytes
         self._reached = (0, 0)  # An offset here, and the same place in the encoded bytes.
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         reached = self._reached
         position, consumed = reached if reached[0] <= offset else (0, 0)
-        source, start, size = self._encoded
+        blob, start, size = self._encoded
         while position < offset + len(buffer):
             wanted = offset - position if position < offset else offset + len(buffer) - position
             count = min(wanted, self.request_bytes or _DECODED_AT_ONCE)
-            data = source.read(start + consumed, min(count + 1, size - consumed))
+            data = blob.read(start + consumed, min(count + 1, size - consumed))
             if data[count - 1 : count] < b"\xc0":  # The spare byte is only to finish a character.
                 data = data[:count]
             if not (piece := _latin1(data, self.path)):

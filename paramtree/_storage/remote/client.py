@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
-from paramtree._formats import unreadable as damage
-from paramtree._formats.context import concurrently
-from paramtree._storage.location import DeniedError, Kind, Location, Source
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
+from paramtree._storage.concurrency import concurrently
+from paramtree._storage.location import DeniedError, EntryType, Location
 
 T = TypeVar("T")
 
@@ -23,19 +24,22 @@ class Client(abc.ABC):
     """One kind of server. Its methods raise whatever its library does; `call` sorts that out."""
 
     attempts = 1
-    """More than one only where the library does not itself retry."""
+    """How often to try a request. More than once only where the library does not itself retry."""
 
     login = "Check your credentials"
+    """The fix that an error suggests when the server denies access."""
+
     if_missing = "Check the address"
+    """The fix that an error suggests when nothing is at an address."""
 
     @abc.abstractmethod
-    def kind(self, url: str) -> Kind: ...
+    def entry_type(self, url: str) -> EntryType: ...
 
     @abc.abstractmethod
-    def entries(self, url: str) -> dict[str, Kind]: ...
+    def entries(self, url: str) -> dict[str, EntryType]: ...
 
     @abc.abstractmethod
-    def open(self, url: str) -> Source: ...
+    def open(self, url: str) -> Blob: ...
 
     @abc.abstractmethod
     def kvstore(self, url: str) -> dict[str, Any]: ...
@@ -96,10 +100,10 @@ def _status(error: BaseException) -> int | None:
 class RemotePath(Location):
     remote = True
 
-    def __init__(self, path: str, client: Client, kind: Kind | None = None) -> None:
+    def __init__(self, path: str, client: Client, entry_type: EntryType | None = None) -> None:
         super().__init__(path)
-        self._client, self._kind, self.if_missing = client, kind, client.if_missing
-        self._entries: dict[str, Kind] | None = None
+        self._client, self._entry_type, self.if_missing = client, entry_type, client.if_missing
+        self._entries: dict[str, EntryType] | None = None
         self._children: dict[str, Self] = {}  # Kept, so that each is listed only once.
 
     @property
@@ -112,33 +116,33 @@ class RemotePath(Location):
 
     def __truediv__(self, name: str) -> Self:
         if name not in self._children:
-            url, kind = self._client.join(self.path, name), (self._entries or {}).get(name)
-            self._children[name] = type(self)(url, self._client, kind)
+            url, entry_type = self._client.join(self.path, name), (self._entries or {}).get(name)
+            self._children[name] = type(self)(url, self._client, entry_type)
         return self._children[name]
 
-    def kind(self) -> Kind | None:
+    def entry_type(self) -> EntryType | None:
         try:
-            self._kind = self._kind or self._ask(self._client.kind)
+            self._entry_type = self._entry_type or self._call(self._client.entry_type)
         except MissingPathError:
             return None
-        return self._kind
+        return self._entry_type
 
-    def entries(self) -> dict[str, Kind]:
+    def entries(self) -> dict[str, EntryType]:
         if self._entries is None:
-            self._entries = self._ask(self._client.entries)
+            self._entries = self._call(self._client.entries)
         return self._entries
 
-    def open(self) -> Source:
-        return self._ask(self._client.open)
+    def open(self) -> Blob:
+        return self._call(self._client.open)
 
     def kvstore(self) -> dict[str, Any]:
-        return self._ask(self._client.kvstore)
+        return self._call(self._client.kvstore)
 
-    def _ask(self, method: Callable[[str], T]) -> T:
+    def _call(self, method: Callable[[str], T]) -> T:
         return self._client.call(self.path, lambda: method(self.path))
 
 
-class RemoteFile(Source):
+class RemoteFile(Blob):
     """`fetch(start, stop)` asks the server for a range. `head` is a start that is already here."""
 
     request_bytes = 1 << 23
@@ -157,7 +161,7 @@ class RemoteFile(Source):
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         if len(buffer) < _SHORTEST_REQUEST:
-            buffer[:] = self._short(offset, len(buffer))
+            buffer[:] = self._read_short(offset, len(buffer))
             return
 
         def fill_piece(at: int) -> None:
@@ -168,7 +172,7 @@ class RemoteFile(Source):
         for _, finish in concurrently(fill_piece, starts, remote=len(starts) > 1):
             finish()
 
-    def _short(self, offset: int, count: int) -> bytes:
+    def _read_short(self, offset: int, count: int) -> bytes:
         """Headers and small leaves come in runs, which one longer request serves."""
         for start, data in self._recent.copy():
             if start <= offset and offset + count <= start + len(data):

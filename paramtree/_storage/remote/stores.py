@@ -3,10 +3,12 @@
 import functools
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 from paramtree._core.errors import FormatError
-from paramtree._storage.location import Kind, Source
+from paramtree._storage.blobs import Blob
+from paramtree._storage.location import EntryType
 from paramtree._storage.remote.client import Client, RemoteFile
 
 
@@ -18,25 +20,25 @@ class _Store(Client):
     def fs(self) -> Any:
         return self._make(skip_instance_cache=True)  # A shared one would keep stale listings.
 
-    def kind(self, url: str) -> Kind:
-        return _kind(self.fs.info(url))
+    def entry_type(self, url: str) -> EntryType:
+        return _entry_type(self.fs.info(url))
 
-    def entries(self, url: str) -> dict[str, Kind]:
+    def entries(self, url: str) -> dict[str, EntryType]:
         prefix = self.fs.info(url)["name"].rstrip("/") + "/"
-        found: dict[str, Kind] = {}
+        found: dict[str, EntryType] = {}
         for info in self.fs.ls(url, detail=True):
             name = info["name"].removeprefix(prefix).rstrip("/")
             # Consoles and TensorFlow mark a directory with an empty object.
             if name and "/" not in name and not name.endswith("_$folder$"):
-                found[name] = "directory" if name in found else _kind(info)
+                found[name] = "directory" if name in found else _entry_type(info)
         return found
 
-    def open(self, url: str) -> Source:
+    def open(self, url: str) -> Blob:
         file = self.fs.open(url, "rb", cache_type="none")
         return RemoteFile(url, file.size, self, file.cache.fetcher)
 
 
-def _kind(info: dict[str, Any]) -> Kind:
+def _entry_type(info: dict[str, Any]) -> EntryType:
     return "file" if info["type"] == "file" and not info["name"].endswith("/") else "directory"
 
 
@@ -53,14 +55,14 @@ class S3(_Store):
 
         super().__init__(s3fs.S3FileSystem)
 
-    def kind(self, url: str) -> Kind:
+    def entry_type(self, url: str) -> EntryType:
         from botocore.exceptions import NoCredentialsError
 
         try:
-            return super().kind(url)
+            return super().entry_type(url)
         except NoCredentialsError:  # A public bucket needs none.
             self.fs = self._make(anon=True, skip_instance_cache=True)
-            return super().kind(url)
+            return super().entry_type(url)
 
     def kvstore(self, url: str) -> dict[str, Any]:
         spec = {"driver": "s3", **_bucket_and_folder(url)}
@@ -85,9 +87,9 @@ class Gcs(_Store):
             logger.addHandler(logging.NullHandler())
         super().__init__(gcsfs.core.GCSFileSystem)
 
-    def open(self, url: str) -> Source:
+    def open(self, url: str) -> Blob:
         info = self.fs.info(url)
-        if _kind(info) != "file":
+        if _entry_type(info) != "file":
             raise FileNotFoundError(url)
         fetch = functools.partial(self.fs.cat_file, url, generation=info.get("generation"))
         return RemoteFile(url, info["size"], self, fetch)
@@ -110,9 +112,9 @@ class Hub(_Store):
 
         super().__init__(HfFileSystem)
 
-    def kind(self, url: str) -> Kind:
+    def entry_type(self, url: str) -> EntryType:
         try:
-            return super().kind(url)
+            return super().entry_type(url)
         except ValueError as error:  # Not of the form `owner/name`, as with a subtree on its end.
             raise FileNotFoundError(url) from error
 
@@ -125,3 +127,6 @@ class Hub(_Store):
             "base_url": self.fs.url(url).replace("/tree/", "/resolve/", 1).rstrip("/") + "/",
             "headers": [f"Authorization: {token}"] if token else [],
         }
+
+
+CLIENTS: dict[str, Callable[[], Client]] = {"gs": Gcs, "gcs": Gcs, "s3": S3, "hf": Hub}

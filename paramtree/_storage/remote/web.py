@@ -10,7 +10,7 @@ import re
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -20,31 +20,23 @@ from fsspec import asyn
 from fsspec.implementations.http import HTTPFileSystem
 
 from paramtree._core.errors import MissingPathError
-from paramtree._formats.context import concurrently
-from paramtree._storage.location import DeniedError, Kind, Source
+from paramtree._storage.blobs import Blob
+from paramtree._storage.concurrency import concurrently
+from paramtree._storage.location import DeniedError, EntryType
 from paramtree._storage.remote.client import Client, RemoteFile, changed
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
 _HEAD_BYTES = 1 << 15
 _PIECE_BYTES = 1 << 20
 _LONGEST_INDEX = 1 << 26
-_TELLING_FILES = (
-    *("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "checkpoint", "commit_success.txt"),
-    *("_strings.json", "array_metadatas/process_0", "default/_METADATA", "state/_METADATA"),
-    *(
-        name + suffix
-        for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
-        for suffix in ("", ".index.json")
-    ),
-)
-"""What is asked for in a directory that the server does not list."""
 
 
 class Web(Client):
     attempts = 4
     login = "Check that the link is public, and has not expired"
 
-    def __init__(self) -> None:
+    def __init__(self, known_files: Sequence[str]) -> None:
+        self._known_files = known_files
         self._fs = HTTPFileSystem(client_kwargs={"trust_env": True})
 
     def split(self, url: str) -> tuple[str, str]:
@@ -56,20 +48,24 @@ class Web(Client):
         parts = urlsplit(url)
         return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
 
-    def kind(self, url: str) -> Kind:
-        with _Answer(self._fs, url, 0, 1) as answer:
-            if answer.status in (403, 404) and self._probe(url):
+    def entry_type(self, url: str) -> EntryType:
+        with _Response(self._fs, url, 0, 1) as response:
+            if response.status in (403, 404) and self._probe(url):
                 return "directory"
-            answer.require_success()
-            return "directory" if answer.is_index else "file"
+            response.require_success()
+            return "directory" if response.is_index else "file"
 
-    def entries(self, url: str) -> dict[str, Kind]:
-        with _Answer(self._fs, self.join(url, "")) as answer:
-            if answer.status not in (403, 404):
-                answer.require_success()
-            page = answer.read(_LONGEST_INDEX) if answer.status == 200 and answer.is_index else b""
-            index = answer.url
-        found: dict[str, Kind] = {}
+    def entries(self, url: str) -> dict[str, EntryType]:
+        with _Response(self._fs, self.join(url, "")) as response:
+            if response.status not in (403, 404):
+                response.require_success()
+            page = (
+                response.read(_LONGEST_INDEX)
+                if response.status == 200 and response.is_index
+                else b""
+            )
+            index = response.url
+        found: dict[str, EntryType] = {}
         for link in re.findall(r"""(?i)href=["']([^"'?#]+)""", page.decode(errors="replace")):
             with contextlib.suppress(ValueError):
                 path = index.join(yarl.URL(html.unescape(link))).path
@@ -77,57 +73,57 @@ class Web(Client):
                     found[name.rstrip("/")] = "directory" if name.endswith("/") else "file"
         return found or self._probe(url)
 
-    def _probe(self, url: str) -> dict[str, Kind]:
+    def _probe(self, url: str) -> dict[str, EntryType]:
         def exists(name: str) -> bool:
-            def ask() -> bool:
-                with _Answer(self._fs, self.join(url, name), 0, 1) as answer:
-                    answer.require_success()
-                    return not answer.is_page
+            def request() -> bool:
+                with _Response(self._fs, self.join(url, name), 0, 1) as response:
+                    response.require_success()
+                    return not response.is_page
 
             try:
-                return self.call(url, ask)
+                return self.call(url, request)
             except (MissingPathError, DeniedError):  # S3 says 403 of a key that it lacks.
                 return False
 
         return {
             name.partition("/")[0]: "directory" if "/" in name else "file"
-            for name, outcome in concurrently(exists, _TELLING_FILES, remote=True)
+            for name, outcome in concurrently(exists, self._known_files, remote=True)
             if outcome()
         }
 
-    def open(self, url: str) -> Source:
-        with _Answer(self._fs, url, 0, _HEAD_BYTES) as answer:
-            answer.require_success()
-            if answer.status == 416:  # An empty file has no first byte.
+    def open(self, url: str) -> Blob:
+        with _Response(self._fs, url, 0, _HEAD_BYTES) as response:
+            response.require_success()
+            if response.status == 416:  # An empty file has no first byte.
                 return RemoteFile(url, 0, self, lambda *_: b"")
-            version = answer.version
-            head = answer.read(_HEAD_BYTES) if answer.start == 0 else None
+            version = response.version
+            head = response.read(_HEAD_BYTES) if response.start == 0 else None
 
-        def ask(start: int | None = None, stop: int | None = None) -> _Answer:
-            answer = _Answer(self._fs, url, start, stop)
-            answer.require_success()
-            if answer.version != version:
-                answer.close()
+        def request(start: int | None = None, stop: int | None = None) -> _Response:
+            response = _Response(self._fs, url, start, stop)
+            response.require_success()
+            if response.version != version:
+                response.close()
                 raise changed(url)
-            return answer
+            return response
 
         def fetch(start: int, stop: int) -> bytes:
-            with ask(start, stop) as answer:
-                if answer.start != start:
+            with request(start, stop) as response:
+                if response.start != start:
                     raise ConnectionError("the server did not send the range that was asked for")
-                return answer.read(stop - start)
+                return response.read(stop - start)
 
-        if head is not None and answer.size is not None:
-            return RemoteFile(url, answer.size, self, fetch, head)
-        spool = _Spool(ask if head is None else lambda: _Answer(self._fs, url))
-        return RemoteFile(url, answer.size or spool.extend(None), self, spool.fetch)
+        if head is not None and response.size is not None:
+            return RemoteFile(url, response.size, self, fetch, head)
+        download = _Download(request if head is None else lambda: _Response(self._fs, url))
+        return RemoteFile(url, response.size or download.extend(None), self, download.fetch)
 
     def kvstore(self, url: str) -> dict[str, Any]:
         headers = [f"{key}: {value}" for key, value in self._fs.kwargs.get("headers", {}).items()]
         return {"driver": "http", "base_url": self.join(url, ""), "headers": headers}
 
 
-class _Answer(contextlib.AbstractContextManager["_Answer"]):
+class _Response(contextlib.AbstractContextManager["_Response"]):
     """A response whose body is yet to be read."""
 
     def __init__(
@@ -189,29 +185,29 @@ class _StatusError(Exception):
         self.status = status
 
 
-class _Spool:
+class _Download:
     """A download that goes only as far as it has been read, into a temporary file."""
 
-    def __init__(self, start: Callable[[], _Answer]) -> None:
+    def __init__(self, start: Callable[[], _Response]) -> None:
         self._start, self._lock = start, threading.Lock()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._answer: _Answer | None = None
+        self._body: _Response | None = None
         self._size = 0
 
     def extend(self, stop: int | None) -> int:
         """Downloads up to an offset, or to the end, and says how much there now is."""
         while stop is None or self._size < stop:
-            # After a failure there is no answer to go on with, so the next try starts again.
-            answer, self._answer = self._answer, None
-            if answer is None:
-                answer, self._size = self._start(), 0
-                answer.require_success()
-            if not (piece := answer.read(min(_PIECE_BYTES, stop or _PIECE_BYTES))):
+            # After a failure there is no response to go on with, so the next try starts again.
+            response, self._body = self._body, None
+            if response is None:
+                response, self._size = self._start(), 0
+                response.require_success()
+            if not (piece := response.read(min(_PIECE_BYTES, stop or _PIECE_BYTES))):
                 break
             self._file.seek(self._size)
             self._size += self._file.write(piece)
-            self._answer = answer
+            self._body = response
         return self._size
 
     def fetch(self, start: int, stop: int) -> bytes:

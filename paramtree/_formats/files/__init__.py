@@ -1,1 +1,0 @@
-"""Readers of checkpoints that are one file. `table.py` lists them."""

@@ -1,1 +1,0 @@
-"""Readers of checkpoints that are directories, and of runs of them."""

@@ -1,0 +1,70 @@
+"""Turns a path or URL that a user gave into a location to read, or a destination to write.
+
+This is the list of URL schemes. A scheme's code is imported only when a path needs it.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from paramtree._core.errors import MissingPackageError, UsageError, printable
+from paramtree._core.names import quoted
+from paramtree._storage.destination import Destination
+from paramtree._storage.local import LocalPath
+from paramtree._storage.location import Location
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://[^/]*")
+_URL_THROUGH_PATHLIB = re.compile(r"(gs|s3|hf|https?):/")  # Path() drops one of the two slashes.
+_PACKAGES = {
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "s3": "s3fs",
+    "hf": "huggingface_hub",
+    "http": "aiohttp",
+    "https": "aiohttp",
+}
+
+
+def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Location], int]:
+    """Returns a function that makes locations on the same disk or server as `text`.
+
+    The second result is where the scheme and host end in `text`: 0 for a plain path.
+    `known_files` are the names to try in a directory that a web server does not list.
+    """
+    if not (url := _URL.match(text)):
+        return lambda path: LocalPath(os.path.expanduser(path)), 0
+    if url[1] == "file":
+        from urllib.request import url2pathname
+
+        return lambda path: LocalPath(url2pathname(path[url.end() :])), url.end()
+    if (scheme := url[1].lower()) not in _PACKAGES:
+        known = "Give a local path, or a gs://, s3://, hf:// or https:// address"
+        raise UsageError(printable(f"{text}: paramtree does not read {scheme}:// paths. {known}."))
+    from paramtree._storage.remote import client, stores
+
+    try:
+        if scheme in ("http", "https"):
+            from paramtree._storage.remote.web import Web
+
+            server: client.Client = Web(known_files)
+        else:
+            server = stores.CLIENTS[scheme]()
+    except ImportError as error:
+        package = _PACKAGES[scheme]
+        message = f"Reading {scheme}:// paths needs {package}. Run: pip install {package}"
+        raise MissingPackageError(message) from error
+    return lambda path: client.RemotePath(path, server), url.end()
+
+
+def destination_for(text: str) -> Destination:
+    """Returns the destination that a path names. Nothing is created yet."""
+    if _URL.match(text) or _URL_THROUGH_PATHLIB.match(text):
+        raise UsageError(
+            f"{quoted([text])} is a URL, and checkpoints are written only to local paths. "
+            "Write to a local path, then upload the result."
+        )
+    if not text or "\0" in text:
+        raise UsageError(f"{quoted([text])} is not a path. Name the file or directory to write.")
+    from paramtree._storage.local_destination import LocalDestination
+
+    return LocalDestination(text)
