@@ -1,4 +1,4 @@
-"""big_vision's TensorStore checkpoints: a zarr folder for each leaf, with `~` between keys."""
+"""Reads big_vision's TensorStore checkpoints: a zarr folder for each leaf, `~` between keys."""
 
 import re
 
@@ -15,7 +15,7 @@ POINTER = "-LAST"
 
 
 def parse_pointer(pointer: Location) -> tuple[str, int]:
-    """The suffix of the latest save's directory, and its step."""
+    """Reads a `-LAST` file, and returns the suffix of the latest save's folder and its step."""
     text = pointer.read_bytes()
     # A save that will not be kept ends in `-tmp`, and is complete once it is pointed to.
     if not (suffix := re.fullmatch(rb"\s*(([0-9]{1,18})(-tmp)?)\s*", text)):
@@ -30,6 +30,7 @@ def pointers(folder: Location) -> list[Location]:
 
 
 def read_latest(pointer: Location, context: ReadContext) -> Checkpoint:
+    """Reads the save that a `-LAST` file names, and records the earlier steps in the origin."""
     stem, (suffix, step) = pointer.name.removesuffix(POINTER), parse_pointer(pointer)
     folder = pointer.parent / f"{stem}-{suffix}"
     if folder.entry_type() != "directory":
@@ -48,6 +49,7 @@ def read_latest(pointer: Location, context: ReadContext) -> Checkpoint:
 
 
 def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
+    """Reads one save, in which each subdirectory is an array."""
     from paramtree._formats import zarr
 
     entries, names = folder.entries(), folder.subdirectories()

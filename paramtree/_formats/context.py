@@ -1,4 +1,4 @@
-"""What the readers of one checkpoint share: its open files, and what to do about damage."""
+"""The state that readers share while they open one checkpoint."""
 
 import contextlib
 import dataclasses
@@ -14,6 +14,12 @@ from paramtree._storage.location import Location
 
 @dataclasses.dataclass
 class ReadContext:
+    """The files that one checkpoint has open, and the damage found in it so far.
+
+    Damage is normally an error. If `tolerant` is set, as `check` does, it is added to `findings`
+    and the readers go on with what is left.
+    """
+
     tolerant: bool
     findings: list[Finding] = dataclasses.field(default_factory=list)
     verifications: list[Callable[[], None]] = dataclasses.field(default_factory=list)
@@ -21,18 +27,19 @@ class ReadContext:
     _blobs: list[Blob] = dataclasses.field(default_factory=list)
 
     def open(self, location: Location) -> Blob:
+        """Opens a file, which stays open until the checkpoint is closed."""
         self._blobs.append(location.open())
         return self._blobs[-1]
 
     def report(self, error: FormatError, name: str = "") -> None:
-        """Raises the error, or under `tolerant` keeps it for the audit."""
+        """Raises the error, or records it if tolerant. `name` is the leaf that it concerns."""
         if not self.tolerant:
             raise error
         self.findings.append(Finding(name, "error", str(error)))
 
     @contextlib.contextmanager
     def tolerating_damage(self, name: str = "") -> Iterator[None]:
-        """Reports a FormatError in its block, so that a tolerant reader goes on after it."""
+        """Passes a FormatError from its block to `report`, so that a tolerant reader goes on."""
         try:
             yield
         except FormatError as error:
@@ -43,6 +50,7 @@ class ReadContext:
         self.findings.append(Finding("", severity, str(unreadable.unfinished(path))))
 
     def audit(self) -> Iterator[Finding]:
+        """Yields the recorded findings, and then runs the slow checks and yields their failures."""
         yield from self.findings
         for verify in self.verifications:
             try:

@@ -1,6 +1,7 @@
-"""GGUF: typed metadata, a table of tensors, then their data. Quantized tensors read as float32.
+"""Reads GGUF: typed metadata, a table of tensors, then their data.
 
-The `gguf` package decodes the blocks. Its own reader needs a local file and loads every token.
+Quantized tensors are read as float32, decoded by the `gguf` package. That package's own reader is
+not used, since it needs a local file and loads the whole vocabulary.
 """
 
 import math
@@ -40,6 +41,7 @@ _LONGEST_KEPT = 64  # A longer list, such as a vocabulary, is only counted.
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads the metadata and the table, and checks that the tensors lie end to end."""
     path, header = blob.path, _Header(blob)
     tensor_count, pair_count = header.number("Q"), header.number("Q")
     limits.LEAVES.check(max(tensor_count, pair_count), path)
@@ -63,6 +65,8 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 
 class _Header:
+    """Reads the values in a GGUF header one after another, in the file's byte order."""
+
     def __init__(self, blob: Blob) -> None:
         self.cursor, self.path = Cursor(blob, 4), blob.path
         version = self.cursor.take(4)
@@ -97,6 +101,7 @@ class _Header:
         return f"{count:,} values"
 
     def tensor(self) -> tuple[str, Shape, int, int]:
+        """Reads one row of the table: a tensor's name, shape, type code and offset."""
         name = self.string()
         limits.AXES.check(rank := self.number("I"), self.path)
         shape = tuple([self.number("Q") for _ in range(rank)][::-1])
@@ -104,7 +109,7 @@ class _Header:
 
 
 def _leaf(blob: Blob, offset: int, shape: Shape, code: int, big: bool) -> tuple[Leaf, int]:
-    """A tensor, and the bytes that it takes in the file."""
+    """Makes a tensor's leaf, and returns it with the number of bytes that it takes in the file."""
     dtype = _PLAIN.get(code, "float32")
     limits.checked_shape(shape, dtype, blob.path)
     if code in _PLAIN:

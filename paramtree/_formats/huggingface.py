@@ -1,4 +1,8 @@
-"""x"""
+"""Reads model folders as the Hugging Face libraries write them, and sharded checkpoints.
+
+A folder may hold the same weights in several formats, beside files that are not weights. Shards are
+listed by a JSON index that gives each leaf's file, or are only numbered in their names.
+"""
 
 import re
 from collections import defaultdict
@@ -57,16 +61,18 @@ def read_file(location: Location, context: ReadContext) -> Checkpoint:
 
 
 def preference(name: str) -> int:
+    """Ranks a file by its suffix: the lowest is the preferred format."""
     plain = name.removesuffix(".index.json")
     return next((at for at, end in enumerate(_SUFFIXES) if plain.endswith(end)), len(_SUFFIXES))
 
 
 def is_weights(name: str) -> bool:
+    """Whether a file's name suggests weights, rather than a trainer's state or anything else."""
     return preference(name) < len(_SUFFIXES) and not _NOT_WEIGHTS.match(name)
 
 
 def weight_files(folder: Location) -> list[str]:
-    """The files that could be opened. An index, or else its first shard, stands for a set."""
+    """Lists a folder's files of weights. A set of shards counts once: its index or first shard."""
     all_files = [name for name, entry in folder.entries().items() if entry == "file"]
     names: dict[str, str] = {}
     for name in natural_order(filter(is_weights, all_files)):
@@ -83,7 +89,7 @@ def is_standard_name(name: str) -> bool:
 
 
 def _choose_model(folder: Location, names: list[str]) -> str:
-    """The one model among `names`, in its preferred format."""
+    """Picks the model's file among `names`, in the preferred format. Two models are an error."""
     standard = [name for name in names if is_standard_name(name)]
     whole = [name for name in standard if not name.startswith("adapter_")]
     choices = whole or standard or names
@@ -95,10 +101,12 @@ def _choose_model(folder: Location, names: list[str]) -> str:
 
 
 def _unsharded(name: str) -> str:
+    """Returns the name that a shard or an index would have if the model were one file."""
     return re.sub(r"-[0-9]{5}-of-[0-9]{5}|\.index\.json$", "", name)
 
 
 def _read_index(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads the shards that a JSON index lists, as one checkpoint."""
     path = blob.path
     index = parse_object(blob.read_all(), path)
     if not isinstance(weight_map := index.get("weight_map"), dict) or not weight_map:
@@ -114,7 +122,7 @@ def _read_index(blob: Blob, location: Location, context: ReadContext) -> Checkpo
 
 
 def _read_numbered(folder: Location, first: str, context: ReadContext) -> Checkpoint:
-    """Shards that have no index, as GGUF's do not: their names say how many there are."""
+    """Reads shards that have no index, such as GGUF's. Their names say how many there are."""
     stem, number, tail, count = _SHARD_NAME.findall(first)[0]
     numbers = range(min(int(number), 1), int(count) + 1)
     expected: dict[str, list[str]] = {f"{stem}{number:05}{tail}": [] for number in numbers}
@@ -126,6 +134,8 @@ def _read_numbered(folder: Location, first: str, context: ReadContext) -> Checkp
 def _read_shards(
     folder: Location, expected: Mapping[str, list[str]], context: ReadContext
 ) -> list[Checkpoint]:
+    """Opens each file of `expected`, and checks that it holds the leaves listed for it."""
+
     def read_shard(file: str) -> Checkpoint:
         location, names = folder / file, expected[file]
         try:
@@ -148,6 +158,7 @@ def _read_shards(
 def _join(
     shards: list[Checkpoint], path: str, metadata: dict[str, Any], context: ReadContext
 ) -> Checkpoint:
+    """Merges shards into one checkpoint. A name that is in two of them is damage."""
     leaves: dict[str, Leaf] = {}
     strings: dict[str, str] = {}
     stored: dict[str, Any] = {}

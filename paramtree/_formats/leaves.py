@@ -1,4 +1,4 @@
-"""The leaf of nearly every format: an array that lies in a source, at an offset, with strides."""
+"""The leaves that readers return. Nearly all are a `StoredLeaf`: a strided array in a blob."""
 
 import functools
 import math
@@ -18,7 +18,10 @@ _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
 
 
 class StoredLeaf(Leaf):
-    """`offset` is in bytes. `strides` are in elements, and None means C order."""
+    """An uncompressed array at a known offset in a blob, any region of which can be read.
+
+    `offset` is in bytes. `strides` are in elements, and None means C order.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class StoredLeaf(Leaf):
 
     @property
     def stop(self) -> int:
-        """The offset after the last byte."""
+        """The offset just past the array's last byte."""
         return self.offset + (
             _extent_bytes(self.shape, self._strides, self.itemsize) if self.size else 0
         )
@@ -64,9 +67,11 @@ class StoredLeaf(Leaf):
         return out.byteswap(inplace=True) if self._swapped else out
 
     def _storage_order(self) -> list[int]:
+        """Lists the axes from the largest stride to the smallest."""
         return sorted(range(len(self.shape)), key=lambda axis: -self._strides[axis])
 
     def _grain(self) -> Shape:
+        """Chooses the shape of the piece to read at once, so that it is contiguous in storage."""
         if self.sequential and not self._c_order:
             return self.shape
         order = self._storage_order()
@@ -75,7 +80,11 @@ class StoredLeaf(Leaf):
         return tuple(tile[order.index(axis)] for axis in range(len(order)))
 
     def _gather(self, out: Array, start: int, strides: Shape) -> None:
-        """Fills `out`, whose axes are in storage order, in windows of bounded size."""
+        """Reads strided values into `out`, whose axes are in storage order.
+
+        Small gaps are read along with the values, in windows of bounded size. Large ones are
+        skipped.
+        """
         if out.flags.c_contiguous and out.strides == strides:
             self.blob.fill(start, out.data.cast("B"))
             return
@@ -101,7 +110,7 @@ class StoredLeaf(Leaf):
 
 
 class UnreadableLeaf(Leaf):
-    """A leaf that is listed, but whose values cannot be had."""
+    """A leaf that has a shape and a dtype, but raises `error` when its values are read."""
 
     def __init__(self, shape: Shape, dtype_name: str, error: FormatError) -> None:
         super().__init__(shape, dtype_name)
@@ -112,13 +121,14 @@ class UnreadableLeaf(Leaf):
 
 
 def number(value: complex) -> Leaf | str:
-    """A Python number as a 0-d leaf; an integer that no dtype holds, as text."""
+    """Turns a Python number into a scalar leaf, or into text if it is too large for any dtype."""
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
         return hex(value)
     return HeldLeaf(np.array(value))
 
 
 def allocate(shape: Shape, carrier: np.dtype[np.generic], scratch: Array | None) -> Array:
+    """Returns an uninitialised array, which uses the memory of `scratch` if that is given."""
     if scratch is not None:
         return np.ndarray(shape, carrier, scratch)
     small = math.prod(shape) * carrier.itemsize < _PAGE_BYTES
@@ -127,15 +137,17 @@ def allocate(shape: Shape, carrier: np.dtype[np.generic], scratch: Array | None)
 
 @functools.lru_cache(maxsize=1024)
 def c_strides(shape: Shape, itemsize: int = 1) -> Shape:
+    """Returns the strides of an array in C order: in elements, or in bytes given `itemsize`."""
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def fortran_strides(shape: Shape) -> Shape:
+    """Returns the strides, in elements, of an array in Fortran order."""
     return c_strides(shape[::-1])[::-1]
 
 
 def _extent_bytes(shape: Shape, strides: Shape, itemsize: int) -> int:
-    """The bytes from an array's first element to the end of its last."""
+    """Returns the number of bytes from an array's first element to the end of its last."""
     for length, stride in zip(shape, strides, strict=True):
         itemsize += (length - 1) * stride
     return itemsize

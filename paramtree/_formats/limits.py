@@ -1,4 +1,4 @@
-"""What a file may declare. Each limit is far above real use, and is tested before allocating."""
+"""Limits on what a file may declare, checked before allocating. Each is far above real use."""
 
 import math
 
@@ -14,7 +14,7 @@ NAMES = damage.Limit(1 << 30, "characters in its names")
 
 
 def checked_shape(lengths: object, dtype_name: str, path: str) -> Shape:
-    """A shape as a file gives it, once it is known to be one that an array can have."""
+    """Returns a file's list of lengths as a shape, after checking that an array can have it."""
     if not isinstance(lengths, list | tuple) or any(type(n) is not int or n < 0 for n in lengths):
         raise damage.corrupt(path, "a shape is not a list of lengths")
     AXES.check(len(lengths), path)

@@ -1,4 +1,4 @@
-"""The small files and headers that describe a checkpoint, most of them JSON."""
+"""Parses the JSON that describes a checkpoint, and decides which metadata a copy keeps."""
 
 import json
 from typing import Any
@@ -12,17 +12,22 @@ _ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
 
 
 def read_json(location: Location) -> dict[str, Any]:
+    """Reads a file that must hold one JSON object."""
     return parse_object(location.read_bytes(), location.path)
 
 
 def parse_object(text: bytes, path: str, header: bool = False) -> dict[str, Any]:
+    """Parses JSON as `parse` does, and requires an object."""
     if not isinstance(parsed := parse(text, path, header), dict):
         raise damage.corrupt(path, "it is not a JSON object")
     return parsed
 
 
 def parse(text: bytes, path: str, header: bool = False) -> Any:
-    """`header` says that the text is only the start of its file."""
+    """Parses JSON, and reports invalid text or a repeated key as damage to the file at `path`.
+
+    `header` says that the text is only the start of the file, which changes the error's wording.
+    """
     what = "its header" if header else "it"
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,7 +43,7 @@ def parse(text: bytes, path: str, header: bool = False) -> Any:
 
 
 def limit_depth(value: Any, depth: int = 16) -> Any:
-    """Users' metadata, without the levels that would exhaust the stack of whatever prints it."""
+    """Replaces what is nested too deeply with "...", so that printing cannot overflow."""
     if not isinstance(value, dict | list):
         return value
     if not depth:
@@ -49,13 +54,16 @@ def limit_depth(value: Any, depth: int = 16) -> Any:
 
 
 def source_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The source's notes, without those on how it was laid out, which would not be true here."""
+    """Returns a checkpoint's metadata, without the entries that describe only its old files."""
     items = checkpoint.origin.metadata.items()
     return {key: value for key, value in items if key not in _ABOUT_THE_LAYOUT}
 
 
 def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
-    """What `format` keeps of the notes that safetensors and Orbax let a file's author add."""
+    """Returns the metadata that is kept when a checkpoint is written in `format`.
+
+    Only safetensors and Orbax let an author add metadata, and safetensors holds only strings.
+    """
     if not {format, checkpoint.origin.format} <= {"safetensors", "orbax"}:
         return {}
     items = source_metadata(checkpoint).items()

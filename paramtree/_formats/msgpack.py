@@ -1,4 +1,8 @@
-"""Flax's msgpack. The msgpack library would copy every array; this walk only notes where it is."""
+"""Reads and writes Flax's msgpack files.
+
+The msgpack library would copy every array. This reader only notes where each one is, and the writer
+streams their bytes.
+"""
 
 import math
 import struct
@@ -50,6 +54,7 @@ _Pieces = Iterator[bytes | memoryview]
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a msgpack file, along with any arrays that it refers to in zarr folders nearby."""
     tree = placeholders.mark(read_tree(blob, context))
     if any(placeholders.find(tree)):
         # Flax puts sharded arrays in a folder beside the file; Orbax and T5X, around it.
@@ -61,7 +66,10 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 
 def read_tree(blob: Blob, context: ReadContext) -> Any:
-    """Dicts, lists and tuples of leaves and strings. Under `tolerant`, those before any damage."""
+    """Parses a file into dicts, lists and tuples of leaves and strings.
+
+    If the context is tolerant, a damaged file gives the part that comes before the damage.
+    """
     parser = _Parser(blob)
     tree = parser.node(0)
     if parser.error is None and parser.cursor.remaining:
@@ -72,6 +80,8 @@ def read_tree(blob: Blob, context: ReadContext) -> Any:
 
 
 class _Parser:
+    """Parses msgpack, stopping at the first damage and keeping it in `error`."""
+
     def __init__(self, blob: Blob) -> None:
         self.cursor, self.path = Cursor(blob), blob.path
         self.error: FormatError | None = None
@@ -81,7 +91,7 @@ class _Parser:
         return damage.corrupt(self.path, f"{cause} (at byte {self.cursor.position:,})")
 
     def node(self, depth: int) -> Any:
-        """The next node, or as much of it as comes before the first error."""
+        """Parses the next node, or as much of it as comes before the first error."""
         try:
             self._nodes += 1
             limits.DEPTH.check(depth, self.path)
@@ -101,7 +111,7 @@ class _Parser:
             return None
 
     def _token(self) -> tuple[str, Any]:
-        """A kind, with a number's or a string's value, or the size of anything else."""
+        """Reads the next token's type, with the value of a number or a string, or else a size."""
         cursor = self.cursor
         tag = cursor.take(1)[0]
         if tag < 0x80 or tag >= 0xE0:
@@ -124,6 +134,7 @@ class _Parser:
             raise self.damaged("a string is not valid UTF-8") from None
 
     def _expect(self, *tokens: str) -> Any:
+        """Reads the next token, which must be of one of these types, and returns its value."""
         token, value = self._token()
         if token not in tokens:
             raise self.damaged(f"a {token} stands in place of a {tokens[0]}")
@@ -152,6 +163,7 @@ class _Parser:
         return items
 
     def _extension(self, size: int, depth: int) -> Any:
+        """Parses one of Flax's extension types: an array, a complex number or a tuple."""
         code = self.cursor.take(1)[0]
         stop = self.cursor.position + size
         value: Any
@@ -181,7 +193,7 @@ class _Parser:
         return leaf
 
     def _unchunk(self, items: dict[Any, Any]) -> Leaf:
-        """Flax cuts an array over 1 GiB into flat pieces, and writes its lists as dicts."""
+        """Joins the flat chunks into which Flax cuts an array of over 1 GiB."""
         lengths, chunks = (self._sequence(items.get(key)) for key in ("shape", "chunks"))
         stored = [chunk for chunk in chunks if isinstance(chunk, StoredLeaf)]
         if len(stored) == len(chunks) and len({chunk.dtype_name for chunk in stored}) == 1:
@@ -194,6 +206,7 @@ class _Parser:
         raise self.damaged("the chunks of an array do not fit its shape")
 
     def _sequence(self, node: Any) -> list[Leaf]:
+        """Returns the items of a list that Flax wrote as a dict with the keys "0", "1", ..."""
         if isinstance(node, dict):
             items: list[Any] = [node.get(str(index)) for index in range(len(node))]
             if all(isinstance(item, Leaf) for item in items):
@@ -202,12 +215,14 @@ class _Parser:
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
+    """Refuses keys that clash as text, or that Flax reserves."""
     paths = [path for path, _ in writable.walk(checkpoint.tree())]
     reserved = ["/".join(map(str, path)) for path in paths if path[-1] == _CHUNKED]
     writable.refuse("msgpack", reserved, "Flax reserves that key", "Rename it")
 
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    """Writes what `flax.serialization.to_bytes` would, without holding the arrays in memory."""
     import msgpack
 
     packer = msgpack.Packer()
@@ -228,6 +243,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
 
 
 def _encode_array(leaf: Leaf, data: Iterable[memoryview], packer: Any) -> _Pieces:
+    """Yields an array's encoding, in chunks if it is over 1 GiB, as Flax does."""
     if leaf.nbytes <= _CHUNK_BYTES:
         yield _array_header(leaf.shape, leaf.dtype_name, leaf.nbytes, packer)
         yield from data
@@ -250,7 +266,7 @@ def _encode_array(leaf: Leaf, data: Iterable[memoryview], packer: Any) -> _Piece
 
 
 def _array_header(shape: Shape, dtype_name: str, nbytes: int, packer: Any) -> bytes:
-    """All of the extension `(shape, dtype, bytes)` that comes before the bytes themselves."""
+    """Encodes the extension `(shape, dtype, bytes)` up to where the array's bytes start."""
     inner: bytes = packer.pack_array_header(3) + packer.pack(shape) + packer.pack(dtype_name)
     inner += struct.pack(">BI", _BIN32, nbytes)
     return struct.pack(">BIb", _EXT32, len(inner) + nbytes, _ARRAY) + inner

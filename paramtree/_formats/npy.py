@@ -1,4 +1,4 @@
-"""NumPy's `.npy` record. Equinox writes one for each leaf, end to end and without names."""
+"""Reads NumPy's `.npy` files, and Equinox's, which are a `.npy` record for each leaf in a row."""
 
 import ast
 import functools
@@ -22,6 +22,7 @@ _HEADER = damage.Limit(10_000, "bytes in an array's header")  # NumPy's own.
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads one record as a lone array, or several as Equinox's leaves, named by position."""
     # Equinox's guide puts a line of JSON, with the model's hyperparameters, before the leaves.
     line = blob.head().partition(_MAGIC)[0]
     metadata = parse_object(line, blob.path, header=True) if line else {}
@@ -39,7 +40,10 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 
 def read_record(cursor: Cursor, name: str) -> Node:
-    """Leaves the cursor after the record, which may be past the end of a truncated source."""
+    """Reads one record's header, and moves the cursor past its data.
+
+    If the file is truncated, that leaves the cursor beyond its end, which the caller checks.
+    """
     path, magic = cursor.path, cursor.take(8)
     if magic[:6] != _MAGIC or magic[6] not in (1, 2, 3):
         raise damage.corrupt(path, f"{quoted([name])} does not start as an array does")
@@ -67,6 +71,7 @@ def read_record(cursor: Cursor, name: str) -> Node:
 
 @functools.lru_cache(maxsize=1024)
 def _literal(header: bytes) -> Any:
+    """Parses a header, which is a Python literal. Returns None if it is not a valid one."""
     text = re.sub(r"(?<=[0-9])L\b", "", header.decode("latin-1"))  # Python 2 wrote `3L`.
     if "\\" in text:  # Needed by no header that can be read, and a bad escape would warn.
         return None

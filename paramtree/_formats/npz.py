@@ -1,4 +1,4 @@
-"""NumPy's `.npz`: a zip of `.npy` records. big_vision joins keys with `/` in their names."""
+"""Reads and writes NumPy's `.npz`, a zip of `.npy` files whose names are the leaves' names."""
 
 import dataclasses
 import zipfile
@@ -31,6 +31,7 @@ _LONGEST_NAME_BYTES = 0xFFFF - len(_SUFFIX)
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads the header of each member. A member that is not a `.npy` file is read as text."""
     members = zips.members(blob)
     if members and not any(name.endswith(_SUFFIX) for name in members):
         raise unreadable.other_zip(blob.path)
@@ -59,6 +60,7 @@ def _read_member(member: zips.Member) -> Node:
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
+    """Refuses dtypes, names and strings that NumPy would not read back unchanged."""
     writable.require_dtypes("npz", checkpoint, _DESCRIPTORS)
     names = {**checkpoint.leaves, **checkpoint.strings}
     writable.refuse(
@@ -82,6 +84,7 @@ def check_writable(checkpoint: Checkpoint) -> None:
 
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    """Writes an uncompressed npz as `numpy.savez` does, with bfloat16 as `V2`."""
     with destination.create() as file, zipfile.ZipFile(file, "w") as archive:
         for name, leaf in checkpoint.leaves.items():
             header = {

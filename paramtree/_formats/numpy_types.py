@@ -1,4 +1,4 @@
-"""NumPy's type strings, such as `<f4`, which npy records, pickles and zarr all use."""
+"""Interprets NumPy's type strings, such as `<f4`, which npy, pickles and zarr all use."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from paramtree._formats import unreadable
 _DTYPES = {
     **{name: name for name in dtypes.CARRIERS},
     **{dtype.str[1:]: name for name, dtype in dtypes.CARRIERS.items() if dtype.name == name},
-    # NumPy writes only the kind and width of ml_dtypes' types. These two have no twin.
+    # NumPy writes only the kind and width of ml_dtypes' types. Only these two are unambiguous.
     "V2": "bfloat16",
     "f1": "float8_e5m2",
 }
@@ -19,7 +19,7 @@ _TEXT = re.compile(r"([<>]U|\|?S)([0-9]{1,8})")
 
 
 def dtype_name(descr: object, path: str, what: str) -> str:
-    """`what` is how an error should call the array."""
+    """Returns our name for the dtype of a type string. `what` names the array in errors."""
     code = descr.lstrip("<>|=") if isinstance(descr, str) else "a record"
     if code == "V1":
         raise FormatError(
@@ -34,13 +34,13 @@ def dtype_name(descr: object, path: str, what: str) -> str:
 
 
 def text_size(descr: object, shape: Shape) -> int | None:
-    """The bytes in an array of strings. None for any other array."""
+    """Returns the size in bytes of an array of strings, or None if it is any other array."""
     text = _TEXT.fullmatch(descr) if isinstance(descr, str) else None
     return text and math.prod(shape) * int(text[2]) * (4 if "U" in text[1] else 1)
 
 
 def decode_text(data: bytes, descr: str, shape: Shape) -> str:
-    """An array of strings, one a line."""
+    """Decodes an array of strings into one text, with a line for each."""
     encoding = {"<U": "utf-32-le", ">U": "utf-32-be"}.get(descr[:2], "utf-8")
     width = len(data) // math.prod(shape) if data else 1
     items = (data[at : at + width] for at in range(0, len(data), width))

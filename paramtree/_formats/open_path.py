@@ -1,4 +1,4 @@
-"""From what a user typed to a checkpoint."""
+"""Opens the checkpoint at a path that a user gave, and lists the steps of a run."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,8 @@ from paramtree._storage.paths import locator
 def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkpoint:
     """Opens a file, a directory or a URL, which may end in `:sub/tree`. Reads only metadata.
 
-    With `tolerant`, damage that leaves something to read is kept for `Checkpoint.audit`.
+    With `tolerant`, damage is not an error as long as something can still be read. It is recorded
+    instead, and `Checkpoint.audit` reports it.
     """
     location, subtree = _split_subtree(os.fspath(path))
     context = ReadContext(tolerant)
@@ -33,7 +34,7 @@ def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkp
 
 
 def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
-    """The finished steps of a run in order, each with a path that `open_path` takes."""
+    """Lists the finished steps of a run in order, each with a path that `open_path` takes."""
     location, subtree = _split_subtree(os.fspath(run))
     found = runs.find_steps(location) if location.entry_type() == "directory" else []
     suffix = f":{subtree}" if subtree else ""
@@ -47,6 +48,7 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
 
 
 def _select(checkpoint: Checkpoint, subtree: str, context: ReadContext) -> Checkpoint:
+    """Returns the part of a checkpoint under the name `subtree`."""
     try:
         return checkpoint.subtree(subtree)
     except UnknownNameError:
@@ -57,7 +59,10 @@ def _select(checkpoint: Checkpoint, subtree: str, context: ReadContext) -> Check
 
 
 def _split_subtree(text: str) -> tuple[Location, str]:
-    """The longest part before a colon that exists, and the subtree after it."""
+    """Splits `path:sub/tree` into a location and a subtree's name, which may be empty.
+
+    Paths can have colons too, so the location is the longest part before a colon that exists.
+    """
     locate, start = locator(text, detection.KNOWN_FILES)
     cuts = [len(text), *(at for at in range(len(text) - 1, start, -1) if text[at] == ":")]
     if start and 0 < (query := text.find("?")) < cuts[:2][-1]:
@@ -78,6 +83,7 @@ def _split_subtree(text: str) -> tuple[Location, str]:
 
 
 def _missing(location: Location) -> MissingPathError:
+    """Makes the error for a path that does not exist, with the nearest name beside it."""
     fix = location.if_missing
     with contextlib.suppress(ParamtreeError):  # The parent may be missing or not ours to list.
         for near in nearest(location.name, location.parent.entries(), 1):

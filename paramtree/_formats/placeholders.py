@@ -1,4 +1,4 @@
-"""Trees whose arrays are kept elsewhere, in zarr: those of Orbax, T5X and Flax's own saver."""
+"""Fills in trees whose arrays are stored apart, in zarr, as by Orbax, T5X and Flax's own saver."""
 
 import dataclasses
 from collections import defaultdict
@@ -18,19 +18,19 @@ _PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
 
 @dataclasses.dataclass(frozen=True)
 class Placeholder:
-    """Stands in a tree for the value that is kept under this name."""
+    """Stands in a tree for the array or string that is stored under `name`."""
 
     name: str
     if_absent: str | None = None
-    """What to show if it is not in zarr, when that is no sign of damage."""
+    """Text to show instead if zarr has no such array. None means that its absence is damage."""
 
 
 class PartialList(dict[str, Any]):
-    """A list whose items are still arriving."""
+    """A list that is being built, as a dict from each index's text to its item."""
 
 
 def mark(node: Any) -> Any:
-    """A msgpack file's tree, with `Stored` for each of its references."""
+    """Replaces the references to stored arrays in a msgpack file's tree with placeholders."""
     match node:
         case str() if node.startswith(_PREFIXES):
             return Placeholder(node.partition(":")[2].removeprefix("//"))
@@ -45,13 +45,17 @@ def mark(node: Any) -> Any:
 
 
 def find(tree: Any) -> Iterator[tuple[str, Placeholder]]:
+    """Yields each placeholder in a tree, with the name of the leaf that it stands for."""
     for (_, *keys), end in ends([tree]):  # The root itself may be an end.
         if isinstance(end, Placeholder):
             yield "/".join(map(str, keys)), end
 
 
 def resolve(tree: Any, folder: Location, options: Mapping[str, Any], context: ReadContext) -> Any:
-    """The tree with its values. `options` are the top-level fields of Orbax's `_METADATA`."""
+    """Replaces a tree's placeholders with the leaves and strings that are stored in `folder`.
+
+    `options` are the top-level fields of Orbax's `_METADATA`, which say how they are stored.
+    """
     found = list(find(tree))
     _report_clashes(found, folder, context)
     entries = folder.entries()
@@ -71,6 +75,7 @@ def _open_arrays(
     options: Mapping[str, Any],
     context: ReadContext,
 ) -> dict[str, Leaf | str]:
+    """Opens the zarr array of each placeholder, and returns them by their stored names."""
     from paramtree._formats import zarr
 
     in_database = {"manifest.ocdbt", "ocdbt.process_0"} & folder.entries().keys()
@@ -96,6 +101,7 @@ def _open_arrays(
 def _report_clashes(
     found: list[tuple[str, Placeholder]], folder: Location, context: ReadContext
 ) -> None:
+    """Reports leaves such as `a.b` and `a/b`, which were saved over each other under one name."""
     users = defaultdict(list)
     for name, placeholder in found:
         users[placeholder.name.removesuffix("/")].append(name)
@@ -107,6 +113,7 @@ def _report_clashes(
 
 
 def _key_impls(folder: Location, context: ReadContext) -> dict[str, str]:
+    """Returns the name of the PRNG implementation for each array that holds typed keys."""
     impls = {}
     if "array_metadatas" in folder.entries():
         with context.tolerating_damage():
@@ -125,6 +132,7 @@ def _key_impls(folder: Location, context: ReadContext) -> dict[str, str]:
 
 
 def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
+    """Rebuilds a tree with `values` in place of its placeholders, and with real lists."""
     if isinstance(node, Placeholder):
         return values.get(node.name)
     if isinstance(node, PartialList) and all(str(index) in node for index in range(len(node))):

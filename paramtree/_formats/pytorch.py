@@ -1,4 +1,7 @@
-"""`torch.save`: a pickle of tensors, with their storages beside it in a zip, or after it."""
+"""Reads what `torch.save` writes, without importing PyTorch.
+
+That is a pickle of tensors, with their storages beside it in a zip or, before 1.6, after it.
+"""
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
@@ -16,6 +19,7 @@ from paramtree._storage.location import Location
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a PyTorch file in either the zip format or the older one."""
     return (_read_zip if blob.read(0, 2) == b"PK" else _read_legacy)(blob, context)
 
 

@@ -1,4 +1,4 @@
-"""A run is a directory of numbered checkpoints. This finds them, and tells which were finished."""
+"""Finds the steps of a run (a directory of numbered checkpoints), and which are finished."""
 
 import contextlib
 import re
@@ -24,6 +24,8 @@ _SAYS_STEP = re.compile(
 
 
 class Step(NamedTuple):
+    """One numbered checkpoint of a run, which may be a file or a directory."""
+
     number: int
     location: Location
     entry_type: EntryType
@@ -31,7 +33,11 @@ class Step(NamedTuple):
     """Whether its name, or the run's record of its last save, shows that it is not finished."""
 
     def is_finished(self, first: "Step") -> bool:
-        """`first` is the run's earliest step, which shows what a finished one looks like."""
+        """Whether this step was saved completely.
+
+        `first` is the run's earliest step. If that has Orbax's commit file, this one needs a mark
+        too.
+        """
         if self.in_progress or self.entry_type == "file":
             return not self.in_progress
         marks = {layout.COMMITTED, layout.SAVE_METADATA} & self.location.entries().keys()
@@ -49,7 +55,7 @@ class Step(NamedTuple):
 
 
 def find_steps(run: Location) -> list[Step]:
-    """The numbered checkpoints in a directory, finished or not, in order."""
+    """Lists the numbered checkpoints in a directory in order, whether finished or not."""
     series = {
         prefix: steps
         for prefix, steps in _series(run).items()
@@ -115,6 +121,7 @@ def read_latest(
 
 
 def _series(run: Location) -> dict[str, list[Step]]:
+    """Groups a directory's numbered entries by the text before the number, each group in order."""
     entries, series = run.entries(), defaultdict(list)
     last = {
         pointer.name.removesuffix("LAST"): big_vision.parse_pointer(pointer)[1]
@@ -133,6 +140,7 @@ def _series(run: Location) -> dict[str, list[Step]]:
 
 
 def _parse(name: str) -> tuple[str, int] | None:
+    """Splits a name into its prefix and step number, or returns None if it cannot be a step."""
     match = _NUMBERED.fullmatch(layout.final_name(name)) if len(name) < 256 else None
     if not match or name[0] == "." or (match[3] and not huggingface.is_weights(name)):
         return None
@@ -140,6 +148,7 @@ def _parse(name: str) -> tuple[str, int] | None:
 
 
 def _is_run(prefix: str, first: Location, entry_type: EntryType) -> bool:
+    """Whether the numbers after `prefix` are steps, judging by the prefix and the first entry."""
     if _SAYS_STEP.search(prefix):
         return True
     if not prefix.endswith("_") or entry_type == "file":

@@ -1,4 +1,4 @@
-"""safetensors: a length, a JSON header, then the arrays end to end."""
+"""Reads and writes safetensors: the header's length, a JSON header, then the arrays end to end."""
 
 import json
 import math
@@ -46,6 +46,7 @@ _LARGEST_HEADER_BYTES = 100_000_000
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads the header, and checks that the arrays fill the rest of the file exactly."""
     path, header_size = blob.path, int.from_bytes(blob.read(0, 8), "little")
     damage.METADATA_LIMIT.check(header_size, path)
     header = parse_object(blob.read(8, header_size), path, header=True)
@@ -68,6 +69,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 
 def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
+    """Makes the leaf that one entry of the header describes."""
     match entry:
         case {"dtype": str(code), "shape": lengths, "data_offsets": [int(start), int(stop)]}:
             pass
@@ -91,10 +93,12 @@ def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
 
 
 def _nibbles(packed: Array) -> Array:
+    """Splits each byte into two 4-bit values, the low one first."""
     return np.concatenate([packed & 15, packed >> 4], axis=1)
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
+    """Refuses dtypes, names and sizes that safetensors cannot hold."""
     writable.require_dtypes("safetensors", checkpoint, _CODES)
     reserved = [name for name in checkpoint.leaves if name == _METADATA]
     writable.refuse("safetensors", reserved, "its header reserves that name", "Rename the leaf")
@@ -113,6 +117,7 @@ def check_writable(checkpoint: Checkpoint) -> None:
 
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    """Writes a safetensors file. The checkpoint's strings go into the header's metadata."""
     header = _header(checkpoint)
     with destination.create() as file:
         file.write(len(header).to_bytes(8, "little") + header)
@@ -121,11 +126,12 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
 
 
 def _widest_first(checkpoint: Checkpoint) -> list[tuple[str, Leaf]]:
-    """In this order every array is aligned, though the format allows no padding."""
+    """Orders the leaves by item size, which aligns them all. The format allows no padding."""
     return sorted(checkpoint.leaves.items(), key=lambda item: -item[1].itemsize)
 
 
 def _header(checkpoint: Checkpoint) -> bytes:
+    """Encodes the JSON header, padded to a multiple of 8 bytes."""
     metadata = {**carried_metadata("safetensors", checkpoint), **checkpoint.strings}
     entries: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     offset = 0

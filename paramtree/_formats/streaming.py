@@ -1,4 +1,4 @@
-"""A leaf's bytes in C order and in bounded memory, however the leaf is stored."""
+"""Gives writers a leaf's bytes in C order and in bounded memory, however the leaf is stored."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,10 @@ _LARGEST_BAND_BYTES = 1 << 28
 def stream(
     leaf: Leaf, destination: Destination, advance: Callable[[int], None]
 ) -> Iterator[memoryview]:
-    """`folder` lends its disk when the stored order is too far from C order for memory."""
+    """Yields a leaf's bytes in pieces, and calls `advance` with the size of each.
+
+    A leaf that cannot be put in C order in memory goes through a temporary file of `destination`.
+    """
     for slab in _reorder_on_disk(leaf, destination) if _band_is_too_large(leaf) else leaf.slabs():
         yield slab.reshape(-1).view(np.uint8).data
         advance(slab.nbytes)
@@ -24,7 +27,10 @@ def stream(
 
 
 def _band_is_too_large(leaf: Leaf) -> bool:
-    """C order needs all the grains that share rows: all of a leaf that is sharded by columns."""
+    """Whether reading whole rows would hold too many stored chunks in memory at once.
+
+    A band is all the chunks that share rows. For a leaf sharded by columns, that is the whole leaf.
+    """
     if leaf.grain is None:
         return False
     grain = regions.tile_shape(leaf.shape, 0, leaf.grain)
@@ -33,7 +39,7 @@ def _band_is_too_large(leaf: Leaf) -> bool:
 
 
 def _reorder_on_disk(leaf: Leaf, destination: Destination) -> Iterator[Array]:
-    """Reads each grain once into a nameless file, then gathers rows from there."""
+    """Copies each stored chunk once into a temporary file, and yields whole rows from there."""
     whole, most = regions.whole(leaf.shape), SLAB_BYTES // leaf.itemsize
     carrier = dtypes.CARRIERS[leaf.dtype_name]
     with destination.temporary_file() as spill:

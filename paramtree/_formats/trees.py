@@ -1,4 +1,4 @@
-"""x"""
+"""Makes a checkpoint from the tree of leaves that a reader found in a file."""
 
 import dataclasses
 from typing import Any
@@ -17,6 +17,7 @@ _LONE_NAME = "array"
 
 
 def from_tree(tree: Node, origin: Origin) -> Checkpoint:
+    """Returns a tree as a checkpoint. A tree that cannot be one is a FormatError about its file."""
     if isinstance(tree, Leaf):
         tree = {_LONE_NAME: tree}
     if not isinstance(tree, dict | list | tuple):
@@ -31,7 +32,10 @@ def from_tree(tree: Node, origin: Origin) -> Checkpoint:
 
 
 def _check_size(node: Tree, path: str, depth: int) -> tuple[int, int]:
-    """Counts a tree's ends and the characters of their names, before any name is built."""
+    """Checks a tree against the limits on depth, leaves and names, before any name is built.
+
+    Returns the number of its values, and the total length of their names.
+    """
     limits.DEPTH.check(depth, path)
     count = characters = 0
     for key, child in children(node):
@@ -48,4 +52,5 @@ def _check_size(node: Tree, path: str, depth: int) -> tuple[int, int]:
 
 
 def with_origin(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
+    """Returns a copy of a checkpoint with some fields of its origin replaced."""
     return dataclasses.replace(checkpoint, origin=dataclasses.replace(checkpoint.origin, **fields))

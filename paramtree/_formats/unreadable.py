@@ -1,4 +1,4 @@
-"""The errors for files that are damaged, or are something other than a checkpoint."""
+"""The errors for paths that are not checkpoints, are unfinished, or use unsupported features."""
 
 import re
 from collections.abc import Collection
@@ -28,27 +28,34 @@ _WRONG_CONTENT = (
 
 
 def other_zip(path: str) -> FormatError:
+    """Makes the error for a zip archive that is not a checkpoint."""
     cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
     return FormatError(path, cause, _UNPACK)
 
 
 def unsupported(path: str, what: str) -> FormatError:
+    """Makes the error for a sound file that holds something that we cannot read."""
     return FormatError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
 
 
 def unfinished(path: str) -> FormatError:
+    """Makes the error for a save that was interrupted, or is still being written."""
     cause = "this save is unfinished: it was interrupted, or is still being written"
     return FormatError(path, cause, "Wait for it, or use an earlier step")
 
 
 def no_checkpoint(path: str, names: Collection[str]) -> FormatError:
+    """Makes the error for a directory that holds only `names`, none of them a checkpoint."""
     holds = f"only {quoted(natural_order(names), 5)}" if names else "and nothing else"
     fix = "Give a file of weights, or a run, a step or a model's folder"
     return FormatError(path, f"the directory holds no checkpoint, {holds}", fix)
 
 
 def wrong_content(path: str, head: bytes) -> FormatError | None:
-    """The error for a file whose first bytes show what stands in place of its content."""
+    """Makes the error for a file that is recognisably something else, such as a web page.
+
+    `head` is the file's first bytes. Returns None if they are not recognised.
+    """
     if not head:
         return FormatError(path, "the file is empty", damage.AGAIN)
     if not any(head[:64]):
@@ -61,6 +68,7 @@ def wrong_content(path: str, head: bytes) -> FormatError | None:
 
 
 def unrecognised(path: str, head: bytes) -> FormatError:
+    """Makes the error for a file whose first bytes match nothing that we know."""
     if len(head) < 9:
         cause = "the file is truncated, or is not a checkpoint: it is too short to have a header"
         return FormatError(path, cause, damage.AGAIN)

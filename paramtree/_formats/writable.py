@@ -1,4 +1,4 @@
-"""What formats cannot hold. Every refusal is made before anything is written."""
+"""Checks that writers share, to refuse what a format cannot hold before anything is written."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -11,12 +11,13 @@ from paramtree._core.nesting import Tree, children
 
 
 def refuse(format: str, names: Sequence[str], cause: str, fix: str) -> None:
-    """Raises if there are any `names`."""
+    """Raises a UsageError that `format` cannot hold `names`, unless there are none."""
     if names:
         raise UsageError(f"{format} cannot hold {quoted(names)}: {cause}. {fix}.")
 
 
 def require_dtypes(format: str, checkpoint: Checkpoint, held: Collection[str]) -> None:
+    """Refuses the leaves whose dtypes are not among those `held` by the format."""
     lacking = {leaf.dtype_name for leaf in checkpoint.leaves.values()}.difference(held)
     floats = all(dtypes.kind(name) == "float" for name in lacking)
     refuse(
@@ -28,6 +29,7 @@ def require_dtypes(format: str, checkpoint: Checkpoint, held: Collection[str]) -
 
 
 def require_unicode(text: str) -> None:
+    """Refuses text that cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -37,7 +39,10 @@ def require_unicode(text: str) -> None:
 
 
 def walk(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Every node under `node` with its keys, parents first. Tree formats store keys as text."""
+    """Yields every node under `node` with its path of keys, parents first.
+
+    Formats store keys as text, so two keys with the same text, such as 1 and "1", are refused.
+    """
     keys_by_text: dict[str, Any] = {}
     for key, child in children(node):
         require_unicode(str(key))

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in the format that its destination names."""
+"""Writes a checkpoint to a path, in the format that is asked for or that the suffix names."""
 
 import os
 from collections.abc import Callable
@@ -64,6 +64,7 @@ def write(
 
 
 def _choose_format(name: str, format: str | None) -> str:
+    """Returns `format` if it can be written, or else the format that the name's suffix implies."""
     choices = quoted(list(_WRITERS), len(_WRITERS))
     if format is None:
         if (suffix := Path(name).suffix.lower()) in _SUFFIXES:
@@ -78,6 +79,7 @@ def _choose_format(name: str, format: str | None) -> str:
 
 
 def _log_what_is_not_kept(checkpoint: Checkpoint, format: str) -> None:
+    """Tells the user about typed PRNG keys and metadata that the format could not keep."""
     keys = [name for name, leaf in checkpoint.leaves.items() if leaf.key_impl]
     if keys and format != "orbax":
         logs.log(

@@ -1,4 +1,4 @@
-"""Zarr arrays, which Orbax and big_vision write through TensorStore."""
+"""Reads zarr arrays through TensorStore, which is how Orbax and big_vision store them."""
 
 import contextlib
 import functools
@@ -38,7 +38,10 @@ _RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "4s"}
 
 
 class Store:
-    """The arrays under one directory: each in a folder of its own, or all in an OCDBT database."""
+    """The arrays under one directory: each in a folder of its own, or all in an OCDBT database.
+
+    `complete` says that even chunks of zeros were written, so that a missing chunk is damage.
+    """
 
     def __init__(self, folder: Location, *, ocdbt: bool = False, complete: bool = False) -> None:
         """`complete` promises that even chunks of zeros were written."""
@@ -58,7 +61,10 @@ class Store:
     def open(
         self, names: Iterable[str], zarr3: bool = False
     ) -> Iterator[tuple[str, Callable[[], Leaf | None]]]:
-        """Each storage name, with a function that gives its array, or None if there is none."""
+        """Starts reading the metadata of the named arrays, all in one batch.
+
+        Yields each name with a function that returns its leaf, or None if there is no such array.
+        """
         file = "zarr.json" if zarr3 else ".zarray"
         specs: dict[bytes, _ArraySpec] = {}  # Repeated layers have the same metadata.
 
@@ -78,25 +84,28 @@ class Store:
         return ((name, functools.partial(finish, name, read)) for name, read in reads.items())
 
     def prefix(self, name: str) -> str:
+        """Returns the prefix of an array's keys in the store."""
         key = name if self._ocdbt else checked_relative(name, self.path)
         return key and key.encode(errors="backslashreplace").decode().removesuffix("/") + "/"
 
     def timeout(self, size: int) -> float | None:
-        """TensorStore itself would wait forever on a server that stops sending."""
+        """Returns the seconds to wait for `size` bytes. TensorStore alone would wait forever."""
         return _TIMEOUT_SECONDS + size / _SLOWEST_BYTES_A_SECOND if self._remote else None
 
     def missing(self, name: str) -> FormatError:
+        """Makes the error for an array that should be in the store and is not."""
         return FormatError(self.path, f"the array {quoted([name])} is missing", _WHOLE_FOLDER)
 
     @contextlib.contextmanager
     def translating_errors(self, what: str) -> Iterator[None]:
+        """Turns TensorStore's errors in its block into ours. `what` names what is being read."""
         try:
             yield
         except (ValueError, IndexError, OverflowError, RuntimeError, TimeoutError) as error:
             raise self._failure(error, what) from None
 
     def _failure(self, error: Exception, what: str) -> ParamtreeError:
-        """TensorStore raises ValueError for everything, with a status code in its text."""
+        """Tells damage from failed access by the status code in the text of TensorStore's error."""
         text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
         code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
         if code in _DENIED:
@@ -116,7 +125,7 @@ class Store:
 
 
 def _require_manifest(manifest: Location) -> None:
-    """TensorStore would blame each array in turn for what is wrong with this one file."""
+    """Checks an OCDBT manifest. TensorStore would blame its damage on each array in turn."""
     try:
         data = manifest.read_bytes()
     except MissingPathError:
@@ -130,6 +139,8 @@ def _require_manifest(manifest: Location) -> None:
 
 
 class _ArraySpec(NamedTuple):
+    """An array's zarr metadata, with the fields that we use taken out and checked."""
+
     metadata: dict[str, Any]
     driver: str
     dtype: str
@@ -150,6 +161,8 @@ def _parse_spec(text: bytes, zarr3: bool, path: str) -> _ArraySpec:
 
 
 class _ZarrLeaf(Leaf):
+    """A zarr array, which TensorStore opens when it is first read."""
+
     def __init__(self, store: Store, name: str, spec: _ArraySpec) -> None:
         super().__init__(spec.shape, spec.dtype)
         self._store, self._name, self._spec, self.grain = store, name, spec, spec.chunk
@@ -188,6 +201,7 @@ class _ZarrLeaf(Leaf):
 
 
 def _chunk_shape(metadata: dict[str, Any]) -> object:
+    """Returns the shape of the smallest piece that can be read, in zarr 2 or 3."""
     match metadata:
         case {"codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": shape}}]}:
             return shape

@@ -1,4 +1,7 @@
-"""Sources made of other bytes, so that one kind of leaf reads them all."""
+"""Blobs: bytes that can be read by range. Files, zip members and decoded data are all blobs.
+
+Because they share this interface, one class of leaf (`StoredLeaf`) reads arrays from all of them.
+"""
 
 import abc
 import bisect
@@ -15,7 +18,7 @@ _DECODED_AT_ONCE = 1 << 22
 
 
 class Blob(abc.ABC):
-    """Bytes that any thread can read by range. `path` is what errors call them."""
+    """Bytes that any thread can read by range. `path` is the name used for them in errors."""
 
     request_bytes = 0
     """How much to read at once where each read has a high fixed cost, as on a server. Else 0."""
@@ -28,14 +31,16 @@ class Blob(abc.ABC):
 
     @abc.abstractmethod
     def fill(self, offset: int, buffer: memoryview) -> None:
-        """Fills all of a non-empty buffer from a range that is within bounds."""
+        """Fills a non-empty buffer from `offset` on. The caller has checked the bounds."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills a buffer from `offset` on, after checking that the range exists."""
         self.require(offset + len(buffer))
         if buffer:
             self.fill(offset, buffer)
 
     def read(self, offset: int, count: int) -> bytes:
+        """Returns exactly `count` bytes from `offset` on."""
         self.require(offset + count)
         buffer = bytearray(count)
         self.read_into(offset, memoryview(buffer))
@@ -51,15 +56,16 @@ class Blob(abc.ABC):
         return self.read(0, self.size)
 
     def require(self, size: int) -> None:
+        """Raises the error for a truncated file unless there are at least `size` bytes."""
         if size > self.size:
             raise damage.truncated(self.path, self.size, size)
 
     def close(self) -> None:  # noqa: B027
-        """Gives back what the source holds. It can still be read, at some cost."""
+        """Releases file descriptors and buffers. A later read still works, but is slower."""
 
 
 class Span(NamedTuple):
-    """Bytes that have been located but not read."""
+    """A range of bytes within a blob, which has not been read yet."""
 
     blob: Blob
     offset: int
@@ -67,6 +73,8 @@ class Span(NamedTuple):
 
 
 class Memory(Blob):
+    """A blob whose bytes are in memory."""
+
     def __init__(self, path: str, data: bytes) -> None:
         super().__init__(path, len(data))
         self._data = memoryview(data)
@@ -76,7 +84,7 @@ class Memory(Blob):
 
 
 class Joined(Blob):
-    """Spans of one file, end to end."""
+    """A blob made of several spans of one file, end to end."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self._spans = spans
@@ -95,7 +103,11 @@ class Joined(Blob):
 
 
 class Decoded(Blob):
-    """Blocks of `packed` bytes, each of which `decode` turns into a row of `plain` bytes."""
+    """A blob that decodes a span as it is read, such as quantized or bit-packed values.
+
+    The span is a series of blocks of `packed` bytes. `decode` takes an array with one block in each
+    row, and returns `plain` bytes for each block.
+    """
 
     def __init__(
         self, span: Span, packed: int, plain: int, decode: Callable[[Array], Array]

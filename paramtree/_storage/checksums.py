@@ -1,4 +1,4 @@
-"""A CRC-32 gathered from reads in any order, so that verifying needs no pass of its own."""
+"""Computes a CRC-32 from reads that come in any order, so that verifying needs no second pass."""
 
 import bisect
 import operator
@@ -9,12 +9,16 @@ from zlib_ng import zlib_ng
 
 
 class _Piece(NamedTuple):
+    """A range of bytes that has been seen, and its CRC."""
+
     start: int
     stop: int
     crc: int
 
 
 class RunningCrc:
+    """The CRC-32 of `size` bytes, built up from ranges that may overlap. Safe for threads."""
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._pieces: list[_Piece] = []  # In order, and never touching.
@@ -22,17 +26,18 @@ class RunningCrc:
 
     @property
     def value(self) -> int | None:
-        """The CRC of the whole, once every byte has been seen."""
+        """The CRC of all the bytes, or None while some have not been seen."""
         with self._lock:
             whole = self._pieces and self._pieces[0][:2] == (0, self._size)
             return self._pieces[0].crc if whole else None
 
     def first_gap(self, start: int, stop: int) -> tuple[int, int] | None:
-        """The first range of unseen bytes between two offsets."""
+        """Returns the first range of unseen bytes between two offsets, if there is one."""
         with self._lock:
             return self._first_gap(start, stop)
 
     def add(self, offset: int, data: memoryview) -> None:
+        """Includes the bytes at `offset`, skipping those that were seen before."""
         while gap := self.first_gap(offset, offset + len(data)):
             crc = zlib_ng.crc32(data[gap[0] - offset : gap[1] - offset])
             with self._lock:
@@ -51,6 +56,7 @@ class RunningCrc:
         return (start, stop) if start < stop else None
 
     def _insert(self, piece: _Piece) -> None:
+        """Adds a piece, and merges it with the pieces that it touches."""
         pieces, index = self._pieces, self._after(piece.start)
         pieces.insert(index, piece)
         for at in (index, index - 1):

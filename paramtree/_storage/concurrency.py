@@ -1,4 +1,4 @@
-"""x"""
+"""Runs requests to a server in threads, so that their waits overlap."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,10 @@ _PARALLEL_REQUESTS = 8
 def concurrently(
     work: Callable[[T], R], items: Iterable[T], remote: bool
 ) -> Iterator[tuple[T, Callable[[], R]]]:
-    """Each item, with a function that gives its result. Waits on a server overlap."""
+    """Calls `work` on each item: in threads if `remote`, and otherwise one at a time, on demand.
+
+    Yields each item in order, with a function that returns its result or raises its error.
+    """
     if not remote:
         yield from ((item, functools.partial(work, item)) for item in items)
         return

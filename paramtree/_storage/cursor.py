@@ -1,4 +1,4 @@
-"""Reads a source's metadata front to back, and steps over its arrays without reading them."""
+"""Reads a file's metadata from front to back, and skips its arrays without reading them."""
 
 import struct
 from typing import Any
@@ -10,6 +10,8 @@ _SHORTEST_READ, _LONGEST_READ_AHEAD = 1 << 9, 1 << 20
 
 
 class Cursor:
+    """A position in a blob, with a buffer that makes many small reads cheap."""
+
     def __init__(self, blob: Blob, position: int = 0) -> None:
         self.blob, self.path, self.position = blob, blob.path, position
         self._start, self._buffer = position, b""
@@ -20,6 +22,7 @@ class Cursor:
         return self.blob.size - self.position
 
     def take(self, count: int) -> bytes:
+        """Reads the next `count` bytes."""
         at = self.position - self._start
         if at + count > len(self._buffer):
             self._refill(count)
@@ -28,11 +31,11 @@ class Cursor:
         return self._buffer[at : at + count]
 
     def unpack(self, layout: str) -> Any:
-        """One number, in a layout of the `struct` module."""
+        """Reads the next number, given its format string for the `struct` module."""
         return struct.unpack(layout, self.take(struct.calcsize(layout)))[0]
 
     def skip(self, count: int) -> int:
-        """Steps over `count` bytes, and says where they start."""
+        """Skips `count` bytes, and returns the offset at which they start."""
         self.blob.require(self.position + count)
         self.position += count
         return self.position - count
@@ -40,7 +43,7 @@ class Cursor:
     def _refill(self, count: int) -> None:
         self.blob.require(self.position + count)
         damage.METADATA_LIMIT.check(count, self.path)
-        # Dense metadata earns longer reads; a jump over an array starts again with short ones.
+        # Reads grow while the metadata is contiguous, and are short again after a skipped array.
         dense = self.position <= self._start + len(self._buffer)
         self._ahead = min(2 * self._ahead, _LONGEST_READ_AHEAD) if dense else _SHORTEST_READ
         kept = self._buffer[self.position - self._start :]

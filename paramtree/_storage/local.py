@@ -1,4 +1,7 @@
-"""Files on a disk, read by position: mapping them would count against the process's memory."""
+"""Reads files and directories on a disk.
+
+Files are read by position. Mapping them instead would count against the process's memory.
+"""
 
 import functools
 import io
@@ -19,6 +22,8 @@ _LONGEST_READ = 1 << 30  # macOS refuses 2 GiB.
 
 
 class LocalFile(Blob):
+    """An open file on a disk."""
+
     def __init__(self, path: str) -> None:
         self._absolute = os.path.abspath(path)
         try:
@@ -65,6 +70,8 @@ class LocalFile(Blob):
 
 
 class LocalPath(Location):
+    """A path on a disk."""
+
     @property
     def name(self) -> str:
         return os.path.basename(os.path.abspath(self.path))
@@ -113,6 +120,7 @@ class LocalPath(Location):
 
 
 def _version(file: io.FileIO) -> tuple[int, int]:
+    """Returns a file's size and modification time, which show whether it has changed."""
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 

@@ -1,4 +1,4 @@
-"""Puts a finished file or directory under its final name in one step, and makes that durable."""
+"""Writes to a disk atomically: into a draft, which is synced and then renamed into place."""
 
 import contextlib
 import ctypes
@@ -65,7 +65,7 @@ class LocalDestination(Destination):
 def _draft(
     path: Path, folder_format: FolderFormat, is_folder: bool, overwrite: bool
 ) -> Iterator[Path]:
-    """Gives an empty draft beside `path`, which takes its place if the block succeeds.
+    """Gives an empty draft beside `path`, and renames it to `path` if the block succeeds.
 
     A symbolic link is replaced, not followed: what it points to may be shared, as in a cache.
     """
@@ -100,6 +100,7 @@ def _draft(
 def _require_free(
     path: Path, folder_format: FolderFormat, is_folder: bool, overwrite: bool
 ) -> None:
+    """Raises OverwriteError if something is at `path` that must not be replaced."""
     if not os.path.lexists(path):
         return
     if path.is_symlink() or path.is_file():
@@ -130,7 +131,7 @@ def _exists(path: Path) -> OverwriteError:
 
 
 def _publish(draft: Path, path: Path, overwrite: bool) -> None:
-    """Afterwards `draft` is gone, or is what `path` was."""
+    """Renames `draft` to `path`. What was at `path` is gone, or is now named `draft`."""
     if not os.path.lexists(path) or not overwrite:
         try:
             if draft.is_dir() or not _rename(draft, path, _NO_REPLACE):
@@ -153,7 +154,7 @@ def _publish(draft: Path, path: Path, overwrite: bool) -> None:
 
 
 def _rename(old: Path, new: Path, flag: int) -> bool:
-    """Linux's `renameat2`. False where the system or the file system lacks it."""
+    """Renames with Linux's `renameat2`. Returns False if the system or file system lacks it."""
     call = sys.platform == "linux" and getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
     if not call:
         return False
@@ -165,6 +166,7 @@ def _rename(old: Path, new: Path, flag: int) -> bool:
 
 
 def _sync(path: Path) -> None:
+    """Flushes a file, or a directory's list of entries, to the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -178,6 +180,7 @@ def _sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
+    """Deletes a file or a directory if it exists, and only warns if that fails."""
     try:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""A source is a run of bytes that can be read anywhere. A location is a path that may hold one."""
+"""A location is the path of a file or a directory to read, on a disk or a server."""
 
 import abc
 import contextlib
@@ -13,11 +13,11 @@ EntryType = Literal["file", "directory"]
 
 
 class DeniedError(AccessError):
-    """A server's "not allowed", which some also say of what does not exist."""
+    """A server denied access. Some servers also do so for a path that does not exist."""
 
 
 class Location(abc.ABC):
-    """A path on a disk or a server. `path` is as the user would write it."""
+    """A path on a disk or a server. `path` is its text, as the user would write it."""
 
     remote = False
     if_missing = "Check the path"
@@ -39,14 +39,15 @@ class Location(abc.ABC):
 
     @abc.abstractmethod
     def entry_type(self) -> EntryType | None:
-        """None if nothing is there."""
+        """Returns whether this is a file or a directory, or None if nothing is there."""
 
     @abc.abstractmethod
     def entries(self) -> dict[str, EntryType]:
-        """What a directory holds, by name."""
+        """Lists what this directory holds, by name. The listing is made once and kept."""
 
     @abc.abstractmethod
-    def open(self) -> Blob: ...
+    def open(self) -> Blob:
+        """Opens this file for reading."""
 
     @abc.abstractmethod
     def kvstore(self) -> dict[str, Any]:
@@ -63,6 +64,7 @@ class Location(abc.ABC):
 
 
 def checked_relative(name: object, named_by: str) -> str:
+    """Returns a relative path that the file `named_by` gave, if it stays within that folder."""
     if isinstance(name, str) and name.isprintable() and name[1:3] not in (":/", ":\\"):
         parts = name.replace("\\", "/").split("/")
         if parts[0] and ".." not in parts and "://" not in name:

@@ -1,4 +1,7 @@
-"""The members of a zip archive as sources, each verified once all its bytes have been read."""
+"""Reads the members of a zip archive as blobs, each verified once all its bytes have been read.
+
+`zipfile` parses the archive's directory. Its own readers cannot read by range from many threads.
+"""
 
 import functools
 import io
@@ -22,7 +25,7 @@ _MEMBERS = damage.Limit(10_000_000, "members in a zip")
 
 
 class Member(Blob):
-    """A member that is stored as it is."""
+    """An uncompressed member of a zip, whose reads add up to a check of its CRC-32."""
 
     def __init__(self, archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> None:
         super().__init__(archive.path, info.file_size)
@@ -50,7 +53,7 @@ class Member(Blob):
 
     @functools.cached_property
     def _start(self) -> int:
-        """Only the member's own header says how much padding comes before its data."""
+        """The offset of the member's data, which only its local header gives, as padding varies."""
         at = self._info.header_offset
         name = self._info.orig_filename.encode("utf-8" if self._info.flag_bits & 0x800 else "cp437")
         header = self._archive.read(at, _LOCAL_HEADER.size + len(name))
@@ -61,6 +64,8 @@ class Member(Blob):
 
 
 class _Deflated(Member):
+    """A compressed member. Reading an earlier offset decompresses again from the start."""
+
     sequential = True
 
     def __init__(self, archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> None:
@@ -87,6 +92,7 @@ class _Deflated(Member):
                 self.close()
 
     def _inflate(self, most: int) -> bytes:
+        """Decompresses up to `most` more bytes, reading more of the archive if it needs to."""
         if not self._input:
             # Reads grow with the distance covered, so that a header costs little.
             count = min(max(self._consumed, 1 << 10), self.request_bytes or _PIECE_BYTES // 4)
@@ -108,6 +114,7 @@ class _Deflated(Member):
 
 
 def members(archive: Blob) -> dict[str, Member]:
+    """Returns the files in a zip by name, after checking that their sizes are possible."""
     infos = [info for info in _directory(archive) if not info.filename.endswith("/")]
     _MEMBERS.check(len(infos), archive.path)
     checksummed = any(info.CRC for info in infos)  # PyTorch can be told to write zeros instead.
@@ -142,7 +149,7 @@ def _directory(archive: Blob) -> list[zipfile.ZipInfo]:
 
 
 class _Stream(io.RawIOBase):
-    """A source as the file that `zipfile` wants."""
+    """Wraps a blob as the seekable file that `zipfile` needs."""
 
     def __init__(self, blob: Blob) -> None:
         self._blob, self._position = blob, 0

@@ -1,4 +1,4 @@
-"""One Orbax save: a tree, or a directory of named items, some of them trees and some JSON."""
+"""Reads one Orbax save: a tree, or a directory of named items, each of them a tree or JSON."""
 
 import dataclasses
 from typing import Any
@@ -16,6 +16,7 @@ from paramtree._storage.location import Location
 
 
 def read_save(folder: Location, context: ReadContext) -> Checkpoint:
+    """Reads a save with its metadata, and reports it if it is unfinished."""
     if not layout.is_finished(folder):
         context.report(unreadable.unfinished(folder.path))
     recorded = _save_metadata(folder, context)
@@ -24,7 +25,7 @@ def read_save(folder: Location, context: ReadContext) -> Checkpoint:
 
 
 def enclosing_save(item: Location, context: ReadContext) -> Location | None:
-    """The save that a tree opened by its own path is an item of."""
+    """Returns the save that a tree is an item of, if any, and reports it if it is unfinished."""
     if layout.is_save(item):
         return None
     step = item.parent
@@ -41,6 +42,7 @@ def enclosing_save(item: Location, context: ReadContext) -> Location | None:
 
 
 def _save_metadata(folder: Location, context: ReadContext) -> dict[str, Any]:
+    """Reads a save's custom metadata and metrics, and checks that its items are all there."""
     metadata: dict[str, Any] = {}
     if layout.SAVE_METADATA in folder.entries():
         with context.tolerating_damage():
@@ -55,6 +57,7 @@ def _save_metadata(folder: Location, context: ReadContext) -> dict[str, Any]:
 
 
 def _require_trees(folder: Location, handlers: dict[str, Any]) -> None:
+    """Raises if an item that the save's record lists as a tree is missing."""
     trees = {
         layout.final_name(name) for name in folder.subdirectories() if layout.is_tree(folder / name)
     }
@@ -72,6 +75,7 @@ def _writes_trees(handler: str) -> bool:
 
 
 def _read_items(folder: Location, context: ReadContext) -> Checkpoint:
+    """Reads a save's trees, under their items' names if there are several. JSON is metadata."""
     trees: dict[str, Checkpoint] = {}
     metadata: dict[str, Any] = {}
     for name in folder.subdirectories():
@@ -95,6 +99,7 @@ def _read_items(folder: Location, context: ReadContext) -> Checkpoint:
 
 
 def _json_item(folder: Location) -> Any:
+    """Returns the value of a JSON item, or None if the folder is not one."""
     for name in ("metadata", "metrics", "data.json"):
         if folder.entries().get(name) == "file":
             return parse((folder / name).read_bytes(), (folder / name).path)

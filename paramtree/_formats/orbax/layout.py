@@ -41,14 +41,17 @@ def has_own_files(folder: Location) -> bool:
 
 
 def final_name(name: str) -> str:
+    """Returns the name that an entry will have once its save is finished."""
     return _TEMPORARY.sub("", name)
 
 
 def is_temporary(name: str) -> bool:
+    """Whether a name shows that its save is not finished."""
     return final_name(name) != name
 
 
 def is_finished(folder: Location) -> bool:
+    """Whether a folder was saved completely, going by temporary names and Orbax's commit marks."""
     entries = folder.entries()
     if not entries or any(map(is_temporary, [folder.name, *entries])):
         return False

@@ -1,7 +1,7 @@
-"""One tree as Orbax writes it, in any generation, read without importing Orbax or JAX.
+"""Reads one tree, as any version of Orbax writes it.
 
-The tree is in `_METADATA`, in a msgpack file named `checkpoint`, or split between the two. Its
-arrays are in zarr, each under its keys joined by dots.
+The tree's structure is in `_METADATA`, in a msgpack file named `checkpoint`, or split between the
+two. Its arrays are in zarr, each under its keys joined by dots.
 """
 
 from collections.abc import Callable
@@ -32,6 +32,7 @@ _ABSENT = object()
 
 
 def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
+    """Reads the structure of the tree in a folder, and opens its arrays."""
     entries = folder.entries()
     header = read_json(folder / layout.TREE_METADATA) if layout.TREE_METADATA in entries else {}
     tree = None
@@ -54,6 +55,7 @@ def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
 
 
 def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:
+    """Builds the tree that `_METADATA` describes. `inline` is the tree in `checkpoint`, if any."""
     limits.LEAVES.check(len(described), path)
     top: dict[str, Any] = {}
     for entry in described.values():
@@ -70,6 +72,7 @@ def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:
 
 
 def _parse_entry(entry: Any, path: str) -> tuple[list[str], list[int], str, bool]:
+    """Returns an entry's keys, their types, its value's type, and whether zarr lacks that value."""
     try:
         path_keys, value = entry["key_metadata"], entry["value_metadata"]
         limits.DEPTH.check(len(path_keys), path)
@@ -83,6 +86,7 @@ def _parse_entry(entry: Any, path: str) -> tuple[list[str], list[int], str, bool
 
 
 def _value(keys: list[str], value_type: str, skipped: bool, inline: Any, path: str) -> Any:
+    """Returns what belongs at `keys`: a value from `inline`, an empty node or a placeholder."""
     if skipped and (value := _look_up(inline, keys)) is not _ABSENT:
         return value
     if value_type in _EMPTY_NODES:
@@ -95,6 +99,7 @@ def _value(keys: list[str], value_type: str, skipped: bool, inline: Any, path: s
 
 
 def _look_up(node: Any, keys: list[str]) -> Any:
+    """Returns the node at `keys` in a tree, or `_ABSENT`."""
     for key in keys:
         index = int(key) if key.isdecimal() and len(key) < 19 else None
         if isinstance(node, dict) and (key in node or index in node):
@@ -107,7 +112,7 @@ def _look_up(node: Any, keys: list[str]) -> Any:
 
 
 def _tree_from_orbax(folder: Location) -> Any:
-    """A later Orbax may describe its trees in another way, which the installed one may know."""
+    """Asks the installed Orbax for a tree's structure, when `_METADATA` is newer than we know."""
     import jax
     import orbax.checkpoint as ocp
 

@@ -34,7 +34,7 @@ _COMMIT_ARRAYS = 256
 
 
 class _Entry(NamedTuple):
-    """A leaf, a string or an empty node."""
+    """One entry of the tree's metadata: a leaf, a string or an empty node, with its keys."""
 
     keys: tuple[str, ...]
     key_types: tuple[int, ...]
@@ -50,6 +50,7 @@ class _Entry(NamedTuple):
 
 
 def check_writable(checkpoint: Checkpoint) -> None:
+    """Refuses dtypes, empty arrays and keys that Orbax cannot store or restore."""
     writable.require_dtypes("Orbax", checkpoint, dtypes.CARRIERS.keys() - _NOT_IN_ZARR)
     writable.refuse(
         "Orbax",
@@ -76,6 +77,7 @@ def check_writable(checkpoint: Checkpoint) -> None:
 
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
+    """Writes the arrays, then the JSON files, and last the file that marks the save as finished."""
     started = time.time_ns()
     entries = _entries(checkpoint.tree())
     leaves = {entry.stored_name: entry.value for entry in entries if isinstance(entry.value, Leaf)}
@@ -108,6 +110,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
 
 
 def _entries(tree: Tree) -> list[_Entry]:
+    """Lists the leaves, strings and empty nodes of a tree."""
     nodes: dict[tuple[Any, ...], Any] = {(): tree, **dict(writable.walk(tree))}
     return [
         _Entry(
@@ -124,6 +127,7 @@ def _entries(tree: Tree) -> list[_Entry]:
 
 
 def _describe(entry: _Entry) -> dict[str, Any]:
+    """Returns an entry as `_METADATA` records it."""
     if isinstance(entry.value, Leaf):
         # Unlike a jax.Array, a NumPy array is saved without devices, so it restores on any.
         value_type = "jax.Array" if entry.value.key_impl else "np.ndarray"
@@ -146,7 +150,10 @@ def _describe(entry: _Entry) -> dict[str, Any]:
 
 
 def _key_files(keys: Mapping[str, Leaf]) -> dict[str, Any]:
-    """Only a jax.Array restores as a typed PRNG key, and it needs a sharding to do so."""
+    """Returns the JSON files that make Orbax restore these leaves as typed PRNG keys.
+
+    Only a jax.Array restores as a typed key, and it needs a sharding to do so.
+    """
     # Replicated over however many devices there are, so that no device is named.
     anywhere = {
         "sharding_type": "NamedSharding",
@@ -174,7 +181,7 @@ def _key_files(keys: Mapping[str, Leaf]) -> dict[str, Any]:
 
 
 def _tile_and_chunk(leaf: Leaf) -> tuple[Shape, Shape]:
-    """The tile to read at once, which is whole grains, and the chunk to store it in."""
+    """Chooses the shape to read from a leaf at once, and the shape of the chunks to store."""
     most = _CHUNK_BYTES // leaf.itemsize
     tile = regions.tile_shape(leaf.shape, most, leaf.grain)
     chunk = _even_out(regions.tile_shape(tile, most), tile)
@@ -184,13 +191,14 @@ def _tile_and_chunk(leaf: Leaf) -> tuple[Shape, Shape]:
 
 
 def _even_out(piece: Shape, shape: Shape) -> Shape:
-    """As many pieces but of like size, since zarr pads the last one."""
+    """Shrinks `piece` so that as many pieces cover `shape` evenly, since zarr pads the last one."""
     return tuple(-(-n // -(-n // step)) for step, n in zip(piece, shape, strict=True))
 
 
 def _write_arrays(
     destination: Destination, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
 ) -> None:
+    """Writes each leaf as a zarr array in one OCDBT database, a chunk at a time."""
     import tensorstore as ts
 
     # Without a cache, opening each array would decode the whole index again.
@@ -236,7 +244,7 @@ def _write_arrays(
 
 @contextlib.contextmanager
 def _as_os_errors() -> Iterator[None]:
-    """tensorstore reports a full disk as a ValueError, with the cause deep in its text."""
+    """Raises OSError for a failure such as a full disk, which TensorStore makes a ValueError."""
     try:
         yield
     except ValueError as error:

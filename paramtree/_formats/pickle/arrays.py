@@ -1,4 +1,4 @@
-"""How NumPy, JAX, Flax and Python's own library pickle their objects."""
+"""Handlers for the pickled objects of NumPy, JAX, Flax and Python's standard library."""
 
 import math
 from typing import Any
@@ -38,7 +38,10 @@ def _scalar(builder: Builder, record: Record) -> Node:
 def _array(
     builder: Builder, record: Record, data: Any, dtype: Any, lengths: Any, order: Any
 ) -> Node:
-    """`order` is "C", "F", or the array's axes as a permutation of those that were stored."""
+    """Makes the leaf for a NumPy array, or the text or objects that it holds instead of numbers.
+
+    `order` is "C", "F", or the array's axes as a permutation of those that were stored.
+    """
     path, descr = builder.path, _descr(dtype)
     if descr is None:
         raise builder.malformed(record)
@@ -66,6 +69,7 @@ def _array(
 
 
 def _descr(dtype: Any) -> str | None:
+    """Returns the type string, such as `<f4`, of a pickled dtype, or None if it is not one."""
     match dtype:
         case Record(callee=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
             name, order = code.name if isinstance(code, Global) else values.text(code), byte_order
@@ -82,7 +86,7 @@ def _jax_array(builder: Builder, record: Record) -> Node:
 
 
 def _typed_keys(builder: Builder, record: Record) -> Node:
-    """JAX's keys are an array of uint32 and a generator, whose first string is its name."""
+    """Makes a leaf of JAX's typed PRNG keys: their uint32 data, and the implementation's name."""
     parts = record.state if type(record.state) is tuple else (record.state,)
     state = {key: field for part in parts for key, field in values.fields(part).items()}
     match builder.node(state.get("_base_array")), state.get("_impl"):
@@ -114,7 +118,7 @@ def _complex(builder: Builder, record: Record) -> Node:
 
 
 def _instance(builder: Builder, record: Record) -> Node:
-    """Protocols 0 and 1 make every object through one function."""
+    """Handles `copyreg._reconstructor`, through which protocols 0 and 1 make every object."""
     match record.args:
         case (Global() as callee, Global(), base):
             args = () if base is None else base if type(base) is tuple else (base,)
@@ -123,7 +127,7 @@ def _instance(builder: Builder, record: Record) -> Node:
 
 
 def any_object(builder: Builder, record: Record) -> Node:
-    """NNX's variables, which users subclass, are known by their attributes."""
+    """Builds an object of an unknown class. An NNX variable is recognised by its attributes."""
     state = values.fields(record.state) if record.callee != DICT else {}
     if "_var_metadata" in state:
         for key in ("_raw_value", "raw_value", "value"):

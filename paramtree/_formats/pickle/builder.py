@@ -1,4 +1,4 @@
-"""Turns what a pickle records into a tree. An unknown object gives its attributes, by name."""
+"""Turns a pickle's records into a tree. An unknown object becomes a dict of its attributes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,12 +11,17 @@ from paramtree._formats.trees import Node
 from paramtree._storage import damage
 
 Handler = Callable[["Builder", Record], Node]
+"""Builds the tree for the calls of one class or function."""
 
 _FREE_REPEATS = 100_000
 
 
 class Builder:
-    """`rules` build the objects that they know, by the top package and the name of their maker."""
+    """Builds the tree of one pickle.
+
+    `handlers` build the objects that we know. Each is keyed by the top-level package and the name
+    of the class or function that the pickle calls, and `("*", "*")` handles all the others.
+    """
 
     def __init__(self, machine: Machine, handlers: Mapping[tuple[str, str], Handler]) -> None:
         self.path, self._handlers, self._depth = machine.cursor.path, handlers, 0
@@ -26,6 +31,7 @@ class Builder:
         self._limit, self._nodes = damage.Limit(most, "values for a pickle of its size"), 0
 
     def node(self, value: Any) -> Node:
+        """Returns the tree for any value of the pickle. One that is used twice is built once."""
         self.count_nodes(1)
         if value is None:
             return None
@@ -38,19 +44,21 @@ class Builder:
             self.count_nodes(cost)
             return node
         before = self._nodes
-        self._built[id(value)] = None, 0, value  # What a reference back to a parent gives.
+        self._built[id(value)] = None, 0, value  # A reference back to a parent gives None.
         self._depth += 1
         limits.DEPTH.check(self._depth, self.path)
         node = self._build(value)
         self._depth -= 1
-        self._built[id(value)] = node, self._nodes - before, value  # The value keeps its id taken.
+        self._built[id(value)] = node, self._nodes - before, value  # Kept, so its id is not reused.
         return node
 
     def count_nodes(self, nodes: int) -> None:
+        """Counts nodes against a limit, so that a tiny pickle cannot expand without bound."""
         self._nodes += nodes
         self._limit.check(self._nodes, self.path)
 
     def malformed(self, record: Record) -> Exception:
+        """Makes the error for a call whose arguments are not what its handler expects."""
         return damage.corrupt(self.path, f"a call of {record.callee.name} has wrong arguments")
 
     def _build(self, value: Any) -> Node:
@@ -65,7 +73,7 @@ class Builder:
         return handler(self, value)
 
     def contents(self, record: Record) -> Node:
-        """All that was put into an object: entries, attributes, items and arguments."""
+        """Builds any object from all its parts: entries, attributes, items and arguments."""
         if record.callee == LIST:
             return [self.node(item) for item in record.items]
         named = self._entries(record.entries)
@@ -86,6 +94,7 @@ class Builder:
         return {**dict(enumerate([*args, *listed])), **named}
 
     def _attributes(self, state: Any) -> list[dict[Any, Any]]:
+        """Returns an object's pickled state as dicts of attributes, including its slots."""
         match state:
             case None:
                 return []
@@ -111,6 +120,7 @@ class Builder:
 
 
 def _key(raw: Any, position: int) -> str | int:
+    """Turns any key of a dict into text or an integer. One that has no text becomes `#position`."""
     if type(raw) is int:
         return raw
     if isinstance(raw, Record) and len(raw.args) == 1 and not raw.state:  # An enum's member.

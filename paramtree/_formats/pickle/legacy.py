@@ -1,7 +1,7 @@
-"""PyTorch's format before 1.6, which is also how plain `pickle` still writes each storage.
+"""Reads PyTorch's format from before 1.6, which plain `pickle` still uses for each storage.
 
-It has five pickles (a magic number, a version, the machine's sizes, the object and the keys of its
-storages), and then each storage after its length.
+It has five pickles (a magic number, a version, the sizes of C types, the object, and the keys of
+its storages), and then each storage after its length.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from paramtree._storage.cursor import Cursor
 
 
 def load(machine: Machine) -> tuple[Any, dict[str, Span]]:
-    """The object, and where its storages should be. The source may end before they do."""
+    """Returns the pickled object, and the span of each storage by key. The file may be short."""
     cursor = machine.cursor
     *_, loaded, keys = (machine.load() for _ in range(5))
     found = (tensors.storage(record, cursor.path) for record in machine.persistent)
@@ -38,7 +38,10 @@ def load(machine: Machine) -> tuple[Any, dict[str, Span]]:
 
 
 def unpack_embedded(machine: Machine) -> dict[str, Span]:
-    """Rewrites the storages of a plain pickle as `torch.save` gives them, and locates them."""
+    """Locates the storages inside a plain pickle, and returns the span of each by key.
+
+    Their records are rewritten in the form that `torch.save` uses, so that one handler reads both.
+    """
     path = machine.cursor.path
     spans: dict[str, Span] = {}
     unpacked: dict[int, Record] = {}

@@ -1,6 +1,6 @@
-"""Pickle's stack machine, with every call recorded instead of made.
+"""Runs a pickle's opcodes, recording each call instead of making it.
 
-The standard unpickler would also copy each array into memory; this one notes where it is.
+The standard unpickler would also copy each array into memory. This one only notes where it is.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ _OPERATIONS = damage.Limit(30 * limits.LEAVES.most, "operations in a pickle")
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Global:
-    """A class or a function, by name."""
+    """The name of a class or a function that a pickle refers to."""
 
     module: str
     name: str
@@ -30,20 +30,20 @@ class Global:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LongText:
-    """UTF-8 that has not been read: protocol 2 writes an array's bytes as text."""
+    """A long UTF-8 string that has not been read. Protocol 2 writes an array's bytes as one."""
 
     span: Span
 
 
 @dataclasses.dataclass(eq=False, repr=False, slots=True)
 class Record:
-    """An object as the pickle describes it: `maker(*args)`, and what was then put in."""
+    """An object as the pickle describes it: the call `callee(*args)`, and what was added to it."""
 
     callee: Global
     args: tuple[Any, ...] = ()
     state: Any = None
     entries: list[Any] = dataclasses.field(default_factory=list)
-    """Keys and values in turn. Nothing is hashed, since that can be made to take forever."""
+    """Keys and values, alternating. Not a dict, since a crafted key can take forever to hash."""
     items: list[Any] = dataclasses.field(default_factory=list)
 
 
@@ -53,7 +53,11 @@ _UNNAMED = Global("", "")
 
 
 class Machine:
-    """Runs the pickles at a cursor. Bytes come as `bytes` or, when long, as a `Span`."""
+    """Pickle's stack machine. Short byte strings become `bytes`, and long ones an unread `Span`.
+
+    `persistent` collects the references to data outside the pickle, and `embedded` the PyTorch
+    storages that are serialized inside it.
+    """
 
     def __init__(self, cursor: Cursor) -> None:
         self.cursor, self.operations = cursor, 0
@@ -64,6 +68,7 @@ class Machine:
         self.memo: dict[int, Any] = {}
 
     def load(self) -> Any:
+        """Runs the next pickle at the cursor, and returns its value."""
         self.stack, self.marked, self.memo = [], [], {}
         take = self.cursor.take
         try:
@@ -98,6 +103,7 @@ class Machine:
         return bytes(found)
 
     def top(self) -> Record:
+        """Returns the object on top of the stack, which the next opcode adds to."""
         if not isinstance(record := self.stack[-1], Record):
             raise self.invalid()
         return record
@@ -128,7 +134,7 @@ def _decimal(machine: Machine) -> int:
 
 
 def _python2_string(machine: Machine) -> bytes:
-    """Python 2's `repr` of a string."""
+    """Reads a string written as Python 2's `repr`. The `codecs` module would warn of damage."""
 
     def unescape(match: re.Match[bytes]) -> bytes:
         if len(match[1]) == 3:
@@ -260,7 +266,7 @@ _VALUES: dict[bytes, Callable[[Machine], Any]] = {
     op.BINGET: lambda m: m.memo[m.cursor.take(1)[0]],
     op.LONG_BINGET: lambda m: m.memo[m.cursor.unpack("<I")],
 }
-"""The opcodes that push a value."""
+"""The opcodes that push a value. `_EFFECTS` has the others."""
 
 _EFFECTS: dict[bytes, Callable[[Machine], object]] = {
     op.PROTO: lambda m: m.cursor.take(1),

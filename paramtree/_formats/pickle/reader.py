@@ -1,4 +1,4 @@
-"""A pickle of NumPy, JAX or PyTorch arrays, in any containers: Haiku's usual checkpoint."""
+"""Reads a pickle of NumPy, JAX or PyTorch arrays in any containers, such as Haiku's checkpoints."""
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
@@ -13,6 +13,7 @@ from paramtree._storage.location import Location
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a file of one pickle, or of several in a row, which become a list."""
     cursor = Cursor(blob)
     trees = [read_tree(cursor)]
     with context.tolerating_damage():
@@ -22,6 +23,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 
 def read_tree(cursor: Cursor) -> Node:
+    """Reads the pickle at a cursor as a tree."""
     machine = Machine(cursor)
     loaded = machine.load()
     if machine.persistent:

@@ -1,4 +1,4 @@
-"""How PyTorch pickles its tensors and modules. A tensor is a strided view of a storage."""
+"""Handlers for PyTorch's pickled tensors and modules. A tensor is a strided view of a storage."""
 
 import functools
 from collections.abc import Callable
@@ -43,18 +43,22 @@ _EXPANDED = damage.Limit(1 << 34, "bytes in a tensor that repeats its storage")
 
 
 class Storage(NamedTuple):
+    """A pickle's reference to a flat buffer of values, which is stored outside it under `key`."""
+
     key: str
     dtype: str
     size: int
-    """In bytes."""
+    """The size in bytes."""
     offset: int = 0
-    """In bytes. PyTorch before 0.4 saved views of storages."""
+    """The offset in bytes. PyTorch before 0.4 saved views of storages."""
 
 
 Locate = Callable[[Storage], Span | FormatError]
+"""Finds the bytes of a storage, or returns the error that reading its tensors should raise."""
 
 
 def storage(record: Any, path: str) -> Storage | None:
+    """Returns the storage that a record refers to, or None if it is not such a reference."""
     match record:
         case Record(args=[[tag, Global(name=name), key, _, int(count), *view]]) if (
             record.callee == PERSISTENT and values.text(tag) == "storage" and count >= 0
@@ -71,6 +75,7 @@ def storage(record: Any, path: str) -> Storage | None:
 
 
 def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Handler]:
+    """Returns all the handlers, PyTorch's included. `locate` finds the bytes of a storage."""
     view = functools.partial(_view, locate, big_endian)
     ours: dict[str, Handler] = {
         "_rebuild_tensor": view,
@@ -97,6 +102,7 @@ def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], 
 
 
 def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) -> Node:
+    """Makes the leaf for an ordinary tensor, from its storage, offset, shape and strides."""
     path, args = builder.path, record.args
     if len(args) < 4 or (stored := storage(args[0], path)) is None:
         raise builder.malformed(record)
@@ -130,6 +136,7 @@ _FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x:
 
 
 def _bare_storage(view: Handler, builder: Builder, record: Record) -> Node:
+    """Makes a flat leaf for a storage that was saved without a tensor."""
     if (stored := storage(record, builder.path)) is None:
         return None
     count = (stored.size - stored.offset) // dtypes.CARRIERS[stored.dtype].itemsize
@@ -147,6 +154,7 @@ def _dtype(builder: Builder, record: Record, named: Any) -> str:
 
 
 def _quantized(view: Handler, builder: Builder, record: Record) -> Node:
+    """Makes a leaf that reads a quantized tensor as float32."""
     leaf = view(builder, Record(record.callee, record.args[:4]))
     match leaf, builder.node(record.args[4]) if len(record.args) > 4 else None:
         case Leaf(), (_, Leaf(shape=()) as scale, Leaf(shape=()) as zero):
@@ -175,6 +183,7 @@ def _parameter(builder: Builder, record: Record) -> Node:
 
 
 def _subclass(builder: Builder, record: Record) -> Node:
+    """Builds an instance of a subclass of Tensor, from the plain tensors inside it."""
     match record.args:
         case (Global(name="_rebuild_wrapper_subclass"), _, _, state):
             return builder.node(state)  # The wrapper has no values; its attributes do.
@@ -184,6 +193,7 @@ def _subclass(builder: Builder, record: Record) -> Node:
 
 
 def _from_device(builder: Builder, record: Record) -> Node:
+    """Makes the leaf for a tensor that was saved from a device such as XLA's, through a copy."""
     if len(record.args) < 2 or not isinstance(leaf := builder.node(record.args[0]), Leaf):
         raise builder.malformed(record)
     dtype = _dtype(builder, record, record.args[1])
@@ -191,6 +201,7 @@ def _from_device(builder: Builder, record: Record) -> Node:
 
 
 def _meta(builder: Builder, record: Record) -> Node:
+    """Makes an unreadable leaf for a tensor on the meta device, which has no values."""
     if len(record.args) < 2:
         raise builder.malformed(record)
     dtype = _dtype(builder, record, record.args[0])
@@ -202,6 +213,7 @@ def _meta(builder: Builder, record: Record) -> Node:
 
 
 def _sparse(builder: Builder, record: Record) -> Node:
+    """Builds a sparse tensor as a dict of its indices and values."""
     match builder.node(record.args):
         case (_, (Leaf() as first, Leaf() as second, Leaf() as data, *_)):
             return {"compressed_indices": first, "plain_indices": second, "values": data}
@@ -211,7 +223,7 @@ def _sparse(builder: Builder, record: Record) -> Node:
 
 
 def _any_object(builder: Builder, record: Record) -> Node:
-    """A whole module gives what its `state_dict` would."""
+    """Builds an object of an unknown class. A `torch.nn.Module` gives its `state_dict`."""
     state = values.fields(record.state)
     if not {"_parameters", "_buffers", "_modules"} <= state.keys():
         return arrays.any_object(builder, record)

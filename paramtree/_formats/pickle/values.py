@@ -1,4 +1,4 @@
-"""The plain values in a pickle, which each protocol and each Python spells in its own way."""
+"""Decodes strings, lists, dicts and bytes, which each pickle protocol writes in its own way."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _DECODED_AT_ONCE = 1 << 20
 
 
 def text(value: Any) -> str | None:
-    """A string of Python 3 or 2. None for anything else."""
+    """Returns a string of Python 3 or Python 2 as text, or None for any other value."""
     if isinstance(value, LongText):
         value = value.span
     if isinstance(value, Span):
@@ -22,21 +22,21 @@ def text(value: Any) -> str | None:
 
 
 def sequence(value: Any) -> Any:
-    """A list's items, or those of `torch.Size`. Anything else is returned as it is."""
+    """Returns the items of a list or a `torch.Size`, or any other value unchanged."""
     if isinstance(value, Record) and value.callee == Global("torch", "Size") and value.args:
         value = value.args[0]
     return value.items if isinstance(value, Record) and value.callee == LIST else value
 
 
 def fields(value: Any) -> dict[str, Any]:
-    """The entries of a dict that have strings as keys."""
+    """Returns the entries of a dict that have strings as keys."""
     entries = value.entries if isinstance(value, Record) else []
     pairs = zip(map(text, entries[::2]), entries[1::2], strict=False)
     return {key: field for key, field in pairs if key is not None}
 
 
 def span(value: Any, size: int | None, path: str) -> Span:
-    """An array's bytes, which must number `size` if that is known."""
+    """Locates the bytes of an array, and checks that there are `size` of them, if given."""
     match value:
         case Record(callee=Global(name="bytearray"), args=[inner]):
             value = inner
@@ -59,7 +59,7 @@ def span(value: Any, size: int | None, path: str) -> Span:
 
 
 class _Latin1(Blob):
-    """Bytes that were written as the UTF-8 of their Latin-1 characters."""
+    """Decodes bytes that protocol 2 wrote as text: Latin-1 characters, encoded as UTF-8."""
 
     sequential = True
 

@@ -1,1 +1,1 @@
-"""Checkpoints on servers, read by range through fsspec."""
+"""Reads files on servers by range, through fsspec."""

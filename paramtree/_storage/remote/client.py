@@ -1,4 +1,4 @@
-"""What all servers share: locations, ranged reads, retries, and the meaning of their errors."""
+"""The code that all kinds of server share: paths, ranged reads, retries and error messages."""
 
 import abc
 import collections
@@ -21,7 +21,11 @@ _FIRST_PAUSE_SECONDS = 0.25
 
 
 class Client(abc.ABC):
-    """One kind of server. Its methods raise whatever its library does; `call` sorts that out."""
+    """Talks to one kind of server.
+
+    The abstract methods do for a URL what those of `Location` do. They raise their library's own
+    exceptions, which `call` turns into ours.
+    """
 
     attempts = 1
     """How often to try a request. More than once only where the library does not itself retry."""
@@ -45,15 +49,17 @@ class Client(abc.ABC):
     def kvstore(self, url: str) -> dict[str, Any]: ...
 
     def split(self, url: str) -> tuple[str, str]:
-        """The directory and the name."""
+        """Splits a URL into its directory and its last name."""
         scheme, _, path = url.partition("://")
         folder, _, name = path.rstrip("/").rpartition("/")
         return f"{scheme}://{folder or name}", name
 
     def join(self, url: str, name: str) -> str:
+        """Returns the URL of an entry in a directory."""
         return f"{url.rstrip('/')}/{name}"
 
     def call(self, url: str, request: Callable[[], T]) -> T:
+        """Makes a request, retries it if that may help, and turns its failure into our error."""
         for attempt in range(self.attempts):
             time.sleep(attempt and _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
             try:
@@ -77,11 +83,12 @@ class Client(abc.ABC):
 
 
 def changed(url: str) -> AccessError:
+    """Makes the error for a file that was replaced or deleted after it was opened."""
     return AccessError(printable(f"{url}: it changed while it was being read. Open it again."))
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status that an exception stands for."""
+    """Returns the HTTP status behind an exception of any client library, if there is one."""
     if isinstance(error, FileNotFoundError):
         return 404
     if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs's 403.
@@ -98,6 +105,8 @@ def _status(error: BaseException) -> int | None:
 
 
 class RemotePath(Location):
+    """A path on a server. It keeps its listing, so that no request is repeated."""
+
     remote = True
 
     def __init__(self, path: str, client: Client, entry_type: EntryType | None = None) -> None:
@@ -143,7 +152,10 @@ class RemotePath(Location):
 
 
 class RemoteFile(Blob):
-    """`fetch(start, stop)` asks the server for a range. `head` is a start that is already here."""
+    """An open file on a server.
+
+    `fetch(start, stop)` requests a range of it. `head` is its first bytes, if already fetched.
+    """
 
     request_bytes = 1 << 23
 
@@ -173,7 +185,7 @@ class RemoteFile(Blob):
             finish()
 
     def _read_short(self, offset: int, count: int) -> bytes:
-        """Headers and small leaves come in runs, which one longer request serves."""
+        """Reads a few bytes through a cache, since headers and small leaves lie side by side."""
         for start, data in self._recent.copy():
             if start <= offset and offset + count <= start + len(data):
                 return data[offset - start : offset - start + count]
@@ -182,6 +194,8 @@ class RemoteFile(Blob):
         return data[:count]
 
     def _request(self, offset: int, count: int) -> bytes:
+        """Fetches exactly `count` bytes in one request, with retries."""
+
         def attempt() -> bytes:
             if len(data := self._fetch(offset, offset + count)) != count:
                 raise ConnectionError(f"the server sent {len(data):,} bytes, not {count:,}")

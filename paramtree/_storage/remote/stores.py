@@ -1,4 +1,7 @@
-"""Object stores and the Hugging Face Hub. fsspec lists and reads; TensorStore reads zarr."""
+"""The clients for S3, Google Cloud Storage and the Hugging Face Hub.
+
+fsspec lists and reads files. TensorStore reads zarr arrays by itself, from a spec made here.
+"""
 
 import functools
 import logging
@@ -13,6 +16,8 @@ from paramtree._storage.remote.client import Client, RemoteFile
 
 
 class _Store(Client):
+    """A client that works through an fsspec file system."""
+
     def __init__(self, filesystem: Any) -> None:
         self._make = filesystem
 
@@ -48,6 +53,8 @@ def _bucket_and_folder(url: str) -> dict[str, Any]:
 
 
 class S3(_Store):
+    """The client for `s3://`. Without credentials it connects anonymously."""
+
     login = "Check your AWS credentials (AWS_PROFILE, or AWS_ACCESS_KEY_ID) and the bucket's policy"
 
     def __init__(self) -> None:
@@ -77,6 +84,8 @@ class S3(_Store):
 
 
 class Gcs(_Store):
+    """The client for `gs://`."""
+
     login = "Run `gcloud auth application-default login`, and check the bucket's permissions"
 
     def __init__(self) -> None:
@@ -104,6 +113,8 @@ class Gcs(_Store):
 
 
 class Hub(_Store):
+    """The client for `hf://`."""
+
     login = "Run `hf auth login`, and accept the model's terms on its page"
     if_missing = "Check the name; a private repository also needs `hf auth login`"
 

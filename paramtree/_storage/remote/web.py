@@ -1,7 +1,7 @@
-"""Any HTTP server, through fsspec's session.
+"""The client for `http://` and `https://`, which uses fsspec's aiohttp session.
 
-fsspec's own ranged read takes whatever comes back for the range that it asked for. Here each answer
-is checked, and the file of a server that ignores ranges is spooled to disk as far as it is needed.
+fsspec's own ranged read trusts whatever the server sends. Here each response is checked, and if a
+server ignores ranges, the file is downloaded to disk as far as it is needed.
 """
 
 import contextlib
@@ -32,6 +32,12 @@ _LONGEST_INDEX = 1 << 26
 
 
 class Web(Client):
+    """The client for any HTTP server.
+
+    A directory is listed from the links on its index page. If it has none, each of `known_files` is
+    requested to see whether it exists.
+    """
+
     attempts = 4
     login = "Check that the link is public, and has not expired"
 
@@ -74,6 +80,8 @@ class Web(Client):
         return found or self._probe(url)
 
     def _probe(self, url: str) -> dict[str, EntryType]:
+        """Lists a directory that has no index page, by requesting each of the known files."""
+
         def exists(name: str) -> bool:
             def request() -> bool:
                 with _Response(self._fs, self.join(url, name), 0, 1) as response:
@@ -124,7 +132,7 @@ class Web(Client):
 
 
 class _Response(contextlib.AbstractContextManager["_Response"]):
-    """A response whose body is yet to be read."""
+    """Sends a GET request, for a range or a whole file, and holds the response's unread body."""
 
     def __init__(
         self, fs: Any, url: str, start: int | None = None, stop: int | None = None
@@ -163,7 +171,7 @@ class _Response(contextlib.AbstractContextManager["_Response"]):
             raise _StatusError(self.status)
 
     def read(self, count: int) -> bytes:
-        """Fewer than `count` bytes only at the body's end. A cut connection raises."""
+        """Reads `count` bytes, or fewer at the body's end. Raises if the connection is cut."""
 
         async def gather() -> bytes:
             pieces, left = [], count
@@ -180,13 +188,15 @@ class _Response(contextlib.AbstractContextManager["_Response"]):
 
 
 class _StatusError(Exception):
+    """A response with an HTTP error status."""
+
     def __init__(self, status: int) -> None:
         super().__init__(f"HTTP {status}")
         self.status = status
 
 
 class _Download:
-    """A download that goes only as far as it has been read, into a temporary file."""
+    """Downloads a file into a temporary one, only as far as it has been read."""
 
     def __init__(self, start: Callable[[], _Response]) -> None:
         self._start, self._lock = start, threading.Lock()
@@ -196,7 +206,7 @@ class _Download:
         self._size = 0
 
     def extend(self, stop: int | None) -> int:
-        """Downloads up to an offset, or to the end, and says how much there now is."""
+        """Downloads up to offset `stop` (None for the end), and returns the size so far."""
         while stop is None or self._size < stop:
             # After a failure there is no response to go on with, so the next try starts again.
             response, self._body = self._body, None
