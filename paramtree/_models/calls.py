@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from paramtree._summary.ledger import ArraySpec, specs
 from paramtree._summary.pricing import Price, Pricing
+from paramtree._summary.work import ArraySpec, specs
 
 MARK = re.compile(r"paramtree_call_(\d+)")
 RECEIPT = "paramtree_receipt"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from paramtree._core import patterns
 from paramtree._core.errors import UsageError
 from paramtree._core.names import quoted
-from paramtree._summary.ledger import Work, place
+from paramtree._summary.work import Work, place
 
 Rule = Callable[..., Any]
 _KEYS = ("macs", "flops", "backward_macs", "backward_flops")

@@ -7,7 +7,7 @@ from typing import Any
 from paramtree._core.names import unknown_name
 from paramtree._rendering.blocks import Block, Figure
 from paramtree._rendering.report import Report, plain
-from paramtree._summary.ledger import ArraySpec, Phase
+from paramtree._summary.work import ArraySpec, Phase
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +87,11 @@ class Summary(Report):
         return dict(plain(self))
 
     def _blocks(self) -> Sequence[Block]:
-        from paramtree._summary import summary_view
+        from paramtree._summary import view as summary_view
 
         return summary_view.blocks(self, self._depth)
 
     def _figures(self) -> Sequence[Figure]:
-        from paramtree._summary import summary_view
+        from paramtree._summary import view as summary_view
 
         return summary_view.figures(self, self._depth)

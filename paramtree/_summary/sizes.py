@@ -11,7 +11,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.masks import count_in_use
 from paramtree._core.names import quoted, unknown_name
-from paramtree._summary.ledger import is_array
+from paramtree._summary.work import is_array
 
 Named = Mapping[str, Any]
 

@@ -8,13 +8,13 @@ import jax
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
 from paramtree._models import frameworks
-from paramtree._models.program import Inputs, Method
-from paramtree._summary import trace
-from paramtree._summary.ledger import Ledger, is_array
+from paramtree._models.pure_model import Inputs, Method
+from paramtree._summary.jax import passes as trace
 from paramtree._summary.pricing import Pricing, Rule
 from paramtree._summary.report import Summary
 from paramtree._summary.sizes import Named, Size, measure
 from paramtree._summary.totals import tally
+from paramtree._summary.work import Ledger, is_array
 from paramtree._trees.flatten import named_leaves
 
 
@@ -102,7 +102,8 @@ def _count_jax(
 def _count_torch(
     model: Any, inputs: Inputs, method: Method, pricing: Pricing, mask: Named
 ) -> tuple[Ledger, list[Size]]:
-    from paramtree._summary.pytorch import trace, weights
+    from paramtree._models.pytorch import copies as weights
+    from paramtree._summary.pytorch import forward as trace
 
     params, buffers, pruning = weights.named_tensors(model)
     mask = {weights.path_of(name): values for name, values in mask.items()}

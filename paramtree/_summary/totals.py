@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.folding import fold
-from paramtree._summary.ledger import Charge, Ledger, place
 from paramtree._summary.report import (
     Costs,
     Counts,
@@ -16,6 +15,7 @@ from paramtree._summary.report import (
     Unsupported,
 )
 from paramtree._summary.sizes import Size
+from paramtree._summary.work import Charge, Ledger, place
 
 _PREFIXES = {"forward": "", "backward": "backward_", "recomputed": "recomputed_"}
 

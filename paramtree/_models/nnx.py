@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paramtree._models import subclasses
 from paramtree._models.calls import Recorder
-from paramtree._models.frameworks import subclasses
-from paramtree._models.program import Inputs, Method, Program, bound_method, new_key, supply
+from paramtree._models.pure_model import Inputs, Method, Program, bound_method, new_key, supply
 
 
 def program(model: Any, inputs: Inputs, method: Method) -> Program:

@@ -11,7 +11,7 @@ import numpy as np
 from paramtree._core import names
 from paramtree._core.errors import UsageError
 from paramtree._models.calls import Recorder
-from paramtree._summary.ledger import is_array
+from paramtree._summary.work import is_array
 
 Method = str | Callable[..., Any] | None
 

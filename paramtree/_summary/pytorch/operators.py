@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from paramtree._summary.ledger import Work
+from paramtree._summary.work import Work
 
 Formula = Callable[[Sequence[Any], Sequence[Any]], Work]
 """From an operator's positional arguments and its output tensors."""

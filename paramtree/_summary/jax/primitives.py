@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from paramtree._summary.ledger import Work
+from paramtree._summary.work import Work
 
 Arrays = Sequence[Any]
 Params = Mapping[str, Any]

@@ -4,8 +4,8 @@ from typing import Any
 
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
-from paramtree._models.frameworks import equinox, function, haiku, linen, nnx
-from paramtree._models.program import Inputs, Method, Program
+from paramtree._models import equinox, function, haiku, linen, nnx
+from paramtree._models.pure_model import Inputs, Method, Program
 
 
 def to_program(model: Any, inputs: Inputs, method: Method) -> Program:

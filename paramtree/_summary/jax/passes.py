@@ -9,11 +9,11 @@ import jax
 
 from paramtree._core.errors import ParamtreeError
 from paramtree._models.calls import Call, Recorder
-from paramtree._models.program import Program, is_traced, trace
-from paramtree._summary import backward as backward_pass
-from paramtree._summary.ledger import Charge, Ledger, Usage, first_line, specs
+from paramtree._models.pure_model import Program, is_traced, trace
+from paramtree._summary.jax import backward as backward_pass
+from paramtree._summary.jax.equations import Entry, Visit, Walker, receipts
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.walk import Entry, Visit, Walker, receipts
+from paramtree._summary.work import Charge, Ledger, Usage, first_line, specs
 
 
 class _Forward(NamedTuple):

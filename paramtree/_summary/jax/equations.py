@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from jax.extend.core import Var
 
 from paramtree._core.units import plural
+from paramtree._models.bodies import body_of
 from paramtree._models.calls import MARK, RECEIPT, Call
-from paramtree._summary.bodies import body_of
-from paramtree._summary.convolutions import Convolutions
-from paramtree._summary.ledger import Charge, Phase, Work, place
+from paramtree._summary.jax.convolutions import Convolutions
+from paramtree._summary.jax.primitives import FORMULAS
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.primitives import FORMULAS
+from paramtree._summary.work import Charge, Phase, Work, place
 
 _TRANSFORMS = re.compile(r"\w+\(|\)")
 _SCOPE_NAME = re.compile(r"[\w.\-]+")  # Not the subscripts that einsum uses as a scope.

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._models.program import Inputs, Method, bound_method
-from paramtree._summary.ledger import Charge, Ledger, Usage, first_line, is_array, specs
+from paramtree._models.pure_model import Inputs, Method, bound_method
+from paramtree._models.pytorch.copies import path_of, standing_in
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.pytorch.ops import work_of
-from paramtree._summary.pytorch.weights import path_of, standing_in
+from paramtree._summary.pytorch.operators import work_of
+from paramtree._summary.work import Charge, Ledger, Usage, first_line, is_array, specs
 
 
 def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledger:

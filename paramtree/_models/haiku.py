@@ -9,7 +9,7 @@ from typing import Any
 from paramtree._core.errors import UsageError
 from paramtree._core.names import prefixes
 from paramtree._models.calls import Recorder
-from paramtree._models.program import Inputs, Method, Program, new_key, trace
+from paramtree._models.pure_model import Inputs, Method, Program, new_key, trace
 
 TRANSFORMED = (
     "Transformed",

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from paramtree._core.folding import fold
 from paramtree._core.units import percent, plural, scaled
 from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table
-from paramtree._summary.ledger import ArraySpec, place
 from paramtree._summary.report import ModuleSummary, Summary
+from paramtree._summary.work import ArraySpec, place
 
 Children = Mapping[str | None, Sequence[ModuleSummary]]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from paramtree._models.calls import Recorder
-from paramtree._models.program import Inputs, Method, Program, bound_method, new_key, trace
+from paramtree._models.pure_model import Inputs, Method, Program, bound_method, new_key, trace
 
 
 def program(model: Any, inputs: Inputs, method: Method) -> Program:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from paramtree._models import haiku, linen
 from paramtree._models.calls import Recorder
-from paramtree._models.frameworks import haiku, linen
-from paramtree._models.program import Inputs, Program, new_key, supply
+from paramtree._models.pure_model import Inputs, Program, new_key, supply
 
 _ONE_ARGUMENT = (
     "The function's one argument is taken as its parameters. "

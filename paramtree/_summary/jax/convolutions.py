@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._summary.ledger import Work
+from paramtree._summary.work import Work
 
 
 class _Operand(NamedTuple):

@@ -1,0 +1,1 @@
+"""Runs a PyTorch module and follows its calls. Imported only for a user who passes one."""

@@ -1,0 +1,1 @@
+"""Counts the forward and backward passes of a JAX model from their jaxprs."""
