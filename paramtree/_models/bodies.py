@@ -1,10 +1,11 @@
-"""The code inside the primitives that hold some, and how many times it runs.
+"""Finds the code inside primitives such as `jit` and `scan`, and how many times it runs.
 
-Everything here reads the parameters of equations, which are JAX's own and change between its
-versions. What is not recognised gives None, and is then reported as not counted.
+This reads the parameters of equations, which are private to JAX and change between its versions.
+A primitive that is not recognised is taken to hold no code.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ _BODY_KEYS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")
 
 
 class Body(NamedTuple):
+    """A jaxpr, closed or not, and how many times the equation that holds it runs it."""
+
     jaxpr: Any
     steps: int = 1
     """Runs one after another, each of which is a call of the modules inside."""
@@ -27,6 +30,7 @@ class Body(NamedTuple):
 
 
 def body_of(eqn: Any) -> Body | None:
+    """The code that an equation runs a known number of times. None for `while` and `cond`."""
     name, params = eqn.primitive.name, eqn.params
     if name in _CALLS:
         return next((Body(params[key]) for key in _BODY_KEYS if key in params), None)
@@ -44,6 +48,14 @@ def body_of(eqn: Any) -> Body | None:
     if name == "call_hi_primitive":
         return _expanded(params["_prim"], [var.aval for var in eqn.invars])
     return None
+
+
+def inner_jaxprs(eqn: Any) -> Sequence[Any]:
+    """All the jaxprs that an equation holds, also those of `while` and `cond`."""
+    if eqn.primitive.name == "while":
+        return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    body = body_of(eqn)
+    return [body.jaxpr] if body else eqn.params.get("branches", ())
 
 
 def _expanded(primitive: Any, avals: list[Any]) -> Body | None:

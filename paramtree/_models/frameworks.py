@@ -1,35 +1,34 @@
-"""One module for each JAX framework. A framework is never imported for a model of another."""
+"""Tells which framework a model belongs to, without importing any that the user has not."""
 
 from typing import Any
 
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
-from paramtree._models import equinox, function, haiku, linen, nnx
-from paramtree._models.pure_model import Inputs, Method, Program
+from paramtree._models import equinox, haiku, linen, nnx
+from paramtree._models.arguments import Inputs, Method
+from paramtree._models.pure_model import PureModel
 
 
-def to_program(model: Any, inputs: Inputs, method: Method) -> Program:
+def pure_module(model: Any, inputs: Inputs, method: Method) -> PureModel | None:
+    """A Linen, NNX, Equinox or transformed Haiku model as a `PureModel`; None for anything else."""
     if is_instance(model, "flax.linen", "Module"):
-        return linen.program(model, inputs, method)
+        return linen.pure_model(model, inputs, method)
     if is_instance(model, "haiku", *haiku.TRANSFORMED):
-        return haiku.program(model, inputs, method)
+        return haiku.pure_model(model, inputs, method)
     if is_instance(model, "flax.nnx", "Module"):
-        return nnx.program(model, inputs, method)
+        return nnx.pure_model(model, inputs, method)
     if is_instance(model, "equinox", "Module"):
-        return equinox.program(model, inputs, method)
+        return equinox.pure_model(model, inputs, method)
     if isinstance(model, type):
         raise UsageError(f"{model.__name__} is a class. Pass an instance: {model.__name__}(...).")
-    if not callable(model):
-        raise UsageError(
-            f"summarize cannot run a {type(model).__name__}. Pass a Linen, NNX, Equinox or PyTorch "
-            "module, a transformed Haiku function, or a function of parameters and then inputs. "
-            "For parameters alone, use overview."
-        )
-    if method is not None:
-        raise UsageError("A function has no methods. Pass the function to run, without method=.")
-    if not inputs.args:
-        raise UsageError("A function takes its parameters first: summarize(f, params, *inputs).")
-    first, *rest = inputs.args
-    if is_instance(first, "flax.nnx", "Module") or is_instance(first, "equinox", "Module"):
-        return to_program(first, Inputs(rest, inputs.kwargs), model)
-    return function.program(model, first, Inputs(rest, inputs.kwargs))
+    return None
+
+
+def is_pytorch(model: Any) -> bool:
+    """Whether `model` is a `torch.nn.Module`."""
+    return is_instance(model, "torch.nn", "Module")
+
+
+def holds_weights(model: Any) -> bool:
+    """Whether `model` is a module with its weights as attributes: NNX, Equinox or PyTorch."""
+    return any(is_instance(model, name, "Module") for name in ("flax.nnx", "equinox", "torch.nn"))

@@ -1,4 +1,4 @@
-"""Transformed Haiku functions: initialised abstractly, and followed with an interceptor."""
+"""Follows the calls of Haiku modules, with `hk.intercept_methods`."""
 
 import contextlib
 import inspect
@@ -8,8 +8,9 @@ from typing import Any
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names import prefixes
+from paramtree._models.arguments import Inputs, Method, new_key
 from paramtree._models.calls import Recorder
-from paramtree._models.pure_model import Inputs, Method, Program, new_key, trace
+from paramtree._models.pure_model import PureModel, trace_function
 
 TRANSFORMED = (
     "Transformed",
@@ -19,11 +20,14 @@ TRANSFORMED = (
 )
 
 
-def program(model: Any, inputs: Inputs, method: Method) -> Program:
+def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
+    """A transformed function with abstract parameters and state, from its `init`."""
     stateful = type(model).__name__.endswith("WithState")
     run = _apply_function(model, method)
     takes_key = _takes_key(run, stateful)
-    _, made = trace(lambda inputs: model.init(new_key(), *inputs.args, **inputs.kwargs), inputs)
+    _, made = trace_function(
+        lambda inputs: model.init(new_key(), *inputs.args, **inputs.kwargs), inputs
+    )
     params, *state = made if stateful else [made]
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
@@ -32,7 +36,7 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
         return result[0] if stateful else result
 
     name = getattr(getattr(model.init, "_original_fn", None), "__name__", type(model).__name__)
-    return Program(name, params, state, inputs, apply)
+    return PureModel(name, params, state, inputs, apply)
 
 
 def _apply_function(model: Any, method: Method) -> Any:
@@ -48,7 +52,7 @@ def _apply_function(model: Any, method: Method) -> Any:
 
 
 def _takes_key(run: Callable[..., Any], stateful: bool) -> bool:
-    """False after `hk.without_apply_rng`, which only the signature shows."""
+    """Whether `apply` takes a key. Only its signature shows `hk.without_apply_rng`."""
     names = list(inspect.signature(run).parameters)
     return names[1 + stateful : 2 + stateful] == ["rng"]
 
@@ -56,7 +60,10 @@ def _takes_key(run: Callable[..., Any], stateful: bool) -> bool:
 def following(
     recorder: Recorder | None, owners: Collection[str] = ()
 ) -> contextlib.AbstractContextManager[Any]:
-    """Reports to the recorder the calls of all Haiku modules. `owners` have parameters."""
+    """A context in which the calls of all Haiku modules go to the recorder.
+
+    `owners` are the paths of the modules that have parameters, where those are known.
+    """
     haiku = sys.modules.get("haiku")
     if haiku is None or recorder is None:
         return contextlib.nullcontext()

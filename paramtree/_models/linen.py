@@ -1,15 +1,17 @@
-"""Flax Linen modules: initialised abstractly, and followed with an interceptor."""
+"""Follows the calls of Flax Linen modules, with `nn.intercept_methods`."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from paramtree._models.arguments import Inputs, Method, bound_method, new_key
 from paramtree._models.calls import Recorder
-from paramtree._models.pure_model import Inputs, Method, Program, bound_method, new_key, trace
+from paramtree._models.pure_model import PureModel, trace_function
 
 
-def program(model: Any, inputs: Inputs, method: Method) -> Program:
+def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
+    """Separates a module from its variables, which are made abstractly unless it is bound."""
     from flax.core import DenyList
 
     def options(inputs: Inputs) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
         }
 
     if model.scope is None:
-        _, variables = trace(lambda inputs: model.init(**options(inputs)), inputs)
+        _, variables = trace_function(lambda inputs: model.init(**options(inputs)), inputs)
     else:
         model, variables = model.unbind()
     collections = [name for name in variables if name != "params"]
@@ -32,11 +34,11 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
             return model.apply(given, mutable=DenyList("params"), **options(inputs))[0]
 
     state = [variables[name] for name in collections]
-    return Program(type(model).__name__, variables.get("params", {}), state, inputs, apply)
+    return PureModel(type(model).__name__, variables.get("params", {}), state, inputs, apply)
 
 
 def following(recorder: Recorder | None) -> contextlib.AbstractContextManager[Any]:
-    """Reports to the recorder the calls of all Linen modules."""
+    """A context in which the calls of all Linen modules go to the recorder."""
     linen = sys.modules.get("flax.linen")
     if linen is None or recorder is None:
         return contextlib.nullcontext()

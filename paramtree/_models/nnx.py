@@ -1,4 +1,8 @@
-"""Flax NNX modules, which are split here and merged into a copy inside the trace."""
+"""Follows the calls of Flax NNX modules.
+
+NNX has no hook for calls. So the model is split, and merged into a copy inside the trace, and each
+module of the copy gets a class from `subclasses` that reports them.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,11 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._models import subclasses
+from paramtree._models.arguments import Inputs, Method, bound_method, fill_missing, new_key
 from paramtree._models.calls import Recorder
-from paramtree._models.pure_model import Inputs, Method, Program, bound_method, new_key, supply
+from paramtree._models.pure_model import PureModel
 
 
-def program(model: Any, inputs: Inputs, method: Method) -> Program:
+def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
+    """Separates a module from its variables. Its random streams are replaced by fixed ones."""
     from flax import nnx
 
     graph, params, *rest = nnx.split(model, nnx.Param, nnx.RngState, ..., graph=True)
@@ -23,18 +29,19 @@ def program(model: Any, inputs: Inputs, method: Method) -> Program:
         for path, module in list(_modules(copy)) if recorder else ():
             cls: Any = type(module)
             pytree = getattr(cls, "_pytree__is_pytree", True)
-            marked = subclasses.located(cls, path, nnx.Module, pytree=pytree)
-            object.__setattr__(module, "__class__", marked)
+            subclass = subclasses.subclass_at(cls, path, nnx.Module, pytree=pytree)
+            object.__setattr__(module, "__class__", subclass)
         run = bound_method(copy, method)
-        args, kwargs = supply(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
+        args, kwargs = fill_missing(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
         with subclasses.following(recorder):
             return run(*args, **kwargs)
 
     types = {path: type(module).__name__ for path, module in _modules(model)}
-    return Program(type(model).__name__, params, [others], inputs, apply, types)
+    return PureModel(type(model).__name__, params, [others], inputs, apply, types)
 
 
 def _modules(model: Any) -> Iterator[tuple[str, Any]]:
+    """Each module in the model with its path. A shared module comes once."""
     from flax import nnx
 
     for path, node in nnx.iter_graph(model, graph=True):

@@ -1,28 +1,21 @@
-"""A model of any JAX framework as a pure function, and that function as a trace."""
+"""A model of any JAX framework as a pure function of arrays, which JAX can trace."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from paramtree._core import names
-from paramtree._core.errors import UsageError
+from paramtree._models.arguments import Inputs
+from paramtree._models.arrays import is_array
 from paramtree._models.calls import Recorder
-from paramtree._summary.work import is_array
-
-Method = str | Callable[..., Any] | None
-
-
-class Inputs(NamedTuple):
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
+class PureModel:
+    """A model separated into its arrays, its inputs, and a function of both."""
+
     name: str
     params: Any
     state: Sequence[Any]
@@ -31,17 +24,21 @@ class Program:
     apply: Callable[[Recorder | None, Any, Any, Inputs], Any]
     """Runs the model on its params, state and inputs, telling the recorder of each module call."""
     types: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The modules that are known without running the model, by path."""
-    notes: Sequence[str] = ()
+    """Each module's class name, by path. Only NNX and Equinox know them without running."""
 
 
 def is_traced(leaf: Any) -> bool:
-    """Arrays are traced. Flags, numbers and strings are static."""
+    """Whether `leaf` becomes an input of the jaxpr. Flags, numbers and strings stay static."""
     return is_array(leaf) and not isinstance(leaf, np.generic)
 
 
-def trace(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]:
-    """The jaxpr of `function` over the arrays in `trees`, and its result with abstract arrays."""
+def traced_leaves(*trees: Any) -> list[Any]:
+    """The arrays in `trees`, in the order in which the jaxpr of `trace_function` takes them."""
+    return list(filter(is_traced, jax.tree.leaves(trees)))
+
+
+def trace_function(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]:
+    """Traces `function(*trees)`. Returns the closed jaxpr, and the result with abstract arrays."""
     leaves, structure = jax.tree.flatten(trees)
     results = []
 
@@ -50,12 +47,12 @@ def trace(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]:
         filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
         result = function(*jax.tree.unflatten(structure, filled))
         results.append(jax.tree.map(_abstract, result))
-        return arrays_in(result)
+        return _arrays_in(result)
 
-    return jax.make_jaxpr(flat)(*filter(is_traced, leaves)), results[0]
+    return jax.make_jaxpr(flat)(*traced_leaves(leaves)), results[0]
 
 
-def arrays_in(result: Any) -> list[jax.Array]:
+def _arrays_in(result: Any) -> list[jax.Array]:
     """The arrays of a pytree, and of plain objects in it, such as a dataclass of outputs."""
     found = []
     for leaf in jax.tree.leaves(result):
@@ -70,43 +67,3 @@ def _abstract(leaf: Any) -> Any:
     aval = jax.typeof(leaf)
     sharding = aval.sharding if any(aval.sharding.spec) else None
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
-
-
-def bound_method(model: Any, method: Method) -> Callable[..., Any]:
-    """The method of that name, or the given function with the model as its first argument."""
-    if callable(method):
-        function = getattr(method, "__func__", method)
-        return lambda *args, **kwargs: function(model, *args, **kwargs)
-    if not callable(found := getattr(model, method or "__call__", None)):
-        raise unknown_method(model, method or "__call__")
-    return found  # type: ignore[no-any-return]
-
-
-def unknown_method(model: Any, method: str) -> UsageError:
-    own = [name for name, value in vars(type(model)).items() if callable(value) and name[0] != "_"]
-    hint = f", such as {names.quoted(names.nearest(method, own) or own)}" if own else ""
-    return UsageError(
-        f"{type(model).__name__} has no method {method!r}. Name one with method={hint or '...'}."
-    )
-
-
-def supply(
-    function: Callable[..., Any], inputs: Inputs, *, optional: bool, **makers: Callable[[], Any]
-) -> Inputs:
-    """Adds the arguments in `makers` that were left out; with `optional`, in place of None too."""
-    try:
-        signature = inspect.signature(function)
-        given = signature.bind_partial(*inputs.args, **inputs.kwargs).arguments
-    except (TypeError, ValueError):  # The call itself will say what is wrong.
-        return inputs
-    wanted = [
-        name
-        for name, parameter in signature.parameters.items()
-        if name in makers and name not in given
-        if parameter.default is parameter.empty or (optional and parameter.default is None)
-    ]
-    return Inputs(inputs.args, {**inputs.kwargs, **{name: makers[name]() for name in wanted}})
-
-
-def new_key() -> jax.Array:
-    return jax.random.key(0)

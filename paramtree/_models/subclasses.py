@@ -1,6 +1,7 @@
-"""Follows modules that have no hooks, by giving a copy of each a class that knows its path.
+"""Reports the calls of NNX and Equinox modules, through subclasses that know their paths.
 
-A class, unlike an identity, survives the flattening that scan, vmap and jit put a module through.
+The path is kept in the class because scan, vmap and jit flatten a module and build a new object,
+which has another identity but the same class.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ _RECORDER = contextvars.ContextVar[Recorder | None]("recorder", default=None)
 
 @contextlib.contextmanager
 def following(recorder: Recorder | None) -> Iterator[None]:
+    """A context in which the calls of modules with such a subclass go to the recorder."""
     token = _RECORDER.set(recorder)
     try:
         yield
@@ -26,8 +28,8 @@ def following(recorder: Recorder | None) -> Iterator[None]:
 
 
 @functools.cache  # JAX's registry of pytrees keeps every class for good, so make each once.
-def located(cls: type, path: str, base: type, **options: Any) -> type:
-    """A subclass whose methods, other than those of `base`, report calls at `path`."""
+def subclass_at(cls: type, path: str, base: type, **options: Any) -> type:
+    """A subclass of `cls` that reports calls at `path`, except of methods that `base` has."""
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     methods = {
         name: _reporting(cls, name, path)
@@ -41,7 +43,7 @@ def located(cls: type, path: str, base: type, **options: Any) -> type:
 
 
 def _is_method(attribute: Any) -> bool:
-    """Functions, and what decorators such as `jax.jit` make of them."""
+    """Whether a class's attribute is a function, or what a decorator like `jax.jit` made of one."""
     binds = hasattr(attribute, "__get__") and not isinstance(attribute, staticmethod | type)
     return callable(attribute) and binds
 

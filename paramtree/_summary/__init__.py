@@ -1,6 +1,5 @@
-"""Counts a model's operations from one abstract trace, and charges each to a module.
+"""`summarize`: counts a model's parameters and operations, for each of its modules.
 
-`frameworks` turns a JAX model into a pure function whose module calls leave marks (`calls`).
-`trace` traces it forward and backward, `walk` reads the traces, and `primitives` has the prices.
-`pytorch` does the same for torch. Both write a `ledger`.
+`jax/` and `pytorch/` each find the `work` of a model, with the user's own prices from `pricing`.
+`totals` adds that and the `sizes` of the weights up into a `report`, which `view` lays out.
 """

@@ -1,6 +1,5 @@
-"""The prices that a user gives: for operations, for whole modules, and for loops."""
+"""The costs that a user gives to `summarize`: for operations, whole modules and loops."""
 
-import dataclasses
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,65 +8,62 @@ from typing import Any, NamedTuple
 from paramtree._core import patterns
 from paramtree._core.errors import UsageError
 from paramtree._core.names import quoted
-from paramtree._summary.work import Work, place
+from paramtree._summary.notes import module_label
+from paramtree._summary.work import Work
 
-Rule = Callable[..., Any]
 _KEYS = ("macs", "flops", "backward_macs", "backward_flops")
 
 
 class Price(NamedTuple):
-    """One call of a module. A pass that is None is counted from the trace."""
+    """The work of one call of a module. A pass that is None is counted from the trace."""
 
     forward: Work | None
     backward: Work | None
 
 
-@dataclasses.dataclass
 class Pricing:
-    """The user's rules, with a record of how they were used."""
+    """Checks and applies `op_rules`, `module_rules` and `trip_counts`, and tracks their use."""
 
-    op_rules: Mapping[str, Rule]
-    module_rules: Mapping[Any, Rule | None]
-    trip_counts: Mapping[str, int]
-    _used_ops: set[str] = dataclasses.field(default_factory=set)
-    _modules: set[str] = dataclasses.field(default_factory=set)
-    _loops: set[str] = dataclasses.field(default_factory=set)
-    _notes: dict[str, None] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def checked(cls, op_rules: Any, module_rules: Any, trip_counts: Any) -> "Pricing":
+    def __init__(self, op_rules: Any, module_rules: Any, trip_counts: Any) -> None:
         if isinstance(trip_counts, numbers.Integral):
             trip_counts = {".*": trip_counts}
-        ops = _table("op_rules", op_rules, "a primitive or its name to a function", callable)
-        modules = _table(
+        ops = _checked("op_rules", op_rules, "a primitive or its name to a function", callable)
+        self.op_rules = {str(op): function for op, function in ops.items()}
+        self.module_rules = _checked(
             "module_rules",
             module_rules,
             "a class or a path to a function or None",
-            lambda rule: rule is None or callable(rule),
+            lambda function: function is None or callable(function),
         )
-        trips = _table("trip_counts", trip_counts, "a module's path to a whole number", _is_count)
-        return cls({str(op): rule for op, rule in ops.items()}, modules, trips)
+        self.trip_counts = _checked(
+            "trip_counts", trip_counts, "a module's path to a whole number", _is_count
+        )
+        self._used_ops: set[str] = set()
+        self._modules: set[str] = set()
+        self._loops: set[str] = set()
+        self._notes: dict[str, None] = {}
 
     def of_op(
         self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], params: Mapping[str, Any]
     ) -> Work | None:
+        """The user's price for one operation, or None to count it as usual."""
         if name not in self.op_rules:
             return None
         self._used_ops.add(name)
         answer = self.op_rules[name](inputs, outputs, params)
-        return _parse(answer, f"The rule for '{name}'", _KEYS[:2]).forward
+        price = _parse(answer, f"The rule for '{name}'", _KEYS[:2])
+        return price.forward if price else None
 
     def of_module(
         self, path: str, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Price | None:
-        """The price of this call by the first rule that fits, or else by a `flops` method."""
+        """The price of one call, by the first match in `module_rules` or by a `flops` method."""
         names = [path, *(cls.__name__ for cls in type(module).__mro__)]
         self._modules.update(names)
-        for key, rule in self.module_rules.items():
+        for key, function in self.module_rules.items():
             if isinstance(module, key) if isinstance(key, type) else _matches(key, names):
-                answer = rule and rule(module, *args, **kwargs)
-                price = _parse(answer, f"The rule for {place(path)}", _KEYS)
-                return price if any(price) else None
+                answer = function and function(module, *args, **kwargs)
+                return _parse(answer, f"The rule for {module_label(path)}", _KEYS)
         if callable(getattr(type(module), "flops", None)):
             return self._own_price(module, args, kwargs)
         return None
@@ -79,7 +75,7 @@ class Pricing:
         if len(inspect.signature(type(module).flops).parameters) == 1:
             args, kwargs = (), {}
         try:
-            price = _parse(module.flops(*args, **kwargs), method, _KEYS)
+            return _parse(module.flops(*args, **kwargs), method, _KEYS)
         except Exception as error:
             # The method may have been written for another tool, with other arguments.
             self._notes[
@@ -87,14 +83,14 @@ class Pricing:
                 "so its operations were counted instead."
             ] = None
             return None
-        return price if any(price) else None
 
     def trips(self, path: str) -> int | None:
+        """How many times the while loops in a module run, or None if the user did not say."""
         self._loops.add(path)
         return next((int(n) for key, n in self.trip_counts.items() if _matches(key, [path])), None)
 
-    def close(self) -> list[str]:
-        """Refuses the patterns that matched nothing, and gives notes for the report."""
+    def check_used(self) -> list[str]:
+        """Raises for patterns that matched nothing in the model. Returns notes for the report."""
         if self.trip_counts and not self._loops:
             raise UsageError("trip_counts was given, but the model has no while loop. Remove it.")
         _require_matches("trip_counts", self.trip_counts, self._loops)
@@ -105,7 +101,9 @@ class Pricing:
         return notes
 
 
-def _table(argument: str, given: Any, meaning: str, fits: Callable[[Any], bool]) -> dict[Any, Any]:
+def _checked(
+    argument: str, given: Any, meaning: str, fits: Callable[[Any], bool]
+) -> dict[Any, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(map(fits, given.values())):
@@ -128,16 +126,17 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")
 
 
-def _parse(answer: Any, who: str, keys: Sequence[str]) -> Price:
+def _parse(answer: Any, who: str, keys: Sequence[str]) -> Price | None:
+    """Checks what a user's function returned, and turns it into a price. `who` names it."""
     if answer is None:
-        return Price(None, None)
+        return None
     counts = answer if isinstance(answer, Mapping) else {"flops": answer}
     if not set(counts) <= set(keys) or not all(map(_is_count, counts.values())):
         raise UsageError(
             f"{who} returned {answer!r}. Return a number of FLOPs, None to count as usual, "
             f"or a dict of numbers with some of the keys {quoted(keys, len(keys))}."
         )
-    return Price(_work(counts, ""), _work(counts, "backward_"))
+    return Price(_work(counts, ""), _work(counts, "backward_")) if counts else None
 
 
 def _work(counts: Mapping[str, Any], prefix: str) -> Work | None:

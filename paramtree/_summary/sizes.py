@@ -1,4 +1,4 @@
-"""How many parameters a model has: a tied array once, and a pruned element apart."""
+"""Counts a model's parameters and state. Tied arrays count once, and pruned elements apart."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,20 +11,22 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.masks import count_in_use
 from paramtree._core.names import quoted, unknown_name
-from paramtree._summary.work import is_array
+from paramtree._models.arrays import is_array
 
-Named = Mapping[str, Any]
+ByName = Mapping[str, Any]
 
 
 class Size(NamedTuple):
+    """The elements of one array: parameters in use, pruned parameters, or state."""
+
     name: str
     params: int = 0
     pruned: int = 0
     state: int = 0
 
 
-def measure(params: Named, state: Sequence[Named], masks: Sequence[Named]) -> list[Size]:
-    """A parameter is in use where all of its masks are non-zero."""
+def count_elements(params: ByName, state: Sequence[ByName], masks: Sequence[ByName]) -> list[Size]:
+    """The size of each distinct array. A parameter is in use where all its masks are non-zero."""
     for name in (name for mask in masks for name in mask if name not in params):
         raise UsageError(f"The mask does not fit. {unknown_name(name, params, 'The model')}")
     sizes = []
@@ -38,8 +40,8 @@ def measure(params: Named, state: Sequence[Named], masks: Sequence[Named]) -> li
     return sizes
 
 
-def _distinct(named: Named) -> Iterator[tuple[list[str], Any]]:
-    """Each array with all its names. Keys are no weights, and a shared abstract leaf is no tie."""
+def _distinct(named: ByName) -> Iterator[tuple[list[str], Any]]:
+    """Each array with all its names, without random keys. Scalars and abstract arrays never tie."""
     groups: dict[int | str, list[str]] = {}
     for name, leaf in named.items():
         if is_array(leaf) and not str(leaf.dtype).startswith("key<"):

@@ -1,4 +1,4 @@
-"""Adds up a ledger into a summary. Modules nest by path, so every figure is counted once."""
+"""Adds up the work and the sizes of a model for each module and for each kind of operation."""
 
 import dataclasses
 from collections import Counter, defaultdict
@@ -6,25 +6,27 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.folding import fold
-from paramtree._summary.report import (
+from paramtree._summary.notes import module_label
+from paramtree._summary.records import (
     Costs,
     Counts,
     ModuleSummary,
     OperationSummary,
-    Summary,
     Unsupported,
 )
+from paramtree._summary.report import Summary
 from paramtree._summary.sizes import Size
-from paramtree._summary.work import Charge, Ledger, place
+from paramtree._summary.work import ModelWork, OpWork
 
 _PREFIXES = {"forward": "", "backward": "backward_", "recomputed": "recomputed_"}
 
 
-def tally(ledger: Ledger, sizes: Iterable[Size], depth: int | None) -> Summary:
-    own: dict[str, Counter[str]] = {path: Counter() for path in ledger.modules}
+def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summary:
+    """Makes the summary. Each figure goes to one module's `own`, and to all its ancestors."""
+    own: dict[str, Counter[str]] = {path: Counter() for path in model.modules}
     by_operation: dict[str, Counter[str]] = defaultdict(Counter)
     missing: Counter[Any] = Counter()
-    for path, phase, op, count, work in ledger.charges:
+    for path, phase, op, count, work in model.ops:
         if work is None:
             missing[op, path, phase] += count
             continue
@@ -34,12 +36,12 @@ def tally(ledger: Ledger, sizes: Iterable[Size], depth: int | None) -> Summary:
             sums[f"{_PREFIXES[phase]}flops"] += work.flops
     for name, params, pruned, state in sizes:
         own[_owner(name, own)].update(params=params, pruned=pruned, state=state)
-    for path, size in (ledger.saved or {}).items():
+    for path, size in (model.saved or {}).items():
         own[_owner(path, own)]["saved_bytes"] += size
 
-    modules = _modules(ledger, own)
+    modules = _modules(model, own)
     operations = [
-        OperationSummary(**_fields(Costs, sums, ledger), name=name, count=sums["count"])
+        OperationSummary(**_fields(Costs, sums, model), name=name, count=sums["count"])
         for name, sums in by_operation.items()
         if sums.total() > sums["count"]
     ]
@@ -50,8 +52,8 @@ def tally(ledger: Ledger, sizes: Iterable[Size], depth: int | None) -> Summary:
         modules=tuple(modules),
         operations=tuple(operations),
         unsupported=unsupported,
-        complete=not unsupported and not ledger.guessed,
-        notes=(*ledger.notes, *_ruled(ledger.charges)),
+        complete=not unsupported and not model.guessed_trips,
+        notes=(*model.notes, *_user_price_notes(model.ops)),
         _depth=depth,
     )
 
@@ -63,10 +65,11 @@ def _owner(name: str, paths: Collection[str]) -> str:
     return name
 
 
-def _modules(ledger: Ledger, own: dict[str, Counter[str]]) -> list[ModuleSummary]:
+def _modules(model: ModelWork, own: dict[str, Counter[str]]) -> list[ModuleSummary]:
+    """A row for each module, parents first, with the sums over its descendants."""
     children: dict[str, dict[str, None]] = defaultdict(dict)
-    for path in ledger.modules:
-        while path:  # A list of layers, which is never called, takes the place of its first one.
+    for path in model.modules:
+        while path:  # A list of layers, which is never called, is listed where its first one is.
             parent = _owner(path.rpartition("/")[0], own)
             children[parent][path] = None
             path = parent
@@ -78,24 +81,25 @@ def _modules(ledger: Ledger, own: dict[str, Counter[str]]) -> list[ModuleSummary
             sums.update(child_sums)
             below += rows
         row = ModuleSummary(
-            **_fields(Counts, sums, ledger),
-            **vars(ledger.modules[path]),
+            **_fields(Counts, sums, model),
+            **vars(model.modules[path]),
             path=path,
             parent=parent,
-            own=Counts(**_fields(Counts, own[path], ledger)),
+            own=Counts(**_fields(Counts, own[path], model)),
         )
         return sums, [row, *below]
 
     return visit("", None)[1]
 
 
-def _fields(record: type[Costs], sums: Counter[str], ledger: Ledger) -> dict[str, Any]:
-    uncounted = ("backward", "recomputed", "saved") if ledger.saved is None else ()
+def _fields(record: type[Costs], sums: Counter[str], model: ModelWork) -> dict[str, Any]:
+    """The sums as a record's fields, with None for a backward pass that was not counted."""
+    uncounted = ("backward", "recomputed", "saved") if model.saved is None else ()
     names = [field.name for field in dataclasses.fields(record)]
     return {name: None if name.startswith(uncounted) else sums[name] for name in names}
 
 
-def _ruled(charges: Sequence[Charge]) -> Iterator[str]:
-    if paths := {charge.path for charge in charges if charge.op == "rule"}:
-        places = ", ".join(place(label) for label, _ in fold(paths))
-        yield f"Priced by a rule or a flops method, in place of the operations inside: {places}."
+def _user_price_notes(ops: Sequence[OpWork]) -> Iterator[str]:
+    if paths := {op.path for op in ops if op.op == "rule"}:
+        labels = ", ".join(module_label(label) for label, _ in fold(paths))
+        yield f"Priced by a rule or a flops method, in place of the operations inside: {labels}."

@@ -1,13 +1,14 @@
-"""Lays out a summary: the modules, the totals, the operations, and what was assumed."""
+"""Lays out the parts of a summary, for text and for HTML."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from paramtree._core.folding import fold
 from paramtree._core.units import percent, plural, scaled
+from paramtree._models.arrays import ArraySpec
 from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table
-from paramtree._summary.report import ModuleSummary, Summary
-from paramtree._summary.work import ArraySpec, place
+from paramtree._summary.notes import module_label
+from paramtree._summary.records import Counts, ModuleSummary, OperationSummary, Unsupported
 
 Children = Mapping[str | None, Sequence[ModuleSummary]]
 
@@ -20,38 +21,33 @@ _CONVENTION = (
 _BACKWARD = " Backward is that pass alone, for the parameters' gradients, without recomputation."
 
 
-def blocks(summary: Summary, depth: int | None) -> list[Block]:
-    root, total = summary.modules[0], summary.total
-    bound = "" if summary.complete else "at least "
-    headline = (
-        f"{root.type}: {scaled(total.params)} parameters, {bound}{scaled(total.macs)} MACs, "
-        f"{bound}{scaled(total.flops)} FLOPs"
+def headline(root: ModuleSummary, complete: bool) -> Iterator[Line]:
+    """The first lines: the model's totals, and its inputs."""
+    bound, warning = ("", "") if complete else ("at least ", " (incomplete)")
+    yield Line(
+        f"{root.type}: {scaled(root.params)} parameters, {bound}{scaled(root.macs)} MACs, "
+        f"{bound}{scaled(root.flops)} FLOPs{warning}",
+        "heading",
     )
-    return [
-        Line(headline if summary.complete else f"{headline} (incomplete)", "heading"),
-        *([Line(f"Inputs: {_arrays(root.inputs, 6)}")] if root.inputs else []),
-        Line(),
-        _modules(summary, depth),
-        Line(),
-        *_totals(summary),
-        Line(),
-        *_caveats(summary),
-        Line(_CONVENTION + _BACKWARD * (total.backward_macs is not None)),
-    ]
+    if root.inputs:
+        yield Line(f"Inputs: {_arrays(root.inputs, 6)}")
 
 
-def figures(summary: Summary, depth: int | None) -> list[Figure]:
+def figures(
+    modules: Sequence[ModuleSummary], operations: Sequence[OperationSummary], depth: int | None
+) -> list[Figure]:
+    """What only the HTML page has: a tree of the modules, and bars of where the FLOPs go."""
     header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
-    backward = summary.total.backward_macs is not None
+    backward = modules[0].backward_macs is not None
     header += ["backward FLOPs", "recomputed FLOPs", "saved"] if backward else []
     nodes = [
         Node(module.path, _figure_cells(module)[: len(header)], module.flops)
-        for module in [summary.modules[0], *_within(depth, _children(summary), "")]
+        for module in [modules[0], *_descendants(depth, _children(modules), "")]
     ]
     by_type: dict[str, float] = defaultdict(int)
-    for module in summary.modules:
+    for module in modules:
         by_type[module.type or module.path] += module.own.flops
-    by_operation = {op.name: op.flops for op in summary.operations}
+    by_operation = {op.name: op.flops for op in operations}
     found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOP")]
     for title, flops in (("type of module", by_type), ("operation", by_operation)):
         if largest := _largest(flops, 10):
@@ -69,21 +65,22 @@ def _figure_cells(module: ModuleSummary) -> list[Cell]:
     ]
 
 
-def _children(summary: Summary) -> Children:
+def _children(modules: Sequence[ModuleSummary]) -> Children:
     children = defaultdict(list)
-    for module in summary.modules:
+    for module in modules:
         children[module.parent].append(module)
     return children
 
 
-def _within(depth: int | None, children: Children, path: str) -> Iterator[ModuleSummary]:
+def _descendants(depth: int | None, children: Children, path: str) -> Iterator[ModuleSummary]:
     for module in children.get(path, ()) if depth != 0 else ():
         yield module
-        yield from _within(depth and depth - 1, children, module.path)
+        yield from _descendants(depth and depth - 1, children, module.path)
 
 
-def _modules(summary: Summary, depth: int | None) -> Table:
-    children, root = _children(summary), summary.modules[0]
+def module_table(modules: Sequence[ModuleSummary], depth: int | None) -> Table:
+    """The table of modules, with repeated layers folded and empty columns left out."""
+    children, root = _children(modules), modules[0]
     shown = [(root.type, root), *_folded(children, "", depth, "  ")]
     columns = {
         "module": [name for name, _ in shown],
@@ -102,18 +99,18 @@ def _modules(summary: Summary, depth: int | None) -> Table:
 def _folded(
     children: Children, parent: str, depth: int | None, indent: str
 ) -> Iterator[tuple[str, ModuleSummary]]:
-    """One labelled row for each set of siblings that are alike in everything but their numbers."""
+    """One labelled row for each set of equal siblings, such as `block{0..11}`."""
     if depth == 0:
         return
-    named = {_name(m): m for m in children.get(parent, ()) if _matters(m)}
+    named = {_name(m): m for m in children.get(parent, ()) if _has_figures(m)}
     order = {name: at for at, name in enumerate(named)}
-    folds = fold(named, key=lambda name: _likeness(named[name], children))
+    folds = fold(named, key=lambda name: _fold_key(named[name], children))
     for label, names in sorted(folds, key=lambda found: order[found.names[0]]):
         module = named[names[0]]
         each = f", each of {len(names)}" if len(names) > 1 else ""
         room = max(_NAME_AND_TYPE - len(indent + label + each) - 3, 9)
-        kind = module.type if len(module.type) <= room else f"{module.type[: room - 2]}.."
-        detail = (kind + each).removeprefix(", ")
+        type_name = module.type if len(module.type) <= room else f"{module.type[: room - 2]}.."
+        detail = (type_name + each).removeprefix(", ")
         yield f"{indent}{label}" + (f" ({detail})" if detail else ""), module
         yield from _folded(children, module.path, depth and depth - 1, indent + "  ")
 
@@ -122,18 +119,19 @@ def _name(module: ModuleSummary) -> str:
     return module.path.removeprefix(f"{module.parent}/") if module.parent else module.path
 
 
-def _matters(module: ModuleSummary) -> bool:
+def _has_figures(module: ModuleSummary) -> bool:
     return any((module.params, module.pruned, module.state, module.flops, module.backward_flops))
 
 
-def _likeness(module: ModuleSummary, children: Children) -> Hashable:
-    inner = tuple((_name(m), _likeness(m, children)) for m in children.get(module.path, ()))
+def _fold_key(module: ModuleSummary, children: Children) -> Hashable:
+    """What two siblings must have in common to share a row."""
+    inner = tuple((_name(m), _fold_key(m, children)) for m in children.get(module.path, ()))
     shown = (module.calls, module.params, module.macs, module.flops, module.backward_flops)
     return module.type, module.outputs, shown, inner
 
 
-def _totals(summary: Summary) -> Iterator[Block]:
-    total = summary.total
+def totals(total: Counts, operations: Sequence[OperationSummary]) -> Iterator[Block]:
+    """The exact figures of each pass, the sizes, and the operations that cost the most."""
     passes = [("forward", total.macs, total.flops)]
     if total.backward_macs is not None:
         passes.append(("backward", total.backward_macs, total.backward_flops or 0))
@@ -151,27 +149,32 @@ def _totals(summary: Summary) -> Iterator[Block]:
     if total.saved_bytes is not None:
         sizes.append(f"Saved for backward: {scaled(total.saved_bytes, 'B')}")
     yield Line(". ".join(sizes) + ".")
-    if largest := _largest({op.name: op.flops for op in summary.operations}, _OPERATIONS_SHOWN):
+    if largest := _largest({op.name: op.flops for op in operations}, _OPERATIONS_SHOWN):
         shares = [f"{name} {percent(flops, total.flops)}" for name, flops in largest.items()]
         yield Line(f"Forward FLOPs: {', '.join(shares)}.")
 
 
-def _caveats(summary: Summary) -> Iterator[Line]:
+def footnotes(
+    total: Counts, unsupported: Sequence[Unsupported], notes: Sequence[str]
+) -> Iterator[Line]:
+    """What was not counted, what was assumed, and how FLOPs are defined."""
     paths = defaultdict(set)
-    for missing in summary.unsupported:
+    for missing in unsupported:
         paths[missing.name].add(missing.path)
     for name, found in paths.items():
-        labels = [place(label) for label, _ in fold(found)]
+        labels = [module_label(label) for label, _ in fold(found)]
         more = f" and {plural(len(labels) - 3, 'other place')}" if len(labels) > 3 else ""
         yield Line(
             f"Not counted: {name} in {', '.join(labels[:3])}{more}. "
             f"Give it a price with op_rules={{{name!r}: rule}}.",
             "error",
         )
-    yield from (Line(note, "warning") for note in summary.notes)
+    yield from (Line(note, "warning") for note in notes)
+    yield Line(_CONVENTION + _BACKWARD * (total.backward_macs is not None))
 
 
 def _largest(values: Mapping[str, float], limit: int) -> dict[str, float]:
+    """The largest values, none under 0.1% of the sum, and the others added up as one."""
     ranked = sorted((item for item in values.items() if item[1]), key=lambda item: -item[1])
     least = sum(values.values()) / 1000
     limit = min(limit, sum(value >= least for _, value in ranked))
@@ -184,7 +187,7 @@ def _number(count: int | None, unit: str = "") -> str:
 
 
 def _arrays(arrays: Sequence[ArraySpec], limit: int) -> str:
-    """As JAX prints them: `f32[8,128]`."""
+    """The first `limit` arrays as JAX prints them: `f32[8,128]`."""
     shown = []
     for array in arrays[:limit]:
         dtype = array.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")

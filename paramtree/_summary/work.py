@@ -1,15 +1,16 @@
-"""What a trace finds, whatever the framework: calls of modules, and work charged to them."""
+"""The work that a model does, in one form for JAX and PyTorch, before it is added up."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+from paramtree._models.arrays import ArraySpec
 
 Phase = Literal["forward", "backward", "recomputed"]
 
 
 class Work(NamedTuple):
-    """`flops` includes two for each of the `macs`."""
+    """An amount of arithmetic. `flops` includes two for each of the `macs`."""
 
     macs: int = 0
     flops: int = 0
@@ -22,14 +23,8 @@ class Work(NamedTuple):
         return Work(self.macs * count, self.flops * count)
 
 
-@dataclasses.dataclass(frozen=True)
-class ArraySpec:
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Charge(NamedTuple):
-    """`count` runs of one operation. `work` is for all of them, and None if it is not known."""
+class OpWork(NamedTuple):
+    """`count` runs of one operation in a module. `work` is their sum, or None if it is unknown."""
 
     path: str
     phase: Phase
@@ -39,8 +34,8 @@ class Charge(NamedTuple):
 
 
 @dataclasses.dataclass
-class Usage:
-    """How often a module ran, and the arrays that its first call took and gave."""
+class ModuleCalls:
+    """How often a module ran, and the arrays that its first call took and returned."""
 
     type: str
     calls: int = 0
@@ -49,36 +44,14 @@ class Usage:
 
 
 @dataclasses.dataclass
-class Ledger:
-    modules: dict[str, Usage]
+class ModelWork:
+    """All the module calls and operations of one run of a model."""
+
+    modules: dict[str, ModuleCalls]
     """By path, in the order of their first calls. The root's path is empty."""
-    charges: list[Charge]
+    ops: list[OpWork]
     notes: list[str]
-    guessed: bool = False
-    """Whether a loop ran a number of times that nobody gave."""
+    guessed_trips: bool = False
+    """Whether a while loop was counted for one trip because the user gave no number."""
     saved: Counter[str] | None = None
     """The bytes kept for each module's backward pass; None if that pass was not counted."""
-
-
-def is_array(value: Any) -> bool:
-    return isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
-
-
-def specs(values: Iterable[Any]) -> tuple[ArraySpec, ...]:
-    """The shapes and dtypes of the arrays among `values`."""
-    return tuple(
-        ArraySpec(tuple(value.shape), str(value.dtype).removeprefix("torch."))
-        for value in values
-        if is_array(value)
-    )
-
-
-def place(path: str) -> str:
-    """A module's path as messages spell it."""
-    return f"'{path}'" if path else "the top level"
-
-
-def first_line(error: BaseException) -> str:
-    """An error, short enough for a note."""
-    sentence = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".:")
-    return f"{sentence[:200] or type(error).__name__}."

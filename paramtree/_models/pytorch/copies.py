@@ -1,50 +1,27 @@
-"""The tensors of a PyTorch module: their names, their pruning masks, and stand-ins for them."""
+"""Protects a PyTorch module from its own forward pass, by running it on copies of its data."""
 
 import collections
 import contextlib
 import copy
-import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_PARAMETRIZED = re.compile(r"parametrizations/([^/]+)/original$")
-
-
-def path_of(name: str) -> str:
-    return name.replace(".", "/")
-
-
-def named_tensors(model: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The parameters, the buffers, and the masks that pruning left, under the parameters' names."""
-    buffers = {
-        path_of(name): tensor for name, tensor in model.named_buffers(remove_duplicate=False)
-    }
-    params, masks = {}, {}
-    for dotted, tensor in model.named_parameters(remove_duplicate=False):
-        name = stored = path_of(dotted)
-        for ending, mask_ending in (("_orig", "_mask"), ("/original", "/0/mask")):
-            mask = stored.removesuffix(ending) + mask_ending
-            if stored.endswith(ending) and mask in buffers:
-                name = _PARAMETRIZED.sub(r"\1", stored).removesuffix("_orig")
-                masks[name] = buffers.pop(mask)
-        params[name] = tensor
-    return params, buffers, masks
-
 
 @contextlib.contextmanager
-def standing_in(model: Any, convert: Callable[[Any], Any]) -> Iterator[Any]:
-    """Gives the model with a deep copy of its attributes, each tensor `convert` of the original.
+def copied_attributes(model: Any, copy_tensor: Callable[[Any], Any]) -> Iterator[Any]:
+    """Replaces the attributes of each module with deep copies, and puts the originals back on exit.
 
-    The modules themselves stay, since a closure in the model may refer to one.
+    Tensors are copied by `copy_tensor`. The module objects themselves are not, since a closure in
+    the model may refer to one.
     """
     modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
     memo: dict[int, Any] = {id(module): module for module in modules}
     for value in _contents(model, set()):
         if torch.is_tensor(value):
-            memo[id(value)] = _like(value, convert(value))
+            memo[id(value)] = _like(value, copy_tensor(value))
         elif not _can_pickle(value):
             memo[id(value)] = value
     originals = [vars(module) for module in modules]
@@ -78,7 +55,7 @@ def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _can_pickle(value: Any) -> bool:
-    """False for locks and open files, which a copy has to share."""
+    """Whether `value` can be deep-copied. Locks and open files cannot, and are shared."""
     if isinstance(value, torch.nn.Module) or hasattr(value, "__deepcopy__"):
         return True
     try:

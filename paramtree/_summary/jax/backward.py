@@ -14,6 +14,8 @@ _VIEWS = {"copy", "name", "reshape", "sharding_constraint", "squeeze", "transpos
 
 
 class Backward(NamedTuple):
+    """The jaxpr of a backward pass, and the activations that it needs."""
+
     closed: Any
     """The pullback. Its first inputs are the saved arrays."""
     activations: Mapping[Var, Sequence[int]]
@@ -21,7 +23,11 @@ class Backward(NamedTuple):
 
 
 def differentiate(forward: Any, *, params: int, weights: int) -> Backward:
-    """`forward` takes its parameters first, then the rest of its weights, then its inputs."""
+    """Traces the gradient of a closed jaxpr's outputs with respect to its parameters.
+
+    Of the jaxpr's inputs, the first `params` are parameters, and the first `weights` are parameters
+    or state.
+    """
     varied = [at for at, aval in enumerate(forward.in_avals[:params]) if _is_float(aval)]
 
     def linearize(*arrays: Any) -> Any:
@@ -40,7 +46,7 @@ def differentiate(forward: Any, *, params: int, weights: int) -> Backward:
 
 
 def saved_bytes(backward: Backward, readers: Mapping[int, Collection[str]]) -> Counter[str]:
-    """Charges each activation to the innermost path around all the modules that read it."""
+    """The bytes of activations by module. Each counts in the innermost one around its readers."""
     saved: Counter[str] = Counter()
     for var, inputs in backward.activations.items():
         if paths := [path.split("/") for at in inputs for path in readers.get(at, ())]:
@@ -51,10 +57,11 @@ def saved_bytes(backward: Backward, readers: Mapping[int, Collection[str]]) -> C
 
 
 def _activations(jaxpr: Any, saved: int, weights: int) -> dict[Var, list[int]]:
+    """Groups the first `saved` outputs by the array that they are views of, without weights."""
     base: dict[Var, Var] = {}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in _VIEWS and isinstance(source := eqn.invars[0], Var):
-            base[eqn.outvars[0]] = base.get(source, source)
+        if eqn.primitive.name in _VIEWS and isinstance(operand := eqn.invars[0], Var):
+            base[eqn.outvars[0]] = base.get(operand, operand)
     held_anyway = {*jaxpr.constvars, *jaxpr.invars[:weights]}
     found = defaultdict(list)
     for at, var in enumerate(jaxpr.outvars[:saved]):

@@ -1,8 +1,9 @@
-"""The MACs of convolutions.
+"""Counts the MACs of convolutions.
 
-A gradient convolution does the multiplications of its forward one in another order, but its own
-shapes do not show which of its taps fall on zeros. So each forward convolution is remembered under
-the geometry that its two gradients will have.
+A *tap* is one multiplication of an input by a kernel element. The gradient of a convolution is
+another convolution with the same taps, but its own shapes do not show which of them only multiply
+padding or inserted zeros. So each convolution's count is stored under the layouts, lengths and
+strides that its two gradients will have, and looked up when they come.
 """
 
 import math
@@ -24,13 +25,15 @@ class _Operand(NamedTuple):
 
 
 class Convolutions:
+    """Counts the convolutions of one model, which must be given forward pass first."""
+
     def __init__(self) -> None:
         self._gradient_taps: dict[Hashable, int] = {}
 
     def work(
         self, inputs: Sequence[Any], output: Any, params: Mapping[str, Any], *, transposed: bool
     ) -> Work:
-        """`transposed` says that differentiation made this convolution."""
+        """The work of one convolution. `transposed` says that differentiation made it."""
         layouts = params["dimension_numbers"]
         steps = params["lhs_dilation"], params["rhs_dilation"], params["window_strides"]
         lhs, rhs, out = (

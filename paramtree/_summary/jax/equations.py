@@ -1,9 +1,8 @@
-"""Reads a trace, and charges each of its equations to a module."""
+"""Walks a jaxpr, into loops and branches, and finds the work and the module of each equation."""
 
 import dataclasses
 import math
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,115 +10,110 @@ from jax.extend.core import Var
 
 from paramtree._core.units import plural
 from paramtree._models.bodies import body_of
-from paramtree._models.calls import MARK, RECEIPT, Call
+from paramtree._models.calls import Call
+from paramtree._models.tracing import Trace, is_marker, name_stack
 from paramtree._summary.jax.convolutions import Convolutions
 from paramtree._summary.jax.primitives import FORMULAS
+from paramtree._summary.notes import module_label
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.work import Charge, Phase, Work, place
-
-_TRANSFORMS = re.compile(r"\w+\(|\)")
-_SCOPE_NAME = re.compile(r"[\w.\-]+")  # Not the subscripts that einsum uses as a scope.
+from paramtree._summary.work import OpWork, Phase, Work
 
 
-class Visit(NamedTuple):
-    """A call's receipt, and how many times in turn it runs."""
+class CallRuns(NamedTuple):
+    """A module's call, and how many times in turn the loops around it run it."""
 
-    call: int
+    call: Call
     steps: int
 
 
-Entry = Charge | Visit
+Event = OpWork | CallRuns
 
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
+    """What the equations around a jaxpr say about it. `steps` and `copies` are as in `Body`."""
+
     backward: bool
     arguments: Mapping[Var, int]
-    """Which variables here are inputs of the whole trace."""
+    """The variables here that are inputs of the whole backward pass, with their positions."""
     stack: str = ""
     steps: int = 1
     copies: int = 1
     unused: bool = False
 
 
-class Walker:
-    """Walks the forward trace, and then the backward one."""
+class EquationCounter:
+    """Counts a trace's forward jaxpr, and then its backward one.
 
-    def __init__(self, calls: Sequence[Call], receipts: Counter[int], pricing: Pricing) -> None:
+    The annotation of each call in the trace is the user's `Price` for it, or None.
+    """
+
+    def __init__(self, trace: Trace, pricing: Pricing) -> None:
         self.notes: dict[str, None] = {}
-        self.guessed = False
+        self.guessed_trips = False
         self.scopes: dict[str, None] = {}
-        """The paths of named scopes, which stand in for modules where there are none."""
+        """The paths of named scopes, which take the role of modules where there are none."""
         self.readers: dict[int, set[str]] = defaultdict(set)
-        """The modules that read each input of the backward trace."""
-        self._calls, self._pricing = calls, pricing
-        self._rehearsals = set(range(len(calls))) - set(receipts)
+        """The modules that read each input of the backward jaxpr."""
+        self._trace, self._pricing = trace, pricing
+        self._dry_runs = {call for call in trace.calls if not call.markers}
         self._convolutions = Convolutions()
 
-    def walk(self, closed: Any, *, backward: bool) -> list[Entry]:
+    def count(self, closed: Any, *, backward: bool) -> list[Event]:
+        """The operations and the module calls in a closed jaxpr, in order."""
         arguments = {var: at for at, var in enumerate(closed.jaxpr.invars)} if backward else {}
         return list(self._jaxpr(closed.jaxpr, _Context(backward, arguments)))
 
-    def _jaxpr(self, jaxpr: Any, context: _Context) -> Iterator[Entry]:
-        unused = _unused(jaxpr) if self._rehearsals and not context.backward else set()
+    def _jaxpr(self, jaxpr: Any, context: _Context) -> Iterator[Event]:
+        unused = _unused(jaxpr) if self._dry_runs and not context.backward else set()
         for at, eqn in enumerate(jaxpr.eqns):
-            stack = f"{context.stack}/{eqn.source_info.name_stack}"
-            yield from self._equation(eqn, context, stack, context.unused or at in unused)
+            yield from self._equation(eqn, context, context.unused or at in unused)
 
-    def _equation(self, eqn: Any, context: _Context, stack: str, unused: bool) -> Iterator[Entry]:
-        marks = [int(number) for number in MARK.findall(stack)]
-        if unused and self._rehearsals.intersection(marks):
-            return  # A call that was only tried out can leak its constant part into the trace.
+    def _equation(self, eqn: Any, context: _Context, unused: bool) -> Iterator[Event]:
+        stack = name_stack(eqn, context.stack)
+        calls = self._trace.calls_at(stack)
+        if unused and self._dry_runs.intersection(calls):
+            return  # The constant part of a dry run can leak into the jaxpr.
         phase: Phase = "backward" if context.backward else "forward"
         if context.backward and "rematted_computation" in stack:
             phase = "recomputed"
-        if RECEIPT in stack:
+        if is_marker(stack):
             if phase == "forward" and eqn.primitive.name == "eq":
-                batch = math.prod(eqn.outvars[0].aval.shape) // self._calls[marks[-1]].receipt_size
-                if not any(self._calls[mark].price for mark in marks[:-1]):
-                    yield from self._ruled(marks[-1], context.steps * context.copies * batch)
-                yield Visit(marks[-1], context.steps)
+                yield from _marker_events(eqn, calls, context)
             return
-        path, prepaid = self._owner(marks, stack, phase)
-        name, count = eqn.primitive.name, context.steps * context.copies
+        path, user_priced = self._module(calls, stack, phase)
         work = self._work(eqn, transposed="transpose(" in stack and phase != "recomputed")
         if work is None:
             inner = dataclasses.replace(context, stack=stack, unused=unused)
-            if (entries := self._inside(eqn, inner, path, prepaid)) is not None:
-                yield from entries
+            if (events := self._inside(eqn, inner, path, user_priced)) is not None:
+                yield from events
                 return
         for var in eqn.invars:
             if isinstance(var, Var) and var in context.arguments:
                 self.readers[context.arguments[var]].add(path)
-        if not prepaid:
-            yield Charge(path, phase, name, count, work and work.times(count))
+        if not user_priced:
+            count = context.steps * context.copies
+            yield OpWork(path, phase, eqn.primitive.name, count, work and work.times(count))
 
-    def _owner(self, marks: Sequence[int], stack: str, phase: Phase) -> tuple[str, bool]:
-        """The module to charge, and whether a rule has already given its price for this pass."""
-        for mark in marks:
-            if price := self._calls[mark].price:
+    def _module(self, calls: Sequence[Call], stack: str, phase: Phase) -> tuple[str, bool]:
+        """The path that an equation counts toward, and whether a user's price already covers it."""
+        for call in calls:
+            if price := call.annotation:
                 given = {"forward": price.forward, "backward": price.backward}.get(phase)
-                # A gradient that the model itself takes is not in the price, and can drop receipts.
-                if mark in self._rehearsals or (phase == "forward" and "transpose(" in stack):
+                # A gradient that the model itself takes is not in the price, and can drop markers.
+                if not call.markers or (phase == "forward" and "transpose(" in stack):
                     given = None
-                return self._calls[mark].path, given is not None
-        if self._calls:
-            return self._calls[marks[-1]].path if marks else "", False
+                return call.path, given is not None
+        if self._trace.calls:
+            return calls[-1].path if calls else "", False
         path = ""
-        for name in filter(_SCOPE_NAME.fullmatch, _TRANSFORMS.sub("", stack).split("/")):
+        for name in filter(None, self._trace.path(stack).split("/")):
             inner = f"{path}/{name}".lstrip("/")
             if phase == "forward":
                 self.scopes[inner] = None
             if inner in self.scopes:  # Differentiation repeats some names and adds others.
                 path = inner
         return path, False
-
-    def _ruled(self, mark: int, count: int) -> Iterator[Charge]:
-        call = self._calls[mark]
-        if call.price and call.price.forward:
-            yield Charge(call.path, "forward", "rule", count, call.price.forward.times(count))
-        if call.price and call.price.backward:
-            yield Charge(call.path, "backward", "rule", count, call.price.backward.times(count))
 
     def _work(self, eqn: Any, *, transposed: bool) -> Work | None:
         name = eqn.primitive.name
@@ -130,9 +124,12 @@ class Walker:
             return self._convolutions.work(inputs, outputs[0], eqn.params, transposed=transposed)
         return FORMULAS[name](inputs, outputs, eqn.params) if name in FORMULAS else None
 
-    def _inside(self, eqn: Any, context: _Context, path: str, prepaid: bool) -> list[Entry] | None:
+    def _inside(
+        self, eqn: Any, context: _Context, path: str, user_priced: bool
+    ) -> list[Event] | None:
+        """Counts the code that an equation holds. None if it holds none that is known."""
         if eqn.primitive.name == "while":
-            return self._while(eqn, context, path, prepaid)
+            return self._while(eqn, context, path, user_priced)
         if eqn.primitive.name == "cond":
             return self._cond(eqn, context, path)
         body = body_of(eqn)
@@ -140,71 +137,56 @@ class Walker:
 
     def _body(
         self, eqn: Any, context: _Context, jaxpr: Any, steps: int = 1, copies: int = 1
-    ) -> list[Entry]:
+    ) -> list[Event]:
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         arguments = {
             inner: context.arguments[outer]
             for outer, inner in zip(reversed(eqn.invars), reversed(jaxpr.invars), strict=False)
             if isinstance(outer, Var) and outer in context.arguments
         }
-        context = dataclasses.replace(
-            context,
-            arguments=arguments,
-            steps=context.steps * steps,
-            copies=context.copies * copies,
-        )
+        steps, copies = context.steps * steps, context.copies * copies
+        context = dataclasses.replace(context, arguments=arguments, steps=steps, copies=copies)
         return list(self._jaxpr(jaxpr, context))
 
-    def _while(self, eqn: Any, context: _Context, path: str, prepaid: bool) -> list[Entry]:
-        trips = self._pricing.trips(path)
+    def _while(self, eqn: Any, context: _Context, path: str, user_priced: bool) -> list[Event]:
+        trips, loop = self._pricing.trips(path), f"The while loop in {module_label(path)}"
         if trips is not None:
-            self.notes[
-                f"The while loop in {place(path)} ran {plural(trips, 'trip')}, as given."
-            ] = None
-        elif not prepaid:
-            self.guessed = True
-            self.notes[
-                f"The while loop in {place(path)} is counted for 1 trip. "
-                f"Give the number with trip_counts={{{path!r}: n}}."
-            ] = None
+            self.notes[f"{loop} ran {plural(trips, 'trip')}, as given."] = None
+        elif not user_priced:
+            self.guessed_trips = True
+            fix = f"Give the number with trip_counts={{{path!r}: n}}."
+            self.notes[f"{loop} is counted for 1 trip. {fix}"] = None
         trips = 1 if trips is None else trips
         return [
             *self._body(eqn, context, eqn.params["cond_jaxpr"], trips + 1),
             *self._body(eqn, context, eqn.params["body_jaxpr"], trips),
         ]
 
-    def _cond(self, eqn: Any, context: _Context, path: str) -> list[Entry]:
+    def _cond(self, eqn: Any, context: _Context, path: str) -> list[Event]:
         branches = [self._body(eqn, context, branch) for branch in eqn.params["branches"]]
         branches.sort(key=_flops, reverse=True)
         if _flops(branches[0]) != _flops(branches[-1]) and not eqn.params.get("branches_platforms"):
-            self.notes[f"The cond in {place(path)} is counted by its costliest branch."] = None
+            note = f"The cond in {module_label(path)} is counted by its costliest branch."
+            self.notes[note] = None
         # A branch of unknown cost might be the costliest.
-        unknown = [e for rest in branches[1:] for e in rest if isinstance(e, Charge) and not e.work]
+        unknown = [e for rest in branches[1:] for e in rest if isinstance(e, OpWork) and not e.work]
         return [*branches[0], *unknown]
 
 
-def receipts(jaxpr: Any) -> Counter[int]:
-    """How many times each call is in a trace: never if only tried out, often if it was cached."""
-    found: Counter[int] = Counter()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "eq":
-            if RECEIPT in (stack := str(eqn.source_info.name_stack)):
-                found[int(MARK.findall(stack)[-1])] += 1
-            continue
-        for inner in _all_bodies(eqn):
-            found.update(receipts(inner))
-    return found
+def _marker_events(marker: Any, calls: Sequence[Call], context: _Context) -> Iterator[Event]:
+    """The runs of the call that a marker ends, and the user's price for them if there is one."""
+    *outer, call = calls
+    if call.annotation and not any(around.annotation for around in outer):
+        batch = math.prod(marker.outvars[0].aval.shape) // call.marker_size
+        count = context.steps * context.copies * batch
+        for phase, work in call.annotation._asdict().items():
+            if work:
+                yield OpWork(call.path, phase, "rule", count, work.times(count))
+    yield CallRuns(call, context.steps)
 
 
-def _all_bodies(eqn: Any) -> Sequence[Any]:
-    if eqn.primitive.name == "while":
-        return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    body = body_of(eqn)
-    return [body.jaxpr] if body else eqn.params.get("branches", ())
-
-
-def _flops(entries: Sequence[Entry]) -> int:
-    return sum(entry.work.flops for entry in entries if isinstance(entry, Charge) and entry.work)
+def _flops(events: Sequence[Event]) -> int:
+    return sum(event.work.flops for event in events if isinstance(event, OpWork) and event.work)
 
 
 def _unused(jaxpr: Any) -> set[int]:

@@ -1,106 +1,74 @@
-"""Traces a JAX program forward and backward, and writes its ledger."""
+"""Traces a JAX model's forward and backward passes, and collects the work of both."""
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._core.errors import ParamtreeError
-from paramtree._models.calls import Call, Recorder
-from paramtree._models.pure_model import Program, is_traced, trace
-from paramtree._summary.jax import backward as backward_pass
-from paramtree._summary.jax.equations import Entry, Visit, Walker, receipts
+from paramtree._models.arrays import specs
+from paramtree._models.calls import Call
+from paramtree._models.pure_model import PureModel, traced_leaves
+from paramtree._models.tracing import Trace, trace_model
+from paramtree._summary.jax.backward import differentiate, saved_bytes
+from paramtree._summary.jax.equations import CallRuns, EquationCounter, Event
+from paramtree._summary.notes import first_sentence
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.work import Charge, Ledger, Usage, first_line, specs
+from paramtree._summary.work import ModelWork, ModuleCalls, OpWork
 
 
-class _Forward(NamedTuple):
-    closed: Any
-    calls: Sequence[Call]
-    receipts: Counter[int]
-    notes: Sequence[str] = ()
-
-
-def count(program: Program, pricing: Pricing, *, backward: bool) -> Ledger:
-    forward = _forward(program, pricing)
-    walker = Walker(forward.calls, forward.receipts, pricing)
-    entries = walker.walk(forward.closed, backward=False)
-    modules = _usage(program, forward, entries)
-    modules |= {path: Usage("") for path in walker.scopes}
-    saved, notes = None, [*program.notes, *forward.notes]
+def count_passes(
+    model: PureModel, pricing: Pricing, notes: list[str], *, backward: bool
+) -> ModelWork:
+    """Counts the forward pass, and the backward one if asked and possible. Adds to `notes`."""
+    trace = trace_model(model, pricing.of_module, must_follow=bool(pricing.module_rules))
+    if trace.failure is not None:
+        notes.append(
+            "All work is charged to the top level, as following the modules failed: "
+            + first_sentence(trace.failure)
+        )
+    counter = EquationCounter(trace, pricing)
+    events = counter.count(trace.closed, backward=False)
+    modules = _module_calls(model, trace, events)
+    modules |= {path: ModuleCalls("") for path in counter.scopes}
+    saved = None
     if backward:
-        params, state = (_count_arrays(tree) for tree in (program.params, program.state))
+        params, state = len(traced_leaves(model.params)), len(traced_leaves(model.state))
         try:
-            pullback = backward_pass.differentiate(
-                forward.closed, params=params, weights=params + state
-            )
+            pullback = differentiate(trace.closed, params=params, weights=params + state)
         except Exception as error:  # JAX raises many kinds for what it cannot differentiate.
             notes.append(
-                f"The backward pass is not counted, as JAX refused it: {first_line(error)}"
+                f"The backward pass is not counted, as JAX refused it: {first_sentence(error)}"
             )
         else:
-            entries += walker.walk(pullback.closed, backward=True)
-            saved = backward_pass.saved_bytes(pullback, walker.readers)
-    charges = [
-        entry
-        for entry in entries
-        if isinstance(entry, Charge) and (saved is not None or entry.phase == "forward")
+            events += counter.count(pullback.closed, backward=True)
+            saved = saved_bytes(pullback, counter.readers)
+    ops = [
+        op
+        for op in events
+        if isinstance(op, OpWork) and (saved is not None or op.phase == "forward")
     ]
-    return Ledger(modules, charges, [*walker.notes, *notes], walker.guessed, saved)
+    return ModelWork(modules, ops, [*counter.notes, *notes], counter.guessed_trips, saved)
 
 
-def _forward(program: Program, pricing: Pricing) -> _Forward:
-    try:
-        forward = _record(program, Recorder(pricing))
-        if max(forward.receipts.values(), default=0) > 1:
-            # Sibling modules shared a jitted trace, and its marks all name the first of them.
-            forward = _record(program, Recorder(pricing, isolate=True))
-    except ParamtreeError:
-        raise
-    except Exception as error:
-        if not program.types or pricing.module_rules:
-            raise
-        # Marked modules have classes of their own, which code that compares modules can notice.
-        failure = first_line(error)
-    else:
-        return forward
-    note = f"All work is charged to the top level, as following the modules failed: {failure}"
-    return _Forward(_trace(program, None), (), Counter(), [note])
-
-
-def _record(program: Program, recorder: Recorder) -> _Forward:
-    with recorder.recording():
-        closed = _trace(program, recorder)
-    return _Forward(closed, tuple(recorder.calls), receipts(closed.jaxpr))
-
-
-def _trace(program: Program, recorder: Recorder | None) -> Any:
-    apply = functools.partial(program.apply, recorder)
-    return trace(apply, program.params, program.state, program.inputs)[0]
-
-
-def _usage(program: Program, forward: _Forward, entries: Sequence[Entry]) -> dict[str, Usage]:
-    steps: Counter[int] = Counter()
-    for entry in entries:
-        if isinstance(entry, Visit):
-            steps[entry.call] += entry.steps
-    inputs, outputs = specs(jax.tree.leaves(program.inputs)), specs(forward.closed.out_avals)
-    modules = {"": Usage(program.name, 1, inputs, outputs)}
-    for number, call in enumerate(forward.calls):
-        if not call.path or number not in forward.receipts:
+def _module_calls(
+    model: PureModel, trace: Trace, events: Sequence[Event]
+) -> dict[str, ModuleCalls]:
+    """How often each module runs: first those that are called, then those that never are."""
+    steps: Counter[Call] = Counter()
+    for event in events:
+        if isinstance(event, CallRuns):
+            steps[event.call] += event.steps
+    inputs, outputs = specs(jax.tree.leaves(model.inputs)), specs(trace.closed.out_avals)
+    modules = {"": ModuleCalls(model.name, 1, inputs, outputs)}
+    for call in trace.calls:
+        if not call.path or not call.markers:
             continue
-        usage = modules.setdefault(call.path, Usage(call.type))
+        module = modules.setdefault(call.path, ModuleCalls(call.type))
         # Methods such as `setup` and `initialize_carry` take no data, and are not calls to a user.
         if call.method == "__call__" or any(array.shape for array in call.inputs):
-            if not usage.calls:
-                usage.inputs, usage.outputs = call.inputs, call.outputs
-            usage.calls += steps[number]
-    return modules | {
-        path: Usage(name) for path, name in program.types.items() if path not in modules
-    }
-
-
-def _count_arrays(tree: Any) -> int:
-    return sum(map(is_traced, jax.tree.leaves(tree)))
+            if not module.calls:
+                module.inputs, module.outputs = call.inputs, call.outputs
+            module.calls += steps[call]
+    for path, name in model.types.items():
+        modules.setdefault(path, ModuleCalls(name))
+    return modules

@@ -1,7 +1,7 @@
-"""The price of each JAX primitive. One that is not here makes a summary incomplete.
+"""The MACs and FLOPs of each JAX primitive. One that is not here makes a summary incomplete.
 
-A price is a function of the abstract inputs, the abstract outputs and the primitive's parameters,
-like the `op_rules` of a user. Convolutions and the primitives that hold other code are elsewhere.
+A formula is a function of the abstract inputs, the abstract outputs and the primitive's parameters,
+like a user's `op_rules`. See also `convolutions`, and `equations` for primitives that hold code.
 """
 
 import math
@@ -75,7 +75,7 @@ def _dot(inputs: Arrays, outputs: Arrays, params: Params) -> Work:
 
 
 def _ragged_dot(inputs: Arrays, outputs: Arrays, params: Params) -> Work:
-    """Each element on the left meets the columns of one group, however the groups are cut."""
+    """A grouped product: each left element meets one group's columns, whatever the group sizes."""
     numbers = params["ragged_dot_dimension_numbers"]
     (_, contracted), (_, batch) = numbers.dot_dimension_numbers
     columns = set(range(inputs[1].ndim)) - {*contracted, *batch, *numbers.rhs_group_dimensions}
@@ -93,7 +93,7 @@ def _sort(inputs: Arrays, outputs: Arrays, params: Params) -> float:
 
 
 def _fft(inputs: Arrays, outputs: Arrays, params: Params) -> float:
-    """5 N log2 N, and half of that for real data."""
+    """The FLOPs of an FFT: 5 N log2 N, and half of that for real data."""
     points, lengths = max(_size(inputs), _size(outputs)), params["fft_lengths"]
     both_complex = inputs[0].dtype == outputs[0].dtype
     return (5 if both_complex else 2.5) * points * math.log2(math.prod(lengths) or 1)

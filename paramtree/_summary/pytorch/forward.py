@@ -1,183 +1,115 @@
-"""Runs a PyTorch module without its weights, and writes its ledger."""
+"""Counts the forward pass of a PyTorch module, without its values if it can run that way."""
 
 import contextlib
-import functools
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
 
-from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._models.pure_model import Inputs, Method, bound_method
-from paramtree._models.pytorch.copies import path_of, standing_in
+from paramtree._core.errors import ParamtreeError
+from paramtree._models.arguments import Inputs, Method
+from paramtree._models.arrays import specs
+from paramtree._models.pytorch.observer import Observer, as_tensors, path_of
+from paramtree._summary.notes import first_sentence
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.pytorch.operators import work_of
-from paramtree._summary.work import Charge, Ledger, Usage, first_line, is_array, specs
+from paramtree._summary.work import ModelWork, ModuleCalls, OpWork
 
 
-def count(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> Ledger:
-    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
-        raise UsageError("The module has lazy parameters, with no shapes yet. Call it once first.")
-    inputs = Inputs(*tree_map(_to_tensor, (list(inputs.args), dict(inputs.kwargs))))
+def count_forward(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> ModelWork:
+    """Counts a run on fake tensors or, if that fails, a run on the real ones."""
+    inputs = as_tensors(inputs)
     try:
-        with _fake_tensors():
-            return _run(model, inputs, method, pricing, _without_values)
+        return _count(model, inputs, method, pricing, with_values=False)
     except ParamtreeError:
         raise
     except Exception as error:
-        tensors = [
-            *model.parameters(),
-            *model.buffers(),
-            *filter(torch.is_tensor, tree_leaves(inputs)),
-        ]
-        if any(tensor.is_meta for tensor in tensors):
+        if any(t.is_meta for t in (*model.parameters(), *model.buffers(), *_tensors(inputs))):
             error.add_note(
                 "summarize ran the module without values. If it needs them, pass a module "
                 "and inputs that are not on the meta device."
             )
             raise
-        reason = first_line(error)
-    with torch.random.fork_rng():
-        ledger = _run(model, inputs, method, pricing, _with_values)
-    ledger.notes.append(
+        reason = first_sentence(error)
+    work = _count(model, inputs, method, pricing, with_values=True)
+    work.notes.append(
         f"The figures are for these very inputs, as a run without values failed: {reason}"
     )
-    return ledger
+    return work
 
 
-@contextlib.contextmanager
-def _fake_tensors() -> Iterator[None]:
-    """Unlike meta tensors, fake ones tell libraries such as transformers not to look at values."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    disabled, logger.disabled = logger.disabled, True  # It logs each error that it raises.
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield
-    finally:
-        logger.disabled = disabled
-
-
-def _to_tensor(leaf: Any) -> Any:
-    """NumPy, JAX and abstract arrays as tensors, so that a port and its original share inputs."""
-    if torch.is_tensor(leaf) or not is_array(leaf):
-        return leaf
-    if hasattr(leaf, "__dlpack__") and leaf.dtype.kind != "V":
-        return torch.asarray(leaf.__array__().copy())
-    return torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device="meta")
-
-
-def _without_values(tensor: Any) -> Any:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-
-
-def _with_values(tensor: Any) -> Any:
-    # Even a forward pass can write to weights, as Embedding's max_norm does.
-    return tensor.detach().clone()
-
-
-def _run(
-    model: Any, inputs: Inputs, method: Method, pricing: Pricing, convert: Callable[[Any], Any]
-) -> Ledger:
-    args, kwargs = tree_map(lambda x: convert(x) if torch.is_tensor(x) else x, tuple(inputs))
-    counter, notes = _Counter(pricing), []
-    with standing_in(model, convert) as stand_in:
-        for name, module in stand_in.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                notes = ["The work of a TorchScript module is charged to the module that calls it."]
-            else:
-                counter.follow(path_of(name), module)
-        with _plain_kernels(), counter:
-            result = bound_method(stand_in, method)(*args, **kwargs)
-    given, made = specs(tree_leaves((args, kwargs))), specs(tree_leaves(result))
-    modules = {"": Usage(""), **counter.modules}
-    modules[""] = Usage(type(model).__name__, 1, given, made)
+def _count(
+    model: Any, inputs: Inputs, method: Method, pricing: Pricing, *, with_values: bool
+) -> ModelWork:
+    counter, notes = _OperatorCounter(pricing), []
+    result = counter.run(model, inputs, method, with_values=with_values)
+    given, returned = specs(tree_leaves(inputs)), specs(tree_leaves(result))
+    modules = counter.modules | {"": ModuleCalls(type(model).__name__, 1, given, returned)}
     for name, module in model.named_modules():
-        modules.setdefault(path_of(name), Usage(type(module).__name__))
-    return Ledger(modules, counter.charges, notes)
+        modules.setdefault(path_of(name), ModuleCalls(type(module).__name__))
+        if isinstance(module, torch.jit.ScriptModule):
+            notes = ["The work of a TorchScript module is charged to the module that calls it."]
+    return ModelWork(modules, counter.ops, notes)
 
 
-@contextlib.contextmanager
-def _plain_kernels() -> Iterator[None]:
-    """Makes attention and recurrent layers run as the matrix products that they are."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
-            torch.backends.cudnn.flags(enabled=False),
-        ):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
+class _OperatorCounter(Observer):
+    """Collects the calls of each module, and the work of each operator."""
 
-
-class _Counter(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, pricing: Pricing) -> None:
         super().__init__()
-        self.modules: dict[str, Usage] = {}
-        self.charges: list[Charge] = []
-        self._pricing = pricing
-        self._path, self._prepaid = "", False
+        self.modules = {"": ModuleCalls("")}
+        self.ops: list[OpWork] = []
+        self._pricing, self._paused = pricing, False
 
-    def follow(self, path: str, module: Any) -> None:
-        original = module.forward
-
-        @functools.wraps(original)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            usage = self.modules.setdefault(path, Usage(type(module).__name__))
-            price, prepaid = None, self._prepaid
-            if not prepaid:
-                with self._inside(path, prepaid=True):  # What a rule computes is not the model's.
-                    price = self._pricing.of_module(path, module, args, kwargs)
-            if price and price.forward:
-                self.charges.append(Charge(path, "forward", "rule", 1, price.forward))
-                prepaid = True
-            with self._inside(path, prepaid=prepaid):
-                result = original(*args, **kwargs)
-            if not usage.calls:
-                usage.inputs = specs(tree_leaves((args, kwargs)))
-                usage.outputs = specs(tree_leaves(result))
-            usage.calls += 1
-            return result
-
-        # Hooks run outside `forward`, and pruning and weight norm do their work in them.
-        vars(module).update(forward=forward, _call_impl=self._inside(path)(module._call_impl))
+    def call_module(
+        self, module: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        seen = self.modules.setdefault(self.path, ModuleCalls(type(module).__name__))
+        price = None
+        if not self._paused:
+            with self._pausing():  # What the user's function computes is not the model's work.
+                price = self._pricing.of_module(self.path, module, args, kwargs)
+        if work := price and price.forward:
+            self.ops.append(OpWork(self.path, "forward", "rule", 1, work))
+        with self._pausing() if work else contextlib.nullcontext():
+            result = run(*args, **kwargs)
+        if not seen.calls:
+            seen.inputs = specs(tree_leaves((args, kwargs)))
+            seen.outputs = specs(tree_leaves(result))
+        seen.calls += 1
+        return result
 
     @contextlib.contextmanager
-    def _inside(self, path: str, *, prepaid: bool = False) -> Iterator[None]:
-        outer = self._path, self._prepaid
-        self._path, self._prepaid = path, prepaid or self._prepaid
+    def _pausing(self) -> Iterator[None]:
+        self._paused = True
         try:
             yield
         finally:
-            self._path, self._prepaid = outer
+            self._paused = False
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         result = _apply(op, args, kwargs)
-        if self._prepaid or op.namespace == "prim":
+        if self._paused or op.namespace == "prim":
             return result
-        name = str(op.overloadpacket).removeprefix("aten.")
-        inputs, outputs = (list(filter(torch.is_tensor, tree_leaves(x))) for x in (args, result))
+        name, outputs = str(op.overloadpacket).removeprefix("aten."), _tensors(result)
         params = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
-        work = self._pricing.of_op(name, inputs, outputs, params) or work_of(op, args, outputs)
-        if work is None:
-            with self:  # The operator's definition in simpler ones gives its price.
+        work = self._pricing.of_op(name, _tensors(args), outputs, params)
+        if (work := work or work_of(op, args, outputs)) is None:
+            with self:  # Count the simpler operators that this one is defined by.
                 if decomposition_table.get(op, op.decompose)(*args, **kwargs) is not NotImplemented:
                     return result
-        self.charges.append(Charge(self._path, "forward", name, 1, work))
+        self.ops.append(OpWork(self.path, "forward", name, 1, work))
         return result
+
+
+def _tensors(tree: Any) -> list[Any]:
+    return list(filter(torch.is_tensor, tree_leaves(tree)))
 
 
 def _apply(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

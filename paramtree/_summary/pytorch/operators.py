@@ -1,4 +1,4 @@
-"""The price of each ATen operator, by the convention of `primitives`."""
+"""The MACs and FLOPs of each ATen operator, by the same convention as `jax/primitives.py`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -101,6 +101,7 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def work_of(op: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Work | None:
+    """The work of one call of an operator, or None if there is no formula for it."""
     if (
         op.namespace == "aten"
         and (name := op.overloadpacket.__name__.removesuffix("_")) in _FORMULAS

@@ -1,0 +1,138 @@
+"""Runs a PyTorch module, and shows each operator to an observer that knows the current module."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from paramtree._core.errors import UsageError
+from paramtree._models.arguments import Inputs, Method, bound_method
+from paramtree._models.arrays import is_array
+from paramtree._models.pytorch.copies import copied_attributes
+
+# torch has no per-thread form of its kernel flags or its seed. Runs take turns, so that each puts
+# back the user's settings and not those of another run.
+_ONE_RUN = threading.RLock()
+
+
+def path_of(name: str) -> str:
+    """PyTorch's dotted name of a module or a tensor, as a path."""
+    return name.replace(".", "/")
+
+
+def as_tensors(inputs: Inputs) -> Inputs:
+    """Turns NumPy, JAX and abstract arrays into tensors, so that a port's inputs can be reused."""
+
+    def convert(leaf: Any) -> Any:
+        if torch.is_tensor(leaf) or not is_array(leaf):
+            return leaf
+        if hasattr(leaf, "__dlpack__") and leaf.dtype.kind != "V":
+            return torch.asarray(leaf.__array__().copy())
+        return torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device="meta")
+
+    return Inputs(*tree_map(convert, (list(inputs.args), dict(inputs.kwargs))))
+
+
+class Observer(TorchDispatchMode):  # type: ignore[misc]
+    """Watches one forward pass of a module.
+
+    A subclass defines `__torch_dispatch__` to see each operator, and may override `call_module`.
+    In both, `self.path` is the path of the module that is running.
+    """
+
+    path = ""
+
+    def call_module(
+        self, module: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Runs one call of a module's `forward`. TorchScript modules are not seen."""
+        return run(*args, **kwargs)
+
+    def run(self, model: Any, inputs: Inputs, method: Method, *, with_values: bool) -> Any:
+        """Returns the model's result for inputs from `as_tensors`, and leaves both unchanged.
+
+        It runs on copies of all tensors if `with_values`, and otherwise on fake tensors.
+        """
+        if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+            raise UsageError(
+                "The module has lazy parameters, with no shapes yet. Call it once first."
+            )
+        copy = _clone if with_values else _empty_like
+        with _ONE_RUN, torch.random.fork_rng() if with_values else _fake_tensors():
+            args, kwargs = tree_map_only(torch.Tensor, copy, tuple(inputs))
+            with copied_attributes(model, copy) as root:
+                for name, module in root.named_modules():
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        self._follow(path_of(name), module)
+                with _unfused_kernels(), self:
+                    return bound_method(root, method)(*args, **kwargs)
+
+    def _follow(self, path: str, module: Any) -> None:
+        original = module.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with self._inside(path):
+                return self.call_module(module, original, args, kwargs)
+
+        # Hooks run outside `forward`, and pruning and weight norm do their work in them.
+        vars(module).update(forward=forward, _call_impl=self._inside(path)(module._call_impl))
+
+    @contextlib.contextmanager
+    def _inside(self, path: str) -> Iterator[None]:
+        outer, self.path = self.path, path
+        try:
+            yield
+        finally:
+            self.path = outer
+
+
+def _clone(tensor: Any) -> Any:
+    # Even a forward pass can write to weights, as Embedding's max_norm does.
+    return tensor.detach().clone()
+
+
+def _empty_like(tensor: Any) -> Any:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+@contextlib.contextmanager
+def _fake_tensors() -> Iterator[None]:
+    """Makes new tensors fake. Unlike meta tensors, these keep transformers from reading values."""
+    logger, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_elsewhere)  # The mode logs each error that it raises.
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        logger.removeFilter(is_from_elsewhere)
+
+
+@contextlib.contextmanager
+def _unfused_kernels() -> Iterator[None]:
+    """Makes attention and recurrent layers run as separate matrix products, with no gradients."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
+            torch.backends.cudnn.flags(enabled=False),
+        ):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)

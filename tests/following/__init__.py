@@ -1,0 +1,1 @@
+"""Tests of `paramtree._models`. The folder `tests/models` holds reference models."""
