@@ -87,8 +87,8 @@ def summarize(
         if is_pytorch(model):
             from paramtree._summary.pytorch import forward, weights
 
-            sizes = weights.count_weights(model, masks)
             work = forward.count_forward(model, given, method, pricing)
+            sizes = weights.count_weights(model, masks)
         else:
             work, sizes = _count_jax(model, given, method, pricing, masks, backward)
     except Exception as error:

@@ -183,3 +183,8 @@ def test_a_transform_costs_what_it_does_in_jax():
             return torch.fft.rfft(x)
 
     assert pt.summarize(Spectrum(), f32(8, 16)).total.flops == 2.5 * 128 * 4
+
+
+def test_a_lazy_module_is_refused_with_the_fix():
+    with pytest.raises(pt.ParamtreeError, match="Call it once first"):
+        pt.summarize(nn.LazyLinear(3), f32(2, 4))
