@@ -62,6 +62,13 @@ def test_links_to_files_lead_somewhere():
             assert (path.parent / target).exists(), f"{path.name}: {target}"
 
 
+def test_the_files_that_the_architecture_names_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    names = re.findall(r"`([\w/]+(?:/|\.pyi?))`", page)
+    assert names
+    assert [name for name in names if not (Path(pt.__file__).parent / name).exists()] == []
+
+
 def test_the_manual_mentions_every_public_function_and_rule():
     manual = "".join(path.read_text(encoding="utf-8") for path in PAGES)
     values = {name: getattr(pt, name) for name in pt.__all__}
