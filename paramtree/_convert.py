@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paramtree._core import dtypes, logs
+from paramtree._core.boxes import in_a_box
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed, quoted
+from paramtree._core.names import quoted
 from paramtree._core.nesting import Tree, graft, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
@@ -68,12 +69,14 @@ def convert(
         origins = {name: name for name in leaves}
         if like is not None:
             model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
-            leaves = _fitted(Request(source, model, tree, rules, only=only, placed=False))
+            leaves = _fitted(
+                Request(source=source, model=model, tree=tree, rules=rules, only=only, to_file=True)
+            )
             origins = {name: name for name in leaves}
         elif rules:
             alignment = align(source, None, rules)
             leaves, origins = (
-                alignment.leaves(),
+                alignment.checked_leaves(),
                 {n: e.stored[0] for n, e in alignment.given.items()},
             )
             if dropped := alignment.dropped:
@@ -99,7 +102,7 @@ def convert(
 
 
 def _fitted(request: Request) -> dict[str, Leaf]:
-    """The model's leaves under its own names, with the source's values."""
+    """Returns the leaves of `like` under its own names, with the source's values."""
     plan, alignment = make_plan(request)
     if not plan.ok:
         note = "\nIn convert, `only` takes the place of dont_load: name what to keep."
@@ -118,19 +121,19 @@ def _nested(
     spelling: Mapping[str, str],
     stored: Checkpoint,
 ) -> Tree | None:
-    """For the tree formats: the leaves in the old nesting, each boxed if its origin was.
+    """Puts the leaves into the stored nesting, each in a box if it came from one.
 
-    `spelling` has the stored form of each origin's name.
+    `origins` gives the name that each leaf came from, and `spelling` how that name is stored.
     """
     if stored.stored_tree is None:
         return None
-    boxes, named = boxed(stored.leaves), {}
+    boxes, named = stored.bare, {}
     for name, leaf in leaves.items():
         old = spelling[origins[name]]
         if name in (origins[name], boxes.get(old)):
             named[old] = leaf
         else:
-            named[f"{name}/value" if old in boxes else name] = leaf
+            named[in_a_box(name) if old in boxes else name] = leaf
     return graft(stored.stored_tree, named)
 
 

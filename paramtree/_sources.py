@@ -1,4 +1,4 @@
-"""A source is a path, a URL, an open checkpoint or a tree. Each becomes a checkpoint here."""
+"""Opens any *source* as a checkpoint: a path, a URL, an open checkpoint or a tree."""
 
 import contextlib
 import dataclasses
@@ -49,6 +49,7 @@ def load(path: Path) -> dict[Any, Any]:
 
 
 def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
+    """Reads all of an open checkpoint into nested dicts."""
     from paramtree._core.progress import progress
     from paramtree._numerics.engine import in_order
 
@@ -82,7 +83,10 @@ def is_tree(source: Any) -> bool:
 def opened_with_tree(
     source: Any, label: str = "the tree", *, tolerant: bool = False
 ) -> Iterator[tuple[Checkpoint, "OpenTree | None"]]:
-    """The source as a checkpoint, and its tree if it is one. Closes only what it has opened."""
+    """Opens a source for the block, and gives its tree too if it is in memory.
+
+    `label` is what messages call a tree. A checkpoint that the caller opened stays open.
+    """
     if is_path(source):
         with open_path(source, tolerant=tolerant) as checkpoint:
             yield checkpoint, None
@@ -97,11 +101,13 @@ def opened_with_tree(
 
 @contextlib.contextmanager
 def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> Iterator[Checkpoint]:
+    """Opens a source for the block. With `tolerant`, damage is kept for `Checkpoint.audit`."""
     with opened_with_tree(source, label, tolerant=tolerant) as (checkpoint, _):
         yield checkpoint
 
 
 def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
+    """Keeps the leaves and strings that `only` matches."""
     if only is None:
         return checkpoint
     chosen = select(checkpoint.leaves.keys() | checkpoint.strings.keys(), only)
@@ -113,7 +119,4 @@ def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
 def need_values(leaves: Mapping[str, Leaf]) -> None:
     """Refuses abstract and deleted arrays before any work starts."""
     for name, leaf in leaves.items():
-        if leaf.array is not None or leaf.abstract:
-            from paramtree._trees.arrays import require_values
-
-            require_values(name, leaf)
+        leaf.require_values(name)

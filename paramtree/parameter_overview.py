@@ -35,7 +35,7 @@ _EXTRA_COLUMNS = {
 def flatten_dict(
     input_dict: Mapping[Any, Any], *, prefix: str = "", delimiter: str = "/"
 ) -> dict[Any, Any]:
-    """Nested dicts as one, with joined keys. Two values under one key are an error.
+    """Flattens nested dicts into one, with joined keys. Two values for a key are an error.
 
     >>> flatten_dict({"a": {"w": 1}, "b": 2})
     {'a/w': 1, 'b': 2}
@@ -52,7 +52,7 @@ def flatten_dict(
 
 
 def count_parameters(params: Any) -> int:
-    """The number of elements. As in clu, an array under two names counts twice.
+    """Counts the elements. As in clu, an array under two names counts twice.
 
     >>> import numpy as np
     >>> count_parameters({"w": np.ones((3, 4))})
@@ -115,7 +115,10 @@ def _draw(
 def get_parameter_overview(
     params: Any, *, include_stats: bool | str = True, max_lines: int | None = None
 ) -> str:
-    """A table of the parameters. `include_stats` is a bool, `"sharding"`, or `"global"` for both.
+    """Draws a table of the parameters.
+
+    `include_stats` is True for the mean and std, `"sharding"` for the sharding, or `"global"` for
+    both.
 
     >>> import numpy as np
     >>> print(get_parameter_overview({"w": np.arange(4.0)}))
@@ -160,7 +163,7 @@ def log_parameter_overview(
 
 
 def _shape(leaf: Leaf) -> tuple[int, ...]:
-    return tuple(getattr(leaf.array, "shape", leaf.shape))
+    return leaf.form()[0]
 
 
 def _row(name: str, leaf: Leaf, stats: Stats | None) -> types.SimpleNamespace:
@@ -170,11 +173,11 @@ def _row(name: str, leaf: Leaf, stats: Stats | None) -> types.SimpleNamespace:
         # clu's table has no column for counts, so a NaN or an infinity shows in these two.
         sound = stats.count and not (stats.nan or stats.inf)
         mean, std = (float(stats.mean), stats.std) if sound else (math.nan, math.nan)
-    sharding: Any = getattr(leaf.array, "sharding", ())
+    sharding = leaf.sharding() or ()
     return types.SimpleNamespace(
         name=name,
         shape=_shape(leaf),
-        dtype=str(getattr(leaf.array, "dtype", leaf.dtype_name)),
+        dtype=leaf.form()[1],
         size=math.prod(_shape(leaf)),
         mean=mean,
         std=std,

@@ -19,6 +19,7 @@ _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
     args = parser().parse_args(argv)
     if "numpy" not in sys.modules:  # Then this process is our own, to tune.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The engine has its own threads.
@@ -75,7 +76,7 @@ def _quiet_if_unread() -> Iterator[None]:
 
 
 def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
-    """The command's report, if it has one, and whether it found all well."""
+    """Runs a command, and returns its report, if it has one, and whether all was well."""
     rules = pt.read_rules(args.rules) if getattr(args, "rules", None) is not None else []
     match args.command:
         case "show":
@@ -90,8 +91,8 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             findings = pt.check(args.ckpt)
             return findings, findings.ok
         case "history":
-            course = pt.history(args.run, depth=args.depth, only=args.only)
-            return course, course.first_nonfinite is None and not course.damaged
+            run = pt.history(args.run, depth=args.depth, only=args.only)
+            return run, run.first_nonfinite is None and not run.damaged
         case "suggest":
             return pt.suggest_rules(args.src, args.like), True
         case "convert":

@@ -10,6 +10,7 @@ from paramtree._rendering.text import to_text
 
 
 def text_of(report: Report) -> str:
+    """Draws a report for stdout: fitted and coloured on a terminal, plain in a pipe."""
     if not sys.stdout.isatty():
         return str(report)
     color = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -23,7 +24,7 @@ def json_of(report: Report) -> str:
 
 
 def page_path(text: str) -> str:
-    """Where a page may go. A forgotten file name must not cost the checkpoint typed after it."""
+    """Checks where `--html` may write. If its name was forgotten, a checkpoint stands there."""
     path = os.path.expanduser(text)
     if not path.lower().endswith((".html", ".htm")) and os.path.isfile(path):
         with open(path, "rb") as file:

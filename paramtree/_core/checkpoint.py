@@ -1,10 +1,12 @@
 """A checkpoint is a lazy mapping from names to leaves, whatever they are stored in."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 from paramtree._core import names
+from paramtree._core.boxes import BareNames, bare_names
 from paramtree._core.errors import UnknownNameError
 from paramtree._core.leaf import Leaf
 from paramtree._core.nesting import Tree, descend, ends
@@ -42,9 +44,11 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, Leaf]):
-    """The arrays of a checkpoint by name. `strings` has its text, and `origin` says what it is.
+    """A mapping from names to leaves, which are read only when asked for.
 
-    Those, the mapping and `close` are its public face. The rest serves readers and writers.
+    `origin` says where it came from, and `strings` has the text that is stored beside the arrays.
+    Use it in a `with` block, or call `close`, to release its files. Its other members serve
+    paramtree's readers and writers, and may change.
     """
 
     leaves: Mapping[str, Leaf]
@@ -58,6 +62,7 @@ class Checkpoint(Mapping[str, Leaf]):
 
     @classmethod
     def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
+        """Makes a checkpoint that remembers the nesting of its leaves and strings."""
         paths: dict[str, tuple[Any, ...]] = {}
         leaves, strings = {}, {}
         for path, end in ends(tree):
@@ -98,14 +103,19 @@ class Checkpoint(Mapping[str, Leaf]):
     def __repr__(self) -> str:
         return f"<Checkpoint {self.origin.path!r}: {self.origin.format}, {len(self):,} leaves>"
 
+    @functools.cached_property
+    def bare(self) -> BareNames:
+        """Each leaf's name without the `/value` of a stored box."""
+        return bare_names(self.leaves)
+
     def tree(self) -> Tree:
-        """The leaves and strings, nested as they were stored."""
+        """Returns the leaves and strings, nested as they were stored."""
         if self.stored_tree is not None:
             return self.stored_tree
         return names.nest([*self.leaves.items(), *self.strings.items()])
 
     def subtree(self, name: str) -> Self:
-        """What lies under `name`, with that prefix taken off. A single leaf keeps its last key."""
+        """Returns what lies under `name`, without that prefix. A lone leaf keeps its last key."""
         name = name.strip("/")
         slashed = any(leaf.startswith(f"{name}/") for leaf in self.leaves)
         prefix = name + ("/" if slashed else ".")

@@ -30,6 +30,7 @@ CARRIERS: dict[str, np.dtype[Any]] = {
 
 @functools.cache
 def kind(name: str) -> Kind:
+    """Says which sort of number a dtype holds."""
     if "float" in name:
         return "float"
     if "int" in name:
@@ -39,6 +40,7 @@ def kind(name: str) -> Kind:
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Returns the dtype with this name, importing ml_dtypes only if NumPy lacks it."""
     if CARRIERS[name].name == name:
         return CARRIERS[name]
     import ml_dtypes
@@ -49,22 +51,23 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 @functools.cache
 def name_of(dtype: Any) -> str:
-    """A dtype's name, whatever its byte order. NumPy's own `.name` is slow enough to cache."""
+    """Returns a dtype's name, whatever its byte order. NumPy's own `.name` is slow."""
     return str(dtype.name)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """An array that starts on a cache line, where sums run twice as fast and JAX needs no copy."""
+    """Allocates an array on a cache line, where sums run twice as fast and JAX needs no copy."""
     spare = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, spare, -spare.ctypes.data % _CACHE_LINE)
 
 
 def to_carrier(values: Array) -> Array:
-    """The same bits, in native byte order and without a copy where possible."""
+    """Views values as their carrier, in native byte order and without a copy where possible."""
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
     return values.view(CARRIERS[name_of(values.dtype)])
 
 
 def from_carrier(bits: Array, name: str) -> Array:
+    """Views a carrier's bits as the dtype that they stand for."""
     return bits.view(numpy_dtype(name))

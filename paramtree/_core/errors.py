@@ -13,7 +13,16 @@ class ParamtreeWarning(UserWarning):
 
 
 class UsageError(ParamtreeError, ValueError):
-    """An argument, a pattern, a rule or a tree that cannot be used as given."""
+    """An argument, a pattern, a rule or a tree that cannot be used as given.
+
+    >>> print(UsageError("`depth` is 0", "Give 1 or more"))
+    `depth` is 0. Give 1 or more.
+    """
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        """Keeps the cause and the fix apart. Without a `fix`, `cause` is the whole message."""
+        self.cause, self.fix = cause, fix
+        super().__init__(_sentences(cause, fix) if fix else cause)
 
 
 class UnknownNameError(ParamtreeError, KeyError):
@@ -43,8 +52,7 @@ class FormatError(ParamtreeError):
 
     def __init__(self, path: str | os.PathLike[str], cause: str, fix: str) -> None:
         self.path, self.cause, self.fix = os.fspath(path), cause, fix
-        stop = "" if fix.endswith("?") else "."
-        super().__init__(printable(f"{self.path}: {cause}. {fix}{stop}"))
+        super().__init__(printable(f"{self.path}: {_sentences(cause, fix)}"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.cause, self.fix)
@@ -60,6 +68,18 @@ class MismatchError(ParamtreeError, ValueError):
     def __init__(self, message: str, plan: Any = None) -> None:
         super().__init__(message)
         self.plan = plan
+
+
+class NotSameError(ParamtreeError, AssertionError):
+    """`assert_same` found a difference. `report` is the `Diff`."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+def _sentences(cause: str, fix: str) -> str:
+    return f"{cause}. {fix}{'' if fix.endswith('?') else '.'}"
 
 
 def printable(text: str) -> str:

@@ -14,6 +14,8 @@ _LONGEST_TAIL_LIST = 40
 
 
 class Fold(NamedTuple):
+    """A label, and the names that it stands for."""
+
     label: str
     names: list[str]
 
@@ -39,6 +41,7 @@ def fold(names: Iterable[str], key: Callable[[str], Hashable] = lambda _: None) 
 def _join_on(
     slot: int, family: dict[tuple[str, ...], list[str]]
 ) -> dict[tuple[str, ...], list[str]]:
+    """Joins the names that differ only in the number at position `slot`."""
     groups = defaultdict(list)
     for parts in family:
         groups[parts[:slot], parts[slot + 1 :]].append(parts)
@@ -51,7 +54,8 @@ def _join_on(
 
 
 def braces(numbers: Sequence[str]) -> str:
-    """
+    """Writes numbers as a shell's brace expansion.
+
     >>> braces(["0", "1", "2", "7"])
     '{0..2,7}'
     """
@@ -65,9 +69,9 @@ def braces(numbers: Sequence[str]) -> str:
 
 
 def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> list[Fold]:
-    """Like `fold`, but a subtree of `within` that is all in `names` becomes one entry.
+    """Folds names as `fold` does, and joins those that make up a whole subtree of `within`.
 
-    The few leaves of a lone layer keep their own entries, if there are at most `most` in all.
+    A layer that is not repeated is listed leaf by leaf, if that takes at most `most` labels in all.
 
     >>> names = [f"b{i}/ln/{leaf}" for i in range(3) for leaf in ("bias", "scale")]
     >>> [f.label for f in fold_subtrees(names, [*names, "b0/w", "b1/w", "b2/w"], 5)]
@@ -88,7 +92,7 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
         else:
             lone.append(entry)
             loose += members
-    folds += spelt if len(folds) + len(spelt := fold(loose)) <= most else lone
+    folds += apart if len(folds) + len(apart := fold(loose)) <= most else lone
     return sorted(folds, key=lambda found: natural_key(found.names[0]))
 
 

@@ -1,10 +1,13 @@
-"""A framework that the user has not imported cannot have made their objects, so we never do."""
+"""Recognises a framework's objects without importing it.
+
+A framework that the user has not imported cannot have made any of their objects.
+"""
 
 import sys
 from typing import Any
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """`isinstance` for classes of a framework that may not be imported."""
+    """Tests `value` against classes of a module, which is False if that is not imported."""
     found = sys.modules.get(module)
     return found is not None and any(isinstance(value, getattr(found, name)) for name in classes)

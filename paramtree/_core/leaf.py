@@ -19,12 +19,12 @@ SLAB_BYTES = 1 << 24
 class Leaf(abc.ABC):
     """An array that is read only when asked for.
 
-    Its public face is `shape`, `dtype`, `size`, `nbytes` and `read`. A format implements `fetch`,
-    and overrides the attributes below where they apply.
+    Programs can rely on `shape`, `dtype`, `size`, `nbytes` and `read`, and `numpy.asarray(leaf)`
+    reads it whole. Its other members serve paramtree itself, and may change.
     """
 
     grain: Shape | None = None
-    """The piece that costs as much to read in part as whole, such as a compressed chunk."""
+    """The shape of the smallest piece that can be read alone, such as a compressed chunk."""
 
     sequential: bool = False
     """Whether to fetch the pieces in order, from one thread, as a checksum or a stream needs."""
@@ -35,11 +35,11 @@ class Leaf(abc.ABC):
     key_impl: str | None = None
     """The generator's name, when the leaf holds the uint32 data of typed PRNG keys."""
 
-    array: Any = None
-    """The object in a tree that the leaf stands for, abstract or not. None for a stored leaf."""
-
     abstract: bool = False
     """Whether there is only a shape and a dtype, as from `eval_shape` or under `jit`."""
+
+    borrowed: bool = False
+    """Whether `fetch` may return the user's own memory, which a result must not share."""
 
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
@@ -47,18 +47,39 @@ class Leaf(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        """The values of a non-empty region, in the dtype's carrier. Safe to call from threads.
+        """Reads a non-empty region, in the dtype's carrier. Safe to call from threads.
 
         `scratch` is a uint8 buffer, at least as large as the region, that the result may live in.
         The result may be a view of memory that the leaf owns, so callers never write to it.
         """
 
+    def require_values(self, name: str) -> None:  # noqa: B027
+        """Raises if the values cannot be read, as those of an abstract or deleted array cannot."""
+
+    def form(self) -> tuple[Shape, str]:
+        """Returns the shape and dtype to show, which for typed keys are not those of their data."""
+        return self.shape, self.dtype_name
+
+    def sharding(self) -> Any:
+        """Returns how the leaf is laid out over devices, or None."""
+        return None
+
+    def device_array(self) -> Any:
+        """Returns the values as a `jax.Array` if they are on an accelerator or in shards."""
+        return None
+
+    def reuse(self, placement: Any) -> Any:
+        """Returns the leaf as an array with a `Placement`, or None if it would have to be read."""
+        return None
+
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the values."""
         return dtypes.numpy_dtype(self.dtype_name)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -67,6 +88,7 @@ class Leaf(abc.ABC):
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the values take in memory."""
         return self.size * self.itemsize
 
     def read(self, index: Any = ()) -> Array:
@@ -78,7 +100,7 @@ class Leaf(abc.ABC):
         return np.asarray(dtypes.from_carrier(self.fetch(region), self.dtype_name)[rest])
 
     def slabs(self) -> Iterator[Array]:
-        """All values in C order, in the carrier, as contiguous pieces of bounded size."""
+        """Yields all values in C order and in the carrier, in contiguous pieces of bounded size."""
         grain = self.grain and regions.band(self.grain, self.shape)
         for region in regions.tiles(regions.whole(self.shape), SLAB_BYTES // self.itemsize, grain):
             yield np.asarray(self.fetch(region), order="C")
@@ -102,7 +124,7 @@ class HeldLeaf(Leaf):
 
 
 def _split_index(index: Any, shape: Shape) -> tuple[Region, tuple[Any, ...]]:
-    """The region that an index touches, and the index that selects it within that region."""
+    """Splits an index into the region to read and the index to apply to what was read."""
     parts = list(index) if isinstance(index, tuple) else [index]
     gap = next((at for at, part in enumerate(parts) if part is ...), len(parts))
     del parts[gap : gap + 1]

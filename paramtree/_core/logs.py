@@ -24,7 +24,7 @@ def _logger() -> logging.Logger:
 
 
 def process_index() -> int:
-    """This process's place in a JAX job. Never starts JAX, which the user may yet configure."""
+    """Returns this process's index in a JAX job, without starting JAX's backend."""
     jax = sys.modules.get("jax")
     return jax.process_index() if jax and jax.distributed.is_initialized() else 0
 

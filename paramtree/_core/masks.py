@@ -1,4 +1,4 @@
-"""A pruning mask has a parameter's name, broadcasts to its shape, and is zero where pruned."""
+"""Counts pruned parameters. A mask broadcasts to a parameter's shape, and is zero where pruned."""
 
 import math
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from paramtree._core.regions import Shape
 
 
 def count_in_use(name: str, shape: Shape, masks: Iterable[Array]) -> int:
-    """How many elements of a parameter all of its masks keep.
+    """Counts the elements of a parameter that all of its masks keep.
 
     >>> count_in_use("w", (3, 4), [np.array([1, 0, 0, 1])])
     6

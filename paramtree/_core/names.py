@@ -1,8 +1,8 @@
-"""A name is a leaf's keys joined by `/`. Here names are ordered, nested and looked up."""
+"""Orders, splits, nests and looks up names. A name is a leaf's keys joined by `/`."""
 
 import functools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paramtree._core.errors import UnknownNameError, UsageError, printable
@@ -12,7 +12,7 @@ _BOUNDARY = re.compile(r"[/.]")
 
 
 def natural_key(name: str) -> str:
-    """Sorts numbers by value.
+    """Returns a sort key that orders the numbers in a name by value.
 
     >>> sorted(["block_10", "block_2"], key=natural_key)
     ['block_2', 'block_10']
@@ -26,11 +26,12 @@ def _padded(key: str) -> str:
 
 
 def natural_order(names: Iterable[str]) -> list[str]:
+    """Sorts names so that `block_2` comes before `block_10`."""
     return sorted(names, key=natural_key)
 
 
 def prefixes(name: str) -> list[str]:
-    """The modules around a leaf, outermost first. PyTorch's dots nest as slashes do.
+    """Lists the modules around a leaf, outermost first. Dots nest as slashes do.
 
     >>> prefixes("params/h.0.weight")
     ['params', 'params/h', 'params/h.0']
@@ -39,7 +40,7 @@ def prefixes(name: str) -> list[str]:
 
 
 def at_depth(name: str, depth: int) -> str:
-    """A name's first `depth` keys.
+    """Shortens a name to its first `depth` keys.
 
     >>> at_depth("params/h.0.weight", 2), at_depth("step", 2)
     ('params/h', 'step')
@@ -48,7 +49,7 @@ def at_depth(name: str, depth: int) -> str:
 
 
 def split_at_layer(name: str) -> tuple[str, str]:
-    """A name's repeated block and the rest, or else its module and its last key.
+    """Splits a name after its first numbered module, or else before its last key.
 
     >>> split_at_layer("h.3.mlp.weight"), split_at_layer("params/head/bias")
     (('h.3', 'mlp.weight'), ('params/head', 'bias'))
@@ -59,27 +60,13 @@ def split_at_layer(name: str) -> tuple[str, str]:
 
 
 def common_start(names: Sequence[str]) -> str:
+    """Returns the text that all the names start with."""
     pairs = zip(min(names), max(names), strict=False)
     return min(names)[: [*(a == b for a, b in pairs), False].index(False)]
 
 
-def boxed(names: Collection[str]) -> dict[str, str]:
-    """The names that end in a stored box, each with what is left without it.
-
-    A box holds its `value` and nothing else, which tells it from a leaf that has that name.
-
-    >>> boxed(["w/value", "attn/value", "attn/query"])
-    {'w/value': 'w'}
-    """
-    found = {name: name[:-6] for name in names if name.endswith("/value")}
-    if not found:
-        return found
-    shared = {p for name in names for p in prefixes(found.get(name, name)) if name[len(p)] == "/"}
-    return {name: bare for name, bare in found.items() if bare not in shared and bare not in names}
-
-
 def nearest(word: str, choices: Iterable[str], limit: int = 3) -> list[str]:
-    """The choices that `word` could be a misspelling of, best first."""
+    """Returns the choices that `word` could be a misspelling of, best first."""
     from rapidfuzz import fuzz, process  # Only errors pay for this import.
 
     found = process.extract(word, list(choices), scorer=fuzz.ratio, limit=limit, score_cutoff=50)
@@ -87,7 +74,8 @@ def nearest(word: str, choices: Iterable[str], limit: int = 3) -> list[str]:
 
 
 def quoted(names: Sequence[str], limit: int = 3) -> str:
-    """
+    """Lists the first few names in quotes, for a message.
+
     >>> quoted(["a", "b", "c", "d"], limit=2)
     "'a', 'b' and 2 more"
     """
@@ -96,7 +84,7 @@ def quoted(names: Sequence[str], limit: int = 3) -> str:
 
 
 def unknown_name(name: str, names: Iterable[str], where: str) -> UnknownNameError:
-    """The error for a name that `where` lacks, with the nearest leaves and subtrees."""
+    """Makes the error for a name that `where` lacks, with the nearest leaves and subtrees."""
     known = {part for full in names for part in (*prefixes(full), full)}
     inner = natural_order(full for full in known if full.endswith(f"/{name}"))
     if near := inner[:3] or nearest(name, sorted(known)):
@@ -109,15 +97,15 @@ def unknown_name(name: str, names: Iterable[str], where: str) -> UnknownNameErro
 
 
 def name_clash(name: str, first: Sequence[object], second: Sequence[object]) -> UsageError:
-    """The error for two key paths that join to one name."""
+    """Makes the error for two key paths that join to the same name."""
     a, b = ("".join(f"[{key!r}]" for key in path) for path in (first, second))
     return UsageError(
-        f"Two leaves are named {quoted([name])}: tree{a} and tree{b}. Rename one of these keys."
+        f"Two leaves are named {quoted([name])}: tree{a} and tree{b}", "Rename one of these keys"
     )
 
 
 def nest(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Nested dicts from names, split on `/`.
+    """Builds nested dicts from (name, value) pairs, splitting each name on `/`.
 
     >>> nest([("a/b", 1), ("c", 2)])
     {'a': {'b': 1}, 'c': 2}

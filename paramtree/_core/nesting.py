@@ -1,4 +1,4 @@
-"""The nesting that a tree format stores: dicts, lists and tuples of leaves, strings and None."""
+"""Walks and edits a stored nesting: dicts, lists and tuples of leaves, strings and None."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,11 +11,12 @@ Tree = dict[Any, Any] | list[Any] | tuple[Any, ...]
 
 
 def children(node: Tree) -> Iterable[tuple[Any, Any]]:
+    """Returns a container's (key, child) pairs."""
     return node.items() if isinstance(node, dict) else enumerate(node)
 
 
 def ends(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The leaves and strings, each with its keys."""
+    """Yields the leaves and strings of a tree, each with its path of keys."""
     for key, child in children(node):
         if isinstance(child, dict | list | tuple):
             yield from ends(child, (*path, key))
@@ -24,7 +25,7 @@ def ends(node: Tree, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ..
 
 
 def only_leaves(node: Tree) -> dict[Any, Any]:
-    """Nested dicts of the leaves, without strings or empty nodes."""
+    """Copies a tree as nested dicts, without its strings and empty containers."""
     kept: dict[Any, Any] = {}
     for key, child in children(node):
         if isinstance(child, Leaf):
@@ -35,7 +36,10 @@ def only_leaves(node: Tree) -> dict[Any, Any]:
 
 
 def descend(node: Any, prefix: str, count: int) -> Tree | None:
-    """The node at `prefix`, if it has all `count` ends: a prefix can also cut a key."""
+    """Returns the container at `prefix`, or None unless it has exactly `count` ends.
+
+    It can have fewer than the names with that prefix, because a key may itself contain a slash.
+    """
     if not isinstance(node, dict | list | tuple):
         return None
     if not prefix:
@@ -47,14 +51,14 @@ def descend(node: Any, prefix: str, count: int) -> Tree | None:
 
 
 class _Node(dict[Any, Any]):
-    """A container under repair. It remembers what it was, and whether it lost a child."""
+    """A container being rebuilt by `graft`: its old type, and whether it lost a child."""
 
     kind: type = dict
     lost = False
 
 
 def graft(tree: Tree, leaves: Mapping[str, Leaf]) -> Tree:
-    """The tree with these leaves in place of its own, and as much of its nesting as can stay.
+    """Replaces a tree's leaves by name, keeping as much of its nesting as possible.
 
     Lists, empty nodes and keys with slashes survive, so the library that wrote it still restores
     it. A new name is split on `/`. A node that has lost all its leaves goes.
@@ -95,6 +99,7 @@ def graft(tree: Tree, leaves: Mapping[str, Leaf]) -> Tree:
 
 
 def _closed(node: _Node) -> Any:
+    """Turns nodes back into containers, without those that lost all their leaves."""
     items = {}
     for key, child in node.items():
         value = _closed(child) if isinstance(child, _Node) else child

@@ -1,16 +1,18 @@
-"""A pattern is a regex that matches a whole name."""
+"""Selects names by pattern. A pattern is a regex that must match a whole name."""
 
 import re
 from collections.abc import Collection, Iterable
 
+from paramtree._core.boxes import bare_names
 from paramtree._core.errors import UsageError
-from paramtree._core.names import boxed, natural_order, nearest, prefixes, quoted
+from paramtree._core.names import natural_order, nearest, prefixes, quoted
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Iterable[Pattern]
 
 
 def compile_pattern(pattern: Pattern) -> re.Pattern[str]:
+    """Compiles a pattern, or says how to mend it."""
     if isinstance(pattern, re.Pattern):
         return pattern
     if not isinstance(pattern, str):
@@ -20,7 +22,7 @@ def compile_pattern(pattern: Pattern) -> re.Pattern[str]:
     except re.error as error:
         glob = pattern.startswith("*")
         fix = "Write '.*' for any text" if glob else "Put a backslash before a literal ( [ + * or ?"
-        raise UsageError(f"{quoted([pattern])} is not a valid regex: {error}. {fix}.") from None
+        raise UsageError(f"{quoted([pattern])} is not a valid regex: {error}", fix) from None
 
 
 def check_and_compile_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
@@ -42,16 +44,17 @@ def check_and_compile_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
 
 
 def matching(patterns: Iterable[re.Pattern[str]], names: Collection[str]) -> set[str]:
-    """The names that any pattern matches, with or without the `value` of a stored box."""
+    """Returns the names that any pattern matches, with or without the `/value` of a box."""
     found: set[str] = set()
+    boxed = bare_names(names) if patterns else {}
     for pattern in patterns:
         found.update(filter(pattern.fullmatch, names))
-        found.update(name for name, bare in boxed(names).items() if pattern.fullmatch(bare))
+        found.update(name for name, bare in boxed.items() if pattern.fullmatch(bare))
     return found
 
 
 def select(names: Collection[str], only: Patterns) -> set[str]:
-    """The names that `only` matches. A pattern that matches none is an error."""
+    """Returns the names that `only` matches. A pattern that matches none is an error."""
     selected: set[str] = set()
     for pattern in check_and_compile_patterns(only):
         if not (found := matching([pattern], names)):
@@ -81,12 +84,13 @@ def no_match(pattern: re.Pattern[str], names: Collection[str]) -> str:
 
 
 def _repairs(text: str, names: Collection[str]) -> Iterable[str]:
+    """Yields the patterns that the user may have meant, likeliest first."""
     yield from (f"{text}/.*", f"{text}.*", f".*/{text}", f".*{text}.*")
     yield re.sub(r"(?<!\.)\*", ".*", text)
     words = sorted({word for name in names for word in re.findall(r"[A-Za-z_]+", name)})
-    respelt = re.sub(
+    corrected = re.sub(
         r"(?<!\\)[A-Za-z_]{2,}", lambda word: [*nearest(word[0], words, 1), word[0]][0], text
     )
-    yield from (respelt, f"{respelt}/.*", f".*/{respelt}")
+    yield from (corrected, f"{corrected}/.*", f".*/{corrected}")
     for prefix in prefixes(text)[:1]:
         yield text[len(prefix) + 1 :]

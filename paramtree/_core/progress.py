@@ -11,7 +11,7 @@ _PATIENCE_SECONDS = 1.0
 
 @contextlib.contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that any thread can call with the bytes that it has just finished."""
+    """Shows a bar for the block, and yields a function that any thread calls with bytes done."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda _: None
         return

@@ -1,4 +1,4 @@
-"""A region is a box in an array: one slice an axis, each within bounds and with step 1."""
+"""Cuts arrays into regions. A region has a slice for each axis, within bounds and with step 1."""
 
 import itertools
 import math
@@ -12,21 +12,24 @@ Region = tuple[slice, ...]
 
 
 def whole(shape: Shape) -> Region:
+    """Returns the region that covers an array."""
     return tuple([slice(0, length) for length in shape])
 
 
 def extent(region: Region) -> Shape:
+    """Returns a region's shape."""
     return tuple([axis.stop - axis.start for axis in region])
 
 
 def part(values: Array, region: Region) -> Array:
-    """A view of a region. Plain indexing would turn a 0-d array into a scalar."""
+    """Returns a view of a region. Plain indexing would turn a 0-d array into a scalar."""
     index: Any = (*region, ...)
     view: Array = values[index]
     return view
 
 
 def overlap(a: Region, b: Region) -> Region | None:
+    """Returns the region that lies in both, or None."""
     both = tuple(
         slice(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)
     )
@@ -34,14 +37,14 @@ def overlap(a: Region, b: Region) -> Region | None:
 
 
 def relative(inner: Region, outer: Region) -> Region:
-    """Where `inner` lies in an array that holds only `outer`."""
+    """Returns where `inner` lies in an array that holds only `outer`."""
     return tuple(
         slice(x.start - y.start, x.stop - y.start) for x, y in zip(inner, outer, strict=True)
     )
 
 
 def tile_shape(shape: Shape, most: int, grain: Shape | None = None) -> Shape:
-    """The largest tile of whole grains with at most `most` elements, but one grain at least.
+    """Finds the largest tile of whole grains within `most` elements, or else one grain.
 
     The last axes fill first, so without a grain a tile is contiguous in C order.
 
@@ -57,7 +60,7 @@ def tile_shape(shape: Shape, most: int, grain: Shape | None = None) -> Shape:
 
 
 def band(grain: Shape, shape: Shape) -> Shape:
-    """The smallest tile of whole grains that is contiguous in C order.
+    """Finds the smallest tile of whole grains that is contiguous in C order.
 
     >>> band((1, 4, 2), (9, 8, 6))
     (1, 4, 6)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from paramtree._core.boxes import BareNames
 from paramtree._core.leaf import Leaf
 
 OPTIMIZER_STATE = re.compile(
@@ -11,29 +12,29 @@ OPTIMIZER_STATE = re.compile(
 
 _COLLECTION = re.compile(r"(?:[^/]+/){0,2}?(params|batch_stats|cache|(?:\w+_)?ema(?:_\w+)?)/")
 _INNER = re.compile(r"params/(batch_stats|cache)/")
-_STATISTIC = re.compile(r"[/.](running_mean|running_var|num_batches_tracked|mean|var)(/value)?$")
-_STREAM = re.compile(r"(.*/)?rngs?/(.*/)?(key|count)(/value)?")
-_RAW_KEY = re.compile(r"(.*[/_.])?(p?rngs?(/[^/]+)?|p?rng_?key|key|seed)(/value)?", re.IGNORECASE)
+_STATISTIC = re.compile(r"[/.](running_mean|running_var|num_batches_tracked|mean|var)$")
+_STREAM = re.compile(r"(.*/)?rngs?/(.*/)?(key|count)")
+_RAW_KEY = re.compile(r"(.*[/_.])?(p?rngs?(/[^/]+)?|p?rng_?key|key|seed)", re.IGNORECASE)
 
 
-def rng_names(leaves: Mapping[str, Leaf]) -> set[str]:
-    """Typed keys, raw keys by their name and shape, and the counters of NNX's streams."""
+def rng_names(leaves: Mapping[str, Leaf], bare: BareNames) -> set[str]:
+    """Finds RNG state: typed keys, raw keys by name and shape, and NNX's stream counters."""
     words = {name: leaf for name, leaf in leaves.items() if leaf.dtype_name == "uint32"}
     keys = {
-        name
+        bare[name]
         for name, leaf in words.items()
-        if leaf.key_impl or (leaf.shape[-1:] in ((2,), (4,)) and _RAW_KEY.fullmatch(name))
+        if leaf.key_impl or (leaf.shape[-1:] in ((2,), (4,)) and _RAW_KEY.fullmatch(bare[name]))
     }
-    return keys | {
+    return {
         name
         for name in words
-        if _STREAM.fullmatch(name) or re.sub(r"count(/value)?$", r"key\1", name) in keys
+        if _STREAM.fullmatch(bare[name]) or {bare[name], re.sub("count$", "key", bare[name])} & keys
     }
 
 
-def collections_of(leaves: Mapping[str, Leaf]) -> dict[str, str]:
-    """Each leaf's collection. Without a `params` anywhere, any array is taken for a parameter."""
-    rngs = rng_names(leaves)
+def collections_of(leaves: Mapping[str, Leaf], bare: BareNames) -> dict[str, str]:
+    """Names each leaf's collection. If no name says `params`, every array counts as a parameter."""
+    rngs = rng_names(leaves, bare)
     named = {name: _INNER.match(name) or _COLLECTION.match(name) for name in leaves}
     has_params = any(match and match[1] == "params" for match in named.values())
 
@@ -44,7 +45,7 @@ def collections_of(leaves: Mapping[str, Leaf]) -> dict[str, str]:
             return "rngs"
         if match := named[name]:
             return match[1]
-        if _STATISTIC.search(name):
+        if _STATISTIC.search(bare[name]):
             return "batch_stats"
         leaf = leaves[name]
         if not leaf.shape and ("float" not in leaf.dtype_name or has_params):

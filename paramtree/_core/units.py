@@ -2,7 +2,8 @@
 
 
 def plural(count: int, noun: str) -> str:
-    """
+    """Writes a count with its noun.
+
     >>> plural(1, "leaf"), plural(1200, "leaf"), plural(2, "row")
     ('1 leaf', '1,200 leaves', '2 rows')
     """
@@ -11,7 +12,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def scaled(count: float, unit: str = "") -> str:
-    """Three digits and a decimal prefix.
+    """Writes a number with three digits and a decimal prefix.
 
     >>> scaled(346_270_624, "B"), scaled(999_999), scaled(12, "B")
     ('346 MB', '1.00 M', '12 B')
@@ -25,9 +26,10 @@ def scaled(count: float, unit: str = "") -> str:
 
 
 def figure(value: float | None) -> str:
-    """Three significant digits; nothing for a figure that does not exist."""
+    """Writes three significant digits, or nothing for None."""
     return "" if value is None else f"{value:.3g}"
 
 
 def percent(part: float, total: float) -> str:
+    """Writes a share of a total, or nothing if the total is 0."""
     return f"{part / total:.1%}" if total else ""

@@ -1,4 +1,4 @@
-"""Lazy views of leaves. Each turns a region of itself into a region of its source."""
+"""Lazy views of leaves. Each turns a region of itself into regions of its inputs."""
 
 import itertools
 import math
@@ -16,40 +16,64 @@ Groups = Sequence[Shape]
 
 
 class View(Leaf):
-    def __init__(self, source: Leaf, shape: Shape, dtype_name: str | None = None) -> None:
-        super().__init__(shape, dtype_name or source.dtype_name)
-        self.source, self.grain, self.sequential = source, source.grain, source.sequential
+    """A leaf made from other leaves. By default it has the dtype of the first.
 
+    What is true of the inputs is carried over here, once for all views. A subclass implements
+    `fetch`, and overrides `_carry_grain` if its axes are not those of its inputs.
+    """
 
-def root(leaf: Leaf) -> Leaf:
-    """The leaf that a chain of views reads from."""
-    while isinstance(leaf, View):
-        leaf = leaf.source
-    return leaf
+    def __init__(self, inputs: Sequence[Leaf], shape: Shape, dtype_name: str | None = None) -> None:
+        super().__init__(shape, dtype_name or inputs[0].dtype_name)
+        self.inputs, self.input = inputs, inputs[0]
+        self.sequential = any(leaf.sequential for leaf in inputs)
+        self.borrowed = any(leaf.borrowed for leaf in inputs)
+        if grains := [self._carry_grain(x.grain) for x in inputs if x.grain is not None]:
+            self.grain = tuple(map(max, zip(*grains, strict=True)))
+        # A key is a row of uint32, so it survives as long as the rows do.
+        row = (self.input.key_impl, self.dtype_name, shape[-1:])
+        if all((leaf.key_impl, leaf.dtype_name, leaf.shape[-1:]) == row for leaf in inputs):
+            self.key_impl = self.input.key_impl
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        """Returns the shape that an input's grain has along this view's axes."""
+        return grain
+
+    def require_values(self, name: str) -> None:
+        for leaf in self.inputs:
+            leaf.require_values(name)
 
 
 def by_root(leaves: Sequence[Leaf]) -> list[int]:
-    """An order in which views of one leaf follow each other, so that it is unpacked once."""
+    """Orders positions so that views of one stored leaf are neighbours, to decompress it once."""
     groups: dict[Leaf, list[int]] = {}
     for at, leaf in enumerate(leaves):
-        groups.setdefault(root(leaf), []).append(at)
+        while isinstance(leaf, View):
+            leaf = leaf.input
+        groups.setdefault(leaf, []).append(at)
     return [at for group in groups.values() for at in group]
 
 
 class Transposed(View):
-    def __init__(self, source: Leaf, order: Sequence[int]) -> None:
-        super().__init__(source, tuple(source.shape[axis] for axis in order))
-        self._order, self.sequential = order, False
-        grain = source.shape if source.sequential else source.grain or _squarish(source)
-        self.grain = tuple(grain[axis] for axis in order)
+    """A leaf with its axes in another order."""
+
+    def __init__(self, leaf: Leaf, order: Sequence[int]) -> None:
+        self._order = order
+        super().__init__([leaf], tuple(leaf.shape[axis] for axis in order))
+        self.grain = self.shape if leaf.sequential else self._carry_grain(leaf.grain or _cube(leaf))
+        self.sequential = False
+        if order[-1] != len(order) - 1:
+            self.key_impl = None
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        return tuple(grain[axis] for axis in self._order)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         inner = tuple(region[self._order.index(axis)] for axis in range(len(region)))
-        return self.source.fetch(inner).transpose(self._order)
+        return self.input.fetch(inner).transpose(self._order)
 
 
-def _squarish(leaf: Leaf) -> Shape:
-    """A slab that is long on every axis, so that it is cheap to read in either order."""
+def _cube(leaf: Leaf) -> Shape:
+    """Finds a slab that is long on every axis, and so is cheap to read in either order."""
     tile = list(leaf.shape)
     while math.prod(tile) * leaf.itemsize > SLAB_BYTES:
         longest = tile.index(max(tile))
@@ -57,56 +81,58 @@ def _squarish(leaf: Leaf) -> Shape:
     return tuple(tile)
 
 
-class Split(View):
-    """Each axis split into a group of axes. An empty group drops an axis of length 1."""
+class SplitAxes(View):
+    """A leaf with each axis split into a group of axes. An empty group drops its axis."""
 
-    def __init__(self, source: Leaf, groups: Groups) -> None:
-        super().__init__(source, tuple(itertools.chain(*groups)))
+    def __init__(self, leaf: Leaf, groups: Groups) -> None:
         self._groups = groups
-        if source.grain is not None:
-            boxes = (_cover(slice(0, n), g) for n, g in zip(source.grain, groups, strict=True))
-            self.grain = regions.extent(tuple(itertools.chain(*boxes)))
+        super().__init__([leaf], tuple(itertools.chain(*groups)))
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        boxes = map(_cover, regions.whole(grain), self._groups)
+        return regions.extent(tuple(itertools.chain(*boxes)))
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         parts = iter(region)
         boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
-        values = self.source.fetch(tuple(map(_span, boxes, self._groups)))
+        values = self.input.fetch(tuple(map(_span, boxes, self._groups)))
         wide = tuple(itertools.chain(*boxes))
         return _cut(values, wide, region)
 
 
-class Merged(View):
-    """Each group of axes merged into one. An empty group adds an axis of length 1."""
+class MergedAxes(View):
+    """A leaf with each group of axes merged into one. An empty group adds an axis of length 1."""
 
-    def __init__(self, source: Leaf, groups: Groups) -> None:
-        super().__init__(source, tuple(map(math.prod, groups)))
+    def __init__(self, leaf: Leaf, groups: Groups) -> None:
         self._groups = groups
-        if source.grain is not None:
-            parts = iter(regions.whole(source.grain))
-            boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in groups]
-            self.grain = tuple(math.prod(regions.extent(box)) for box in boxes)
+        super().__init__([leaf], tuple(map(math.prod, groups)))
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        parts = iter(regions.whole(grain))
+        boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
+        return tuple(math.prod(regions.extent(box)) for box in boxes)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         boxes = list(map(_cover, region, self._groups))
         wide = tuple(map(_span, boxes, self._groups))
-        values = self.source.fetch(tuple(itertools.chain(*boxes)))
+        values = self.input.fetch(tuple(itertools.chain(*boxes)))
         return _cut(values, wide, region)
 
 
 def _cut(values: Array, wide: Region, region: Region) -> Array:
-    """A part is copied, or it would keep all that was read alive."""
+    """Cuts `region` out of the values of `wide`. It copies, to let the rest be freed."""
     values = values.reshape(regions.extent(wide))
     return values if region == wide else values[regions.relative(region, wide)].copy()
 
 
 def _widen(box: Region, group: Shape) -> Region:
-    """The smallest box around `box` that is contiguous in C order."""
+    """Finds the smallest box around `box` that is contiguous in C order."""
     first = next((at for at, axis in enumerate(box) if axis.stop - axis.start > 1), len(box))
     return (*box[: first + 1], *regions.whole(group[first + 1 :]))
 
 
 def _span(box: Region, group: Shape) -> slice:
-    """The flat positions of a contiguous box."""
+    """Returns the flat positions of a contiguous box."""
     start = 0
     for axis, length in zip(box, group, strict=True):
         start = start * length + axis.start
@@ -114,7 +140,7 @@ def _span(box: Region, group: Shape) -> slice:
 
 
 def _cover(span: slice, group: Shape) -> Region:
-    """The smallest contiguous box that holds a range of flat positions."""
+    """Finds the smallest contiguous box that holds a range of flat positions."""
     first, last, box = span.start, min(span.stop, math.prod(group)) - 1, []
     for length in reversed(group):
         (first, low), (last, high) = divmod(first, length or 1), divmod(last, length or 1)
@@ -122,39 +148,45 @@ def _cover(span: slice, group: Shape) -> Region:
     return _widen(tuple(reversed(box)), group)
 
 
-class Stacked(Leaf):
+class Stacked(View):
     """Leaves of one shape and dtype, in C order along new leading axes."""
 
-    def __init__(self, parts: Sequence[Leaf], lead: Shape) -> None:
-        super().__init__((*lead, *parts[0].shape), parts[0].dtype_name)
-        self._parts, self._lead = parts, lead
-        self.sequential = any(part.sequential for part in parts)
-        if parts[0].grain is not None:
-            self.grain = (1,) * len(lead) + parts[0].grain
+    def __init__(self, leaves: Sequence[Leaf], lead: Shape) -> None:
+        self._lead = lead
+        super().__init__(leaves, (*lead, *leaves[0].shape))
+        self.borrowed = False
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        return (1,) * len(self._lead) + grain
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         outer, inner = region[: len(self._lead)], region[len(self._lead) :]
         values = np.empty(regions.extent(region), CARRIERS[self.dtype_name])
-        picked = np.arange(len(self._parts)).reshape(self._lead)[outer]
+        picked = np.arange(len(self.inputs)).reshape(self._lead)[outer]
         for at in np.ndindex(picked.shape):
-            values[at] = self._parts[picked.item(at)].fetch(inner)
+            values[at] = self.inputs[picked.item(at)].fetch(inner)
         return values
 
 
 class Picked(View):
-    """`source[index]`, for an index into the leading axes."""
+    """`leaf[index]`, for an index into the leading axes."""
 
-    def __init__(self, source: Leaf, index: Sequence[int]) -> None:
-        super().__init__(source, source.shape[len(index) :])
+    def __init__(self, leaf: Leaf, index: Sequence[int]) -> None:
         self._outer = tuple(slice(at, at + 1) for at in index)
-        self.grain = source.grain and source.grain[len(index) :]
+        super().__init__([leaf], leaf.shape[len(index) :])
+
+    def _carry_grain(self, grain: Shape) -> Shape:
+        return grain[len(self._outer) :]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self.source.fetch((*self._outer, *region)).reshape(regions.extent(region))
+        return self.input.fetch((*self._outer, *region)).reshape(regions.extent(region))
 
 
 class Cropped(View):
-    """The first `shape` elements along each axis."""
+    """The first `shape` elements of a leaf along each axis."""
+
+    def __init__(self, leaf: Leaf, shape: Shape) -> None:
+        super().__init__([leaf], shape)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self.source.fetch(region, scratch)
+        return self.input.fetch(region, scratch)

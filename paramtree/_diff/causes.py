@@ -1,7 +1,7 @@
-"""Explains a change where something simple does: a cast, a transpose, a scale, appended rows.
+"""Finds the simple cause of a change, if it has one: a cast, a transpose, a scale, new rows.
 
-A cheap sign raises each hypothesis. A second comparison, of b with what the hypothesis would make
-of a, then proves or refutes it.
+The figures of the first comparison suggest hypotheses. Each is then tested by comparing b with what
+the hypothesis would make of a.
 """
 
 import itertools
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from paramtree._core import dtypes, views
 from paramtree._core.leaf import Leaf
-from paramtree._diff.report import Kind
-from paramtree._numerics.casts import Cast, Scaled, limits
+from paramtree._diff.leaf_change import Cause
+from paramtree._numerics.casts import Cast, Scaled, float_limits
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, is_global
 
@@ -23,7 +23,9 @@ _MOST_ORDERS, _MOST_AXES = 4, 6
 
 
 class Explanation(NamedTuple):
-    kind: Kind
+    """The proven cause of a change."""
+
+    kind: Cause
     factor: float | None = None
     change: Change | None = None
     """For leaves of different shapes, their change once lined up."""
@@ -39,7 +41,7 @@ class _Hypothesis(NamedTuple):
 def explain(
     pairs: Mapping[str, tuple[Leaf, Leaf]], changes: Mapping[str, Change], tolerance: Tolerance
 ) -> dict[str, Explanation]:
-    """`changes` has the pairs of equal shape."""
+    """Finds the cause of each pair's change. `changes` has those of the pairs of equal shape."""
     found, trials = {}, []
     for name, (a, b) in pairs.items():
         change = changes.get(name)
@@ -65,10 +67,11 @@ def explain(
 
 
 def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
+    """Yields the hypotheses that a change's figures allow."""
     if change.nonfinite:
         return
     floats = dtypes.kind(a.dtype_name) == dtypes.kind(b.dtype_name) == "float"
-    eps = max(limits(leaf.dtype_name)[0] for leaf in (a, b)) if floats else 0
+    eps = max(float_limits(leaf.dtype_name)[0] for leaf in (a, b)) if floats else 0
     if a.dtype_name != b.dtype_name and (not floats or change.distance <= eps * change.norm_a * 4):
         yield _Hypothesis(Explanation("cast"), Cast(a, b.dtype_name), b, Tolerance())
     if not (change.rows and change.norm_a and change.norm_b):
@@ -78,7 +81,7 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     # A scale leaves b - a parallel to a, up to rounding.
     if floats and a.size > 1 and gap > eps and gap * change.norm_a > 0.95 * change.distance:
         rtol = max(2 * eps, min(gap / 100, 1e-3))
-        atol = 4 * eps / limits(b.dtype_name)[1]  # The spacing of subnormal values.
+        atol = 4 * eps / float_limits(b.dtype_name)[1]  # The spacing of subnormal values.
         yield _Hypothesis(
             Explanation("scaled", factor), Scaled(a, factor), b, Tolerance(atol, rtol)
         )
@@ -88,23 +91,24 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
 
 
 def _other_shape(a: Leaf, b: Leaf, tolerance: Tolerance) -> Iterator[_Hypothesis]:
+    """Yields the ways in which a could be lined up with a b of another shape."""
     if not (a.size and b.size):
         return
     if a.size == b.size:
-        flat = views.Split(views.Merged(a, [a.shape]), [b.shape])
+        flat = views.SplitAxes(views.MergedAxes(a, [a.shape]), [b.shape])
         yield _Hypothesis(Explanation("regrouped"), flat, b, tolerance)
         for order in _orders(a, b):
             yield _Hypothesis(Explanation("transposed"), views.Transposed(a, order), b, tolerance)
     elif len(a.shape) == len(b.shape):
         shape = tuple(map(min, a.shape, b.shape))
-        kind: Kind = "appended" if a.shape == shape and shape[1:] == b.shape[1:] else "resized"
+        kind: Cause = "appended" if a.shape == shape and shape[1:] == b.shape[1:] else "resized"
         yield _Hypothesis(
             Explanation(kind), views.Cropped(a, shape), views.Cropped(b, shape), tolerance
         )
 
 
 def _orders(a: Leaf, b: Leaf) -> list[tuple[int, ...]]:
-    """The orders of a's axes that give b's shape, those that move the most axes first."""
+    """Lists the orders of a's axes that give b's shape, starting with the reversed one."""
     axes = range(len(a.shape) if len(a.shape) <= _MOST_AXES else 0)
     orders = list(itertools.permutations(axes))[:0:-1]
     return [o for o in orders if tuple(a.shape[axis] for axis in o) == b.shape][:_MOST_ORDERS]

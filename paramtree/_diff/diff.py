@@ -4,26 +4,20 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from paramtree._core.errors import ParamtreeError, UsageError
+from paramtree._core.boxes import BareNames
+from paramtree._core.errors import NotSameError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_key, natural_order
 from paramtree._core.patterns import Patterns, select
 from paramtree._diff.causes import Explanation, explain
+from paramtree._diff.leaf_change import LeafChange, Status
 from paramtree._diff.renames import find_renames
-from paramtree._diff.report import Diff, LeafChange, Status
+from paramtree._diff.report import Diff
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare
 from paramtree._rules.alignment import align
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import need_values, opened
-
-
-class NotSameError(ParamtreeError, AssertionError):
-    """Raised by `assert_same`. `report` is the diff."""
-
-    def __init__(self, message: str, report: Diff | None = None) -> None:
-        super().__init__(message)
-        self.report = report
 
 
 def diff(
@@ -37,11 +31,20 @@ def diff(
     values: bool = True,
     all_rows: bool = False,
 ) -> Diff:
-    """What changed from `a` to `b`, which may each be a path, a URL, a checkpoint or a tree.
+    """Compares two checkpoints or trees, leaf by leaf.
 
     A leaf is the same when its dtype is, and each element has |b - a| <= atol + rtol |a|. NaN
-    equals NaN in the same place. `rules` rewrite `a`, and `only` keeps the names that match then.
-    Without `values`, only metadata is read. The text is a summary, or with `all_rows` a table.
+    equals NaN in the same place.
+
+    Args:
+        a: The old side: a path, a URL, an open checkpoint or a tree.
+        b: The new side.
+        rules: Rules to apply to `a` first.
+        only: Patterns for the names to compare, after the rules.
+        atol: The absolute tolerance.
+        rtol: The tolerance relative to `a`.
+        values: Whether to read the values, or only names, shapes and dtypes.
+        all_rows: Whether the text has a row for every leaf, rather than a summary.
 
     >>> import numpy as np
     >>> report = diff({"w": np.ones(4)}, {"w": np.ones(4) / 2, "b": np.ones(1)})
@@ -52,25 +55,26 @@ def diff(
         raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
     with opened(a, "a") as left, opened(b, "b") as right:
         alignment = align(left, right, check_rules(rules))
-        old, new = alignment.leaves(), dict(alignment.wanted)
+        old, new = alignment.checked_leaves(), dict(alignment.wanted)
         if only is not None:
             chosen = select(old.keys() | new.keys(), only)
             old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
         if values:
             need_values(old)
             need_values(new)
-        leaves = _changes(old, new, Tolerance(atol, rtol) if values else None)
+        leaves = _changes(old, new, Tolerance(atol, rtol) if values else None, alignment.bare)
     texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
     return Diff(
-        str(left.origin),
-        str(right.origin),
-        leaves,
-        values,
-        texts,
-        alignment.dropped,
-        list(alignment.resized),
-        all_rows,
+        a=str(left.origin),
+        b=str(right.origin),
+        leaves=leaves,
+        values=values,
+        changed_strings=texts,
+        dropped=alignment.dropped,
+        resized=list(alignment.resized),
+        _all_rows=all_rows,
+        _bare=alignment.bare,
     )
 
 
@@ -96,8 +100,9 @@ def assert_same(
 
 
 def _changes(
-    old: Mapping[str, Leaf], new: Mapping[str, Leaf], tolerance: Tolerance | None
+    old: Mapping[str, Leaf], new: Mapping[str, Leaf], tolerance: Tolerance | None, bare: BareNames
 ) -> list[LeafChange]:
+    """Makes a row for every leaf. Without a tolerance, it reads no values."""
     pairs = {name: (old[name], new[name]) for name in natural_order(old.keys() & new.keys())}
     removed, added = ({n: x for n, x in side.items() if n not in pairs} for side in (old, new))
     changes: dict[str, Change] = {}
@@ -106,7 +111,7 @@ def _changes(
     if tolerance is not None:
         names = [name for name, (a, b) in pairs.items() if a.shape == b.shape]
         changes = dict(zip(names, compare([pairs[n] for n in names], tolerance), strict=True))
-        for name, (new_name, change) in find_renames(removed, added, tolerance).items():
+        for name, (new_name, change) in find_renames(removed, added, tolerance, bare).items():
             pairs[name] = removed.pop(name), added.pop(new_name)
             changes[name], new_names[name] = change, new_name
         explanations = explain(pairs, changes, tolerance)

@@ -5,17 +5,22 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from paramtree._core.boxes import BareNames
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed, natural_order, prefixes
+from paramtree._core.names import natural_order, prefixes
 from paramtree._diff.similarity import NEAR, likely_pairs
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure
 
 
 def find_renames(
-    removed: Mapping[str, Leaf], added: Mapping[str, Leaf], tolerance: Tolerance
+    removed: Mapping[str, Leaf], added: Mapping[str, Leaf], tolerance: Tolerance, bare: BareNames
 ) -> dict[str, tuple[str, Change]]:
-    """For each renamed leaf, its new name and its change."""
+    """Pairs removed leaves with added ones, and gives each its new name and its change.
+
+    Samples of the values propose the pairs. A pair counts as a rename if the root mean square of
+    its difference is at most half the standard deviation of the old leaf.
+    """
     shapes = {leaf.shape for leaf in removed.values()} & {leaf.shape for leaf in added.values()}
     old, new = (
         {name: side[name] for name in natural_order(side) if side[name].shape in shapes}
@@ -39,25 +44,27 @@ def find_renames(
         }
 
     renames = confirmed([p for s in sorted(shapes) for p in likely_pairs(*samples[s])], True)
-    return renames | confirmed(_siblings(renames, old, new), False)
+    return renames | confirmed(_siblings(renames, old, new, bare), False)
 
 
 def _siblings(
-    renames: Mapping[str, tuple[str, Change]], old: Mapping[str, Leaf], new: Mapping[str, Leaf]
+    renames: Mapping[str, tuple[str, Change]],
+    old: Mapping[str, Leaf],
+    new: Mapping[str, Leaf],
+    bare: BareNames,
 ) -> list[tuple[str, str]]:
-    """A zero bias has no likeness of its own, but it follows the kernel beside it."""
-    bare = boxed(old) | boxed(new)
+    """Proposes pairs for the other leaves of a renamed module, such as a bias of zeros."""
 
     def parent(name: str) -> str:
-        return (prefixes(bare.get(name, name)) or [""])[-1]
+        return (prefixes(bare[name]) or [""])[-1]
 
     moves = dict.fromkeys((parent(a), parent(b)) for a, (b, _) in renames.items())
     ways = Counter(source for source, _ in moves)
     homes = {source: target for source, target in moves if source and ways[source] == 1}
-    free = {bare.get(name, name): name for name in new.keys() - {b for b, _ in renames.values()}}
+    free = {bare[name]: name for name in new.keys() - {b for b, _ in renames.values()}}
     pairs = []
     for a in old:
         if a not in renames and parent(a) in homes:
-            b = free.pop(homes[parent(a)] + bare.get(a, a)[len(parent(a)) :], None)
+            b = free.pop(homes[parent(a)] + bare[a][len(parent(a)) :], None)
             pairs += [(a, b)] if b and old[a].shape == new[b].shape else []
     return pairs

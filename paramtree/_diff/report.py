@@ -1,54 +1,27 @@
-"""How two checkpoints differ."""
+"""The report of a diff, laid out on one screen: what is new or gone, what moved, what did not."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from paramtree._core.regions import Shape
-from paramtree._rendering.blocks import Block, Figure
+from paramtree._core.boxes import BareNames
+from paramtree._core.folding import Fold, fold
+from paramtree._core.names import prefixes
+from paramtree._core.units import figure, plural
+from paramtree._diff.figures import draw_figures
+from paramtree._diff.leaf_change import SIGNS, STATUSES, LeafChange, edit, figures, pooled, remarks
+from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
+from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
-
-Status = Literal["same", "changed", "reshaped", "removed", "added", "renamed"]
-Kind = Literal["cast", "transposed", "regrouped", "scaled", "nan", "inf", "appended", "resized"]
-
-STATUSES: tuple[Status, ...] = ("changed", "reshaped", "renamed", "removed", "added", "same")
-
-
-class LeafChange(NamedTuple):
-    """One leaf's change. The figures are None where values were not compared.
-
-    They are NaN where a NaN or an infinity is not matched by its like. For a `reshaped` leaf they
-    compare the values as its `kind` lines them up.
-    """
-
-    name: str
-    status: Status
-    new_name: str | None = None
-    shape: Shape | None = None
-    new_shape: Shape | None = None
-    dtype: str | None = None
-    new_dtype: str | None = None
-    max_abs: float | None = None
-    rel_l2: float | None = None
-    """The norm of b - a over the norm of a."""
-    cosine: float | None = None
-    changed_rows: int | None = None
-    """How many indices of the first axis have a change."""
-    row_ranges: Sequence[tuple[int, int]] | None = None
-    """Those indices as (start, stop), when the ranges are few."""
-    kind: Kind | None = None
-    """What explains the change, if something simple does."""
-    factor: float | None = None
-    """For `scaled`, b over a."""
-    norm: float | None = None
-    """Of a's finite values."""
-    distance: float | None = None
-    """The norm of b - a."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diff(Report):
+    """How checkpoint `b` differs from checkpoint `a`, with a `LeafChange` for each leaf."""
+
     a: str
     b: str
     leaves: Sequence[LeafChange]
@@ -60,13 +33,16 @@ class Diff(Report):
     resized: Sequence[str] = ()
     """What rules dropped from a, and resized, before the comparison."""
     _all_rows: bool = False
+    _bare: BareNames = dataclasses.field(default_factory=BareNames)
 
     @property
     def equal(self) -> bool:
+        """Whether every leaf is the same."""
         return all(leaf.status == "same" for leaf in self.leaves)
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of leaves with each status."""
         counts = Counter(leaf.status for leaf in self.leaves)
         return {status: counts[status] for status in STATUSES}
 
@@ -76,11 +52,147 @@ class Diff(Report):
         return {"equal": self.equal, "counts": self.counts, **fields, "leaves": leaves}
 
     def _blocks(self) -> Sequence[Block]:
-        from paramtree._diff import diff_view
-
-        return diff_view.blocks(self)
+        return _lay_out(self)
 
     def _figures(self) -> Sequence[Figure]:
-        from paramtree._diff import figures as diff_figures
+        return draw_figures(self.leaves, self._bare)
 
-        return diff_figures.figures(self)
+
+_MOST_ROWS, _FEW_CHANGES = 5, 12
+_FIGURES = ["rel L2", "max abs", "cosine"]
+
+
+def _lay_out(diff: Diff) -> list[Block]:
+    result: list[Block] = [Line(_headline(diff))]
+    if diff._all_rows:
+        result.append(_leaf_table(diff.leaves))
+    elif not diff.equal:
+        result += _story(diff)
+    if not diff.values:
+        result.append(Line("Only names, shapes and dtypes were compared, not values."))
+    for title, names in (
+        ("Stored text differs", diff.changed_strings),
+        ("Dropped by a rule", diff.dropped),
+        ("Resized by a rule", diff.resized),
+    ):
+        result += _section(title, Table("<<", name_rows("~", names, (), _MOST_ROWS)))
+    return result
+
+
+def _headline(diff: Diff) -> str:
+    sides = f"{diff.a} -> {diff.b}"
+    if diff.equal:
+        return f"{sides}: no differences in {plural(len(diff.leaves), 'leaf')}."
+    counts = ", ".join(f"{count:,} {status}" for status, count in diff.counts.items() if count)
+    return f"{sides}: {counts}."
+
+
+def _section(title: str, table: Table) -> list[Block]:
+    return [Line(f"{title}:", "heading"), table] if table.rows else []
+
+
+def _story(diff: Diff) -> Iterator[Block]:
+    """Lays out the differences: lone leaves, renames, new shapes, then changed values."""
+    named: dict[str, list[str]] = defaultdict(list)
+    for leaf in diff.leaves:
+        named[leaf.status].append(leaf.name)
+    leaves = {leaf.name: leaf for leaf in diff.leaves}
+    lone = name_rows("-", named["removed"], leaves.keys() - set(named["added"]), _MOST_ROWS)
+    lone += name_rows("+", named["added"], leaves.keys() - set(named["removed"]), _MOST_ROWS)
+    yield Table("<<", lone)
+    renamed, reshaped, changed = (
+        [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
+    )
+    moved = changed + [leaf for leaf in renamed if leaf.changed_rows or leaf.kind]
+    if len(moved) <= _FEW_CHANGES:  # Each of these has a row below, with its new name.
+        renamed = [leaf for leaf in renamed if leaf not in moved]
+    yield from _section("Renamed", _renames(renamed))
+    yield from _section("Reshaped", _explained(reshaped))
+    if not diff.values:
+        yield from _section("Changed", _explained(changed))
+    elif 0 < len(moved) <= _FEW_CHANGES:
+        yield _leaf_table(moved)
+    elif moved:
+        yield from _movement(moved, diff._bare)
+        yield from _section("Of note", _explained([leaf for leaf in moved if remarks(leaf)]))
+    title = "Did not move" if diff.values else "The same"
+    yield from _section(
+        title, Table("<<", name_rows("", named["same"], leaves, _MOST_ROWS), indent=True)
+    )
+
+
+def _renames(renamed: Sequence[LeafChange]) -> Table:
+    """Folds the renames that edit the names alike."""
+    new = {leaf.name: leaf.new_name or "" for leaf in renamed}
+    by_edit = defaultdict(list)
+    for old, name in new.items():
+        by_edit[edit(old, name)].append(old)
+    rows = []
+    for (before, after), names in sorted(by_edit.items(), key=lambda item: -len(item[1])):
+        if len(names) == 1:
+            before, after = names[0], new[names[0]]
+        rows.append(Fold(f"{before} -> {after}", names))
+    return Table("<<", folded_rows("~", rows, _MOST_ROWS, count_cell))
+
+
+def _explained(leaves: Sequence[LeafChange]) -> Table:
+    """Tabulates leaves by their remarks, with NaN and Inf first."""
+    said = {leaf.name: remarks(leaf) for leaf in leaves}
+    by_remark = defaultdict(list)
+    for name, remark in said.items():
+        by_remark[remark].append(name)
+    folds = []
+    for names in by_remark.values():
+        found = fold(names)
+        folds += found if len(found) <= 2 else [Fold(f"{found[0].label} and others", names)]
+    broken = {leaf.name for leaf in leaves if leaf.kind in ("nan", "inf")}
+    folds.sort(key=lambda found: found.names[0] not in broken)
+    rows = folded_rows("~", folds, _MOST_ROWS + 1, lambda f: [said[f.names[0]], *count_cell(f)])
+    return Table("<<<", rows)
+
+
+def _leaf_table(leaves: Sequence[LeafChange]) -> Table:
+    rows = []
+    for leaf in leaves:
+        said = ([f"now {leaf.new_name}"] if leaf.status == "renamed" else []) + [remarks(leaf)]
+        cells = [leaf.name, *figures(leaf), ", ".join(filter(None, said))]
+        rows.append(Row(cells, SIGNS.get(leaf.status, "~")))
+    return Table("<>>><", rows, ["leaf", *_FIGURES])
+
+
+def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
+    """Sums up many changes: the largest, then rankings by module and by kind of leaf."""
+    # Counters would drown the weights, and what starts at zero has no relative change.
+    weights = [leaf for leaf in moved if leaf.shape and math.isfinite(leaf.distance or 0)]
+    if ranked := [leaf for leaf in weights if math.isfinite(leaf.rel_l2 or 0)]:
+        top = max(ranked, key=lambda leaf: leaf.rel_l2 or 0)
+        yield Line(f"The largest relative change is {figure(top.rel_l2)}, in {top.name}.")
+
+    def module(name: str) -> str:
+        return (prefixes(bare[name]) or [name])[-1]
+
+    def kind(name: str) -> str:
+        return re.split(r"[/.]", bare[name])[-1]
+
+    yield _ranking("Moved most, by module", weights, module)
+    yield _ranking("By kind of leaf", weights, kind)
+
+
+def _ranking(title: str, leaves: Sequence[LeafChange], group: Callable[[str], str]) -> Table:
+    members = defaultdict(list)
+    for leaf in leaves:
+        members[group(leaf.name)].append(leaf)
+    folds = {label: [x for name in names for x in members[name]] for label, names in fold(members)}
+    ranked = sorted(folds.items(), key=lambda item: (math.isinf(p := pooled(item[1])), -p))
+    rows = [
+        Row(
+            [label, figure(pooled(xs)), figure(max(x.max_abs or 0 for x in xs)), f"{len(xs):,}"],
+            "~",
+        )
+        for label, xs in ranked[:_MOST_ROWS]
+    ]
+    if rest := sum(len(xs) for _, xs in ranked[_MOST_ROWS:]):
+        rows.append(
+            Row([f"... and {len(ranked) - _MOST_ROWS:,} more (--all)", "", "", f"{rest:,}"], "~")
+        )
+    return Table("<>>>", rows, [title, *_FIGURES[:2], "leaves"] if rows else ())

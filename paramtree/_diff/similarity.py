@@ -10,17 +10,17 @@ from paramtree._core.dtypes import Array
 from paramtree._core.names import natural_order
 
 NEAR = 0.5
-"""The largest distance between related leaves, over their spread. Strangers are 1.4 apart."""
+"""The largest RMS difference of related leaves, in standard deviations. Unrelated ones have 1.4."""
 
 _FINGERPRINT, _NEIGHBOURS, _ROWS_AT_ONCE = 128, 4, 512
 _FALSE_PAIRS = 1e-5
 
 
 def likely_pairs(old: Mapping[str, Array], new: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
-    """Pairs one to one, among samples of leaves that have one shape.
+    """Pairs old leaves with new ones of the same shape, by how close their samples are.
 
-    Distances are measured against the spread, not the norm: all norm scales are near 1, which
-    says nothing of where they came from. So a constant leaf is never paired.
+    Distances are relative to the standard deviation, not the norm: the scales of all norm layers
+    are near 1, which says nothing of where they came from. So a constant leaf is never paired.
     """
     ours, theirs = _fingerprints(old), _fingerprints(new)
     copies = defaultdict(list)
@@ -36,6 +36,7 @@ def likely_pairs(old: Mapping[str, Array], new: Mapping[str, Array]) -> Iterator
 
 
 def _fingerprints(samples: Mapping[str, Array]) -> dict[str, Array]:
+    """Thins each sample to about 128 values, and leaves out the constant ones."""
     found = {}
     for name in natural_order(samples):
         flat = samples[name].reshape(-1)
@@ -46,6 +47,7 @@ def _fingerprints(samples: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _nearest(ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> Iterator[tuple[str, str]]:
+    """Pairs fingerprints one to one, closest first, among those that correlate."""
     a, b = np.stack(list(ours.values())), np.stack(list(theirs.values()))
     # Among many short vectors some lie close by chance, so the limit tightens.
     limit = min(NEAR, (_FALSE_PAIRS / (len(a) * len(b))) ** (1 / (a.shape[1] - 1)))
@@ -72,7 +74,7 @@ def _standardised(rows: Array) -> Array:
 
 
 def _distance(a: Array, b: Array) -> float:
-    """The worse of two measures, since a few shared outliers can fool the L2 norm."""
+    """Measures a gap by its RMS and by its median, as shared outliers can fool the first."""
     gap, middle = np.abs(b - a), len(a) // 2
     by_norm = math.sqrt(float(np.mean(gap**2))) / (float(a.std()) or math.ulp(0))
     typical = np.sort(np.abs(a - np.sort(a)[middle]))[middle]

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from paramtree._core.boxes import BareNames
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import at_depth, boxed, natural_order, split_at_layer
+from paramtree._core.names import at_depth, natural_order, split_at_layer
 from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._core.roles import OPTIMIZER_STATE
 from paramtree._formats.open_path import list_steps, open_path
-from paramtree._history.report import Course, History, Nonfinite
+from paramtree._history.report import History, ModuleHistory, Nonfinite
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure
 from paramtree._overview.overview import check_depth
@@ -30,7 +31,7 @@ class _State(NamedTuple):
 
 
 def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = None) -> History:
-    """Each module's norm and movement at each step, what never moved, and the first NaN or Inf.
+    """Reports each module's norm and movement over a run, what never moved, and the first NaN.
 
     A module is a repeated block or a layer, or with `depth` that many keys of a name.
 
@@ -44,23 +45,27 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
     check_depth(depth)
     damaged: dict[int, str] = {}
     steps: list[int] = []
-    courses: dict[str, Course] = {}
+    modules: dict[str, ModuleHistory] = {}
     names: set[str] = set()
     frozen: set[str] = set()
     first_bad: dict[str, int] = {}
     masks: set[str] = set()
-    for step, states in _walk(list_steps(run_dir), only, damaged):
+    for step, states, bare in _walk(list_steps(run_dir), only, damaged):
         still = {n for n, state in states.items() if state.change and not state.change.rows}
         frozen = still if len(steps) == 1 else frozen & still
         names.update(states)
         first_bad = {name: step for name, s in states.items() if s.nan or s.inf} | first_bad
         masks = {name for name in frozen if not states[name].nan}
-        pooled = {m: _pooled([states[n] for n in ns]) for m, ns in _modules(states, depth).items()}
-        for module in courses.keys() | pooled.keys():
-            course = courses.setdefault(module, Course([None] * len(steps), [None] * len(steps)))
+        pooled = {
+            m: _pooled([states[n] for n in ns]) for m, ns in _group(states, bare, depth).items()
+        }
+        for module in modules.keys() | pooled.keys():
+            past = modules.setdefault(
+                module, ModuleHistory([None] * len(steps), [None] * len(steps))
+            )
             norm, movement = pooled.get(module, (None, None))
-            course.norm.append(norm)
-            course.movement.append(movement)
+            past.norm.append(norm)
+            past.movement.append(movement)
         steps.append(step)
     # An infinity in a leaf that never moves is a mask, and must not hide a later NaN.
     first = min((step for name, step in first_bad.items() if name not in masks), default=None)
@@ -68,7 +73,7 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
     return History(
         os.fspath(run_dir),
         steps,
-        {module: courses[module] for module in natural_order(courses)},
+        {module: modules[module] for module in natural_order(modules)},
         natural_order(frozen),
         None if first is None else Nonfinite(first, bad),
         damaged,
@@ -78,8 +83,8 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
 
 def _walk(
     steps: Iterable[tuple[int, str]], only: Patterns | None, damaged: dict[int, str]
-) -> Iterator[tuple[int, dict[str, _State]]]:
-    """The state of every leaf at each sound step, with only two steps open at a time."""
+) -> Iterator[tuple[int, dict[str, _State], BareNames]]:
+    """Yields the state of every leaf at each readable step, with two steps open at a time."""
     patterns = check_and_compile_patterns("(?s).*" if only is None else only)
     old: Mapping[str, Leaf] = {}
     states: dict[str, _State] = {}
@@ -100,7 +105,7 @@ def _walk(
                 previous.close()
                 previous.push(current.pop_all())
             seen.update(checkpoint)
-            yield step, states
+            yield step, states, checkpoint.bare
     if errors and not seen:
         raise errors[0]
     select(seen, patterns)  # A pattern must match in some step.
@@ -109,6 +114,7 @@ def _walk(
 def _states(
     old: Mapping[str, Leaf], known: Mapping[str, _State], new: Mapping[str, Leaf], label: str
 ) -> dict[str, _State]:
+    """Measures a step's leaves, and compares them with those of the step before."""
     shared = [name for name, leaf in new.items() if name in known and old[name].shape == leaf.shape]
     found = compare([(old[name], new[name]) for name in shared], Tolerance(), label)
     changes = dict(zip(shared, found, strict=True))
@@ -124,10 +130,11 @@ def _states(
     return states
 
 
-def _modules(names: Collection[str], depth: int | None) -> dict[str, list[str]]:
-    bare, modules = boxed(names), defaultdict(list)
+def _group(names: Collection[str], bare: BareNames, depth: int | None) -> dict[str, list[str]]:
+    """Groups leaves into the modules that the report has rows for."""
+    modules = defaultdict(list)
     for stored in names:
-        name = bare.get(stored, stored)
+        name = bare[stored]
         if depth:
             module = at_depth(name, depth)
         elif optimizer := OPTIMIZER_STATE.search(name):
@@ -139,6 +146,7 @@ def _modules(names: Collection[str], depth: int | None) -> dict[str, list[str]]:
 
 
 def _pooled(states: list[_State]) -> tuple[float, float | None]:
+    """Returns the norm and the relative movement of several leaves, taken as one vector."""
     moves = Change()
     changes = [state.change for state in states if state.change]
     for change in changes:

@@ -13,7 +13,7 @@ _MOST_COLUMNS, _MOST_ROWS = 4, 6
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class ModuleHistory:
     """One module's figures at each step: None where it is absent, NaN where it has a NaN."""
 
     norm: list[float | None]
@@ -23,15 +23,19 @@ class Course:
 
 @dataclasses.dataclass(frozen=True)
 class Nonfinite:
+    """The first step with a NaN or an infinity, and the leaves that have one there."""
+
     step: int
     names: list[str]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class History(Report):
+    """How a run's weights moved. Each module has figures for each of the `steps`."""
+
     path: str
     steps: list[int]
-    modules: Mapping[str, Course]
+    modules: Mapping[str, ModuleHistory]
     frozen: list[str]
     """The leaves that are the same in every step, if there are several."""
     first_nonfinite: Nonfinite | None

@@ -1,4 +1,4 @@
-"""Adds to a plan that does not fit what to do about it."""
+"""Finds and words the fix for a checkpoint that does not fit a model."""
 
 import dataclasses
 import re
@@ -8,28 +8,33 @@ from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import compile_pattern, matching
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
+from paramtree._rendering.blocks import Line
 from paramtree._rules.alignment import Alignment
-from paramtree._rules.rules import Drop, Rename
+from paramtree._rules.rules import Drop, Rename, python_string
 from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.report import Suggestion
 from paramtree._suggest.suggest_rules import suggest
 from paramtree._suggest.wrappers import Wrapper
 
+_MOST_RULES, _MOST_PATTERNS, _MOST_CAUTIONS = 12, 6, 3
+
 
 def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
+    """Plans a merge, and adds the fix if it does not fit."""
     plan, alignment = plan_leaves(request)
     if plan.missing or plan.unexpected or plan.mismatched:
         return _with_suggestion(plan, alignment, request), alignment
     if plan.ok or plan.problems:
         return plan, alignment
-    return dataclasses.replace(plan, _advice=[_why_nothing(request)]), alignment
+    return dataclasses.replace(plan, _fix=[Line(_why_nothing(request))]), alignment
 
 
 def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
-    """A suggestion is offered only once it is seen to fit."""
+    """Drafts the rules that are missing, and offers them only if the plan then fits."""
     given, wanted = alignment.given, alignment.wanted
     # A rule added at the end cannot touch what a Map has made.
     mapped = {name for name, e in given.items() if e.rule and not isinstance(e.rule, Rename)}
+    mapped |= alignment.failed.keys()
     settled = mapped | plan.reasons.keys()
     stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
     model = {name: leaf for name, leaf in wanted.items() if name not in settled}
@@ -41,19 +46,39 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
         drafted = dataclasses.replace(drafted, unmatched=unmatched, dont_load=patterns)
     for suggestion in (_without_needless_drops(drafted), drafted):
         if _fits(request, suggestion):
-            advice = _alternatives(request, draft.wrapper)
-            return dataclasses.replace(plan, suggestion=suggestion, _advice=advice)
+            fix = [*_offer(suggestion), *map(Line, _alternatives(request, draft.wrapper))]
+            return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
     if request.rules:
         advice = ["Correct the rules; suggest_rules(loaded, inited) drafts them afresh."]
     elif plan.problems:
         advice = []
     else:
         advice = ["No leaf fits by name or by shape. Check that this is the right checkpoint."]
-    return dataclasses.replace(plan, _advice=advice)
+    return dataclasses.replace(plan, _fix=[*map(Line, advice)])
+
+
+def _offer(suggestion: Suggestion) -> list[Line]:
+    """Words a suggestion as arguments to paste, followed by what they cost."""
+    rules, patterns = suggestion.rules, suggestion.dont_load
+    code = []
+    if len(rules) > _MOST_RULES:
+        code = [f"  rules=[{rules[0]},", *(f"         {rule}," for rule in rules[1:_MOST_RULES])]
+        code.append(f"         ...],  # {len(rules)} in all: print(error.plan.suggestion)")
+    elif rules:
+        code = ("  rules=[" + ",\n         ".join(map(repr, rules)) + "],").split("\n")
+    if len(patterns) > _MOST_PATTERNS:
+        code.append("  dont_load=error.plan.suggestion.dont_load")
+    elif patterns:
+        code.append(f"  dont_load=[{', '.join(map(python_string, patterns))}]")
+    return [
+        Line("These would make it fit; check that they are what you mean:"),
+        *(Line(text, "code") for text in code),
+        *(Line(note) for note in suggestion._cautions(at_init=False)[-_MOST_CAUTIONS:]),
+    ]
 
 
 def _without_needless_drops(suggestion: Suggestion) -> Suggestion:
-    """`dont_load` already excuses the stored leaves that it matches."""
+    """Removes the `Drop` rules whose leaves `dont_load` already excuses."""
     excused = matching(map(re.compile, suggestion.dont_load), suggestion.dropped)
     rules = [
         rule
@@ -66,6 +91,7 @@ def _without_needless_drops(suggestion: Suggestion) -> Suggestion:
 
 
 def _fits(request: Request, suggestion: Suggestion) -> bool:
+    """Says whether the merge would succeed with the suggestion added."""
     retry = dataclasses.replace(
         request,
         rules=[*request.rules, *suggestion.rules],
@@ -76,6 +102,7 @@ def _fits(request: Request, suggestion: Suggestion) -> bool:
 
 
 def _alternatives(request: Request, wrapper: Wrapper | None) -> list[str]:
+    """Words what else the user should know, such as a subtree to open instead."""
     origin = request.source.origin
     if request.rules or request.dont_load:
         return ["Add them after those that you gave."]
@@ -87,6 +114,7 @@ def _alternatives(request: Request, wrapper: Wrapper | None) -> list[str]:
 
 
 def _why_nothing(request: Request) -> str:
+    """Says why a merge with no mismatch would still load nothing."""
     if not request.model:
         return "The model has no arrays. Pass its parameters, such as what init() returns."
     if not request.source:

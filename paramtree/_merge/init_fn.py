@@ -1,27 +1,26 @@
 """Computes only some leaves of an init function, on the model's shardings."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 
 from paramtree._core.errors import MismatchError
-from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._trees.model_tree import open_tree
-from paramtree._trees.placement import sharding_of
+from paramtree._trees.model_tree import OpenTree, open_tree
 
 
 def trace_init(
-    init_fn: Callable[[], Any] | None, wanted: Mapping[str, Leaf]
+    init_fn: Callable[[], Any] | None, model: OpenTree, needed: Collection[str]
 ) -> list[Callable[[], dict[str, Any]]]:
-    """Programs that return the wanted leaves by name. The compiler drops the work for the rest.
+    """Compiles programs that return the needed leaves by name, without the work for the rest.
 
     Tracing is each process's own, and may fail. Running is collective, so the order is fixed.
     """
     if init_fn is None:
         return []
+    wanted = model.checkpoint
 
     def some(names: Sequence[str]) -> dict[str, Any]:
         tree = open_tree(init_fn(), "what init_fn returns")
@@ -34,8 +33,8 @@ def trace_init(
         return {name: tree.values[name] for name in names}
 
     groups: dict[Any, dict[str, Any]] = {}
-    for name in sorted(wanted):  # One program cannot fill two sets of devices.
-        sharding = sharding_of(wanted[name])
+    for name in sorted(needed):  # One program cannot fill two sets of devices.
+        sharding = model.placement(name).sharding
         groups.setdefault(sharding and frozenset(sharding.device_set), {})[name] = sharding
     return [
         jax.jit(functools.partial(some, list(group)), out_shardings=group).lower().compile()

@@ -1,11 +1,12 @@
 """Loads a checkpoint into a model: all of it, correctly, or an error that says why not."""
 
 import contextlib
-import gc
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar, overload
+
+import jax
 
 from paramtree._core import logs
 from paramtree._core.checkpoint import Checkpoint
@@ -15,12 +16,11 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.patterns import Patterns, check_and_compile_patterns
 from paramtree._core.units import plural
-from paramtree._core.views import View
-from paramtree._merge import transfer
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.init_fn import trace_init
 from paramtree._merge.plan import Request, needing_init
 from paramtree._merge.report import MergePlan
+from paramtree._merge.transfer import Transferred, transfer
 from paramtree._numerics.casts import Cast
 from paramtree._numerics.changes import Tolerance
 from paramtree._numerics.reductions import compare
@@ -28,10 +28,19 @@ from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.resizing import resize
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
-from paramtree._trees import placement
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.model_tree import OpenTree, open_tree
 from paramtree._trees.processes import together
+
+Tree = TypeVar("Tree")
+
+
+class _Options(TypedDict):
+    rules: list[Rule]
+    dont_load: list[re.Pattern[str]]
+    any_shape: list[re.Pattern[str]]
+    match_dtype: bool
+    can_init: bool
 
 
 def plan_merge(
@@ -45,7 +54,9 @@ def plan_merge(
     init_fn: Callable[[], Any] | None = None,
     check_nan: bool = True,
 ) -> MergePlan:
-    """What `merge_params` would do with these arguments. Reads no values, and raises no mismatch.
+    """Reports what `merge_params` would do with the same arguments.
+
+    It reads no values, and a mismatch is reported in the plan instead of being raised.
 
     >>> import numpy as np
     >>> plan = plan_merge({"w": np.ones(2)}, {"w": np.ones(2), "b": np.ones(2)})
@@ -54,10 +65,45 @@ def plan_merge(
     """
     with opened(loaded) as source:
         if inited is None:
-            inited = Checkpoint(align(source, None, check_rules(rules)).leaves(), source.origin)
+            leaves = align(source, None, check_rules(rules)).checked_leaves()
+            inited = Checkpoint(leaves, source.origin)
         with opened_with_tree(inited, "the model") as (model, tree):
-            options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
-            return make_plan(Request(source, model, tree, *options))[0]
+            options = _options(
+                rules=rules,
+                dont_load=dont_load,
+                any_shape=any_shape,
+                match_dtype=match_dtype,
+                init_fn=init_fn,
+            )
+            return make_plan(Request(source=source, model=model, tree=tree, **options))[0]
+
+
+@overload
+def merge_params(
+    loaded: Any,
+    inited: None,
+    dont_load: Patterns | None = ...,
+    match_dtype: bool = ...,
+    *,
+    rules: Rule | Iterable[Rule] = ...,
+    any_shape: Patterns = ...,
+    init_fn: Callable[[], Any] | None = ...,
+    check_nan: bool = ...,
+) -> Any: ...
+
+
+@overload
+def merge_params(
+    loaded: Any,
+    inited: Tree,
+    dont_load: Patterns | None = ...,
+    match_dtype: bool = ...,
+    *,
+    rules: Rule | Iterable[Rule] = ...,
+    any_shape: Patterns = ...,
+    init_fn: Callable[[], Any] | None = ...,
+    check_nan: bool = ...,
+) -> Tree: ...
 
 
 def merge_params(
@@ -71,7 +117,9 @@ def merge_params(
     init_fn: Callable[[], Any] | None = None,
     check_nan: bool = True,
 ) -> Any:
-    """A copy of `inited` with the values of `loaded`, or a `MismatchError` that gives the fix.
+    """Loads a checkpoint into a copy of a model's tree.
+
+    Every leaf must fit or be excused. Otherwise it raises a `MismatchError` that gives the fix.
 
     Args:
       loaded: A checkpoint's path or URL, an open checkpoint, or a tree.
@@ -94,16 +142,22 @@ def merge_params(
         return _without_model(loaded, check_rules(rules))
     if not is_tree(inited):
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
-    with _collector_paused():
-        model = open_tree(inited, "the model")
-    options = _options(rules, dont_load, any_shape, match_dtype, init_fn)
-    shared = placement.spans_processes(model.checkpoint.values())
+    model = open_tree(inited, "the model")
+    options = _options(
+        rules=rules,
+        dont_load=dont_load,
+        any_shape=any_shape,
+        match_dtype=match_dtype,
+        init_fn=init_fn,
+    )
+    shared = jax.distributed.is_initialized() and any(
+        model.placement(name).spans_processes for name in model.checkpoint
+    )
     with contextlib.ExitStack() as stack:
         with together(shared) as agreed:
-            with _collector_paused():
-                source = stack.enter_context(opened(loaded))
-                request = Request(source, model.checkpoint, model, *options)
-                plan, alignment = make_plan(request)
+            source = stack.enter_context(opened(loaded))
+            request = Request(source=source, model=model.checkpoint, tree=model, **options)
+            plan, alignment = make_plan(request)
             if not plan.ok:
                 raise MismatchError(str(plan), plan)
             leaves = {name: alignment.made[name] for name in plan.loaded}
@@ -111,38 +165,43 @@ def merge_params(
                 forms = f"{[(name, leaf.shape) for name, leaf in leaves.items()]}{plan.casts}"
                 agreed += [f"step {source.origin.step}", zlib.crc32(forms.encode())]
             need_values(leaves)
-            wanted = needing_init(plan.kept, list(plan.resized), leaves, alignment.wanted)
-            programs = trace_init(init_fn, {name: alignment.wanted[name] for name in wanted})
+            programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         for warning in plan.warnings:
             logs.warn(warning)
         values = {name: value for program in programs for name, value in program().items()}
         casts = {name: cast.result for name, cast in plan.casts.items()}
         for name in plan.resized:
             leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
-        fetched = transfer.load(leaves, alignment.wanted, casts, check_nan, shared)
+        fetched = transfer(leaves, model, casts=casts, check_nan=check_nan, collective=shared)
         with together(shared):
             _check_ties(plan, alignment, request.ties)
             _check_values(plan, fetched, model)
     logs.log(str(plan))
-    with _collector_paused():
-        return model.rebuild(values | fetched.values)
+    return model.rebuild(values | fetched.values)
 
 
 def _options(
+    *,
     rules: Rule | Iterable[Rule],
     dont_load: Patterns | None,
     any_shape: Patterns,
     match_dtype: bool,
     init_fn: Callable[[], Any] | None,
-) -> tuple[list[Rule], list[re.Pattern[str]], list[re.Pattern[str]], bool, bool]:
+) -> _Options:
+    """Checks the user's options, and returns them as a `Request` takes them."""
     if init_fn is not None and not callable(init_fn):
         raise UsageError("init_fn is a function, such as lambda: model.init(key, x).")
-    excused, shapeless = (check_and_compile_patterns(p or ()) for p in (dont_load, any_shape))
-    return check_rules(rules), excused, shapeless, match_dtype, init_fn is not None
+    return _Options(
+        rules=check_rules(rules),
+        dont_load=check_and_compile_patterns(dont_load or ()),
+        any_shape=check_and_compile_patterns(any_shape or ()),
+        match_dtype=match_dtype,
+        can_init=init_fn is not None,
+    )
 
 
 def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) -> None:
-    """What the model shares, the checkpoint may hold twice, but not with two values."""
+    """Raises if the checkpoint has two different values for an array that the model shares."""
     made = alignment.made
     for name, usual in ties.items():
         if name in made and usual in plan.loaded:
@@ -155,7 +214,8 @@ def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) 
                 )
 
 
-def _check_values(plan: MergePlan, fetched: transfer.Loaded, model: OpenTree) -> None:
+def _check_values(plan: MergePlan, fetched: Transferred, model: OpenTree) -> None:
+    """Raises for NaN, and warns of Inf and of a model's settings that were overwritten."""
     if fetched.nan:
         raise MismatchError(
             f"{plan.checkpoint} has NaN in {_leaves(fetched.nan)}. Load an earlier step, keep them "
@@ -172,35 +232,24 @@ def _check_values(plan: MergePlan, fetched: transfer.Loaded, model: OpenTree) ->
         )
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """For steps that make objects for every leaf and no garbage: collecting only costs time."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_running:
-            gc.enable()
-
-
 def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
     if is_tree(loaded) and not rules:
         return loaded
     with opened(loaded) as source:
         if rules:
-            source = Checkpoint(align(source, None, rules).leaves(), source.origin)
+            source = Checkpoint(align(source, None, rules).checked_leaves(), source.origin)
         return read_tree(source)
 
 
 def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:
-    """Resizes again, now with real init values, and after any cast, so that those stay exact."""
-    stored = cast(View, alignment.made[name]).source
+    """Resizes a leaf with the real init values, after any cast, so that those stay exact."""
+    rule, resized = alignment.resized[name]
+    stored = resized.input
     if dtype_name is not None:
         stored = Cast(stored, dtype_name, name)
     like = alignment.wanted[name] if init is None else as_leaf(name, init)
     assert like is not None
-    return resize(name, alignment.resized[name], stored, like)
+    return resize(name, rule, stored, like)
 
 
 def _leaves(names: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaf import Leaf
@@ -12,15 +12,15 @@ from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._core.roles import rng_names
 from paramtree._merge.report import Dtypes, MergePlan, Shapes
 from paramtree._rules.alignment import Alignment, align
-from paramtree._rules.resizing import Overlap
 from paramtree._rules.rules import Rule
 from paramtree._rules.shorthands import maps_of
-from paramtree._trees.arrays import is_number
 from paramtree._trees.model_tree import OpenTree
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
+    """A checkpoint, the model that it should fit, and the user's options."""
+
     source: Checkpoint
     model: Checkpoint
     tree: OpenTree | None
@@ -32,8 +32,8 @@ class Request:
     can_init: bool = False
     """Whether abstract leaves can get values."""
     only: Patterns | None = None
-    placed: bool = True
-    """Whether the result goes where the model's arrays are, rather than to a file."""
+    to_file: bool = False
+    """Whether the result is written out, rather than placed where the model's arrays are."""
 
     @functools.cached_property
     def not_arrays(self) -> set[str]:
@@ -42,13 +42,14 @@ class Request:
 
     @functools.cached_property
     def ties(self) -> dict[str, str]:
+        """Each extra name of an array that the model shares, with its main name."""
         return self.tree.ties() if self.tree else {}
 
 
 def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
+    """Sorts the leaves into loaded, kept, missing and so on. It suggests no fix."""
     alignment = align(request.source, request.model, request.rules).with_ties(request.ties)
-    given, wanted = alignment.given, alignment.wanted
-    leaves = alignment.made
+    given, wanted, leaves = alignment.sources, alignment.wanted, alignment.made
     reasons, warnings = _excuses(request, alignment)
     any_shape = matching(request.any_shape, wanted)
     loaded, missing, shapes = [], [], {}
@@ -64,22 +65,19 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         else:
             (loaded if name in any_shape and shape is not None else mismatched).append(name)
             shapes[name] = Shapes(wanted[name].shape, shape)
-    resized = {name: rule for name, rule in alignment.resized.items() if name not in reasons}
-    for name in resized:
-        shapes[name] = Shapes(
-            wanted[name].shape, getattr(leaves[name], "source", leaves[name]).shape
-        )
+    resized = {name: how for name, how in alignment.resized.items() if name not in reasons}
+    shapes |= {name: Shapes(wanted[name].shape, x.input.shape) for name, (_, x) in resized.items()}
     kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
-    problems = [*alignment.problems, *alignment.misfits([*mismatched, *unexpected])]
+    problems = [*alignment.problems, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
-    needed = kept if request.placed else []
-    if not request.can_init and (idle := needing_init(needed, list(resized), leaves, wanted)):
+    needed = [] if request.to_file else kept
+    if not request.can_init and (idle := needing_init(needed, resized, alignment)):
         problems.append(
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
             "Pass init_fn, a function that returns the initialised model."
         )
-    casts, others = _dtypes(request, loaded if request.placed else [], leaves, wanted)
+    casts, others = _dtypes(request, [] if request.to_file else loaded, leaves, wanted)
     origin = request.source.origin
     plan = MergePlan(
         checkpoint="The checkpoint" if origin.format == IN_MEMORY else str(origin),
@@ -90,10 +88,10 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         unexpected=unexpected,
         skipped=natural_order(reasons.keys() - set(kept)),
         dropped=natural_order(alignment.dropped),
-        sources={name: entry.stored for name, entry in given.items()},
+        sources=given,
         reasons=reasons,
         shapes=shapes,
-        resized={name: rule.describe() for name, rule in resized.items()},
+        resized={name: rule.describe() for name, (rule, _) in resized.items()},
         casts=casts,
         problems=problems,
         warnings=[*warnings, *alignment.warnings],
@@ -105,13 +103,13 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
 def _doubtful(
     loaded: Sequence[str], mismatched: Sequence[str], alignment: Alignment, match_dtype: bool
 ) -> list[str]:
-    """Faults that the shapes alone would hide, or would blame on the wrong thing."""
+    """Finds faults that the shapes alone would hide, or would blame on the wrong thing."""
     made, wanted = alignment.made, alignment.wanted
     turned = {
         repr(rule): name
         for name in mismatched
-        if maps_of(rule := alignment.given[name].rule)
-        and name in made
+        if name in made
+        and maps_of(rule := alignment.given[name].rule)
         and sorted(made[name].shape) == sorted(wanted[name].shape)
     }
     keys = [n for n in loaded if wanted[n].key_impl and made[n].dtype_name != "uint32"]
@@ -125,20 +123,16 @@ def _doubtful(
     return problems
 
 
-def needing_init(
-    kept: Sequence[str],
-    resized: Sequence[str],
-    leaves: Mapping[str, Leaf],
-    wanted: Mapping[str, Leaf],
-) -> list[str]:
-    """The abstract leaves whose init values the result needs."""
-    grown = [n for n in resized if isinstance(leaf := leaves[n], Overlap) and leaf.needs_init]
+def needing_init(kept: Iterable[str], resized: Iterable[str], alignment: Alignment) -> list[str]:
+    """Lists the abstract leaves whose init values the result needs."""
+    wanted = alignment.wanted
+    grown = [name for name in resized if alignment.resized[name][1].needs_init]
     return [name for name in [*kept, *grown] if name in wanted and wanted[name].abstract]
 
 
 def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], list[str]]:
-    """Why each leaf that stays at init or is skipped does, and warnings about idle patterns."""
-    given, wanted, leaves = alignment.given, alignment.wanted, alignment.made
+    """Says why each kept or skipped leaf need not load, and warns of unused patterns."""
+    given, wanted, leaves = alignment.sources, alignment.wanted, alignment.made
     lacking = {name: wanted[name] for name in wanted.keys() - given.keys()}
     reasons = dict.fromkeys(request.source.strings, "it is text")
     reasons |= dict.fromkeys(request.not_arrays, "it is no array")
@@ -149,9 +143,11 @@ def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], li
     if lacking:
         settings = request.tree.settings() if request.tree else set()
         reasons |= dict.fromkeys(settings & lacking.keys(), "it is a setting, not a weight")
-        reasons |= dict.fromkeys(rng_names(wanted) & lacking.keys(), "it is RNG state")
+        reasons |= dict.fromkeys(
+            rng_names(wanted, alignment.bare) & lacking.keys(), "it is RNG state"
+        )
     if extra := given.keys() - wanted.keys():
-        reasons |= dict.fromkeys(rng_names(leaves) & extra, "it is RNG state")
+        reasons |= dict.fromkeys(rng_names(leaves, alignment.bare) & extra, "it is RNG state")
     names, warnings = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
     if request.only is not None:
         reasons |= dict.fromkeys(
@@ -170,17 +166,17 @@ def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], li
 def _dtypes(
     request: Request, loaded: Sequence[str], leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
 ) -> tuple[dict[str, Dtypes], dict[str, Dtypes]]:
-    """The casts, and the leaves that keep a dtype other than the model's."""
+    """Finds the casts, and the leaves that keep a dtype other than the model's."""
     casts, others = {}, {}
     for name in loaded:
         stored, like = leaves[name].dtype_name, wanted[name]
-        if (stored == like.dtype_name and like.itemsize < 8) or is_number(like):
+        if stored == like.dtype_name and like.itemsize < 8:
             continue
         result = like.dtype_name if request.match_dtype else stored
-        if like.array is not None:
-            from paramtree._trees.placement import placed_dtype
-
-            result = placed_dtype(result, like)
+        if request.tree:
+            if (placement := request.tree.placement(name)).is_number:
+                continue
+            result = placement.dtype(result)
         if result != stored:
             casts[name] = Dtypes(stored, result)
         elif result != like.dtype_name:

@@ -19,7 +19,7 @@ _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": 
 
 
 def float_name(dtype: Any) -> str:
-    """The name of a float dtype that a user gave as a string, a type or a dtype.
+    """Returns the name of a float dtype that a user gave as a string, a type or a dtype.
 
     >>> float_name("bf16"), float_name(np.float16)
     ('bfloat16', 'float16')
@@ -38,8 +38,8 @@ def float_name(dtype: Any) -> str:
 
 
 @functools.cache
-def limits(dtype_name: str) -> tuple[float, float]:
-    """A float dtype's relative spacing and largest value."""
+def float_limits(dtype_name: str) -> tuple[float, float]:
+    """Returns a float dtype's relative spacing (eps) and its largest value."""
     if dtype_name == "bfloat16":  # The common case is not worth importing ml_dtypes for.
         return 2.0**-7, (2 - 2.0**-7) * 2.0**127
     if dtypes.CARRIERS[dtype_name].kind in "fc":
@@ -54,16 +54,16 @@ def limits(dtype_name: str) -> tuple[float, float]:
 class Cast(View):
     """A leaf in another dtype. With a `name`, a value that the dtype cannot hold is an error."""
 
-    def __init__(self, source: Leaf, dtype_name: str, name: str | None = None) -> None:
-        super().__init__(source, source.shape, dtype_name)
+    def __init__(self, leaf: Leaf, dtype_name: str, name: str | None = None) -> None:
+        super().__init__([leaf], leaf.shape, dtype_name)
         self._name = name
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        bits = self.source.fetch(region)
+        bits = self.input.fetch(region)
         result = np.empty(bits.shape, self.dtype)
         for block in regions.tiles(regions.whole(bits.shape), BLOCK):
             with np.errstate(all="ignore"):
-                before = decoding.numbers(regions.part(bits, block), self.source.dtype_name, "cast")
+                before = decoding.numbers(regions.part(bits, block), self.input.dtype_name, "cast")
                 real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
                 after = real.astype(self.dtype)
                 if self._name is not None and (lost := self._lost(before, after)).any():
@@ -72,12 +72,13 @@ class Cast(View):
         return dtypes.to_carrier(result)
 
     def _lost(self, before: Array, after: Array) -> Array:
+        """Marks the values that overflowed, or that an integer dtype could not hold exactly."""
         back = decoding.numbers(dtypes.to_carrier(after), self.dtype_name, "cast back")
         lost: Array
         if dtypes.kind(self.dtype_name) in ("bool", "int"):
             lost = back != before
         elif self.itemsize == 1:  # Some of these saturate, and some have no infinity or NaN.
-            eps, top = limits(self.dtype_name)
+            eps, top = float_limits(self.dtype_name)
             lost = np.where(np.isfinite(before), abs(before) > top * (1 + eps / 2), False)
             lost |= (np.isnan(before) != np.isnan(back)) | (np.isinf(before) != np.isinf(back))
         else:
@@ -91,7 +92,7 @@ class Cast(View):
         inexact = value.imag or (integer and value.real % 1)
         return MismatchError(
             f"{quoted([name])} {'loses values' if inexact else 'overflows'} in the cast from "
-            f"{self.source.dtype_name} to {self.dtype_name}, which cannot hold {value}. "
+            f"{self.input.dtype_name} to {self.dtype_name}, which cannot hold {value}. "
             "Give it a dtype that can."
         )
 
@@ -99,10 +100,10 @@ class Cast(View):
 class Scaled(View):
     """A float leaf times a factor, in float64."""
 
-    def __init__(self, source: Leaf, factor: float) -> None:
-        super().__init__(source, source.shape, "float64")
+    def __init__(self, leaf: Leaf, factor: float) -> None:
+        super().__init__([leaf], leaf.shape, "float64")
         self._factor = factor
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = decoding.numbers(self.source.fetch(region), self.source.dtype_name, "cast")
+        values = decoding.numbers(self.input.fetch(region), self.input.dtype_name, "cast")
         return np.multiply(values, self._factor, dtype=np.float64).reshape(regions.extent(region))

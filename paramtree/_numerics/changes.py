@@ -16,13 +16,15 @@ MOST_RANGES = 8
 
 
 class Tolerance(NamedTuple):
+    """Two values count as equal if |b - a| <= atol + rtol |a|."""
+
     atol: float = 0.0
     rtol: float = 0.0
 
 
 @dataclasses.dataclass
 class Change:
-    """From a to b. The norms and `max_abs` cover the places where both are finite."""
+    """How a leaf b differs from a leaf a. Norms and `max_abs` skip NaN and Inf on either side."""
 
     norm_a: float = 0.0
     norm_b: float = 0.0
@@ -40,11 +42,13 @@ class Change:
 
     @property
     def relative(self) -> float:
+        """The distance over the norm of a."""
         if not self.norm_a:
             return math.inf if self.distance else 0.0
         return self.distance / self.norm_a
 
     def include(self, norm_a: float, norm_b: float, distance: float, cosine: float) -> None:
+        """Adds the figures of another block of the same two leaves."""
         a, b = math.hypot(self.norm_a, norm_a), math.hypot(self.norm_b, norm_b)
         if a and b:
             self.cosine *= (self.norm_a / a) * (self.norm_b / b)
@@ -52,7 +56,7 @@ class Change:
         self.norm_a, self.norm_b, self.distance = a, b, math.hypot(self.distance, distance)
 
     def include_rows(self, first: int, changed: Array) -> None:
-        """Takes a mask of rows that lie after all those included so far."""
+        """Adds a mask of changed rows, which start at `first`, after all earlier rows."""
         self.rows += (count := int(np.count_nonzero(changed)))
         if self.ranges is None or not count:
             return
@@ -69,6 +73,8 @@ class Change:
 
 
 class ChangeTally:
+    """Gathers the `Change` of one span of two leaves."""
+
     def __init__(self, a: Leaf, b: Leaf, span: Region, tolerance: Tolerance) -> None:
         self._dtypes, self._tolerance = (a.dtype_name, b.dtype_name), tolerance
         self._change = Change()
@@ -86,6 +92,7 @@ class ChangeTally:
             rows |= self._add_carefully(a, b).reshape(count, -1).any(axis=1)
 
     def _add_quickly(self, a: Array, b: Array, rows: Array) -> bool:
+        """Adds a block in float32. Returns False, having added nothing, if that is unsafe."""
         low, high = decoding.SAFE_SQUARES
         aa, bb = decoding.sums(a, True), decoding.sums(b, True)
         if aa == bb == 0:
@@ -118,7 +125,7 @@ class ChangeTally:
         return True
 
     def _add_carefully(self, a: Array, b: Array) -> Array:
-        """Gives the elements that differ."""
+        """Adds a block in float64, and returns a mask of the elements that differ."""
         x, y, change = decoding.widest(a), decoding.widest(b), self._change
         odd = ~(np.isfinite(x) & np.isfinite(y))
         if odd.any():

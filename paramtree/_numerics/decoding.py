@@ -21,7 +21,7 @@ _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
 
 def numbers(bits: Array, dtype_name: str, purpose: str) -> Array:
-    """A block's exact values, flat: narrow floats as float32, in the buffer for `purpose`."""
+    """Decodes a block into a flat array. Narrow floats become float32 in the buffer `purpose`."""
     flat = bits.reshape(-1)
     if dtype_name == "bfloat16":
         wide = buffer(purpose, np.uint32, flat.size)
@@ -37,13 +37,14 @@ def numbers(bits: Array, dtype_name: str, purpose: str) -> Array:
 
 @functools.cache
 def _table(dtype_name: str) -> Array:
+    """Lists the value of every bit pattern of a narrow dtype."""
     width = dtypes.CARRIERS[dtype_name].itemsize
     every = np.arange(256**width, dtype=f"u{width}").view(dtypes.numpy_dtype(dtype_name))
     return every.astype(np.float32 if dtypes.kind(dtype_name) == "float" else np.int8)
 
 
 def sums(x: Array, of_squares: bool) -> float:
-    """The sum of float32 values or of their squares: in short runs, and those in float64."""
+    """Sums float32 values or their squares: short runs in float32, and the runs in float64."""
     if extra := x.size % _RUN:
         rest = x[-extra:]
         return sums(x[:-extra], of_squares) + float(rest.dot(rest if of_squares else _ONES[:extra]))
@@ -52,11 +53,12 @@ def sums(x: Array, of_squares: bool) -> float:
 
 
 def widest(values: Array) -> Array:
+    """Converts values to float64, or to complex128."""
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
 def norm(values: Array) -> float:
-    """The L2 norm of finite float64 or complex128 values, even if their squares overflow."""
+    """Computes the L2 norm of finite float64 or complex128 values, even if squares overflow."""
     sizes = np.abs(values)
     top = float(sizes.max(initial=0))
     if not 0 < top < math.inf:
@@ -66,7 +68,7 @@ def norm(values: Array) -> float:
 
 
 def count_nonfinite(values: Array) -> tuple[int, int]:
-    """How many NaNs and infinities an array of any size holds, without a temporary as large."""
+    """Counts the NaNs and the infinities in an array, without a temporary as large."""
     name = dtypes.name_of(values.dtype)
     if dtypes.kind(name) in ("bool", "int") or not values.size:
         return 0, 0

@@ -21,8 +21,9 @@ _LARGEST_COUNT = 2**31 - 1
 
 
 def measure(leaf: Leaf) -> Stats:
+    """Computes the statistics of a leaf that is on devices."""
     with _precision(leaf):
-        got = _run(_measure, _data(leaf))
+        got = _run(_measure, leaf.device_array())
     count, scale = leaf.size - _total(got["nan"]) - _total(got["inf"]), float(got["scale"])
     stats = Stats(
         nan=_total(got["nan"]),
@@ -37,8 +38,8 @@ def measure(leaf: Leaf) -> Stats:
 
 
 def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
-    """Compares on the devices of `like`, which is one of the two."""
-    sharding = _data(like).sharding
+    """Compares two leaves on the devices of `like`, which is one of them."""
+    sharding = like.device_array().sharding
     with _precision(a, b):
         got = _run(_compare, _onto(a, sharding), _onto(b, sharding), *tolerance)
     change = Change(
@@ -59,15 +60,11 @@ def _precision(*leaves: Leaf) -> Any:
     return jax.enable_x64(wide or jax.enable_x64.value)
 
 
-def _data(leaf: Leaf) -> Any:
-    return jax.random.key_data(leaf.array) if leaf.key_impl else leaf.array
-
-
 def _onto(leaf: Leaf, sharding: Any) -> Any:
-    if isinstance(leaf.array, jax.Array):
-        array = _data(leaf)
-        if array.sharding.device_set == sharding.device_set:
-            return jax.device_put(array, sharding)
+    """Returns a leaf's values with a sharding, going through the host only for other devices."""
+    array = leaf.device_array()
+    if array is not None and array.sharding.device_set == sharding.device_set:
+        return jax.device_put(array, sharding)
     return jax.make_array_from_callback(leaf.shape, sharding, leaf.read)
 
 
@@ -76,6 +73,7 @@ def _total(counts: Any) -> int:
 
 
 def _run(reduction: Any, x: Any, *rest: Any) -> dict[str, Any]:
+    """Runs a reduction under its array's mesh, and brings the results to the host."""
     mesh = getattr(x.sharding, "mesh", None)
     if mesh is None:
         return dict(jax.device_get(_compiled(reduction, None)(x, *rest)))
@@ -94,7 +92,7 @@ def _compiled(reduction: Any, mesh: Any) -> Any:
 
 
 def _count(mask: Any) -> Any:
-    """Counts by row where one int32 could overflow."""
+    """Counts the true elements: by row, if a single int32 could overflow."""
     return mask.sum(tuple(range(mask.size > _LARGEST_COUNT, mask.ndim)), dtype=jnp.int32)
 
 
@@ -109,7 +107,7 @@ def _widened(x: Any) -> Any:
 
 
 def _scale(sizes: Any) -> Any:
-    """A power of two near the largest size, whose reciprocal is a normal number too."""
+    """Picks a power of two near the largest size, to divide by so that no square overflows."""
     most = jnp.finfo(sizes.dtype).maxexp - 3
     exponent = jnp.clip(jnp.frexp(sizes.max())[1], -most, most)
     return jnp.ldexp(jnp.ones((), sizes.dtype), exponent)

@@ -1,4 +1,4 @@
-"""The one walk over values: aligned leaves, in blocks, on threads, under a memory budget.
+"""The block engine: reads leaves in blocks, on threads, within a memory budget.
 
 A leaf is cut into *spans*, which are the tasks, and a span into *blocks* that fit a core's cache.
 Each span fills a tally of its own. Tallies merge in a fixed order, so answers do not depend on
@@ -38,6 +38,8 @@ T = TypeVar("T")
 
 
 class Tally(Protocol):
+    """A running total over the blocks of one span, such as statistics."""
+
     def add(self, region: Region, *blocks: Array) -> None:
         """Takes in one block of each leaf, in their carriers."""
 
@@ -57,7 +59,7 @@ _buffers = _Buffers()
 
 
 def buffer(purpose: str, dtype: Any, size: int) -> Array:
-    """This thread's reusable array for a purpose. Fresh ones would cost more than the sums."""
+    """Returns this thread's reusable array for a purpose. Allocating costs more than summing."""
     held = _buffers.made.get((purpose, dtype))
     if held is None or len(held) < size:
         held = _buffers.made[purpose, dtype] = aligned_empty((max(size, BLOCK),), np.dtype(dtype))
@@ -65,14 +67,14 @@ def buffer(purpose: str, dtype: Any, size: int) -> Array:
 
 
 def is_buffer(values: Array) -> bool:
-    """Whether an array lives in one of this thread's buffers, and so may be written over."""
+    """Says whether an array lives in one of this thread's buffers, and so may be overwritten."""
     return any(values.base is held.base for held in _buffers.made.values())
 
 
 def walk(
     groups: Sequence[Sequence[Leaf]], start: Callable[[int, Region], TallyT], label: str
 ) -> Generator[TallyT | FormatError, None, None]:
-    """For each group of equally shaped leaves, its tally or the damage that reading it met.
+    """Tallies each group of equally shaped leaves, and yields the tally or the damage met.
 
     `start(index, span)` makes an empty tally.
     """
@@ -132,6 +134,7 @@ def _bytes(leaves: Sequence[Leaf], span: Region) -> int:
 
 
 def _spans(leaves: Sequence[Leaf]) -> list[Region]:
+    """Cuts a group's shape into spans of whole grains."""
     whole = regions.whole(leaves[0].shape)
     most = SLAB_BYTES // max(leaf.itemsize for leaf in leaves)
     if leaves[0].size <= most:
@@ -144,6 +147,7 @@ def _spans(leaves: Sequence[Leaf]) -> list[Region]:
 
 
 def _feed(tally: Tally, leaves: Sequence[Leaf], span: Region) -> None:
+    """Reads one span of each leaf, and adds it to the tally a block at a time."""
     if not leaves[0].size:
         return
     held = [None if leaf.grain is None else leaf.fetch(span) for leaf in leaves]

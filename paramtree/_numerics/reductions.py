@@ -1,4 +1,4 @@
-"""Statistics and changes for many leaves, each reduced on its devices or by the block engine."""
+"""Measures and compares many leaves, each on its own devices or by the block engine."""
 
 import contextlib
 from collections.abc import Generator, Sequence
@@ -14,10 +14,10 @@ from paramtree._numerics.stats import Stats, StatsTally
 T = TypeVar("T")
 
 
-def survey(
+def measure_or_damage(
     leaves: Sequence[Leaf], label: str = "Reading"
 ) -> Generator[Stats | FormatError, None, None]:
-    """For each leaf, its statistics or the damage that reading it met."""
+    """Yields each leaf's statistics, or the error if it is damaged. `label` titles the progress."""
     on_host = [[leaf] for leaf in leaves if not on_devices(leaf)]
     tallies = walk(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
     try:
@@ -34,7 +34,8 @@ def survey(
 
 
 def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, None, None]:
-    with contextlib.closing(survey(leaves, label)) as results:
+    """Yields each leaf's statistics, and raises at the first that is damaged."""
+    with contextlib.closing(measure_or_damage(leaves, label)) as results:
         yield from map(_sound, results)
 
 
@@ -43,7 +44,7 @@ def compare(
     tolerances: Tolerance | Sequence[Tolerance],
     label: str = "Comparing",
 ) -> list[Change]:
-    """How the second leaf of each pair differs from the first. Their shapes are equal."""
+    """Finds how the second leaf of each pair differs from the first, which has its shape."""
     each = [tolerances] * len(pairs) if isinstance(tolerances, Tolerance) else tolerances
     homes = [_home(*pair) for pair in pairs]
     on_host = [at for at in by_root([a for a, _ in pairs]) if homes[at] is None]
@@ -63,20 +64,17 @@ def compare(
 
 
 def on_devices(leaf: Leaf) -> bool:
-    """Whether the values are out of NumPy's direct reach: on an accelerator, or in shards."""
-    if not hasattr(type(leaf.array), "is_fully_addressable") or leaf.abstract:
-        return False
-    devices = leaf.array.sharding.device_set
-    return (len(devices) > 1 or next(iter(devices)).platform != "cpu") and leaf.size > 0
+    """Says whether the values are out of NumPy's direct reach: on an accelerator, or in shards."""
+    return leaf.device_array() is not None
 
 
 def is_global(leaf: Leaf) -> bool:
-    """Whether other processes hold some of the values."""
-    return on_devices(leaf) and not leaf.array.is_fully_addressable
+    """Says whether other processes hold some of the values."""
+    return (array := leaf.device_array()) is not None and not array.is_fully_addressable
 
 
 def _home(a: Leaf, b: Leaf) -> Leaf | None:
-    """The side on whose devices to compare a pair, or None for the host."""
+    """Picks the side on whose devices to compare a pair, or None for the host."""
     if is_global(a) or is_global(b):
         return a if is_global(a) else b
     # Devices compute in 32 bits, which cannot hold an int32 beside a float exactly.

@@ -18,7 +18,7 @@ _SAMPLE_SIZE = 1024
 
 @dataclasses.dataclass
 class Stats:
-    """Of the finite values, or of their magnitudes if they are complex."""
+    """The statistics of a leaf's finite values, or of their magnitudes if they are complex."""
 
     count: int = 0
     mean: float = 0.0
@@ -38,7 +38,7 @@ class Stats:
         return math.sqrt(self.count) * math.hypot(self.mean, self.std)
 
     def include(self, count: int, mean: float, std: float, low: float, high: float) -> None:
-        """Chan's update, on deviations rather than their squares, which could overflow."""
+        """Adds a block by Chan's update, on deviations because their squares could overflow."""
         if not count:
             return
         new = count / (self.count + count)
@@ -54,7 +54,7 @@ class Stats:
 
 @functools.lru_cache(maxsize=1024)
 def lattice(shape: Shape) -> Region:
-    """Evenly spaced places in an array, as a slice an axis."""
+    """Picks about a thousand evenly spaced places in an array, as a slice for each axis."""
     steps, room = {}, float(_SAMPLE_SIZE)
     for done, axis in enumerate(sorted(range(len(shape)), key=shape.__getitem__)):
         wanted = max(1, int(room ** (1 / (len(shape) - done))))
@@ -64,6 +64,8 @@ def lattice(shape: Shape) -> Region:
 
 
 class StatsTally:
+    """Gathers the `Stats` of one span of a leaf."""
+
     def __init__(self, leaf: Leaf) -> None:
         self._leaf, self._lattice = leaf, lattice(leaf.shape)
         sample_shape = [len(range(0, axis.stop, axis.step)) for axis in self._lattice]
@@ -83,6 +85,7 @@ class StatsTally:
         self._take_sample(region, x.reshape(blocks[0].shape))
 
     def _add_quickly(self, x: Array) -> bool:
+        """Adds a block in float32. Returns False, having added nothing, if that is unsafe."""
         low, high, n = x.item(x.argmin()), x.item(x.argmax()), x.size
         if low == high and math.isfinite(low):
             self.stats.include(n, low, 0.0, low, high)
@@ -101,6 +104,7 @@ class StatsTally:
         return False
 
     def _add_carefully(self, x: Array) -> None:
+        """Adds a block in float64, counting its NaNs and infinities apart."""
         low, high = x.min().item(), x.max().item()
         if not math.isfinite(low) or not math.isfinite(high):
             nan, finite = int(np.count_nonzero(np.isnan(x))), x[np.isfinite(x)]

@@ -13,10 +13,11 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.masks import count_in_use
-from paramtree._core.names import boxed, natural_order, unknown_name
+from paramtree._core.names import natural_order, unknown_name
 from paramtree._core.patterns import Patterns
 from paramtree._core.roles import collections_of
-from paramtree._overview.report import LeafRow, Overview, Statistics
+from paramtree._overview.report import Overview
+from paramtree._overview.rows import LeafRow, Statistics
 from paramtree._rendering.blocks import Histogram
 from paramtree._sources import filtered, need_values, opened, opened_with_tree
 
@@ -34,10 +35,14 @@ def overview(
     only: Patterns | None = None,
     fold: bool = False,
 ) -> Overview:
-    """Each leaf's name, shape, dtype and size, with totals. Only `stats` reads values.
+    """Lists each leaf's name, shape, dtype and size, with totals.
 
-    `depth` rolls the table up to that many keys, `only` keeps the names that match, and `fold`
-    joins repeated layers into one row.
+    Args:
+        source: A checkpoint's path or URL, an open checkpoint, or a tree.
+        stats: Whether to add the mean, std, min and max. Only this reads values.
+        depth: How many keys of a name to show. Deeper leaves are summed into one row.
+        only: Patterns for the names to keep.
+        fold: Whether to join repeated layers into one row.
 
     >>> overview({"w": np.ones((3, 4), "float32"), "b": np.ones(4, "float32")})
     Parameters: 2 leaves, 64 B
@@ -49,7 +54,8 @@ def overview(
     check_depth(depth)
     with opened_with_tree(source) as (whole, tree):
         whole = _weights(whole, tree)
-        collections = collections_of(whole.leaves) | (tree.nnx_collections() if tree else {})
+        collections = collections_of(whole.leaves, whole.bare)
+        collections |= tree.nnx_collections() if tree else {}
         checkpoint = filtered(whole, only)
         rows = list(_rows(checkpoint.leaves, collections))
         if stats:
@@ -86,7 +92,7 @@ def log_overview(
 
 
 def count_params(source: Any, *, mask: Any = None) -> int:
-    """The number of elements in all arrays. One array under two names counts once.
+    """Counts the elements in all arrays. One array under two names counts once.
 
     `mask` has some or all of the same names, with zeros for the elements that are pruned.
 
@@ -98,12 +104,12 @@ def count_params(source: Any, *, mask: Any = None) -> int:
         opened_with_tree(source) as both,
         opened({} if mask is None else mask, "the mask") as masks,
     ):
-        rows = {row.name: row for row in _rows(_weights(*both).leaves, {})}
+        weights = _weights(*both)
+        rows = {row.name: row for row in _rows(weights.leaves, {})}
         need_values(masks)
-        stored, bare = {name: full for full, name in boxed(rows).items()}, boxed(masks)
-        masked = defaultdict(list)
+        boxed, masked = weights.bare.inverse(), defaultdict(list)
         for key, leaf in masks.items():
-            name = key if key in rows else stored.get(key) or bare.get(key, key)
+            name = key if key in rows else boxed[masks.bare[key]]
             if name not in rows:
                 raise unknown_name(name, rows, "The mask does not fit: the model")
             masked[rows[name].alias_of or name].append(leaf)
@@ -115,7 +121,7 @@ def count_params(source: Any, *, mask: Any = None) -> int:
 
 
 def _weights(checkpoint: Checkpoint, tree: "OpenTree | None") -> Checkpoint:
-    """Without a model's settings, which are no arrays, and with the further names of its ties."""
+    """Leaves out a model's settings, such as a dropout rate, and adds its tied names."""
     if tree is None:
         return checkpoint
     settings = tree.settings()
@@ -129,13 +135,11 @@ def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterato
     for name in natural_order(leaves):
         leaf = leaves[name]
         owner = name if leaf.identity is None else first.setdefault(leaf.identity, name)
-        shape, dtype = leaf.shape, leaf.dtype_name
-        if leaf.key_impl and leaf.array is not None:
-            shape, dtype = leaf.array.shape, str(leaf.array.dtype)
+        shape, dtype = leaf.form()
         row = LeafRow(name, shape, dtype, math.prod(shape), leaf.nbytes, collections.get(name, ""))
         if owner != name:
             row = row._replace(alias_of=owner)
-        sharding: Any = getattr(leaf.array, "sharding", None)
+        sharding = leaf.sharding()
         if sharding is not None and sharding.num_devices > 1:
             held = leaf.nbytes * math.prod(sharding.shard_shape(shape)) // max(1, row.size)
             spec = (
@@ -165,6 +169,7 @@ def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow
 
 
 def _histogram(sample: Array) -> Histogram | None:
+    """Bins the finite values of a sample, if there are at least two."""
     finite = sample[np.isfinite(sample)]
     if finite.size < 2:
         return None

@@ -10,7 +10,7 @@ from paramtree._rendering.blocks import Row, Sign
 def folded_rows(
     sign: Sign, folds: Sequence[Fold], most: int, cells: Callable[[Fold], Sequence[str]]
 ) -> list[Row]:
-    """At most `most` rows. The last counts what the others leave out."""
+    """Makes a row for each fold, up to `most`. The last then counts what is left out."""
     shown = folds if len(folds) <= most else folds[: most - 1]
     rows = [Row([found.label, *cells(found)], sign) for found in shown]
     if rest := sum(len(found.names) for found in folds[len(shown) :]):
@@ -19,9 +19,10 @@ def folded_rows(
 
 
 def name_rows(sign: Sign, names: Collection[str], within: Iterable[str], most: int) -> list[Row]:
-    """Names alone. Whole subtrees of `within` fold into one row."""
+    """Makes rows that list names, with one row for each whole subtree of `within`."""
     return folded_rows(sign, fold_subtrees(names, within, most) if names else [], most, count_cell)
 
 
 def count_cell(found: Fold) -> list[str]:
+    """Makes the cell that says how many leaves a row stands for."""
     return [plural(len(found.names), "leaf") if len(found.names) > 1 else ""]

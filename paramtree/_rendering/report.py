@@ -11,23 +11,27 @@ from paramtree._rendering.text import to_text
 
 
 class Report(abc.ABC):
-    """Subclasses are frozen dataclasses with `repr=False`, so a prompt shows the text."""
+    """The base of every result: it prints as text, and gives JSON and a web page.
+
+    Subclasses are frozen dataclasses with `repr=False`, so a prompt shows the text.
+    """
 
     _WIDTH: ClassVar[int | None] = None
 
     @abc.abstractmethod
     def to_dict(self) -> dict[str, Any]:
-        """The report as strict JSON, in which a number that is not finite is None."""
+        """Returns the report as strict JSON, in which a number that is not finite is None."""
 
     @abc.abstractmethod
     def _blocks(self) -> Sequence[Block]:
-        """The layout. Its first line is the headline."""
+        """Lays out the lines and tables. The first line is the headline."""
 
     def _figures(self) -> Sequence[Figure]:
+        """Returns the figures, which only a page shows."""
         return ()
 
     def to_html(self) -> str:
-        """A whole page that needs no network."""
+        """Returns a whole web page, which needs no network."""
         from paramtree._rendering import html
 
         return html.page(self._blocks(), self._figures())
@@ -42,7 +46,7 @@ class Report(abc.ABC):
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses, tuples and numbers as strict JSON. Private fields are left out.
+    """Turns dataclasses, tuples and numbers into strict JSON, without private fields.
 
     >>> plain({"shape": (2, 3), "mean": float("nan")})
     {'shape': [2, 3], 'mean': None}

@@ -12,6 +12,7 @@ _INDENT = 4
 
 
 def to_text(blocks: Iterable[Block], *, width: int | None = None, color: bool = False) -> str:
+    """Draws blocks as lines of at most `width` characters, with ANSI colours if asked."""
     lines = []
     for block in blocks:
         drawn = _table(block, width) if isinstance(block, Table) else _line(block, width)

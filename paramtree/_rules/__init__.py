@@ -1,1 +1,1 @@
-"""From two checkpoints and some rules to the fate of every leaf, without reading values."""
+"""The rules that users write, and the alignment of two checkpoints under them."""

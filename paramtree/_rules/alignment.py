@@ -2,20 +2,20 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
 from paramtree._core import logs
+from paramtree._core.boxes import BareNames
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed, natural_order, quoted
+from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import compile_pattern, matching, no_match
 from paramtree._core.units import plural
 from paramtree._rules.layouts import MisfitError
-from paramtree._rules.resizing import resize
-from paramtree._rules.rewriting import Entry, Rewriting
+from paramtree._rules.resizing import Resized, resize
+from paramtree._rules.rewriting import Entry, Failure, Rewriting
 from paramtree._rules.rules import Resize, Rule
 
 _MOST_PROBLEMS = 3
@@ -25,54 +25,60 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Alignment:
-    """The source's leaves after the rules, and the target's, under the names that they share."""
+    """A checkpoint's leaves after the rules and a model's leaves, under the names they share."""
 
     given: Mapping[str, Entry]
+    failed: Mapping[str, Failure]
+    """The leaves that a rule could not make. They are not in `given`."""
     wanted: Mapping[str, Leaf]
+    bare: BareNames
+    """Each of these names as rules see it, without the `/value` of a box."""
     dropped: Sequence[str]
-    resized: Mapping[str, Resize]
+    resized: Mapping[str, tuple[Resize, Resized]]
     problems: Sequence[str]
     """What is wrong with the rules, whatever the caller would excuse."""
     warnings: Sequence[str]
 
-    def leaves(self) -> dict[str, Leaf]:
-        """The source's leaves, for a caller that excuses nothing. Raises, and warns."""
-        problems = [*self.problems, *self.misfits(list(self.given))]
-        if problems:
+    @functools.cached_property
+    def made(self) -> dict[str, Leaf]:
+        """The leaves of `given`."""
+        return {name: entry.leaf for name, entry in self.given.items()}
+
+    @functools.cached_property
+    def sources(self) -> dict[str, tuple[str, ...]]:
+        """The stored names behind each name that is given or failed."""
+        return {name: x.stored for part in (self.given, self.failed) for name, x in part.items()}
+
+    def checked_leaves(self) -> dict[str, Leaf]:
+        """Returns `made` for a caller that excuses nothing: any problem or failure raises."""
+        if problems := [*self.problems, *self.failures(self.failed)]:
             raise MismatchError("\n".join(map(printable, first_problems(problems))))
         for warning in self.warnings:
             logs.warn(warning)
         return self.made
 
-    @functools.cached_property
-    def made(self) -> dict[str, Leaf]:
-        """The source's leaves, without those that a rule could not make."""
-        return {
-            n: leaf for n, (leaf, _, _) in self.given.items() if not isinstance(leaf, MisfitError)
-        }
-
     def with_ties(self, ties: Mapping[str, str]) -> Self:
-        """Where the source has a shared leaf only under a further name, gives it the usual one."""
-        moves = {
-            usual: name
-            for name, usual in ties.items()
-            if name in self.given and usual not in self.given
-        }
-        given = _renamed(self.given, {name: usual for usual, name in moves.items()})
-        return dataclasses.replace(self, given=given)
+        """Renames a shared leaf that is stored only under an extra name to its main name."""
+        found = self.sources if ties else {}
+        extras = {main: name for name, main in ties.items() if name in found and main not in found}
+        moves = {name: main for main, name in extras.items()}
+        return dataclasses.replace(
+            self, given=_renamed(self.given, moves), failed=_renamed(self.failed, moves)
+        )
 
-    def misfits(self, names: Sequence[str]) -> list[str]:
-        """Why rules could not make these leaves: one sentence for each rule."""
-        failed: dict[str, list[str]] = {}
-        for name in natural_order(name for name in names if name not in self.made):
-            failed.setdefault(repr(self.given[name].rule), []).append(name)
+    def failures(self, names: Iterable[str]) -> list[str]:
+        """Says why rules could not make some of these leaves, in one sentence for each rule."""
+        by_rule: dict[str, list[str]] = {}
+        for name in natural_order(name for name in names if name in self.failed):
+            by_rule.setdefault(repr(self.failed[name].rule), []).append(name)
         return [
-            f"{rule} cannot make {quoted(made, 1)}: {self.given[made[0]].leaf}."
-            for rule, made in failed.items()
+            f"{rule} cannot make {quoted(failed, 1)}: {self.failed[failed[0]].reason}."
+            for rule, failed in by_rule.items()
         ]
 
 
 def first_problems(problems: Sequence[str]) -> list[str]:
+    """Shortens a list of problems to its first few and a count of the rest."""
     more = len(problems) - _MOST_PROBLEMS
     return [
         *problems[:_MOST_PROBLEMS],
@@ -80,39 +86,40 @@ def first_problems(problems: Sequence[str]) -> list[str]:
     ]
 
 
-def align(source: Checkpoint, target: Checkpoint | None, rules: Sequence[Rule]) -> Alignment:
-    theirs: Mapping[str, Leaf] = {} if target is None else target.leaves
-    our_boxes, their_boxes = _boxes(source.leaves, theirs), _boxes(theirs, source.leaves)
-    wanted = _renamed(theirs, their_boxes)
+def align(source: Checkpoint, model: Checkpoint | None, rules: Sequence[Rule]) -> Alignment:
+    """Applies rules to `source`, and lines the result up with `model` if there is one."""
+    model = Checkpoint({}, source.origin) if model is None else model
+    our_bare, their_bare = _boxes(source, model), _boxes(model, source)
+    wanted = _renamed(model.leaves, their_bare)
     if source.origin.format == "equinox" and wanted and not rules:
         given, problems = _in_order(source.leaves, wanted)
     else:
         items = source.leaves.items()
-        given, problems = {our_boxes.get(n, n): Entry(leaf, (n,)) for n, leaf in items}, []
+        given, problems = {our_bare.get(n, n): Entry(leaf, (n,)) for n, leaf in items}, []
     rewriting = Rewriting(wanted, given, problems=problems)
     given = rewriting.run(rules)
-    resized = _resize(given, wanted, [r for r in rules if isinstance(r, Resize)], problems)
-    warnings = _square_weights(given, rewriting.laid_out) if rules else []
-    # Rules never see a box, but reports spell it where both sides do, and in a model's own names.
-    spelt = {}
-    if their_boxes and target is not None and (our_boxes or target.origin.format == IN_MEMORY):
-        spelt = {bare: name for name, bare in our_boxes.items() if bare not in wanted}
-        spelt |= {bare: name for name, bare in their_boxes.items()}
+    resized = _resize(given, rewriting, [rule for rule in rules if isinstance(rule, Resize)])
+    warnings = _square_weights(given, rewriting.laid_out, source.bare) if rules else []
+    # Rules never see a box, but reports show it where both sides do, and in a model's own names.
+    shown = BareNames()
+    if their_bare and (our_bare or model.origin.format == IN_MEMORY):
+        shown.update({bare: name for name, bare in our_bare.items() if bare not in wanted})
+        shown.update(their_bare.inverse())
     return Alignment(
-        _renamed(given, spelt),
-        _renamed(wanted, spelt),
-        rewriting.dropped,
-        _renamed(resized, spelt),
-        problems,
-        warnings,
+        given=_renamed(given, shown),
+        failed=_renamed(rewriting.failed, shown),
+        wanted=_renamed(wanted, shown),
+        bare=shown.inverse(),
+        dropped=rewriting.dropped,
+        resized=_renamed(resized, shown),
+        problems=problems,
+        warnings=warnings,
     )
 
 
-def _boxes(ours: Mapping[str, Leaf], theirs: Mapping[str, Leaf]) -> dict[str, str]:
-    """Our stored boxes, but for a name that the other side shows to be a real leaf's."""
-    found = boxed(ours)
-    also = boxed(theirs) if found else {}
-    return {name: bare for name, bare in found.items() if name not in theirs or name in also}
+def _boxes(ours: Checkpoint, theirs: Checkpoint) -> BareNames:
+    """Returns our boxes, except any that the other side shows to be a leaf named `value`."""
+    return BareNames({n: b for n, b in ours.bare.items() if n not in theirs or n in theirs.bare})
 
 
 def _renamed(named: Mapping[str, T], new: Mapping[str, str]) -> Mapping[str, T]:
@@ -122,7 +129,7 @@ def _renamed(named: Mapping[str, T], new: Mapping[str, str]) -> Mapping[str, T]:
 def _in_order(
     stored: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
 ) -> tuple[dict[str, Entry], list[str]]:
-    """Names the leaves of a file that has no names, if that cannot go wrong by shape."""
+    """Gives an Equinox file's nameless leaves the model's names, if every shape agrees."""
     order = natural_order(stored)
     pairs = list(zip(order, wanted, strict=False))
     odd = [(a, b) for a, b in pairs if stored[a].shape != wanted[b].shape]
@@ -141,36 +148,38 @@ def _in_order(
 
 
 def _resize(
-    given: dict[str, Entry],
-    wanted: Mapping[str, Leaf],
-    rules: Sequence[Resize],
-    problems: list[str],
-) -> dict[str, Resize]:
-    resized: dict[str, Resize] = {}
+    given: dict[str, Entry], rewriting: Rewriting, rules: Sequence[Resize]
+) -> dict[str, tuple[Resize, Resized]]:
+    """Applies `Resize` rules to `given`, last of all, since they go by the model's names."""
+    wanted, failed = rewriting.wanted, rewriting.failed
+    resized: dict[str, tuple[Resize, Resized]] = {}
     for rule in rules:
-        pattern, shared = compile_pattern(rule.pattern), given.keys() & wanted.keys()
+        pattern = compile_pattern(rule.pattern)
+        shared = (given.keys() | failed.keys()) & wanted.keys()
         if not (names := matching([pattern], shared)) and not rule.optional:
             why = no_match(pattern, shared) if wanted else "it needs the model's shapes, as `like`."
-            problems.append(f"{rule}: {why}")
-        for name in natural_order(names - resized.keys()):
-            leaf, like = given[name].leaf, wanted[name]
-            if isinstance(leaf, Leaf) and (leaf.shape != like.shape or rule.grid != rule.new_grid):
-                try:
-                    leaf, resized[name] = resize(name, rule, leaf, like), rule
-                except MisfitError as error:
-                    leaf = MisfitError(f"from {leaf.shape} to {like.shape}, {error}")
-                given[name] = Entry(leaf, given[name].stored, rule)
+            rewriting.problems.append(f"{rule}: {why}")
+        for name in natural_order(names - resized.keys() - failed.keys()):
+            (leaf, stored, _), like = given[name], wanted[name]
+            if leaf.shape == like.shape and rule.grid == rule.new_grid:
+                continue
+            try:
+                fitted = resize(name, rule, leaf, like)
+                given[name], resized[name] = Entry(fitted, stored, rule), (rule, fitted)
+            except MisfitError as error:
+                del given[name]
+                failed[name] = Failure(f"from {leaf.shape} to {like.shape}, {error}", stored, rule)
     return resized
 
 
-def _square_weights(given: Mapping[str, Entry], laid_out: set[str]) -> list[str]:
+def _square_weights(given: Mapping[str, Entry], laid_out: set[str], bare: BareNames) -> list[str]:
+    """Warns of square weights that become kernels untransposed, which no shape would reveal."""
     doubtful = [
         name
         for name, (leaf, stored, _) in given.items()
         if name.endswith("kernel")
         and name not in laid_out
-        and re.search(r"weight(/value)?$", stored[0])
-        and isinstance(leaf, Leaf)
+        and bare[stored[0]].endswith("weight")
         and _is_square(leaf.shape)
     ]
     message = (

@@ -17,7 +17,9 @@ _PROBED_NUMBERS = 200
 
 
 def invert_rules(rules: Rule | Iterable[Rule]) -> list[Rule]:
-    """The rules that undo `rules`. Drops are skipped, and of tied leaves the first is kept.
+    """Returns the rules that undo `rules`, to write a model's weights in the old layout.
+
+    Drops are skipped. Where one stored leaf went to several of the model's, the first goes back.
 
     >>> invert_rules([Map("h.{i}.weight", "blocks/kernel", "o n -> i n o")])
     [Map("blocks/kernel", "h.{i}.weight", "i n o -> o n")]
@@ -51,7 +53,7 @@ def _refusal(rule: Rule, why: str) -> UsageError:
 
 
 def _reverse(rule: Rename) -> Rename:
-    """Reverses literal text and groups, when the replacement uses each group once."""
+    """Inverts a rename made of literal text and groups, each of which is used once."""
     pattern = compile_pattern(rule.pattern)
     text = re.sub(r"^\^|(?<!\\)\$$", "", pattern.pattern)
     tokens = list(re.finditer(f"{_LITERAL}|{_GROUP}", text))
@@ -76,7 +78,7 @@ def _reverse(rule: Rename) -> Rename:
 
 
 def _stored_template(rule: Map, renames: Sequence[Rename]) -> str:
-    """The map's source with the earlier renames undone, since none applies to what a map makes."""
+    """Undoes earlier renames in a map's source, as none would apply to the inverse's result."""
     if not renames:
         return rule.source
     source = rule.names[0]
@@ -105,6 +107,7 @@ def _undo(name: str, renames: Sequence[Rename]) -> tuple[str, int]:
 
 
 def _probes(template: Template) -> Iterator[Binding]:
+    """Yields sample values for a template's slots, to test a claim about all its names."""
     first = dict.fromkeys(template.slots, 0)
     for slot, words in template.slots.items():
         for value in range(len(words) if words else _PROBED_NUMBERS):

@@ -22,11 +22,14 @@ class MisfitError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """A parsed einops pattern, such as `(h d) n -> n h d`."""
+
     left: Side
     right: Side
 
     def __str__(self) -> str:
-        """
+        """Writes the pattern in its usual spelling.
+
         >>> print(parse("o  (h d) ...->... h d o"))
         o (h d) ... -> ... h d o
         """
@@ -41,8 +44,8 @@ class Layout:
             for slot in slots:
                 if slot not in _axes(has) or slot in _axes(lacks):
                     raise UsageError(
-                        f"{{{slot}}} is in only one name, so it is an axis of the other array. "
-                        f"Write '{slot}' in the layout, on the {side} side only"
+                        f"{{{slot}}} is in only one name, so it is an axis of the other array",
+                        f"Write '{slot}' in the layout, on the {side} side only",
                     )
         full = Layout(
             (*((slot,) for slot in stacked), *self.left),
@@ -50,8 +53,8 @@ class Layout:
         )
         if odd := sorted(set(_axes(full.left)) ^ set(_axes(full.right))):
             raise UsageError(
-                f"the axis '{_spell(((odd[0],),))}' is on only one side of the layout. "
-                "A layout keeps every element, so name each axis on both"
+                f"the axis '{_spell(((odd[0],),))}' is on only one side of the layout",
+                "A layout keeps every element, so name each axis on both",
             )
         return full
 
@@ -70,15 +73,15 @@ class Layout:
         for group, length in zip(left, leaf.shape, strict=True):
             _check(group, length, known, hint is not None and len(hint) != len(right))
         if any(len(group) != 1 for group in left):
-            leaf = views.Split(leaf, [tuple(known[axis] for axis in group) for group in left])
+            leaf = views.SplitAxes(leaf, [tuple(known[axis] for axis in group) for group in left])
         if (order := [_axes(left).index(axis) for axis in _axes(right)]) != sorted(order):
             leaf = views.Transposed(leaf, order)
         if any(len(group) != 1 for group in right):
-            leaf = views.Merged(leaf, [tuple(known[axis] for axis in group) for group in right])
+            leaf = views.MergedAxes(leaf, [tuple(known[axis] for axis in group) for group in right])
         return leaf
 
     def _expand(self, rank: int) -> tuple[Side, Side]:
-        """Both sides with `...` spelt out."""
+        """Returns both sides with `...` replaced by as many axes as it stands for."""
         named = len(self.left) - ((REST,) in self.left)
         if rank < named or (rank > named and (REST,) not in self.left):
             raise MisfitError("the layout names another number of axes than it has")
@@ -95,6 +98,7 @@ class Layout:
 
 
 def parse(pattern: str) -> Layout:
+    """Parses an einops pattern, and refuses what a lazy view cannot do."""
     from einops import EinopsError
     from einops.parsing import ParsedExpression
 
@@ -107,12 +111,14 @@ def parse(pattern: str) -> Layout:
         except EinopsError as error:
             raise UsageError(f"the layout is no einops pattern: {str(error).rstrip('.')}") from None
         if parsed.has_non_unitary_anonymous_axes:
-            raise UsageError("the layout has a number as an axis. Name it, and give it in `sizes`")
+            raise UsageError(
+                "the layout has a number as an axis", "Name it, and give it in `sizes`"
+            )
         if [REST] in parsed.composition:
-            raise UsageError("the layout has '(...)'. Name the axes that it merges")
+            raise UsageError("the layout has '(...)'", "Name the axes that it merges")
         sides.append(tuple(tuple(group) for group in parsed.composition))
     if any(REST in group and len(group) > 1 for group in sides[0]):
-        raise UsageError("the layout splits an axis into '...'. Name the parts")
+        raise UsageError("the layout splits an axis into '...'", "Name the parts")
     return Layout(*sides)
 
 
@@ -128,6 +134,7 @@ def _spell(side: Side) -> str:
 def _solve(
     side: Sequence[Sequence[str]], shape: Sequence[int | None], known: dict[str, int]
 ) -> None:
+    """Adds to `known` the length of each axis that is the only unknown of its group."""
     for group, length in zip(side, shape, strict=True):
         unknown = [axis for axis in group if axis not in known]
         rest = math.prod(known.get(axis, 1) for axis in group)
@@ -136,6 +143,7 @@ def _solve(
 
 
 def _check(group: tuple[str, ...], length: int, known: Mapping[str, int], bad_rank: bool) -> None:
+    """Raises a `MisfitError` unless the known lengths of a group make up `length`."""
     unknown = [axis for axis in group if axis not in known]
     given = ", ".join(f"{axis}={known[axis]}" for axis in group if axis in known)
     if len(unknown) > 1 and bad_rank:

@@ -20,6 +20,8 @@ from paramtree._rules.templates import Binding
 
 
 class Made(NamedTuple):
+    """One target of a map: its leaf or why it cannot be made, and the names that it reads."""
+
     name: str
     leaf: Leaf | MisfitError
     read: list[str]
@@ -49,12 +51,14 @@ class Recent:
 
 
 class _Remembered(views.View):
-    def __init__(self, source: Leaf, recent: Recent) -> None:
-        super().__init__(source, source.shape)
-        self._recent, self.grain, self.sequential = recent, source.shape, False
+    """A leaf that is read whole once, however many parts of it are asked for."""
+
+    def __init__(self, leaf: Leaf, recent: Recent) -> None:
+        super().__init__([leaf], leaf.shape)
+        self._recent, self.grain, self.sequential, self.borrowed = recent, leaf.shape, False, False
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self._recent.fetch(self.source, region)
+        return self._recent.fetch(self.input, region)
 
 
 class _Computed(views.View):
@@ -68,11 +72,11 @@ class _Computed(views.View):
             raise MisfitError(f"on zeros, the function raised {error!r}") from error
         if trial.dtype.name not in dtypes.CARRIERS:
             raise MisfitError("the function must return an array")
-        super().__init__(source, trial.shape, trial.dtype.name)
+        super().__init__([source], trial.shape, trial.dtype.name)
         self._function = function
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = np.asarray(self._function(np.array(self.source.read())))
+        values = np.asarray(self._function(np.array(self.input.read())))
         if (values.shape, values.dtype.name) != (self.shape, self.dtype_name):
             raise UsageError(
                 f"A Map's function gave {values.dtype}{values.shape} for the weights, but "
@@ -84,7 +88,7 @@ class _Computed(views.View):
 def apply_map(
     rule: Map, leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf], recent: Recent
 ) -> Iterator[Made]:
-    """What the rule makes. `wanted` has the model's leaves, whose shapes settle open sizes."""
+    """Yields what a map makes. `wanted` has the model's leaves, whose shapes settle sizes."""
     (source, target), (stacked, split) = rule.names, rule.lone_slots
     groups: dict[tuple[Any, ...], list[str]] = defaultdict(list)
     for name in filter(source.regex.fullmatch, leaves):
@@ -112,7 +116,7 @@ def apply_map(
 
 
 def _count(rule: Map, shared: Binding, slot: str, wanted: Mapping[str, Leaf]) -> int | None:
-    """How many targets a slot stands for, by its words or by the model."""
+    """Counts the targets that a slot stands for, by its words or by the model's names."""
     target = rule.names[1]
     if words := target.slots[slot]:
         return len(words)
@@ -122,6 +126,7 @@ def _count(rule: Map, shared: Binding, slot: str, wanted: Mapping[str, Leaf]) ->
 
 
 def _stack(rule: Map, shared: Binding, leaves: Mapping[str, Leaf]) -> Leaf:
+    """Stacks the leaves along the slots that only the source has."""
     source, stacked = rule.names[0], rule.lone_slots[0]
     (first, model), *_ = leaves.items()
     if not stacked:
@@ -153,7 +158,7 @@ def _stack(rule: Map, shared: Binding, leaves: Mapping[str, Leaf]) -> Leaf:
 def _arrange(
     rule: Map, leaf: Leaf, counts: Sequence[int | None], like: Leaf | None, recent: Recent
 ) -> Leaf:
-    """The targets, stacked along leading axes."""
+    """Applies the layout, giving the targets stacked along the slots that only they have."""
     target, split = rule.names[1], rule.lone_slots[1]
     sizes = {slot: len(words) for slot in split if (words := target.slots[slot])}
     if callable(rule.layout):

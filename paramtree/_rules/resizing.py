@@ -17,7 +17,18 @@ from paramtree._rules.rules import Resize
 _MOST_PREFIX_TOKENS = 8
 
 
-def resize(name: str, rule: Resize, leaf: Leaf, like: Leaf) -> Leaf:
+class Resized(View):
+    """A leaf fitted to another shape. Its `input` is the stored leaf."""
+
+    needs_init = False
+    """Whether some of its values are the model's initial ones."""
+
+    def __init__(self, leaf: Leaf, shape: Shape) -> None:
+        super().__init__([leaf], shape)
+
+
+def resize(name: str, rule: Resize, leaf: Leaf, like: Leaf) -> Resized:
+    """Fits `leaf` to the shape of the model's leaf `like`, or raises a `MisfitError`."""
     if len(leaf.shape) != len(like.shape):
         raise MisfitError("the numbers of axes differ")
     if (rule.mode == "grid" or rule.fill == "mean") and dtypes.kind(leaf.dtype_name) != "float":
@@ -31,7 +42,7 @@ def resize(name: str, rule: Resize, leaf: Leaf, like: Leaf) -> Leaf:
     )
 
 
-class Overlap(View):
+class Overlap(Resized):
     """The stored values where the shapes overlap, and those of `init` elsewhere."""
 
     def __init__(self, source: Leaf, init: Leaf) -> None:
@@ -40,12 +51,12 @@ class Overlap(View):
         self.needs_init = any(new > old for new, old in zip(init.shape, source.shape, strict=True))
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        both = regions.overlap(region, regions.whole(self.source.shape))
+        both = regions.overlap(region, regions.whole(self.input.shape))
         if both == region:
-            return self.source.fetch(region)
+            return self.input.fetch(region)
         values = dtypes.to_carrier(self._filler(region))
         if both is not None:
-            values[regions.relative(both, region)] = self.source.fetch(both)
+            values[regions.relative(both, region)] = self.input.fetch(both)
         return values
 
     def _filler(self, region: Region) -> Array:
@@ -53,16 +64,17 @@ class Overlap(View):
 
 
 class _MeanFilled(Overlap):
+    """The stored values where the shapes overlap, and the mean of the stored rows elsewhere."""
+
     def __init__(self, source: Leaf, shape: Shape) -> None:
-        View.__init__(self, source, shape)
-        self.needs_init = False
+        Resized.__init__(self, source, shape)
         self._grown = tuple(axis for axis, new in enumerate(shape) if new > source.shape[axis])
         if len(self._grown) > 1 or not source.size:
             raise MisfitError("fill='mean' needs stored rows, and only one axis that grows")
 
     @functools.cached_property
     def _mean(self) -> Array:
-        source, (axis,) = self.source, self._grown
+        source, (axis,) = self.input, self._grown
         total = np.zeros((*source.shape[:axis], 1, *source.shape[axis + 1 :]))
         for slab in regions.tiles(regions.whole(source.shape), SLAB_BYTES // 8, source.grain):
             values = source.read(slab).astype(np.float64)
@@ -76,8 +88,8 @@ class _MeanFilled(Overlap):
         return np.broadcast_to(self._mean[self._onto_mean(region)], regions.extent(region)).copy()
 
 
-class _Grid(View):
-    """Position embeddings (..., tokens, channels), or (..., height, width, channels)."""
+class _Grid(Resized):
+    """Resampled position embeddings: (..., tokens, channels) or (..., height, width, channels)."""
 
     def __init__(self, source: Leaf, shape: Shape, rule: Resize) -> None:
         super().__init__(source, shape)
@@ -101,7 +113,7 @@ class _Grid(View):
     def _values(self) -> Array:
         (old_h, old_w), (new_h, new_w) = self.grids
         channels = self.shape[-1]
-        tokens = self.source.read().astype(np.float64)
+        tokens = self.input.read().astype(np.float64)
         tokens = tokens.reshape(-1, self.prefix + old_h * old_w, channels)
         grid = tokens[:, self.prefix :].reshape(-1, old_h, old_w, channels)
         grid = np.einsum("yh,bhwc->bywc", _weights(old_h, new_h, self._method), grid)
@@ -114,7 +126,7 @@ class _Grid(View):
 
 
 def grid_prefixes(old: int, new: int) -> list[int]:
-    """The numbers of leading tokens that leave both lengths square.
+    """Lists the numbers of leading tokens that would leave both lengths square.
 
     >>> grid_prefixes(197, 577)
     [1]
@@ -124,6 +136,7 @@ def grid_prefixes(old: int, new: int) -> list[int]:
 
 
 def _find_grids(rule: Resize, old: int, new: int) -> tuple[int, tuple[Shape, Shape]]:
+    """Works out the number of prefix tokens, and the old and the new (height, width)."""
     sides = ((old, rule.grid, "grid"), (new, rule.new_grid, "new_grid"))
     implied = [length - math.prod(grid) for length, grid, _ in sides if grid]
     choices = [rule.prefix] if rule.prefix is not None else implied[:1] or grid_prefixes(old, new)
@@ -144,7 +157,7 @@ def _find_grids(rule: Resize, old: int, new: int) -> tuple[int, tuple[Shape, Sha
 
 
 def _weights(old: int, new: int, method: str) -> Array:
-    """The (new, old) matrix that resamples one axis."""
+    """Builds the (new, old) matrix that resamples one axis."""
     if method == "zoom":  # Corners stay on corners.
         centres = np.arange(new) * ((old - 1) / max(1, new - 1))
     else:

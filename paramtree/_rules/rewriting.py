@@ -16,19 +16,33 @@ from paramtree._rules.shorthands import maps_of
 
 
 class Entry(NamedTuple):
-    """A leaf, or why it could not be made, with the stored names and the rule behind it."""
+    """A leaf after the rules, with the stored names and the last rule behind it."""
 
-    leaf: Leaf | MisfitError
+    leaf: Leaf
     stored: tuple[str, ...]
     rule: Rule | None = None
 
 
+class Failure(NamedTuple):
+    """Why a rule could not make a leaf from some stored names."""
+
+    reason: str
+    stored: tuple[str, ...]
+    rule: Rule
+
+
 @dataclasses.dataclass
 class Rewriting:
+    """The state of a checkpoint's names as the rules are applied to them."""
+
     wanted: Mapping[str, Leaf]
+    """The model's leaves, whose shapes settle the sizes that a layout leaves open."""
     unread: dict[str, Entry]
     read: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """What a map has read. Later maps can read it too, but it is not in the result."""
     made: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    """What a map has made. No later rule sees it."""
+    failed: dict[str, Failure] = dataclasses.field(default_factory=dict)
     dropped: list[str] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
     laid_out: set[str] = dataclasses.field(default_factory=set)
@@ -36,6 +50,7 @@ class Rewriting:
     recent: Recent = dataclasses.field(default_factory=Recent)
 
     def run(self, rules: Sequence[Rule]) -> dict[str, Entry]:
+        """Applies the rules, and returns the resulting leaves, without those in `failed`."""
         for rule in rules:
             if isinstance(rule, Rename | Drop):
                 self._rename_or_drop(rule)
@@ -44,6 +59,8 @@ class Rewriting:
         result = self.unread
         for name, entry in self.made.items():
             self._put(result, name, entry)
+        for name in self.failed.keys() & result.keys():
+            self._clash(name, self.failed.pop(name), result[name])
         return result
 
     def _rename_or_drop(self, rule: Rename | Drop) -> None:
@@ -59,19 +76,24 @@ class Rewriting:
                 self._put(self.unread, match.expand(rule.replacement), entry._replace(rule=rule))
 
     def _why_unused(self, pattern: re.Pattern[str]) -> str:
-        if any(map(pattern.fullmatch, [*self.read, *self.made])):
+        if any(map(pattern.fullmatch, [*self.read, *self.made, *self.failed])):
             return "it matches only what an earlier Map has read or made. Put it before that Map."
         return no_match(pattern, self.unread)
 
     def _map(self, rule: Rule) -> None:
         visible = self.read | self.unread
-        leaves = {name: e.leaf for name, e in visible.items() if isinstance(e.leaf, Leaf)}
+        leaves = {name: e.leaf for name, e in visible.items()}
         used = rule.optional
         for single in maps_of(rule):
             for name, leaf, read in apply_map(single, leaves, self.wanted, self.recent):
                 used = True
                 stored = tuple(origin for part in read for origin in visible[part].stored)
-                self._put(self.made, name, Entry(leaf, stored, rule))
+                if not isinstance(leaf, MisfitError):
+                    self._put(self.made, name, Entry(leaf, stored, rule))
+                elif name in self.failed:
+                    self._clash(name, Failure(str(leaf), stored, rule), self.failed[name])
+                else:
+                    self.failed[name] = Failure(str(leaf), stored, rule)
                 self.read.update(
                     {part: self.unread.pop(part) for part in read if part in self.unread}
                 )
@@ -82,15 +104,19 @@ class Rewriting:
 
     def _put(self, entries: dict[str, Entry], name: str, entry: Entry) -> None:
         if (other := entries.setdefault(name, entry)) is not entry:
-            self.dropped += [stored for stored in entry.stored if stored not in other.stored]
-            self.problems.append(
-                f"{entry.rule or other.rule}: {quoted(entry.stored[:1])} and "
-                f"{quoted(other.stored[:1])} would both become {quoted([name])}. "
-                "Drop one, or give it another name."
-            )
+            self._clash(name, entry, other)
+
+    def _clash(self, name: str, loser: Entry | Failure, winner: Entry | Failure) -> None:
+        self.dropped += [stored for stored in loser.stored if stored not in winner.stored]
+        self.problems.append(
+            f"{loser.rule or winner.rule}: {quoted(loser.stored[:1])} and "
+            f"{quoted(winner.stored[:1])} would both become {quoted([name])}. "
+            "Drop one, or give it another name."
+        )
 
 
 def _no_source(template: str, names: Collection[str]) -> str:
+    """Says that a map's template matches no name, and which names come nearest."""
     shapes = [re.sub(r"\{[^}]*\}", "{i}", found.label) for found in fold(names)]
     near = nearest(template, dict.fromkeys(shapes)) or natural_order(names)[:3]
     regex = "A Map takes templates, not regexes. " if re.search(r"\\|\.\*|\(", template) else ""

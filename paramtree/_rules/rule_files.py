@@ -1,14 +1,15 @@
-"""Rule files: TOML with one table a rule. This is a stored format, so old versions must open."""
+"""Reads and writes rule files: TOML with a table for each rule. Old versions must still open."""
 
-import codecs
 import dataclasses
+import io
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
 from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, choose
@@ -43,32 +44,30 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
         for key in document:
             choose(key, ("version", "rule"), "key of a rule file")
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-            raise UsageError("`rule` must be a table. Start each rule with [[rule]]")
+            raise UsageError("`rule` must be a table", "Start each rule with [[rule]]")
         rules = []
         for number, table in enumerate(tables, 1):
             where = f"in rule {number}"
             rules.append(_rule(dict(table)))
     except UsageError as error:
-        cause, _, fix = str(error).rstrip(".").partition(". ")
-        raise FormatError(path, f"{where}, {cause}", fix or "Correct it") from None
+        raise FormatError(path, f"{where}, {error.cause}", error.fix or "Correct it") from None
     if not rules:
         raise FormatError(path, "it has no rules", "Start each rule with [[rule]]")
     return rules
 
 
 def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Reads a TOML file, also as it is after pasting from a web page."""
     try:
         data = Path(path).expanduser().read_bytes()
     except FileNotFoundError:
         raise MissingPathError(path, "there is no such rule file", "Check the path") from None
     except OSError as error:
         raise AccessError(f"{path}: {error.strerror}. Give a rule file that can be read.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError:
         raise FormatError(path, "it is not UTF-8 text", "Save the rules as UTF-8") from None
-    text = re.sub(r"\r\n?", "\n", text)
     # Pasting from a page brings code fences, and no-break spaces outside the strings.
     text = re.sub(
         r"""^```\w*$|('.*?'|"(?:\\.|[^"\\\n])*")|\xa0""",
@@ -77,11 +76,11 @@ def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
         flags=re.MULTILINE,
     )
     try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1 if number else -1]
-        fix = "Correct that line"
+        return tomli.loads(text)
+    except RecursionError:
+        raise FormatError(path, "it nests too deeply", "Give a file of rules") from None
+    except tomli.TOMLDecodeError as error:
+        line, fix = text.split("\n")[error.lineno - 1], "Correct that line"
         if "\\" in line:
             fix = r"Put a regex in single quotes, as in 'a\.b'"
         elif re.search("[\u2018\u2019\u201c\u201d]", line):
@@ -96,7 +95,7 @@ def _rule(table: dict[str, Any]) -> Rule:
     if "kind" not in table:
         for key in table.keys() - every_key:
             choose(key, ["kind", *sorted(every_key)], "key of a rule")
-        raise UsageError(f"`kind` is missing. Give one of {', '.join(KINDS)}")
+        raise UsageError("`kind` is missing", f"Give one of {', '.join(KINDS)}")
     word = str(table.pop("kind")).strip().lower()
     choose(word, KINDS, "kind of rule")
     fields = dataclasses.fields(KINDS[word])
@@ -104,11 +103,12 @@ def _rule(table: dict[str, Any]) -> Rule:
         choose(key, [field.name for field in fields], f"key of a {word} rule")
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in table:
-            raise UsageError(f"`{field.name}` is missing. A {word} rule needs it")
+            raise UsageError(f"`{field.name}` is missing", f"A {word} rule needs it")
     return KINDS[word](**table)
 
 
 def to_toml(rules: Iterable[Rule]) -> str:
+    """Writes rules as the text of a rule file."""
     lines = [f"version = {VERSION}"]
     for rule in rules:
         lines += ["", "[[rule]]", f'kind = "{type(rule).__name__.lower()}"']

@@ -15,7 +15,7 @@ from paramtree._rules import layouts, templates
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rule:
-    """A rule that matches nothing is an error, unless it is `optional`."""
+    """The base class of all rules. One that matches nothing is an error, unless `optional`."""
 
     optional: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -24,13 +24,14 @@ class Rule:
             expect(self.optional, bool, "optional", "true or false")
             self._check()
         except UsageError as error:
-            raise UsageError(printable(f"{self}: {str(error).rstrip('.?')}.")) from None
+            cause, fix = printable(f"{self}: {error.cause.rstrip('.')}"), printable(error.fix)
+            raise UsageError(cause, fix or "Correct it") from None
 
     def _check(self) -> None:
         raise NotImplementedError
 
     def arguments(self) -> dict[str, Any]:
-        """The arguments that differ from their defaults."""
+        """Returns the arguments that differ from their defaults."""
         fields = sorted(dataclasses.fields(self), key=lambda field: field.name == "optional")
         given = {
             f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
@@ -53,7 +54,8 @@ def _literal(value: Any) -> str:
 
 
 def python_string(text: str) -> str:
-    r"""
+    r"""Writes text as a Python string literal, raw if that reads better.
+
     >>> print(python_string(r"a\.b"), python_string("a/b"))
     r"a\.b" "a/b"
     """
@@ -63,15 +65,17 @@ def python_string(text: str) -> str:
 
 
 def expect(value: object, kind: Any, name: str, wanted: str) -> None:
+    """Raises unless the argument `name` is of some type, which `wanted` describes."""
     if not isinstance(value, kind):
         raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
 
 
 def choose(word: object, choices: Iterable[str], what: str) -> None:
+    """Raises unless `word` is among the choices, and suggests the nearest."""
     if word not in (choices := list(choices)):
         near = nearest(str(word).lower(), choices, 1)
         fix = f"Did you mean {quoted(near)}? " if near else ""
-        raise UsageError(f"{word!r} is no {what}. {fix}The choices are {quoted(choices, 12)}")
+        raise UsageError(f"{word!r} is no {what}", f"{fix}The choices are {quoted(choices, 20)}")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,7 +93,7 @@ class Rename(Rule):
         pattern = compile_pattern(self.pattern)
         expect(self.replacement, str, "replacement", "a string")
         if re.search(r"[\x01-\x09]", self.replacement):
-            raise UsageError(r'the replacement has a control character. Write r"\1", not "\1"')
+            raise UsageError("the replacement has a control character", r'Write r"\1", not "\1"')
         try:
             pattern.sub(self.replacement, "")
         except (re.error, IndexError) as error:
@@ -142,6 +146,7 @@ class Map(Rule):
 
     @functools.cached_property
     def names(self) -> tuple[templates.Template, templates.Template]:
+        """The parsed templates of the source and the target."""
         return templates.parse_pair(self.source, self.target)
 
     @functools.cached_property
@@ -152,7 +157,7 @@ class Map(Rule):
 
     @functools.cached_property
     def full_layout(self) -> layouts.Layout:
-        """From the stacked sources to the stacked targets. By default, slots are the first axes."""
+        """The layout from stacked sources to stacked targets. By default, slots lead."""
         stacked, split = self.lone_slots
         default = f"{' '.join(split)} ... -> {' '.join(stacked)} ..."
         pattern = self.layout if isinstance(self.layout, str) else default
@@ -188,7 +193,7 @@ class Resize(Rule):
         choose(self.fill, ("init", "mean"), "fill")
         foreign = ["fill"] if self.mode == "grid" else ["prefix", "method", "grid", "new_grid"]
         for key in self.arguments().keys() & foreign:
-            raise UsageError(f"`{key}` has no meaning for '{self.mode}'. Leave it out")
+            raise UsageError(f"`{key}` has no meaning for '{self.mode}'", "Leave it out")
         if self.prefix is not None and (type(self.prefix) is not int or self.prefix < 0):
             raise UsageError("`prefix` must be a number of tokens")
         for key in self.arguments().keys() & {"grid", "new_grid"}:
@@ -199,6 +204,7 @@ class Resize(Rule):
             object.__setattr__(self, key, tuple(sides))
 
     def describe(self) -> str:
+        """Says how the rule resizes, to follow "Resized by"."""
         if self.mode == "grid":
             return f"{self.method} resampling of the grid"
         return (
@@ -207,7 +213,7 @@ class Resize(Rule):
 
 
 def check_rules(rules: Rule | Iterable[Any] | None) -> list[Rule]:
-    """One rule or several, in nested lists too, as a flat list."""
+    """Flattens one rule, or nested lists of them, into a list. Refuses anything else."""
     if rules is None or isinstance(rules, Rule):
         return [rules] if rules else []
     if isinstance(rules, str | bytes | Mapping) or not isinstance(rules, Iterable):

@@ -10,7 +10,7 @@ from paramtree._rules.rules import Map, Rule, expect
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Shorthand(Rule):
-    """`source` and `target` are templates, as in `Map`, for the layer's name on each side."""
+    """A rule for a whole layer. `source` and `target` are templates for the layer's name."""
 
     source: str
     target: str
@@ -31,7 +31,7 @@ class Shorthand(Rule):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Linear(Shorthand):
-    """A linear layer: `weight` becomes `kernel`, transposed, and `bias` follows if there is one.
+    """Ports a linear layer: `weight` becomes `kernel`, transposed, and any `bias` follows.
 
     `layout` is the weight's. The bias's follows from it, since a kernel's last axis is an output.
 
@@ -59,7 +59,7 @@ class Linear(Shorthand):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Conv(Linear):
-    """A convolution of any rank: (out, in, *window) becomes (*window, in, out).
+    """Ports a convolution of any rank: (out, in, *window) becomes (*window, in, out).
 
     >>> Conv("stem.0", "stem").maps[0].layout
     'out inp ... -> ... inp out'
@@ -70,7 +70,7 @@ class Conv(Linear):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Norm(Shorthand):
-    """A norm: `weight` becomes `scale`; `bias`, `running_mean` and `running_var` follow if there.
+    """Ports a norm: `weight` becomes `scale`, and any `bias` and running statistics follow.
 
     For a target under `params/`, the running statistics go to Linen's `batch_stats/`.
 
@@ -91,7 +91,7 @@ class Norm(Shorthand):
 
 
 def _bias_layout(weight: Map) -> layouts.Layout:
-    """The weight's layout without its input axes."""
+    """Derives the bias's layout from the weight's, by leaving out the input axes."""
     stacked, split = weight.lone_slots
     layout = layouts.parse(str(weight.layout))
     slots = {*stacked, *split}
@@ -112,4 +112,5 @@ def _bias_layout(weight: Map) -> layouts.Layout:
 
 
 def maps_of(rule: Rule | None) -> list[Map]:
+    """Returns the maps that a rule stands for, which may be none."""
     return rule.maps if isinstance(rule, Shorthand) else [rule] if isinstance(rule, Map) else []

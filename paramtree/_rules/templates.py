@@ -21,6 +21,8 @@ _RANGE = re.compile(r"([0-9]{1,5})\.\.([0-9]{1,5})")
 
 @dataclasses.dataclass(frozen=True)
 class Template:
+    """A parsed name template."""
+
     pieces: tuple[str, ...]
     """Literal text and slot names by turns."""
     slots: Mapping[str, tuple[str, ...] | None]
@@ -39,7 +41,8 @@ class Template:
         return re.compile("".join(parts))
 
     def match(self, name: str) -> Binding | None:
-        """
+        """Returns the value of each slot in a name, or None if it does not match.
+
         >>> parse("h.{i}.{t:q,k,v}").match("h.10.k")
         {'i': '10', 't': 1}
         """
@@ -49,6 +52,7 @@ class Template:
         return {slot: words.index(text) if words else text for (slot, words), text in pairs}
 
     def fill(self, binding: Binding) -> str:
+        """Writes the name that has these values in its slots."""
         parts = list(self.pieces)
         for at in range(1, len(parts), 2):
             words, value = self.slots[parts[at]], binding[parts[at]]
@@ -59,17 +63,17 @@ class Template:
 def parse(text: str) -> Template:
     pieces = _SLOT.split(text)
     if any(brace in literal for literal in pieces[::2] for brace in "{}"):
-        raise UsageError(f"'{text}' has an unpaired brace. Write a slot as {{i}} or {{t:a,b}}")
+        raise UsageError(f"'{text}' has an unpaired brace", "Write a slot as {i} or {t:a,b}")
     slots: dict[str, tuple[str, ...] | None] = {}
     for at in range(1, len(pieces), 2):
         slot, colon, listed = (part.strip() for part in pieces[at].partition(":"))
         words = _words(listed) if colon else None
         if not (slot.isidentifier() or (slot == ANY and not colon)):
-            raise UsageError(f"{{{pieces[at]}}} is no slot. Write {{i}}, {{t:a,b}} or {{*}}")
+            raise UsageError(f"{{{pieces[at]}}} is no slot", "Write {i}, {t:a,b} or {*}")
         if words and ("" in words or len(set(words)) < len(words)):
-            raise UsageError(f"{{{pieces[at]}}} has an empty or a repeated word. List each once")
+            raise UsageError(f"{{{pieces[at]}}} has an empty or a repeated word", "List each once")
         if words and slots.get(slot) not in (None, words):
-            raise UsageError(f"'{text}' gives {{{slot}}} two lists of words. Use one")
+            raise UsageError(f"'{text}' gives {{{slot}}} two lists of words", "Use one")
         pieces[at], slots[slot] = slot, words or slots.get(slot)
     return Template(tuple(pieces), slots)
 
@@ -88,7 +92,7 @@ def _words(listed: str) -> tuple[str, ...]:
 
 
 def parse_pair(source: str, target: str) -> tuple[Template, Template]:
-    """Both sides of a map. A slot that lists words on one side only has them on both."""
+    """Parses both sides of a map. Words that one side lists for a slot hold for both."""
     a, b = parse(source), parse(target)
     if (ANY in a.slots) != (ANY in b.slots):
         raise UsageError("{*} must be in both names")
@@ -96,8 +100,8 @@ def parse_pair(source: str, target: str) -> tuple[Template, Template]:
         ours, theirs = a.slots[slot], b.slots[slot]
         if ours and theirs and len(ours) != len(theirs):
             raise UsageError(
-                f"{{{slot}}} has {len(ours)} words in the source and {len(theirs)} in the target. "
-                "They pair by position, so give as many"
+                f"{{{slot}}} has {len(ours)} words in the source and {len(theirs)} in the target",
+                "They pair by position, so give as many",
             )
     a, b = (
         Template(one.pieces, {s: words or other.slots.get(s) for s, words in one.slots.items()})

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from paramtree._core.boxes import bare_names
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import boxed
 from paramtree._core.roles import rng_names
 from paramtree._rules.alignment import align
 from paramtree._sources import opened, opened_with_tree
@@ -35,10 +35,10 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
     with opened(loaded) as checkpoint, opened_with_tree(inited, "the model") as (target, tree):
         alignment = align(checkpoint, target, ())
         given = alignment.made
-        excused = rng_names(alignment.wanted)
+        excused = rng_names(alignment.wanted, alignment.bare)
         if tree:
             excused |= tree.settings() - given.keys()
-        spare = rng_names(given)
+        spare = rng_names(given, alignment.bare)
         stored = {name: leaf for name, leaf in given.items() if name not in spare}
         model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}
         return suggest(stored, model, spare, alignment.wanted)[0]
@@ -54,8 +54,8 @@ def suggest(
 
     `spare` has the other stored names, which no rule may drop, and `whole` all the model's names.
     """
-    boxes = boxed([*whole])
-    bare = boxed([*stored, *spare]) if boxes else {}
+    boxes = bare_names([*whole])
+    bare = bare_names([*stored, *spare]) if boxes else {}
     with_box = {name: full for full, name in boxes.items()}
     found = make_draft(
         {bare.get(name, name): leaf for name, leaf in stored.items()},

@@ -17,24 +17,37 @@ from paramtree._core.regions import Region
 
 
 class HostLeaf(Leaf):
+    """A NumPy array, a Python number, or anything else that NumPy can view."""
+
+    borrowed = True
+
     def __init__(self, array: Any, name: str) -> None:
-        self.values = values = np.asarray(array)
+        self._array, self._values = array, (values := np.asarray(array))
         self.shape, self.dtype_name = values.shape, dtypes.name_of(values.dtype)
-        self.array, self.identity = array, id(array) if self.shape else None
+        self.identity = id(array) if self.shape else None
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return dtypes.to_carrier(regions.part(self.values, region))
+        return dtypes.to_carrier(regions.part(self._values, region))
+
+    def reuse(self, placement: Any) -> Any:
+        return self._array if placement.sharding is None and not placement.key_impl else None
 
 
 class TorchLeaf(Leaf):
+    """A PyTorch tensor, on any device."""
+
     def __init__(self, tensor: Any, name: str) -> None:
         super().__init__(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
-        self._tensor, self.name, self.abstract = tensor.detach(), name, tensor.is_meta
+        self._tensor, self._name, self.abstract = tensor.detach(), name, tensor.is_meta
         if self.shape and tensor.data_ptr():
             self.identity = (tensor.data_ptr(), self.shape, tensor.stride(), self.dtype_name)
 
+    def require_values(self, name: str) -> None:
+        if self.abstract:
+            raise _no_values(name)
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        require_values(self.name, self)
+        self.require_values(self._name)
         torch, carrier = sys.modules["torch"], dtypes.CARRIERS[self.dtype_name]
         part = self._tensor[region].resolve_conj().view(getattr(torch, carrier.name))
         return np.array(part.cpu().numpy())
@@ -43,15 +56,43 @@ class TorchLeaf(Leaf):
 class JaxLeaf(Leaf):
     """A `jax.Array` or an abstract one. Typed PRNG keys appear as their uint32 data."""
 
+    borrowed = True
+
     def __init__(self, array: Any, name: str) -> None:
         self.dtype_name, trailing, self.key_impl = _stored_form(array.dtype)
         self.shape = (*array.shape, *trailing)
-        self.array, self.name, self.abstract = array, name, _lacks_values(array.__class__)
+        self._array, self._name, self.abstract = array, name, _lacks_values(array.__class__)
         self.identity = None if self.abstract or self.shape == trailing else id(array)
 
+    def require_values(self, name: str) -> None:
+        if self.abstract:
+            raise _no_values(name)
+        if self._array.is_deleted():
+            raise UsageError(
+                f"{quoted([name])} was deleted, as a donated argument is. Pass the step's result."
+            )
+
+    def form(self) -> tuple[regions.Shape, str]:
+        return tuple(self._array.shape), str(self._array.dtype)
+
+    def sharding(self) -> Any:
+        return getattr(self._array, "sharding", None)
+
+    def device_array(self) -> Any:
+        if self.abstract or not self.size:
+            return None
+        reachable = len(self._array.sharding.device_set) == 1 and on_cpu(self._array)
+        return None if reachable else self._data()
+
+    def reuse(self, placement: Any) -> Any:
+        return placement.move(self._array) if self.key_impl == placement.key_impl else None
+
+    def _data(self) -> Any:
+        return sys.modules["jax"].random.key_data(self._array) if self.key_impl else self._array
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        require_values(self.name, self)
-        array = sys.modules["jax"].random.key_data(self.array) if self.key_impl else self.array
+        self.require_values(self._name)
+        array = self._data()
         if array.is_fully_replicated and on_cpu(array):
             return dtypes.to_carrier(regions.part(np.asarray(array), region))
         values = np.empty(regions.extent(region), dtypes.CARRIERS[self.dtype_name])
@@ -66,24 +107,26 @@ class JaxLeaf(Leaf):
                 filled += part.size
         if filled < values.size:
             raise UsageError(
-                f"{quoted([self.name])} is spread over several processes, and this needs values "
+                f"{quoted([self._name])} is spread over several processes, and this needs values "
                 "that others hold. Save it with Orbax, and pass the path."
             )
         return values
 
 
 def on_cpu(array: Any) -> bool:
+    """Says whether a `jax.Array` lies on CPU devices."""
     return bool(next(iter(array.sharding.device_set)).platform == "cpu")
 
 
 def bounds(index: tuple[slice, ...], shape: regions.Shape) -> tuple[tuple[int, int], ...]:
-    """A shard's index as hashable (start, stop) pairs. Axes that it omits are whole."""
+    """Turns a shard's index into hashable (start, stop) pairs. Axes that it omits are whole."""
     padded = (*index, *[slice(None)] * (len(shape) - len(index)))
     return tuple(axis.indices(length)[:2] for axis, length in zip(padded, shape, strict=True))
 
 
 @functools.cache
 def _stored_form(dtype: Any) -> tuple[str, regions.Shape, str | None]:
+    """Returns the dtype, the extra axes and the generator that a JAX dtype is stored with."""
     jax = sys.modules["jax"]
     if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
         return dtypes.name_of(dtype), (), None
@@ -97,30 +140,20 @@ def _stored_form(dtype: Any) -> tuple[str, regions.Shape, str | None]:
     return "uint32", trailing, impls[0]
 
 
-def is_number(leaf: Leaf) -> bool:
-    """Whether the leaf is a Python number, which has no dtype of its own."""
-    return type(leaf.array) in (bool, int, float, complex)
-
-
 @functools.cache
 def _lacks_values(kind: Any) -> bool:
     return issubclass(kind, sys.modules["jax"].core.Tracer) or not hasattr(kind, "is_deleted")
 
 
-def require_values(name: str, leaf: Leaf) -> None:
-    if leaf.abstract:
-        raise UsageError(
-            f"{quoted([name])} is abstract: it has a shape but no values. "
-            "Pass real arrays, outside jit, or a checkpoint's path."
-        )
-    if type(leaf) is JaxLeaf and leaf.array.is_deleted():
-        raise UsageError(
-            f"{quoted([name])} was deleted, as a donated argument is. Pass the step's result."
-        )
+def _no_values(name: str) -> UsageError:
+    return UsageError(
+        f"{quoted([name])} is abstract: it has a shape but no values. "
+        "Pass real arrays, outside jit, or a checkpoint's path."
+    )
 
 
 def as_leaf(name: str, value: Any) -> Leaf | None:
-    """None for what is no array, such as a string or a function."""
+    """Wraps an array as a leaf. Returns None for anything else, such as a string or a function."""
     maker = _maker(value.__class__)
     leaf = maker(value, name) if maker else _duck_typed(value, name)
     if leaf is None or leaf.dtype_name in dtypes.CARRIERS:
@@ -135,7 +168,7 @@ def as_leaf(name: str, value: Any) -> Leaf | None:
 
 @functools.cache
 def _maker(kind: Any) -> Callable[[Any, str], Leaf] | None:
-    """Asked once for each class, since `isinstance` would be most of the cost of a large tree."""
+    """Picks the leaf for a class. It is cached: `isinstance` would dominate on a large tree."""
     if issubclass(kind, np.ndarray | np.generic | int | float | complex):
         return HostLeaf
     if issubclass(kind, Leaf):
@@ -148,6 +181,7 @@ def _maker(kind: Any) -> Callable[[Any, str], Leaf] | None:
 
 
 def _duck_typed(value: Any, name: str) -> Leaf | None:
+    """Wraps an object of an unknown class, if it has a shape and a dtype."""
     if not (hasattr(value, "shape") and hasattr(value, "dtype")) or isinstance(value, type):
         return None
     lacks_values = is_instance(value, "jax", "Array") or not hasattr(value, "__array__")

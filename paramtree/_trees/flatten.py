@@ -9,23 +9,22 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from paramtree._core.boxes import BOX
 from paramtree._core.imports import is_instance
 from paramtree._core.names import name_clash
-
-BOX = "value"
-"""The key under which a box (`nn.Partitioned`, `nnx.Variable`) is stored."""
 
 _KEY = operator.itemgetter(0)
 
 
 def is_box(node: Any) -> bool:
+    """Says whether a node is one of Flax's wrappers around a single array."""
     return is_instance(node, "flax.core.meta", "AxisMetadata") or is_instance(
         node, "flax.nnx", "Variable"
     )
 
 
 def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A node's keys and children in JAX's order, or None if it is a leaf."""
+    """Returns a node's keys and children in JAX's order, or None if it is a leaf."""
     kind = type(node)
     if kind is dict:
         try:
@@ -54,7 +53,7 @@ def _plain_key(key: Any) -> Any:
 
 
 def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
-    """The children of the node called `name`, each with its own whole name."""
+    """Returns a node's children under their whole names, or None if it is a leaf."""
     if (keyed := branches(node)) is None:
         return None
     prefix = f"{name}/" if name else ""
@@ -64,7 +63,7 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
-    """Every leaf by name, in JAX's order."""
+    """Returns every leaf of a pytree by name, in JAX's order."""
     found: dict[str, Any] = {}
     leaf_types: set[type] = set()
 
@@ -87,6 +86,7 @@ def named_leaves(tree: Any) -> dict[str, Any]:
 
 
 def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:
+    """Yields the key paths of the leaves that are named `wanted`."""
     if (children := named_children(node, name)) is None:
         yield from ([path] if name == wanted else [])
         return
@@ -95,7 +95,7 @@ def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator
 
 
 def tree_flatten_with_names(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
-    """The leaves with their names, in JAX's order, and the treedef that puts them back.
+    """Flattens a pytree into (name, leaf) pairs and the treedef that puts them back.
 
     >>> tree_flatten_with_names({"b": [1, 2], "a": {"w": 3}})[0]
     [('a/w', 3), ('b/0', 1), ('b/1', 2)]

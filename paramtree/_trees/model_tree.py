@@ -1,9 +1,9 @@
-"""A tree in memory as a checkpoint, and back again."""
+"""Presents a pytree in memory as a checkpoint, and rebuilds it with new values."""
 
 import dataclasses
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.flatten import branches, named_children, named_leaves
+
+if TYPE_CHECKING:
+    from paramtree._trees.placement import Placement
 
 _COLLECTIONS = (
     ("Param", "params"),
@@ -26,6 +29,8 @@ _COLLECTIONS = (
 
 @dataclasses.dataclass(frozen=True)
 class OpenTree:
+    """A pytree in memory, with its arrays as a checkpoint."""
+
     checkpoint: Checkpoint
     values: Mapping[str, Any]
     """Every leaf as the tree has it, arrays or not, in JAX's order."""
@@ -33,7 +38,7 @@ class OpenTree:
     _states: Any
 
     def rebuild(self, new: Mapping[str, Any]) -> Any:
-        """A copy of the tree, with the same containers and boxes, in which `new` takes over."""
+        """Copies the tree, with the same containers and boxes, taking values from `new`."""
         import jax
 
         leaves = [new.get(name, value) for name, value in self.values.items()]
@@ -48,8 +53,14 @@ class OpenTree:
             is_leaf=_is_nnx,
         )
 
+    def placement(self, name: str) -> "Placement":
+        """Describes where the array of this name lies."""
+        from paramtree._trees.placement import Placement
+
+        return Placement.of(name, self.values[name], self.checkpoint.leaves[name])
+
     def as_stored(self) -> Checkpoint:
-        """The same leaves in the same order, nested and named as Flax and Orbax store them."""
+        """Returns the same leaves in order, nested and named as Flax and Orbax store them."""
 
         def stored(name: str, node: Any) -> Any:
             if (children := named_children(node, name)) is None:
@@ -67,14 +78,14 @@ class OpenTree:
         return Checkpoint.from_tree(root, self.checkpoint.origin)
 
     def settings(self) -> set[str]:
-        """The Python numbers that Equinox modules hold, such as a dropout rate."""
+        """Finds the Python numbers that Equinox modules hold, such as a dropout rate."""
         if "equinox" not in sys.modules:
             return set()
         numbers = {name for name, value in self.values.items() if type(value) in (bool, int, float)}
         return numbers & self._inside("equinox", "Module").keys() if numbers else numbers
 
     def ties(self) -> dict[str, str]:
-        """The further names of what an NNX module shares, each with the name that is stored."""
+        """Maps each extra name of an array that NNX modules share to the name that is stored."""
         if self._states is self._tree:
             return {}
         try:
@@ -86,7 +97,7 @@ class OpenTree:
         return {name: stored[id(x)] for name, x in others.items() if id(x) in stored}
 
     def nnx_collections(self) -> dict[str, str]:
-        """For the leaves in NNX variables, the Linen collection that their type stands for."""
+        """Maps the leaves in NNX variables to the Linen collection of their type."""
         return {
             name: next(
                 (word for kind, word in _COLLECTIONS if is_instance(box, "flax.nnx", kind)),
@@ -96,7 +107,7 @@ class OpenTree:
         }
 
     def _inside(self, module: str, kind: str) -> dict[str, Any]:
-        """The leaves that lie in a node of a framework's class, each with that node."""
+        """Maps the leaves that lie within a node of some class to the outermost such node."""
         found, trail = {}, [("", self._states, None)] if module in sys.modules else []
         while trail:
             name, node, holder = trail.pop()
@@ -109,6 +120,7 @@ class OpenTree:
 
 
 def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
+    """Finds the arrays of a pytree or a module. `label` is what messages call it."""
     if is_instance(tree, "torch.nn", "Module"):
         tree = tree.state_dict()
     if isinstance(tree, Mapping) and branches(tree) is None:
@@ -146,6 +158,7 @@ def _expose_states(tree: Any) -> Any:
 
 
 def _hides_arrays(value: Any) -> bool:
+    """Says whether an object that JAX takes for a leaf has arrays inside."""
     if isinstance(value, Mapping):
         inside = list(value.values())
     else:

@@ -1,4 +1,4 @@
-"""big_vision's helpers for named trees, for any pytree."""
+"""Functions on pytrees by the names of their leaves, with big_vision's signatures."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,7 +20,7 @@ from paramtree._trees.flatten import (
 
 
 def tree_unflatten(names_and_vals: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Nested dicts from (name, value) pairs.
+    """Builds nested dicts from (name, value) pairs.
 
     >>> tree_unflatten([("a/w", 1), ("b", 2)])
     {'a': {'w': 1}, 'b': 2}
@@ -29,7 +29,7 @@ def tree_unflatten(names_and_vals: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def recover_tree(keys: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
-    """Nested dicts from names and their values.
+    """Builds nested dicts from a list of names and a list of values.
 
     >>> recover_tree(["a/w", "b"], [1, 2])
     {'a': {'w': 1}, 'b': 2}
@@ -41,7 +41,7 @@ def recover_tree(keys: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
 
 
 def tree_map_with_names(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """Like `jax.tree.map`, but calls `f(name, leaf, *others)`. Other trees pair up by name.
+    """Maps `f(name, leaf, *others)` over a pytree. Further trees are paired by name.
 
     >>> tree_map_with_names(lambda name, x: f"{name}={x}", {"a": {"w": 1}})
     {'a': {'w': 'a/w=1'}}
@@ -85,7 +85,7 @@ def tree_map_with_regex(
 
 
 def make_mask_trees(tree: Any, patterns: Patterns, *, log: str | None = None) -> list[Any]:
-    """A tree of bools for each pattern. A leaf is true for the first pattern that matches it.
+    """Makes a tree of bools for each pattern. A leaf is true for the first that matches it.
 
     With a `log`, each match is logged under that title.
 
@@ -104,7 +104,7 @@ def make_mask_trees(tree: Any, patterns: Patterns, *, log: str | None = None) ->
 
 
 def tree_get(tree: Any, name: str) -> Any:
-    """The leaf or the subtree with this name. A boxed leaf comes without its box.
+    """Returns the leaf or the subtree with this name. A boxed leaf comes without its box.
 
     >>> tree_get({"a": {"w": 1}}, "a"), tree_get({"a": {"w": 1}}, "a/w")
     ({'w': 1}, 1)
@@ -154,7 +154,7 @@ def tree_replace(tree: Any, replacements: Mapping[Pattern, str | None]) -> dict[
 
 
 def tree_filter(tree: Any, mask: Any) -> Any:
-    """Nested dicts without the leaves, or whole subtrees, whose mask is false.
+    """Copies a tree as nested dicts, without the leaves or subtrees whose mask is false.
 
     >>> tree_filter({"a": {"b": 1, "w": 2}}, {"a": {"b": False, "w": True}})
     {'a': {'w': 2}}
@@ -176,13 +176,20 @@ def tree_filter(tree: Any, mask: Any) -> Any:
     return kept(tree, "")
 
 
-def tree_compare(a: Any, b: Any) -> tuple[set[str], set[str], dict[str, Sequence[Any]]]:
-    """The names only in `a`, those only in `b`, and the (dtype, shape) of those that differ.
+def tree_compare(
+    a: Any = ..., b: Any = ..., *, tree1: Any = ..., tree2: Any = ...
+) -> tuple[set[str], set[str], dict[str, Sequence[Any]]]:
+    """Compares the names, shapes and dtypes of two pytrees.
+
+    Returns the names only in `a`, those only in `b`, and both sides' (dtype, shape) for the leaves
+    where those differ. `tree1` and `tree2` are big_vision's names for `a` and `b`.
 
     >>> tree_compare({"b": np.ones(1), "w": np.ones(2)}, {"w": np.ones(3)})
     ({'b'}, set(), {'w': [(dtype('float64'), (2,)), (dtype('float64'), (3,))]})
     """
-    left, right = named_leaves(a), named_leaves(b)
+    if (a is ...) == (tree1 is ...) or (b is ...) == (tree2 is ...):
+        raise TypeError("tree_compare takes two trees: a (or tree1) and b (or tree2).")
+    left, right = named_leaves(tree1 if a is ... else a), named_leaves(tree2 if b is ... else b)
     both = {name: [_form(x), _form(right[name])] for name, x in left.items() if name in right}
     differing = {name: forms for name, forms in both.items() if forms[0] != forms[1]}
     return left.keys() - right.keys(), right.keys() - left.keys(), dict(differing)

@@ -4,8 +4,9 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
+from paramtree._core.boxes import bare_names
 from paramtree._core.folding import fold, fold_subtrees
-from paramtree._core.names import boxed, natural_order
+from paramtree._core.names import natural_order
 
 names = st.sets(
     st.builds(
@@ -44,4 +45,4 @@ def test_numbers_sort_by_value():
 
 def test_only_a_lone_value_is_a_box():
     names = ["attn/value/kernel/value", "attn/value/bias/value", "head/value", "head/policy/w"]
-    assert boxed(names) == {name: name[:-6] for name in names[:2]}
+    assert bare_names(names) == {name: name[:-6] for name in names[:2]}

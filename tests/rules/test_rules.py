@@ -110,7 +110,7 @@ def test_any_region_of_any_layout_matches_einops(data):
     expected = einops.rearrange(values, pattern, **sizes)
     source = watched({"x": values})
     source["x"].grain = data.draw(st.none() | st.tuples(*(st.integers(1, n) for n in values.shape)))
-    leaf = align(source, None, [Map("x", "y", pattern, sizes)]).leaves()["y"]
+    leaf = align(source, None, [Map("x", "y", pattern, sizes)]).checked_leaves()["y"]
     assert not source["x"].reads
     index = tuple(data.draw(st.slices(n)) for n in expected.shape)
     np.testing.assert_array_equal(leaf.read(index), expected[index], strict=True)

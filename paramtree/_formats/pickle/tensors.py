@@ -247,11 +247,11 @@ class _Computed(View):
     """A leaf whose values are a function of another's, element by element."""
 
     def __init__(self, base: Leaf, dtype_name: str, f: Callable[[Array, Region], Array]) -> None:
-        super().__init__(base, base.shape, dtype_name)
+        super().__init__([base], base.shape, dtype_name)
         self._f = f
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        stored = dtypes.from_carrier(self.source.fetch(region), self.source.dtype_name)
+        stored = dtypes.from_carrier(self.input.fetch(region), self.input.dtype_name)
         out = allocate(stored.shape, dtypes.CARRIERS[self.dtype_name], scratch)
         with np.errstate(all="ignore"):
             dtypes.from_carrier(out, self.dtype_name)[...] = self._f(stored, region)
