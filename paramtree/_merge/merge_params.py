@@ -15,6 +15,7 @@ from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.patterns import Patterns, check_and_compile_patterns
+from paramtree._core.processes import together
 from paramtree._core.units import plural
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.init_fn import trace_init
@@ -30,7 +31,6 @@ from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.model_tree import OpenTree, open_tree
-from paramtree._trees.processes import together
 
 Tree = TypeVar("Tree")
 

@@ -10,6 +10,7 @@ import numpy as np
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.names import natural_order
+from paramtree._core.processes import together
 from paramtree._core.progress import progress
 from paramtree._core.views import by_root
 from paramtree._numerics import reductions
@@ -18,7 +19,6 @@ from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.engine import in_order
 from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement
-from paramtree._trees.processes import together
 
 
 class Transferred(NamedTuple):
