@@ -29,8 +29,8 @@ def save(path: Path, source: Any, *, format: str | None = None, overwrite: bool 
     several processes, call it from one.
 
     >>> import numpy as np
-    >>> save(path := getfixture("tmp_path") / "w.npz", {"head": {"bias": np.ones(2)}})
-    >>> list(np.load(path))
+    >>> save("w.npz", {"head": {"bias": np.ones(2)}})
+    >>> list(np.load("w.npz"))
     ['head/bias']
     """
     if not is_path(path):
@@ -56,9 +56,8 @@ def convert(
     leaves, and an overflow is an error.
 
     >>> import numpy as np
-    >>> path = getfixture("tmp_path") / "w.npz"
-    >>> convert({"w": np.ones(2), "step": 7}, path, dtype="float16")
-    >>> np.load(path)["w"].dtype, np.load(path)["step"].dtype
+    >>> convert({"w": np.ones(2), "step": 7}, "w.npz", dtype="float16")
+    >>> np.load("w.npz")["w"].dtype, np.load("w.npz")["step"].dtype
     (dtype('float16'), dtype('int64'))
     """
     rules, narrow = check_rules(rules), None if dtype is None else float_name(dtype)

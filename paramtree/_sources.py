@@ -26,8 +26,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
     `path` is a file, a directory or a URL, and may end in `:sub/tree`.
 
     >>> import numpy as np
-    >>> np.savez(path := getfixture("tmp_path") / "w.npz", **{"head/kernel": np.eye(3)})
-    >>> with open_checkpoint(path) as checkpoint:
+    >>> np.savez("w.npz", **{"head/kernel": np.eye(3)})
+    >>> with open_checkpoint("w.npz") as checkpoint:
     ...     checkpoint["head/kernel"].read((slice(0, 1),))
     array([[1., 0., 0.]])
     """
@@ -40,8 +40,8 @@ def load(path: Path) -> dict[Any, Any]:
     """Reads a checkpoint's arrays into nested dicts of NumPy arrays.
 
     >>> import numpy as np
-    >>> np.savez(path := getfixture("tmp_path") / "w.npz", **{"head/bias": np.ones(2)})
-    >>> load(path)
+    >>> np.savez("w.npz", **{"head/bias": np.ones(2)})
+    >>> load("w.npz")
     {'head': {'bias': array([1., 1.])}}
     """
     with open_checkpoint(path) as checkpoint:

@@ -36,10 +36,10 @@ def history(run_dir: Path, *, depth: int | None = None, only: Patterns | None = 
     A module is a repeated block or a layer, or with `depth` that many keys of a name.
 
     >>> import numpy as np
-    >>> run = getfixture("tmp_path")
+    >>> import paramtree as pt
     >>> for step in (1, 2):
-    ...     np.savez(run / f"step_{step}.npz", body=np.ones(4), head=np.full(4, step))
-    >>> history(run).frozen
+    ...     pt.save(f"run/step_{step}.npz", {"body": np.ones(4), "head": np.full(4, step)})
+    >>> history("run").frozen
     ['body']
     """
     check_depth(depth)

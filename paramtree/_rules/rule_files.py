@@ -22,9 +22,9 @@ KINDS = {kind.__name__.lower(): kind for kind in (Rename, Drop, Map, Resize, Lin
 def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     r"""Reads the rules in a TOML file.
 
-    >>> path = getfixture("tmp_path") / "rules.toml"
-    >>> _ = path.write_text('version = 1\n[[rule]]\nkind = "drop"\npattern = "head/.*"')
-    >>> read_rules(path)
+    >>> from pathlib import Path
+    >>> _ = Path("rules.toml").write_text('[[rule]]\nkind = "drop"\npattern = "head/.*"')
+    >>> read_rules("rules.toml")
     [Drop("head/.*")]
     """
     document = _parse(path)
