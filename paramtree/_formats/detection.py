@@ -70,7 +70,8 @@ def _is_run(folder: Location) -> bool:
     if _has_zarr_arrays(folder) or not (steps := runs.find_steps(folder)):
         return False
     # big_vision keeps its latest npz under the name that the earlier ones add their steps to.
-    return steps[-1].location.name.rpartition("-")[0] not in huggingface.weight_files(folder)
+    latest = steps[-1].location.name.rpartition("-")[0]
+    return latest not in folder.entries() or latest not in huggingface.weight_files(folder)
 
 
 def _has_orbax_items(folder: Location) -> bool:

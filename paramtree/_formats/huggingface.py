@@ -28,11 +28,9 @@ _SUFFIXES = (
 )
 """The suffixes of files of weights, in order of preference."""
 
-_STANDARD_NAME = re.compile(
-    r"((diffusion_)?(flax_|pytorch_)?|adapter_)model\.[a-z]+(\.index\.json)?"
-)
-_NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.")
-_SHARD_NAME = re.compile(r"(?s)^(.*-)([0-9]{5})(-of-([0-9]{5})\.[a-z]+)\Z")
+_STANDARD_NAME = r"((diffusion_)?(flax_|pytorch_)?|adapter_)model\.[a-z]+(\.index\.json)?"
+_NOT_WEIGHTS = r"\.|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\."
+_SHARD_NAME = r"(?s)^(.*-)([0-9]{5})(-of-([0-9]{5})\.[a-z]+)\Z"
 FILES = tuple(
     name + suffix
     for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
@@ -45,7 +43,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     """Reads the model in a folder, and records its other files of weights in the origin."""
     names = weight_files(folder)
     name = _choose_model(folder, names)
-    if _SHARD_NAME.match(name):
+    if re.match(_SHARD_NAME, name):
         checkpoint = _read_numbered(folder, name, context)
     else:
         checkpoint = read_file(folder / name, context)
@@ -68,7 +66,7 @@ def preference(name: str) -> int:
 
 def is_weights(name: str) -> bool:
     """Whether a file's name suggests weights, rather than a trainer's state or anything else."""
-    return preference(name) < len(_SUFFIXES) and not _NOT_WEIGHTS.match(name)
+    return name.removesuffix(".index.json").endswith(_SUFFIXES) and not re.match(_NOT_WEIGHTS, name)
 
 
 def weight_files(folder: Location) -> list[str]:
@@ -85,7 +83,7 @@ def weight_files(folder: Location) -> list[str]:
 
 def is_standard_name(name: str) -> bool:
     """Whether this is a name that Transformers, Diffusers or PEFT give a model's weights."""
-    return bool(_STANDARD_NAME.fullmatch(_unsharded(name)))
+    return bool(re.fullmatch(_STANDARD_NAME, _unsharded(name)))
 
 
 def _choose_model(folder: Location, names: list[str]) -> str:
@@ -123,7 +121,7 @@ def _read_index(blob: Blob, location: Location, context: ReadContext) -> Checkpo
 
 def _read_numbered(folder: Location, first: str, context: ReadContext) -> Checkpoint:
     """Reads shards that have no index, such as GGUF's. Their names say how many there are."""
-    stem, number, tail, count = _SHARD_NAME.findall(first)[0]
+    stem, number, tail, count = re.findall(_SHARD_NAME, first)[0]
     numbers = range(min(int(number), 1), int(count) + 1)
     expected: dict[str, list[str]] = {f"{stem}{number:05}{tail}": [] for number in numbers}
     if int(number) == 0 and (last := f"{stem}{count}{tail}") not in folder.entries():

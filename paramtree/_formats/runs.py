@@ -15,9 +15,9 @@ from paramtree._formats.orbax import layout
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import EntryType, Location
 
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})(?:-tmp)?((?:\.[a-z]+)*)")
+_NUMBERED = r"(.*?)([0-9]{1,18})(?:-tmp)?((?:\.[a-z]+)*)"
 # A number after any other word may be a size, a shard or a seed: resnet50, rank_0.
-_SAYS_STEP = re.compile(
+_SAYS_STEP = (
     r"(?i)^$|(checkpoint|ckpt|step|epoch|iter|iteration)[-_.=]?$"
     r"|^(model|params|weights|state|snapshot)[-_]$|\.(bv|npz)-$"
 )
@@ -141,7 +141,7 @@ def _series(run: Location) -> dict[str, list[Step]]:
 
 def _parse(name: str) -> tuple[str, int] | None:
     """Splits a name into its prefix and step number, or returns None if it cannot be a step."""
-    match = _NUMBERED.fullmatch(layout.final_name(name)) if len(name) < 256 else None
+    match = re.fullmatch(_NUMBERED, layout.final_name(name)) if len(name) < 256 else None
     if not match or name[0] == "." or (match[3] and not huggingface.is_weights(name)):
         return None
     return re.sub(r"epoch[-_=]?[0-9]+", "epoch", match[1]), int(match[2])
@@ -149,7 +149,7 @@ def _parse(name: str) -> tuple[str, int] | None:
 
 def _is_run(prefix: str, first: Location, entry_type: EntryType) -> bool:
     """Whether the numbers after `prefix` are steps, judging by the prefix and the first entry."""
-    if _SAYS_STEP.search(prefix):
+    if re.search(_SAYS_STEP, prefix):
         return True
     if not prefix.endswith("_") or entry_type == "file":
         return False

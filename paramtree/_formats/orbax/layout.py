@@ -20,7 +20,7 @@ FILES = (*_TREE_MARKERS, SAVE_METADATA, COMMITTED, "_strings.json", "array_metad
 _OTHER_ENTRIES = ("_sharding", "array_metadatas", "d", "orbax.checkpoint", ".DS_Store")
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"
 # Orbax, T5X and Transformers write under these names, and rename when they are done.
-_TEMPORARY = re.compile(r"\.orbax-checkpoint-tmp.*|\.tmp-[0-9]+$|^tmp-(?=checkpoint-)")
+_TEMPORARY = r"\.orbax-checkpoint-tmp.*|\.tmp-[0-9]+$|^tmp-(?=checkpoint-)"
 
 
 def is_tree(folder: Location) -> bool:
@@ -42,7 +42,7 @@ def has_own_files(folder: Location) -> bool:
 
 def final_name(name: str) -> str:
     """Returns the name that an entry will have once its save is finished."""
-    return _TEMPORARY.sub("", name)
+    return re.sub(_TEMPORARY, "", name)
 
 
 def is_temporary(name: str) -> bool:

@@ -53,10 +53,10 @@ def unpack_embedded(machine: Machine) -> dict[str, Span]:
             if inner.cursor.remaining or not tensors.storage(unpacked[id(serialized)], path):
                 raise damage.corrupt(path, "a storage does not have the length that it should")
             # A key is an address, and a later storage may be given the same one.
-            tag, kind, key, *rest = unpacked[id(serialized)].args[0]
+            tag, storage_class, key, *rest = unpacked[id(serialized)].args[0]
             unique = str(len(spans))
             spans[unique] = found[values.text(key) or ""]
-            unpacked[id(serialized)].args = ((tag, kind, unique, *rest),)
+            unpacked[id(serialized)].args = ((tag, storage_class, unique, *rest),)
         record.callee, record.args, record.state = (
             PERSISTENT,
             unpacked[id(serialized)].args,
