@@ -26,8 +26,7 @@ def from_tree(tree: Node, origin: Origin) -> Checkpoint:
     try:
         return Checkpoint.from_tree(tree, origin)
     except UsageError as clash:
-        cause = str(clash).removesuffix(". Rename one of these keys.")
-        fix = "Rename one of these keys in the program that saves it"
+        cause, fix = clash.cause, f"{clash.fix} in the program that saves it"
         raise FormatError(origin.path, cause[0].lower() + cause[1:], fix) from None
 
 

@@ -115,8 +115,11 @@ def test_msgpack_keeps_its_keys_strings_and_empty_nodes(tmp_path):
 
 def test_two_keys_that_join_to_one_name_are_an_error(tmp_path):
     (tmp_path / "w").write_bytes(msgpack_serialize({"a/b": W, "a": {"b": W}}))
-    with pytest.raises(FormatError, match=r"w: two leaves are named 'a/b': tree\['a'\]\['b'\]"):
+    with pytest.raises(
+        FormatError, match=r"w: two leaves are named 'a/b': tree\['a'\]\['b'\]"
+    ) as e:
         open_path(tmp_path / "w")
+    assert e.value.fix == "Rename one of these keys in the program that saves it"
 
 
 def test_listing_safetensors_imports_little_more_than_numpy():
