@@ -38,7 +38,8 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     settled = mapped | plan.reasons.keys()
     stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
     model = {name: leaf for name, leaf in wanted.items() if name not in settled}
-    drafted, draft = suggest(stored, model, given.keys() - stored.keys() - mapped, wanted)
+    spare = given.keys() - stored.keys() - mapped
+    drafted, draft = suggest(alignment, stored=stored, model=model, spare=spare)
     # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
     if not plan.problems and (misfits := mapped.intersection(plan.mismatched)):
         unmatched = natural_order({*drafted.unmatched, *misfits})

@@ -94,10 +94,10 @@ class Draft:
         rewriting = Rewriting(self.model, {n: Entry(leaf, (n,)) for n, leaf in self._used.items()})
         made = rewriting.run(rules)
         return (
-            not rewriting.problems
+            not (rewriting.problems or rewriting.failed)
             and {name: set(entry.stored) for name, entry in made.items()} == meant
             and all(
-                name in self.resizes or getattr(entry.leaf, "shape", None) == self.model[name].shape
+                name in self.resizes or entry.leaf.shape == self.model[name].shape
                 for name, entry in made.items()
             )
         )

@@ -3,10 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from paramtree._core.boxes import bare_names
 from paramtree._core.leaf import Leaf
 from paramtree._core.roles import rng_names
-from paramtree._rules.alignment import align
+from paramtree._rules.alignment import Alignment, align
 from paramtree._sources import opened, opened_with_tree
 from paramtree._suggest.draft import Draft, make_draft
 from paramtree._suggest.exact_patterns import exact_patterns
@@ -41,35 +40,34 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
         spare = rng_names(given, alignment.bare)
         stored = {name: leaf for name, leaf in given.items() if name not in spare}
         model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}
-        return suggest(stored, model, spare, alignment.wanted)[0]
+        return suggest(alignment, stored=stored, model=model, spare=spare)[0]
 
 
 def suggest(
+    alignment: Alignment,
+    *,
     stored: Mapping[str, Leaf],
     model: Mapping[str, Leaf],
     spare: Collection[str],
-    whole: Collection[str],
 ) -> tuple[Suggestion, Draft]:
-    """Drafts rules that fill the leaves in `model` from those in `stored`.
+    """Drafts rules for part of an alignment, to fill the leaves in `model` from those in `stored`.
 
-    `spare` has the other stored names, which no rule may drop, and `whole` all the model's names.
+    `spare` has other stored names, which no rule may drop.
     """
-    boxes = bare_names([*whole])
-    bare = bare_names([*stored, *spare]) if boxes else {}
-    with_box = {name: full for full, name in boxes.items()}
-    found = make_draft(
-        {bare.get(name, name): leaf for name, leaf in stored.items()},
-        {boxes.get(name, name): leaf for name, leaf in model.items()},
-        spare=[bare.get(name, name) for name in spare],
+    bare, with_box = alignment.bare, alignment.bare.inverse()
+    draft = make_draft(
+        {bare[name]: leaf for name, leaf in stored.items()},
+        {bare[name]: leaf for name, leaf in model.items()},
+        spare=[bare[name] for name in spare],
     )
     suggestion = Suggestion(
-        found.rules(),
-        {with_box.get(name, name): str(doubt) for name, doubt in found.doubts.items()},
-        [with_box.get(name, name) for name in found.unmatched],
-        found.dropped,
-        exact_patterns(found.unmatched, [boxes.get(name, name) for name in whole]),
-        found.causes(),
-        list(model),
-        list(stored),
+        rules=draft.rules(),
+        doubts={with_box[name]: str(doubt) for name, doubt in draft.doubts.items()},
+        unmatched=[with_box[name] for name in draft.unmatched],
+        dropped=draft.dropped,
+        dont_load=exact_patterns(draft.unmatched, [bare[name] for name in alignment.wanted]),
+        causes=draft.causes(),
+        _model=list(model),
+        _stored=list(stored),
     )
-    return suggestion, found
+    return suggestion, draft
