@@ -12,8 +12,8 @@ import jax
 
 _RUN_ONCE = """
     call checkpoint closed_call composite core_call custom_jvp_call custom_partitioning
-    custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call remat2 remat_opt run_scoped
-    run_state xla_metadata_call
+    custom_vjp_call custom_vmap_call eval_jaxpr jit linear_call pjit remat2 remat_opt
+    run_scoped run_state xla_metadata_call
 """
 _CALLS = frozenset(_RUN_ONCE.split())
 _BODY_KEYS = ("jaxpr", "call_jaxpr", "call", "callee", "fwd_jaxpr")

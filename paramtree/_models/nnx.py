@@ -4,7 +4,8 @@ NNX has no hook for calls. So the model is split, and merged into a copy inside 
 module of the copy gets a class from `subclasses` that reports them.
 """
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,7 +21,7 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     """Separates a module from its variables. Its random streams are replaced by fixed ones."""
     from flax import nnx
 
-    graph, params, *rest = nnx.split(model, nnx.Param, nnx.RngState, ..., graph=True)
+    graph, params, *rest = _in_graph_mode(nnx.split, model, nnx.Param, nnx.RngState, ...)
     streams, others = rest
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
@@ -28,7 +29,8 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
         copy = nnx.merge(graph, params, fresh, *state)
         for path, module in list(_modules(copy)) if recorder else ():
             cls: Any = type(module)
-            pytree = getattr(cls, "_pytree__is_pytree", True)
+            pytree = getattr(cls, "_object__is_pytree", True)  # Its name in Flax 0.11.
+            pytree = getattr(cls, "_pytree__is_pytree", pytree)
             subclass = subclasses.subclass_at(cls, path, nnx.Module, pytree=pytree)
             object.__setattr__(module, "__class__", subclass)
         run = bound_method(copy, method)
@@ -40,10 +42,16 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     return PureModel(type(model).__name__, params, [others], inputs, apply, types)
 
 
+def _in_graph_mode(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls an NNX function so that shared modules stay shared. Older Flax has no other mode."""
+    options = {"graph": True} if "graph" in inspect.signature(function).parameters else {}
+    return function(*args, **options)
+
+
 def _modules(model: Any) -> Iterator[tuple[str, Any]]:
     """Each module in the model with its path. A shared module comes once."""
     from flax import nnx
 
-    for path, node in nnx.iter_graph(model, graph=True):
+    for path, node in _in_graph_mode(nnx.iter_graph, model):
         if isinstance(node, nnx.Module):
             yield "/".join(map(str, path)), node

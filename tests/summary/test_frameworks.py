@@ -127,7 +127,7 @@ def test_nothing_is_compiled_and_the_users_functions_stay_cached():
     try:
         pt.summarize(Linen(), np.ones((3, 16), np.float32), True)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        jax.monitoring.clear_event_listeners()
     step(1.0)
     assert len(traces) == 1
     assert events

@@ -65,9 +65,12 @@ def test_transforms_are_seen_through(function, forward, backward):
 @pytest.mark.parametrize("remat3", [False, True])
 @pytest.mark.parametrize(("policy", "recomputed"), [("nothing_saveable", 3), ("dots_saveable", 0)])
 def test_recomputation_stands_apart(remat3, policy, recomputed, request):
-    before = jax.config.jax_remat3
-    request.addfinalizer(lambda: jax.config.update("jax_remat3", before))
-    jax.config.update("jax_remat3", remat3)
+    if hasattr(jax.config, "jax_remat3"):
+        before = jax.config.jax_remat3
+        request.addfinalizer(lambda: jax.config.update("jax_remat3", before))
+        jax.config.update("jax_remat3", remat3)
+    elif remat3:
+        pytest.skip("This JAX has only one implementation of remat.")
     body = jax.checkpoint(layer, policy=getattr(jax.checkpoint_policies, policy))
     summary = pt.summarize(lambda w, x: scanned(w, x, body), W, X)
     total = summary.total
@@ -77,6 +80,7 @@ def test_recomputation_stands_apart(remat3, policy, recomputed, request):
 
 
 def test_explicit_shardings_are_kept():
+    pytest.importorskip("jax", "0.7.1")  # For set_mesh.
     mesh = jax.make_mesh((4,), ("a",), axis_types=(jax.sharding.AxisType.Explicit,))
     rows = jax.NamedSharding(mesh, PartitionSpec("a"))
     with jax.set_mesh(mesh):

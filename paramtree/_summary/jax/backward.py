@@ -33,7 +33,9 @@ def differentiate(forward: Any, *, params: int, weights: int) -> Backward:
     def linearize(*arrays: Any) -> Any:
         def run(*chosen: Any) -> list[Any]:
             given = dict(zip(varied, chosen, strict=True))
-            outputs = jaxpr_as_fun(forward)(*(given.get(at, x) for at, x in enumerate(arrays)))
+            # JAX 0.6 marks a transpose only around a scope. The name must be none of the model's.
+            with jax.named_scope("paramtree_forward"):
+                outputs = jaxpr_as_fun(forward)(*(given.get(at, x) for at, x in enumerate(arrays)))
             return [output for output in outputs if _is_float(jax.typeof(output))]
 
         outputs, pullback = jax.vjp(run, *(arrays[at] for at in varied))
