@@ -23,13 +23,13 @@ KNOWN_FILES = (*layout.FILES, "default/_METADATA", "state/_METADATA", *huggingfa
 def read(location: Location, context: ReadContext) -> Checkpoint:
     """Reads what is at a path. If that is part of a run, the origin says which step and item."""
     if _is_file(location):
-        return _read_by_table(location, context)
+        return read_alone(location, context)
     from paramtree._formats.orbax import items
 
     step, others = runs.step_and_siblings(location)
     if step and step.in_progress and not step.is_orbax_save():
         context.report(unreadable.unfinished(location.path))
-    checkpoint = _read_by_table(location, context)
+    checkpoint = read_alone(location, context)
     if checkpoint.origin.step is not None:
         return checkpoint
     if not step and layout.is_tree(location) and (save := items.enclosing_save(location, context)):
@@ -39,7 +39,8 @@ def read(location: Location, context: ReadContext) -> Checkpoint:
     return with_origin(checkpoint, step=step.number if step else None, other_steps=others)
 
 
-def _read_by_table(location: Location, context: ReadContext) -> Checkpoint:
+def read_alone(location: Location, context: ReadContext) -> Checkpoint:
+    """Reads what is at a path, without listing the run that it may be a step of."""
     for matches, reader in _TABLE:
         if matches(location):
             return reader(location, context)
@@ -105,7 +106,7 @@ _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext
         _has_one_pointer,
         lambda run, context: big_vision.read_latest(big_vision.pointers(run)[0], context),
     ),
-    (_is_run, functools.partial(runs.read_latest, read_step=_read_by_table)),
+    (_is_run, functools.partial(runs.read_latest, read_step=read_alone)),
     (layout.is_tree, _read_orbax),
     (_has_zarr_arrays, big_vision.read_folder),
     (_has_orbax_items, _read_orbax),

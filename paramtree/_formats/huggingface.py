@@ -13,9 +13,9 @@ from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError, MissingPathError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
-from paramtree._formats import files, limits
+from paramtree._formats import configs, files, limits
 from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import parse_object
+from paramtree._formats.metadata import parse_object, with_notes
 from paramtree._formats.trees import with_origin
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
@@ -45,6 +45,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     name = _choose_model(folder, names)
     if re.match(_SHARD_NAME, name):
         checkpoint = _read_numbered(folder, name, context)
+        checkpoint = with_notes(checkpoint, configs.notes(folder, name, context))
     else:
         checkpoint = read_file(folder / name, context)
     others = tuple(other for other in names if other != name)
@@ -55,7 +56,10 @@ def read_file(location: Location, context: ReadContext) -> Checkpoint:
     """Reads a file of weights in any format, or, if it is an index, the shards that it lists."""
     blob = context.open(location)
     read = _read_index if files.identify(blob) == "json" else files.read_weights
-    return read(blob, location, context)
+    checkpoint = read(blob, location, context)
+    if checkpoint.origin.format in ("safetensors", "pytorch") and is_weights(location.name):
+        return with_notes(checkpoint, configs.notes(location.parent, location.name, context))
+    return checkpoint
 
 
 def preference(name: str) -> int:

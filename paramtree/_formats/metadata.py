@@ -1,14 +1,31 @@
 """Parses the JSON that describes a checkpoint, and decides which metadata a copy keeps."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._formats import unreadable
+from paramtree._formats.trees import with_origin
 from paramtree._storage import damage
 from paramtree._storage.location import Location
 
-_ABOUT_THE_LAYOUT = ("total_size", "total_parameters", "unfinished_steps")
+_TOTALS = ("total_size", "total_parameters")  # Stored by others, but false of most copies.
+
+
+class Note(str):
+    """A key of `Origin.metadata` whose value describes the source's run, folder or layout.
+
+    Such an entry would be false of a copy, so writers leave it out. The key equals its plain text.
+    """
+
+    __slots__ = ()
+
+
+def with_notes(checkpoint: Checkpoint, notes: Mapping[str, Any]) -> Checkpoint:
+    """Returns a copy of a checkpoint that has `notes` in its metadata, each under a `Note`."""
+    own = {key: value for key, value in checkpoint.origin.metadata.items() if key not in notes}
+    return with_origin(checkpoint, metadata=own | {Note(key): notes[key] for key in notes})
 
 
 def read_json(location: Location) -> dict[str, Any]:
@@ -54,9 +71,9 @@ def limit_depth(value: Any, depth: int = 16) -> Any:
 
 
 def source_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns a checkpoint's metadata, without the entries that describe only its old files."""
+    """Returns the metadata that a checkpoint's author stored, without the notes on its source."""
     items = checkpoint.origin.metadata.items()
-    return {key: value for key, value in items if key not in _ABOUT_THE_LAYOUT}
+    return {key: value for key, value in items if not (isinstance(key, Note) or key in _TOTALS)}
 
 
 def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
 from paramtree._formats import big_vision, huggingface, unreadable
 from paramtree._formats.context import ReadContext
+from paramtree._formats.metadata import with_notes
 from paramtree._formats.orbax import layout
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import EntryType, Location
@@ -111,12 +112,11 @@ def read_latest(
     unnumbered = [name for name in huggingface.weight_files(run) if name not in numbered]
     noted = {"unfinished": sorted(location.name for location in interrupted)} if interrupted else {}
     return with_origin(
-        checkpoint,
+        with_notes(checkpoint, noted),
         path=run.path,
         step=latest.number,
         other_steps=tuple(sorted({step.number for step in finished} - {latest.number})),
         other_items=(*origin.other_items, *unnumbered),
-        metadata={**origin.metadata, **noted},
     )
 
 
