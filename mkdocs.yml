@@ -5,12 +5,15 @@ nav:
   - Introduction: index.md
   - Loading: loading.md
   - Rules: rules.md
+  - Drafting rules: drafts.md
   - Saving: saving.md
   - Diff: diff.md
+  - Watching a run: training.md
   - Overview: overview.md
   - Summary: summary.md
   - FLOPs: flops.md
   - Formats: formats.md
+  - Remote paths: remote.md
   - Command line: cli.md
   - API reference: api.md
   - Benchmarks: benchmarks.md

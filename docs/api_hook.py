@@ -42,8 +42,7 @@ def _section(name: str) -> str:
         return "Functions"
     if issubclass(value, Exception):
         return "Errors"
-    is_rule = any(base.__name__ == "Rule" for base in value.__mro__)
-    return "Rules" if is_rule else "Checkpoints and reports"
+    return "Rules" if issubclass(value, pt.Rule) else "Checkpoints and reports"
 
 
 class FenceDoctests(griffe.Extension):

@@ -78,7 +78,7 @@ def test_the_manual_mentions_every_public_function_and_rule():
 
 
 def is_rule(value):
-    return inspect.isclass(value) and issubclass(value, pt.Drop.__base__)
+    return inspect.isclass(value) and issubclass(value, pt.Rule)
 
 
 def test_the_site_builds_strictly_with_an_entry_for_every_public_name(tmp_path):
