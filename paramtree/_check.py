@@ -17,7 +17,7 @@ from paramtree._numerics.reductions import measure_or_damage
 from paramtree._numerics.stats import Stats
 from paramtree._rendering.blocks import Block, Line
 from paramtree._rendering.report import Report, plain
-from paramtree._sources import need_values, opened
+from paramtree._sources import need_values, opened_by_all
 
 _FLOAT16_OVERFLOW = 65520
 _SHORTEST_TAIL, _TAIL_SHARE, _LONG_TAIL = 64, 0.1, 1 << 20
@@ -77,7 +77,7 @@ def check(source: Any) -> CheckReport:
     """
     with contextlib.ExitStack() as stack:
         try:
-            checkpoint = stack.enter_context(opened(source, tolerant=True))
+            checkpoint, _ = stack.enter_context(opened_by_all(source, tolerant=True))
         except MissingPathError:
             raise
         except FormatError as error:

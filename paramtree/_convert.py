@@ -13,10 +13,11 @@ from paramtree._core.names import quoted
 from paramtree._core.nesting import Tree, graft, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
+from paramtree._core.views import Cropped
 from paramtree._formats.write import write
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.plan import Request
-from paramtree._numerics.casts import Cast, float_name
+from paramtree._numerics.casts import Cast, float_name, warn_of_flushes
 from paramtree._rules.alignment import align
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import Path, is_path, need_values, opened_with_tree
@@ -69,11 +70,19 @@ def convert(
         if like is not None:
             model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
             leaves = _fitted(
-                Request(source=source, model=model, tree=tree, rules=rules, only=only, to_file=True)
+                Request(
+                    source=source,
+                    model=model,
+                    tree=tree,
+                    rules=rules,
+                    only=only,
+                    to_file=True,
+                    dtype=narrow,
+                )
             )
             origins = {name: name for name in leaves}
         elif rules:
-            alignment = align(source, None, rules)
+            alignment = align(source, None, rules, precision=narrow)
             leaves, origins = (
                 alignment.checked_leaves(),
                 {n: e.stored[0] for n, e in alignment.given.items()},
@@ -83,8 +92,8 @@ def convert(
         if only is not None:
             chosen = select(leaves, only)
             leaves = {name: leaf for name, leaf in leaves.items() if name in chosen}
-        if narrow is not None:
-            leaves = {name: _cast(name, leaf, narrow) for name, leaf in leaves.items()}
+        casts = {} if narrow is None else _casts(leaves, narrow)
+        leaves = {**leaves, **casts}
         stored = tree.as_stored() if tree else model
         if not leaves:
             raise UsageError("There are no arrays to write. Check the tree, and the rules.")
@@ -98,6 +107,10 @@ def convert(
             nested = nested and only_leaves(nested)
         result = Checkpoint(leaves, source.origin, model.strings if only is None else {}, nested)
         write(dst, result, format=format, overwrite=overwrite)
+    warn_of_flushes(
+        {name: cast.flushed for name, cast in casts.items()},
+        {name: cast.dtype_name for name, cast in casts.items()},
+    )
 
 
 def _fitted(request: Request) -> dict[str, Leaf]:
@@ -110,8 +123,17 @@ def _fitted(request: Request) -> dict[str, Leaf]:
     for warning in plan.warnings:
         logs.warn(warning)
     logs.log(str(plan))
-    leaves = dict(alignment.wanted) | {name: alignment.made[name] for name in plan.loaded}
+    wanted, made = alignment.wanted, alignment.made
+    leaves = dict(wanted) | {name: _keyed_like(made[name], wanted[name]) for name in plan.loaded}
     return dict(zip(request.model, leaves.values(), strict=True))
+
+
+def _keyed_like(leaf: Leaf, like: Leaf) -> Leaf:
+    """Marks the raw data of PRNG keys as keys, if the model's leaf is a typed key."""
+    if like.key_impl and not leaf.key_impl:
+        leaf = Cropped(leaf, leaf.shape)  # A view of it all, as the leaf may be the caller's.
+        leaf.key_impl = like.key_impl
+    return leaf
 
 
 def _nested(
@@ -136,6 +158,10 @@ def _nested(
     return graft(stored.stored_tree, named)
 
 
-def _cast(name: str, leaf: Leaf, dtype_name: str) -> Leaf:
-    is_float = dtypes.kind(leaf.dtype_name) == "float"
-    return Cast(leaf, dtype_name, name) if is_float and leaf.dtype_name != dtype_name else leaf
+def _casts(leaves: Mapping[str, Leaf], dtype_name: str) -> dict[str, Cast]:
+    """Casts the float leaves that have another dtype."""
+    return {
+        name: Cast(leaf, dtype_name, name)
+        for name, leaf in leaves.items()
+        if dtypes.kind(leaf.dtype_name) == "float" and leaf.dtype_name != dtype_name
+    }

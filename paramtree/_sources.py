@@ -12,6 +12,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.nesting import children, only_leaves
 from paramtree._core.patterns import Patterns, select
+from paramtree._core.processes import is_collective, require_agreement, together
 from paramtree._formats.open_path import open_path
 
 if TYPE_CHECKING:
@@ -104,6 +105,28 @@ def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> I
     """Opens a source for the block. With `tolerant`, damage is kept for `Checkpoint.audit`."""
     with opened_with_tree(source, label, tolerant=tolerant) as (checkpoint, _):
         yield checkpoint
+
+
+@contextlib.contextmanager
+def opened_by_all(
+    source: Any, *, tolerant: bool = False
+) -> Iterator[tuple[Checkpoint, "OpenTree | None"]]:
+    """Opens a source that is about to be measured, which is collective if its arrays are shared.
+
+    It raises on every process if it does on one, or if they have different shared arrays.
+    """
+    collective = is_tree(source) and is_collective(source)
+    with contextlib.ExitStack() as stack:
+        with together(collective):
+            checkpoint, tree = stack.enter_context(opened_with_tree(source, tolerant=tolerant))
+            if collective:
+                need_values({name: x for name, x in checkpoint.items() if not x.abstract})
+        if collective:
+            from paramtree._numerics.reductions import is_global
+
+            shared = sorted((name, x.form()) for name, x in checkpoint.items() if is_global(x))
+            require_agreement("names, shapes or dtypes", shared)
+        yield checkpoint, tree
 
 
 def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:

@@ -14,7 +14,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._numerics.reductions import measure
 from paramtree._numerics.stats import Stats
-from paramtree._sources import opened
+from paramtree._sources import opened, opened_by_all, opened_with_tree
 
 __all__ = [
     "count_parameters",
@@ -134,7 +134,7 @@ def get_parameter_overview(
             f"include_stats is True, False, 'sharding' or 'global', not {include_stats!r}."
         )
     columns = ["name", "shape", "dtype", "size", *_EXTRA_COLUMNS[include_stats]]
-    with opened(params) as checkpoint:
+    with (opened_by_all if "mean" in columns else opened_with_tree)(params) as (checkpoint, _):
         leaves = dict(sorted(checkpoint.items()))
         wanted = leaves if "mean" in columns else {}
         wanted = {name: x for name, x in wanted.items() if not (x.key_impl or x.abstract)}

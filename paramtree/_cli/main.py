@@ -6,7 +6,9 @@ import contextlib
 import gc
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -20,8 +22,9 @@ _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
 
 def main(argv: list[str] | None = None) -> int:
     """Runs the command line, and returns its exit status."""
-    args = parser().parse_args(argv)
+    interrupts: list[int] = []
     if "numpy" not in sys.modules:  # Then this process is our own, to tune.
+        _note_interrupts(interrupts)
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The engine has its own threads.
         gc.set_threshold(100_000)  # Imports and long listings make many objects, and no garbage.
         atexit.register(gc.freeze)  # Nor is there a point in looking for any on the way out.
@@ -30,18 +33,43 @@ def main(argv: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            return _run(args)
-    except (ParamtreeError, OSError) as error:
+            return _run(parser().parse_args(argv))
+    except (KeyboardInterrupt, Exception) as error:
+        # An extension module that is interrupted while it loads raises some other error.
+        if interrupts or isinstance(error, KeyboardInterrupt):
+            return _INTERRUPTED
+        _explain(error)
+        return _FAILED  # Python's own status, 1, would mean "they differ".
+
+
+def _explain(error: Exception) -> None:
+    """Prints an error as a message, or with its traceback if it is our own fault."""
+    if isinstance(error, ParamtreeError | OSError):
         _complain(str(error))
-    except MemoryError:
+    elif isinstance(error, MemoryError):
         _complain("out of memory. A compressed chunk is read whole; free some, or use --only.")
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except Exception:
+    else:
         import traceback
 
-        traceback.print_exc()  # A fault of ours. Python's own status, 1, would mean "they differ".
-    return _FAILED
+        traceback.print_exception(error)
+
+
+def _note_interrupts(interrupts: list[int]) -> None:
+    """Makes Ctrl-C add to a list, and raises it again where Python would print and drop it."""
+
+    def interrupt(number: int, _: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    def unraisable(event: Any) -> None:
+        if event.exc_type is not KeyboardInterrupt:
+            sys.__unraisablehook__(event)
+            return
+        # It came during a callback, as imports and JAX have many of. Raising it here is no use.
+        threading.Timer(0.01, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+    signal.signal(signal.SIGINT, interrupt)
+    sys.unraisablehook = unraisable
 
 
 def _complain(message: str) -> None:
@@ -75,6 +103,11 @@ def _quiet_if_unread() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _writing_options(args: argparse.Namespace) -> dict[str, Any]:
+    keys = ("like", "dtype", "only", "format", "max_shard_size", "overwrite")
+    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
+
+
 def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
     """Runs a command, and returns its report, if it has one, and whether all was well."""
     rules = pt.read_rules(args.rules) if getattr(args, "rules", None) is not None else []
@@ -96,8 +129,15 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
         case "suggest":
             return pt.suggest_rules(args.src, args.like), True
         case "convert":
-            keys = ("like", "dtype", "only", "format", "overwrite")
-            pt.convert(args.src, args.dst, rules=rules, **{key: getattr(args, key) for key in keys})
+            with (
+                pt.overlay(args.src, *args.overlay)
+                if args.overlay
+                else contextlib.nullcontext(args.src) as source
+            ):
+                pt.convert(source, args.dst, rules=rules, **_writing_options(args))
+        case "average":
+            with pt.average(*args.src, weights=args.weights) as source:
+                pt.convert(source, args.dst, **_writing_options(args))
         case "demo":
             from paramtree._cli import demo
 

@@ -85,6 +85,10 @@ class Checkpoint(Mapping[str, Leaf]):
                 ) from None
             raise names.unknown_name(str(name), self.leaves, self.origin.path) from None
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """Returns the leaf of this name, or `default`, without looking for near names."""
+        return self.leaves.get(name, default)
+
     def __contains__(self, name: object) -> bool:
         return name in self.leaves
 

@@ -41,6 +41,9 @@ class Leaf(abc.ABC):
     borrowed: bool = False
     """Whether `fetch` may return the user's own memory, which a result must not share."""
 
+    stamp: str | None = None
+    """The stored file and its version, if known. With equal stamps, a name has equal values."""
+
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
         self.dtype_name = dtype_name

@@ -85,8 +85,8 @@ def no_match(pattern: re.Pattern[str], names: Collection[str]) -> str:
 
 def _repairs(text: str, names: Collection[str]) -> Iterable[str]:
     """Yields the patterns that the user may have meant, likeliest first."""
-    yield from (f"{text}/.*", f"{text}.*", f".*/{text}", f".*{text}.*")
-    yield re.sub(r"(?<!\.)\*", ".*", text)
+    text = re.sub(r"(?<![.\])\\])(?<!\\[dsw])\*", ".*", text)  # A shell's star.
+    yield from (text, f"{text}/.*", f"{text}.*", f".*/{text}", f".*{text}.*")
     words = sorted({word for name in names for word in re.findall(r"[A-Za-z_]+", name)})
     corrected = re.sub(
         r"(?<!\\)[A-Za-z_]{2,}", lambda word: [*nearest(word[0], words, 1), word[0]][0], text

@@ -29,6 +29,8 @@ class View(Leaf):
         self.borrowed = any(leaf.borrowed for leaf in inputs)
         if grains := [self._carry_grain(x.grain) for x in inputs if x.grain is not None]:
             self.grain = tuple(map(max, zip(*grains, strict=True)))
+        if all(leaf.stamp for leaf in inputs):
+            self.stamp = "\n".join(sorted({str(leaf.stamp) for leaf in inputs}))
         # A key is a row of uint32, so it survives as long as the rows do.
         row = (self.input.key_impl, self.dtype_name, shape[-1:])
         if all((leaf.key_impl, leaf.dtype_name, leaf.shape[-1:]) == row for leaf in inputs):

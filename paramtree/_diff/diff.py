@@ -1,5 +1,6 @@
 """Compares two checkpoints or trees, leaf by leaf."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,12 +10,18 @@ from paramtree._core.errors import NotSameError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_key, natural_order
 from paramtree._core.patterns import Patterns, select
+from paramtree._core.processes import (
+    is_collective,
+    require_agreement,
+    require_same_values,
+    together,
+)
 from paramtree._diff.causes import Explanation, explain
 from paramtree._diff.leaf_change import LeafChange, Status
 from paramtree._diff.renames import find_renames
 from paramtree._diff.report import Diff
 from paramtree._numerics.changes import Change, Tolerance
-from paramtree._numerics.reductions import compare
+from paramtree._numerics.reductions import compare, is_global
 from paramtree._rules.alignment import align
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import need_values, opened
@@ -53,15 +60,20 @@ def diff(
     """
     if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
         raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
-    with opened(a, "a") as left, opened(b, "b") as right:
-        alignment = align(left, right, check_rules(rules))
-        old, new = alignment.checked_leaves(), dict(alignment.wanted)
-        if only is not None:
-            chosen = select(old.keys() | new.keys(), only)
-            old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
-        if values:
-            need_values(old)
-            need_values(new)
+    collective = values and is_collective(a, b)
+    with contextlib.ExitStack() as stack:
+        with together(collective):
+            left, right = stack.enter_context(opened(a, "a")), stack.enter_context(opened(b, "b"))
+            alignment = align(left, right, check_rules(rules))
+            old, new = alignment.checked_leaves(), dict(alignment.wanted)
+            if only is not None:
+                chosen = select(old.keys() | new.keys(), only)
+                old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
+            if values:
+                need_values(old)
+                need_values(new)
+        if collective:
+            _check_processes(old, new)
         leaves = _changes(old, new, Tolerance(atol, rtol) if values else None, alignment.bare)
     texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
@@ -93,10 +105,22 @@ def assert_same(
     """
     __tracebackhide__ = True
     report = diff(a, b, rules=rules, only=only, atol=atol, rtol=rtol)
-    if not report.leaves:
-        raise NotSameError("Neither side has an array, so nothing was compared.", report)
     if not report.equal:
         raise NotSameError(str(report), report)
+
+
+def _check_processes(old: Mapping[str, Leaf], new: Mapping[str, Leaf]) -> None:
+    """Raises on all processes unless each has the same leaves to compare with the shared arrays.
+
+    A pair of which neither side is shared, such as a host's own data position, may differ.
+    """
+    for ours, theirs in ((old, new), (new, old)):
+        forms = sorted((name, leaf.form(), is_global(leaf)) for name, leaf in ours.items())
+        require_agreement("names, shapes or dtypes", forms)
+        own = {name: leaf for name, leaf in ours.items() if not is_global(leaf)}
+        require_same_values(
+            {n: x for n, x in own.items() if n not in theirs or is_global(theirs[n])}
+        )
 
 
 def _changes(
@@ -149,7 +173,9 @@ def _row(
         change = change or explanation.change
     if change is None:
         return row
-    row = row._replace(changed_rows=change.rows, row_ranges=change.ranges, norm=change.norm_a)
+    row = row._replace(
+        changed_rows=change.rows, row_ranges=change.ranges, norm=change.norm_a * change.unit
+    )
     if change.nonfinite:
         return row._replace(max_abs=math.nan, rel_l2=math.nan, cosine=math.nan, distance=math.nan)
     cosine = max(-1.0, min(1.0, change.cosine)) if change.norm_a and change.norm_b else None
@@ -157,5 +183,5 @@ def _row(
         max_abs=change.max_abs,
         rel_l2=change.relative,
         cosine=cosine if change.distance else 1.0,
-        distance=change.distance,
+        distance=change.distance * change.unit,
     )

@@ -112,4 +112,6 @@ def pooled(leaves: Sequence[LeafChange]) -> float:
     """Computes the relative change of several leaves, taken as one vector."""
     distance = math.hypot(*(leaf.distance or 0 for leaf in leaves))
     norm = math.hypot(*(leaf.norm or 0 for leaf in leaves))
+    if math.isinf(norm):  # It overflows float64, where each leaf's own ratio does not.
+        return max(leaf.rel_l2 or 0 for leaf in leaves)
     return distance / norm if norm else math.inf if distance else 0.0

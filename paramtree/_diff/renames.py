@@ -26,21 +26,22 @@ def find_renames(
         {name: side[name] for name in natural_order(side) if side[name].shape in shapes}
         for side in (removed, added)
     )
-    stats = measure([*old.values(), *new.values()], "Looking for renames")
+    stats = iter(list(measure([*old.values(), *new.values()], "Looking for renames")))
     ours, theirs = ({name: next(stats) for name in side} for side in (old, new))
-    stats.close()
     samples: dict[object, tuple[dict[str, Any], dict[str, Any]]] = {s: ({}, {}) for s in shapes}
     for side, (leaves, found) in enumerate(((old, ours), (new, theirs))):
         for name, leaf in leaves.items():
             samples[leaf.shape][side][name] = found[name].sample
+
+    def spread(name: str) -> float:
+        return ours[name].std * math.sqrt(ours[name].count)
 
     def confirmed(pairs: list[tuple[str, str]], by_spread: bool) -> dict[str, tuple[str, Change]]:
         changes = compare([(old[a], new[b]) for a, b in pairs], tolerance, "Comparing renames")
         return {
             a: (b, change)
             for (a, b), change in zip(pairs, changes, strict=True)
-            if change.distance
-            <= NEAR * (ours[a].std * math.sqrt(ours[a].count) if by_spread else change.norm_a)
+            if change.distance <= NEAR * (spread(a) / change.unit if by_spread else change.norm_a)
         }
 
     renames = confirmed([p for s in sorted(shapes) for p in likely_pairs(*samples[s])], True)

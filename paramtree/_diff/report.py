@@ -37,8 +37,8 @@ class Diff(Report):
 
     @property
     def equal(self) -> bool:
-        """Whether every leaf is the same."""
-        return all(leaf.status == "same" for leaf in self.leaves)
+        """Whether there are leaves, and every one is the same."""
+        return bool(self.leaves) and all(leaf.status == "same" for leaf in self.leaves)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -81,6 +81,8 @@ def _lay_out(diff: Diff) -> list[Block]:
 
 def _headline(diff: Diff) -> str:
     sides = f"{diff.a} -> {diff.b}"
+    if not diff.leaves:
+        return f"{sides}: nothing was compared, as no leaf is left on either side."
     if diff.equal:
         return f"{sides}: no differences in {plural(len(diff.leaves), 'leaf')}."
     counts = ", ".join(f"{count:,} {status}" for status, count in diff.counts.items() if count)

@@ -120,7 +120,7 @@ def _states(
     changes = dict(zip(shared, found, strict=True))
     # A comparison gives the new norm too, unless either side had values that it left out.
     states = {
-        name: _State(change.norm_b, 0, 0, change)
+        name: _State(change.norm_b * change.unit, 0, 0, change)
         for name, change in changes.items()
         if not (known[name].nan or known[name].inf or change.nonfinite)
     }
@@ -150,7 +150,7 @@ def _pooled(states: list[_State]) -> tuple[float, float | None]:
     moves = Change()
     changes = [state.change for state in states if state.change]
     for change in changes:
-        moves.include(change.norm_a, change.norm_b, change.distance, change.cosine)
+        moves.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
     norm = math.hypot(*(math.nan if state.nan else state.norm for state in states))
     if any(change.nonfinite for change in changes):
         return norm, math.nan

@@ -34,7 +34,7 @@ def trace_init(
 
     groups: dict[Any, dict[str, Any]] = {}
     for name in sorted(needed):  # One program cannot fill two sets of devices.
-        sharding = model.placement(name).sharding
+        sharding = model.placement(name).with_devices(name).sharding
         groups.setdefault(sharding and frozenset(sharding.device_set), {})[name] = sharding
     return [
         jax.jit(functools.partial(some, list(group)), out_shardings=group).lower().compile()

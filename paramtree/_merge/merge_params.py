@@ -1,12 +1,10 @@
 """Loads a checkpoint into a model: all of it, correctly, or an error that says why not."""
 
 import contextlib
+import dataclasses
 import re
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, overload
-
-import jax
 
 from paramtree._core import logs
 from paramtree._core.checkpoint import Checkpoint
@@ -14,17 +12,22 @@ from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.patterns import Patterns, check_and_compile_patterns
-from paramtree._core.processes import together
+from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching
+from paramtree._core.processes import (
+    is_collective,
+    require_agreement,
+    require_same_values,
+    together,
+)
 from paramtree._core.units import plural
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.init_fn import trace_init
-from paramtree._merge.plan import Request, needing_init
+from paramtree._merge.plan import Request, needing_init, plan_leaves
 from paramtree._merge.report import MergePlan
-from paramtree._merge.transfer import Transferred, transfer
+from paramtree._merge.transfer import transfer
 from paramtree._numerics.casts import Cast
 from paramtree._numerics.changes import Tolerance
-from paramtree._numerics.reductions import compare
+from paramtree._numerics.reductions import compare, is_global
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.resizing import resize
 from paramtree._rules.rules import Rule, check_rules
@@ -63,18 +66,17 @@ def plan_merge(
     >>> plan.ok, plan.loaded, plan.missing
     (False, ['w'], ['b'])
     """
+    options = _options(
+        rules=rules,
+        dont_load=dont_load,
+        any_shape=any_shape,
+        match_dtype=match_dtype,
+        init_fn=init_fn,
+    )
     with opened(loaded) as source:
         if inited is None:
-            leaves = align(source, None, check_rules(rules)).checked_leaves()
-            inited = Checkpoint(leaves, source.origin)
+            return _plan_without_model(source, options)
         with opened_with_tree(inited, "the model") as (model, tree):
-            options = _options(
-                rules=rules,
-                dont_load=dont_load,
-                any_shape=any_shape,
-                match_dtype=match_dtype,
-                init_fn=init_fn,
-            )
             return make_plan(Request(source=source, model=model, tree=tree, **options))[0]
 
 
@@ -138,11 +140,6 @@ def merge_params(
     >>> merge_params(stored, {"body": np.zeros(2), "head": np.zeros(3)}, dont_load="head")
     {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
-    if inited is None:
-        return _without_model(loaded, check_rules(rules))
-    if not is_tree(inited):
-        raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
-    model = open_tree(inited, "the model")
     options = _options(
         rules=rules,
         dont_load=dont_load,
@@ -150,22 +147,24 @@ def merge_params(
         match_dtype=match_dtype,
         init_fn=init_fn,
     )
-    shared = jax.distributed.is_initialized() and any(
-        model.placement(name).spans_processes for name in model.checkpoint
-    )
+    if inited is None:
+        return _without_model(loaded, options, check_nan)
+    if not is_tree(inited):
+        raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
+    shared = is_collective(inited)
     with contextlib.ExitStack() as stack:
-        with together(shared) as agreed:
+        with together(shared):
+            model = open_tree(inited, "the model")
             source = stack.enter_context(opened(loaded))
             request = Request(source=source, model=model.checkpoint, tree=model, **options)
             plan, alignment = make_plan(request)
             if not plan.ok:
                 raise MismatchError(str(plan), plan)
             leaves = {name: alignment.made[name] for name in plan.loaded}
-            if shared:
-                forms = f"{[(name, leaf.shape) for name, leaf in leaves.items()]}{plan.casts}"
-                agreed += [f"step {source.origin.step}", zlib.crc32(forms.encode())]
             need_values(leaves)
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
+        if shared:
+            _check_processes(plan, alignment, request, model)
         for warning in plan.warnings:
             logs.warn(warning)
         values = {name: value for program in programs for name, value in program().items()}
@@ -175,7 +174,8 @@ def merge_params(
         fetched = transfer(leaves, model, casts=casts, check_nan=check_nan, collective=shared)
         with together(shared):
             _check_ties(plan, alignment, request.ties)
-            _check_values(plan, fetched, model)
+            _check_values(plan, fetched.nan, fetched.inf)
+            _check_settings(plan, fetched.values, model)
     logs.log(str(plan))
     return model.rebuild(values | fetched.values)
 
@@ -214,31 +214,68 @@ def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) 
                 )
 
 
-def _check_values(plan: MergePlan, fetched: Transferred, model: OpenTree) -> None:
-    """Raises for NaN, and warns of Inf and of a model's settings that were overwritten."""
-    if fetched.nan:
+def _check_processes(
+    plan: MergePlan, alignment: Alignment, request: Request, model: OpenTree
+) -> None:
+    """Raises on all processes unless each would put the same values into the shared arrays."""
+    require_agreement("steps", request.source.origin.step)
+    stored = [alignment.sources[name] for name in plan.loaded]
+    require_agreement("leaves, rules or dtypes", (plan.loaded, stored, plan.casts, request.rules))
+    shared = [n for n in plan.loaded if model.placement(n).with_devices(n).spans_processes]
+    names = {stored for name in shared for stored in alignment.sources[name]}
+    leaves = {name: request.source[name] for name in names}
+    require_same_values({name: leaf for name, leaf in leaves.items() if not is_global(leaf)})
+
+
+def _check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str]) -> None:
+    """Raises for the leaves with NaN, and warns of those with Inf."""
+    if nan:
         raise MismatchError(
-            f"{plan.checkpoint} has NaN in {_leaves(fetched.nan)}. Load an earlier step, keep them "
+            f"{plan.checkpoint} has NaN in {_leaves(nan)}. Load an earlier step, keep them "
             "at init with dont_load, or pass check_nan=False.",
             plan,
         )
-    if fetched.inf:
-        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(fetched.inf)}, as only a mask should.")
-    settings = model.settings() & fetched.values.keys()
-    if changed := [name for name in settings if fetched.values[name] != model.values[name]]:
+    if inf:
+        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}, as only a mask should.")
+
+
+def _check_settings(plan: MergePlan, values: Mapping[str, Any], model: OpenTree) -> None:
+    """Warns if the checkpoint overwrote a model's settings, such as a dropout rate."""
+    if changed := [n for n in model.settings() & values.keys() if values[n] != model.values[n]]:
         logs.warn(
             f"{plan.checkpoint} changes the model's settings in {_leaves(changed)}. "
             "To keep your own, name them in dont_load."
         )
 
 
-def _without_model(loaded: Any, rules: Sequence[Rule]) -> Any:
-    if is_tree(loaded) and not rules:
-        return loaded
+def _plan_without_model(source: Checkpoint, options: _Options) -> MergePlan:
+    """Plans a merge into whatever the rules make, so that only the rules can be at fault."""
+    alignment = align(source, None, options["rules"])
+    model = Checkpoint(alignment.made, source.origin)
+    plan, _ = plan_leaves(Request(source=source, model=model, tree=None, **options))
+    problems = [*alignment.problems, *alignment.failures(alignment.failed)]
+    return dataclasses.replace(plan, problems=problems)
+
+
+def _without_model(loaded: Any, options: _Options, check_nan: bool) -> Any:
+    """Returns the checkpoint after the rules. A tree without rules is returned as it is."""
     with opened(loaded) as source:
-        if rules:
-            source = Checkpoint(align(source, None, rules).checked_leaves(), source.origin)
-        return read_tree(source)
+        result = loaded
+        if options["rules"]:
+            leaves = align(source, None, options["rules"]).checked_leaves()
+            result = read_tree(Checkpoint(leaves, source.origin))
+        elif not is_tree(loaded):
+            result = read_tree(source)
+        tree = open_tree(result)
+        if any(isinstance(value, Leaf) for value in tree.values.values()):
+            tree = open_tree(result := tree.rebuild({}))
+        excused = matching(options["dont_load"], tree.checkpoint)
+        leaves = {n: x for n, x in tree.checkpoint.items() if not (x.abstract or n in excused)}
+        if check_nan:
+            found = transfer(leaves, tree, casts={}, check_nan=True, collective=False)
+            if found.nan or found.inf:
+                _check_values(_plan_without_model(source, options), found.nan, found.inf)
+    return result
 
 
 def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:

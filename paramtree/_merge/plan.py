@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaf import Leaf
@@ -11,6 +11,7 @@ from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._core.roles import rng_names
 from paramtree._merge.report import Dtypes, MergePlan, Shapes
+from paramtree._numerics.casts import widest_float
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.rules import Rule
 from paramtree._rules.shorthands import maps_of
@@ -35,6 +36,16 @@ class Request:
     to_file: bool = False
     """Whether the result is written out, rather than placed where the model's arrays are."""
 
+    dtype: str | None = None
+    """The float dtype that a file is written in."""
+
+    @functools.cached_property
+    def precision(self) -> str | None:
+        """The widest float dtype that the results of the rules will be cast to."""
+        if not (self.match_dtype and self.rules):
+            return self.dtype
+        return widest_float({leaf.dtype_name for leaf in self.model.leaves.values()})
+
     @functools.cached_property
     def not_arrays(self) -> set[str]:
         """The model's strings and functions."""
@@ -48,7 +59,13 @@ class Request:
 
 def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     """Sorts the leaves into loaded, kept, missing and so on. It suggests no fix."""
-    alignment = align(request.source, request.model, request.rules).with_ties(request.ties)
+    alignment = align(
+        request.source,
+        request.model,
+        request.rules,
+        may_differ=[*request.dont_load, *request.any_shape],
+        precision=request.precision,
+    ).with_ties(request.ties)
     given, wanted, leaves = alignment.sources, alignment.wanted, alignment.made
     reasons, warnings = _excuses(request, alignment)
     any_shape = matching(request.any_shape, wanted)
@@ -72,6 +89,8 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     problems = [*alignment.problems, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
     needed = [] if request.to_file else kept
+    if request.tree and not request.to_file:
+        problems += _undivided(request.tree, any_shape)
     if not request.can_init and (idle := needing_init(needed, resized, alignment)):
         problems.append(
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
@@ -121,6 +140,22 @@ def _doubtful(
     if keys and not match_dtype:
         problems.append(f"{quoted(keys)} must be uint32 to be a PRNG key. Pass match_dtype=True.")
     return problems
+
+
+def _undivided(model: OpenTree, any_shape: Collection[str]) -> list[str]:
+    """Finds the model's abstract leaves whose own sharding does not divide their shape."""
+    found: dict[str, list[str]] = {}
+    for name, leaf in model.checkpoint.leaves.items():
+        if leaf.abstract and name not in any_shape:
+            placement = model.placement(name)
+            if not placement.divides(leaf.shape):
+                mesh, spec = dict(placement.sharding.mesh.shape), tuple(placement.sharding.spec)
+                found.setdefault(f"{leaf.shape}, which P{spec} on {mesh}", []).append(name)
+    return [
+        f"The model gives {quoted(names)} the shape {how} does not divide. "
+        "Shard another axis, or pad the leaf and load it with Resize."
+        for how, names in found.items()
+    ]
 
 
 def needing_init(kept: Iterable[str], resized: Iterable[str], alignment: Alignment) -> list[str]:

@@ -14,9 +14,11 @@ from paramtree._core.processes import together
 from paramtree._core.progress import progress
 from paramtree._core.views import by_root
 from paramtree._numerics import reductions
-from paramtree._numerics.casts import Cast
+from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
 from paramtree._numerics.decoding import count_nonfinite
+from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
+from paramtree._trees.arrays import JaxLeaf
 from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement
 
@@ -62,14 +64,24 @@ def transfer(
     unread: dict[str, tuple[Leaf, Placement]] = {}
     on_devices: dict[str, Leaf] = {}
     users: dict[Hashable, Hashable] = {}
+    flushed: dict[str, Flushed] = {}
+    ordered: dict[str, Placement] = {}
     for name, leaf in leaves.items():
         like, placement = model.checkpoint.leaves[name], model.placement(name)
+        placement = placement.with_devices(name) if like.abstract else placement
         if leaf.shape != like.shape and not placement.divides(leaf.shape):
             placement = placement.replicated()
+        if placement.layout is not None and placement.sharding is not None:
+            ordered[name] = placement
         if name in casts and reductions.is_global(leaf):
-            value = placement.move(_cast_on_devices(name, leaf, casts[name]))
-        elif name in casts or (value := leaf.reuse(placement)) is None:
-            unread[name] = Cast(leaf, casts[name], name) if name in casts else leaf, placement
+            value, flushed[name] = _cast_on_devices(name, leaf, casts[name])
+            value = placement.move(value)
+        elif name in casts:
+            cast = Cast(leaf, casts[name], name)
+            unread[name], flushed[name] = (cast, placement), cast.flushed
+            continue
+        elif (value := leaf.reuse(placement)) is None:
+            unread[name] = leaf, placement
             continue
         elif placement.sharding is not None:
             # One array under two names could not be donated, unless the model ties them too.
@@ -99,13 +111,18 @@ def transfer(
 
     with together(collective), progress("Loading", sum(x.nbytes for x in pending)) as advance:
         list(in_order(map(task, by_root(pending))))
+    values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
+    with together(collective):  # A warning may be set to raise.
+        warn_of_flushes(flushed, casts)
     return Transferred(values, natural_order(nan), natural_order(inf))
 
 
-def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> Any:
+def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> tuple[Any, Flushed]:
     """Casts an array that no process holds whole. Its extremes show whether it overflows."""
     (stats,) = reductions.measure([leaf])
     if stats.count:
         extremes: Array = np.array([stats.min, stats.max]).astype(leaf.dtype)
         Cast(HeldLeaf(extremes), dtype_name, name).read()
-    return leaf.device_array().astype(dtype_name)
+    result = in_device_memory(leaf.device_array()).astype(dtype_name)
+    (after,) = reductions.measure([JaxLeaf(result, name)])
+    return result, Flushed(leaf.size - stats.zeros, after.zeros - stats.zeros)

@@ -1,19 +1,26 @@
-"""Casts that refuse to overflow."""
+"""Casts that refuse to overflow, and that warn if they flush much of a leaf to zero."""
 
 import functools
+import threading
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from paramtree._core import dtypes, regions
+from paramtree._core import dtypes, logs, regions
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import MismatchError, UsageError
+from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import nearest, quoted
 from paramtree._core.regions import Region
+from paramtree._core.units import percent
 from paramtree._core.views import View
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import BLOCK
+
+_FLUSHED_SHARE = 0.1
+"""The share of a leaf's nonzero values that a cast may turn into zeros without a warning."""
 
 _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -51,12 +58,54 @@ def float_limits(dtype_name: str) -> tuple[float, float]:
     return float(info.eps), float(info.max)
 
 
+def widest_float(dtype_names: Iterable[str]) -> str | None:
+    """Returns the float dtype with the most digits among these, if there is one."""
+    floats = sorted(name for name in dtype_names if dtypes.kind(name) == "float")
+    return min(floats, key=lambda name: float_limits(name)[0], default=None)
+
+
+def widened(leaf: Leaf, precision: str | None) -> Leaf:
+    """Widens a float leaf that is about to be computed with, unless it has `precision` already."""
+    if precision is None or dtypes.kind(leaf.dtype_name) != "float":
+        return leaf
+    if float_limits(leaf.dtype_name)[0] <= float_limits(precision)[0]:
+        return leaf
+    return Cast(leaf, "float64" if precision == "float64" else "float32")
+
+
+class Flushed:
+    """Counts the nonzero values that a cast has read, and those that it turned into zeros."""
+
+    def __init__(self, nonzero: int = 0, flushed: int = 0) -> None:
+        self.nonzero, self.flushed, self._lock = nonzero, flushed, threading.Lock()
+
+    def add(self, before: Array, after: Array) -> None:
+        nonzero, left = int(np.count_nonzero(before != 0)), int(np.count_nonzero(after != 0))
+        with self._lock:
+            self.nonzero += nonzero
+            self.flushed += nonzero - left
+
+
+def warn_of_flushes(counts: Mapping[str, Flushed], dtype_names: Mapping[str, str]) -> None:
+    """Warns of the leaves that their casts, to these dtypes, left with many more zeros."""
+    shares = {name: x.flushed / x.nonzero for name, x in counts.items() if x.flushed}
+    if names := [name for name, share in shares.items() if share >= _FLUSHED_SHARE]:
+        worst = max(names, key=shares.__getitem__)
+        others = [label for label, _ in fold(set(names) - {worst})]
+        also = f", and over {_FLUSHED_SHARE:.0%} of those of {quoted(others)}" if others else ""
+        logs.warn(
+            f"The cast to {dtype_names[worst]} turned {percent(shares[worst], 1)} of the nonzero "
+            f"values of {quoted([worst])} into zeros{also}. Keep such small values in bfloat16 "
+            "or float32."
+        )
+
+
 class Cast(View):
     """A leaf in another dtype. With a `name`, a value that the dtype cannot hold is an error."""
 
     def __init__(self, leaf: Leaf, dtype_name: str, name: str | None = None) -> None:
         super().__init__([leaf], leaf.shape, dtype_name)
-        self._name = name
+        self._name, self.flushed = name, Flushed()
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         bits = self.input.fetch(region)
@@ -66,14 +115,20 @@ class Cast(View):
                 before = decoding.numbers(regions.part(bits, block), self.input.dtype_name, "cast")
                 real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
                 after = real.astype(self.dtype)
-                if self._name is not None and (lost := self._lost(before, after)).any():
-                    raise self._refusal(self._name, before[lost][0].item())
+                if self._name is not None:
+                    self._check(self._name, before, after)
             result[block] = after.reshape(regions.extent(block))
         return dtypes.to_carrier(result)
 
-    def _lost(self, before: Array, after: Array) -> Array:
-        """Marks the values that overflowed, or that an integer dtype could not hold exactly."""
+    def _check(self, name: str, before: Array, after: Array) -> None:
         back = decoding.numbers(dtypes.to_carrier(after), self.dtype_name, "cast back")
+        if (lost := self._lost(before, back)).any():
+            raise self._refusal(name, before[lost][0].item())
+        if self.itemsize <= self.input.itemsize:
+            self.flushed.add(before, back)
+
+    def _lost(self, before: Array, back: Array) -> Array:
+        """Marks the values that overflowed, or that an integer dtype could not hold exactly."""
         lost: Array
         if dtypes.kind(self.dtype_name) in ("bool", "int"):
             lost = back != before

@@ -15,6 +15,11 @@ from paramtree._numerics.engine import buffer, is_buffer
 MOST_RANGES = 8
 
 
+def unit_for(largest: float) -> float:
+    """Picks the unit in which the norm of values up to this size cannot overflow float64."""
+    return 2.0**100 if largest > 2.0**900 else 1.0
+
+
 class Tolerance(NamedTuple):
     """Two values count as equal if |b - a| <= atol + rtol |a|."""
 
@@ -29,6 +34,8 @@ class Change:
     norm_a: float = 0.0
     norm_b: float = 0.0
     distance: float = 0.0
+    unit: float = 1.0
+    """What the two norms and the distance are multiples of. It is 1 unless they are enormous."""
     cosine: float = 0.0
     max_abs: float = 0.0
     nonfinite: int = 0
@@ -47,8 +54,16 @@ class Change:
             return math.inf if self.distance else 0.0
         return self.distance / self.norm_a
 
-    def include(self, norm_a: float, norm_b: float, distance: float, cosine: float) -> None:
+    def include(
+        self, norm_a: float, norm_b: float, distance: float, cosine: float, unit: float = 1.0
+    ) -> None:
         """Adds the figures of another block of the same two leaves."""
+        if unit < self.unit:
+            norm_a, norm_b, distance = (x * (unit / self.unit) for x in (norm_a, norm_b, distance))
+        elif unit > self.unit:
+            own, shrink = (self.norm_a, self.norm_b, self.distance), self.unit / unit
+            self.norm_a, self.norm_b, self.distance = (x * shrink for x in own)
+            self.unit = unit
         a, b = math.hypot(self.norm_a, norm_a), math.hypot(self.norm_b, norm_b)
         if a and b:
             self.cosine *= (self.norm_a / a) * (self.norm_b / b)
@@ -140,11 +155,14 @@ class ChangeTally:
             large = np.flatnonzero(np.abs(x) >= 2**53)  # float64 cannot tell these apart.
             pairs = zip(a[large].tolist(), b[large].tolist(), strict=True)
             gap[large] = [abs(int(q.real) - int(p.real)) for p, q in pairs]
+        differing: Array = self._beyond(gap, x) | odd
+        change.max_abs = max(change.max_abs, float(gap.max()))
+        if (unit := unit_for(max(np.abs(x).max(), np.abs(y).max()))) != 1:
+            x, y = x / unit, y / unit
+            gap = np.abs(y - x)
         norm_a, norm_b = decoding.norm(x), decoding.norm(y)
         cosine = np.einsum("i,i", x.conj() / norm_a, y / norm_b).real if norm_a and norm_b else 0
-        change.include(norm_a, norm_b, decoding.norm(gap), float(cosine))
-        change.max_abs = max(change.max_abs, float(gap.max()))
-        differing: Array = self._beyond(gap, x) | odd
+        change.include(norm_a, norm_b, decoding.norm(gap), float(cosine), unit)
         return differing
 
     def _beyond(self, gap: Array, a: Array) -> Array:
@@ -153,7 +171,7 @@ class ChangeTally:
 
     def merge(self, later: Self) -> None:
         mine, theirs = self._change, later._change
-        mine.include(theirs.norm_a, theirs.norm_b, theirs.distance, theirs.cosine)
+        mine.include(theirs.norm_a, theirs.norm_b, theirs.distance, theirs.cosine, theirs.unit)
         mine.max_abs = max(mine.max_abs, theirs.max_abs)
         mine.nonfinite += theirs.nonfinite
         mine.new_nan += theirs.new_nan

@@ -14,7 +14,8 @@ import numpy as np
 
 from paramtree._core import dtypes
 from paramtree._core.leaf import Leaf
-from paramtree._numerics.changes import Change, Tolerance
+from paramtree._core.processes import together
+from paramtree._numerics.changes import Change, Tolerance, unit_for
 from paramtree._numerics.stats import Stats, lattice
 
 _LARGEST_COUNT = 2**31 - 1
@@ -23,7 +24,7 @@ _LARGEST_COUNT = 2**31 - 1
 def measure(leaf: Leaf) -> Stats:
     """Computes the statistics of a leaf that is on devices."""
     with _precision(leaf):
-        got = _run(_measure, leaf.device_array())
+        got = _run(_measure, in_device_memory(leaf.device_array()))
     count, scale = leaf.size - _total(got["nan"]) - _total(got["inf"]), float(got["scale"])
     stats = Stats(
         nan=_total(got["nan"]),
@@ -39,7 +40,7 @@ def measure(leaf: Leaf) -> Stats:
 
 def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
     """Compares two leaves on the devices of `like`, which is one of them."""
-    sharding = like.device_array().sharding
+    sharding = _for_computing(like.device_array().sharding)
     with _precision(a, b):
         got = _run(_compare, _onto(a, sharding), _onto(b, sharding), *tolerance)
     change = Change(
@@ -48,10 +49,23 @@ def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
         new_nan=_total(got["new_nan"]),
         new_inf=_total(got["new_inf"]),
     )
-    norm_a, norm_b, distance = (float(scale) * float(unit) for scale, unit in got["norms"])
-    change.include(norm_a, norm_b, distance, float(got["cosine"]))
+    unit = unit_for(max(float(scale) for scale, _ in got["norms"]))
+    norm_a, norm_b, distance = (float(scale) / unit * float(norm) for scale, norm in got["norms"])
+    change.include(norm_a, norm_b, distance, float(got["cosine"]), unit)
     change.include_rows(0, got["rows"])
     return change
+
+
+def in_device_memory(array: Any) -> Any:
+    """Copies an array that is offloaded to the host onto its devices, which can then compute."""
+    sharding = _for_computing(array.sharding)
+    return array if sharding is array.sharding else jax.device_put(array, sharding)
+
+
+def _for_computing(sharding: Any) -> Any:
+    """Returns the same sharding in the devices' own memory."""
+    usual = next(iter(sharding.addressable_devices)).default_memory().kind
+    return sharding if sharding.memory_kind in (None, usual) else sharding.with_memory_kind(usual)
 
 
 def _precision(*leaves: Leaf) -> Any:
@@ -64,8 +78,9 @@ def _onto(leaf: Leaf, sharding: Any) -> Any:
     """Returns a leaf's values with a sharding, going through the host only for other devices."""
     array = leaf.device_array()
     if array is not None and array.sharding.device_set == sharding.device_set:
-        return jax.device_put(array, sharding)
-    return jax.make_array_from_callback(leaf.shape, sharding, leaf.read)
+        return jax.device_put(in_device_memory(array), sharding)
+    with together(not sharding.is_fully_addressable):  # Each process reads other parts.
+        return jax.make_array_from_callback(leaf.shape, sharding, leaf.read)
 
 
 def _total(counts: Any) -> int:

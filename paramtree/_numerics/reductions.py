@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
+from paramtree._core.processes import together
 from paramtree._core.views import by_root
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
 from paramtree._numerics.engine import walk
@@ -18,25 +19,33 @@ def measure_or_damage(
     leaves: Sequence[Leaf], label: str = "Reading"
 ) -> Generator[Stats | FormatError, None, None]:
     """Yields each leaf's statistics, or the error if it is damaged. `label` titles the progress."""
-    on_host = [[leaf] for leaf in leaves if not on_devices(leaf)]
-    tallies = walk(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
-    try:
-        for leaf in leaves:
-            if on_devices(leaf):
-                from paramtree._numerics import devices
+    # Devices come first: their work may be collective, and must not wait on a read that can fail.
+    done: dict[int, Stats] = {}
+    if there := [at for at, leaf in enumerate(leaves) if on_devices(leaf)]:
+        from paramtree._numerics import devices
 
-                yield devices.measure(leaf)
+        done = {at: devices.measure(leaves[at]) for at in there}
+    on_host = [[leaf] for at, leaf in enumerate(leaves) if at not in done]
+    tallies = walk(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
+    with contextlib.closing(tallies):
+        for at in range(len(leaves)):
+            if at in done:
+                yield done[at]
             else:
                 tally = next(tallies)
                 yield tally if isinstance(tally, FormatError) else tally.stats
-    finally:
-        tallies.close()
 
 
 def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, None, None]:
     """Yields each leaf's statistics, and raises at the first that is damaged."""
     with contextlib.closing(measure_or_damage(leaves, label)) as results:
-        yield from map(_sound, results)
+        if not any(map(is_global, leaves)):
+            yield from map(_sound, results)
+            return
+        gathered = [next(results)]  # Which does all the collective work.
+        with together(True):
+            found = list(map(_sound, [*gathered, *results]))
+    yield from found
 
 
 def compare(
@@ -53,7 +62,10 @@ def compare(
         lambda index, span: ChangeTally(*pairs[on_host[index]], span, each[on_host[index]]),
         label,
     )
-    with contextlib.closing(tallies):
+    with (
+        together(any(is_global(home) for home in homes if home is not None)),
+        contextlib.closing(tallies),
+    ):
         changes = {on_host[index]: _sound(tally).finish() for index, tally in enumerate(tallies)}
     for at, home in enumerate(homes):
         if home is not None:

@@ -19,7 +19,7 @@ from paramtree._core.roles import collections_of
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
 from paramtree._rendering.blocks import Histogram
-from paramtree._sources import filtered, need_values, opened, opened_with_tree
+from paramtree._sources import filtered, need_values, opened, opened_by_all, opened_with_tree
 
 if TYPE_CHECKING:
     from paramtree._trees.model_tree import OpenTree
@@ -52,7 +52,7 @@ def overview(
     Total: 16 elements in 64 B
     """
     check_depth(depth)
-    with opened_with_tree(source) as (whole, tree):
+    with (opened_by_all if stats else opened_with_tree)(source) as (whole, tree):
         whole = _weights(whole, tree)
         collections = collections_of(whole.leaves, whole.bare)
         collections |= tree.nnx_collections() if tree else {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
@@ -13,6 +14,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import compile_pattern, matching, no_match
 from paramtree._core.units import plural
+from paramtree._numerics.casts import widened
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.resizing import Resized, resize
 from paramtree._rules.rewriting import Entry, Failure, Rewriting
@@ -86,19 +88,32 @@ def first_problems(problems: Sequence[str]) -> list[str]:
     ]
 
 
-def align(source: Checkpoint, model: Checkpoint | None, rules: Sequence[Rule]) -> Alignment:
-    """Applies rules to `source`, and lines the result up with `model` if there is one."""
+def align(
+    source: Checkpoint,
+    model: Checkpoint | None,
+    rules: Sequence[Rule],
+    *,
+    may_differ: Sequence[re.Pattern[str]] = (),
+    precision: str | None = None,
+) -> Alignment:
+    """Applies rules to `source`, and lines the result up with `model` if there is one.
+
+    `may_differ` matches the model's leaves whose shapes need not agree. `precision` is the float
+    dtype that the result will be cast to, so that no rule rounds to a narrower one before that.
+    """
     model = Checkpoint({}, source.origin) if model is None else model
     our_bare, their_bare = _boxes(source, model), _boxes(model, source)
     wanted = _renamed(model.leaves, their_bare)
-    if source.origin.format == "equinox" and wanted and not rules:
-        given, problems = _in_order(source.leaves, wanted)
+    resizes = [rule for rule in rules if isinstance(rule, Resize)]
+    if source.origin.format == "equinox" and wanted and len(resizes) == len(rules):
+        free = [*may_differ, *(compile_pattern(rule.pattern) for rule in resizes)]
+        given, problems = _in_order(source.leaves, wanted, matching(free, wanted))
     else:
         items = source.leaves.items()
         given, problems = {our_bare.get(n, n): Entry(leaf, (n,)) for n, leaf in items}, []
-    rewriting = Rewriting(wanted, given, problems=problems)
+    rewriting = Rewriting(wanted, given, problems=problems, precision=precision)
     given = rewriting.run(rules)
-    resized = _resize(given, rewriting, [rule for rule in rules if isinstance(rule, Resize)])
+    resized = _resize(given, rewriting, resizes)
     warnings = _square_weights(given, rewriting.laid_out, source.bare) if rules else []
     # Rules never see a box, but reports show it where both sides do, and in a model's own names.
     shown = BareNames()
@@ -127,13 +142,13 @@ def _renamed(named: Mapping[str, T], new: Mapping[str, str]) -> Mapping[str, T]:
 
 
 def _in_order(
-    stored: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
+    stored: Mapping[str, Leaf], wanted: Mapping[str, Leaf], may_differ: set[str]
 ) -> tuple[dict[str, Entry], list[str]]:
     """Gives an Equinox file's nameless leaves the model's names, if every shape agrees."""
     order = natural_order(stored)
     pairs = list(zip(order, wanted, strict=False))
-    odd = [(a, b) for a, b in pairs if stored[a].shape != wanted[b].shape]
-    if not odd and len(stored) == len(wanted):
+    odd = [(a, b) for a, b in pairs if stored[a].shape != wanted[b].shape and b not in may_differ]
+    if (same := len(stored) == len(wanted)) and not odd:
         return {name: Entry(stored[at], (at,)) for at, name in pairs}, []
     given = {name: Entry(leaf, (name,)) for name, leaf in stored.items()}
     if all(name.isdecimal() for name in wanted):  # Another such file, so positions are names.
@@ -143,7 +158,8 @@ def _in_order(
         cause = f"leaf {at} is {stored[at].shape} where {quoted([name])} is {wanted[name].shape}"
     return given, [
         f"An Equinox file has no names, so every shape must match in order, but {cause}. "
-        "Load it into the model that saved it, then merge that into the new one."
+        f"{'If only that layer is new, name it in dont_load. Otherwise load' if same else 'Load'} "
+        "it into the model that saved it, then merge that into the new one."
     ]
 
 
@@ -164,6 +180,8 @@ def _resize(
             if leaf.shape == like.shape and rule.grid == rule.new_grid:
                 continue
             try:
+                computes = rule.mode == "grid" or rule.fill == "mean"
+                leaf = widened(leaf, rewriting.precision) if computes else leaf
                 fitted = resize(name, rule, leaf, like)
                 given[name], resized[name] = Entry(fitted, stored, rule), (rule, fitted)
             except MisfitError as error:

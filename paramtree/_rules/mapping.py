@@ -14,6 +14,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region, Shape
+from paramtree._numerics.casts import widened
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.rules import Map
 from paramtree._rules.templates import Binding
@@ -86,7 +87,11 @@ class _Computed(views.View):
 
 
 def apply_map(
-    rule: Map, leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf], recent: Recent
+    rule: Map,
+    leaves: Mapping[str, Leaf],
+    wanted: Mapping[str, Leaf],
+    recent: Recent,
+    precision: str | None,
 ) -> Iterator[Made]:
     """Yields what a map makes. `wanted` has the model's leaves, whose shapes settle sizes."""
     (source, target), (stacked, split) = rule.names, rule.lone_slots
@@ -102,6 +107,7 @@ def apply_map(
             leaf = _stack(rule, shared, {name: leaves[name] for name in names})
             where = f"{quoted(names[:1])} has shape {leaves[names[0]].shape}: "
             like = wanted.get(target.fill({**shared, **dict.fromkeys(split, 0)}))
+            leaf = widened(leaf, precision) if callable(rule.layout) else leaf
             leaf = _arrange(rule, leaf, counts, like, recent)
         except MisfitError as error:
             misfit = MisfitError(f"{where}{error}")

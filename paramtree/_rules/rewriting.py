@@ -47,6 +47,8 @@ class Rewriting:
     problems: list[str] = dataclasses.field(default_factory=list)
     laid_out: set[str] = dataclasses.field(default_factory=set)
     """The names whose layout a rule has stated."""
+    precision: str | None = None
+    """The float dtype that results will be cast to. Arithmetic must not round to a narrower one."""
     recent: Recent = dataclasses.field(default_factory=Recent)
 
     def run(self, rules: Sequence[Rule]) -> dict[str, Entry]:
@@ -85,7 +87,8 @@ class Rewriting:
         leaves = {name: e.leaf for name, e in visible.items()}
         used = rule.optional
         for single in maps_of(rule):
-            for name, leaf, read in apply_map(single, leaves, self.wanted, self.recent):
+            found = apply_map(single, leaves, self.wanted, self.recent, self.precision)
+            for name, leaf, read in found:
                 used = True
                 stored = tuple(origin for part in read for origin in visible[part].stored)
                 if not isinstance(leaf, MisfitError):

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ class JaxLeaf(Leaf):
     def device_array(self) -> Any:
         if self.abstract or not self.size:
             return None
-        reachable = len(self._array.sharding.device_set) == 1 and on_cpu(self._array)
+        reachable = len(self._array.sharding.device_set) == 1 and on_host(self._array)
         return None if reachable else self._data()
 
     def reuse(self, placement: Any) -> Any:
@@ -93,7 +93,7 @@ class JaxLeaf(Leaf):
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         self.require_values(self._name)
         array = self._data()
-        if array.is_fully_replicated and on_cpu(array):
+        if array.is_fully_replicated and on_host(array):
             return dtypes.to_carrier(regions.part(np.asarray(array), region))
         values = np.empty(regions.extent(region), dtypes.CARRIERS[self.dtype_name])
         filled, shards = 0, {bounds(s.index, self.shape): s for s in array.addressable_shards}
@@ -102,7 +102,7 @@ class JaxLeaf(Leaf):
             if (both := regions.overlap(region, held)) is not None:
                 inner = regions.relative(both, held)
                 # Slicing on an accelerator spares it a cached host copy of the whole shard.
-                part = np.asarray(shard.data)[inner] if on_cpu(array) else shard.data[inner]
+                part = np.asarray(shard.data)[inner] if on_host(array) else shard.data[inner]
                 values[regions.relative(both, region)] = dtypes.to_carrier(np.asarray(part))
                 filled += part.size
         if filled < values.size:
@@ -113,9 +113,10 @@ class JaxLeaf(Leaf):
         return values
 
 
-def on_cpu(array: Any) -> bool:
-    """Says whether a `jax.Array` lies on CPU devices."""
-    return bool(next(iter(array.sharding.device_set)).platform == "cpu")
+def on_host(array: Any) -> bool:
+    """Says whether a `jax.Array` lies in host memory: on CPU devices, or offloaded."""
+    sharding = array.sharding
+    return next(iter(sharding.device_set)).platform == "cpu" or "host" in str(sharding.memory_kind)
 
 
 def bounds(index: tuple[slice, ...], shape: regions.Shape) -> tuple[tuple[int, int], ...]:
@@ -182,7 +183,7 @@ def _maker(kind: Any) -> Callable[[Any, str], Leaf] | None:
 
 def _duck_typed(value: Any, name: str) -> Leaf | None:
     """Wraps an object of an unknown class, if it has a shape and a dtype."""
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")) or isinstance(value, type):
+    if not (isinstance(getattr(value, "shape", None), Sequence) and hasattr(value, "dtype")):
         return None
     lacks_values = is_instance(value, "jax", "Array") or not hasattr(value, "__array__")
     return (JaxLeaf if lacks_values and "jax" in sys.modules else HostLeaf)(value, name)

@@ -6,14 +6,20 @@ framework: one that the user has not imported cannot have made the tree.
 
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from paramtree._core.boxes import BOX
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
 from paramtree._core.names import name_clash
 
 _KEY = operator.itemgetter(0)
+
+
+class TooDeepError(UsageError):
+    """A tree whose walk does not end."""
 
 
 def is_box(node: Any) -> bool:
@@ -35,6 +41,8 @@ def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(node)
     if node is None:
         return ()
+    if kind is Checkpoint:
+        return branches(node.tree())
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return zip(node._fields, node, strict=True)
     if "jax" not in sys.modules:
@@ -62,13 +70,14 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
     return [(f"{prefix}{key}", child) for key, child in keyed]
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """Returns every leaf of a pytree by name, in JAX's order."""
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
+    """Returns every leaf of a pytree by name, in JAX's order. `is_leaf` goes by a node's class."""
     found: dict[str, Any] = {}
     leaf_types: set[type] = set()
 
     def visit(name: str, node: Any) -> None:
-        if (children := named_children(node, name)) is not None:
+        whole = type(node) is not dict and is_leaf(node)
+        if not whole and (children := named_children(node, name)) is not None:
             for child_name, child in children:
                 if type(child) in leaf_types and child_name not in found:
                     found[child_name] = child
@@ -81,7 +90,12 @@ def named_leaves(tree: Any) -> dict[str, Any]:
             found[name] = node
             leaf_types.add(type(node))
 
-    visit("", tree)
+    try:
+        visit("", tree)
+    except RecursionError:
+        raise TooDeepError(
+            "The tree is nested hundreds of levels deep, or holds itself. Flatten it."
+        ) from None
     return found
 
 
@@ -100,6 +114,16 @@ def tree_flatten_with_names(tree: Any) -> tuple[list[tuple[str, Any]], Any]:
     >>> tree_flatten_with_names({"b": [1, 2], "a": {"w": 3}})[0]
     [('a/w', 3), ('b/0', 1), ('b/1', 2)]
     """
+    return list(named_leaves(tree).items()), structure(tree)
+
+
+def structure(tree: Any) -> Any:
+    """Returns JAX's treedef for a tree, in which an open checkpoint is a subtree."""
     import jax
 
-    return list(named_leaves(tree).items()), jax.tree.structure(tree)
+    treedef: Any
+    nodes, treedef = jax.tree.flatten(tree)
+    if Checkpoint not in set(map(type, nodes)):
+        return treedef
+    subtrees = [node.tree() if type(node) is Checkpoint else node for node in nodes]
+    return jax.tree.structure(treedef.unflatten(subtrees))

@@ -1,6 +1,7 @@
 """Presents a pytree in memory as a checkpoint, and rebuilds it with new values."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,8 @@ from paramtree._core.imports import is_instance
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._trees.arrays import as_leaf
-from paramtree._trees.flatten import branches, named_children, named_leaves
+from paramtree._trees.flatten import TooDeepError, branches, named_children, named_leaves, structure
+from paramtree._trees.opaque import hides_arrays, not_a_tree
 
 if TYPE_CHECKING:
     from paramtree._trees.placement import Placement
@@ -41,8 +43,11 @@ class OpenTree:
         """Copies the tree, with the same containers and boxes, taking values from `new`."""
         import jax
 
-        leaves = [new.get(name, value) for name, value in self.values.items()]
-        states = jax.tree.unflatten(jax.tree.structure(self._states), leaves)
+        leaves = [
+            new[name] if name in new else value.read() if isinstance(value, Leaf) else value
+            for name, value in self.values.items()
+        ]
+        states = structure(self._states).unflatten(leaves)
         if self._states is self._tree:
             return states
         nnx = sys.modules["flax.nnx"]
@@ -57,12 +62,13 @@ class OpenTree:
         """Describes where the array of this name lies."""
         from paramtree._trees.placement import Placement
 
-        return Placement.of(name, self.values[name], self.checkpoint.leaves[name])
+        return Placement.of(self.values[name], self.checkpoint.leaves[name])
 
     def as_stored(self) -> Checkpoint:
         """Returns the same leaves in order, nested and named as Flax and Orbax store them."""
 
         def stored(name: str, node: Any) -> Any:
+            node = node.tree() if isinstance(node, Checkpoint) else node
             if (children := named_children(node, name)) is None:
                 if isinstance(node, np.ndarray) and name not in self.checkpoint:
                     raise UsageError(f"{quoted([name])} is an array of text. Make it a list.")
@@ -90,7 +96,7 @@ class OpenTree:
             return {}
         try:
             every = named_leaves(self._tree)
-        except RecursionError:  # A module that refers to its parent has endless names.
+        except TooDeepError:  # A module that refers to its parent has endless names.
             return {}
         stored = {id(self.values[name]): name for name in self.checkpoint}
         others = {name: x for name, x in every.items() if name not in self.values}
@@ -125,8 +131,10 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
         tree = tree.state_dict()
     if isinstance(tree, Mapping) and branches(tree) is None:
         tree = dict(tree)
-    states = _expose_states(tree)
-    values = named_leaves(states)
+    states, values = tree, named_leaves(tree, _is_nnx)
+    if any(map(_is_nnx, {type(value): value for value in values.values()}.values())):
+        states = _expose_states(tree)
+        values = named_leaves(states)
     leaves: dict[str, Leaf] = {}
     strings = {}
     for name, value in values.items():
@@ -134,8 +142,13 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
             leaves[name] = leaf
         elif isinstance(value, str):
             strings[name] = value
-        elif not name or _hides_arrays(value):
-            raise _not_a_tree(name, value)
+        elif not name or hides_arrays(value):
+            raise not_a_tree(name, value)
+    if not leaves and values and all(isinstance(x, str | os.PathLike) for x in values.values()):
+        raise UsageError(
+            f"Got a {type(tree).__name__} of paths or other text, with no arrays. Pass one path, "
+            "or open several as one: overlay(a, b), or {'x': open_checkpoint(a), 'y': ...}."
+        )
     return OpenTree(Checkpoint(leaves, Origin(label, IN_MEMORY), strings), values, tree, states)
 
 
@@ -145,37 +158,5 @@ def _is_nnx(node: Any) -> bool:
 
 def _expose_states(tree: Any) -> Any:
     """Swaps NNX modules for their states, which list a shared submodule once, as on disk."""
-    if "flax.nnx" not in sys.modules:
-        return tree
-    nnx = sys.modules["flax.nnx"]
-    try:
-        nodes, treedef = sys.modules["jax"].tree.flatten(tree, lambda x: isinstance(x, nnx.Pytree))
-    except ValueError:  # Keys that cannot be sorted; naming them gives the better error.
-        return tree
-    if not any(isinstance(node, nnx.Pytree) for node in nodes):
-        return tree
-    return treedef.unflatten([nnx.state(node) if _is_nnx(node) else node for node in nodes])
-
-
-def _hides_arrays(value: Any) -> bool:
-    """Says whether an object that JAX takes for a leaf has arrays inside."""
-    if isinstance(value, Mapping):
-        inside = list(value.values())
-    else:
-        inside = list(value if isinstance(value, list) else getattr(value, "__dict__", {}).values())
-    found = (x for item in inside for x in named_leaves(item).values())
-    return is_instance(value, "torch.nn", "Module") or (
-        not callable(value) and any(getattr(x, "ndim", 0) for x in found)
-    )
-
-
-def _not_a_tree(name: str, value: Any) -> UsageError:
-    kind = type(value).__name__
-    if name:
-        return UsageError(
-            f"{quoted([name])} is a {kind} that holds arrays, but JAX cannot see into it. "
-            "Register it as a pytree, or turn it into a dict."
-        )
-    if is_instance(value, "flax.linen", "Module"):
-        return UsageError(f"A Linen {kind} holds no parameters. Pass what its init() returns.")
-    return UsageError(f"A {kind} is no tree of arrays. Pass a pytree or a checkpoint's path.")
+    nnx, jax = sys.modules["flax.nnx"], sys.modules["jax"]
+    return jax.tree.map(lambda x: nnx.state(x) if _is_nnx(x) else x, tree, is_leaf=_is_nnx)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
@@ -28,18 +29,38 @@ class Placement(NamedTuple):
     """How many of the leaf's last axes make up one typed key."""
     is_number: bool = False
     """Whether it is a Python number, which has no dtype of its own."""
+    layout: Any = None
+    """The order of the axes in device memory, if the model's array states one."""
 
     @classmethod
-    def of(cls, name: str, value: Any, leaf: Leaf) -> Self:
+    def of(cls, value: Any, leaf: Leaf) -> "Placement":
         """Describes one of a model's values, given with its leaf."""
+        if type(value) is np.ndarray:
+            return _IN_NUMPY
         key_axes = len(leaf.shape) - len(leaf.form()[0]) if leaf.key_impl else 0
         sharding = None if leaf.abstract and isinstance(value, jax.core.Tracer) else leaf.sharding()
-        if sharding is None:
+        if not isinstance(sharding, jax.sharding.Sharding):
             return cls(None, False, leaf.key_impl, key_axes, type(value) in _NUMBERS)
-        if leaf.abstract:
-            return cls(_with_devices(name, sharding), True, leaf.key_impl, key_axes)
-        committed = value.committed or len(sharding.device_set) > 1
-        return cls(sharding, committed, leaf.key_impl, key_axes)
+        committed = leaf.abstract or value.committed or len(sharding.device_set) > 1
+        ordered = committed and len(leaf.shape) > 1 and not leaf.key_impl
+        layout = value.format.layout if ordered and hasattr(value, "format") else None
+        return cls(sharding, committed, leaf.key_impl, key_axes, layout=layout)
+
+    def with_devices(self, name: str) -> Self:
+        """Completes a sharding from `eval_shape`, which keeps a mesh's axes but not its devices."""
+        sharding = self.sharding
+        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            return self
+        if not (mesh := jax.sharding.get_mesh()).empty:
+            memory = sharding.memory_kind
+            sharding = jax.sharding.NamedSharding(mesh, sharding.spec, memory_kind=memory)
+            return self._replace(sharding=sharding)
+        if sharding.mesh.size > 1:
+            raise UsageError(
+                f"{quoted([name])} is sharded over a mesh whose devices are not known here. "
+                "Call merge_params under `with jax.set_mesh(mesh):`."
+            )
+        return self._replace(sharding=None)
 
     @property
     def spans_processes(self) -> bool:
@@ -94,6 +115,13 @@ class Placement(NamedTuple):
                 shards.append(self._keyed(jax.device_put(values, home)))
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
+    def lay_out(self, array: Any) -> Any:
+        """Gives an array that has the sharding the layout too. It may be a collective operation."""
+        order = getattr(self.layout, "major_to_minor", None)
+        if order is None or len(order) != array.ndim or array.format.layout.major_to_minor == order:
+            return array
+        return jax.device_put(array, Format(self.layout, self.sharding))
+
     def move(self, array: Any) -> Any:
         """Gives a `jax.Array` this placement. Returns the array itself if it has it already."""
         if self.sharding is None:
@@ -118,16 +146,4 @@ class Placement(NamedTuple):
 
 
 _NUMBERS = (bool, int, float, complex)
-
-
-def _with_devices(name: str, sharding: Any) -> Any:
-    """Completes a sharding from `eval_shape`, which keeps a mesh's axes but not its devices."""
-    if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return sharding
-    mesh = jax.sharding.get_mesh()
-    if mesh.empty and sharding.mesh.size > 1:
-        raise UsageError(
-            f"{quoted([name])} is sharded over a mesh whose devices are not known here. "
-            "Call merge_params under `with jax.set_mesh(mesh):`."
-        )
-    return None if mesh.empty else jax.sharding.NamedSharding(mesh, sharding.spec)
+_IN_NUMPY = Placement()

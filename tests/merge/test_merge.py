@@ -108,7 +108,9 @@ def test_equinox_keeps_its_functions_and_settings():
 def test_a_nameless_file_loads_only_if_every_shape_matches_in_order(tmp_path):
     eqx.tree_serialise_leaves(path := tmp_path / "m.eqx", mlp(0))
     assert eqx.tree_equal(pt.merge_params(path, mlp(1)), mlp(0))
-    assert "every shape must match in order" in refusal(path, mlp(1, 4), ".*layers/1/.*")
+    assert "every shape must match in order" in refusal(path, mlp(1, 4))
+    new_head = pt.merge_params(path, mlp(1, 4), ".*/layers/1/.*").layers[0].layers
+    assert eqx.tree_equal(new_head, (mlp(0).layers[0].layers[0], mlp(1, 4).layers[0].layers[1]))
 
 
 def test_an_extra_outer_params_gets_a_few_lines_and_both_fixes(tmp_path):

@@ -28,6 +28,7 @@ def main(port, rank, folder):
         return pt.merge_params(source, model, "head", rules=rules, init_fn=init, **options)
 
     source = watched({"w": stored})
+    source["w"].stamp = "one version of one file"
     result = merge(source)
     assert sorted(region[1].start for region in source["w"].reads) == [4 * rank, 4 * rank + 2]
     assert source["w"].elements_read == stored.size // 2
@@ -60,13 +61,37 @@ def main(port, rank, folder):
         leaf.changed_rows for leaf in pt.diff(grown, jax.jit(normalised)(), rtol=1e-5).leaves
     } == {1}
 
+    # Each process has a file of its own: first with the same values, then with one that differs.
+    own, other = f"{folder}/copy{rank}.npz", stored.copy()
+    np.savez(own, w=stored)
+    assert pt.diff(own, merge(own), rules=rules, only="k").equal
+    other[5, 0] += rank
+    np.savez(own, w=other)
+    for source in (own, {"w": other}):
+        with pytest.raises(pt.MismatchError, match="different values in 'w'"):
+            merge(source)
+        with pytest.raises(pt.MismatchError, match="different values in 'k'"):
+            pt.diff(source, result, rules=rules, only="k")
+    with pytest.raises(pt.ParamtreeError, match="no such file"):
+        pt.diff(f"{folder}/{'w' if rank else 'absent'}.npz", result)
+    for look in (pt.check, lambda tree: pt.overview(tree, stats=True)):
+        with pytest.raises(pt.MismatchError, match="different names"):
+            look({f"k{rank}": result["k"]})
+    assert pt.diff({**result, "shard": rank}, {**result, "shard": rank}).equal
+    damaged = watched({"k": stored.T})
+    damaged["k"].stamp = "one file, which the second process fails to read"
+    if rank:
+        damaged["k"].fetch = lambda *_: open(f"{folder}/absent")  # noqa: SIM115
+    with pytest.raises((pt.ParamtreeError, FileNotFoundError), match="absent"):
+        pt.diff(damaged, result, only="k")
+
     stored[0, 7] = np.nan  # Only the second process reads this column.
     with pytest.raises(pt.MismatchError, match="NaN in 1 leaf"):
         merge(watched({"w": stored}))
     with pytest.raises(pt.ParamtreeError, match="no such file"):
         merge(f"{folder}/{'w' if rank else 'absent'}.npz")
     with pytest.raises(pt.MismatchError, match="overflows"):
-        merge({"w": np.full((6, 8), 1e300 if rank else 1.0)})
+        merge({"w": np.where(np.arange(8) == 7, 1e300, np.ones((6, 8)))})
 
 
 if __name__ == "__main__":
