@@ -17,6 +17,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 OURS, JOB = "-m paramtree", "-m benchmarks.jobs"
 BART = "{0}/cnn.safetensors {0}/mnli.safetensors"
+SOUP = "{0}/soup.safetensors {0}/cnn.safetensors {0}/copy.safetensors"
 
 ROWS = {
     "only reading the pair": (f"{JOB} read_only {BART}", ""),
@@ -38,6 +39,10 @@ ROWS = {
     "load into an abstract tree": (
         f"{JOB} abstract_load {{0}}/cnn.safetensors",
         f"{JOB} safetensors_load {{0}}/cnn.safetensors",
+    ),
+    "average two, to a file": (
+        f"{OURS} average {SOUP} --overwrite",
+        f"{JOB} numpy_average {SOUP}",
     ),
     "summarize ViT-B/16": (f"{JOB} summarize_vit", f"{JOB} tabulate_vit"),
     "summarize 70B": (f"{JOB} summarize_70b", ""),

@@ -1,5 +1,6 @@
 """Fetches and writes the files that the benchmarks read. It runs apart, to stay uncounted."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def published(folder: Path) -> None:
     for name, model in MODELS.items():
         (link := folder / f"{name}.safetensors").unlink(missing_ok=True)
         link.symlink_to(hf_hub_download(model, "model.safetensors"))
+    if not (folder / "copy.safetensors").exists():  # To average with, as the pair's heads differ.
+        shutil.copyfile(folder / "cnn.safetensors", folder / "copy.safetensors")
     many = {f"block_{i}": {f"w{j}": np.ones((8, 8), "f4") for j in range(10)} for i in range(200)}
     for name in ("cnn", "mnli", "many"):
         if not (folder / name).exists():

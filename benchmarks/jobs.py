@@ -34,6 +34,13 @@ def torch_diff(a: str, b: str) -> None:
             print(name, d.abs().max(), d.norm() / norm, torch.dot(x, y) / norm / y.norm())
 
 
+def numpy_average(target: str, a: str, b: str) -> None:
+    from safetensors.numpy import load_file, save_file
+
+    left, right = load_file(a), load_file(b)
+    save_file({name: (x + right[name]) / 2 for name, x in left.items()}, target)
+
+
 def clu_stats(path: str) -> None:
     from clu import parameter_overview
     from safetensors.flax import load_file

@@ -28,8 +28,24 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--dtype": {"metavar": "T", "help": "cast the float leaves, for example to bfloat16"},
     "--format": {
         "metavar": "NAME",
-        "help": "orbax, safetensors, npz or msgpack, if no suffix says",
+        "help": "orbax, safetensors, npz, msgpack or huggingface, if no suffix says",
     },
+    "--overlay": {
+        "metavar": "CKPT",
+        "action": "append",
+        "help": "add this checkpoint's leaves to SRC's, or replace them; may be repeated",
+    },
+    "--weights": {
+        "type": float,
+        "nargs": "+",
+        "metavar": "W",
+        "help": "a factor for each SRC, used as given",
+    },
+    "--max-shard-size": {
+        "metavar": "N",
+        "help": "the largest file of a huggingface folder: bytes, or a size such as 5GB",
+    },
+    "SRC...": {"metavar": "SRC", "nargs": "+"},
     "--overwrite": {"action": "store_true", "help": "replace DST if it exists"},
     "--json": {"action": "store_true", "help": "print the report as JSON"},
     "--html": {"metavar": "FILE", "help": "also write the report as a self-contained page"},
@@ -57,8 +73,13 @@ _COMMANDS = {
     ),
     "convert": (
         "write a checkpoint in another format, naming or dtype",
-        "SRC DST --rules --like --dtype --only --format --overwrite",
+        "SRC DST --overlay --rules --like --dtype --only --format --max-shard-size --overwrite",
         "convert run/:params model.safetensors --dtype bfloat16",
+    ),
+    "average": (
+        "write the average, or a weighted sum, of checkpoints",
+        "DST SRC... --weights --dtype --only --format --overwrite",
+        "average soup.safetensors run/1000:params run/2000:params",
     ),
     "suggest": (
         "draft the rule file that turns SRC's leaves into LIKE's",
@@ -102,5 +123,5 @@ def parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for word in words.split():
-            command.add_argument(word.lower(), **_OPTIONS.get(word, {"metavar": word}))
+            command.add_argument(word.lower().rstrip("."), **_OPTIONS.get(word, {"metavar": word}))
     return root

@@ -1,0 +1,1 @@
+"""Makes one lazy checkpoint of several: `overlay` and `average`."""

@@ -1,0 +1,57 @@
+"""Opens the checkpoints that are combined, and describes their combination."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.nesting import graft
+from paramtree._sources import is_path, opened_with_tree
+
+
+def open_parts(
+    stack: contextlib.ExitStack, sources: Sequence[Any], caller: str
+) -> list[Checkpoint]:
+    """Opens each source on the stack. A tree is called by its position."""
+    first = sources[0] if sources else None
+    if not sources or (isinstance(first, list | tuple) and all(map(_is_stored, first))):
+        raise UsageError(f"{caller} takes each checkpoint as an argument: {caller}(*paths).")
+    parts = []
+    for number, source in enumerate(sources, 1):
+        part, tree = stack.enter_context(opened_with_tree(source, f"tree {number}"))
+        # The stored form keeps a tree's lists and empty nodes, which restoring it will need.
+        stored = tree.as_stored() if tree and "" not in part else part
+        parts.append(stored if stored.keys() == part.keys() else part)
+    return parts
+
+
+def _is_stored(source: Any) -> bool:
+    return is_path(source) or isinstance(source, Checkpoint)
+
+
+def combined(
+    parts: Sequence[Checkpoint], leaves: Mapping[str, Leaf], title: str, stack: contextlib.ExitStack
+) -> Checkpoint:
+    """Makes the checkpoint that has these leaves in the first part's nesting.
+
+    It takes over the stack, and so closes what was opened for it.
+    """
+    formats, nesting = {part.origin.format for part in parts}, parts[0].stored_tree
+    origin = Origin(
+        title,
+        formats.pop() if len(formats) == 1 else "mixed",
+        metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
+        checksummed=all(part.origin.checksummed for part in parts),
+    )
+    strings = {name: text for part in parts for name, text in part.strings.items()}
+    nesting = graft(nesting, leaves) if nesting and strings == parts[0].strings else None
+    return Checkpoint(
+        leaves,
+        origin,
+        {name: text for name, text in strings.items() if name not in leaves},
+        nesting,
+        audit=lambda: [finding for part in parts for finding in part.audit()],
+        close=stack.pop_all().close,
+    )

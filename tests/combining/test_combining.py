@@ -1,0 +1,107 @@
+import logging
+
+import jax
+import ml_dtypes
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file, save_file
+
+import paramtree as pt
+from paramtree._cli.main import main
+from tests.support import assert_bits, normal, watched
+
+
+def test_the_last_source_with_a_name_wins_and_that_is_logged(tmp_path, caplog):
+    base = {"body": {"w": {"value": normal(2)}}, "head": {"value": normal(9)}, "none": []}
+    pt.save(tmp_path / "base", base)
+    new = watched({"head": normal(3), "extra": normal(1)})
+    with caplog.at_level(logging.INFO), pt.overlay(tmp_path / "base", new) as both:
+        assert not new["head"].reads and "replaces 1 leaf: 'head/value'" in caplog.text
+        pt.save(tmp_path / "both", both)
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "both")
+    assert_bits(restored, {**base, "head": {"value": normal(3)}, "extra": normal(1)})
+    assert restored["none"] == []
+
+
+@given(
+    st.lists(st.floats(-2, 2), min_size=1, max_size=4),
+    st.sampled_from(["float32", "float64", "float16", ml_dtypes.bfloat16]),
+    st.sampled_from([(), (slice(1, 3),), (2, slice(None, None, 2))]),
+)
+def test_a_weighted_sum_is_numpys_rounded_once(weights, dtype, index):
+    arrays = [normal(4, 5, seed=seed, dtype=dtype) for seed in range(len(weights))]
+    got = pt.average(*(watched({"w": x}) for x in arrays), weights=weights)["w"].read(index)
+    exact = sum(weight * x.astype("f8") for weight, x in zip(weights, arrays, strict=True))[index]
+    assert got.dtype == dtype
+    eps = float(ml_dtypes.finfo(dtype).eps)
+    np.testing.assert_allclose(got.astype("f8"), exact, rtol=0.51 * eps, atol=1e-6)
+
+
+def test_leaves_larger_than_a_block_and_what_all_have_in_common_are_exact():
+    frozen, moving = normal(700, 1000), [normal(700, 1000, seed=seed) for seed in range(3)]
+    mean = pt.average(*({"frozen": frozen, "w": x} for x in moving))
+    np.testing.assert_array_equal(mean["frozen"].read(), frozen)
+    np.testing.assert_allclose(mean["w"].read(), np.mean(moving, 0, "f8"), atol=1e-7, rtol=1e-7)
+
+
+def test_counters_and_keys_are_the_last_checkpoints(tmp_path):
+    def state(n):
+        params = {"w": np.full(3, n, "f4"), "logit_scale": np.float32(n)}
+        moments = jax.tree.map(lambda x: x + n, optax.adam(1).init(params))
+        counters = {"step": n, "torch.step": np.float32(n), "key": jax.random.key(n)}
+        return {"params": params, "opt": moments, "ids": np.arange(4), **counters}
+
+    pt.save(tmp_path / "soup", pt.average(state(1), state(3)))
+    soup = pt.merge_params(tmp_path / "soup", state(0))
+    assert_bits(soup["params"], state(2)["params"])
+    assert (soup["opt"][0].mu["w"][0], soup["opt"][0].count) == (2, 3)
+    assert (soup["step"], soup["torch.step"], soup["key"]) == (3, 3, jax.random.key(3))
+    assert isinstance(ocp.StandardCheckpointer().restore(tmp_path / "soup")["opt"], list)
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"w": normal(3)}, "another shape for 'w'"),
+        ({"v": normal(2)}, "lacks 'w' and also has 'v'"),
+        ({"w": np.ones(2, "int8")}, "cannot be averaged"),
+        ({"w": normal(2, dtype=ml_dtypes.float8_e4m3fn)}, "Dequantize"),
+    ],
+)
+def test_trees_that_differ_are_refused(other, words):
+    with pytest.raises(pt.MismatchError, match=words):
+        pt.average({"w": normal(2)}, other)["w"].read()
+
+
+def test_a_sum_that_overflows_its_dtype_is_an_error():
+    big = {"w": np.full(2, 60000, "f2")}
+    with pytest.raises(pt.MismatchError, match="overflows"):
+        pt.average(big, big, weights=[1, 1])["w"].read()
+
+
+@pytest.mark.parametrize("weights", [[1], [1, np.nan], "ab", 0.5])
+def test_bad_weights_are_refused(weights):
+    with pytest.raises(pt.UsageError, match="2 finite numbers"):
+        pt.average({"w": normal(2)}, {"w": normal(2)}, weights=weights)
+
+
+@pytest.mark.parametrize("function", [pt.average, pt.overlay])
+def test_a_list_of_paths_is_told_to_unpack(function):
+    with pytest.raises(pt.UsageError, match=r"\(\*paths\)"):
+        function(["a.npz", "b.npz"])
+
+
+def test_task_arithmetic_and_overlays_on_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    base, a, b = (normal(6, seed=seed) for seed in range(3))
+    for name, values in {"base": base, "a": a, "b": b}.items():
+        save_file({"w": values}, name)
+    assert main(["average", "sum.safetensors", "a", "b", "base", "--weights", "1", "1", "-1"]) == 0
+    np.testing.assert_allclose(load_file("sum.safetensors")["w"], a + b - base, atol=1e-6)
+    save_file({"v": b}, "v")
+    assert main(["convert", "base", "all.safetensors", "--overlay", "a", "--overlay", "v"]) == 0
+    assert_bits(load_file("all.safetensors"), {"w": a, "v": b})
