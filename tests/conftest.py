@@ -1,7 +1,9 @@
 import os
+from importlib import metadata
 
 import pytest
 from hypothesis import HealthCheck, settings
+from packaging.version import Version
 
 # Sharding tests need several devices, and JAX reads this once, when it starts.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -23,3 +25,18 @@ def pretrained():
     from huggingface_hub import hf_hub_download
 
     return lambda model: hf_hub_download(model, "model.safetensors")
+
+
+def pytest_configure():
+    """Gives older JAX and Flax the few new names that tests and the manual use."""
+    if Version(metadata.version("flax")) < Version("0.12"):
+        import jax
+        from flax import nnx
+
+        jax.P, nnx.List, nnx.Dict = jax.sharding.PartitionSpec, list, dict
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Runs the whole suite on several cores, and tests that are named in this process."""
+    return 0 if config.args_source == pytest.Config.ArgsSource.ARGS else None

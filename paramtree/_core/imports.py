@@ -8,6 +8,9 @@ from typing import Any
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """Tests `value` against classes of a module, which is False if that is not imported."""
+    """Tests `value` against classes of a module, which is False if that is not imported.
+
+    A class that the installed release lacks has no instances.
+    """
     found = sys.modules.get(module)
-    return found is not None and any(isinstance(value, getattr(found, name)) for name in classes)
+    return found is not None and any(isinstance(value, getattr(found, c, ())) for c in classes)

@@ -109,7 +109,8 @@ class Leaf(abc.ABC):
             yield np.asarray(self.fetch(region), order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.read(), dtype, copy=copy)
+        options: dict[str, Any] = {} if copy is None else {"copy": copy}  # NumPy 1 has no `copy`.
+        return np.asarray(self.read(), dtype, **options)
 
     def __repr__(self) -> str:
         return f"Leaf(shape={self.shape}, dtype={self.dtype_name})"

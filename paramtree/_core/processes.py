@@ -25,14 +25,15 @@ def is_collective(*trees: Any) -> bool:
     jax = sys.modules.get("jax")
     if jax is None or not jax.distributed.is_initialized():
         return False
+    from paramtree._core.jax_versions import current_mesh
 
     def spans(value: Any) -> bool:
         if isinstance(value, jax.core.Tracer):
             return False
         sharding = getattr(value, "sharding", None)
         if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            mesh = jax.sharding.get_mesh()
-            return not mesh.empty and bool(mesh.is_multi_process)
+            mesh = current_mesh()
+            return mesh is not None and bool(mesh.is_multi_process)
         return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_addressable
 
     # The states of NNX modules are taken first, since a module may refer to its parent.

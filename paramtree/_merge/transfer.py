@@ -4,10 +4,10 @@ import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from paramtree._core.dtypes import Array
+from paramtree._core.jax_versions import enable_x64, x64_enabled
 from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.processes import together
@@ -96,11 +96,11 @@ def transfer(
     if check_nan:
         for name, stats in zip(on_devices, reductions.measure([*on_devices.values()]), strict=True):
             note(name, stats.nan, stats.inf)
-    names, pending, x64 = list(unread), [x for x, _ in unread.values()], jax.enable_x64.value
+    names, pending, x64 = list(unread), [x for x, _ in unread.values()], x64_enabled()
 
     def read(name: str) -> None:
         leaf, placement = unread[name]
-        with jax.enable_x64(x64):  # The setting is the calling thread's own.
+        with enable_x64(x64):  # The setting is the calling thread's own.
             values[name] = placement.read(leaf, functools.partial(inspect, name))
         advance(leaf.nbytes)
 

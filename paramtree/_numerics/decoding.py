@@ -16,6 +16,7 @@ SAFE_SQUARES = (1e-24, 1e30)
 """A float32 sum of squares in this range lost nothing that matters to underflow or overflow."""
 
 _RUN = 512
+_vecdot = getattr(np, "vecdot", lambda a, b: (a[:, None] @ b[..., None]).ravel())  # For NumPy 1.
 _ONES = np.ones(_RUN, np.float32)
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
@@ -49,7 +50,7 @@ def sums(x: Array, of_squares: bool) -> float:
         rest = x[-extra:]
         return sums(x[:-extra], of_squares) + float(rest.dot(rest if of_squares else _ONES[:extra]))
     runs = x.reshape(-1, _RUN)
-    return float(np.add.reduce(np.vecdot(runs, runs if of_squares else _ONES), dtype=np.float64))
+    return float(np.add.reduce(_vecdot(runs, runs if of_squares else _ONES), dtype=np.float64))
 
 
 def widest(values: Array) -> Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core import dtypes
+from paramtree._core.jax_versions import auto_axes, enable_x64, set_mesh, x64_enabled
 from paramtree._core.leaf import Leaf
 from paramtree._core.processes import together
 from paramtree._numerics.changes import Change, Tolerance, unit_for
@@ -71,7 +72,7 @@ def _for_computing(sharding: Any) -> Any:
 def _precision(*leaves: Leaf) -> Any:
     """Keeps JAX from narrowing a leaf of 64 bits."""
     wide = any(leaf.dtype_name.endswith(("t64", "128")) for leaf in leaves)
-    return jax.enable_x64(wide or jax.enable_x64.value)
+    return enable_x64(wide or x64_enabled())
 
 
 def _onto(leaf: Leaf, sharding: Any) -> Any:
@@ -92,7 +93,7 @@ def _run(reduction: Any, x: Any, *rest: Any) -> dict[str, Any]:
     mesh = getattr(x.sharding, "mesh", None)
     if mesh is None:
         return dict(jax.device_get(_compiled(reduction, None)(x, *rest)))
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         return dict(jax.device_get(_compiled(reduction, mesh)(x, *rest)))
 
 
@@ -102,7 +103,7 @@ def _compiled(reduction: Any, mesh: Any) -> Any:
         return jax.jit(reduction)
     everywhere = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     if mesh.explicit_axes:  # Leave the layout of intermediate values to the compiler.
-        reduction = jax.sharding.auto_axes(reduction, out_sharding=everywhere.spec)
+        reduction = auto_axes(reduction, out_sharding=everywhere.spec)
     return jax.jit(reduction, out_shardings=everywhere)
 
 

@@ -47,13 +47,12 @@ def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
         return zip(node._fields, node, strict=True)
     if "jax" not in sys.modules:
         return node.items() if isinstance(node, dict) else None
-    tree_util = sys.modules["jax"].tree_util
-    if not tree_util.is_tree_node(kind):
+    registry = sys.modules["jax"].tree_util.default_registry
+    if (flattened := registry.flatten_one_level_with_keys(node)) is None:
         return None
-    if is_instance(node, "flax.nnx", "FlatState"):
+    if is_instance(node, "flax.nnx.statelib", "FlatState"):
         return [("/".join(map(str, path)), child) for path, child in node]
-    keyed, _ = tree_util.flatten_one_level_with_keys(node)
-    return [(_plain_key(key), child) for key, child in keyed]
+    return [(_plain_key(key), child) for key, child in flattened[0]]
 
 
 def _plain_key(key: Any) -> Any:

@@ -153,7 +153,7 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
 
 
 def _is_nnx(node: Any) -> bool:
-    return is_instance(node, "flax.nnx", "Pytree")
+    return is_instance(node, "flax.nnx", "Pytree", "Object")  # Object is the older name.
 
 
 def _expose_states(tree: Any) -> Any:

@@ -11,6 +11,7 @@ from jax.experimental.layout import Format
 
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
+from paramtree._core.jax_versions import current_mesh
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region, Shape, part
@@ -51,7 +52,7 @@ class Placement(NamedTuple):
         sharding = self.sharding
         if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
             return self
-        if not (mesh := jax.sharding.get_mesh()).empty:
+        if (mesh := current_mesh()) is not None:
             memory = sharding.memory_kind
             sharding = jax.sharding.NamedSharding(mesh, sharding.spec, memory_kind=memory)
             return self._replace(sharding=sharding)

@@ -57,7 +57,7 @@ def test_damage_names_the_file_the_cause_and_a_safe_fix(tmp_path, file, cause):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(b"weights"), "compressed archive"),
+        (gzip.compress(b"weights", mtime=0), "compressed archive"),
         (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a checkpoint in a known format"),
         (b'{"hidden_size": 768}', "JSON, but"),

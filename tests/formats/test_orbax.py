@@ -73,6 +73,8 @@ def test_the_grain_is_the_chunk(case):
 
 @pytest.mark.parametrize("key", ["a/b", "a/", "/a", "a//b", "..", ".", "", "a\nb", "a/../b"])
 def test_any_key_that_orbax_restores_is_read(tmp_path, key):
+    if not key:
+        pytest.importorskip("orbax.checkpoint", "0.12")  # Older ones cannot save it.
     path = save(tmp_path / "ckpt", {"top": {key: W}, key: W + 1})
     assert np.array_equal(ocp.PyTreeCheckpointer().restore(path)[key], W + 1)
     assert read_bits(path) == {f"top/{key}": bits(W), key: bits(W + 1)}

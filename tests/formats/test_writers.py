@@ -13,6 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 import safetensors
 import safetensors.numpy
+import tensorstore
 from flax import serialization
 from flax.training.train_state import TrainState
 from hypothesis import assume, given, settings
@@ -149,8 +150,10 @@ def test_orbax_restores_any_tree_that_is_accepted(tree):
 )
 def test_every_dtype_is_kept_or_refused_by_name(format, count, tmp_path):
     kept = {}
+    if format == "orbax":
+        count -= sum(not hasattr(tensorstore, name) for name in ("float8_e8m0fnu", "float4_e2m1fn"))
     for name in dtypes.CARRIERS:
-        if not hasattr(ml_dtypes, name) and not hasattr(np, name):
+        if not hasattr(ml_dtypes, name) and name not in np.sctypeDict:
             count -= format == "msgpack"
             continue
         try:
@@ -304,6 +307,7 @@ def test_orbax_restores_onto_a_sharding(tmp_path):
 
 
 def test_orbax_restores_typed_keys(tmp_path):
+    pytest.importorskip("orbax.checkpoint", "0.12")  # Older ones fail on their own saves too.
     tree = {"k": jax.random.key(1), "ks": jax.random.split(jax.random.key(2, impl="rbg"), 3)}
     tree["w"] = jax.numpy.ones(2)
     path = tmp_path / "out"

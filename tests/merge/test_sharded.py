@@ -13,7 +13,7 @@ import paramtree as pt
 from tests.storage.servers import free_port
 from tests.support import normal, watched
 
-MESH = jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)
+MESH = jax.make_mesh((2, 2), ("x", "y"), axis_types=(AxisType.Auto,) * 2)
 
 
 def abstract(shape, *spec):
@@ -70,7 +70,8 @@ def test_only_the_kept_leaves_of_an_abstract_model_are_initialised():
 
 
 def test_shapes_traced_under_a_mesh_land_on_that_mesh():
-    mesh = jax.make_mesh((4,), ("x",), (AxisType.Explicit,))
+    pytest.importorskip("jax", "0.7.1")  # For set_mesh.
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(AxisType.Explicit,))
     with jax.set_mesh(mesh):
         model = jax.eval_shape(lambda: {"w": jnp.zeros(8, out_sharding=PartitionSpec("x"))})
         result = pt.merge_params(watched({"w": normal(8)}), model)
@@ -114,6 +115,7 @@ def test_two_processes_load_report_and_fail_together(tmp_path):
 
 
 def test_a_model_in_host_memory_stays_there():
+    pytest.importorskip("jax", "0.7.2")  # For pinned memory on a CPU.
     sharding = abstract((4,), "x").sharding.with_memory_kind("pinned_host")
     model = {"w": jax.device_put(jnp.zeros(4), sharding)}
     assert pt.merge_params(watched({"w": normal(4)}), model)["w"].sharding == sharding

@@ -17,7 +17,9 @@ def main(port, rank, folder):
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    rows = NamedSharding(jax.make_mesh((4,), ("x",), (AxisType.Auto,)), PartitionSpec("x"))
+    rows = NamedSharding(
+        jax.make_mesh((4,), ("x",), axis_types=(AxisType.Auto,)), PartitionSpec("x")
+    )
     model = {name: jax.ShapeDtypeStruct((8, 6), "float32", sharding=rows) for name in ("k", "head")}
     rules, stored = [pt.Map("w", "k", "o n -> n o")], normal(6, 8)
 

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import paramtree as pt
 from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.jax_versions import enable_x64
 from paramtree._numerics import engine
 from tests.support import WatchedLeaf, normal
 
@@ -18,8 +19,8 @@ FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_
 
 
 def sharded(values, axis_type=AxisType.Auto):
-    mesh = jax.make_mesh((4,), ("x",), (axis_type,))
-    with jax.enable_x64(values.dtype.itemsize == 8):
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(axis_type,))
+    with enable_x64(values.dtype.itemsize == 8):
         return jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))
 
 
@@ -98,7 +99,7 @@ def test_one_element_off_by_its_last_bit_is_a_change(dtype, value, place):
     a = np.ones((400, 500), getattr(ml_dtypes, dtype, dtype))
     a[123, 7] = (np.iinfo(dtype).max - 1 if "int" in dtype else 6e4) if value == "large" else value
     b = a.copy()
-    b.view(f"u{a.itemsize}")[123, 7] += 1
+    b.view(f"u{a.itemsize}")[123, 7:8] += 1
     got = change(place(a), place(b))
     assert (got.status, got.changed_rows, got.row_ranges) == ("changed", 1, [(123, 124)])
 
@@ -137,7 +138,7 @@ def test_any_tiling_gives_the_same_answers(data):
     a = normal(*shape) + 1
     moved = np.array(data.draw(st.lists(st.booleans(), min_size=shape[0], max_size=shape[0])))
     b = a.copy()
-    b.reshape(shape[0], -1)[moved, -1] = 0
+    b.reshape(shape[0], -1)[moved, -1] = -3
     leaves = [WatchedLeaf(side, data.draw(grains)) for side in (a, b)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "BLOCK", 5)

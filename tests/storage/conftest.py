@@ -5,8 +5,11 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 import shutil
 from collections.abc import Callable
+from http import HTTPStatus
+from urllib.parse import unquote
 from urllib.request import Request, urlopen
 
 import fsspec.config
@@ -119,6 +122,10 @@ def gs(served):
     def with_generation(response, *args, **options):
         response["x-goog-generation"] = "1"  # GCS sends this, and TensorStore needs it.
         write_file(response, *args, **options)
+        if asked := re.search(r"/o/(.*)\?.*\bgeneration=(\d+)", response._handler.path):
+            live = server._storage.get_file_obj("bucket", unquote(asked[1]))["generation"]
+            if asked[2] != str(live):  # GCS no longer has that one; the emulator does not look.
+                response.status = HTTPStatus.NOT_FOUND
 
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
     with server, _relayed(target) as (wire, url, patch):

@@ -80,7 +80,7 @@ def test_not_found_is_told_apart_from_not_allowed_and_from_damage(remote):
         arrays["big"].read()
 
 
-@pytest.mark.parametrize("remote", ["http", "s3"], indirect=True)
+@pytest.mark.parametrize("remote", ["http", "s3", "gs"], indirect=True)
 def test_a_file_replaced_during_a_reading_is_not_mixed_with_the_old_one(remote):
     remote.put("live.safetensors", save({"w": np.zeros(20_000)}))
     leaf = open_path(f"{remote.url}/live.safetensors")["w"]

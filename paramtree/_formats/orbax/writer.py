@@ -51,7 +51,10 @@ class _Entry(NamedTuple):
 
 def check_writable(checkpoint: Checkpoint) -> None:
     """Refuses dtypes, empty arrays and keys that Orbax cannot store or restore."""
-    writable.require_dtypes("Orbax", checkpoint, dtypes.CARRIERS.keys() - _NOT_IN_ZARR)
+    import tensorstore as ts
+
+    known = {name for name in dtypes.CARRIERS if hasattr(ts, name)}  # Older releases have fewer.
+    writable.require_dtypes("Orbax", checkpoint, known - _NOT_IN_ZARR)
     writable.refuse(
         "Orbax",
         [name for name, leaf in checkpoint.leaves.items() if not leaf.size],
@@ -248,7 +251,7 @@ def _as_os_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        cause = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = re.search(r"(?:os_error_code='|OS error )(\d+)", str(error))
         if cause is None or isinstance(error, ParamtreeError):
             raise
         raise OSError(int(cause[1]), os.strerror(int(cause[1]))) from error

@@ -100,7 +100,12 @@ class Gcs(_Store):
         info = self.fs.info(url)
         if _entry_type(info) != "file":
             raise FileNotFoundError(url)
-        fetch = functools.partial(self.fs.cat_file, url, generation=info.get("generation"))
+        address = f"{self.fs.url(url)}&generation={info['generation']}"
+
+        def fetch(start: int, stop: int) -> Any:
+            # Older releases' cat_file ignores `generation`, and would mix in a replaced object.
+            return self.fs.call("GET", address, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
+
         return RemoteFile(url, info["size"], self, fetch)
 
     def kvstore(self, url: str) -> dict[str, Any]:
@@ -117,6 +122,7 @@ class Hub(_Store):
 
     login = "Run `hf auth login`, and accept the model's terms on its page"
     if_missing = "Check the name; a private repository also needs `hf auth login`"
+    attempts = 2  # Before 1.0, huggingface_hub gives up on a connection that is cut.
 
     def __init__(self) -> None:
         from huggingface_hub import HfFileSystem
@@ -126,7 +132,7 @@ class Hub(_Store):
     def entry_type(self, url: str) -> EntryType:
         try:
             return super().entry_type(url)
-        except ValueError as error:  # Not of the form `owner/name`, as with a subtree on its end.
+        except (ValueError, NotImplementedError) as error:  # Not of the form `owner/name`.
             raise FileNotFoundError(url) from error
 
     def kvstore(self, url: str) -> dict[str, Any]:
