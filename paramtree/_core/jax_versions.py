@@ -27,3 +27,9 @@ def current_mesh() -> Any:
 def x64_enabled() -> bool:
     """Whether JAX keeps 64-bit dtypes in this thread."""
     return bool(jax.dtypes.canonicalize_dtype("int64") == "int64")
+
+
+def layout_of(array: Any) -> Any:
+    """Returns the order of an array's axes in device memory, or None if it states none."""
+    format = getattr(array, "format", None)
+    return getattr(format, "layout" if hasattr(format, "layout") else "device_local_layout", None)

@@ -11,7 +11,7 @@ from jax.experimental.layout import Format
 
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
-from paramtree._core.jax_versions import current_mesh
+from paramtree._core.jax_versions import current_mesh, layout_of
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region, Shape, part
@@ -44,7 +44,7 @@ class Placement(NamedTuple):
             return cls(None, False, leaf.key_impl, key_axes, type(value) in _NUMBERS)
         committed = leaf.abstract or value.committed or len(sharding.device_set) > 1
         ordered = committed and len(leaf.shape) > 1 and not leaf.key_impl
-        layout = value.format.layout if ordered and hasattr(value, "format") else None
+        layout = layout_of(value) if ordered else None
         return cls(sharding, committed, leaf.key_impl, key_axes, layout=layout)
 
     def with_devices(self, name: str) -> Self:
@@ -119,7 +119,7 @@ class Placement(NamedTuple):
     def lay_out(self, array: Any) -> Any:
         """Gives an array that has the sharding the layout too. It may be a collective operation."""
         order = getattr(self.layout, "major_to_minor", None)
-        if order is None or len(order) != array.ndim or array.format.layout.major_to_minor == order:
+        if order is None or len(order) != array.ndim or layout_of(array).major_to_minor == order:
             return array
         return jax.device_put(array, Format(self.layout, self.sharding))
 

@@ -81,6 +81,7 @@ def test_comparing_nothing_is_not_equality():
 
 
 def test_arrays_offloaded_to_the_host_are_compared_and_measured():
+    pytest.importorskip("jax", "0.7.2")  # For pinned memory on a CPU.
     x, y = normal(8, 4), normal(8, 4, seed=1)
     a, b = (
         {"w": jax.device_put(x, rows(memory_kind="pinned_host"))},
@@ -92,6 +93,7 @@ def test_arrays_offloaded_to_the_host_are_compared_and_measured():
 
 
 def test_an_abstract_mesh_keeps_its_memory_kind():
+    pytest.importorskip("jax", "0.7.2")  # For pinned memory on a CPU.
     host = rows(memory_kind="pinned_host")
     abstract = NamedSharding(host.mesh.abstract_mesh, host.spec, memory_kind="pinned_host")
     model = {"w": jax.ShapeDtypeStruct((8, 4), "f4", sharding=abstract)}
@@ -101,6 +103,7 @@ def test_an_abstract_mesh_keeps_its_memory_kind():
 
 @pytest.mark.parametrize("source", [normal(8, 4), jnp.asarray(normal(8, 4))])
 def test_a_leaf_keeps_the_models_layout(source):
+    pytest.importorskip("jax", "0.7")  # For Layout.
     columns_first = Format(Layout((1, 0)), rows())
     abstract = jax.ShapeDtypeStruct((8, 4), "f4", sharding=columns_first)
     for like in (abstract, jax.device_put(jnp.zeros((8, 4)), columns_first)):
