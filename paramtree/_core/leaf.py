@@ -3,7 +3,7 @@
 import abc
 import math
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,9 @@ class Leaf(abc.ABC):
     stamp: str | None = None
     """The stored file and its version, if known. With equal stamps, a name has equal values."""
 
+    remote: bool = False
+    """Whether values come from a server, so that it pays to fetch them ahead."""
+
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
         self.dtype_name = dtype_name
@@ -55,6 +58,10 @@ class Leaf(abc.ABC):
         `scratch` is a uint8 buffer, at least as large as the region, that the result may live in.
         The result may be a view of memory that the leaf owns, so callers never write to it.
         """
+
+    def input_regions(self, region: Region) -> Iterable[tuple["Leaf", Region]]:
+        """Lists the non-empty regions of other leaves that `fetch(region)` reads, in order."""
+        return ()
 
     def require_values(self, name: str) -> None:  # noqa: B027
         """Raises if the values cannot be read, as those of an abstract or deleted array cannot."""

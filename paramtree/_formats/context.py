@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -10,6 +11,11 @@ from paramtree._core.errors import FormatError
 from paramtree._formats import unreadable
 from paramtree._storage.blobs import Blob
 from paramtree._storage.location import Location
+
+
+def digest(*versions: str) -> str:
+    """Turns the versions of some files into a short text for a leaf's `stamp`."""
+    return hashlib.blake2b(ascii(versions).encode(), digest_size=16).hexdigest()
 
 
 @dataclasses.dataclass
@@ -30,6 +36,11 @@ class ReadContext:
         """Opens a file, which stays open until the checkpoint is closed."""
         self._blobs.append(location.open())
         return self._blobs[-1]
+
+    def stamp(self) -> str | None:
+        """Returns a digest of the open files' versions, or None if any has none."""
+        versions = [blob.version for blob in self._blobs]
+        return digest(*sorted(map(str, versions))) if versions and all(versions) else None
 
     def report(self, error: FormatError, name: str = "") -> None:
         """Raises the error, or records it if tolerant. `name` is the leaf that it concerns."""

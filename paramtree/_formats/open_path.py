@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import os
+import re
 
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
 from paramtree._core.names import nearest, quoted
-from paramtree._formats import big_vision, detection, runs
+from paramtree._core.urls import without_secrets
+from paramtree._formats import big_vision, detection, huggingface, runs
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import limit_depth
 from paramtree._formats.trees import with_origin
@@ -15,17 +17,21 @@ from paramtree._storage.location import DeniedError, Location
 from paramtree._storage.paths import locator
 
 
-def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkpoint:
+def open_path(
+    path: str | os.PathLike[str], *, tolerant: bool = False, listed: bool = False
+) -> Checkpoint:
     """Opens a file, a directory or a URL, which may end in `:sub/tree`. Reads only metadata.
 
     With `tolerant`, damage is not an error as long as something can still be read. It is recorded
-    instead, and `Checkpoint.audit` reports it.
+    instead, and `Checkpoint.audit` reports it. `listed` is for a path from `list_steps`: its run is
+    not listed again, so the origin names no steps.
     """
     location, subtree = _split_subtree(os.fspath(path))
     context = ReadContext(tolerant)
     try:
-        checkpoint = detection.read(location, context)
+        checkpoint = (detection.read_alone if listed else detection.read)(location, context)
         checkpoint = with_origin(checkpoint, metadata=limit_depth(dict(checkpoint.origin.metadata)))
+        _stamp(checkpoint, context.stamp())
         checkpoint = dataclasses.replace(checkpoint, audit=context.audit, close=context.close)
         return _select(checkpoint, subtree, context) if subtree else checkpoint
     except BaseException:
@@ -34,17 +40,27 @@ def open_path(path: str | os.PathLike[str], *, tolerant: bool = False) -> Checkp
 
 
 def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
-    """Lists the finished steps of a run in order, each with a path that `open_path` takes."""
+    """Lists the finished steps of a run in order, each with a path that `open_path` takes.
+
+    These paths keep a URL's secrets, and so must not be shown.
+    """
     location, subtree = _split_subtree(os.fspath(run))
     found = runs.find_steps(location) if location.entry_type() == "directory" else []
     suffix = f":{subtree}" if subtree else ""
     paths = {
-        step.number: step.location.path + suffix for step in found if step.is_finished(found[0])
+        step.number: step.location.address + suffix for step in found if step.is_finished(found[0])
     }
     if not paths:
         cause = "none of its steps is finished" if found else "it holds no numbered checkpoints"
         raise FormatError(location.path, cause, "Give the directory that holds a run's steps")
     return list(paths.items())
+
+
+def _stamp(checkpoint: Checkpoint, files: str | None) -> None:
+    """Stamps each leaf with the version of the files. A zarr array has a stamp of its own."""
+    for name, leaf in checkpoint.leaves.items():
+        if "stamp" not in vars(leaf):
+            leaf.stamp = files and f"{files}:{name}"
 
 
 def _select(checkpoint: Checkpoint, subtree: str, context: ReadContext) -> Checkpoint:
@@ -65,6 +81,10 @@ def _split_subtree(text: str) -> tuple[Location, str]:
     """
     locate, start = locator(text, detection.KNOWN_FILES)
     cuts = [len(text), *(at for at in range(len(text) - 1, start, -1) if text[at] == ":")]
+    if re.match(r"[A-Za-z]:[\\/]", text):
+        cuts.remove(1)  # A drive's letter.
+    if not start and len(cuts) > 1 and os.path.isdir(folder := os.path.dirname(text)):
+        cuts = [cut for cut in cuts if cut > len(folder)]
     if start and 0 < (query := text.find("?")) < cuts[:2][-1]:
         # A server ignores a query that it does not know, so there the whole always "exists".
         cuts.sort(key=lambda cut: (cut < query, cut if cut > query else -cut))
@@ -79,13 +99,22 @@ def _split_subtree(text: str) -> tuple[Location, str]:
                     return location, text[cut + 1 :].strip("/")
             except DeniedError as error:
                 denial = denial if pointer else error
-    raise denial or _missing(locate(text[: cuts[:2][-1]]))
+    raise denial or _missing([locate(text[:cut]) for cut in sorted(cuts)])
 
 
-def _missing(location: Location) -> MissingPathError:
-    """Makes the error for a path that does not exist, with the nearest name beside it."""
-    fix = location.if_missing
-    with contextlib.suppress(ParamtreeError):  # The parent may be missing or not ours to list.
-        for near in nearest(location.name, location.parent.entries(), 1):
-            fix = f"Did you mean {quoted([(location.parent / near).path])}?"
-    return MissingPathError(location.path, "no such file or directory", fix)
+def _missing(candidates: list[Location]) -> MissingPathError:
+    """Makes the error for a path that does not exist, with the nearest name beside it.
+
+    `candidates` are the path up to each of its colons, and then all of it. The error is about all
+    of it, unless a shorter one is clearly meant as the checkpoint.
+    """
+    for location in candidates:
+        fix, near = location.if_missing, []
+        with contextlib.suppress(ParamtreeError):  # The parent may be missing or not ours to list.
+            near = nearest(location.name, location.parent.entries(), 1)
+        if near:
+            fix = f"Did you mean {quoted([(location.parent / near[0]).path])}?"
+        is_plain_name = near and ":" not in near[0] and not location.name.isdecimal()
+        if is_plain_name or huggingface.is_weights(location.name):
+            break
+    return MissingPathError(without_secrets(location.path), "no such file or directory", fix)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -23,10 +24,13 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.regions import Region, Shape
 from paramtree._core.units import scaled
+from paramtree._core.urls import without_secrets
 from paramtree._formats import limits, numpy_types, unreadable
+from paramtree._formats.context import digest
 from paramtree._formats.leaves import allocate
 from paramtree._formats.metadata import parse_object
 from paramtree._storage import damage
+from paramtree._storage.local import Snapshot
 from paramtree._storage.location import Location, checked_relative
 
 _MANIFEST_MAGIC = b"\x0c\xdb\x3a\x2a"
@@ -51,6 +55,8 @@ class Store:
             {f"{driver}_request_retries": _RETRIES for driver in ("gcs", "s3", "http")}
         )
         spec = {"driver": "ocdbt", "base": folder.kvstore()} if ocdbt else folder.kvstore()
+        self._root = None if folder.remote else folder.kvstore()["path"]
+        self._manifest = self._snapshot("manifest.ocdbt") if ocdbt else None
         if ocdbt:
             _require_manifest(folder / "manifest.ocdbt")
             # Without a cache, each read would decode the database's index again.
@@ -75,13 +81,25 @@ class Store:
                 return None
             if (text := found.value) not in specs:
                 specs[text] = _parse_spec(text, zarr3, f"{self.path}/{name}/{file}")
-            return _ZarrLeaf(self, name, specs[text])
+            return _ZarrLeaf(self, name, specs[text], snapshots[name])
+
+        snapshots = {name: self._manifest or self._snapshot(self.prefix(name)) for name in names}
 
         with self.translating_errors("its arrays"), ts.Batch() as batch:
             reads = {
-                name: self.kvstore.read(self.prefix(name) + file, batch=batch) for name in names
+                name: self.kvstore.read(self.prefix(name) + file, batch=batch) for name in snapshots
             }
         return ((name, functools.partial(finish, name, read)) for name, read in reads.items())
+
+    def _snapshot(self, key: str) -> Snapshot | None:
+        return Snapshot(self._root + key) if self._root else None
+
+    def require_unchanged(self, snapshot: Snapshot | None, keys: Iterable[str]) -> None:
+        """Raises if the files that hold some keys are not as they were when they were opened."""
+        if snapshot:
+            # A database never rewrites its other files.
+            for key in ["manifest.ocdbt"] if self._ocdbt else keys:
+                snapshot.require_unchanged(f"{self._root}{key}")
 
     def prefix(self, name: str) -> str:
         """Returns the prefix of an array's keys in the store."""
@@ -107,7 +125,7 @@ class Store:
     def _failure(self, error: Exception, what: str) -> ParamtreeError:
         """Tells damage from failed access by the status code in the text of TensorStore's error."""
         text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
-        code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
+        code, last = text.partition(":")[0], without_secrets(text.rpartition(": ")[2])[:200]
         if code in _DENIED:
             fix = "Check your permissions and credentials"
             return AccessError(printable(f"{self.path}: reading {what} is not allowed. {fix}."))
@@ -146,6 +164,35 @@ class _ArraySpec(NamedTuple):
     dtype: str
     shape: Shape
     chunk: Shape
+    """The smallest piece that can be decoded."""
+    stored_chunk: Shape
+    """The piece under one key, which in zarr 3 may be a shard of several chunks."""
+
+    def chunks(self, region: Region) -> Iterator[tuple[str, Region]]:
+        """Yields the key of each stored chunk that a region touches, with the part in it."""
+        axes = [
+            [
+                (str(at), slice(max(axis.start, at * n), min(axis.stop, (at + 1) * n)))
+                for at in range(axis.start // n, -(-axis.stop // n))
+            ]
+            for axis, n in zip(region, self.stored_chunk, strict=True)
+        ]
+        start, separator = self._key_format()
+        for cell in itertools.product(*axes):
+            key = separator.join([*start, *(index for index, _ in cell)]) or "0"
+            yield key, tuple(part for _, part in cell)
+
+    def _key_format(self) -> tuple[list[str], str]:
+        """Returns what comes before the indices in a chunk's key, and what separates them."""
+        given, encoding = self.metadata, self.metadata.get("chunk_key_encoding")
+        start = ["c"] if self.driver == "zarr3" else []
+        match encoding:
+            case {"name": "v2"}:
+                start = []
+        match encoding:
+            case {"configuration": {"separator": str(separator)}}:
+                return start, separator
+        return start, "/" if start or given.get("dimension_separator") == "/" else "."
 
 
 def _parse_spec(text: bytes, zarr3: bool, path: str) -> _ArraySpec:
@@ -154,26 +201,33 @@ def _parse_spec(text: bytes, zarr3: bool, path: str) -> _ArraySpec:
         metadata.get("data_type" if zarr3 else "dtype"), path, "an array"
     )
     shape = limits.checked_shape(metadata.get("shape"), dtype, path)
-    chunk = limits.checked_shape(_chunk_shape(metadata), dtype, path)
-    if len(chunk) != len(shape) or 0 in chunk:
+    chunk, stored = (limits.checked_shape(x, dtype, path) for x in _chunk_shapes(metadata))
+    if not len(chunk) == len(stored) == len(shape) or 0 in chunk + stored:
         raise damage.corrupt(path, "the array's chunks do not fit its shape")
-    return _ArraySpec(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk)
+    return _ArraySpec(metadata, "zarr3" if zarr3 else "zarr", dtype, shape, chunk, stored)
 
 
 class _ZarrLeaf(Leaf):
     """A zarr array, which TensorStore opens when it is first read."""
 
-    def __init__(self, store: Store, name: str, spec: _ArraySpec) -> None:
+    def __init__(
+        self, store: Store, name: str, spec: _ArraySpec, snapshot: Snapshot | None
+    ) -> None:
         super().__init__(spec.shape, spec.dtype)
+        self._snapshot, self.stamp = snapshot, digest(snapshot.version, name) if snapshot else None
         self._store, self._name, self._spec, self.grain = store, name, spec, spec.chunk
         self._chunk_bytes = math.prod(spec.chunk) * self.itemsize
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
         timeout = self._store.timeout(out.nbytes + self._chunk_bytes)
-        with self._store.translating_errors(quoted([self._name])):
-            target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
-            target.write(self._array[region].translate_to[0]).result(timeout)
+        try:
+            with self._store.translating_errors(quoted([self._name])):
+                target = ts.array(dtypes.from_carrier(out, self.dtype_name), copy=False, write=True)
+                target.write(self._array[region].translate_to[0]).result(timeout)
+        finally:
+            keys = (self._store.prefix(self._name) + key for key, _ in self._spec.chunks(region))
+            self._store.require_unchanged(self._snapshot, keys)
         if self.dtype_name in ("int2", "int4"):  # TensorStore extends the sign; ml_dtypes does not.
             out &= (1 << int(self.dtype_name[-1])) - 1
         return out
@@ -200,11 +254,13 @@ class _ZarrLeaf(Leaf):
         ).result()
 
 
-def _chunk_shape(metadata: dict[str, Any]) -> object:
-    """Returns the shape of the smallest piece that can be read, in zarr 2 or 3."""
+def _chunk_shapes(metadata: dict[str, Any]) -> tuple[object, object]:
+    """Returns the shapes of the piece that can be decoded, and of the piece that is stored."""
+    stored = metadata.get("chunks")
+    match metadata:
+        case {"chunk_grid": {"configuration": {"chunk_shape": shape}}}:
+            stored = shape
     match metadata:
         case {"codecs": [{"name": "sharding_indexed", "configuration": {"chunk_shape": shape}}]}:
-            return shape
-        case {"chunk_grid": {"configuration": {"chunk_shape": shape}}}:
-            return shape
-    return metadata.get("chunks")
+            return shape, stored
+    return stored, stored

@@ -26,6 +26,9 @@ class Blob(abc.ABC):
     sequential = False
     """Whether going back to an earlier offset means reading from the start, as when compressed."""
 
+    version: str | None = None
+    """For a whole file: text that differs whenever its bytes do. None if nothing shows that."""
+
     def __init__(self, path: str, size: int) -> None:
         self.path, self.size = path, size
 

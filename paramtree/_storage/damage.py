@@ -18,6 +18,11 @@ def truncated(path: str, size: int, needed: int) -> FormatError:
     return FormatError(path, cause, AGAIN)
 
 
+def rewritten(path: str) -> FormatError:
+    """Makes the error for a file on a disk that was written to while it was open."""
+    return FormatError(path, "the file changed after it was opened", "Open it again")
+
+
 @dataclasses.dataclass(frozen=True)
 class Limit:
     """The largest count of something that a file may declare. `what` names it in the error."""

@@ -3,11 +3,14 @@
 Files are read by position. Mapping them instead would count against the process's memory.
 """
 
+import contextlib
 import functools
 import io
+import operator
 import os
 import stat
 import weakref
+from collections.abc import Iterator
 from typing import Any, Self
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
@@ -32,8 +35,9 @@ class LocalFile(Blob):
             raise MissingPathError(path, "the file does not exist", damage.AGAIN) from None
         except OSError as error:
             raise _access_error(path, error) from None
-        self._version = _version(file)
-        super().__init__(path, self._version[0])
+        self._opened = os.fstat(file.fileno())
+        super().__init__(path, self._opened.st_size)
+        self.version = _version(os.path.realpath(path), self._opened)
         self._kept: io.FileIO | None = None
         if hasattr(os, "preadv") and len(_kept_open) < _MOST_KEPT_OPEN:
             _kept_open.add(file)
@@ -43,25 +47,22 @@ class LocalFile(Blob):
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         try:
-            while buffer:
-                if self._kept is None:
-                    count = self._reopen_and_read(offset, buffer[:_LONGEST_READ])
-                else:
-                    count = os.preadv(self._kept.fileno(), [buffer[:_LONGEST_READ]], offset)
-                if not count:
-                    raise damage.truncated(self.path, offset, self.size)
-                offset, buffer = offset + count, buffer[count:]
+            if (kept := self._kept) is not None:
+                self._read(kept, offset, buffer)
+            else:
+                with io.FileIO(self._absolute) as file:
+                    self._read(file, offset, buffer)
         except OSError as error:
             raise _access_error(self.path, error) from None
 
-    def _reopen_and_read(self, offset: int, buffer: memoryview) -> int:
-        with io.FileIO(self._absolute) as file:
-            if _version(file) != self._version:
-                raise FormatError(
-                    self.path, "the file changed after it was opened", "Open it again"
-                )
-            file.seek(offset)
-            return file.readinto(buffer)
+    def _read(self, file: io.FileIO, offset: int, buffer: memoryview) -> None:
+        while buffer and (count := _read_at(file, offset, buffer[:_LONGEST_READ])):
+            offset, buffer = offset + count, buffer[count:]
+        # A write sets the time before it changes any byte, so looking afterwards misses none.
+        if _has_changed(self._absolute, self._opened, os.fstat(file.fileno())):
+            raise damage.rewritten(self.path)
+        if buffer:
+            raise damage.truncated(self.path, offset, self.size)
 
     def close(self) -> None:
         if self._kept is not None:
@@ -119,10 +120,61 @@ class LocalPath(Location):
         return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
 
 
-def _version(file: io.FileIO) -> tuple[int, int]:
-    """Returns a file's size and modification time, which show whether it has changed."""
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+class Snapshot:
+    """The state of a file, or of all the files in a folder, for those that another library reads.
+
+    `version` is as that of a `Blob`.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._states = dict(_states(os.path.normpath(path)))
+        self.version = "".join(_version(*entry) for entry in sorted(self._states.items()))
+
+    def require_unchanged(self, path: str) -> None:
+        """Raises if a file has been written, made or deleted since the snapshot."""
+        before, now = self._states.get(path := os.path.normpath(path)), _state(path)
+        if _has_changed(path, before, now) if before and now else before is not now:
+            raise damage.rewritten(path)
+
+
+def _states(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    if (state := _state(path)) and stat.S_ISDIR(state.st_mode):
+        with contextlib.suppress(OSError):  # Reading the files says what is wrong.
+            for name in os.listdir(path):
+                yield from _states(os.path.join(path, name))
+    elif state:
+        yield path, state
+
+
+def _state(path: str) -> os.stat_result | None:
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None
+
+
+def _version(path: str, state: os.stat_result) -> str:
+    return repr((path, state.st_size, state.st_mtime_ns))
+
+
+def _has_changed(path: str, before: os.stat_result, now: os.stat_result) -> bool:
+    """Whether two states of the file that was opened at `path` show that it was written to."""
+    if before.st_mtime_ns != now.st_mtime_ns or before.st_size != now.st_size:
+        return True
+    if before.st_ctime_ns == now.st_ctime_ns:
+        return False
+    # `cp -p` can put the same mtime back. But chmod, ln, rm and mv also set the ctime.
+    links_and_rights = operator.attrgetter("st_nlink", "st_mode", "st_uid", "st_gid")
+    at_path = _state(path)
+    moved = at_path is None or not os.path.samestat(at_path, now)
+    return not moved and links_and_rights(before) == links_and_rights(now)
+
+
+def _read_at(file: io.FileIO, offset: int, buffer: memoryview) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [buffer], offset)
+    file.seek(offset)  # Without preadv, no file is shared between threads.
+    return file.readinto(buffer)
 
 
 def _release(file: io.FileIO) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from paramtree._core.errors import AccessError
 from paramtree._core.names import natural_order
+from paramtree._core.urls import without_secrets
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 
@@ -17,14 +18,18 @@ class DeniedError(AccessError):
 
 
 class Location(abc.ABC):
-    """A path on a disk or a server. `path` is its text, as the user would write it."""
+    """A path on a disk or a server.
+
+    `address` is its text, as the user would write it. `path` is the same without a URL's secrets,
+    and is the only one that may be shown.
+    """
 
     remote = False
     if_missing = "Check the path"
     """The fix that an error suggests when nothing is at this path."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, address: str) -> None:
+        self.address, self.path = address, without_secrets(address) if self.remote else address
 
     @property
     @abc.abstractmethod

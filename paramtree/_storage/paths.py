@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from paramtree._core.errors import MissingPackageError, UsageError, printable
 from paramtree._core.names import quoted
+from paramtree._core.urls import without_secrets
 from paramtree._storage.destination import Destination
 from paramtree._storage.local import LocalPath
 from paramtree._storage.location import Location
@@ -39,7 +40,8 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
         return lambda path: LocalPath(url2pathname(path[url.end() :])), url.end()
     if (scheme := url[1].lower()) not in _PACKAGES:
         known = "Give a local path, or a gs://, s3://, hf:// or https:// address"
-        raise UsageError(printable(f"{text}: paramtree does not read {scheme}:// paths. {known}."))
+        cause = f"{without_secrets(text)}: paramtree does not read {scheme}:// paths"
+        raise UsageError(printable(cause), known)
     from paramtree._storage.remote import client, stores
 
     try:

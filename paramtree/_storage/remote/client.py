@@ -3,11 +3,13 @@
 import abc
 import collections
 import functools
+import re
 import time
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
+from paramtree._core.urls import without_secrets
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
@@ -68,23 +70,27 @@ class Client(abc.ABC):
                 raise
             except Exception as error:  # Each library has exceptions of its own, with no base.
                 failure, status = error, _status(error)
-            if status == 404:
-                raise MissingPathError(url, "it was not found", damage.AGAIN) from failure
-            if status in (401, 403):
-                message = f"{url}: reading it is not allowed (HTTP {status}). {self.login}."
-                raise DeniedError(printable(message)) from failure
-            if status == 412:
-                raise changed(url) from failure
             if status and status < 500 and status not in (408, 429):
                 break
-        reason = str(failure).partition("\n")[0][:200] or type(failure).__name__
-        message = f"{url}: reading it failed ({reason}). Check the address and the connection."
-        raise AccessError(printable(message)) from failure
+        # Raised out here, and with no cause, since the library's exception holds the whole URL.
+        path = without_secrets(url)
+        if status == 404:
+            raise MissingPathError(path, "it was not found", damage.AGAIN)
+        if status in (401, 403):
+            message = f"{path}: reading it is not allowed (HTTP {status}). {self.login}."
+            raise DeniedError(printable(message))
+        if status == 412:
+            raise changed(path)
+        said = str(failure).replace(url, path).partition("\n")[0]
+        reason = re.sub(r"\w+://\S+", lambda found: without_secrets(found[0]), said)[:200]
+        message = f"{path}: reading it failed ({reason or type(failure).__name__})"
+        raise AccessError(printable(f"{message}. Check the address and the connection."))
 
 
 def changed(url: str) -> AccessError:
     """Makes the error for a file that was replaced or deleted after it was opened."""
-    return AccessError(printable(f"{url}: it changed while it was being read. Open it again."))
+    message = f"{without_secrets(url)}: it changed while it was being read. Open it again."
+    return AccessError(printable(message))
 
 
 def _status(error: BaseException) -> int | None:
@@ -117,15 +123,15 @@ class RemotePath(Location):
 
     @property
     def name(self) -> str:
-        return self._client.split(self.path)[1]
+        return self._client.split(self.address)[1]
 
     @functools.cached_property
     def parent(self) -> Self:
-        return type(self)(self._client.split(self.path)[0], self._client)
+        return type(self)(self._client.split(self.address)[0], self._client)
 
     def __truediv__(self, name: str) -> Self:
         if name not in self._children:
-            url, entry_type = self._client.join(self.path, name), (self._entries or {}).get(name)
+            url, entry_type = self._client.join(self.address, name), (self._entries or {}).get(name)
             self._children[name] = type(self)(url, self._client, entry_type)
         return self._children[name]
 
@@ -148,13 +154,14 @@ class RemotePath(Location):
         return self._call(self._client.kvstore)
 
     def _call(self, method: Callable[[str], T]) -> T:
-        return self._client.call(self.path, lambda: method(self.path))
+        return self._client.call(self.address, lambda: method(self.address))
 
 
 class RemoteFile(Blob):
     """An open file on a server.
 
     `fetch(start, stop)` requests a range of it. `head` is its first bytes, if already fetched.
+    `tag` is the server's name for this version of it, such as an ETag.
     """
 
     request_bytes = 1 << 23
@@ -166,8 +173,10 @@ class RemoteFile(Blob):
         client: Client,
         fetch: Callable[[int, int], bytes],
         head: bytes = b"",
+        tag: str | None = None,
     ) -> None:
-        super().__init__(url, size)
+        super().__init__(without_secrets(url), size)
+        self.version = tag and repr((self.path, size, tag))
         self._client, self._fetch = client, fetch
         self._recent = collections.deque([(0, head)], maxlen=_SHORT_REQUESTS_KEPT)
 

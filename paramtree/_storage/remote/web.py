@@ -122,7 +122,7 @@ class Web(Client):
                 return response.read(stop - start)
 
         if head is not None and response.size is not None:
-            return RemoteFile(url, response.size, self, fetch, head)
+            return RemoteFile(url, response.size, self, fetch, head, version[1])
         download = _Download(request if head is None else lambda: _Response(self._fs, url))
         return RemoteFile(url, response.size or download.extend(None), self, download.fetch)
 

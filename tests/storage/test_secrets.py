@@ -1,0 +1,65 @@
+"""A URL's signature and password go to the server, and nowhere else."""
+
+import json
+import logging
+import traceback
+
+import pytest
+
+import paramtree as pt
+from paramtree._core.urls import without_secrets
+from tests.storage import servers
+
+SECRET = "s3cr3t"
+
+
+def signed(url, path):
+    return f"{url.replace('://', f'://ann:{SECRET}@')}/{path}?Expires=1&sig={SECRET}"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("https://TOKEN@host/w", "https://***@host/w"),
+        ("https://ann:p@ss@host/w", "https://***@host/w"),
+        ("https://host/@ann/w?c2VjcmV0==", "https://host/@ann/w?***"),
+        ("https://host/w#access_token=a", "https://host/w#access_token=***"),
+        ("https:/host/w?sig=a b", "https:/host/w?sig=***"),
+        ("hf://owner/name@main/w", "hf://owner/name@main/w"),
+        ("gs://bucket/what?=x", "gs://bucket/what?=x"),
+        ("run?lr=1/w.npz", "run?lr=1/w.npz"),
+    ],
+)
+def test_only_what_may_be_secret_is_hidden(url, shown):
+    assert without_secrets(url) == shown
+
+
+@pytest.mark.parametrize("path", ["big.safetensors", "safetensors-hf-sharded/model"])
+def test_reports_and_logs_have_no_secret(http, path, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = signed(http.url, path)
+    checkpoint, reports = pt.open_checkpoint(url), [pt.overview(url), pt.diff(url, url)]
+    pt.merge_params(url, pt.load(url))
+    shown = [repr(checkpoint), repr(checkpoint.origin), caplog.text]
+    shown += [leaf.stamp for leaf in checkpoint.values()]
+    for report in reports:
+        shown += [str(report), report._repr_html_(), json.dumps(report.to_dict())]
+    assert path in shown[0] and SECRET not in "".join(shown)
+
+
+@pytest.mark.parametrize("path", ["empty.npz", "bgi.safetensors", "big.safetensors"])
+@pytest.mark.parametrize("start", ["http://", "ftp://", "http:/", "closed"])
+def test_errors_and_their_chains_have_no_secret(http, path, start, monkeypatch):
+    monkeypatch.setattr("paramtree._storage.remote.client._FIRST_PAUSE_SECONDS", 0)
+    if start == "closed":
+        url = f"http://127.0.0.1:{servers.free_port()}"
+    else:
+        url = http.url
+    url = signed(url, path).replace("http://", start.replace("closed", "http://"))
+    with pytest.raises(pt.ParamtreeError) as raised:
+        pt.load(f"{url}:nothing")
+    error = raised.value
+    assert SECRET not in "".join(traceback.format_exception(error))
+    while error:
+        assert SECRET not in repr(error) + repr(vars(error))
+        error = error.__cause__ or error.__context__
