@@ -85,9 +85,9 @@ class Checkpoint(Mapping[str, Leaf]):
                 ) from None
             raise names.unknown_name(str(name), self.leaves, self.origin.path) from None
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, key: str, default: Any = None) -> Any:
         """Returns the leaf of this name, or `default`, without looking for near names."""
-        return self.leaves.get(name, default)
+        return self.leaves.get(key, default)
 
     def __contains__(self, name: object) -> bool:
         return name in self.leaves
