@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -14,23 +14,34 @@ from paramtree._core.regions import Region, Shape
 Groups = Sequence[Shape]
 """For each axis of one array, the lengths of the axes that it becomes in the other."""
 
+Read = tuple[Leaf, Region]
+
 
 class View(Leaf):
     """A leaf made from other leaves. By default it has the dtype of the first.
 
     What is true of the inputs is carried over here, once for all views. A subclass implements
-    `fetch`, and overrides `_carry_grain` if its axes are not those of its inputs.
+    `fetch`, and overrides `input_regions` and `_carry_grain` if its axes are not those of its
+    inputs. `extras` are small further inputs with axes of their own, such as scales, which do not
+    decide how the view is best read.
     """
 
-    def __init__(self, inputs: Sequence[Leaf], shape: Shape, dtype_name: str | None = None) -> None:
+    def __init__(
+        self,
+        inputs: Sequence[Leaf],
+        shape: Shape,
+        dtype_name: str | None = None,
+        extras: Sequence[Leaf] = (),
+    ) -> None:
         super().__init__(shape, dtype_name or inputs[0].dtype_name)
-        self.inputs, self.input = inputs, inputs[0]
+        self.inputs, self.input = [*inputs, *extras], inputs[0]
         self.sequential = any(leaf.sequential for leaf in inputs)
+        self.remote = any(leaf.remote for leaf in self.inputs)
         self.borrowed = any(leaf.borrowed for leaf in inputs)
         if grains := [self._carry_grain(x.grain) for x in inputs if x.grain is not None]:
             self.grain = tuple(map(max, zip(*grains, strict=True)))
-        if all(leaf.stamp for leaf in inputs):
-            self.stamp = "\n".join(sorted({str(leaf.stamp) for leaf in inputs}))
+        if all(leaf.stamp for leaf in self.inputs):
+            self.stamp = "\n".join(sorted({str(leaf.stamp) for leaf in self.inputs}))
         # A key is a row of uint32, so it survives as long as the rows do.
         row = (self.input.key_impl, self.dtype_name, shape[-1:])
         if all((leaf.key_impl, leaf.dtype_name, leaf.shape[-1:]) == row for leaf in inputs):
@@ -40,9 +51,27 @@ class View(Leaf):
         """Returns the shape that an input's grain has along this view's axes."""
         return grain
 
+    def input_regions(self, region: Region) -> list[Read]:
+        return [
+            (x, region if x.shape == self.shape else regions.whole(x.shape))
+            for x in self.inputs
+            if x.size
+        ]
+
+    def _fetch_inputs(self, region: Region) -> list[Array]:
+        return [leaf.fetch(inner) for leaf, inner in self.input_regions(region)]
+
     def require_values(self, name: str) -> None:
         for leaf in self.inputs:
             leaf.require_values(name)
+
+
+def slabs_of(leaf: Leaf, region: Region) -> Iterator[Region]:
+    """Cuts a region into pieces of bounded size, in the shape and order that suit the leaf."""
+    grain = leaf.grain
+    if grain is not None and leaf.sequential:
+        grain = regions.band(grain, leaf.shape)
+    return regions.tiles(region, SLAB_BYTES // max(4, leaf.itemsize), grain)
 
 
 def by_root(leaves: Sequence[Leaf]) -> list[int]:
@@ -69,9 +98,11 @@ class Transposed(View):
     def _carry_grain(self, grain: Shape) -> Shape:
         return tuple(grain[axis] for axis in self._order)
 
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, tuple(region[self._order.index(axis)] for axis in range(len(region))))]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        inner = tuple(region[self._order.index(axis)] for axis in range(len(region)))
-        return self.input.fetch(inner).transpose(self._order)
+        return self._fetch_inputs(region)[0].transpose(self._order)
 
 
 def _cube(leaf: Leaf) -> Shape:
@@ -94,12 +125,12 @@ class SplitAxes(View):
         boxes = map(_cover, regions.whole(grain), self._groups)
         return regions.extent(tuple(itertools.chain(*boxes)))
 
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, tuple(map(_span, _boxes(region, self._groups), self._groups)))]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        parts = iter(region)
-        boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
-        values = self.input.fetch(tuple(map(_span, boxes, self._groups)))
-        wide = tuple(itertools.chain(*boxes))
-        return _cut(values, wide, region)
+        wide = tuple(itertools.chain(*_boxes(region, self._groups)))
+        return _cut(self._fetch_inputs(region)[0], wide, region)
 
 
 class MergedAxes(View):
@@ -110,15 +141,21 @@ class MergedAxes(View):
         super().__init__([leaf], tuple(map(math.prod, groups)))
 
     def _carry_grain(self, grain: Shape) -> Shape:
-        parts = iter(regions.whole(grain))
-        boxes = [_widen(tuple(itertools.islice(parts, len(g))), g) for g in self._groups]
+        boxes = _boxes(regions.whole(grain), self._groups)
         return tuple(math.prod(regions.extent(box)) for box in boxes)
 
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, tuple(itertools.chain(*map(_cover, region, self._groups))))]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        boxes = list(map(_cover, region, self._groups))
-        wide = tuple(map(_span, boxes, self._groups))
-        values = self.input.fetch(tuple(itertools.chain(*boxes)))
-        return _cut(values, wide, region)
+        wide = tuple(map(_span, map(_cover, region, self._groups), self._groups))
+        return _cut(self._fetch_inputs(region)[0], wide, region)
+
+
+def _boxes(region: Region, groups: Groups) -> list[Region]:
+    """Cuts a region into one contiguous box for each group of axes."""
+    axes = iter(region)
+    return [_widen(tuple(itertools.islice(axes, len(group))), group) for group in groups]
 
 
 def _cut(values: Array, wide: Region, region: Region) -> Array:
@@ -161,12 +198,16 @@ class Stacked(View):
     def _carry_grain(self, grain: Shape) -> Shape:
         return (1,) * len(self._lead) + grain
 
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+    def input_regions(self, region: Region) -> list[Read]:
         outer, inner = region[: len(self._lead)], region[len(self._lead) :]
-        values = np.empty(regions.extent(region), CARRIERS[self.dtype_name])
         picked = np.arange(len(self.inputs)).reshape(self._lead)[outer]
-        for at in np.ndindex(picked.shape):
-            values[at] = self.inputs[picked.item(at)].fetch(inner)
+        return [(self.inputs[at], inner) for at in picked.flat]
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        values = np.empty(regions.extent(region), CARRIERS[self.dtype_name])
+        places = np.ndindex(values.shape[: len(self._lead)])
+        for at, (leaf, inner) in zip(places, self.input_regions(region), strict=True):
+            values[at] = leaf.fetch(inner)
         return values
 
 
@@ -180,8 +221,11 @@ class Picked(View):
     def _carry_grain(self, grain: Shape) -> Shape:
         return grain[len(self._outer) :]
 
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, (*self._outer, *region))]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self.input.fetch((*self._outer, *region)).reshape(regions.extent(region))
+        return self._fetch_inputs(region)[0].reshape(regions.extent(region))
 
 
 class Cropped(View):
@@ -189,6 +233,9 @@ class Cropped(View):
 
     def __init__(self, leaf: Leaf, shape: Shape) -> None:
         super().__init__([leaf], shape)
+
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, region)]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         return self.input.fetch(region, scratch)

@@ -111,7 +111,9 @@ def align(
     else:
         items = source.leaves.items()
         given, problems = {our_bare.get(n, n): Entry(leaf, (n,)) for n, leaf in items}, []
-    rewriting = Rewriting(wanted, given, problems=problems, precision=precision)
+    rewriting = Rewriting(
+        wanted, given, problems=problems, precision=precision, metadata=source.origin.metadata
+    )
     given = rewriting.run(rules)
     resized = _resize(given, rewriting, resizes)
     warnings = _square_weights(given, rewriting.laid_out, source.bare) if rules else []
@@ -125,10 +127,10 @@ def align(
         failed=_renamed(rewriting.failed, shown),
         wanted=_renamed(wanted, shown),
         bare=shown.inverse(),
-        dropped=rewriting.dropped,
+        dropped=list(dict.fromkeys(rewriting.dropped)),
         resized=_renamed(resized, shown),
         problems=problems,
-        warnings=warnings,
+        warnings=[*rewriting.warnings, *warnings],
     )
 
 

@@ -3,14 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._core import views
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
+from paramtree._core.slicing import Taken
 
 REST = "\N{HORIZONTAL ELLIPSIS}"
 """How einops spells `...`."""
+
+_KEY_DATA = ("key data",)
 
 Side = tuple[tuple[str, ...], ...]
 """For each axis of an array, the named axes that it is made of."""
@@ -59,10 +62,21 @@ class Layout:
         return full
 
     def apply(
-        self, leaf: Leaf, sizes: Mapping[str, int], hint: Sequence[int | None] | None
+        self,
+        leaf: Leaf,
+        sizes: Mapping[str, int],
+        hint: Sequence[int | None] | None,
+        flip: Collection[str] = (),
     ) -> Leaf:
-        """Rearranges a leaf. `hint` is the shape wanted, which settles what the leaf's cannot."""
-        left, right = self._expand(len(leaf.shape))
+        """Rearranges a leaf, and reverses the axes in `flip`.
+
+        `hint` is the shape wanted, which settles the lengths that the leaf's shape cannot.
+        """
+        # The last axis of typed keys is their data, which stays last unless the layout names it.
+        hidden = bool(leaf.key_impl) and ((REST,) in self.left or len(self.left) < len(leaf.shape))
+        left, right = (
+            side + (_KEY_DATA,) * hidden for side in self._expand(len(leaf.shape) - hidden)
+        )
         known = dict(sizes)
         _solve(left, leaf.shape, known)
         if hint is not None and len(hint) == len(right):
@@ -74,6 +88,9 @@ class Layout:
             _check(group, length, known, hint is not None and len(hint) != len(right))
         if any(len(group) != 1 for group in left):
             leaf = views.SplitAxes(leaf, [tuple(known[axis] for axis in group) for group in left])
+        for at, axis in enumerate(_axes(left)):
+            if ("..." if axis.startswith(REST) else axis) in flip:
+                leaf = Taken(leaf, range(known[axis])[::-1], at)
         if (order := [_axes(left).index(axis) for axis in _axes(right)]) != sorted(order):
             leaf = views.Transposed(leaf, order)
         if any(len(group) != 1 for group in right):

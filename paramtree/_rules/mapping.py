@@ -1,23 +1,29 @@
 """Applies one `Map` to named leaves, lazily."""
 
 import itertools
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramtree._core import dtypes, regions, views
-from paramtree._core.dtypes import Array
-from paramtree._core.errors import UsageError
+from paramtree._core import dtypes, views
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.regions import Region, Shape
+from paramtree._core.regions import Shape
+from paramtree._numerics.arithmetic import (
+    Affine,
+    cast,
+    common_dtype,
+    is_computed,
+    is_wide_float,
+    rounded,
+)
 from paramtree._numerics.casts import widened
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.rules import Map
 from paramtree._rules.templates import Binding
+from paramtree._rules.whole_leaves import Recent
 
 
 class Made(NamedTuple):
@@ -26,64 +32,6 @@ class Made(NamedTuple):
     name: str
     leaf: Leaf | MisfitError
     read: list[str]
-
-
-_REMEMBERED_BYTES = 1 << 30
-
-
-class Recent:
-    """Keeps a leaf that must be read whole, until the targets cut from it have had it all."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._held: dict[Leaf, tuple[Array, int]] = {}
-
-    def fetch(self, leaf: Leaf, region: Region) -> Array:
-        with self._lock:
-            if leaf not in self._held:
-                while len(self._held) > 1 and sum(x.nbytes for x in self._held) > _REMEMBERED_BYTES:
-                    del self._held[next(iter(self._held))]
-                self._held[leaf] = leaf.fetch(regions.whole(leaf.shape)), leaf.size
-            values, unread = self._held.pop(leaf)
-            part = np.array(regions.part(values, region))
-            if unread > part.size:
-                self._held[leaf] = values, unread - part.size
-            return part
-
-
-class _Remembered(views.View):
-    """A leaf that is read whole once, however many parts of it are asked for."""
-
-    def __init__(self, leaf: Leaf, recent: Recent) -> None:
-        super().__init__([leaf], leaf.shape)
-        self._recent, self.grain, self.sequential, self.borrowed = recent, leaf.shape, False, False
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self._recent.fetch(self.input, region)
-
-
-class _Computed(views.View):
-    """A function of a whole leaf. A trial on zeros finds its shape without reading any."""
-
-    def __init__(self, source: Leaf, function: Callable[[Any], Any]) -> None:
-        try:
-            with np.errstate(all="ignore"):
-                trial = np.asarray(function(np.zeros(source.shape, source.dtype)))
-        except Exception as error:
-            raise MisfitError(f"on zeros, the function raised {error!r}") from error
-        if trial.dtype.name not in dtypes.CARRIERS:
-            raise MisfitError("the function must return an array")
-        super().__init__([source], trial.shape, trial.dtype.name)
-        self._function = function
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = np.asarray(self._function(np.array(self.input.read())))
-        if (values.shape, values.dtype.name) != (self.shape, self.dtype_name):
-            raise UsageError(
-                f"A Map's function gave {values.dtype}{values.shape} for the weights, but "
-                f"{self.dtype_name}{self.shape} for zeros. Make its shape independent of values."
-            )
-        return regions.part(dtypes.to_carrier(values), region)
 
 
 def apply_map(
@@ -109,6 +57,7 @@ def apply_map(
             like = wanted.get(target.fill({**shared, **dict.fromkeys(split, 0)}))
             leaf = widened(leaf, precision) if callable(rule.layout) else leaf
             leaf = _arrange(rule, leaf, counts, like, recent)
+            leaf = _scale(rule, leaf, precision, names[0])
         except MisfitError as error:
             misfit = MisfitError(f"{where}{error}")
             for index in np.ndindex(*(count or 1 for count in counts)):
@@ -134,9 +83,12 @@ def _count(rule: Map, shared: Binding, slot: str, wanted: Mapping[str, Leaf]) ->
 def _stack(rule: Map, shared: Binding, leaves: Mapping[str, Leaf]) -> Leaf:
     """Stacks the leaves along the slots that only the source has."""
     source, stacked = rule.names[0], rule.lone_slots[0]
-    (first, model), *_ = leaves.items()
     if not stacked:
-        return model
+        return next(iter(leaves.values()))
+    if any(map(is_computed, leaves.values())):  # The layers that no rule touched may be narrower.
+        wide = common_dtype(list(leaves.values()))
+        leaves = {n: cast(x, wide) if is_wide_float(x) else x for n, x in leaves.items()}
+    (first, model), *_ = leaves.items()
     places: dict[Shape, str] = {}
     for name, leaf in leaves.items():
         place = tuple(int((source.match(name) or {})[slot]) for slot in stacked)
@@ -168,12 +120,25 @@ def _arrange(
     target, split = rule.names[1], rule.lone_slots[1]
     sizes = {slot: len(words) for slot in split if (words := target.slots[slot])}
     if callable(rule.layout):
-        leaf = _Remembered(_Computed(leaf, rule.layout), recent)
+        leaf = recent.computed([leaf], rule.layout)
         lead = dict(zip(split, leaf.shape, strict=False))
         if len(lead) < len(split) or any(lead[slot] != n for slot, n in sizes.items()):
             raise MisfitError(f"the function's result {leaf.shape} has no axis for {split}")
         return leaf
-    if split and leaf.size and (leaf.sequential or leaf.grain == leaf.shape):
-        leaf = _Remembered(leaf, recent)
+    leaf = recent.shared(leaf) if split else leaf
     hint = None if like is None else [*counts, *like.shape]
-    return rule.full_layout.apply(leaf, {**(rule.sizes or {}), **sizes}, hint)
+    return rule.full_layout.apply(
+        leaf, {**(rule.sizes or {}), **sizes}, hint, (rule.flip or "").split()
+    )
+
+
+def _scale(rule: Map, leaf: Leaf, precision: str | None, name: str) -> Leaf:
+    """Applies a map's `scale` and `offset`. Integers stay integers only if both of these are."""
+    if (rule.scale, rule.offset) == (1, 0):
+        return leaf
+    if leaf.key_impl or leaf.dtype_name == "bool":
+        raise MisfitError(f"{'keys' if leaf.key_impl else 'booleans'} have no scale or offset")
+    result = Affine([leaf], precision, rule.scale, rule.offset)
+    if dtypes.kind(leaf.dtype_name) == "int" and (rule.scale % 1 or rule.offset % 1):
+        return result
+    return rounded(result, leaf.dtype_name, precision, name)

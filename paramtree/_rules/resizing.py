@@ -9,7 +9,7 @@ from paramtree._core import dtypes, regions
 from paramtree._core.dtypes import Array
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.regions import Region, Shape
-from paramtree._core.views import View
+from paramtree._core.views import Read, View
 from paramtree._numerics.casts import Cast
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.rules import Resize
@@ -49,6 +49,10 @@ class Overlap(Resized):
         super().__init__(source, init.shape)
         self._init = init
         self.needs_init = any(new > old for new, old in zip(init.shape, source.shape, strict=True))
+
+    def input_regions(self, region: Region) -> list[Read]:
+        both = regions.overlap(region, regions.whole(self.input.shape))
+        return [] if both is None else [(self.input, both)]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         both = regions.overlap(region, regions.whole(self.input.shape))

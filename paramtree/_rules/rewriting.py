@@ -1,18 +1,24 @@
-"""Applies `Rename`, `Drop` and `Map` in order, and collects everything that goes wrong."""
+"""Applies rules in order, and collects everything that goes wrong."""
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, nearest, quoted
+from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import compile_pattern, no_match
+from paramtree._core.units import plural
 from paramtree._rules.layouts import MisfitError
-from paramtree._rules.mapping import Recent, apply_map
+from paramtree._rules.mapping import apply_map
+from paramtree._rules.preparation import Context, Preparation
 from paramtree._rules.rules import Drop, Rename, Resize, Rule
 from paramtree._rules.shorthands import maps_of
+from paramtree._rules.slices import Slicing
+from paramtree._rules.templates import no_source
+from paramtree._rules.whole_leaves import Recent
+
+_TOO_LATE = "it matches only what an earlier Map has read or made. Put it before that Map."
 
 
 class Entry(NamedTuple):
@@ -41,7 +47,7 @@ class Rewriting:
     read: dict[str, Entry] = dataclasses.field(default_factory=dict)
     """What a map has read. Later maps can read it too, but it is not in the result."""
     made: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    """What a map has made. No later rule sees it."""
+    """What a map has made. Only a rule with `after_maps` sees it."""
     failed: dict[str, Failure] = dataclasses.field(default_factory=dict)
     dropped: list[str] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
@@ -50,12 +56,17 @@ class Rewriting:
     precision: str | None = None
     """The float dtype that results will be cast to. Arithmetic must not round to a narrower one."""
     recent: Recent = dataclasses.field(default_factory=Recent)
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The checkpoint's, where rules find an adapter's or a quantizer's configuration."""
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def run(self, rules: Sequence[Rule]) -> dict[str, Entry]:
         """Applies the rules, and returns the resulting leaves, without those in `failed`."""
         for rule in rules:
             if isinstance(rule, Rename | Drop):
                 self._rename_or_drop(rule)
+            elif isinstance(rule, Preparation):
+                self._prepare(rule)
             elif not isinstance(rule, Resize):
                 self._map(rule)
         result = self.unread
@@ -79,8 +90,43 @@ class Rewriting:
 
     def _why_unused(self, pattern: re.Pattern[str]) -> str:
         if any(map(pattern.fullmatch, [*self.read, *self.made, *self.failed])):
-            return "it matches only what an earlier Map has read or made. Put it before that Map."
+            return _TOO_LATE
         return no_match(pattern, self.unread)
+
+    def _prepare(self, rule: Preparation) -> None:
+        late = isinstance(rule, Slicing) and rule.after_maps
+        visible = self.unread | self.made if late else dict(self.unread)
+        steps = list(rule.steps(self._context(visible)))
+        if not steps and not rule.optional:
+            too_late = any(rule.steps(self._context(self.read | self.made)))
+            self.problems.append(f"{rule}: {_TOO_LATE if too_late else rule.why_unused(visible)}")
+        results, misfits = [], {}
+        for step in steps:
+            try:
+                made = step.make()
+            except MisfitError as error:
+                misfits[step.read[0]] = error
+                continue
+            stored = tuple(dict.fromkeys(x for name in step.read for x in visible[name].stored))
+            results += [(name, Entry(leaf, stored, rule)) for name, leaf in made.items()]
+            self.dropped += [x for name in step.dropped for x in visible[name].stored]
+            for name in (*step.read, *step.dropped):
+                (self.made if late and name in self.made else self.unread).pop(name, None)
+        for name, entry in results:
+            self._put(self.unread, name, entry)
+        for name in natural_order(misfits)[:1]:
+            more = f" (and {plural(len(misfits) - 1, 'other')})" if len(misfits) > 1 else ""
+            self.problems.append(f"{rule} fails on {quoted([name])}{more}: {misfits[name]}.")
+
+    def _context(self, entries: Mapping[str, Entry]) -> Context:
+        return Context(
+            leaves={name: entry.leaf for name, entry in entries.items()},
+            stored_name=lambda name: entries[name].stored[0],
+            metadata=self.metadata,
+            precision=self.precision,
+            recent=self.recent,
+            warn=self.warnings.append,
+        )
 
     def _map(self, rule: Rule) -> None:
         visible = self.read | self.unread
@@ -90,7 +136,7 @@ class Rewriting:
             found = apply_map(single, leaves, self.wanted, self.recent, self.precision)
             for name, leaf, read in found:
                 used = True
-                stored = tuple(origin for part in read for origin in visible[part].stored)
+                stored = tuple(dict.fromkeys(x for part in read for x in visible[part].stored))
                 if not isinstance(leaf, MisfitError):
                     self._put(self.made, name, Entry(leaf, stored, rule))
                 elif name in self.failed:
@@ -103,7 +149,7 @@ class Rewriting:
                 if single.layout is not None:
                     self.laid_out.add(name)
         if not used:
-            self.problems.append(f"{rule}: {_no_source(maps_of(rule)[0].source, leaves)}")
+            self.problems.append(f"{rule}: {no_source(maps_of(rule)[0].source, leaves)}")
 
     def _put(self, entries: dict[str, Entry], name: str, entry: Entry) -> None:
         if (other := entries.setdefault(name, entry)) is not entry:
@@ -116,11 +162,3 @@ class Rewriting:
             f"{quoted(winner.stored[:1])} would both become {quoted([name])}. "
             "Drop one, or give it another name."
         )
-
-
-def _no_source(template: str, names: Collection[str]) -> str:
-    """Says that a map's template matches no name, and which names come nearest."""
-    shapes = [re.sub(r"\{[^}]*\}", "{i}", found.label) for found in fold(names)]
-    near = nearest(template, dict.fromkeys(shapes)) or natural_order(names)[:3]
-    regex = "A Map takes templates, not regexes. " if re.search(r"\\|\.\*|\(", template) else ""
-    return f"{quoted([template])} matches no name. {regex}The nearest are {quoted(near)}."

@@ -12,11 +12,18 @@ from typing import Any
 import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
-from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, choose
+from paramtree._rules.combining import Combine
+from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, check_rules, choose
 from paramtree._rules.shorthands import Conv, Linear, Norm
+from paramtree._rules.slices import Concat, Split, Take
 
-VERSION = 1
-KINDS = {kind.__name__.lower(): kind for kind in (Rename, Drop, Map, Resize, Linear, Conv, Norm)}
+VERSION = 2
+_VERSION_1_KINDS = (Rename, Drop, Map, Resize, Linear, Conv, Norm)
+_VERSION_2_KINDS = (Combine, Concat, Split, Take)
+_VERSION_2_KEYS = {"scale", "offset", "flip"}
+KINDS: dict[str, type[Rule]] = {
+    kind.__name__.lower(): kind for kind in (*_VERSION_1_KINDS, *_VERSION_2_KINDS)
+}
 
 
 def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
@@ -29,11 +36,11 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
     """
     document = _parse(path)
     version = document.get("version", VERSION)
-    if str(version) not in (f"{VERSION}", f"{VERSION}.0"):
+    if str(version).removesuffix(".0") not in map(str, range(1, VERSION + 1)):
         newer = isinstance(version, int) and version > VERSION
         fix = "Upgrade paramtree" if newer else f"Write version = {VERSION}"
         raise FormatError(
-            path, f"it has version {version!r}, and this release reads {VERSION}", fix
+            path, f"it has version {version!r}, and this release reads up to {VERSION}", fix
         )
     tables = document.get("rule", [])
     tables = [tables] if isinstance(tables, dict) else tables
@@ -51,7 +58,7 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
             rules.append(_rule(dict(table)))
     except UsageError as error:
         raise FormatError(path, f"{where}, {error.cause}", error.fix or "Correct it") from None
-    if not rules:
+    if "rule" not in document and not rules:
         raise FormatError(path, "it has no rules", "Start each rule with [[rule]]")
     return rules
 
@@ -104,21 +111,75 @@ def _rule(table: dict[str, Any]) -> Rule:
     for field in fields:
         if field.default is dataclasses.MISSING and field.name not in table:
             raise UsageError(f"`{field.name}` is missing", f"A {word} rule needs it")
+    if "indices" in table:
+        table["indices"] = _indices(table["indices"])
     return KINDS[word](**table)
 
 
+def _indices(value: Any) -> Any:
+    """Reads a range from a table of its ends, and a slice from text such as `"1:"`."""
+    if (
+        isinstance(value, str)
+        and re.fullmatch(r"(\s*(-?[0-9]+\s*)?(:|$)){2,3}", value)
+        and ":" in value
+    ):
+        return slice(*(int(end) if end.strip() else None for end in value.split(":")[:3]))
+    if isinstance(value, dict):
+        for key in value:
+            choose(key, ("start", "stop", "step"), "key of a range")
+        try:
+            return range(value.get("start", 0), value["stop"], value.get("step", 1))
+        except (KeyError, TypeError, ValueError):
+            raise UsageError(f"{value} is no range", "Write { start = 1, stop = 9 }") from None
+    return value
+
+
+def write_rules(path: str | os.PathLike[str], rules: Rule | Iterable[Rule]) -> None:
+    """Writes rules to a TOML file that `read_rules` and `--rules` read.
+
+    Args:
+        path: The file to write. One that exists is replaced.
+        rules: Any rules but those that hold a Python function.
+
+    >>> write_rules("rules.toml", [Take("pos", range(1, 197), axis=1)])
+    >>> read_rules("rules.toml")
+    [Take("pos", range(1, 197), axis=1)]
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError("write_rules takes the path first", "Call write_rules(path, rules)")
+    text = to_toml(check_rules(rules))
+    try:
+        Path(path).expanduser().write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise AccessError(f"{path}: {error.strerror}. Give a file that can be written.") from None
+
+
 def to_toml(rules: Iterable[Rule]) -> str:
-    """Writes rules as the text of a rule file."""
-    lines = [f"version = {VERSION}"]
+    """Writes rules as the text of a rule file, with the lowest version that can hold them."""
+    version, lines = 1, []
     for rule in rules:
+        arguments = rule.arguments()
+        if any(map(callable, arguments.values())):
+            raise UsageError(
+                f"{rule} has a Python function, which a rule file cannot hold",
+                'Use a layout, `scale` and `offset` or "sum" in its place, or keep it in Python',
+            )
+        if not isinstance(rule, _VERSION_1_KINDS) or arguments.keys() & _VERSION_2_KEYS:
+            version = 2
         lines += ["", "[[rule]]", f'kind = "{type(rule).__name__.lower()}"']
-        lines += [f"{key} = {_value(value)}" for key, value in rule.arguments().items()]
-    return "\n".join(lines) + "\n"
+        lines += [f"{key} = {_value(value)}" for key, value in arguments.items()]
+    return "\n".join([f"version = {version}", *(lines or ["rule = []"])]) + "\n"
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, range):
+        value = {"start": value.start, "stop": value.stop, "step": value.step}
+    if isinstance(value, slice):
+        ends = (value.start, value.stop, value.step)
+        value = ":".join("" if end is None else str(end) for end in ends).removesuffix(":")
     if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{key} = {length}" for key, length in value.items()) + " }"
+        pairs = (f"{key if key.isascii() else _value(key)} = {n}" for key, n in value.items())
+        return "{ " + ", ".join(pairs) + " }"
     if isinstance(value, str) and "\\" in value and "'" not in value and value.isprintable():
         return f"'{value}'"
     text = json.dumps(value, ensure_ascii=False)

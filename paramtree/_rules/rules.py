@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, cast
 
 from paramtree._core.errors import UsageError, printable
 from paramtree._core.names import nearest, quoted
@@ -19,9 +20,16 @@ class Rule:
 
     optional: bool = dataclasses.field(default=False, kw_only=True)
 
+    _POSITIONAL: ClassVar[tuple[str, ...]] = (
+        *("pattern", "replacement", "source", "target", "layout", "mode"),
+        *("sources", "targets", "function", "indices"),
+    )
+
     def __post_init__(self) -> None:
         try:
-            expect(self.optional, bool, "optional", "true or false")
+            for field in dataclasses.fields(self):
+                if field.type is bool:
+                    expect(getattr(self, field.name), bool, field.name, "true or false")
             self._check()
         except UsageError as error:
             cause, fix = printable(f"{self}: {error.cause.rstrip('.')}"), printable(error.fix)
@@ -30,24 +38,40 @@ class Rule:
     def _check(self) -> None:
         raise NotImplementedError
 
+    def _set(self, **fields: Any) -> None:
+        """Replaces arguments by their checked forms, while the rule is being made."""
+        self.__dict__.update(fields)
+
     def arguments(self) -> dict[str, Any]:
         """Returns the arguments that differ from their defaults."""
-        fields = sorted(dataclasses.fields(self), key=lambda field: field.name == "optional")
-        given = {
-            f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default
+        fields = sorted(dataclasses.fields(self), key=lambda field: field.type is bool)
+        given = ((field, getattr(self, field.name)) for field in fields)
+        return {
+            field.name: _pattern_text(value)
+            for field, value in given
+            if hasattr(value, "shape") or value != field.default  # An array has no truth value.
         }
-        return {key: getattr(value, "pattern", value) for key, value in given.items()}
 
     def __repr__(self) -> str:
-        positional = ("pattern", "replacement", "source", "target", "layout", "mode")
         words = [
-            _literal(value) if key in positional else f"{key}={_literal(value)}"
+            _literal(value) if key in self._POSITIONAL else f"{key}={_literal(value)}"
             for key, value in self.arguments().items()
         ]
         return f"{type(self).__name__}({', '.join(words)})"
 
 
+def _pattern_text(value: Any) -> Any:
+    """Turns a compiled pattern into text that includes its flags. Other values pass."""
+    if not isinstance(value, re.Pattern):
+        return value
+    added = value.flags & ~re.compile(value.pattern).flags
+    flags = "".join(letter for letter in "aimsx" if added & re.RegexFlag[letter.upper()])
+    return f"(?{flags}){value.pattern}" if flags else value.pattern
+
+
 def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
     if not isinstance(value, str):
         return getattr(value, "__name__", None) or repr(value)
     return python_string(value)
@@ -68,6 +92,14 @@ def expect(value: object, kind: Any, name: str, wanted: str) -> None:
     """Raises unless the argument `name` is of some type, which `wanted` describes."""
     if not isinstance(value, kind):
         raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
+
+
+def number(value: Any, name: str) -> float:
+    """Returns the argument `name` as a Python number, and raises unless it is a finite one."""
+    plain = value.item() if getattr(value, "shape", None) == () else value
+    if type(plain) not in (int, float) or not math.isfinite(plain):
+        raise UsageError(f"`{name}` must be a number, not {value!r}")
+    return cast(float, plain)
 
 
 def choose(word: object, choices: Iterable[str], what: str) -> None:
@@ -121,7 +153,8 @@ class Map(Rule):
     The names are templates: `{i}` matches a number, `{t:a,b}` or `{i:1..12}` one of some words, and
     `{*}` any text. A slot in only one name is an axis of the array on the other side, so one rule
     stacks, unstacks, fuses or splits. `layout` is an einops pattern, or a function of a NumPy
-    array. `sizes` gives the lengths of axes that the shapes leave open.
+    array. `sizes` gives the lengths of axes that the shapes leave open. `flip` names the axes of
+    the layout to reverse, such as `"h w"` or `"..."`. The result is `scale * x + offset`.
 
     >>> Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
     Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
@@ -131,14 +164,23 @@ class Map(Rule):
     target: str
     layout: str | Callable[[Any], Any] | None = None
     sizes: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+    scale: float = 1
+    offset: float = 0
+    flip: str | None = dataclasses.field(default=None, kw_only=True)
 
     def _check(self) -> None:
+        self._set(scale=number(self.scale, "scale"), offset=number(self.offset, "offset"))
+        expect(self.flip, str | None, "flip", "axes of the layout, such as 'h w'")
         expect(self.source, str, "source", "a name")
         expect(self.target, str, "target", "a name")
         expect(self.sizes, Mapping | None, "sizes", "a mapping from axes to lengths")
         if not callable(self.layout):
             expect(self.layout, str | None, "layout", "an einops pattern or a function")
         axes = [axis for group in self.full_layout.left for axis in group]
+        for axis in (self.flip or "").split():
+            if callable(self.layout):
+                raise UsageError("`flip` needs an einops layout", "Flip in the function")
+            choose(axis, [x.replace(layouts.REST, "...") for x in axes], "axis of the layout")
         for axis, length in (self.sizes or {}).items():
             choose(axis, axes, "axis of the layout")
             if not hasattr(length, "__index__") or isinstance(length, bool) or length < 1:
@@ -201,7 +243,7 @@ class Resize(Rule):
             expect(sides, tuple | list, key, "(height, width)")
             if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
                 raise UsageError(f"`{key}` must be (height, width), not {sides!r}")
-            object.__setattr__(self, key, tuple(sides))
+            self._set(**{key: tuple(sides)})
 
     def describe(self) -> str:
         """Says how the rule resizes, to follow "Resized by"."""
@@ -218,7 +260,7 @@ def check_rules(rules: Rule | Iterable[Any] | None) -> list[Rule]:
         return [rules] if rules else []
     if isinstance(rules, str | bytes | Mapping) or not isinstance(rules, Iterable):
         raise UsageError(
-            f"{rules!r} is no rule. Pass a list of Rename, Drop, Map and Resize, "
+            f"{rules!r} is no rule. Pass a list of rules such as Rename, Drop and Map, "
             "or read_rules(path) for a file."
         )
     return [rule for item in rules for rule in check_rules(item)]

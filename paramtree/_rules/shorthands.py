@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 
 from paramtree._rules import layouts
-from paramtree._rules.rules import Map, Rule, expect
+from paramtree._rules.rules import Map, Rule, expect, number
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,6 +34,7 @@ class Linear(Shorthand):
     """Ports a linear layer: `weight` becomes `kernel`, transposed, and any `bias` follows.
 
     `layout` is the weight's. The bias's follows from it, since a kernel's last axis is an output.
+    `scale` multiplies both. `flip` names the axes of the weight to reverse, as in a `Map`.
 
     >>> Linear("h.{i}.q", "block_{i}/query", "(h d) n -> n h d").maps[1].layout
     '(h d) -> h d'
@@ -41,6 +42,8 @@ class Linear(Shorthand):
 
     layout: str | None = None
     sizes: Mapping[str, int] | None = dataclasses.field(default=None, hash=False)
+    scale: float = 1
+    flip: str | None = dataclasses.field(default=None, kw_only=True)
 
     _USUAL = ("out inp", "inp out")
 
@@ -50,11 +53,16 @@ class Linear(Shorthand):
         plain = Map(*self._names("weight", "kernel"))
         stacked, split = plain.lone_slots
         usual = f"{' '.join([*split, self._USUAL[0]])} -> {' '.join([*stacked, self._USUAL[1]])}"
-        weight = Map(plain.source, plain.target, self.layout or usual, self.sizes)
+        self._set(scale=number(self.scale, "scale"))
+        weight = dataclasses.replace(
+            plain, layout=self.layout or usual, sizes=self.sizes, scale=self.scale, flip=self.flip
+        )
         layout = _bias_layout(weight)
         axes = {axis for group in layout.left for axis in group}
         sizes = {axis: n for axis, n in (self.sizes or {}).items() if axis in axes} or None
-        return [weight, Map(*self._names("bias", "bias"), str(layout), sizes, optional=True)]
+        flip = " ".join(axis for axis in (self.flip or "").split() if axis in axes) or None
+        names = self._names("bias", "bias")
+        return [weight, Map(*names, str(layout), sizes, self.scale, flip=flip, optional=True)]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -73,14 +81,18 @@ class Norm(Shorthand):
     """Ports a norm: `weight` becomes `scale`, and any `bias` and running statistics follow.
 
     For a target under `params/`, the running statistics go to Linen's `batch_stats/`.
+    `offset` is added to the scale alone: 1 for a norm that stores its scale less one, as in Gemma.
 
     >>> [rule.target for rule in Norm("bn1", "params/bn").maps]
     ['params/bn/scale', 'params/bn/bias', 'batch_stats/bn/mean', 'batch_stats/bn/var']
     """
 
+    offset: float = 0
+
     @functools.cached_property
     def maps(self) -> list[Map]:
-        maps = [Map(*self._names("weight", "scale"))]
+        self._set(offset=number(self.offset, "offset"))
+        maps = [Map(*self._names("weight", "scale"), offset=self.offset)]
         maps.append(Map(*self._names("bias", "bias"), optional=True))
         for statistic in ("mean", "var"):
             source, target = self._names(f"running_{statistic}", statistic)

@@ -6,9 +6,11 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from paramtree._core.errors import UsageError
+from paramtree._core.folding import fold
+from paramtree._core.names import natural_order, nearest, quoted
 
 ANY = "*"
 
@@ -108,3 +110,11 @@ def parse_pair(source: str, target: str) -> tuple[Template, Template]:
         for one, other in ((a, b), (b, a))
     )
     return a, b
+
+
+def no_source(template: str, names: Collection[str]) -> str:
+    """Says that a template matches no name, and which names come nearest."""
+    shapes = [re.sub(r"\{[^}]*\}", "{i}", found.label) for found in fold(names)]
+    near = nearest(template, dict.fromkeys(shapes)) or natural_order(names)[:3]
+    regex = "This rule takes templates, not regexes. " if re.search(r"\\|\.\*|\(", template) else ""
+    return f"{quoted([template])} matches no name. {regex}The nearest are {quoted(near)}."

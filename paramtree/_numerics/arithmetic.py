@@ -1,0 +1,171 @@
+"""Lazy arithmetic on leaves, in float32 or wider."""
+
+import abc
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from paramtree._core import dtypes, regions
+from paramtree._core.dtypes import Array
+from paramtree._core.leaf import Leaf
+from paramtree._core.regions import Region, Shape
+from paramtree._core.views import Read, View, slabs_of
+from paramtree._numerics import decoding
+from paramtree._numerics.casts import Cast
+
+
+def working_dtype(leaves: Sequence[Leaf], precision: str | None) -> str:
+    """Returns the dtype to compute in: float32, unless a leaf or `precision` needs more."""
+    names = [leaf.dtype_name for leaf in leaves if leaf.itemsize > 2]
+    return np.result_type("float32", *names, *[precision] * (precision == "float64")).name
+
+
+def common_dtype(leaves: Sequence[Leaf]) -> str:
+    """Returns the dtype that the leaves share, or else one that holds them all."""
+    names = {leaf.dtype_name for leaf in leaves}
+    return names.pop() if len(names) == 1 else working_dtype(leaves, None)
+
+
+def is_wide_float(leaf: Leaf) -> bool:
+    """Says whether a leaf holds floats of 16 bits or more. Narrower ones are usually codes."""
+    return dtypes.kind(leaf.dtype_name) == "float" and leaf.itemsize > 1
+
+
+def is_computed(leaf: Leaf) -> bool:
+    """Says whether any arithmetic goes into a leaf."""
+    inputs = leaf.inputs if isinstance(leaf, View) else ()
+    return isinstance(leaf, Arithmetic) or any(map(is_computed, inputs))
+
+
+def cast(leaf: Leaf, dtype_name: str, name: str | None = None) -> Leaf:
+    """Casts a leaf, unless it has that dtype already."""
+    return leaf if leaf.dtype_name == dtype_name else Cast(leaf, dtype_name, name)
+
+
+def rounded(leaf: Leaf, dtype_name: str, precision: str | None, name: str) -> Leaf:
+    """Rounds a result back to its inputs' dtype, unless a cast to `precision` will follow."""
+    will_be_cast = precision is not None and dtypes.kind(dtype_name) == "float"
+    return leaf if will_be_cast else cast(leaf, dtype_name, name)
+
+
+class Arithmetic(View):
+    """A leaf that is computed from its inputs a slab at a time, in its own wide dtype."""
+
+    def __init__(
+        self, inputs: Sequence[Leaf], precision: str | None, extras: Sequence[Leaf] = ()
+    ) -> None:
+        dtype_name = working_dtype([*inputs, *extras], precision)
+        super().__init__(inputs, inputs[0].shape, dtype_name, extras)
+        self.borrowed = False
+
+    @abc.abstractmethod
+    def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
+        """Updates `out`, which holds the first input's values, with those of the other inputs."""
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        result = dtypes.aligned_empty(regions.extent(region), self.dtype)
+        for slab in slabs_of(self, region):
+            out = regions.part(result, regions.relative(slab, region))
+            first, *others = self.input_regions(slab)
+            with np.errstate(all="ignore"):
+                out[...] = _numbers(*first)
+                self._compute(out, slab, [_numbers(*read).astype(self.dtype) for read in others])
+        return result
+
+
+def _numbers(leaf: Leaf, region: Region) -> Array:
+    """Reads a region as numbers, which last until the next call."""
+    flat = decoding.numbers(leaf.fetch(region), leaf.dtype_name, "arithmetic")
+    return flat.reshape(regions.extent(region))
+
+
+class Affine(Arithmetic):
+    """`scale * sum(leaves) + offset`, for leaves of one shape."""
+
+    def __init__(
+        self, leaves: Sequence[Leaf], precision: str | None, scale: float = 1, offset: float = 0
+    ) -> None:
+        super().__init__(leaves, precision)
+        self._scale, self._offset = scale, offset
+
+    def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
+        for other in others:
+            out += other
+        if self._scale != 1:
+            out *= self._scale
+        if self._offset:
+            out += self._offset
+
+
+class BlockScaled(Arithmetic):
+    """`(leaf - zero) * scale`, where `scale` and `zero` have one element for each block."""
+
+    def __init__(
+        self, leaf: Leaf, block: Shape, precision: str | None, scale: Leaf, zero: Leaf | None = None
+    ) -> None:
+        super().__init__([leaf], precision, [scale] if zero is None else [scale, zero])
+        self._block = block
+
+    def input_regions(self, region: Region) -> list[Read]:
+        sides = zip(region, self._block, strict=True)
+        blocks = tuple(slice(axis.start // n, -(-axis.stop // n)) for axis, n in sides)
+        return [(self.input, region), *((leaf, blocks) for leaf in self.inputs[1:])]
+
+    def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
+        scale, *zeros = (self._spread(values, region) for values in others)
+        for zero in zeros:
+            out -= zero
+        out *= scale
+
+    def _spread(self, values: Array, region: Region) -> Array:
+        """Repeats each block's value over its part of the region, where broadcasting cannot."""
+        for at, (axis, n) in reversed(list(enumerate(zip(region, self._block, strict=True)))):
+            if 1 < values.shape[at] < axis.stop - axis.start:
+                values = values.take(np.arange(axis.start, axis.stop) // n - axis.start // n, at)
+        return values
+
+
+class LowRankSum(Arithmetic):
+    """`leaf + scale * left @ right`, for matrices or equal batches of them."""
+
+    def __init__(
+        self, leaf: Leaf, left: Leaf, right: Leaf, scale: float, precision: str | None
+    ) -> None:
+        super().__init__([leaf], precision, [left, right])
+        self._scale = scale
+
+    def input_regions(self, region: Region) -> list[Read]:
+        leaf, left, right = self.inputs
+        (*batch, rows, columns), rank = region, slice(0, left.shape[-1])
+        return [(leaf, region), (left, (*batch, rows, rank)), (right, (*batch, rank, columns))]
+
+    def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
+        left, right = others
+        out += (left * self._scale) @ right
+
+
+class InverseNorms(View):
+    """`gain / norm(leaf)`, with the L2 norm over each axis on which `gain` has length 1."""
+
+    def __init__(self, gain: Leaf, leaf: Leaf, precision: str | None) -> None:
+        super().__init__([gain], gain.shape, working_dtype([gain, leaf], precision), [leaf])
+
+    def input_regions(self, region: Region) -> list[Read]:
+        known = "_values" in self.__dict__
+        return [] if known else [(leaf, regions.whole(leaf.shape)) for leaf in self.inputs]
+
+    @functools.cached_property
+    def _values(self) -> Array:
+        gain, leaf = self.inputs
+        axes = tuple(at for at, length in enumerate(self.shape) if length == 1)
+        squares = np.zeros(self.shape)
+        for slab in slabs_of(leaf, regions.whole(leaf.shape)):
+            onto = tuple(slice(0, 1) if at in axes else axis for at, axis in enumerate(slab))
+            values = np.square(_numbers(leaf, slab), dtype=np.float64)
+            squares[onto] += values.sum(axes, keepdims=True)
+        with np.errstate(all="ignore"):
+            return np.asarray(gain.read().astype(np.float64) / np.sqrt(squares), self.dtype)
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        return regions.part(self._values, region)

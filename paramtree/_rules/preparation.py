@@ -1,0 +1,48 @@
+"""What the rules that prepare stored leaves have in common.
+
+Like `Rename`, each uses up the leaves that it reads, and later rules see what it makes.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from paramtree._core.leaf import Leaf
+from paramtree._rules.rules import Rule
+from paramtree._rules.whole_leaves import Recent
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a rule may need to know besides its leaves."""
+
+    leaves: Mapping[str, Leaf]
+    stored_name: Callable[[str], str]
+    """Gives the name that a leaf had before any rule."""
+    metadata: Mapping[str, Any]
+    precision: str | None
+    recent: Recent
+    warn: Callable[[str], None]
+
+
+class Step(NamedTuple):
+    """One application of a rule, such as one layer's."""
+
+    read: Sequence[str]
+    make: Callable[[], Mapping[str, Leaf]]
+    """Returns the lazy results by name, or raises a `MisfitError`."""
+    dropped: Sequence[str] = ()
+    """The leaves that the results make needless."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Preparation(Rule):
+    """A rule that makes stored leaves from other stored leaves."""
+
+    def steps(self, context: Context) -> Iterator[Step]:
+        """Yields a step for each place where the rule applies."""
+        raise NotImplementedError
+
+    def why_unused(self, names: Collection[str]) -> str:
+        """Says why the rule applies to none of these names."""
+        raise NotImplementedError
