@@ -1,6 +1,9 @@
 """What a report is made of. All strings are plain text; each renderer escapes them its own way.
 
 Lines and tables appear in every view. Figures appear only in HTML.
+
+Text is kept to a screen, but a page holds the whole report, since its reader may have nothing else.
+So a `Line` or a `Row` that abbreviates something carries that thing as `full`, which text ignores.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,11 +18,18 @@ class Line(NamedTuple):
 
     text: str = ""
     style: Literal["", "heading", "code", "error", "warning"] = ""
+    full: str = ""
+    """What `text` abbreviates, in any number of lines. On a page, a sentence opens to show it, and
+    code is replaced by it."""
 
 
 class Row(NamedTuple):
+    """A row of a table."""
+
     cells: Sequence[str]
     sign: Sign = ""
+    full: Sequence["Row"] = ()
+    """The rows that this one stands for, as "and 13 more" does. On a page it opens to show them."""
 
 
 class Table(NamedTuple):
@@ -42,6 +52,8 @@ class Histogram(NamedTuple):
     low: float
     high: float
     counts: Sequence[int]
+    total: int = 0
+    """How many finite values there are, if the counts may be those of a sample."""
 
 
 class Cell(NamedTuple):

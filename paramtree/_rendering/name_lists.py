@@ -10,12 +10,20 @@ from paramtree._rendering.blocks import Row, Sign
 def folded_rows(
     sign: Sign, folds: Sequence[Fold], most: int, cells: Callable[[Fold], Sequence[str]]
 ) -> list[Row]:
-    """Makes a row for each fold, up to `most`. The last then counts what is left out."""
-    shown = folds if len(folds) <= most else folds[: most - 1]
-    rows = [Row([found.label, *cells(found)], sign) for found in shown]
-    if rest := sum(len(found.names) for found in folds[len(shown) :]):
-        rows.append(Row([f"... and {plural(rest, 'more leaf')}"], sign))
-    return rows
+    """Makes a row for each fold, up to `most`. The last then stands for the rest."""
+
+    def row(found: Fold) -> Row:
+        names = [Row([name]) for name in found.names if name != found.label]
+        return Row([found.label, *cells(found)], sign, names if len(found.names) > 1 else ())
+
+    rows = [row(found) for found in folds]
+    if len(rows) <= most:
+        return rows
+    rest = sum(len(found.names) for found in folds[most - 1 :])
+    return [
+        *rows[: most - 1],
+        Row([f"... and {plural(rest, 'more leaf')}"], sign, rows[most - 1 :]),
+    ]
 
 
 def name_rows(sign: Sign, names: Collection[str], within: Iterable[str], most: int) -> list[Row]:

@@ -3,11 +3,10 @@
 import base64
 import functools
 import hashlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 
-from paramtree._core.units import percent, plural, scaled
+from paramtree._core.units import percent, scaled
 from paramtree._rendering.blocks import (
     Bars,
     Block,
@@ -16,14 +15,9 @@ from paramtree._rendering.blocks import (
     HeatMap,
     Line,
     Outline,
-    Row,
-    Table,
 )
-from paramtree._rendering.html import curves, heat_map, outline
+from paramtree._rendering.html import curves, heat_map, outline, prose
 from paramtree._rendering.html.markup import bar, text, weight
-
-_ROWS_IN_SIGHT = 100
-_SIGN_CLASSES = {"": "", "-": "pt-removed", "+": "pt-added", "~": "pt-changed"}
 
 
 def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
@@ -45,7 +39,7 @@ def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
 
 def fragment(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
     """The same for a notebook's output, styled and scripted only within itself."""
-    report = _report(blocks, figures, _script() if figures else "")
+    report = _report(blocks, figures, _script())
     return f"<style>{_asset('report.css')}</style>{report}"
 
 
@@ -63,55 +57,10 @@ def _digest(source: str) -> str:
 
 
 def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> str:
-    parts = [*_blocks(blocks), *filter(None, map(_figure, figures))]
-    if script:
-        parts.append(f"<script>{script}</script>")
+    parts = [*prose.draw(blocks), *filter(None, map(_figure, figures))]
+    parts.append(f"<script>{script}</script>")
     # The other classes stop a notebook from typesetting a name's dollar signs as mathematics.
     return '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
-
-
-def _blocks(blocks: Sequence[Block]) -> Iterator[str]:
-    shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
-    if shown and isinstance(shown[0], Line):
-        headline = f"<b>{text(shown[0].text)}</b>"
-        classes = f"pt-headline pt-{shown[0].style or 'plain'}"
-        yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
-        del shown[0]
-    for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
-        if is_code:
-            code = "\n".join(text(line.text) for line in run if isinstance(line, Line))
-            yield f'<pre class="pt-code">{code}</pre>'
-        else:
-            yield from (_line(block) if isinstance(block, Line) else _table(block) for block in run)
-
-
-def _line(line: Line) -> str:
-    style = (line.style or "plain") if line.text else "gap"
-    return f'<div class="pt-line pt-{style}">{text(line.text)}</div>'
-
-
-def _table(table: Table) -> str:
-    if not table.rows:
-        return ""
-    signed = any(row.sign for row in table.rows)
-
-    def draw(row: Row, tag: str) -> str:
-        cells = [f'<{tag} class="pt-sign">{text(row.sign)}</{tag}>'] if signed else []
-        for cell, side in itertools.zip_longest(row.cells, table.align, fillvalue=""):
-            cells.append(
-                f"<{tag}{(' class=pt-number' if side == '>' else '')}>{text(cell)}</{tag}>"
-            )
-        return f'<tr class="{_SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
-
-    def part(rows: Sequence[Row]) -> str:
-        head = f"<thead>{draw(Row(table.header), 'th')}</thead>" if table.header else ""
-        body = "".join(draw(row, "td") for row in rows)
-        return f'<div class="pt-wide"><table class="pt-table">{head}{body}</table></div>'
-
-    # A closed <details> is not laid out, so thousands of rows cost little until asked for.
-    first, rest = table.rows[:_ROWS_IN_SIGHT], table.rows[_ROWS_IN_SIGHT:]
-    more = f"<details><summary>{plural(len(rest), 'more row')}</summary>{part(rest)}</details>"
-    return part(first) + (more if rest else "")
 
 
 def _figure(figure: Figure) -> str:
