@@ -37,8 +37,10 @@ from ._overview.overview import overview as overview
 from ._overview.report import Overview as Overview
 from ._overview.rows import LeafRow as LeafRow
 from ._rendering.report import Report as Report
+from ._rules.combining import Combine as Combine
 from ._rules.inversion import invert_rules as invert_rules
 from ._rules.rule_files import read_rules as read_rules
+from ._rules.rule_files import write_rules as write_rules
 from ._rules.rules import Drop as Drop
 from ._rules.rules import Map as Map
 from ._rules.rules import Rename as Rename
@@ -47,6 +49,9 @@ from ._rules.rules import Rule as Rule
 from ._rules.shorthands import Conv as Conv
 from ._rules.shorthands import Linear as Linear
 from ._rules.shorthands import Norm as Norm
+from ._rules.slices import Concat as Concat
+from ._rules.slices import Split as Split
+from ._rules.slices import Take as Take
 from ._sources import load as load
 from ._sources import open_checkpoint as open_checkpoint
 from ._suggest.report import Suggestion as Suggestion

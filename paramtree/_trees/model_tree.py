@@ -112,6 +112,10 @@ class OpenTree:
             for name, box in self._inside("flax.nnx", "Variable").items()
         }
 
+    def boxes(self) -> dict[str, Any]:
+        """Maps the leaves in Flax's boxes, such as NNX variables, to those boxes."""
+        return self._inside("flax.core.meta", "Partitioned") | self._inside("flax.nnx", "Variable")
+
     def _inside(self, module: str, kind: str) -> dict[str, Any]:
         """Maps the leaves that lie within a node of some class to the outermost such node."""
         found, trail = {}, [("", self._states, None)] if module in sys.modules else []
