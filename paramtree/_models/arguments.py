@@ -60,3 +60,13 @@ def fill_missing(
 def new_key() -> jax.Array:
     """A random key for a model that needs one. It is always the same."""
     return jax.random.key(0)
+
+
+def taken_by(function: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `kwargs` that a function has parameters for."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return dict(kwargs)
+    takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    return {name: value for name, value in kwargs.items() if takes_any or name in parameters}

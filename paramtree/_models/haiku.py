@@ -25,7 +25,7 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     stateful = type(model).__name__.endswith("WithState")
     run = _apply_function(model, method)
     takes_key = _takes_key(run, stateful)
-    _, made = trace_function(
+    _, made, _ = trace_function(
         lambda inputs: model.init(new_key(), *inputs.args, **inputs.kwargs), inputs
     )
     params, *state = made if stateful else [made]

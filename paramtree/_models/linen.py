@@ -23,7 +23,7 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
         }
 
     if model.scope is None:
-        _, variables = trace_function(lambda inputs: model.init(**options(inputs)), inputs)
+        variables = trace_function(lambda inputs: model.init(**options(inputs)), inputs).result
     else:
         model, variables = model.unbind()
     collections = [name for name in variables if name != "params"]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from paramtree._models.arguments import Inputs
 from paramtree._models.arrays import is_array
 from paramtree._models.calls import Recorder
+from paramtree._models.outputs import named_outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +38,15 @@ def traced_leaves(*trees: Any) -> list[Any]:
     return list(filter(is_traced, jax.tree.leaves(trees)))
 
 
-def trace_function(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]:
-    """Traces `function(*trees)`. Returns the closed jaxpr, and the result with abstract arrays."""
+class Traced(NamedTuple):
+    closed: Any
+    result: Any
+    """What the function returned, with abstract arrays."""
+    output_names: Sequence[str]
+
+
+def trace_function(function: Callable[..., Any], *trees: Any) -> Traced:
+    """Traces `function(*trees)` to a closed jaxpr."""
     leaves, structure = jax.tree.flatten(trees)
     results = []
 
@@ -46,19 +54,11 @@ def trace_function(function: Callable[..., Any], *trees: Any) -> tuple[Any, Any]
         tracers = iter(arrays)
         filled = [next(tracers) if is_traced(leaf) else leaf for leaf in leaves]
         result = function(*jax.tree.unflatten(structure, filled))
-        results.append(jax.tree.map(_abstract, result))
-        return _arrays_in(result)
+        outputs = named_outputs(result, lambda leaf: isinstance(leaf, jax.Array))
+        results.append((jax.tree.map(_abstract, result), list(outputs)))
+        return list(outputs.values())
 
-    return jax.make_jaxpr(flat)(*traced_leaves(leaves)), results[0]
-
-
-def _arrays_in(result: Any) -> list[jax.Array]:
-    """The arrays of a pytree, and of plain objects in it, such as a dataclass of outputs."""
-    found = []
-    for leaf in jax.tree.leaves(result):
-        plain = not (isinstance(leaf, jax.Array) or callable(leaf))
-        found += jax.tree.leaves(getattr(leaf, "__dict__", None) if plain else leaf)
-    return [leaf for leaf in found if isinstance(leaf, jax.Array)]
+    return Traced(jax.make_jaxpr(flat)(*traced_leaves(leaves)), *results[0])
 
 
 def _abstract(leaf: Any) -> Any:

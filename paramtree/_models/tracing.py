@@ -9,7 +9,7 @@ from typing import Any
 from paramtree._core.errors import ParamtreeError
 from paramtree._models.bodies import inner_jaxprs
 from paramtree._models.calls import CALL_SCOPE, MARKER_SCOPE, Annotate, Call, Recorder
-from paramtree._models.pure_model import PureModel, trace_function
+from paramtree._models.pure_model import PureModel, Traced, trace_function
 
 _TRANSFORMS = re.compile(r"\w+\(|\)")
 _SCOPE_NAME = re.compile(r"[\w.\-]+")  # Not the subscripts that einsum uses as a scope.
@@ -23,6 +23,8 @@ class Trace:
     """The closed jaxpr. It takes `traced_leaves(model.params, model.state, model.inputs)`."""
     result: Any
     """What the model returned, with abstract arrays."""
+    output_names: Sequence[str]
+    """The name in `result` of each of the jaxpr's outputs."""
     calls: Sequence[Call] = ()
     failure: Exception | None = None
     """Why the modules could not be followed, if so. There are then no `calls`."""
@@ -79,7 +81,7 @@ def _record(model: PureModel, recorder: Recorder) -> Trace:
     return trace
 
 
-def _trace(model: PureModel, recorder: Recorder | None) -> tuple[Any, Any]:
+def _trace(model: PureModel, recorder: Recorder | None) -> Traced:
     apply = functools.partial(model.apply, recorder)
     return trace_function(apply, model.params, model.state, model.inputs)
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -28,15 +29,24 @@ def path_of(name: str) -> str:
     return name.replace(".", "/")
 
 
-def as_tensors(inputs: Inputs) -> Inputs:
-    """Turns NumPy, JAX and abstract arrays into tensors, so that a port's inputs can be reused."""
+def as_tensors(inputs: Inputs, like: tuple[Any, Any] = (None, None)) -> Inputs:
+    """Turns NumPy, JAX and abstract arrays into tensors, so that a port's inputs can be reused.
+
+    `like` is a module's device and floating-point dtype. If they are given, the new tensors get
+    them, and JAX's 32-bit integers become the 64-bit ones that PyTorch indexes with.
+    """
+    device, floats = like
 
     def convert(leaf: Any) -> Any:
         if torch.is_tensor(leaf) or not is_array(leaf):
             return leaf
-        if hasattr(leaf, "__dlpack__") and leaf.dtype.kind != "V":
-            return torch.asarray(leaf.__array__().copy())
-        return torch.empty(leaf.shape, dtype=getattr(torch, leaf.dtype.name), device="meta")
+        dtype = getattr(torch, leaf.dtype.name)
+        if floats and (dtype.is_floating_point or dtype == torch.int32):
+            dtype = floats if dtype.is_floating_point else torch.int64
+        if not hasattr(leaf, "__array__"):
+            return torch.empty(leaf.shape, dtype=dtype, device="meta")
+        array = np.array(leaf, np.float32 if leaf.dtype.kind == "V" else None)
+        return torch.asarray(array).to(device, dtype)
 
     return Inputs(*tree_map(convert, (list(inputs.args), dict(inputs.kwargs))))
 
@@ -49,6 +59,9 @@ class Observer(TorchDispatchMode):  # type: ignore[misc]
     """
 
     path = ""
+
+    def start(self, root: Any, inputs: Inputs) -> None:
+        """Sees the module and the inputs that will be run, which hold copies of the tensors."""
 
     def call_module(
         self, module: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -72,6 +85,7 @@ class Observer(TorchDispatchMode):  # type: ignore[misc]
                 for name, module in root.named_modules():
                     if not isinstance(module, torch.jit.ScriptModule):
                         self._follow(path_of(name), module)
+                self.start(root, Inputs(args, kwargs))
                 with _unfused_kernels(), self:
                     return bound_method(root, method)(*args, **kwargs)
 

@@ -1,0 +1,96 @@
+"""Pairs the outputs of a port with those of its reference, and judges them by a plain run."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from paramtree._core.dtypes import Array
+from paramtree._core.folding import fold
+from paramtree._core.names import quoted
+from paramtree._verify import rounding
+from paramtree._verify.layouts import layouts_between
+from paramtree._verify.pairing import Pairing
+from paramtree._verify.program import Node, ancestors, stream
+from paramtree._verify.run import as_numbers
+from paramtree._verify.twins import Match, matches
+
+_SURELY_ROUNDING = 10
+"""An error in the outputs of this many times a value's tolerance needs no test for noise."""
+
+
+class Output(NamedTuple):
+    """An output of the port, and the one of the reference that it is compared with."""
+
+    name: str
+    node: Node
+    array: Array
+    reference_name: str
+    match: Match
+
+
+def plain_run(pairing: Pairing, advance: Callable[[int], None]) -> dict[str, Array]:
+    """The port's outputs, with nothing pinned."""
+    outputs, arrays = pairing.program.outputs, {}
+    wanted = {n for n in outputs.values() if not jax.dtypes.issubdtype(n.dtype, jax.dtypes.extended)}
+    for node, array in stream(pairing.program.nodes):
+        if node in wanted and node.size:
+            arrays[node] = as_numbers(array)
+        advance(1)
+    return {name: arrays[node] for name, node in outputs.items() if node in arrays}
+
+
+def pair_outputs(pairing: Pairing, arrays: dict[str, Array]) -> list[Output]:
+    """Pairs outputs of the same size: those of the same name, and then the closest."""
+    run, program = pairing.run, pairing.program
+    ours = [node.shape for node in program.inputs.values()]
+    theirs = [run.values[at].array.shape for at in run.inputs.values()]
+    same_layouts = all(shape in theirs or len(shape) < 2 for shape in ours) and not any(
+        len(shape) > 3 and len(set(shape[1:])) == 1 for shape in ours
+    )
+    options = []
+    for name, array in arrays.items():
+        for other, value in run.outputs.items():
+            if value.array.size != array.size:
+                continue
+            (match,) = matches(array, [value])
+            # A transposed result is wrong, unless the shapes show that it is a convention.
+            if (same_layouts and value.array.shape == array.shape) or match.correlation < 0.4:
+                match = match._replace(layout=layouts_between(value.array.shape, array.shape)[0][0])
+            output = Output(name, program.outputs[name], array, other, match)
+            distance = match.distance if match.distance < 0.5 else math.inf
+            options.append(((name != other, distance, len(options)), output))
+    paired: dict[str, Output] = {}
+    for _, output in sorted(options, key=lambda option: option[0]):
+        if all(output.reference_name != it.reference_name for it in paired.values()):
+            paired.setdefault(output.name, output)
+    return [paired[name] for name in arrays if name in paired]
+
+
+def is_rounding(pairing: Pairing, output: Output, error: float) -> bool:
+    """Whether rounding in the whole model explains the error of an output."""
+    if error <= min(_SURELY_ROUNDING * rounding.few_roundings(pairing.precision), 0.01):
+        return True
+    nodes = ancestors([output.node], lambda node: node.weight is not None)
+    return error <= rounding.LARGEST and error <= pairing.noise_limit(nodes, output.array)
+
+
+def notes(pairing: Pairing, arrays: dict[str, Array], paired: list[Output]) -> list[str]:
+    """Says what of the outputs was not compared."""
+    theirs = {name: value.array for name, value in pairing.run.outputs.items()}
+    sides = {
+        "port": _listed(arrays, {it.name for it in paired}),
+        "reference": _listed(theirs, {it.reference_name for it in paired}),
+    }
+    lines = [f"Only the {side} returns {listed}." for side, listed in sides.items() if listed]
+    if pairing.padding.mattered:
+        masks = quoted(list(pairing.padding.masks))
+        lines.append(f"They differ at positions that {masks} marks as padding, which are left out.")
+    return lines
+
+
+def _listed(arrays: dict[str, Array], paired: set[str]) -> str:
+    folds = fold(name for name in arrays if name not in paired)
+    shapes = [f"{it.label or 'an array'} {list(arrays[it.names[0]].shape)}" for it in folds]
+    return ", ".join(shapes[:3]) + f" and {len(shapes) - 3} more" * (len(shapes) > 3)
