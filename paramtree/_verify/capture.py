@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from paramtree._core.dtypes import Array
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.frameworks import is_pytorch
@@ -47,7 +45,7 @@ def _capture_program(program: Program) -> Run:
     inputs, outputs = {}, {}
     for name, node in program.inputs.items():
         sources[node] = Source(live=True)
-        if node.size and not jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+        if node.has_numbers:
             inputs[name] = len(values)
             sources[node] = keep(values, as_numbers(node.compute()), "", "input", sources[node])
     for node in program.weights:

@@ -38,7 +38,7 @@ def sample_positions(size: int) -> Array:
     if size <= _SAMPLES:
         return np.arange(size)
     # Multiples of the golden ratio spread evenly, and fall in step with no axis.
-    return (np.arange(_SAMPLES) * (math.sqrt(5) - 1) / 2 % 1 * size).astype(np.int64)
+    return np.array(np.arange(_SAMPLES) * (math.sqrt(5) - 1) / 2 % 1 * size, np.int64)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +56,7 @@ def layouts_between(source: Shape, target: Shape) -> tuple[Sequence[Layout], Arr
     candidates = [*forward, *backward, Layout((size,), (0,), target)]
     whole_axes = sorted(_squeezed(source)) == sorted(_squeezed(target))
     candidates.sort(
-        key=lambda it: (whole_axes and [it.split[i] for i in it.order] != _squeezed(target))
+        key=lambda it: whole_axes and [it.split[i] for i in it.order] != _squeezed(target)
     )
     found: dict[bytes, tuple[Layout, Array]] = {}
     for layout in candidates:

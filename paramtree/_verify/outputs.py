@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
 from paramtree._core.dtypes import Array
 from paramtree._core.folding import fold
 from paramtree._core.names import quoted
@@ -33,11 +31,11 @@ class Output(NamedTuple):
 def plain_run(pairing: Pairing, advance: Callable[[int], None]) -> dict[str, Array]:
     """The port's outputs, with nothing pinned."""
     outputs, arrays = pairing.program.outputs, {}
-    wanted = {n for n in outputs.values() if not jax.dtypes.issubdtype(n.dtype, jax.dtypes.extended)}
+    wanted = {node for node in outputs.values() if node.has_numbers}
     for node, array in stream(pairing.program.nodes):
-        if node in wanted and node.size:
+        if node in wanted:
             arrays[node] = as_numbers(array)
-        advance(1)
+        advance(node.nbytes)
     return {name: arrays[node] for name, node in outputs.items() if node in arrays}
 
 
@@ -49,7 +47,7 @@ def pair_outputs(pairing: Pairing, arrays: dict[str, Array]) -> list[Output]:
     same_layouts = all(shape in theirs or len(shape) < 2 for shape in ours) and not any(
         len(shape) > 3 and len(set(shape[1:])) == 1 for shape in ours
     )
-    options = []
+    options: list[tuple[tuple[bool, float, int], Output]] = []
     for name, array in arrays.items():
         for other, value in run.outputs.items():
             if value.array.size != array.size:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from paramtree._models.lines import Site
 
@@ -53,6 +54,16 @@ class Node:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        """How much computing it adds, as a measure of progress."""
+        return self.size * self.dtype.itemsize if self.live else 0
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether it can be compared: it is not empty, nor a random key."""
+        return bool(self.size) and isinstance(self.dtype, np.dtype)
+
+    @property
     def is_float(self) -> bool:
         return bool(jnp.issubdtype(self.dtype, jnp.floating))
 
@@ -83,7 +94,9 @@ class Program:
     """Whether the calls of its modules could be followed."""
 
 
-def ancestors(targets: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+def ancestors(
+    targets: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False
+) -> list[Node]:
     """The targets and the nodes that they need, in order, leaving out those at which to `stop`."""
     found = set(pending := list(targets))
     while pending:

@@ -65,17 +65,16 @@ def read_run(source: Any) -> Run:
         try:
             header = json.loads(checkpoint[_HEADER].read().tobytes())
             if header["version"] != VERSION:
-                raise FormatError(
-                    f"{where} is a recording of version {header['version']}, and this paramtree "
-                    f"reads version {VERSION}. Upgrade paramtree, or record it again."
-                )
+                cause = f"it is a recording of version {header['version']}, not {VERSION}"
+                raise FormatError(where, cause, "Upgrade paramtree, or record it again")
             return _run(checkpoint, header)
         except FormatError:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise FormatError(
-                f"{where} is not a whole recording ({str(error).rstrip('.')}). Record it again, "
-                "and save it without rules, `only` or `dtype`."
+                where,
+                f"it is not a whole recording: {str(error).rstrip('.')}",
+                "Record it again, and save it without rules, `only` or `dtype`",
             ) from None
 
 

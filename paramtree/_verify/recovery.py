@@ -202,7 +202,9 @@ def _brings_twins_back(pairing: Pairing, suspect: Suspect) -> bool:
             break
         tested[node] = bool(others) or any(tested[source] for source in changed)
         since[node] = max(since[source] for source in changed)
-        arrays[node] = node.compute(*(arrays[s] if s in arrays else pairing.values[s] for s in node.inputs))
+        arrays[node] = node.compute(
+            *(arrays[s] if s in arrays else pairing.values[s] for s in node.inputs)
+        )
         if node.landmark:
             array = as_numbers(arrays[node])
             found = [it for it in pairing.closest(array, since[node]) if it.value not in used]

@@ -95,7 +95,9 @@ def _pool() -> Array:
 def _terms(node: Node) -> int:
     """How many terms are added up for each element."""
     if node.op == "dot_general":
-        return math.prod(node.inputs[0].shape[i] for i in node.eqn.params["dimension_numbers"][0][0])
+        return math.prod(
+            node.inputs[0].shape[i] for i in node.eqn.params["dimension_numbers"][0][0]
+        )
     if node.op == "conv_general_dilated":
         kernel = node.inputs[1]
         return int(kernel.size // kernel.shape[node.eqn.params["dimension_numbers"].rhs_spec[0]])

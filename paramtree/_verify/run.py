@@ -32,7 +32,9 @@ class Moments(NamedTuple):
         flat = array.ravel("K")
         with np.errstate(all="ignore"):
             mean = float(flat.mean(dtype=np.float64))
-            return cls(mean, norm(flat) / math.sqrt(flat.size), float(flat.min()), float(flat.max()))
+            return cls(
+                mean, norm(flat) / math.sqrt(flat.size), float(flat.min()), float(flat.max())
+            )
 
     @property
     def deviation(self) -> float:
@@ -131,7 +133,9 @@ class Source(NamedTuple):
     @classmethod
     def joined(cls, sources: Iterable["Source"]) -> "Source":
         parents, parameters, live, random = zip(cls(), *sources, strict=True)
-        return cls(frozenset().union(*parents), frozenset().union(*parameters), any(live), any(random))
+        return cls(
+            frozenset().union(*parents), frozenset().union(*parameters), any(live), any(random)
+        )
 
     def value(self, index: int, array: Array, module: str, op: str) -> Value:
         parents, parameters = sorted(self.parents), sorted(self.parameters)

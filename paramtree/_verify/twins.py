@@ -45,7 +45,9 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
                 samples[shape] = layouts, rows, _standardized(rows)
             layouts, rows, standardized = samples[shape]
             scale = np.linalg.norm(value.sample) or 1.0
-            distances = np.nan_to_num(np.linalg.norm(rows - value.sample, axis=1) / scale, nan=np.inf)
+            distances = np.nan_to_num(
+                np.linalg.norm(rows - value.sample, axis=1) / scale, nan=np.inf
+            )
             correlations = np.nan_to_num(standardized @ _standardized(value.sample))
             best = distances.argmin() if distances.min() < 0.1 else np.abs(correlations).argmax()
             found.append(Match(value, layouts[best], distances[best], abs(correlations[best])))

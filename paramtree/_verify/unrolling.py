@@ -148,7 +148,9 @@ class _Builder:
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(var: Any) -> Node:
-            return self._scalar(np.asarray(var.val, var.aval.dtype)) if _is_literal(var) else env[var]
+            return (
+                self._scalar(np.asarray(var.val, var.aval.dtype)) if _is_literal(var) else env[var]
+            )
 
         for eqn in jaxpr.eqns:
             stack, inputs = name_stack(eqn, outer.stack), [read(var) for var in eqn.invars]

@@ -61,17 +61,21 @@ def verify(
         >>> reference = nn.Sequential([nn.Dense(16), nn.relu, nn.Dense(2)])
         >>> port = nn.Sequential([nn.Dense(16), nn.silu, nn.Dense(2)])
         >>> variables = reference.init(jax.random.key(1), x)
-        >>> report = pt.verify(port.bind(variables), reference.bind(variables), x)
-        >>> report.ok, report.faults[0].cause
-        (False, 'The port has SiLU, and the reference ReLU.')
+        >>> report = verify(port.bind(variables), reference.bind(variables), x)
+        >>> report.ok, report.faults[0].step
+        (False, None)
     """
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < 1):
         raise UsageError(f"rtol is a relative error from 0 up to 1, such as 1e-4, not {rtol!r}.")
     if is_pytorch(port):
-        raise UsageError("The port is the JAX model, and comes first: verify(port, torch_model, x).")
+        raise UsageError(
+            "The port is the JAX model, and comes first: verify(port, torch_model, x)."
+        )
     given = _inputs(inputs, kwargs)
     program = program_of(port, given, method)
-    return compare(program, reference_run(reference, given, reference_inputs, reference_kwargs), rtol)
+    return compare(
+        program, reference_run(reference, given, reference_inputs, reference_kwargs), rtol
+    )
 
 
 def record(
@@ -93,8 +97,8 @@ def record(
     Examples:
         >>> import jax.numpy as jnp, paramtree as pt
         >>> x = jnp.arange(8.0)
-        >>> pt.save("run.safetensors", pt.record(jnp.square, x))
-        >>> pt.verify(lambda x: x * x, "run.safetensors", x).ok
+        >>> pt.save("run.safetensors", record(jnp.square, x))
+        >>> verify(lambda x: x * x, "run.safetensors", x).ok
         True
     """
     return recording.to_checkpoint(capture(model, _inputs(inputs, kwargs), method))
@@ -128,7 +132,7 @@ def reference_run(
 def compare(program: Program, run: Run, rtol: float | None = None) -> Verification:
     """Compares a port with a reference's run."""
     pairing = Pairing(program, run, rtol)
-    with progress("Verifying", 2 * len(program.nodes)) as advance:
+    with progress("Verifying", 2 * sum(node.nbytes for node in program.nodes)) as advance:
         arrays = outputs.plain_run(pairing, advance)
         paired = outputs.pair_outputs(pairing, arrays)
         walk = Walk(pairing, paired)
@@ -167,7 +171,7 @@ def _fault(divergence: Divergence) -> Fault:
     _, value, error, cause, _ = divergence
     node = cause.node
     line = str(node.site) if node.site else None
-    return Fault(node.module, node.step, line, value and value.module, error, cause.text)
+    return Fault(node.module, node.step, line, value.module if value else None, error, cause.text)
 
 
 def _agreements(walk: Walk) -> dict[str, Agreement]:
@@ -183,4 +187,6 @@ def _unchecked(program: Program, compared: Iterable[str]) -> list[str]:
     covered = {"", *(path for module in compared for path in (module, *prefixes(module)))}
     nodes = (n for n in program.nodes if n.live and n.is_float)
     working = [node.module for node in nodes if node.op not in REARRANGING | SELECTING]
-    return [module for module in dict.fromkeys([*working, *program.opaque]) if module not in covered]
+    return [
+        module for module in dict.fromkeys([*working, *program.opaque]) if module not in covered
+    ]

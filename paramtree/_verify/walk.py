@@ -61,8 +61,9 @@ class Walk:
             if at == len(nodes) and not wrong:
                 return
             at = min((positions[node] for node in wrong), default=at + 1)
-            advance(max(at - furthest, 0))
-            furthest = max(at, furthest)
+            if at > furthest:
+                advance(nodes[furthest].nbytes)
+                furthest = at
 
     def _visit(self, node: Node) -> list[Node]:
         """Looks for a node's twin. Returns the nodes that were found wrong, if any."""
@@ -71,7 +72,7 @@ class Walk:
             self._places[node] = _Place(pairing.twins[node].value.index if node.live else -1)
             return []
         place = self._places[node] = self._place(node)
-        if not node.landmark or not _is_numeric(node):
+        if not node.landmark or not node.has_numbers:
             return []
         array = pairing.array(node)
         telling = node.op == "input" or Moments.of(array).telling
@@ -98,8 +99,8 @@ class Walk:
 
     def _is_unfinished(self, node: Node, match: Match) -> bool:
         """Whether the next operation, such as adding a bias, brings a node closer to a value."""
-        (user, *others) = node.users or [node]
-        if others or user.op not in ("add", "sub", "mul") or user.shape != node.shape:
+        user = node.users[0] if len(node.users) == 1 else None
+        if not user or user.op not in ("add", "sub", "mul") or user.shape != node.shape:
             return False
         if match.distance > 0.5 or any(s.live and s.index > node.index for s in user.inputs):
             return False
@@ -179,7 +180,3 @@ class Walk:
         array = pairing.values.trial(nodes, {anchor: anchor.compute for anchor in anchors})
         after = pairing.error(array, match)
         return after < error / 2 and pairing.agrees(node, after)
-
-
-def _is_numeric(node: Node) -> bool:
-    return bool(node.size) and getattr(node.dtype, "kind", "") in ("b", "i", "u", "f", "V")

@@ -91,7 +91,9 @@ def vit_params(model, scan):
 
 @functools.cache
 def tiny_gpt2():
-    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=3, n_head=4)
+    config = transformers.GPT2Config(
+        vocab_size=50, n_embd=32, n_layer=3, n_head=4, bos_token_id=0, eos_token_id=0
+    )
     return randomized(transformers.GPT2LMHeadModel(config))
 
 
