@@ -4,7 +4,7 @@ import re
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
-from paramtree._formats import limits, unreadable
+from paramtree._formats import limits, other_items, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.trees import with_origin
 from paramtree._storage import damage
@@ -65,4 +65,5 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
             if (leaf := outcome()) is None:
                 raise store.missing(storage)
             leaves[name] = leaf
-    return Checkpoint(leaves, Origin(folder.path, "big_vision"))
+    checkpoint = Checkpoint(leaves, Origin(folder.path, "big_vision"))
+    return other_items.with_unread(checkpoint, folder, set(names))

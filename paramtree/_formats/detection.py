@@ -10,13 +10,20 @@ from collections.abc import Callable, Iterator
 
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import AccessError
-from paramtree._formats import big_vision, huggingface, runs, unreadable
+from paramtree._formats import big_vision, huggingface, other_items, partial, runs, unreadable
 from paramtree._formats.context import ReadContext
+from paramtree._formats.distcp import layout as distcp
 from paramtree._formats.orbax import layout
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import Location
 
-KNOWN_FILES = (*layout.FILES, "default/_METADATA", "state/_METADATA", *huggingface.FILES)
+KNOWN_FILES = (
+    *layout.FILES,
+    "default/_METADATA",
+    "state/_METADATA",
+    *huggingface.FILES,
+    distcp.METADATA,
+)
 """The files to look for in a directory that a web server does not list."""
 
 
@@ -34,6 +41,7 @@ def read(location: Location, context: ReadContext) -> Checkpoint:
         return checkpoint
     if not step and layout.is_tree(location) and (save := items.enclosing_save(location, context)):
         beside = tuple(name for name in save.subdirectories() if name != location.name)
+        beside += checkpoint.origin.other_items
         checkpoint = with_origin(checkpoint, item=location.name, other_items=beside)
         step, others = runs.step_and_siblings(save)
     return with_origin(checkpoint, step=step.number if step else None, other_steps=others)
@@ -44,6 +52,8 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
     for matches, reader in _TABLE:
         if matches(location):
             return reader(location, context)
+    if (names := location.subdirectories()) and partial.other_ranks(names[0], names):
+        raise partial.unmerged(location.path, names)
     raise unreadable.no_checkpoint(location.path, location.entries())
 
 
@@ -55,8 +65,8 @@ def _is_pointer(location: Location) -> bool:
     return location.name.endswith(big_vision.POINTER) and _is_file(location)
 
 
-def _has_standard_model(folder: Location) -> bool:
-    return any(map(huggingface.is_standard_name, huggingface.weight_files(folder)))
+def _is_distcp_file(location: Location) -> bool:
+    return distcp.is_own_file(location.name) and _is_file(location)
 
 
 def _has_one_pointer(folder: Location) -> bool:
@@ -97,16 +107,30 @@ def _read_orbax(folder: Location, context: ReadContext) -> Checkpoint:
     return items.read_save(folder, context)
 
 
+def _read_distcp(location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a distributed checkpoint whole, given its folder or any one of its files."""
+    from paramtree._formats.distcp import reader
+
+    return reader.read(location.parent if _is_file(location) else location, context)
+
+
+def _read_pointed(run: Location, context: ReadContext) -> Checkpoint:
+    (pointer,) = big_vision.pointers(run)
+    stem = pointer.name.removesuffix("LAST")
+    saves = {name for name in run.entries() if name.startswith(stem)}
+    return other_items.with_unread(big_vision.read_latest(pointer, context), run, saves)
+
+
 _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext], Checkpoint]]] = [
     (_is_pointer, big_vision.read_latest),
+    (_is_distcp_file, _read_distcp),
     (_is_file, huggingface.read_file),
     (layout.has_own_files, _read_orbax),
-    (_has_standard_model, huggingface.read_folder),
-    (
-        _has_one_pointer,
-        lambda run, context: big_vision.read_latest(big_vision.pointers(run)[0], context),
-    ),
+    (huggingface.is_model, huggingface.read_folder),
+    (distcp.is_checkpoint, _read_distcp),
+    (_has_one_pointer, _read_pointed),
     (_is_run, functools.partial(runs.read_latest, read_step=read_alone)),
+    (huggingface.pipeline_models, huggingface.refuse_pipeline),
     (layout.is_tree, _read_orbax),
     (_has_zarr_arrays, big_vision.read_folder),
     (_has_orbax_items, _read_orbax),

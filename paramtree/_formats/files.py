@@ -19,7 +19,7 @@ _SIGNATURES = {
     "safetensors": [rb"(?!\0{4}).{4}\0{4}\s*\{"],
     "pytorch": [_TORCH_ZIP, _TORCH_LEGACY],
     "npz": [rb"PK\x03\x04", rb"PK\x05\x06"],
-    "npy": [rb"(\{[^\n]*\n)?\x93NUMPY"],
+    "npy": [rb"\x93NUMPY"],
     "gguf": [rb"GGUF"],
     "pickle": [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"],
     "msgpack": [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION],
@@ -33,8 +33,14 @@ def identify(blob: Blob) -> str:
     head = blob.head()
     for format, starts in _SIGNATURES.items():
         if any(re.match(start, head, re.DOTALL) for start in starts):
-            return format
+            return "npy" if format == "json" and _is_equinox(blob) else format
     raise unreadable.wrong_content(blob.path, head) or unreadable.unrecognised(blob.path, head)
+
+
+def _is_equinox(blob: Blob) -> bool:
+    from paramtree._formats import npy
+
+    return bool(npy.json_line(blob))
 
 
 def read_weights(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:

@@ -7,10 +7,12 @@ from typing import Any
 
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.names import quoted
+from paramtree._core.units import plural
+from paramtree._core.untyped import UntypedLeaf
 from paramtree._formats import limits, numpy_types
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
-from paramtree._formats.metadata import parse_object
+from paramtree._formats.metadata import parse_object, with_notes
 from paramtree._formats.trees import Node, from_tree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
@@ -23,8 +25,7 @@ _HEADER = damage.Limit(10_000, "bytes in an array's header")  # NumPy's own.
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     """Reads one record as a lone array, or several as Equinox's leaves, named by position."""
-    # Equinox's guide puts a line of JSON, with the model's hyperparameters, before the leaves.
-    line = blob.head().partition(_MAGIC)[0]
+    line = json_line(blob)
     metadata = parse_object(line, blob.path, header=True) if line else {}
     cursor = Cursor(blob, len(line))
     records = [read_record(cursor, "0")]
@@ -34,9 +35,21 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
             records.append(read_record(cursor, str(len(records))))
         blob.require(cursor.position)
     if len(records) == 1 and not line and not location.name.endswith(".eqx"):
-        return from_tree(records[0], Origin(blob.path, "npy"))
+        return with_untyped_noted(from_tree(records[0], Origin(blob.path, "npy")))
     tree = {str(position): record for position, record in enumerate(records)}
-    return from_tree(tree, Origin(blob.path, "equinox", metadata=metadata))
+    return with_untyped_noted(from_tree(tree, Origin(blob.path, "equinox", metadata=metadata)))
+
+
+def json_line(blob: Blob) -> bytes:
+    """Returns the line of hyperparameters that Equinox's guide puts before the leaves, if any."""
+    text = blob.head()
+    if not text.startswith(b"{"):
+        return b""
+    while b"\n" not in text[: -len(_MAGIC)] and len(text) < blob.size:
+        damage.METADATA_LIMIT.check(len(text), blob.path)
+        text += blob.read(len(text), min(len(text), blob.size - len(text)))
+    line, newline, rest = text.partition(b"\n")
+    return line + newline if rest.startswith(_MAGIC) else b""
 
 
 def read_record(cursor: Cursor, name: str) -> Node:
@@ -61,12 +74,20 @@ def read_record(cursor: Cursor, name: str) -> Node:
     shape = limits.checked_shape(lengths, "uint8", path)
     if (size := numpy_types.text_size(descr, shape)) is not None:
         return numpy_types.decode_text(cursor.take(size), descr, shape)
-    dtype = numpy_types.dtype_name(descr, path, quoted([name]))
+    raw = numpy_types.is_raw_byte(descr)
+    dtype = "uint8" if raw else numpy_types.dtype_name(descr, path, quoted([name]))
     shape = limits.checked_shape(lengths, dtype, path)
     strides = fortran_strides(shape) if fortran else None
     leaf = StoredLeaf(cursor.blob, cursor.position, shape, dtype, strides, descr[0] == ">")
     cursor.position += leaf.nbytes
-    return leaf
+    return UntypedLeaf(leaf, numpy_types.unknown_byte(path, quoted([name]))) if raw else leaf
+
+
+def with_untyped_noted(checkpoint: Checkpoint) -> Checkpoint:
+    """Notes the leaves that are listed as uint8 only because their dtype is unknown."""
+    count = sum(isinstance(leaf, UntypedLeaf) for leaf in checkpoint.leaves.values())
+    note = f"uint8 stands for float8, int4 or the like in {plural(count, 'leaf')}"
+    return with_notes(checkpoint, {"untyped": note}) if count else checkpoint
 
 
 @functools.lru_cache(maxsize=1024)

@@ -45,7 +45,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     context.verifications += [member.verify_rest for member in members.values()]
     checksummed = all(member.checksummed for member in members.values())
     checkpoint = from_tree(records, Origin(blob.path, "npz", checksummed=checksummed))
-    return dataclasses.replace(checkpoint, stored_tree=None)
+    return dataclasses.replace(npy.with_untyped_noted(checkpoint), stored_tree=None)
 
 
 def _read_member(member: zips.Member) -> Node:

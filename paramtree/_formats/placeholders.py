@@ -5,10 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.nesting import ends
+from paramtree._core.regions import Region
+from paramtree._core.views import View
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._storage.location import Location
@@ -23,6 +26,18 @@ class Placeholder:
     name: str
     if_absent: str | None = None
     """Text to show instead if zarr has no such array. None means that its absence is damage."""
+    bfloat16_as_bits: bool = False
+    """Whether uint16 stands for bfloat16, as in T5X from before zarr had that dtype."""
+
+
+class _Bfloat16(View):
+    """A leaf of uint16, with its bits read as bfloat16."""
+
+    def __init__(self, bits: Leaf) -> None:
+        super().__init__([bits], bits.shape, "bfloat16")
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        return self.input.fetch(region, scratch)
 
 
 class PartialList(dict[str, Any]):
@@ -35,7 +50,9 @@ def mark(node: Any) -> Any:
         case str() if node.startswith(_PREFIXES):
             return Placeholder(node.partition(":")[2].removeprefix("//"))
         # T5X, and Orbax's first releases, put TensorStore's spec in the tree.
-        case {"driver": "zarr", "kvstore": {"path": str(name)}}:
+        case {"driver": "zarr", "kvstore": _, "path": str(name)} if name:  # The older form.
+            return Placeholder(name.rstrip("/"), bfloat16_as_bits=True)
+        case {"driver": "zarr", "kvstore": {"path": str(name)} | str(name)}:
             return Placeholder(name.rstrip("/"))
         case dict():
             return {key: mark(child) for key, child in node.items()}
@@ -91,6 +108,8 @@ def _open_arrays(
         with context.tolerating_damage(name):
             if (leaf := results[placeholder.name]()) is not None:
                 leaf.key_impl, values[placeholder.name] = impls.get(placeholder.name), leaf
+                if placeholder.bfloat16_as_bits and leaf.dtype_name == "uint16":
+                    values[placeholder.name] = _Bfloat16(leaf)
             elif placeholder.if_absent:
                 values[placeholder.name] = placeholder.if_absent
             else:

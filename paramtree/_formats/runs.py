@@ -9,9 +9,10 @@ from typing import NamedTuple
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
-from paramtree._formats import big_vision, huggingface, unreadable
+from paramtree._formats import big_vision, file_names, files, huggingface, other_items, unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import with_notes
+from paramtree._formats.distcp import layout as distcp
+from paramtree._formats.metadata import read_json, with_notes
 from paramtree._formats.orbax import layout
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import EntryType, Location
@@ -22,6 +23,8 @@ _SAYS_STEP = (
     r"(?i)^$|(checkpoint|ckpt|step|epoch|iter|iteration)[-_.=]?$"
     r"|^(model|params|weights|state|snapshot)[-_]$|\.(bv|npz)-$"
 )
+_SAYS_NO_STEP = r"(?i)(seed|rank|shard|part|fold|run|trial|layer|block|expert|member)s?[-_]$"
+_TRAINER_STATE = "trainer_state.json"  # Transformers saves a step in place, and this file last.
 
 
 class Step(NamedTuple):
@@ -36,18 +39,17 @@ class Step(NamedTuple):
     def is_finished(self, first: "Step") -> bool:
         """Whether this step was saved completely.
 
-        `first` is the run's earliest step. If that has Orbax's commit file, this one needs a mark
-        too.
+        `first` is the run's earliest step. If that has the file that Orbax or Transformers writes
+        last, this one needs a mark too.
         """
         if self.in_progress or self.entry_type == "file":
             return not self.in_progress
-        marks = {layout.COMMITTED, layout.SAVE_METADATA} & self.location.entries().keys()
-        if (
-            not marks
-            and first.entry_type == "directory"
-            and layout.COMMITTED in first.location.entries()
-        ):
-            return False
+        entries = self.location.entries()
+        if entries.keys().isdisjoint({layout.COMMITTED, layout.SAVE_METADATA, _TRAINER_STATE}):
+            earliest = first.location.entries() if first.entry_type == "directory" else {}
+            marked = layout.COMMITTED in earliest or _TRAINER_STATE in earliest
+            if marked or _awaits_weights(self.location):
+                return False
         return layout.is_finished(self.location)
 
     def is_orbax_save(self) -> bool:
@@ -57,11 +59,14 @@ class Step(NamedTuple):
 
 def find_steps(run: Location) -> list[Step]:
     """Lists the numbered checkpoints in a directory in order, whether finished or not."""
+    numbered = _series(run).items()
     series = {
         prefix: steps
-        for prefix, steps in _series(run).items()
+        for prefix, steps in numbered
         if _is_run(prefix, steps[0].location, steps[0].entry_type)
     }
+    if not series and not huggingface.weight_files(run):
+        series = {prefix: steps for prefix, steps in numbered if _is_flax_run(prefix, steps[0])}
     if len(series) > 1:
         examples = natural_order(steps[-1].location.name for steps in series.values())
         cause = f"the directory holds several series of checkpoints, such as {quoted(examples)}"
@@ -103,20 +108,40 @@ def read_latest(
     if not finished and not (context.tolerant and latest.is_orbax_save()):
         raise unreadable.unfinished(latest.location.path)
     interrupted = [step.location for step in unfinished if step is not latest]
-    if "checkpoint_tmp" in run.entries():  # Flax's own saver leaves this.
-        interrupted.append(run / "checkpoint_tmp")
+    # Flax's own saver writes to its prefix and "tmp", and then renames the file.
+    drafts = {"checkpoint_tmp", latest.location.name.rstrip("0123456789") + "tmp"}
+    interrupted += [run / name for name in sorted(drafts & run.entries().keys())]
     for location in interrupted:
         context.note_unfinished(location.path, "warning" if finished else "error")
-    checkpoint = read_step(latest.location, context)
-    origin, numbered = checkpoint.origin, {step.location.name for step in steps}
-    unnumbered = [name for name in huggingface.weight_files(run) if name not in numbered]
     noted = {"unfinished": sorted(location.name for location in interrupted)} if interrupted else {}
-    return with_origin(
+    checkpoint = read_step(latest.location, context)
+    if (inner := checkpoint.origin.step) is not None:  # The origin has room for one run's steps.
+        entries = latest.location.entries()
+        read = {name for name in entries if (found := _parse(name)) and found[1] == inner}
+        checkpoint = other_items.with_unread(checkpoint, latest.location, read)
+    checkpoint = with_origin(
         with_notes(checkpoint, noted),
         path=run.path,
         step=latest.number,
         other_steps=tuple(sorted({step.number for step in finished} - {latest.number})),
-        other_items=(*origin.other_items, *unnumbered),
+    )
+    # A second file of the latest step is an item. Orbax and Flax keep their own folders in a run.
+    named = {step.location.name for step in finished if step.number != latest.number}
+    named |= {location.name for location in (latest.location, *interrupted)}
+    own = {"metadata", "checkpoint", *(f"{name}_gda" for name in named)}
+    return other_items.with_unread(checkpoint, run, named | own)
+
+
+def _awaits_weights(step: Location) -> bool:
+    """Whether a step that is saved in place has no weights yet, or only its first shards."""
+    only_text = all(name[0] == "." or name.endswith((".json", ".md")) for name in step.entries())
+    if only_text or distcp.is_unfinished(step):
+        return True
+    shards = map(file_names.parse_shard, huggingface.weight_files(step))  # None with an index.
+    return any(
+        int(shard.digits) == 1 and shard.sibling(shard.total) not in step.entries()
+        for shard in shards
+        if shard
     )
 
 
@@ -135,14 +160,14 @@ def _series(run: Location) -> dict[str, list[Step]]:
                 Step(number, run / name, entry_type, ahead or layout.is_temporary(name))
             )
     for steps in series.values():  # Of two files of one step, the preferred format comes last.
-        steps.sort(key=lambda step: (step.number, -huggingface.preference(step.location.name)))
+        steps.sort(key=lambda step: (step.number, -file_names.preference(step.location.name)))
     return series
 
 
 def _parse(name: str) -> tuple[str, int] | None:
     """Splits a name into its prefix and step number, or returns None if it cannot be a step."""
     match = re.fullmatch(_NUMBERED, layout.final_name(name)) if len(name) < 256 else None
-    if not match or name[0] == "." or (match[3] and not huggingface.is_weights(name)):
+    if not match or name[0] == "." or (match[3] and not file_names.is_weights(name)):
         return None
     return re.sub(r"epoch[-_=]?[0-9]+", "epoch", match[1]), int(match[2])
 
@@ -157,3 +182,22 @@ def _is_run(prefix: str, first: Location, entry_type: EntryType) -> bool:
     return "default" in entries or (
         layout.SAVE_METADATA in entries and layout.TREE_METADATA not in entries
     )
+
+
+def _is_flax_run(prefix: str, first: Step) -> bool:
+    """Whether a series looks saved by Flax's `save_checkpoint`, which takes any prefix.
+
+    It writes msgpack files with no suffix, or trees through Orbax's PyTree handler.
+    """
+    location = first.location
+    if not prefix.endswith(("_", "-")) or re.search(_SAYS_NO_STEP, prefix):
+        return False
+    with contextlib.suppress(ParamtreeError):
+        if first.entry_type == "file":
+            with contextlib.closing(location.open()) as blob:
+                return location.name[-1].isdigit() and files.identify(blob) == "msgpack"
+        if layout.SAVE_METADATA not in location.entries():
+            return location.entries().get("checkpoint") == "file"
+        handler = read_json(location / layout.SAVE_METADATA).get("item_handlers")
+        return layout.is_tree(location) and "Standard" not in str(handler)
+    return False

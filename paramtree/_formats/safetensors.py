@@ -9,7 +9,6 @@ import numpy as np
 
 from paramtree._core import dtypes
 from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
@@ -88,13 +87,13 @@ def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
         )
     if bits == 4:
         span = Span(blob, data_start + start, stop - start)
-        return StoredLeaf(Decoded(span, 1, 2, _nibbles), 0, shape, dtype)
+        return StoredLeaf(nibbles(span), 0, shape, dtype)
     return StoredLeaf(blob, data_start + start, shape, dtype)
 
 
-def _nibbles(packed: Array) -> Array:
-    """Splits each byte into two 4-bit values, the low one first."""
-    return np.concatenate([packed & 15, packed >> 4], axis=1)
+def nibbles(span: Span) -> Blob:
+    """Returns a blob with a byte for each 4-bit value of a span. The low half comes first."""
+    return Decoded(span, 1, 2, lambda packed: np.concatenate([packed & 15, packed >> 4], axis=1))
 
 
 def check_writable(checkpoint: Checkpoint) -> None:

@@ -51,3 +51,9 @@ def test_a_copy_keeps_the_authors_metadata_and_not_the_notes_on_its_source(tmp_p
     assert pt.open_checkpoint(tmp_path / "orbax").origin.metadata == {"author": "me"}
     pt.convert(tmp_path / "run", tmp_path / "out.safetensors")
     assert safe_open(tmp_path / "out.safetensors", "np").metadata() == {"author": "me"}
+
+
+def test_an_overview_says_that_packed_weights_are_counted_as_integers(tmp_path):
+    ints = np.zeros((2, 8), np.int32)
+    save_file({"q.qweight": ints, "q.g_idx": ints[0], "q.scales": W}, tmp_path / "w.safetensors")
+    assert "weights packed in 1 leaf" in str(pt.overview(tmp_path))

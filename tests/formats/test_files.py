@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -83,7 +84,26 @@ def test_safetensors_gives_its_metadata():
 def test_npz_does_not_guess_what_one_raw_byte_is(tmp_path, dtype):
     np.savez(tmp_path / "w.npz", w=np.ones(3, dtype))
     with pytest.raises(FormatError, match=r"'w' is stored as raw bytes \(V1\)"):
-        open_path(tmp_path / "w.npz")
+        read_bits(tmp_path / "w.npz")
+    assert "1 leaf" in open_path(tmp_path / "w.npz").origin.metadata["untyped"]
+
+
+@pytest.mark.parametrize("save", [np.savez, lambda path, **x: path.write_bytes(pickle.dumps(x))])
+def test_times_are_read_as_text(tmp_path, save):
+    times = {"at": np.array(["2024-05-06T07:08", "NaT"], "M8[m]"), "took": np.timedelta64(3, "s")}
+    save(tmp_path / "w.npz", w=W, **times)
+    assert read_bits(tmp_path / "w.npz") == {"w": bits(W)}
+    strings = open_path(tmp_path / "w.npz").strings
+    assert strings == {"at": "2024-05-06T07:08\nNaT", "took": "3 seconds"}
+
+
+@pytest.mark.parametrize("length", [*range(4076, 4086), 100_000])
+def test_equinoxs_line_of_hyperparameters_may_be_long(tmp_path, length):
+    with open(tmp_path / "w.eqx", "wb") as file:
+        file.write(json.dumps({"note": "x" * length}).encode() + b"\n")
+        np.save(file, W)
+    assert read_bits(tmp_path / "w.eqx") == {"0": bits(W)}
+    assert open_path(tmp_path / "w.eqx").origin.metadata == {"note": "x" * length}
 
 
 def test_one_npy_record_is_named_array_whatever_its_file_is_called(tmp_path):

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import jax.numpy as jnp
 import msgpack
 import numpy as np
 import pytest
@@ -26,9 +27,11 @@ def which(path):
     return int(open_path(path)["which"].read())
 
 
-def write_zarr(folder):
+def write_zarr(folder, values=W):
     spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(folder)}}
-    ts.open(spec, create=True, dtype=W.dtype, shape=W.shape).result().write(W).result()
+    ts.open(spec, create=True, dtype=values.dtype, shape=values.shape).result().write(
+        values
+    ).result()
 
 
 def test_a_colon_selects_a_subtree_unless_the_path_exists_as_written(tmp_path):
@@ -212,3 +215,72 @@ def test_flaxs_own_saver_keeps_sharded_arrays_beside_its_file(tmp_path):
     tree = {"params": {"w": f"{MP_ARRAY_PH}params/w"}}
     (tmp_path / "checkpoint_5").write_bytes(msgpack_serialize(tree))
     assert read_bits(tmp_path) == {"params/w": bits(W)}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_old_t5x_keeps_an_arrays_path_beside_its_kvstore(tmp_path, dtype):
+    values = W.astype(jnp.dtype(dtype))
+    write_zarr(tmp_path / "checkpoint_5/target.w", values.view("u2") if dtype != "float32" else W)
+    spec = {"driver": "zarr", "kvstore": {"driver": "gfile"}, "path": "target.w", "metadata": {}}
+    (tmp_path / "checkpoint_5/checkpoint").write_bytes(msgpack_serialize({"target": {"w": spec}}))
+    assert read_bits(tmp_path) == {"target/w": bits(values)}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        ["config.json"],
+        ["README.md", ".tmpA1b2"],
+        ["config.json", "model-00001-of-00002.safetensors"],
+        ["__0_0.distcp"],
+    ],
+)
+def test_a_step_without_all_its_weights_yet_is_unfinished(tmp_path, written):
+    put(tmp_path, "checkpoint-5/model.safetensors", *(f"checkpoint-10/{name}" for name in written))
+    origin = open_path(tmp_path).origin
+    assert (origin.step, origin.metadata) == (5, {"unfinished": ["checkpoint-10"]})
+    assert [step for step, _ in list_steps(tmp_path)] == [5]
+
+
+def test_a_trainers_step_is_finished_once_it_has_the_trainers_state(tmp_path):
+    put(tmp_path, "checkpoint-5/model.safetensors", "checkpoint-10/model.safetensors")
+    (tmp_path / "checkpoint-5/trainer_state.json").write_text("{}")
+    assert open_path(tmp_path).origin.step == 5
+    (tmp_path / "checkpoint-10/trainer_state.json").write_text("{}")
+    assert open_path(tmp_path).origin.step == 10
+    (tmp_path / "checkpoint-10/model.safetensors").unlink()
+    with pytest.raises(FormatError, match="checkpoint-10: the directory holds no checkpoint"):
+        open_path(tmp_path)
+
+
+@pytest.mark.parametrize("orbax", [False, True])
+def test_flax_takes_any_prefix_but_seeds_are_not_steps(tmp_path, orbax):
+    import flax
+    from flax.training.checkpoints import save_checkpoint
+
+    with flax.config.temp_flip_flag("use_orbax_checkpointing", orbax):
+        for prefix in ("vae_", "seed_"):
+            for step in (9, 10):
+                save_checkpoint(tmp_path / prefix, {"w": W + step}, step, prefix=prefix, keep=2)
+    assert read_bits(tmp_path / "vae_") == {"w": bits(W + 10)}
+    assert [step for step, _ in list_steps(tmp_path / "vae_")] == [9, 10]
+    with pytest.raises(FormatError, match="'seed_9', 'seed_10'"):
+        open_path(tmp_path / "seed_")
+
+
+def test_a_pipeline_is_not_the_lora_that_lies_in_it(tmp_path):
+    models = [f"{name}/diffusion_pytorch_model.safetensors" for name in ("unet", "vae")]
+    put(tmp_path, "pytorch_lora_weights.safetensors", *models)
+    assert open_path(tmp_path).origin.other_items == ("unet", "vae")
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(FormatError, match="pipeline, with weights in 'unet/', 'vae/', 'pytorch_lo"):
+        open_path(tmp_path)
+
+
+def test_the_configuration_may_name_the_file_of_weights(tmp_path):
+    put(tmp_path, "model.safetensors", "tuned.safetensors")
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors"}')
+    assert which(tmp_path) == 1 and open_path(tmp_path).origin.other_items == ("model.safetensors",)
+    (tmp_path / "tuned.safetensors").unlink()
+    with pytest.raises(FormatError, match=r"'tuned\.safetensors', which is missing"):
+        open_path(tmp_path)

@@ -178,6 +178,15 @@ def test_a_step_written_in_place_is_unfinished_until_it_is_committed(tmp_path):
     assert [step for step, _ in list_steps(run)] == [2, 9]
 
 
+def test_a_record_with_no_key_for_the_commit_is_finished(tmp_path):
+    run = copy_case("orbax-manager-default", tmp_path) / "run"
+    (run / "10/commit_success.txt").unlink()
+    record = json.loads((file := run / "10/_CHECKPOINT_METADATA").read_text())
+    del record["commit_timestamp_nsecs"]
+    file.write_text(json.dumps(record))
+    assert open_path(run).origin.step == 10 and not problems(run)[1]
+
+
 def test_trees_saved_one_by_one_are_items_only_inside_a_step(tmp_path):
     for name in ("run/5/params", "run/5/ema", "zoo/small", "zoo/large"):
         save(tmp_path / name, {"w": W})

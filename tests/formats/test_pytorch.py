@@ -67,9 +67,30 @@ def test_a_whole_module_has_the_names_of_its_state_dict(tmp_path, save):
     assert read_bits(tmp_path / "w.pt") == expected(model().state_dict())
 
 
-def test_a_scripted_module_gives_its_weights(tmp_path):
-    torch.jit.script(model()).save(tmp_path / "w.pt")
-    assert read_bits(tmp_path / "w.pt")["0/weight"] == bits(model()[0].weight.detach())
+def test_a_scripted_module_gives_its_weights_and_nothing_else(tmp_path):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+    torch.jit.script(module).save(tmp_path / "w.pt")
+    state = {name.replace(".", "/"): tensor for name, tensor in module.state_dict().items()}
+    assert read_bits(tmp_path / "w.pt") == expected(state)
+
+
+def test_a_frozen_module_gives_the_constants_that_its_weights_became(tmp_path):
+    module = torch.nn.Linear(2, 3).eval()
+    torch.jit.freeze(torch.jit.script(module)).save(tmp_path / "w.pt")
+    assert {*read_bits(tmp_path / "w.pt").values()} == {*expected(module.state_dict()).values()}
+
+
+def test_pairs_of_four_bit_floats_read_as_they_do_from_safetensors(tmp_path):
+    from safetensors.torch import save_file
+
+    pairs = torch.tensor([[0x21, 0x43], [0xF7, 0x65]], dtype=torch.uint8)
+    pairs = pairs.view(torch.float4_e2m1fn_x2)
+    save_file({"w": pairs}, tmp_path / "w.safetensors")
+    torch.save({"w": pairs, "column": pairs.T[1]}, tmp_path / "w.pt")
+    assert read_bits(tmp_path / "w.pt")["w"] == read_bits(tmp_path / "w.safetensors")["w"]
+    checkpoint = open_path(tmp_path / "w.pt")
+    assert checkpoint["column"].read().astype(float).tolist() == [1.5, 2, 3, 4]
+    assert checkpoint["w"].read((1, slice(1, 3))).astype(float).tolist() == [-6, 3]
 
 
 def test_only_the_same_view_of_the_same_storage_is_a_tie(tmp_path):

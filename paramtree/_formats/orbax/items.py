@@ -6,7 +6,7 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import quoted
-from paramtree._formats import unreadable
+from paramtree._formats import other_items, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import parse, read_json
 from paramtree._formats.orbax import layout
@@ -91,11 +91,15 @@ def _read_items(folder: Location, context: ReadContext) -> Checkpoint:
     others = tuple(
         item for item in map(layout.final_name, folder.subdirectories()) if item not in trees
     )
-    origin = Origin(folder.path, "orbax", other_items=others, metadata=metadata)
+    inner = [f"{item}/{name}" for item, tree in trees.items() for name in tree.origin.other_items]
+    origin = Origin(folder.path, "orbax", other_items=(*others, *inner), metadata=metadata)
     if len(trees) == 1:
         ((item, checkpoint),) = trees.items()
-        return dataclasses.replace(checkpoint, origin=dataclasses.replace(origin, item=item))
-    return from_tree({item: checkpoint.tree() for item, checkpoint in trees.items()}, origin)
+        checkpoint = dataclasses.replace(checkpoint, origin=dataclasses.replace(origin, item=item))
+    else:
+        checkpoint = from_tree({item: tree.tree() for item, tree in trees.items()}, origin)
+    read = {*folder.subdirectories(), *filter(layout.is_own_entry, folder.entries())}
+    return other_items.with_unread(checkpoint, folder, read)
 
 
 def _json_item(folder: Location) -> Any:

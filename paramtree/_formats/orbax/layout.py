@@ -62,7 +62,13 @@ def is_finished(folder: Location) -> bool:
         times = read_json(folder / SAVE_METADATA)
     except FormatError:
         return True  # Opening the step says what is wrong with this file.
-    return not times.get("init_timestamp_nsecs") or bool(times.get("commit_timestamp_nsecs"))
+    # Until then the time of the commit is null. A record with no such key says nothing.
+    return not times.get("init_timestamp_nsecs") or bool(times.get("commit_timestamp_nsecs", True))
+
+
+def is_own_entry(name: str) -> bool:
+    """Whether Orbax writes an entry with this name, whatever tree it saves."""
+    return name in (*FILES, *_OTHER_ENTRIES) or name.startswith("ocdbt.process_")
 
 
 def foreign_entries(folder: Location) -> list[str]:
@@ -73,7 +79,7 @@ def foreign_entries(folder: Location) -> list[str]:
         return any((location / name).entry_type() == "file" for name in names)
 
     def belongs(name: str) -> bool:
-        if name in (*FILES, *_OTHER_ENTRIES) or name.startswith("ocdbt.process_"):
+        if is_own_entry(name):
             return True
         is_item = SAVE_METADATA in entries and TREE_METADATA not in entries
         return entries[name] == "directory" and (

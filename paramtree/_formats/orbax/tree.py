@@ -10,7 +10,7 @@ from typing import Any
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.names import quoted
-from paramtree._formats import files, limits, msgpack, placeholders
+from paramtree._formats import files, limits, msgpack, other_items, placeholders
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._formats.orbax import layout
@@ -51,7 +51,11 @@ def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
         raise FormatError(folder.path, cause, "Copy the whole directory again")
     custom = header.get("custom_metadata")
     origin = Origin(folder.path, "orbax", metadata=custom if isinstance(custom, dict) else {})
-    return from_tree(placeholders.resolve(tree, folder, header, context), origin)
+    checkpoint = from_tree(placeholders.resolve(tree, folder, header, context), origin)
+    arrays = {found.name.partition("/")[0] for _, found in placeholders.find(tree)}
+    return other_items.with_unread(
+        checkpoint, folder, {*arrays, *filter(layout.is_own_entry, entries)}
+    )
 
 
 def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:

@@ -74,8 +74,16 @@ def _descr(dtype: Any) -> str | None:
         case Record(callee=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
             name, order = code.name if isinstance(code, Global) else values.text(code), byte_order
             if name and values.text(order) in ("<", ">", "|", "="):
-                return f"{values.text(order)}{name}"
+                return f"{values.text(order)}{name}{_time_unit(dtype.state[-1])}"
     return None
+
+
+def _time_unit(extra: Any) -> str:
+    """Returns the unit, such as `[1s]`, that ends the state of a pickled dtype of times."""
+    match extra:
+        case (_, (bytes(unit), int(count), *_)) if unit != b"generic":
+            return f"[{count}{values.text(unit)}]"
+    return ""
 
 
 def _jax_array(builder: Builder, record: Record) -> Node:

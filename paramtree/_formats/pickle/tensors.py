@@ -11,8 +11,8 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
-from paramtree._core.views import View
-from paramtree._formats import limits, unreadable
+from paramtree._core.views import MergedAxes, View
+from paramtree._formats import limits, safetensors, unreadable
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate
 from paramtree._formats.pickle import arrays, values
 from paramtree._formats.pickle.builder import Builder, Handler
@@ -39,6 +39,7 @@ _STORAGES = {
     "QInt32": "int32",
     "Untyped": "uint8",
 }
+FLOAT4_PAIRS = "float4_e2m1fn_x2"
 _EXPANDED = damage.Limit(1 << 34, "bytes in a tensor that repeats its storage")
 
 
@@ -127,9 +128,15 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     flags = values.fields(args[6 + typed]) if len(args) > 6 + typed else {}
     if changes := [_FLAGS[flag] for flag in _FLAGS if flags.get(flag) is True]:
         return _Computed(leaf, dtype, lambda x, _: functools.reduce(lambda y, f: f(y), changes, x))
+    result: Leaf = leaf
+    if typed and args[6].name == FLOAT4_PAIRS:  # PyTorch counts bytes, and we count values.
+        doubled = [*(2 * stride for stride in strides), 1]
+        unpacked, at = safetensors.nibbles(span), 2 * (offset - span.offset)
+        pairs = StoredLeaf(unpacked, at, (*shape, 2), dtype, doubled)
+        result = MergedAxes(pairs, [*((length,) for length in shape[:-1]), (*shape[-1:], 2)])
     if leaf.size:
-        leaf.identity = path, stored.key, offset, shape, tuple(strides), dtype
-    return leaf
+        result.identity = path, stored.key, offset, shape, tuple(strides), dtype
+    return result
 
 
 _FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x: x * -1}
@@ -146,11 +153,15 @@ def _bare_storage(view: Handler, builder: Builder, record: Record) -> Node:
 def _dtype(builder: Builder, record: Record, named: Any) -> str:
     if not isinstance(named, Global):
         raise builder.malformed(record)
-    if named.name.endswith("_x2") or named.name == "bits8":  # PyTorch counts these in bytes too.
-        return "uint8"
-    if named.name not in dtypes.CARRIERS:
-        raise unreadable.unsupported(builder.path, f"a tensor of dtype {named.name!r:.40}")
-    return named.name
+    return dtype_name(named.name, builder.path)
+
+
+def dtype_name(stored: str, path: str) -> str:
+    """Returns our name for one of PyTorch's dtypes."""
+    name = {FLOAT4_PAIRS: "float4_e2m1fn", "bits8": "uint8"}.get(stored, stored)
+    if name not in dtypes.CARRIERS:
+        raise unreadable.unsupported(path, f"a tensor of dtype {stored!r:.40}")
+    return name
 
 
 def _quantized(view: Handler, builder: Builder, record: Record) -> Node:
@@ -185,11 +196,34 @@ def _parameter(builder: Builder, record: Record) -> Node:
 def _subclass(builder: Builder, record: Record) -> Node:
     """Builds an instance of a subclass of Tensor, from the plain tensors inside it."""
     match record.args:
-        case (Global(name="_rebuild_wrapper_subclass"), _, _, state):
-            return builder.node(state)  # The wrapper has no values; its attributes do.
+        case (Global(name="_rebuild_wrapper_subclass"), _, args, state):
+            # The wrapper has no values; its attributes do.
+            return _whole_tensor(builder, args, state) or builder.node(state)
         case (Global() as callee, _, tuple(args), _):
             return builder.node(Record(callee, args))
     raise builder.malformed(record)
+
+
+def _whole_tensor(builder: Builder, args: Any, state: Any) -> Leaf | None:
+    """Returns the local tensor of a DTensor or a ShardedTensor, if that is all of it."""
+    match args, builder.node(state):
+        case (Global(name="DTensor"), _, size, *_), (
+            {"_local_tensor": Leaf() as local} | (_, {"_local_tensor": Leaf() as local})
+        ):
+            spec = values.fields(state[-1] if type(state) is tuple else state).get("_spec")
+            placements = values.fields(getattr(spec, "state", None)).get("placements")
+            if not isinstance(placements, tuple) or any(map(_is_summand, placements)):
+                return None
+        case (Global(name="ShardedTensor"), _, size, *_), ([{"tensor": Leaf() as local}], *_):
+            pass
+        case _:
+            return None
+    return local if local.shape == values.sequence(size) else None
+
+
+def _is_summand(placement: Any) -> bool:
+    """Whether a DTensor's placement says that each process has one term of a sum."""
+    return isinstance(placement, Record) and "Partial" in placement.callee.name
 
 
 def _from_device(builder: Builder, record: Record) -> Node:
@@ -225,6 +259,8 @@ def _sparse(builder: Builder, record: Record) -> Node:
 def _any_object(builder: Builder, record: Record) -> Node:
     """Builds an object of an unknown class. A `torch.nn.Module` gives its `state_dict`."""
     state = values.fields(record.state)
+    if record.callee.module.startswith("__torch__") and "training" in state:  # From TorchScript.
+        return {name: builder.node(field) for name, field in state.items() if name != "training"}
     if not {"_parameters", "_buffers", "_modules"} <= state.keys():
         return arrays.any_object(builder, record)
     unsaved = builder.node(state.get("_non_persistent_buffers_set"))

@@ -1,0 +1,92 @@
+"""What a file's name says: whether it holds weights, and whether it is a shard or an index."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_SUFFIXES = (
+    *(".safetensors", ".msgpack", ".flax", ".npz", ".eqx", ".bin", ".pt", ".pth", ".ckpt"),
+    *(".pth.tar", ".gguf", ".pkl", ".pickle", ".npy"),
+)
+"""The suffixes of files of weights, in order of preference."""
+
+_OTHER_ARRAYS = (".distcp", ".h5", ".hdf5", ".keras", ".onnx", ".tflite", ".pb", ".ot", ".joblib")
+_STANDARD = r"((diffusion_)?(flax_|pytorch_)?|adapter_)model\.[a-z]+"
+_NOT_WEIGHTS = r"\.|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\."
+_SHARD = r"(?s)(|.*[^0-9])([0-9]{1,6})([-_]of[-_]([0-9]{1,6})(?![0-9]))(.*)"
+_NOT_A_SHARD = r"(?i)(epoch|step|iter|fold|seed|trial|run)[-_.=]?$"
+# A variant, such as `fp16`, has been put both before and after `index`.
+_INDEX = rf"(?s)(.*)({'|'.join(map(re.escape, _SUFFIXES))})(\.[\w-]+|)\.index(\.[\w-]+|)\.json"
+
+
+class ShardName(NamedTuple):
+    """A name such as `model-00001-of-00004.fp16.safetensors`, split around the first number."""
+
+    before: str
+    digits: str
+    of_total: str
+    total: int
+    after: str
+
+    def sibling(self, number: int) -> str:
+        """Returns the name of another shard of the same set."""
+        return f"{self.before}{number:0{len(self.digits)}}{self.of_total}{self.after}"
+
+
+def parse_shard(name: str) -> ShardName | None:
+    """Splits the name of a numbered shard, or returns None for any other name."""
+    if "of" not in name or not (match := re.fullmatch(_SHARD, name)):
+        return None
+    if re.search(_NOT_A_SHARD, match[1]) or int(match[2]) > int(match[4]):
+        return None
+    return ShardName(match[1], match[2], match[3], int(match[4]), match[5])
+
+
+def is_index(name: str) -> bool:
+    """Whether this is the name of a JSON index of shards."""
+    return name.endswith(".json") and bool(re.fullmatch(_INDEX, name))
+
+
+def unsharded(name: str) -> str:
+    """Returns the name that a shard or an index would have if the model were one file.
+
+    >>> unsharded("model-1-of-2.fp16.bin"), unsharded("model.bin.index.fp16.json")
+    ('model.fp16.bin', 'model.fp16.bin')
+    """
+    if is_index(name):
+        return re.sub(_INDEX, r"\1\3\4\2", name)
+    if shard := parse_shard(name):
+        return (shard.before.rstrip("-_.").removesuffix(shard.after) or "model") + shard.after
+    return name
+
+
+def one_for_each_set(names: Iterable[str]) -> list[str]:
+    """Keeps only the first of each set of numbered shards, and every other name."""
+    firsts: dict[object, str] = {}
+    for name in names:
+        shard = parse_shard(name)
+        firsts.setdefault(shard._replace(digits="") if shard else name, name)
+    return list(firsts.values())
+
+
+def preference(name: str) -> int:
+    """Ranks a file by its suffix: the lowest is the preferred format."""
+    plain = unsharded(name)
+    return next((at for at, end in enumerate(_SUFFIXES) if plain.endswith(end)), len(_SUFFIXES))
+
+
+def is_weights(name: str) -> bool:
+    """Whether a file's name suggests weights, rather than a trainer's state or anything else."""
+    return unsharded(name).endswith(_SUFFIXES) and not re.match(_NOT_WEIGHTS, name)
+
+
+def is_standard(name: str) -> bool:
+    """Whether this is a name that Transformers, Diffusers or PEFT give a model's weights."""
+    return bool(re.fullmatch(_STANDARD, unsharded(name)))
+
+
+def may_hold_arrays(name: str) -> bool:
+    """Whether a file's name suggests arrays of any kind. Flax's files have no suffix."""
+    if unsharded(name).endswith(_SUFFIXES + _OTHER_ARRAYS):
+        return True
+    return not re.search(r"\.[A-Za-z]\w*$|^[A-Z_]+$", name)  # Such as `a.json` and `LICENSE`.
