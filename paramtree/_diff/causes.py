@@ -1,4 +1,4 @@
-"""Finds the simple cause of a change, if it has one: a cast, a transpose, a scale, new rows.
+"""Finds the simple cause of a change, if it has one: a cast, a scale, a shift, another order.
 
 The figures of the first comparison suggest hypotheses. Each is then tested by comparing b with what
 the hypothesis would make of a.
@@ -12,7 +12,9 @@ from typing import NamedTuple
 from paramtree._core import dtypes, views
 from paramtree._core.leaf import Leaf
 from paramtree._diff.leaf_change import Cause
-from paramtree._numerics.casts import Cast, Scaled, float_limits
+from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
+from paramtree._numerics.arithmetic import Affine
+from paramtree._numerics.casts import Cast, float_limits
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, is_global
 
@@ -20,6 +22,7 @@ _RELATED = 0.9
 """The cosine above which a leaf of another shape is taken for the same weights."""
 
 _MOST_ORDERS, _MOST_AXES = 4, 6
+_SMALL = 1 << 12
 
 
 class Explanation(NamedTuple):
@@ -27,6 +30,8 @@ class Explanation(NamedTuple):
 
     kind: Cause
     factor: float | None = None
+    offset: float | None = None
+    axis: int | None = None
     change: Change | None = None
     """For leaves of different shapes, their change once lined up."""
 
@@ -45,8 +50,8 @@ def explain(
     found, trials = {}, []
     for name, (a, b) in pairs.items():
         change = changes.get(name)
-        if change and (change.new_nan or change.new_inf):
-            found[name] = Explanation("nan" if change.new_nan else "inf")
+        if change and (broken := _broken(change)):
+            found[name] = Explanation(broken)
         elif change and not change.rows and not change.max_abs:
             if a.dtype_name != b.dtype_name:
                 found[name] = Explanation("cast")
@@ -62,32 +67,86 @@ def explain(
             continue
         related = not test.rows or test.cosine >= _RELATED or explanation.kind == "appended"
         if related and test.distance < best.get(name, math.inf):
-            best[name], found[name] = test.distance, explanation._replace(change=test)
+            kind = _broken(test) or explanation.kind
+            best[name], found[name] = test.distance, Explanation(kind, change=test)
+    rest = [n for n in changes if n not in found and _may_be_reordered(*pairs[n], changes[n])]
+    axes = reordered_axes([_rounded_alike(*pairs[name]) for name in rest])
+    for name, axis in zip(rest, axes, strict=True):
+        if axis is not None:
+            found[name] = Explanation("reordered", axis=axis)
     return found
+
+
+def _broken(change: Change) -> Cause | None:
+    return "nan" if change.new_nan else "inf" if change.new_inf else None
+
+
+def _epsilon(a: Leaf, b: Leaf) -> float:
+    """Returns the relative spacing of the coarser of two float dtypes, or 0 for other dtypes."""
+    floats = dtypes.kind(a.dtype_name) == dtypes.kind(b.dtype_name) == "float"
+    return max(float_limits(leaf.dtype_name)[0] for leaf in (a, b)) if floats else 0
+
+
+def _rounded_alike(a: Leaf, b: Leaf) -> tuple[Leaf, Leaf]:
+    """Casts the more precise of two float leaves to the other's dtype, so that a cast cancels."""
+    if a.dtype_name == b.dtype_name or not _epsilon(a, b):
+        return a, b
+    return (Cast(a, b.dtype_name), b) if a.itemsize >= b.itemsize else (a, Cast(b, a.dtype_name))
+
+
+def _keeps_its_norm(a: Leaf, b: Leaf, change: Change) -> bool:
+    cast = _epsilon(a, b) / 2 if a.dtype_name != b.dtype_name else 0
+    return math.isclose(change.norm_a, change.norm_b, rel_tol=1e-5 + cast)
+
+
+def _may_be_reordered(a: Leaf, b: Leaf, change: Change) -> bool:
+    """Says whether a change is worth a second read, which slight training is not."""
+    if change.nonfinite or not change.rows or is_global(a) or is_global(b):
+        return False
+    if "complex" in a.dtype_name + b.dtype_name or max(a.shape, default=0) > LONGEST_AXIS:
+        return False
+    large = change.max_abs * math.sqrt(a.size) >= change.norm_a * change.unit / 2
+    moved_both_ways = change.low < 0 < change.high
+    return moved_both_ways and (large or a.size <= _SMALL) and _keeps_its_norm(a, b, change)
 
 
 def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     """Yields the hypotheses that a change's figures allow."""
     if change.nonfinite:
         return
-    floats = dtypes.kind(a.dtype_name) == dtypes.kind(b.dtype_name) == "float"
-    eps = max(float_limits(leaf.dtype_name)[0] for leaf in (a, b)) if floats else 0
-    if a.dtype_name != b.dtype_name and (not floats or change.distance <= eps * change.norm_a * 4):
+    eps = _epsilon(a, b)
+    if a.dtype_name != b.dtype_name and (not eps or change.distance <= eps * change.norm_a * 4):
         yield _Hypothesis(Explanation("cast"), Cast(a, b.dtype_name), b, Tolerance())
-    if not (change.rows and change.norm_a and change.norm_b):
+    if not change.rows or a.size < 2:
         return
-    factor = change.cosine * change.norm_b / change.norm_a
-    gap = abs(factor - 1)
-    # A scale leaves b - a parallel to a, up to rounding.
-    if floats and a.size > 1 and gap > eps and gap * change.norm_a > 0.95 * change.distance:
-        rtol = max(2 * eps, min(gap / 100, 1e-3))
-        atol = 4 * eps / float_limits(b.dtype_name)[1]  # The spacing of subnormal values.
-        yield _Hypothesis(
-            Explanation("scaled", factor), Scaled(a, factor), b, Tolerance(atol, rtol)
-        )
-    if math.isclose(change.norm_a, change.norm_b, rel_tol=1e-5) and change.cosine < 0.999:
+    if change.norm_a and change.norm_b:
+        factor = change.cosine * change.norm_b / change.norm_a
+        gap = abs(factor - 1)
+        # A scale leaves b - a parallel to a, up to rounding.
+        if 0 < eps < gap and gap * change.norm_a > 0.95 * change.distance:
+            rtol = max(2 * eps, min(gap / 100, 1e-3))
+            atol = 4 * eps / float_limits(b.dtype_name)[1]  # The spacing of subnormal values.
+            scaled = Affine([a], "float64", scale=factor)
+            yield _Hypothesis(Explanation("scaled", factor), scaled, b, Tolerance(atol, rtol))
+    yield from _shift(a, b, change)
+    if _keeps_its_norm(a, b, change) and change.cosine < 0.999:
+        a, b = _rounded_alike(a, b)
         for order in _orders(a, b):
             yield _Hypothesis(Explanation("transposed"), views.Transposed(a, order), b, Tolerance())
+
+
+def _shift(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
+    """Yields a shift by a constant, if all values moved one way and by more than rounding."""
+    if change.low < 0 < change.high or "complex" in a.dtype_name + b.dtype_name:
+        return
+    eps, root = _epsilon(a, b), math.sqrt(a.size)
+    size, typical = (norm * change.unit / root for norm in (change.distance, change.norm_b))
+    offset = change.low if change.low == change.high else math.copysign(size, change.high or -1)
+    if size > 2 * eps * typical and change.high - change.low <= 4 * eps * (size + typical * root):
+        # Each side was rounded, and so the estimate of the offset is a little off too.
+        atol = eps * (size + typical / root) + 1e-5 * size
+        shifted = Affine([a], "float64", offset=offset)
+        yield _Hypothesis(Explanation("shifted", offset=offset), shifted, b, Tolerance(atol, eps))
 
 
 def _other_shape(a: Leaf, b: Leaf, tolerance: Tolerance) -> Iterator[_Hypothesis]:

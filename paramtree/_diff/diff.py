@@ -169,8 +169,9 @@ def _row(
         status = "changed"
     row = LeafChange(name, status, new_name, a.shape, b.shape, a.dtype_name, b.dtype_name)
     if explanation:
-        row = row._replace(kind=explanation.kind, factor=explanation.factor)
-        change = change or explanation.change
+        kind, factor, offset, axis, lined_up = explanation
+        row = row._replace(kind=kind, factor=factor, offset=offset, axis=axis)
+        change = change or lined_up
     if change is None:
         return row
     row = row._replace(

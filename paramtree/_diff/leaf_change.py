@@ -10,7 +10,18 @@ from paramtree._core.units import figure
 from paramtree._rendering.blocks import Sign
 
 Status = Literal["same", "changed", "reshaped", "removed", "added", "renamed"]
-Cause = Literal["cast", "transposed", "regrouped", "scaled", "nan", "inf", "appended", "resized"]
+Cause = Literal[
+    "cast",
+    "transposed",
+    "regrouped",
+    "reordered",
+    "scaled",
+    "shifted",
+    "nan",
+    "inf",
+    "appended",
+    "resized",
+]
 
 STATUSES: tuple[Status, ...] = ("changed", "reshaped", "renamed", "removed", "added", "same")
 SIGNS: Mapping[str, Sign] = {"same": "", "removed": "-", "added": "+"}
@@ -46,6 +57,20 @@ class LeafChange(NamedTuple):
     """Of a's finite values."""
     distance: float | None = None
     """The norm of b - a."""
+    offset: float | None = None
+    """For `shifted`, b - a."""
+    axis: int | None = None
+    """For `reordered`, the axis along which b has a's slices in another order."""
+
+    @property
+    def was_zero(self) -> bool:
+        """Whether a was all zeros and b is not, which makes `rel_l2` infinite."""
+        return self.norm == 0 and (self.distance or 0) > 0
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether b is all zeros and a was not."""
+        return self.cosine is None and bool(self.norm and self.distance)
 
 
 def remarks(leaf: LeafChange) -> str:
@@ -55,12 +80,13 @@ def remarks(leaf: LeafChange) -> str:
         said.append(f"{leaf.shape} -> {leaf.new_shape}")
     if leaf.dtype and leaf.new_dtype and leaf.dtype != leaf.new_dtype:
         said.append(f"{'only a cast, ' * (leaf.kind == 'cast')}{leaf.dtype} -> {leaf.new_dtype}")
-    words = {"nan": "newly NaN", "inf": "newly Inf", "appended": "rows appended"}
-    if leaf.kind == "scaled":
-        said.append(f"scaled by {leaf.factor:.6g}")
-    elif leaf.kind not in (None, "cast"):
-        said.append(words.get(leaf.kind, leaf.kind))
-    if leaf.status == "reshaped" and leaf.rel_l2 is not None:
+    if leaf.was_zero:
+        said.append("was all zeros")
+    elif leaf.is_zero:
+        said.append("now all zeros")
+    if cause := _cause(leaf):
+        said.append(cause)
+    if leaf.status == "reshaped" and leaf.rel_l2 is not None and math.isfinite(leaf.rel_l2):
         what = "the overlap" if leaf.kind in ("appended", "resized") else "the values"
         said.append(
             f"{what} moved by {figure(leaf.rel_l2)}" if leaf.changed_rows else f"{what} kept"
@@ -73,6 +99,21 @@ def remarks(leaf: LeafChange) -> str:
     ):
         said.append(_rows(leaf, leaf.shape[0]))
     return ", ".join(said)
+
+
+def _cause(leaf: LeafChange) -> str:
+    match leaf.kind:
+        case None:
+            return "had NaN or Inf" if math.isnan(leaf.distance or 0) else ""
+        case "scaled":
+            return f"scaled by {leaf.factor:.6g}"
+        case "shifted":
+            return f"shifted by {leaf.offset:+.3g}"
+        case "reordered":
+            axes = {1: ["values"], 2: ["rows", "columns"]}.get(len(leaf.shape or ()))
+            return f"{axes[leaf.axis or 0]} reordered" if axes else f"axis {leaf.axis} reordered"
+    words = {"cast": "", "nan": "newly NaN", "inf": "newly Inf", "appended": "rows appended"}
+    return words.get(leaf.kind, leaf.kind)
 
 
 def _rows(leaf: LeafChange, total: int) -> str:
@@ -89,7 +130,7 @@ def _rows(leaf: LeafChange, total: int) -> str:
 def figures(leaf: LeafChange) -> list[str]:
     """Writes a leaf's relative L2, largest difference and cosine."""
     cosine = "" if leaf.cosine is None else f"{leaf.cosine:.5f}"
-    return [figure(leaf.rel_l2), figure(leaf.max_abs), cosine]
+    return ["" if leaf.was_zero else figure(leaf.rel_l2), figure(leaf.max_abs), cosine]
 
 
 def edit(old: str, new: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""The report of a diff, laid out on one screen: what is new or gone, what moved, what did not."""
+"""A diff's report, on one screen: what broke, what is new or gone, what moved, what did not."""
 
 import dataclasses
 import math
@@ -12,8 +12,18 @@ from paramtree._core.folding import Fold, fold
 from paramtree._core.names import prefixes
 from paramtree._core.units import figure, plural
 from paramtree._diff.figures import draw_figures
-from paramtree._diff.leaf_change import SIGNS, STATUSES, LeafChange, edit, figures, pooled, remarks
+from paramtree._diff.leaf_change import (
+    SIGNS,
+    STATUSES,
+    Cause,
+    LeafChange,
+    edit,
+    figures,
+    pooled,
+    remarks,
+)
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
+from paramtree._rendering.cuts import first_rows, in_full, with_hint
 from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
 
@@ -60,12 +70,15 @@ class Diff(Report):
 
 _MOST_ROWS, _FEW_CHANGES = 5, 12
 _FIGURES = ["rel L2", "max abs", "cosine"]
+_BROKEN: dict[Cause, str] = {"nan": "NaN", "inf": "Inf"}
+_SLIPS = ("shifted", "reordered", "transposed")
+"""The changes that training does not make, and a faulty conversion does."""
 
 
 def _lay_out(diff: Diff) -> list[Block]:
     result: list[Block] = [Line(_headline(diff))]
     if diff._all_rows:
-        result.append(_leaf_table(diff.leaves))
+        result += [*_broken(diff), _leaf_table(diff.leaves)]
     elif not diff.equal:
         result += _story(diff)
     if not diff.values:
@@ -76,7 +89,8 @@ def _lay_out(diff: Diff) -> list[Block]:
         ("Resized by a rule", diff.resized),
     ):
         result += _section(title, Table("<<", name_rows("~", names, (), _MOST_ROWS)))
-    return result
+    hint = "For every leaf: paramtree diff --all, or pt.diff(..., all_rows=True)."
+    return in_full(result) if diff._all_rows else with_hint(result, hint)
 
 
 def _headline(diff: Diff) -> str:
@@ -86,7 +100,17 @@ def _headline(diff: Diff) -> str:
     if diff.equal:
         return f"{sides}: no differences in {plural(len(diff.leaves), 'leaf')}."
     counts = ", ".join(f"{count:,} {status}" for status, count in diff.counts.items() if count)
-    return f"{sides}: {counts}."
+    kinds = Counter(leaf.kind for leaf in diff.leaves)
+    broken = [f"{kinds[kind]:,} newly {word}" for kind, word in _BROKEN.items() if kinds[kind]]
+    return f"{sides}: {' and '.join(broken)}{', among ' * bool(broken)}{counts}."
+
+
+def _broken(diff: Diff) -> Iterator[Block]:
+    names = [leaf.name for leaf in diff.leaves]
+    for kind, word in _BROKEN.items():
+        if found := [leaf.name for leaf in diff.leaves if leaf.kind == kind]:
+            yield Line(f"Newly {word}:", "error")
+            yield Table("<<", name_rows("~", found, names, _MOST_ROWS))
 
 
 def _section(title: str, table: Table) -> list[Block]:
@@ -94,7 +118,8 @@ def _section(title: str, table: Table) -> list[Block]:
 
 
 def _story(diff: Diff) -> Iterator[Block]:
-    """Lays out the differences: lone leaves, renames, new shapes, then changed values."""
+    """Lays out the differences: NaN and Inf, lone leaves, renames, shapes, then values."""
+    yield from _broken(diff)
     named: dict[str, list[str]] = defaultdict(list)
     for leaf in diff.leaves:
         named[leaf.status].append(leaf.name)
@@ -106,6 +131,7 @@ def _story(diff: Diff) -> Iterator[Block]:
         [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
     )
     moved = changed + [leaf for leaf in renamed if leaf.changed_rows or leaf.kind]
+    moved = [leaf for leaf in moved if leaf.kind not in _BROKEN]
     if len(moved) <= _FEW_CHANGES:  # Each of these has a row below, with its new name.
         renamed = [leaf for leaf in renamed if leaf not in moved]
     yield from _section("Renamed", _renames(renamed))
@@ -113,10 +139,13 @@ def _story(diff: Diff) -> Iterator[Block]:
     if not diff.values:
         yield from _section("Changed", _explained(changed))
     elif 0 < len(moved) <= _FEW_CHANGES:
-        yield _leaf_table(moved)
+        yield _leaf_table(sorted(moved, key=lambda leaf: leaf.kind not in _SLIPS))
     elif moved:
+        slips = [leaf for leaf in moved if leaf.kind in _SLIPS]
+        yield from _section("Shifted or in another order", _explained(slips))
         yield from _movement(moved, diff._bare)
-        yield from _section("Of note", _explained([leaf for leaf in moved if remarks(leaf)]))
+        noted = [leaf for leaf in moved if leaf.kind not in _SLIPS and remarks(leaf)]
+        yield from _section("Of note", _explained(noted))
     title = "Did not move" if diff.values else "The same"
     yield from _section(
         title, Table("<<", name_rows("", named["same"], leaves, _MOST_ROWS), indent=True)
@@ -138,7 +167,7 @@ def _renames(renamed: Sequence[LeafChange]) -> Table:
 
 
 def _explained(leaves: Sequence[LeafChange]) -> Table:
-    """Tabulates leaves by their remarks, with NaN and Inf first."""
+    """Tabulates leaves by their remarks."""
     said = {leaf.name: remarks(leaf) for leaf in leaves}
     by_remark = defaultdict(list)
     for name, remark in said.items():
@@ -147,8 +176,8 @@ def _explained(leaves: Sequence[LeafChange]) -> Table:
     for names in by_remark.values():
         found = fold(names)
         folds += found if len(found) <= 2 else [Fold(f"{found[0].label} and others", names)]
-    broken = {leaf.name for leaf in leaves if leaf.kind in ("nan", "inf")}
-    folds.sort(key=lambda found: found.names[0] not in broken)
+    zeroed = {leaf.name for leaf in leaves if leaf.is_zero}
+    folds.sort(key=lambda found: found.names[0] not in zeroed)
     rows = folded_rows("~", folds, _MOST_ROWS + 1, lambda f: [said[f.names[0]], *count_cell(f)])
     return Table("<<<", rows)
 
@@ -186,15 +215,10 @@ def _ranking(title: str, leaves: Sequence[LeafChange], group: Callable[[str], st
         members[group(leaf.name)].append(leaf)
     folds = {label: [x for name in names for x in members[name]] for label, names in fold(members)}
     ranked = sorted(folds.items(), key=lambda item: (math.isinf(p := pooled(item[1])), -p))
-    rows = [
-        Row(
-            [label, figure(pooled(xs)), figure(max(x.max_abs or 0 for x in xs)), f"{len(xs):,}"],
-            "~",
-        )
-        for label, xs in ranked[:_MOST_ROWS]
-    ]
-    if rest := sum(len(xs) for _, xs in ranked[_MOST_ROWS:]):
-        rows.append(
-            Row([f"... and {len(ranked) - _MOST_ROWS:,} more (--all)", "", "", f"{rest:,}"], "~")
-        )
+    rows = []
+    for label, xs in ranked:
+        relative = "was all zeros" if math.isinf(pooled(xs)) else figure(pooled(xs))
+        largest = figure(max(x.max_abs or 0 for x in xs))
+        rows.append(Row([label, relative, largest, f"{len(xs):,}"], "~"))
+    rows = first_rows(rows, _MOST_ROWS + 1)
     return Table("<>>>", rows, [title, *_FIGURES[:2], "leaves"] if rows else ())

@@ -38,6 +38,9 @@ class Change:
     """What the two norms and the distance are multiples of. It is 1 unless they are enormous."""
     cosine: float = 0.0
     max_abs: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+    """The least and the greatest of b - a, in its real part. A shift makes them alike."""
     nonfinite: int = 0
     """Places where a NaN or an infinity is not matched by its like."""
     new_nan: int = 0
@@ -69,6 +72,10 @@ class Change:
             self.cosine *= (self.norm_a / a) * (self.norm_b / b)
             self.cosine += cosine * (norm_a / a) * (norm_b / b)
         self.norm_a, self.norm_b, self.distance = a, b, math.hypot(self.distance, distance)
+
+    def include_range(self, low: float, high: float) -> None:
+        """Adds the least and the greatest difference of another block."""
+        self.low, self.high = min(self.low, low), max(self.high, high)
 
     def include_rows(self, first: int, changed: Array) -> None:
         """Adds a mask of changed rows, which start at `first`, after all earlier rows."""
@@ -111,13 +118,16 @@ class ChangeTally:
         low, high = decoding.SAFE_SQUARES
         aa, bb = decoding.sums(a, True), decoding.sums(b, True)
         if aa == bb == 0:
+            self._change.include_range(0, 0)
             return not (a.any() or b.any())
         if not (low < aa < high and aa / 64 < bb < aa * 64):
             return False
         loose = any(self._tolerance)
         in_place = is_buffer(b) and not loose  # A third array would not fit the cache.
         d = np.subtract(b, a, out=b if in_place else buffer("work", np.float32, a.size))
-        top = max(d.item(d.argmax()), -d.item(d.argmin()))
+        least, greatest = d.item(d.argmin()), d.item(d.argmax())
+        self._change.include_range(least, greatest)
+        top = max(greatest, -least)
         norm_a, norm_b, distance = math.sqrt(aa), math.sqrt(bb), 0.0
         if top:
             dd = decoding.sums(d, True)
@@ -150,7 +160,8 @@ class ChangeTally:
             change.new_inf += int(np.count_nonzero(unmatched & np.isinf(y)))
             x[odd] = y[odd] = 0
             odd = unmatched
-        gap = np.abs(y - x)
+        gap = np.abs(signed := y - x)
+        change.include_range(float(signed.real.min()), float(signed.real.max()))
         if 8 in (side.itemsize for side in (a, b) if side.dtype.kind in "iu"):
             large = np.flatnonzero(np.abs(x) >= 2**53)  # float64 cannot tell these apart.
             pairs = zip(a[large].tolist(), b[large].tolist(), strict=True)
@@ -173,6 +184,7 @@ class ChangeTally:
         mine, theirs = self._change, later._change
         mine.include(theirs.norm_a, theirs.norm_b, theirs.distance, theirs.cosine, theirs.unit)
         mine.max_abs = max(mine.max_abs, theirs.max_abs)
+        mine.include_range(theirs.low, theirs.high)
         mine.nonfinite += theirs.nonfinite
         mine.new_nan += theirs.new_nan
         mine.new_inf += theirs.new_inf

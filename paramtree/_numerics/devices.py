@@ -46,6 +46,8 @@ def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
         got = _run(_compare, _onto(a, sharding), _onto(b, sharding), *tolerance)
     change = Change(
         max_abs=float(got["max_abs"]),
+        low=float(got["low"]),
+        high=float(got["high"]),
         nonfinite=_total(got["nonfinite"]),
         new_nan=_total(got["new_nan"]),
         new_inf=_total(got["new_inf"]),
@@ -180,6 +182,8 @@ def _compare(a: Any, b: Any, atol: Any, rtol: Any) -> dict[str, Any]:
         "norms": list(zip(scales, norms, strict=True)),
         "cosine": jnp.where(both > 0, dot / both, 0),
         "max_abs": gap.max(),
+        "low": (y - x).real.min(),
+        "high": (y - x).real.max(),
         "nonfinite": _count(unmatched),
         "new_nan": new_nan,
         "new_inf": new_inf,

@@ -1,5 +1,10 @@
-"""Draws blocks as text. To fit a width, lines wrap and rows take two lines; nothing is cut."""
+"""Draws blocks as text, fitted to a width if there is one.
 
+A table that is too wide gives way in this order: its spare columns go; names that start alike get
+that start on a line above them; any other long name gets a line of its own. No name is shortened.
+"""
+
+import re
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +14,11 @@ from paramtree._rendering.blocks import Block, Line, Row, Table
 _ANSI = {"-": 31, "+": 32, "~": 33, "error": 31, "warning": 33, "heading": 1}
 _GAP = "  "
 _INDENT = 4
+_NAME_ROOM = 22
+"""Spare columns are left out until names have this many characters."""
+
+_SEPARATOR = r"/|(?<!\.)\.(?!\.)"
+Styled = Iterator[tuple[str, str]]
 
 
 def to_text(blocks: Iterable[Block], *, width: int | None = None, color: bool = False) -> str:
@@ -21,45 +31,106 @@ def to_text(blocks: Iterable[Block], *, width: int | None = None, color: bool = 
     return "\n".join(lines)
 
 
-def _line(line: Line, width: int | None) -> Iterator[tuple[str, str]]:
+def _line(line: Line, width: int | None) -> Styled:
     text = printable(line.text)
-    if width is None or len(text) <= width or line.style == "code":
-        yield text, line.style
-    else:
-        yield from ((part, line.style) for part in _wrap(text, width, 2))
+    for part in _wrap(text, None if line.style == "code" else width, 2):
+        yield part, line.style
 
 
-def _wrap(text: str, width: int, indent: int) -> list[str]:
-    return textwrap.wrap(
-        text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False
-    )
+def _wrap(text: str, width: int | None, indent: int) -> list[str]:
+    """Breaks text at spaces, and a word that is longer than a line after a `/`, `.` or `,`."""
+    if width is None or len(text) <= width:
+        return [text]
+    margin, lines = " " * indent, []
+    for line in textwrap.wrap(
+        text, width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
+    ):
+        while len(line) > width:
+            cuts = [found.end() for found in re.finditer(f"{_SEPARATOR}|,", line[:width])]
+            if not cuts or cuts[-1] <= indent:
+                break
+            lines.append(line[: cuts[-1]])
+            line = margin + line[cuts[-1] :]
+        lines.append(line)
+    return lines
 
 
-def _table(table: Table, width: int | None) -> Iterator[tuple[str, str]]:
+def _table(table: Table, width: int | None) -> Styled:
     rows = ([Row(table.header)] if table.header else []) + list(table.rows)
     count = len(table.align)
     grid = [[*map(printable, row.cells), *[""] * (count - len(row.cells))] for row in rows]
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]
     margin = 3 * (table.indent or any(row.sign for row in rows))
-    if width is not None:
+    names = [("", cells[0]) for cells in grid]
+    # A last column of text with no header holds notes, which may drop to a line of their own.
+    notes = count > max(1, len(table.header)) and table.align[-1] == "<"
+    if width is not None and rows:
+        held = min(widths[-1] + len(_GAP), 0 if table.header else width // 2) if notes else 0
+        room = width - margin - held - sum(n + len(_GAP) for n in widths[1 : count - notes] if n)
+        left_out = []
         for column in table.spare:
-            if margin + _INDENT + sum(n + len(_GAP) for n in widths[1:] if n) > width:
-                widths[column] = 0
-        room = width - margin - sum(n + len(_GAP) for n in widths[1:] if n)
-        # The names that would push the other columns out get a line of their own.
-        fitting = [len(cells[0]) for cells in grid if len(cells[0]) <= room]
-        widths[0] = max(fitting, default=0) if room >= widths[0] else max([_INDENT, *fitting])
-    for at, (row, cells) in enumerate(zip(rows, grid, strict=True)):
+            if room < min(widths[0], _NAME_ROOM) and widths[column]:
+                room, widths[column] = room + widths[column] + len(_GAP), 0
+                left_out.append(_described([cells[column] for cells in grid]))
+        if left_out:
+            yield from _line(Line(f"No room here for {', '.join(left_out)}."), width)
+        if table.header:
+            names = list(_split_names([cells[0] for cells in grid], room))
+        widths[0] = max((len(name) for _, name in names if len(name) <= room), default=0)
+        if any(len(name) > room for _, name in names):
+            widths[0] = max(widths[0], _INDENT)
+    for at, (row, cells, (above, name)) in enumerate(zip(rows, grid, names, strict=True)):
         style = "heading" if table.header and not at else row.sign
         start = f" {row.sign:1} " if margin else ""
-        if len(cells[0]) > widths[0]:
-            yield start + cells[0], style
-            start, cells[0] = " " * margin, ""
-        text = (start + _join(cells, widths, table.align)).rstrip()
-        if width is not None and len(text) > width:
-            yield from ((part, style) for part in _wrap(text, width, margin + _INDENT + len(_GAP)))
-        elif text:
-            yield text, style
+        lines = [" " * margin + above] if above else []
+        if len(name) > widths[0]:
+            lines.append(start + name)
+            start, name = " " * margin, ""
+        text = (start + _join([name, *cells[1:]], widths, table.align)).rstrip()
+        if notes and cells[-1] and width is not None and len(text) > width:
+            lines.append(text.removesuffix(cells[-1].rstrip()).rstrip())
+            text = " " * (margin + _INDENT) + cells[-1]
+        for line in filter(None, [*lines, text]):
+            yield from ((part, style) for part in _wrap(line, width, margin + _INDENT))
+
+
+def _described(column: Sequence[str]) -> str:
+    """Names a column that is left out, with its value if all rows have the same."""
+    header, *cells = column
+    return f"{header} (all {cells[0]})" if len(cells) > 1 and len(set(cells)) == 1 else header
+
+
+def _split_names(names: Sequence[str], room: int) -> Iterator[tuple[str, str]]:
+    """Yields for each name a line to print above it, if any, and what is left for its own row.
+
+    >>> list(_split_names(["encoder/mlp/bias", "encoder/mlp/kernel", "head"], 10))
+    [('encoder/mlp/', '  bias'), ('', '  kernel'), ('', 'head')]
+    """
+
+    def run(start: str) -> int:
+        """Counts the names from here on that fit below `start`."""
+        end = at
+        while end < len(names) and names[end].startswith(start):
+            if not 0 < len(names[end]) - len(start) <= room - len(_GAP):
+                break
+            end += 1
+        return end - at
+
+    at = 0
+    while at < len(names):
+        start = max(_starts(names[at]) if len(names[at]) > room else (), key=run, default="")
+        if not start or (count := run(start)) < 2:
+            start, count = "", 1
+        for offset, name in enumerate(names[at : at + count]):
+            yield ("" if offset else start), (_GAP if start else "") + name[len(start) :]
+        at += count
+
+
+def _starts(name: str) -> list[str]:
+    """Lists the starts of a name that end between two of its keys, the longest first."""
+    word = name.partition(" ")[0]
+    starts = [word[: found.end()] for found in re.finditer(_SEPARATOR, word)]
+    return [start for start in reversed(starts) if start.count("{") == start.count("}")]
 
 
 def _join(cells: Sequence[str], widths: Sequence[int], align: str) -> str:

@@ -63,7 +63,8 @@ def test_without_values_nothing_is_read_and_the_text_says_so():
         pt.diff(a, b)
 
 
-W = normal(100, 100)
+W, BF16 = normal(100, 100), ml_dtypes.bfloat16
+ORDER = np.random.default_rng(0).permutation(100)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,19 @@ W = normal(100, 100)
         (W.reshape(100, 4, 25), "regrouped", "the values kept"),
         (W * np.float32(0.999), "scaled", "scaled by 0.999"),
         (nudged(W * 2, 0.01), None, ""),
+        (W + 1, "shifted", "shifted by +1"),
+        (W - np.float32(1e-3), "shifted", "shifted by -0.001"),
+        ((W + 1).astype(BF16), "shifted", "bfloat16, shifted by +1"),
+        (W.astype(BF16) + BF16(1), "shifted", "shifted by +1"),
+        (nudged(W + 1, 1e-3), None, ""),
+        (W + 0.01 * np.sign(normal(100, 100, seed=1)), None, ""),
+        (W[ORDER], "reordered", "rows reordered"),
+        (W[[1, 0, *range(2, 100)]], "reordered", "rows reordered"),
+        (W[:, ORDER].astype(BF16), "reordered", "bfloat16, columns reordered"),
+        (W.T.astype("float16"), "transposed", "float16, transposed"),
+        (np.random.default_rng(0).permuted(W, axis=1), None, ""),
+        (W * np.sign(normal(100, 100, seed=1)), None, ""),
+        (W * 0, None, "now all zeros"),
         (np.where(W > 3, np.nan, W), "nan", "newly NaN"),
         (np.where(W > 3, np.inf, W), "inf", "newly Inf"),
         (np.concatenate([W, W[:3]]), "appended", "rows appended, the overlap kept"),
@@ -86,6 +100,58 @@ W = normal(100, 100)
 def test_the_kind_of_change_is_named(b, kind, words):
     assert only(W, b).kind == kind
     assert words in str(pt.diff({"w": W}, {"w": b}))
+
+
+def test_a_shift_has_its_offset_also_beside_outliers_in_integers_and_on_devices():
+    scale = normal(2048) * np.where(np.arange(2048) % 500, 1, 200).astype("f4")
+    assert only(scale, (scale + 1).astype(BF16)).offset == pytest.approx(1, abs=2e-3)
+    assert only(scale.astype(BF16), scale + 1).offset == pytest.approx(1, abs=2e-3)
+    assert only(np.arange(9), np.arange(9) + 2).offset == 2
+    assert only(np.ones(9, "f4"), np.zeros(9, "f4")).offset == -1
+    sharding = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
+    assert only(jax.device_put(W, sharding), W - 3).offset == pytest.approx(-3)
+    assert only(np.float32(100), np.float32(200)).kind is None
+
+
+def test_a_reordering_is_found_on_any_axis_of_a_leaf_of_many_blocks():
+    a = normal(3, 1500, 1000)
+    for axis in range(3):
+        assert only(a, np.roll(a, 1, axis)).axis == axis
+    b = np.roll(a, 1, 1)
+    b[2, 1400, 900] = np.nextafter(b[2, 1400, 900], np.float32(9))
+    assert only(a, b).kind is None
+    assert only(W.astype(BF16), W).kind is None
+
+
+def test_new_nan_and_inf_come_first_and_slips_before_training():
+    a = flat(filled(blocks(12)))
+    b = {name: nudged(x, 0.1) * (np.nan if "ln1" in name else 1) for name, x in a.items()}
+    b |= {"head/bias": a["head/bias"] * np.inf, "head/kernel": a["head/kernel"] + 1}
+    del b["embed/embedding"]
+    assert str(pt.diff(a, b)).splitlines()[:8] == [
+        "a -> b: 24 newly NaN and 1 newly Inf, among 74 changed, 1 removed.",
+        "Newly NaN:",
+        " ~ block_{0..11}/ln1/{bias,scale}  24 leaves",
+        "Newly Inf:",
+        " ~ head/bias",
+        " - embed/embedding",
+        "Shifted or in another order:",
+        " ~ head/kernel  shifted by +1",
+    ]
+    assert only(W, np.concatenate([W * np.nan, W])).kind == "nan"
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_leaf_that_was_all_zeros_is_said_to_be(count):
+    report = pt.diff([np.zeros(8)] * count, [normal(8, dtype="f8")] * count)
+    assert "was all zeros" in str(report) and "inf" not in str(report).lower()
+
+
+def test_all_rows_also_lists_all_that_rules_dropped():
+    a = {f"{letter}_extra": W for letter in "abcdefghij"} | {"w": W}
+    rules = [pt.Drop(".*_extra")]
+    assert "all_rows=True" in str(pt.diff(a, {"w": W}, rules=rules))
+    assert all(name in str(pt.diff(a, {"w": W}, rules=rules, all_rows=True)) for name in a)
 
 
 def test_weight_decay_alone_is_seen_through_many_roundings():

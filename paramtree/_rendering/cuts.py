@@ -1,0 +1,28 @@
+"""Cuts long tables short, and keeps what was cut within reach."""
+
+from collections.abc import Iterable, Sequence
+
+from paramtree._rendering.blocks import Block, Line, Row, Table
+
+
+def first_rows(rows: Sequence[Row], most: int) -> list[Row]:
+    """Keeps at most `most` rows. The last then stands for the rest."""
+    if len(rows) <= most:
+        return list(rows)
+    rest = rows[most - 1 :]
+    return [*rows[: most - 1], Row([f"... and {len(rest):,} more"], rest[0].sign, rest)]
+
+
+def in_full(blocks: Iterable[Block]) -> list[Block]:
+    """Replaces each row that stands for several with those rows."""
+    return [x._replace(rows=_opened(x.rows)) if isinstance(x, Table) else x for x in blocks]
+
+
+def _opened(rows: Sequence[Row]) -> list[Row]:
+    return [inner for row in rows for inner in (_opened(row.full) if row.full else [row])]
+
+
+def with_hint(blocks: Sequence[Block], hint: str) -> list[Block]:
+    """Adds a line that says where the rest is, if any table was cut."""
+    cut = any(row.full for block in blocks if isinstance(block, Table) for row in block.rows)
+    return [*blocks, Line(hint)] if cut else list(blocks)
