@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from paramtree._core.dtypes import Array
 
 Shape = tuple[int, ...]
 Region = tuple[slice, ...]
+
+T = TypeVar("T")
 
 
 def whole(shape: Shape) -> Region:
@@ -19,6 +21,11 @@ def whole(shape: Shape) -> Region:
 def extent(region: Region) -> Shape:
     """Returns a region's shape."""
     return tuple([axis.stop - axis.start for axis in region])
+
+
+def replaced(axes: tuple[T, ...], at: int, new: T) -> tuple[T, ...]:
+    """Returns a shape or a region with one axis replaced."""
+    return (*axes[:at], new, *axes[at + 1 :])
 
 
 def part(values: Array, region: Region) -> Array:

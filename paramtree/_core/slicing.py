@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,12 +14,6 @@ from paramtree._core.views import Read, View
 
 _GAP_BYTES = 1 << 12
 
-T = TypeVar("T")
-
-
-def _with(items: tuple[T, ...], axis: int, item: T) -> tuple[T, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
-
 
 class Concatenated(View):
     """Leaves of one dtype, end to end along an axis."""
@@ -28,12 +21,12 @@ class Concatenated(View):
     def __init__(self, leaves: Sequence[Leaf], axis: int) -> None:
         self._axis = axis
         self._ends = [0, *itertools.accumulate(leaf.shape[axis] for leaf in leaves)]
-        super().__init__(leaves, _with(leaves[0].shape, axis, self._ends[-1]))
+        super().__init__(leaves, regions.replaced(leaves[0].shape, axis, self._ends[-1]))
 
     def input_regions(self, region: Region) -> list[Read]:
         reads = []
         for leaf, ends in zip(self.inputs, itertools.pairwise(self._ends), strict=True):
-            place = _with(regions.whole(leaf.shape), self._axis, slice(*ends))
+            place = regions.replaced(regions.whole(leaf.shape), self._axis, slice(*ends))
             if both := regions.overlap(region, place):
                 reads.append((leaf, regions.relative(both, place)))
         return reads
@@ -52,7 +45,7 @@ class Taken(View):
 
     def __init__(self, leaf: Leaf, indices: Sequence[int], axis: int) -> None:
         self._indices, self._axis = indices, axis
-        super().__init__([leaf], _with(leaf.shape, axis, len(indices)))
+        super().__init__([leaf], regions.replaced(leaf.shape, axis, len(indices)))
         self._is_slice = isinstance(indices, range) and indices.step == 1
         if leaf.sequential:  # Only one read of it all keeps to the order.
             self.grain, self.sequential = self.shape, False
@@ -68,7 +61,7 @@ class Taken(View):
             wanted = np.unique(picked)
             groups = np.split(wanted, np.flatnonzero(np.diff(wanted) > reach) + 1)
             runs = [slice(int(group[0]), int(group[-1]) + 1) for group in groups]
-        return [(self.input, _with(region, self._axis, run)) for run in runs]
+        return [(self.input, regions.replaced(region, self._axis, run)) for run in runs]
 
     @property
     def _free_gap(self) -> int:

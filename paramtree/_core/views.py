@@ -152,6 +152,11 @@ class MergedAxes(View):
         return _cut(self._fetch_inputs(region)[0], wide, region)
 
 
+def reshaped(leaf: Leaf, shape: Shape) -> Leaf:
+    """Returns a leaf's elements, in C order, in another shape."""
+    return leaf if leaf.shape == shape else SplitAxes(MergedAxes(leaf, [leaf.shape]), [shape])
+
+
 def _boxes(region: Region, groups: Groups) -> list[Region]:
     """Cuts a region into one contiguous box for each group of axes."""
     axes = iter(region)

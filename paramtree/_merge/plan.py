@@ -5,14 +5,17 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from paramtree._core import dtypes
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import Patterns, matching, no_match, select
 from paramtree._core.roles import rng_names
 from paramtree._merge.report import Dtypes, MergePlan, Shapes
+from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._numerics.casts import widest_float
 from paramtree._rules.alignment import Alignment, align
+from paramtree._rules.raw_codes import check_codes
 from paramtree._rules.rules import Rule
 from paramtree._rules.shorthands import maps_of
 from paramtree._trees.model_tree import OpenTree
@@ -88,6 +91,8 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
     problems = [*alignment.problems, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
+    codes, doubts = _codes_for_weights(request, loaded, alignment)
+    problems, warnings = problems + codes, warnings + doubts
     needed = [] if request.to_file else kept
     if request.tree and not request.to_file:
         problems += _undivided(request.tree, any_shape)
@@ -140,6 +145,19 @@ def _doubtful(
     if keys and not match_dtype:
         problems.append(f"{quoted(keys)} must be uint32 to be a PRNG key. Pass match_dtype=True.")
     return problems
+
+
+def _codes_for_weights(
+    request: Request, loaded: Sequence[str], alignment: Alignment
+) -> tuple[list[str], list[str]]:
+    """Finds the float leaves of the model that would get quantized codes, without their scales."""
+    floats = [
+        name
+        for name in loaded
+        if is_wide_float(like := alignment.wanted[name])
+        or (request.dtype and dtypes.kind(like.dtype_name) == "float")
+    ]
+    return check_codes(request.source, {name: alignment.given[name] for name in loaded}, floats)
 
 
 def _undivided(model: OpenTree, any_shape: Collection[str]) -> list[str]:

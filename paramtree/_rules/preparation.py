@@ -5,9 +5,10 @@ Like `Rename`, each uses up the leaves that it reads, and later rules see what i
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from paramtree._core.leaf import Leaf
+from paramtree._core.patterns import Pattern, compile_pattern
 from paramtree._rules.rules import Rule
 from paramtree._rules.whole_leaves import Recent
 
@@ -46,3 +47,23 @@ class Preparation(Rule):
     def why_unused(self, names: Collection[str]) -> str:
         """Says why the rule applies to none of these names."""
         raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Folding(Preparation):
+    """A rule that finds weights which are stored in several leaves, and makes each a plain one."""
+
+    pattern: Pattern = ".*"
+
+    _LOOKS_FOR: ClassVar[str]
+
+    def _check(self) -> None:
+        compile_pattern(self.pattern)
+
+    def _selects(self, *names: str) -> bool:
+        """Says whether the pattern matches a weight's name, or that of one of its parts."""
+        return any(map(compile_pattern(self.pattern).fullmatch, names))
+
+    def why_unused(self, names: Collection[str]) -> str:
+        under = "" if self.pattern == ".*" else " under such a name"
+        return f"there is no {self._LOOKS_FOR}{under}. Check the checkpoint, or add optional=True."

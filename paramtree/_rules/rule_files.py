@@ -13,13 +13,16 @@ import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
 from paramtree._rules.combining import Combine
+from paramtree._rules.dequantize import Dequantize
+from paramtree._rules.lora import FoldLora
 from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, check_rules, choose
 from paramtree._rules.shorthands import Conv, Linear, Norm
 from paramtree._rules.slices import Concat, Split, Take
+from paramtree._rules.weight_norm import FoldWeightNorm
 
 VERSION = 2
 _VERSION_1_KINDS = (Rename, Drop, Map, Resize, Linear, Conv, Norm)
-_VERSION_2_KINDS = (Combine, Concat, Split, Take)
+_VERSION_2_KINDS = (Combine, Concat, Split, Take, Dequantize, FoldLora, FoldWeightNorm)
 _VERSION_2_KEYS = {"scale", "offset", "flip"}
 KINDS: dict[str, type[Rule]] = {
     kind.__name__.lower(): kind for kind in (*_VERSION_1_KINDS, *_VERSION_2_KINDS)
@@ -104,6 +107,7 @@ def _rule(table: dict[str, Any]) -> Rule:
             choose(key, ["kind", *sorted(every_key)], "key of a rule")
         raise UsageError("`kind` is missing", f"Give one of {', '.join(KINDS)}")
     word = str(table.pop("kind")).strip().lower()
+    word = plain if (plain := re.sub("[-_ ]", "", word)) in KINDS else word  # As in "fold_lora".
     choose(word, KINDS, "kind of rule")
     fields = dataclasses.fields(KINDS[word])
     for key in table:

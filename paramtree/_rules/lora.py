@@ -1,0 +1,246 @@
+"""`FoldLora`: adds low-rank updates to the weights that they were trained for."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted, split_at_layer
+from paramtree._core.regions import Shape
+from paramtree._core.views import MergedAxes, SplitAxes, Transposed
+from paramtree._numerics.arithmetic import Affine, LowRankSum, is_wide_float, rounded
+from paramtree._rules import adapter_config
+from paramtree._rules.adapters import Adapter, BaseNames, adapters, is_from_peft, unwrapped
+from paramtree._rules.layouts import MisfitError
+from paramtree._rules.preparation import Context, Folding, Step
+from paramtree._rules.rules import number
+
+_VARIANT_LEAVES = {
+    "lora_magnitude_vector": "DoRA",
+    "lora_m": "DoRA",
+    "lora_E": "AdaLoRA",
+    "trainable_tokens_delta": "trainable tokens",
+}
+_VARIANT_LEAF = re.compile(rf"(?<![^./])({'|'.join(_VARIANT_LEAVES)})(?![^./])")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FoldLora(Folding):
+    """Adds each LoRA update to its weight, and uses up the factors.
+
+    It reads PEFT's adapters, laid over their base model with `overlay`, and `lora_a` and `lora_b`
+    as JAX libraries keep them. The results have the base model's names, and whole modules that an
+    adapter saves replace the base model's. Variants such as DoRA are refused by name.
+
+    Args:
+        pattern: A regex for the names of the weights.
+        scale: What each update is multiplied by, which is usually alpha / rank. By default it
+            comes from PEFT's `adapter_config.json`, and without that file it must be given.
+
+    >>> import numpy as np, paramtree as pt
+    >>> layer = {"kernel": np.zeros((1, 2)), "lora_a": np.ones((1, 1)), "lora_b": np.ones((1, 2))}
+    >>> pt.merge_params({"fc": layer}, None, rules=[FoldLora(scale=2)])
+    {'fc': {'kernel': array([[2., 2.]])}}
+    """
+
+    scale: float | None = None
+
+    _LOOKS_FOR = "pair of LoRA factors, such as `lora_A` and `lora_B`"
+
+    def _check(self) -> None:
+        super()._check()
+        if self.scale is not None:
+            self._set(scale=number(self.scale, "scale"))
+
+    def steps(self, context: Context) -> Iterator[Step]:
+        folder = _Folder(context, self.scale)
+        if refusal := folder.refusal():
+            yield refusal
+            return
+        for name, (current, *replaced) in folder.versions().items():
+            updates = folder.updates.get(name, [])
+            parts = [x for update in updates for x in folder.parts(update, name)]
+            if (updates or current != name) and self._selects(name, current, *parts):
+                make = functools.partial(folder.fold, name, current, updates)
+                yield Step([current, *parts], make, replaced)
+        for adapter in folder.adapters:
+            if folder.fault(adapter) and self._selects(f"{adapter.module}weight", *adapter.parts):
+                yield Step([adapter.a], functools.partial(_refuse, folder.fault(adapter)))
+
+
+def _refuse(reason: str | None) -> NoReturn:
+    raise MisfitError(reason)
+
+
+class _Folder:
+    """Matches one checkpoint's adapters with its weights, and folds them."""
+
+    def __init__(self, context: Context, scale: float | None) -> None:
+        self._context, self._leaves, self._scale = context, context.leaves, scale
+        self._config = context.metadata.get("adapter_config") or {}
+        self.adapters = adapters(self._leaves)
+        self._bases = BaseNames(self._leaves, [adapter.module for adapter in self.adapters])
+        self.updates: dict[str, list[Adapter]] = defaultdict(list)
+        """The adapters that add to each weight or bias, by its resulting name."""
+        for adapter in self.adapters:
+            if adapter.weight and not self.fault(adapter):
+                self.updates[self._result(adapter.weight)].append(adapter)
+                if adapter.bias:
+                    self.updates[self._bias_of(adapter)].append(adapter)
+
+    def refusal(self) -> Step | None:
+        """Returns a step that fails, if the adapter is of a kind that folding would get wrong."""
+        marks = [m for m in map(_VARIANT_LEAF.search, self._leaves) if m]
+        kind = adapter_config.variant(self._config)
+        if not (self._leaves and (kind or marks)):
+            return None
+        reason = (
+            f"the adapter uses {kind or _VARIANT_LEAVES[marks[0][1]]}, which FoldLora would get "
+            "wrong. Merge it with the library that trained it, as PEFT's merge_and_unload() does"
+        )
+        names = [*(m.string for m in marks), *filter(is_from_peft, self._leaves), *self._leaves]
+        return Step(names[:1], functools.partial(_refuse, reason))
+
+    def fault(self, adapter: Adapter) -> str | None:
+        """Says which leaf an adapter lacks, if any."""
+        if adapter.b not in self._leaves:
+            return f"there is no {quoted([adapter.b])} to go with it"
+        if adapter.weight is None:
+            return "there is no weight to add it to. Pass overlay(base, adapter), with its own base"
+        if adapter.bias and not self._bases.has(self._bias_of(adapter)):
+            return "it has a bias, and the base layer has none to add that to"
+        return None
+
+    def _result(self, name: str) -> str:
+        return self._bases.spelling(name) if is_from_peft(name) else unwrapped(name)
+
+    def _bias_of(self, adapter: Adapter) -> str:
+        return re.sub(r"[^./]+\Z", "bias", self._result(adapter.weight or ""))
+
+    def parts(self, adapter: Adapter, name: str) -> list[str]:
+        """Lists the leaves of an adapter that go into the result `name`."""
+        return adapter.parts[2:] if name == self._bias_of(adapter) else adapter.parts[:2]
+
+    def versions(self) -> dict[str, list[str]]:
+        """Lists the stored leaves for each resulting name, with the adapter's own copy first."""
+        factors = {name for adapter in self.adapters for name in adapter.parts}
+        found = defaultdict(list)
+        for name in self._leaves if self.adapters else ():
+            if name not in factors:
+                found[self._result(name.replace(".original_module.", "."))].append(name)
+        for names in found.values():
+            names.sort(key=lambda name: (".original_module." in name, not is_from_peft(name)))
+        return found
+
+    def fold(self, name: str, current: str, updates: Sequence[Adapter]) -> dict[str, Leaf]:
+        """Returns the leaf `current` with its updates added."""
+        leaf, precision = self._leaves[current], self._context.precision
+        if not updates:
+            return {name: leaf}
+        if len(updates) > 1:
+            names = quoted([update.a for update in updates])
+            raise MisfitError(f"it has several adapters: {names}. Drop all but one first")
+        if not is_wide_float(leaf):
+            raise MisfitError(f"it holds {leaf.dtype_name} codes. Put Dequantize() first")
+        (adapter,) = updates
+        a, b = self._leaves[adapter.a], self._leaves[adapter.b]
+        if min(len(a.shape), len(b.shape)) < 2 or not a.size:
+            raise MisfitError(f"its factors, of shapes {a.shape} and {b.shape}, are no matrices")
+        scale = self._scale_of(adapter, a.shape[0 if adapter.pytorch else -1])
+        result: Leaf
+        if name == self._bias_of(adapter):
+            bias = self._leaves[adapter.parts[2]]
+            if bias.shape != leaf.shape:
+                raise MisfitError(f"its shape {leaf.shape} is not the adapter's, {bias.shape}")
+            result = Affine([leaf, Affine([bias], precision, scale)], precision)
+        else:
+            result = _add_product(leaf, *self._factors(adapter, leaf.shape), scale, precision)
+        return {name: rounded(result, leaf.dtype_name, precision, name)}
+
+    def _scale_of(self, adapter: Adapter, rank: int) -> float:
+        if self._scale is not None:
+            return self._scale
+        if not self._config:
+            raise MisfitError(
+                "there is no adapter_config.json to give the update's scale. "
+                f"Give FoldLora scale=alpha / {rank}, or scale=1 if the model had no alpha"
+            )
+        module = unwrapped(self._context.stored_name(adapter.a)).rpartition(".lora_")[0]
+        return adapter_config.scale_of(self._config, module, rank)
+
+    def _factors(self, adapter: Adapter, shape: Shape) -> tuple[Leaf, Leaf]:
+        """Returns the left and right factor of the update, in the weight's own layout."""
+        a, b = self._leaves[adapter.a], self._leaves[adapter.b]
+        if adapter.pytorch and len(b.shape) > 2 and set(b.shape[2:]) == {1}:  # A convolution's.
+            return MergedAxes(b, [b.shape[:1], b.shape[1:]]), a
+        if len(a.shape) == len(b.shape) == len(shape) == 2:
+            if self._inputs_first(adapter) == adapter.pytorch:
+                a, b = Transposed(a, (1, 0)), Transposed(b, (1, 0))
+            return (a, b) if self._inputs_first(adapter) else (b, a)
+        return (b, a) if adapter.pytorch else (a, b)
+
+    def _inputs_first(self, adapter: Adapter) -> bool:
+        """Says whether a matrix is stored as (inputs, outputs)."""
+        weight = adapter.weight or ""
+        if adapter.embedding or not weight.endswith("weight"):
+            return True
+        if (shown := self._shown.get(weight)) is not None:
+            return shown
+        # PEFT saves one flag, from the last layer that it adapted, so the neighbours come first.
+        layer, flag = split_at_layer(weight)[0], self._config.get("fan_in_fan_out")
+        near = {
+            x for name, x in self._shown.items() if name.startswith(layer) and layer[-1:].isdigit()
+        }
+        evidence = near or {*self._shown.values(), *([] if flag is None else [bool(flag)])}
+        if len(evidence) > 1:
+            raise MisfitError(
+                "it is square, and the adapter has layers both with and without fan_in_fan_out. "
+                "Merge it with PEFT's merge_and_unload()"
+            )
+        return any(evidence)
+
+    @functools.cached_property
+    def _shown(self) -> dict[str, bool]:
+        """For each adapted `weight` that is not square, whether its inputs come first."""
+        shown = {}
+        for x in self.adapters:
+            if x.weight and x.weight.endswith("weight") and not x.embedding:
+                shape, a = self._leaves[x.weight].shape, self._leaves[x.a].shape
+                if len(shape) == len(a) == 2 and shape[0] != shape[1]:
+                    shown[x.weight] = a[x.pytorch] == shape[0]
+        return shown
+
+
+def _add_product(
+    weight: Leaf, left: Leaf, right: Leaf, scale: float, precision: str | None
+) -> Leaf:
+    """Adds `scale * left @ right` to a weight, which may have batch axes and split ones.
+
+    The weight is (*batch, *rows, *columns), `left` is (*batch, *rows, rank), and `right` is
+    (*batch, rank, *columns). A factor may have its rows or its columns as one axis.
+    """
+    shape, rank = weight.shape, left.shape[-1]
+    fits = []
+    for count in range(min(len(left.shape), len(right.shape)) - 1):
+        batch = shape[:count]
+        for cut in range(count + 1, len(shape)):
+            rows, columns = shape[count:cut], shape[cut:]
+            if left.shape in ((*batch, *rows, rank), (*batch, math.prod(rows), rank)) and (
+                right.shape in ((*batch, rank, *columns), (*batch, rank, math.prod(columns)))
+            ):
+                fits.append((count, cut))
+    if len({count for count, _ in fits}) != 1:
+        raise MisfitError(
+            f"factors of shapes {left.shape} and {right.shape} do not plainly make its shape, "
+            f"{shape}. Check that the adapter is for this base model, or fold it with Combine"
+        )
+    count, cut = fits[0]
+    lead = [(length,) for length in shape[:count]]
+    groups = [*lead, shape[count:cut], shape[cut:]]
+    left = MergedAxes(left, [*lead, left.shape[count:-1], (rank,)])
+    right = MergedAxes(right, [*lead, (rank,), right.shape[count + 1 :]])
+    return SplitAxes(LowRankSum(MergedAxes(weight, groups), left, right, scale, precision), groups)

@@ -1,0 +1,106 @@
+"""Recognises quantized weights and their scales, from names, shapes and dtypes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from paramtree._core import dtypes
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+
+# In these tables, `{}` is the last key of the weight's name.
+_SCALES = ("{}_scale_inv", "{}_scale", "SCB", "scale_{}", "scale")
+_METADATA = ("{}_shape", "weight_format")
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point"),
+    *("activation_scale", "{}_activation_scale", "scale_input"),
+)
+_UNSUPPORTED = {
+    "qzeros": "GPTQ or AWQ",
+    "{}.quant_state.bitsandbytes__nf4": "NF4 from bitsandbytes",
+    "{}.quant_state.bitsandbytes__fp4": "FP4 from bitsandbytes",
+    "{}.absmax": "NF4 or FP4 from bitsandbytes",
+    "{}_global_scale": "NVFP4",
+    "{}_scale_2": "NVFP4",
+    "{}_g_idx": "groups in activation order",
+    "{}_scales": "MXFP4 or EETQ",
+    "_scale": "Quanto",
+    "zero": "HQQ",
+    "scales": "MLX, GPTQ or AWQ",
+}
+_SCALE_LIKE = re.compile("scale|absmax|zero", re.IGNORECASE)
+
+
+class Quantized(NamedTuple):
+    """The leaves that together stand for one weight."""
+
+    weight: str
+    """The name that the weight has once it is a float."""
+    codes: str
+    scale: str
+    zero_point: str | None = None
+    metadata: Sequence[str] = ()
+    activation_scales: Sequence[str] = ()
+    """Scales for the layer's inputs and outputs, which a float layer does not need."""
+    unsupported: str | None = None
+    """The scheme's name, if `Dequantize` does not read it."""
+
+    @property
+    def needed(self) -> list[str]:
+        """The leaves that the weight is computed from."""
+        return [self.codes, self.scale, *filter(None, [self.zero_point]), *self.metadata]
+
+    @property
+    def parts(self) -> list[str]:
+        """All the leaves that the weight replaces."""
+        return [*self.needed, *self.activation_scales]
+
+
+def quantized_weights(leaves: Mapping[str, Leaf]) -> list[Quantized]:
+    """Finds the leaves that hold codes and have scales beside them."""
+    suspects = [name for name, leaf in leaves.items() if _may_be_codes(name, leaf, leaves)]
+    modules = defaultdict(list)
+    for name in leaves if suspects else ():
+        modules[_split(name)[0]].append(name)
+    found = (_group(name, leaves, modules[_split(name)[0]]) for name in suspects)
+    return [group for group in found if group]
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Splits a name before its last key."""
+    at = max(name.rfind("."), name.rfind("/")) + 1
+    return name[:at], name[at:]
+
+
+def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
+    if len(leaf.shape) < 2 or leaf.dtype_name == "bool":
+        return False
+    packed = dtypes.kind(leaf.dtype_name) == "int" and name.endswith(("weight", "_packed", "W_q"))
+    # Codes that were cast to a wider float are codes all the same.
+    if leaf.itemsize > 1 and not packed and f"{name}_scale_inv" not in leaves:
+        return False
+    return not _SCALE_LIKE.search(_split(name)[1])
+
+
+def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Quantized | None:
+    module, key = _split(codes)
+    key = key.removesuffix("_packed").removesuffix("_blocks")
+
+    def present(*keys: str) -> list[str]:
+        return [name for name in (module + k.format(key) for k in keys) if name in leaves]
+
+    weight, activations = module + key, present(*_ACTIVATION_SCALES)
+    scales = present(*_SCALES)
+    for marker, scheme in _UNSUPPORTED.items():
+        if marked := present(marker):
+            return Quantized(weight, codes, [*scales, *marked][0], unsupported=scheme)
+    if scales:
+        zero_point = next(iter(present("{}_zero_point", "zero_point")), None)
+        return Quantized(weight, codes, scales[0], zero_point, present(*_METADATA), activations)
+    # Another weight's scales, in the same module, start with that weight's name.
+    others = tuple(x for x in siblings if x != codes and not _SCALE_LIKE.search(_split(x)[1]))
+    for name in siblings:
+        if _SCALE_LIKE.search(_split(name)[1]) and not name.startswith((*others, *activations)):
+            return Quantized(weight, codes, name, unsupported=f"a scheme with {quoted([name])}")
+    return None
