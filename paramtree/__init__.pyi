@@ -38,7 +38,9 @@ from ._overview.report import Overview as Overview
 from ._overview.rows import LeafRow as LeafRow
 from ._rendering.report import Report as Report
 from ._rules.combining import Combine as Combine
+from ._rules.dequantize import Dequantize as Dequantize
 from ._rules.inversion import invert_rules as invert_rules
+from ._rules.lora import FoldLora as FoldLora
 from ._rules.rule_files import read_rules as read_rules
 from ._rules.rule_files import write_rules as write_rules
 from ._rules.rules import Drop as Drop
@@ -52,6 +54,7 @@ from ._rules.shorthands import Norm as Norm
 from ._rules.slices import Concat as Concat
 from ._rules.slices import Split as Split
 from ._rules.slices import Take as Take
+from ._rules.weight_norm import FoldWeightNorm as FoldWeightNorm
 from ._sources import load as load
 from ._sources import open_checkpoint as open_checkpoint
 from ._suggest.report import Suggestion as Suggestion
@@ -69,5 +72,8 @@ from ._trees.tree_functions import tree_map_with_names as tree_map_with_names
 from ._trees.tree_functions import tree_map_with_regex as tree_map_with_regex
 from ._trees.tree_functions import tree_replace as tree_replace
 from ._trees.tree_functions import tree_unflatten as tree_unflatten
+from ._verify.report import Verification as Verification
+from ._verify.verify import record as record
+from ._verify.verify import verify as verify
 
 __version__: str
