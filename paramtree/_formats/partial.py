@@ -70,7 +70,8 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
         yield f"it is shard {int(shard.digits)} of {shard.total}", _OPEN_ALL
     if origin.format == "gguf" and (count := origin.metadata.get("split.count", 1)) not in (0, 1):
         yield f"it is one of {count} files", f"{_OPEN_ALL}, under their original names"
-    for place in (file, file.parent):  # Megatron gives each rank a directory.
+    # Megatron gives each rank a directory.
+    for place in (file, file.parent) if "rank" in file.parent.name else (file,):
         if re.search(_RANK, place.name):
             with contextlib.suppress(ParamtreeError):  # The parent may not be ours to list.
                 if others := other_ranks(place.name, place.parent.entries()):

@@ -134,6 +134,7 @@ def test_a_later_processs_file_is_a_part_even_alone(tmp_path):
         ["lora_rank8.pt", "lora_rank16.pt"],
         ["fold-1-of-5.pt", "fold-2-of-5.pt"],
         ["model_0.pt", "model_1.pt"],
+        ["part1/model.safetensors", "part2/model.safetensors"],
     ],
 )
 def test_a_whole_checkpoint_is_not_called_a_part(tmp_path, files):
