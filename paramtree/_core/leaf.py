@@ -3,14 +3,17 @@
 import abc
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paramtree._core import dtypes, regions
 from paramtree._core.dtypes import Array
 from paramtree._core.regions import Region, Shape
+
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Range
 
 SLAB_BYTES = 1 << 24
 """How much of a leaf is held at once, unless its grain is larger."""
@@ -47,6 +50,9 @@ class Leaf(abc.ABC):
     remote: bool = False
     """Whether values come from a server, so that it pays to fetch them ahead."""
 
+    find_sharding: Callable[[], Any] | None = None
+    """Looks up how a stored leaf was sharded when it was saved, if its format records that."""
+
     def __init__(self, shape: Shape, dtype_name: str) -> None:
         self.shape = shape
         self.dtype_name = dtype_name
@@ -63,6 +69,10 @@ class Leaf(abc.ABC):
         """Lists the non-empty regions of other leaves that `fetch(region)` reads, in order."""
         return ()
 
+    def ranges(self, region: Region) -> Iterable["Range"]:
+        """Lists the bytes on servers that `fetch(region)` reads, other than through its inputs."""
+        return ()
+
     def require_values(self, name: str) -> None:  # noqa: B027
         """Raises if the values cannot be read, as those of an abstract or deleted array cannot."""
 
@@ -72,7 +82,7 @@ class Leaf(abc.ABC):
 
     def sharding(self) -> Any:
         """Returns how the leaf is laid out over devices, or None."""
-        return None
+        return self.find_sharding() if self.find_sharding else None
 
     def device_array(self) -> Any:
         """Returns the values as a `jax.Array` if they are on an accelerator or in shards."""

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from paramtree._core import logs
 from paramtree._core.checkpoint import Finding
 from paramtree._core.errors import FormatError
 from paramtree._formats import unreadable
@@ -47,6 +48,12 @@ class ReadContext:
         if not self.tolerant:
             raise error
         self.findings.append(Finding(name, "error", str(error)))
+
+    def warn(self, error: FormatError) -> None:
+        """Warns of something that does not stop the reading, and records it for the audit."""
+        self.findings.append(Finding("", "warning", str(error)))
+        if not self.tolerant:
+            logs.warn(str(error))
 
     @contextlib.contextmanager
     def tolerating_damage(self, name: str = "") -> Iterator[None]:

@@ -1,8 +1,12 @@
 """The leaves that readers return. Nearly all are a `StoredLeaf`: a strided array in a blob."""
 
+import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +16,9 @@ from paramtree._core.errors import FormatError
 from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.regions import Region, Shape
 from paramtree._storage.blobs import Blob
+
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Range
 
 _WINDOW_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
@@ -43,6 +50,7 @@ class StoredLeaf(Leaf):
             )
         self._c_order = self._strides == c_order
         if blob.request_bytes or not self._c_order:
+            self.remote = blob.request_bytes > 0
             self.grain = self._grain()
 
     @property
@@ -52,19 +60,27 @@ class StoredLeaf(Leaf):
             _extent_bytes(self.shape, self._strides, self.itemsize) if self.size else 0
         )
 
+    def ranges(self, region: Region) -> Iterable["Range"]:
+        for _, start, size in self._windows_of(region):
+            yield from self.blob.ranges(start, size)
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        shape, start = regions.extent(region), self.offset
-        for axis, stride in zip(region, self._strides, strict=True):
-            start += axis.start * stride
+        shape, start = regions.extent(region), self._start_of(region)
         extent_bytes = _extent_bytes(shape, self._strides, self._carrier.itemsize)
         self.blob.require(start + extent_bytes)
         out = allocate(shape, self._carrier, scratch)
         if self._c_order and extent_bytes == out.nbytes:
             self.blob.fill(start, out.data.cast("B"))
         else:
-            order = self._storage_order()
-            self._gather(out.transpose(order), start, tuple(self._strides[i] for i in order))
+            with fetching(self, region):
+                self._gather(out, region)
         return out.byteswap(inplace=True) if self._swapped else out
+
+    def _start_of(self, region: Region) -> int:
+        start = self.offset
+        for axis, stride in zip(region, self._strides, strict=True):
+            start += axis.start * stride
+        return start
 
     def _storage_order(self) -> list[int]:
         """Lists the axes from the largest stride to the smallest."""
@@ -79,34 +95,55 @@ class StoredLeaf(Leaf):
         tile = regions.tile_shape(tuple(self.shape[axis] for axis in order), most)
         return tuple(tile[order.index(axis)] for axis in range(len(order)))
 
-    def _gather(self, out: Array, start: int, strides: Shape) -> None:
-        """Reads strided values into `out`, whose axes are in storage order.
+    def _gather(self, out: Array, region: Region) -> None:
+        """Reads a region that is not contiguous in storage into `out`."""
+        order = self._storage_order()
+        out, strides = out.transpose(order), tuple(self._strides[axis] for axis in order)
+        for index, start, size in self._windows_of(region):
+            part = out[(*index, ...)]
+            own = strides[len(strides) - part.ndim :]
+            if part.strides == own and part.flags.c_contiguous:
+                self.blob.fill(start, part.data.cast("B"))
+            else:
+                self.blob.fill(start, (bits := np.empty(size, np.uint8)).data)
+                part[...] = np.ndarray(part.shape, out.dtype, bits, strides=own)
 
-        Small gaps are read along with the values, in windows of bounded size. Large ones are
-        skipped.
+    def _windows_of(self, region: Region) -> Iterator[tuple[tuple[Any, ...], int, int]]:
+        """Covers a region with reads of bounded size, which take in small gaps and skip large ones.
+
+        Yields the index of each one's values, with the axes in storage order, its offset and size.
         """
-        if out.flags.c_contiguous and out.strides == strides:
-            self.blob.fill(start, out.data.cast("B"))
-            return
+        order, itemsize = self._storage_order(), self.itemsize
+        shape = tuple(regions.extent(region)[axis] for axis in order)
+        strides = tuple(self._strides[axis] for axis in order)
         window = self.blob.request_bytes or _WINDOW_BYTES
-        gap = max(_PAGE_BYTES, self.blob.request_bytes // 4)
-        inner = [
-            _extent_bytes(out.shape[i + 1 :], strides[i + 1 :], out.itemsize)
-            for i in range(out.ndim)
-        ]
-        dense = all(
-            n == 1 or s - i <= gap for n, s, i in zip(out.shape, strides, inner, strict=True)
-        )
-        if dense and inner[0] <= window:
-            step = max(1, window // strides[0]) if strides[0] else len(out)
-            for row in range(0, len(out), step):
-                part = out[row : row + step]
-                bits = np.empty(_extent_bytes(part.shape, strides, out.itemsize), np.uint8)
-                self.blob.fill(start + row * strides[0], bits.data)
-                part[...] = np.ndarray(part.shape, out.dtype, bits, strides=strides)
-        else:
-            for row in range(len(out)):
-                self._gather(out[row, ...], start + row * strides[0], strides[1:])
+        gap = max(_PAGE_BYTES, self.blob.request_bytes // 32)
+        # The last axes fit one read. The axis before them is cut into runs, or else into rows.
+        axis, size = len(shape), itemsize
+        while axis and (shape[axis - 1] == 1 or strides[axis - 1] - size <= gap):
+            if (grown := size + (shape[axis - 1] - 1) * strides[axis - 1]) > window:
+                break
+            axis, size = axis - 1, grown
+        if not axis:
+            yield (), self._start_of(region), size
+            return
+        length, stride, first = shape[axis - 1], strides[axis - 1], self._start_of(region)
+        step = max(1, window // stride) if stride and stride - size <= gap else 1
+        for index in itertools.product(*map(range, shape[: axis - 1])):
+            start = first + sum(map(operator.mul, index, strides))
+            for row in range(0, length, step):
+                rows = min(step, length - row)
+                at = slice(row, row + rows) if step > 1 else row
+                yield (*index, at), start + row * stride, size + (rows - 1) * stride
+
+
+def fetching(leaf: Leaf, region: Region) -> contextlib.AbstractContextManager[object]:
+    """Downloads the ranges of a region several at once, for a read that no operation planned."""
+    if not leaf.remote:
+        return contextlib.nullcontext()
+    from paramtree._core import downloads
+
+    return downloads.fetching(leaf.ranges(region))
 
 
 class UnreadableLeaf(Leaf):

@@ -12,6 +12,7 @@ from paramtree._core.leaf import HeldLeaf, Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.processes import together
 from paramtree._core.progress import progress
+from paramtree._core.read_ahead import Reads
 from paramtree._core.views import by_root
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
@@ -109,8 +110,13 @@ def transfer(
         held = leaf.nbytes if leaf.grain is not None or names[at] in casts else 0
         return functools.partial(read, names[at]), leaf.nbytes, held
 
+    def reads(at: int) -> Reads:
+        leaf, placement = unread[names[at]]
+        return [(leaf, region) for region in placement.regions(leaf)] if leaf.remote else ()
+
     with together(collective), progress("Loading", sum(x.nbytes for x in pending)) as advance:
-        list(in_order(map(task, by_root(pending))))
+        order, remote = by_root(pending), any(leaf.remote for leaf in pending)
+        list(in_order(map(task, order), map(reads, order) if remote else ()))
     values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
     with together(collective):  # A warning may be set to raise.
         warn_of_flushes(flushed, casts)

@@ -8,11 +8,12 @@ the threads' timing.
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -22,7 +23,9 @@ from paramtree._core.dtypes import Array, aligned_empty
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.progress import progress
+from paramtree._core.read_ahead import Reads, plan, whole_reads
 from paramtree._core.regions import Region, Shape
+from paramtree._core.threads import Threads
 
 BLOCK = 1 << 19
 """Elements in a block: 2 MB of float32. Smaller ones fit a cache better, but queue for the GIL."""
@@ -95,17 +98,23 @@ def walk(
         assert total is not None
         return index, total
 
-    def tasks() -> Iterator[Task[tuple[int, TallyT | FormatError]]]:
+    def parts() -> Iterator[tuple[int, list[Region]]]:
         for index, leaves in enumerate(groups):
             spans = _spans(leaves)
             in_one_go = any(leaf.sequential for leaf in leaves)
-            for part in [spans] if in_one_go else [[span] for span in spans]:
-                size = _bytes(leaves, part[0])
-                held = 2 * size if any(leaf.grain for leaf in leaves) else 0  # Packed and unpacked.
-                yield functools.partial(run, index, part), size, held
+            yield from [(index, spans)] if in_one_go else [(index, [span]) for span in spans]
 
+    def task(index: int, spans: list[Region]) -> Task[tuple[int, TallyT | FormatError]]:
+        size = _bytes(groups[index], spans[0])
+        held = 2 * size if any(leaf.grain for leaf in groups[index]) else 0  # Packed and unpacked.
+        return functools.partial(run, index, spans), size, held
+
+    reads: list[Reads] = []
+    if any(leaf.remote for leaves in groups for leaf in leaves):
+        reads = [[(x, span) for span in spans for x in groups[index]] for index, spans in parts()]
     total_bytes = sum(leaf.nbytes for leaves in groups for leaf in leaves)
-    with progress(label, total_bytes) as advance, contextlib.closing(in_order(tasks())) as results:
+    results = in_order(itertools.starmap(task, parts()), reads)
+    with progress(label, total_bytes) as advance, contextlib.closing(results):
         try:
             current, total = 0, None
             for index, part in results:
@@ -166,8 +175,24 @@ Task = tuple[Callable[[], T], int, int]
 """Some work, the bytes that it reads, and the bytes that it holds while it runs."""
 
 
-def in_order(tasks: Iterable[Task[T]]) -> Generator[T, None, None]:
-    """Runs tasks on a thread a core, within the budget, and yields their results in order."""
+def read_all(leaves: Sequence[Leaf]) -> list[Array]:
+    """Reads each leaf whole."""
+
+    def read(leaf: Leaf) -> Array:
+        values = leaf.read()
+        advance(leaf.nbytes)
+        return values
+
+    with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
+        tasks = ((functools.partial(read, leaf), leaf.nbytes, 0) for leaf in leaves)
+        return list(in_order(tasks, whole_reads(leaves)))
+
+
+def in_order(tasks: Iterable[Task[T]], reads: Iterable[Reads] = ()) -> Generator[T, None, None]:
+    """Runs tasks on a thread a core, within the budget, and yields their results in order.
+
+    `reads` has what each task will read, so that it can be downloaded ahead of them.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     room, in_use = threading.Condition(), 0
 
@@ -184,17 +209,19 @@ def in_order(tasks: Iterable[Task[T]]) -> Generator[T, None, None]:
                 in_use -= need
                 room.notify_all()
 
-    pool = ThreadPoolExecutor(min(cores or 1, _MOST_THREADS), "paramtree")
-    pending: collections.deque[Future[list[T]]] = collections.deque()
-    try:
+    def results(threads: Threads) -> Iterator[T]:
+        pending: collections.deque[Future[list[T]]] = collections.deque()
         for batch in _batches(tasks):
-            pending.append(pool.submit(run, batch))
+            pending.append(threads.submit(run, batch))
             if len(pending) > _TASKS_AHEAD:
                 yield from pending.popleft().result()
         while pending:
             yield from pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+    with plan(reads) as downloads, Threads(min(cores or 1, _MOST_THREADS)) as threads:
+        for step, result in enumerate(results(threads)):
+            downloads.finish(step)
+            yield result
 
 
 def _batches(tasks: Iterable[Task[T]]) -> Iterator[list[Task[T]]]:

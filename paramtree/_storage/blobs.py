@@ -6,13 +6,16 @@ Because they share this interface, one class of leaf (`StoredLeaf`) reads arrays
 import abc
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._storage import damage
+
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Range
 
 _DECODED_AT_ONCE = 1 << 22
 
@@ -35,6 +38,10 @@ class Blob(abc.ABC):
     @abc.abstractmethod
     def fill(self, offset: int, buffer: memoryview) -> None:
         """Fills a non-empty buffer from `offset` on. The caller has checked the bounds."""
+
+    def ranges(self, offset: int, count: int) -> Iterable["Range"]:
+        """Lists the bytes on servers that reading `count` bytes from `offset` on will fetch."""
+        return ()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fills a buffer from `offset` on, after checking that the range exists."""
@@ -96,13 +103,23 @@ class Joined(Blob):
         self.request_bytes = spans[0].blob.request_bytes
         self.sequential = spans[0].blob.sequential
 
+    def ranges(self, offset: int, count: int) -> Iterable["Range"]:
+        for blob, start, size in self._parts(offset, count):
+            yield from blob.ranges(start, size)
+
     def fill(self, offset: int, buffer: memoryview) -> None:
-        while buffer:
+        for blob, start, size in self._parts(offset, len(buffer)):
+            blob.read_into(start, buffer[:size])
+            buffer = buffer[size:]
+
+    def _parts(self, offset: int, count: int) -> Iterator[Span]:
+        stop = min(offset + count, self.size)
+        while offset < stop:
             index = bisect.bisect_right(self._starts, offset) - 1
             span, within = self._spans[index], offset - self._starts[index]
-            count = min(len(buffer), span.size - within)
-            span.blob.read_into(span.offset + within, buffer[:count])
-            offset, buffer = offset + count, buffer[count:]
+            size = min(stop - offset, span.size - within)
+            yield Span(span.blob, span.offset + within, size)
+            offset += size
 
 
 class Decoded(Blob):
@@ -119,6 +136,11 @@ class Decoded(Blob):
         self._span, self._packed, self._plain, self._decode = span, packed, plain, decode
         self.request_bytes = span.blob.request_bytes
         self.sequential = span.blob.sequential
+
+    def ranges(self, offset: int, count: int) -> Iterable["Range"]:
+        first, stop = offset // self._plain, -(-(offset + count) // self._plain)
+        blob, start, _ = self._span
+        return blob.ranges(start + first * self._packed, (stop - first) * self._packed)
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         while buffer:

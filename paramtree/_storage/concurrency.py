@@ -6,7 +6,6 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-_PARALLEL_REQUESTS = 8
 
 
 def concurrently(
@@ -19,10 +18,10 @@ def concurrently(
     if not remote:
         yield from ((item, functools.partial(work, item)) for item in items)
         return
-    from concurrent.futures import ThreadPoolExecutor
+    from paramtree._core.downloads import CONNECTIONS
+    from paramtree._core.threads import Threads
 
-    pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
-    try:
-        yield from [(item, pool.submit(work, item).result) for item in items]
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with Threads(CONNECTIONS) as threads:
+        for item, future in [(item, threads.submit(work, item)) for item in items]:
+            future.exception()  # Waits, so that the function still works when the threads are gone.
+            yield item, future.result

@@ -11,7 +11,7 @@ import os
 import stat
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Self
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
 from paramtree._storage import damage
@@ -116,9 +116,6 @@ class LocalPath(Location):
             raise FormatError(self.path, "it is a directory, and should be a file", damage.AGAIN)
         return LocalFile(self.path)
 
-    def kvstore(self) -> dict[str, Any]:
-        return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
-
 
 class Snapshot:
     """The state of a file, or of all the files in a folder, for those that another library reads.
@@ -127,7 +124,8 @@ class Snapshot:
     """
 
     def __init__(self, path: str) -> None:
-        self._states = dict(_states(os.path.normpath(path)))
+        self.path = os.path.normpath(path)
+        self._states = dict(_states(self.path))
         self.version = "".join(_version(*entry) for entry in sorted(self._states.items()))
 
     def require_unchanged(self, path: str) -> None:

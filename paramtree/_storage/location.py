@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import os
 from typing import Any, Literal, Self
 
 from paramtree._core.errors import AccessError
@@ -25,11 +26,14 @@ class Location(abc.ABC):
     """
 
     remote = False
-    if_missing = "Check the path"
-    """The fix that an error suggests when nothing is at this path."""
 
     def __init__(self, address: str) -> None:
         self.address, self.path = address, without_secrets(address) if self.remote else address
+
+    @property
+    def if_missing(self) -> str:
+        """The fix that an error suggests when nothing is at this path."""
+        return "Check the path"
 
     @property
     @abc.abstractmethod
@@ -54,9 +58,9 @@ class Location(abc.ABC):
     def open(self) -> Blob:
         """Opens this file for reading."""
 
-    @abc.abstractmethod
     def kvstore(self) -> dict[str, Any]:
-        """Returns the spec with which TensorStore reads this directory."""
+        """Returns the spec with which TensorStore reads this directory, if it is on a disk."""
+        return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
 
     def subdirectories(self) -> list[str]:
         """Lists the names of the directories in this one, in natural order."""

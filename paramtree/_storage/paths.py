@@ -49,6 +49,10 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
             from paramtree._storage.remote.web import Web
 
             server: client.Client = Web(known_files)
+        elif scheme == "hf":
+            from paramtree._storage.remote.hub import hub_client
+
+            server = hub_client()
         else:
             server = stores.CLIENTS[scheme]()
     except ImportError as error:

@@ -3,12 +3,12 @@
 `zipfile` parses the archive's directory. Its own readers cannot read by range from many threads.
 """
 
-import functools
 import io
 import struct
 import threading
 import zipfile
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from zlib_ng import zlib_ng
 
@@ -18,7 +18,11 @@ from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.checksums import RunningCrc
 
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Range
+
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_USUAL_PADDING = 256
 _BEST_DEFLATE_RATIO = 1032
 _PIECE_BYTES = 1 << 20
 _MEMBERS = damage.Limit(10_000_000, "members in a zip")
@@ -32,6 +36,17 @@ class Member(Blob):
         self.name, self.checksummed = info.filename, checksummed
         self.request_bytes = archive.request_bytes
         self._archive, self._info, self._crc = archive, info, RunningCrc(info.file_size)
+        self._data_offset: int | None = None
+
+    def ranges(self, offset: int, count: int) -> Iterable["Range"]:
+        if self.sequential:
+            offset, count = 0, self._info.compress_size
+        if self._data_offset is not None:
+            return self._archive.ranges(self._data_offset + offset, count)
+        # Rather than wait for the header to say where the data starts, allow for its padding.
+        at, header = self._info.header_offset, _LOCAL_HEADER.size + len(self.name.encode())
+        data = self._archive.ranges(at + header + offset, count + _USUAL_PADDING)
+        return [*self._archive.ranges(at, header), *data]
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         self._archive.read_into(self._start + offset, buffer)
@@ -51,9 +66,14 @@ class Member(Blob):
     def _damaged(self, how: str) -> FormatError:
         return damage.corrupt(self.path, f"{quoted([self.name])} {how}")
 
-    @functools.cached_property
+    @property
     def _start(self) -> int:
         """The offset of the member's data, which only its local header gives, as padding varies."""
+        if self._data_offset is None:  # Before Python 3.12, cached_property locks every member.
+            self._data_offset = self._read_header()
+        return self._data_offset
+
+    def _read_header(self) -> int:
         at = self._info.header_offset
         name = self._info.orig_filename.encode("utf-8" if self._info.flag_bits & 0x800 else "cp437")
         header = self._archive.read(at, _LOCAL_HEADER.size + len(name))

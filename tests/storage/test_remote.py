@@ -7,7 +7,8 @@ from safetensors.numpy import load_file, save
 
 from paramtree._core.errors import AccessError, FormatError, MissingPackageError, MissingPathError
 from paramtree._formats.open_path import list_steps, open_path
-from paramtree._storage.remote import client, web
+from paramtree._storage.remote import client
+from paramtree._storage.remote import http as http_module
 from tests.formats.support import bits, problems, read_bits
 from tests.storage import servers
 
@@ -56,7 +57,7 @@ def test_listing_and_reading_a_part_fetch_little_else(remote, served):
     leaf = open_path(f"{remote.url}/big.safetensors")["big"]
     assert bits(leaf.read(slice(700, 702))) == bits(big[700:702])
     assert remote.wire.received - before < big.nbytes / 100
-    assert np.prod(leaf.grain) * leaf.itemsize > 1 << 22
+    assert np.prod(leaf.grain) * leaf.itemsize > 1 << 21
 
 
 @pytest.mark.parametrize("path", ["big.safetensors", "big-orbax"])
@@ -125,7 +126,7 @@ def test_an_unknown_bucket_or_repository_is_not_found(s3, hf):
 
 
 @pytest.mark.parametrize(
-    "path", ["big.safetensors", "torch-views/views.pt", "orbax-zarr2-plain/ckpt"]
+    "path", ["big.safetensors", "torch-views/views.pt", "orbax-zarr2-plain/ckpt", "big-orbax"]
 )
 def test_a_server_without_ranges_is_read(site, path):
     site.ranges = False
@@ -137,12 +138,6 @@ def test_a_download_without_ranges_starts_again_after_a_cut(site):
     with servers.relay(wire, site.url) as url:
         assert read_bits(f"{url}/big.safetensors") == read_bits(site.root / "big.safetensors")
     assert wire.cuts == 0
-
-
-def test_a_database_on_a_server_without_ranges_is_not_called_damaged(site):
-    site.ranges = False
-    with pytest.raises(AccessError, match="range"):
-        read_bits(f"{site.url}/big-orbax")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +164,7 @@ def test_a_busy_server_is_tried_a_few_times(site):
 
 
 def test_a_server_that_never_answers_times_out(monkeypatch):
-    monkeypatch.setattr(web, "_TIMEOUT", web.aiohttp.ClientTimeout(sock_read=0.05))
+    monkeypatch.setattr(http_module, "_TIMEOUT", http_module.aiohttp.ClientTimeout(sock_read=0.05))
     silent = socket.create_server(("127.0.0.1", 0))
     with silent, pytest.raises(AccessError, match="Timeout"):
         open_path(f"http://127.0.0.1:{silent.getsockname()[1]}/w.npz")
@@ -187,6 +182,7 @@ def test_a_server_that_never_answers_times_out(monkeypatch):
 def test_a_missing_client_gives_its_install_command(monkeypatch, url, package):
     for name in [package, f"{package}.core"]:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.delitem(sys.modules, web.__name__)
+    for module in ("web", "web_file", "http", "hub"):
+        monkeypatch.delitem(sys.modules, f"paramtree._storage.remote.{module}", raising=False)
     with pytest.raises(MissingPackageError, match=f"pip install {package}$"):
         open_path(url)

@@ -1,25 +1,24 @@
-"""The code that all kinds of server share: paths, ranged reads, retries and error messages."""
+"""The code that all kinds of server share: paths, retries and error messages."""
 
 import abc
-import collections
 import functools
 import re
 import time
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
+from paramtree._core import logs
 from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
 from paramtree._core.urls import without_secrets
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
-from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import DeniedError, EntryType, Location
+from paramtree._storage.remote import retries
 
 T = TypeVar("T")
 
-_SHORTEST_REQUEST = 1 << 15
-_SHORT_REQUESTS_KEPT = 16
 _FIRST_PAUSE_SECONDS = 0.25
+_NOTICEABLE_SECONDS = 5
 
 
 class Client(abc.ABC):
@@ -35,8 +34,11 @@ class Client(abc.ABC):
     login = "Check your credentials"
     """The fix that an error suggests when the server denies access."""
 
-    if_missing = "Check the address"
-    """The fix that an error suggests when nothing is at an address."""
+    if_failing = "Check the address and the connection"
+    """The fix that an error suggests when the server cannot be reached."""
+
+    _answered = 0
+    _quiet_until = 0.0
 
     @abc.abstractmethod
     def entry_type(self, url: str) -> EntryType: ...
@@ -47,8 +49,9 @@ class Client(abc.ABC):
     @abc.abstractmethod
     def open(self, url: str) -> Blob: ...
 
-    @abc.abstractmethod
-    def kvstore(self, url: str) -> dict[str, Any]: ...
+    def if_missing(self, url: str) -> str:
+        """Returns the fix that an error suggests when nothing is at an address."""
+        return "Check the address"
 
     def split(self, url: str) -> tuple[str, str]:
         """Splits a URL into its directory and its last name."""
@@ -62,16 +65,24 @@ class Client(abc.ABC):
 
     def call(self, url: str, request: Callable[[], T]) -> T:
         """Makes a request, retries it if that may help, and turns its failure into our error."""
-        for attempt in range(self.attempts):
-            time.sleep(attempt and _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+        failures, answered = 0, self._answered
+        while True:
             try:
-                return request()
+                result = request()
+                self._answered += 1
+                return result
             except ParamtreeError:
                 raise
             except Exception as error:  # Each library has exceptions of its own, with no base.
-                failure, status = error, _status(error)
-            if status and status < 500 and status not in (408, 429):
+                failure, status = error, retries.status_of(error)
+            # A server that turns some requests away while it answers others is only full.
+            failures += status not in retries.BUSY or self._answered == answered
+            wait = retries.asked_wait(status, retries.headers_of(failure))
+            hopeless = status and status < 500 and status not in (408, 429)
+            if hopeless or failures >= self.attempts or wait > retries.LONGEST_WAIT_SECONDS:
                 break
+            answered = self._answered
+            self._pause(url, max(wait, _FIRST_PAUSE_SECONDS * 2 ** max(0, failures - 1)))
         # Raised out here, and with no cause, since the library's exception holds the whole URL.
         path = without_secrets(url)
         if status == 404:
@@ -83,31 +94,28 @@ class Client(abc.ABC):
             raise changed(path)
         said = str(failure).replace(url, path).partition("\n")[0]
         reason = re.sub(r"\w+://\S+", lambda found: without_secrets(found[0]), said)[:200]
-        message = f"{path}: reading it failed ({reason or type(failure).__name__})"
-        raise AccessError(printable(f"{message}. Check the address and the connection."))
+        fix = f"Try again in {wait:,.0f} s, as the server asks" if wait else self.if_failing
+        message = f"{path}: reading it failed ({reason or type(failure).__name__}). {fix}."
+        raise AccessError(printable(message))
+
+    def _pause(self, url: str, seconds: float) -> None:
+        """Waits before another try. One of the threads that wait long says why."""
+        if seconds >= _NOTICEABLE_SECONDS and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + seconds
+            logs.log(f"{without_secrets(url)}: the server asks for a pause of {seconds:.0f} s.")
+        time.sleep(seconds)
+
+
+def require_count(received: int, wanted: int) -> None:
+    """Raises an error that is worth a retry, unless a response had as many bytes as it should."""
+    if received != wanted:
+        raise ConnectionError(f"the server sent {received:,} bytes, not {wanted:,}")
 
 
 def changed(url: str) -> AccessError:
     """Makes the error for a file that was replaced or deleted after it was opened."""
     message = f"{without_secrets(url)}: it changed while it was being read. Open it again."
     return AccessError(printable(message))
-
-
-def _status(error: BaseException) -> int | None:
-    """Returns the HTTP status behind an exception of any client library, if there is one."""
-    if isinstance(error, FileNotFoundError):
-        return 404
-    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs's 403.
-        return 403
-    if type(error).__name__ == "FileExpired":  # s3fs's 412.
-        return 412
-    holders = [
-        (error, "status"),
-        (getattr(error, "response", None), "status_code"),
-        (error, "code"),
-    ]
-    statuses = (getattr(holder, field, None) for holder, field in holders)
-    return next((status for status in statuses if isinstance(status, int)), None)
 
 
 class RemotePath(Location):
@@ -117,13 +125,17 @@ class RemotePath(Location):
 
     def __init__(self, path: str, client: Client, entry_type: EntryType | None = None) -> None:
         super().__init__(path)
-        self._client, self._entry_type, self.if_missing = client, entry_type, client.if_missing
+        self._client, self._entry_type = client, entry_type
         self._entries: dict[str, EntryType] | None = None
         self._children: dict[str, Self] = {}  # Kept, so that each is listed only once.
 
     @property
     def name(self) -> str:
         return self._client.split(self.address)[1]
+
+    @property
+    def if_missing(self) -> str:
+        return self._client.if_missing(self.address)
 
     @functools.cached_property
     def parent(self) -> Self:
@@ -150,67 +162,5 @@ class RemotePath(Location):
     def open(self) -> Blob:
         return self._call(self._client.open)
 
-    def kvstore(self) -> dict[str, Any]:
-        return self._call(self._client.kvstore)
-
     def _call(self, method: Callable[[str], T]) -> T:
         return self._client.call(self.address, lambda: method(self.address))
-
-
-class RemoteFile(Blob):
-    """An open file on a server.
-
-    `fetch(start, stop)` requests a range of it. `head` is its first bytes, if already fetched.
-    `tag` is the server's name for this version of it, such as an ETag.
-    """
-
-    request_bytes = 1 << 23
-
-    def __init__(
-        self,
-        url: str,
-        size: int,
-        client: Client,
-        fetch: Callable[[int, int], bytes],
-        head: bytes = b"",
-        tag: str | None = None,
-    ) -> None:
-        super().__init__(without_secrets(url), size)
-        self.version = tag and repr((self.path, size, tag))
-        self._client, self._fetch = client, fetch
-        self._recent = collections.deque([(0, head)], maxlen=_SHORT_REQUESTS_KEPT)
-
-    def fill(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) < _SHORTEST_REQUEST:
-            buffer[:] = self._read_short(offset, len(buffer))
-            return
-
-        def fill_piece(at: int) -> None:
-            piece = buffer[at : at + self.request_bytes]
-            piece[:] = self._request(offset + at, len(piece))
-
-        starts = range(0, len(buffer), self.request_bytes)
-        for _, finish in concurrently(fill_piece, starts, remote=len(starts) > 1):
-            finish()
-
-    def _read_short(self, offset: int, count: int) -> bytes:
-        """Reads a few bytes through a cache, since headers and small leaves lie side by side."""
-        for start, data in self._recent.copy():
-            if start <= offset and offset + count <= start + len(data):
-                return data[offset - start : offset - start + count]
-        data = self._request(offset, min(_SHORTEST_REQUEST, self.size - offset))
-        self._recent.append((offset, data))
-        return data[:count]
-
-    def _request(self, offset: int, count: int) -> bytes:
-        """Fetches exactly `count` bytes in one request, with retries."""
-
-        def attempt() -> bytes:
-            if len(data := self._fetch(offset, offset + count)) != count:
-                raise ConnectionError(f"the server sent {len(data):,} bytes, not {count:,}")
-            return data
-
-        try:
-            return self._client.call(self.path, attempt)
-        except MissingPathError:
-            raise changed(self.path) from None

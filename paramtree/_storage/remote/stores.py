@@ -1,29 +1,41 @@
-"""The clients for S3, Google Cloud Storage and the Hugging Face Hub.
+"""The clients for S3 and Google Cloud Storage, which work through s3fs and gcsfs."""
 
-fsspec lists and reads files. TensorStore reads zarr arrays by itself, from a spec made here.
-"""
-
+import asyncio
 import functools
 import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
+import fsspec.config
+
+from paramtree._core.downloads import CONNECTIONS, Fill
 from paramtree._core.errors import FormatError
 from paramtree._storage.blobs import Blob
 from paramtree._storage.location import EntryType
-from paramtree._storage.remote.client import Client, RemoteFile
+from paramtree._storage.remote import retries
+from paramtree._storage.remote.client import Client, require_count
+from paramtree._storage.remote.file import RemoteFile
 
 
-class _Store(Client):
+class Store(Client):
     """A client that works through an fsspec file system."""
 
     def __init__(self, filesystem: Any) -> None:
-        self._make = filesystem
+        self._filesystem = filesystem
 
     @functools.cached_property
     def fs(self) -> Any:
-        return self._make(skip_instance_cache=True)  # A shared one would keep stale listings.
+        """The file system, with the settings in fsspec's configuration."""
+        return self._make()
+
+    def _make(self, **options: Any) -> Any:
+        # A shared one would keep stale listings.
+        return self._filesystem(skip_instance_cache=True, **options)
+
+    def _configured(self, option: str) -> dict[str, Any]:
+        """Returns the user's value for an option that is a dict, to which we add."""
+        return dict(fsspec.config.apply_config(self._filesystem, {}).get(option) or {})
 
     def entry_type(self, url: str) -> EntryType:
         return _entry_type(self.fs.info(url))
@@ -38,9 +50,15 @@ class _Store(Client):
                 found[name] = "directory" if name in found else _entry_type(info)
         return found
 
-    def open(self, url: str) -> Blob:
-        file = self.fs.open(url, "rb", cache_type="none")
-        return RemoteFile(url, file.size, self, file.cache.fetcher)
+
+def _filling(fetch: Callable[[int, int], bytes]) -> Fill:
+    """Turns a function that returns the bytes between two offsets into one that fills a buffer."""
+
+    def fill(offset: int, buffer: memoryview) -> None:
+        require_count(len(data := fetch(offset, offset + len(buffer))), len(buffer))
+        buffer[:] = data
+
+    return fill
 
 
 def _entry_type(info: dict[str, Any]) -> EntryType:
@@ -52,7 +70,7 @@ def _bucket_and_folder(url: str) -> dict[str, Any]:
     return {"bucket": bucket, "path": folder and f"{folder}/"}
 
 
-class S3(_Store):
+class S3(Store):
     """The client for `s3://`. Without credentials it connects anonymously."""
 
     login = "Check your AWS credentials (AWS_PROFILE, or AWS_ACCESS_KEY_ID) and the bucket's policy"
@@ -62,17 +80,35 @@ class S3(_Store):
 
         super().__init__(s3fs.S3FileSystem)
 
+    def _make(self, **options: Any) -> Any:
+        def wait_as_asked(response: Any, attempts: int, **_: Any) -> float | None:
+            if response is None or attempts >= fs.retries:
+                return None
+            wait = retries.asked_wait(response[0].status_code, response[0].headers)
+            return min(wait, retries.LONGEST_WAIT_SECONDS) or None
+
+        settings = {"max_pool_connections": CONNECTIONS, **self._configured("config_kwargs")}
+        fs = super()._make(config_kwargs=settings, **options)
+        fs.s3.meta.events.register_first("needs-retry.s3", wait_as_asked)
+        return fs
+
+    def open(self, url: str) -> Blob:
+        file = self.fs.open(url, "rb", cache_type="none")
+        fetch = _filling(file.cache.fetcher)
+        return RemoteFile(url, file.size, self, fetch, file.details.get("ETag"))
+
     def entry_type(self, url: str) -> EntryType:
         from botocore.exceptions import NoCredentialsError
 
         try:
             return super().entry_type(url)
         except NoCredentialsError:  # A public bucket needs none.
-            self.fs = self._make(anon=True, skip_instance_cache=True)
+            self.fs = self._make(anon=True)
             return super().entry_type(url)
 
     def kvstore(self, url: str) -> dict[str, Any]:
-        spec = {"driver": "s3", **_bucket_and_folder(url)}
+        """Returns the spec with which TensorStore writes into a folder."""
+        spec = {"driver": "s3", "requester_pays": bool(self.fs.req_kw), **_bucket_and_folder(url)}
         settings = self.fs.s3.meta
         if not settings.endpoint_url.endswith(".amazonaws.com"):
             spec.update(endpoint=settings.endpoint_url, aws_region=settings.region_name)
@@ -83,7 +119,7 @@ class S3(_Store):
         return spec
 
 
-class Gcs(_Store):
+class Gcs(Store):
     """The client for `gs://`."""
 
     login = "Run `gcloud auth application-default login`, and check the bucket's permissions"
@@ -96,6 +132,18 @@ class Gcs(_Store):
             logger.addHandler(logging.NullHandler())
         super().__init__(gcsfs.core.GCSFileSystem)
 
+    def _make(self, **options: Any) -> Any:
+        import aiohttp
+
+        async def wait_as_asked(session: Any, context: Any, ended: Any) -> None:
+            wait = retries.asked_wait(ended.response.status, ended.response.headers)
+            await asyncio.sleep(min(wait, retries.LONGEST_WAIT_SECONDS))
+
+        (trace := aiohttp.TraceConfig()).on_request_end.append(wait_as_asked)
+        # Without `trust_env`, aiohttp ignores the proxy variables.
+        settings = {"trust_env": True, "trace_configs": [trace]}
+        return super()._make(session_kwargs=settings | self._configured("session_kwargs"))
+
     def open(self, url: str) -> Blob:
         info = self.fs.info(url)
         if _entry_type(info) != "file":
@@ -106,44 +154,20 @@ class Gcs(_Store):
             # Older releases' cat_file ignores `generation`, and would mix in a replaced object.
             return self.fs.call("GET", address, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
 
-        return RemoteFile(url, info["size"], self, fetch)
+        return RemoteFile(url, info["size"], self, _filling(fetch), str(info["generation"]))
 
     def kvstore(self, url: str) -> dict[str, Any]:
+        """Returns the spec with which TensorStore writes into a folder."""
         if os.environ.get("STORAGE_EMULATOR_HOST") and not os.environ.get(
             "TENSORSTORE_GCS_HTTP_URL"
         ):
             cause = "TensorStore ignores STORAGE_EMULATOR_HOST, and would read from another server"
             raise FormatError(url, cause, "Set TENSORSTORE_GCS_HTTP_URL to the same address")
-        return {"driver": "gcs", **_bucket_and_folder(url)}
+        spec = {"driver": "gcs", **_bucket_and_folder(url)}
+        if payer := self.fs.requester_pays:
+            project = payer if isinstance(payer, str) else self.fs.project
+            spec["gcs_user_project"] = {"project_id": project}
+        return spec
 
 
-class Hub(_Store):
-    """The client for `hf://`."""
-
-    login = "Run `hf auth login`, and accept the model's terms on its page"
-    if_missing = "Check the name; a private repository also needs `hf auth login`"
-    attempts = 2  # Before 1.0, huggingface_hub gives up on a connection that is cut.
-
-    def __init__(self) -> None:
-        from huggingface_hub import HfFileSystem
-
-        super().__init__(HfFileSystem)
-
-    def entry_type(self, url: str) -> EntryType:
-        try:
-            return super().entry_type(url)
-        except (ValueError, NotImplementedError) as error:  # Not of the form `owner/name`.
-            raise FileNotFoundError(url) from error
-
-    def kvstore(self, url: str) -> dict[str, Any]:
-        from huggingface_hub.utils import build_hf_headers
-
-        token = build_hf_headers(token=self.fs.token).get("authorization")
-        return {
-            "driver": "http",
-            "base_url": self.fs.url(url).replace("/tree/", "/resolve/", 1).rstrip("/") + "/",
-            "headers": [f"Authorization: {token}"] if token else [],
-        }
-
-
-CLIENTS: dict[str, Callable[[], Client]] = {"gs": Gcs, "gcs": Gcs, "s3": S3, "hf": Hub}
+CLIENTS: dict[str, Callable[[], S3 | Gcs]] = {"gs": Gcs, "gcs": Gcs, "s3": S3}

@@ -1,0 +1,142 @@
+"""Fetches the chunks of zarr arrays from a server, with the same client as any other file.
+
+TensorStore has clients of its own. But they take a chunk over one connection however large it is,
+and know nothing of fsspec's credentials, of redirects or of the Hugging Face cache.
+"""
+
+import threading
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import tensorstore as ts
+
+from paramtree._core.downloads import Range, Source
+from paramtree._core.errors import MissingPathError
+from paramtree._storage import damage
+from paramtree._storage.blobs import Blob
+from paramtree._storage.concurrency import concurrently
+from paramtree._storage.location import Location, checked_relative
+
+
+class _File:
+    """A file whose reads can be planned before it is opened, and so before its size is known."""
+
+    def __init__(self, location: Location) -> None:
+        self.source = Source(self._download)
+        self._location, self._lock = location, threading.Lock()
+        self._blob: Blob | None = None
+
+    def open(self) -> Blob:
+        with self._lock:
+            self._blob = self._blob or self._location.open()
+            return self._blob
+
+    def read(self, offset: int, count: int) -> bytearray:
+        self.open().require(offset + count)
+        self.source.fill(offset, memoryview(data := bytearray(count)))
+        return data
+
+    def _download(self, offset: int, buffer: memoryview) -> None:
+        if offset < (blob := self.open()).size:
+            blob.read_into(offset, buffer[: blob.size - offset])
+
+
+class Folder:
+    """Values that each have a file, named by their key."""
+
+    version: str | None = None
+    """Text that differs whenever a value does. Only a request for each file could give it here."""
+
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._files: dict[str, _File] = {}
+
+    def ranges(self, key: str, most: int) -> Iterable[Range]:
+        """Lists what `read` will fetch, for a value that should be at most `most` bytes."""
+        return [Range(self._file(key).source, 0, most)]
+
+    def read(self, key: str) -> bytes | bytearray | None:
+        """Returns a value, or None if there is none."""
+        try:
+            return (file := self._file(key)).read(0, file.open().size)
+        except MissingPathError:
+            return None
+        finally:
+            self._files.pop(key, None)  # An open file keeps its first bytes.
+
+    def _file(self, name: str) -> _File:
+        location = self._folder / checked_relative(name, self._folder.path)
+        return self._files.setdefault(name, _File(location))
+
+
+class _Reference(NamedTuple):
+    """Where a value or a node is, from TensorStore's `kind:folder:file:offset:size`."""
+
+    file: str
+    offset: int
+    size: int
+
+    @classmethod
+    def parse(cls, text: str) -> "_Reference":
+        _, folder, file, offset, size = text.split(":")
+        return cls(unquote(folder + file), int(offset), int(size))
+
+
+class Database(Folder):
+    """The values of an OCDBT database, which lie in its index or side by side in its data files."""
+
+    def __init__(self, folder: Location, manifest: bytes) -> None:
+        super().__init__(folder)
+        self._index: dict[bytes, bytes | _Reference] = {}
+        # Where a store cannot replace a file in one step, the latest manifest has a number.
+        numbered = [name for name in folder.entries() if name.startswith("manifest.0")]
+        files = {name: (folder / name).read_bytes() for name in numbered}
+        described = _decode({"manifest.ocdbt": manifest, **files})
+        self.version = repr((folder.path, described))
+        for latest in described["versions"][-1:]:
+            if "location" in latest["root"]:
+                self._add_tree(latest["root"]["location"], latest["root_height"])
+
+    def ranges(self, key: str, most: int) -> Iterable[Range]:
+        if isinstance(at := self._index.get(key.encode()), _Reference):
+            yield Range(self._file(at.file).source, at.offset, at.offset + min(at.size, most))
+
+    def read(self, key: str) -> bytes | bytearray | None:
+        at = self._index.get(key.encode())
+        return self._file(at.file).read(at.offset, at.size) if isinstance(at, _Reference) else at
+
+    def _add_tree(self, root: str, height: int) -> None:
+        """Adds the entries of a B-tree to the index, reading each level's nodes at once."""
+        level = [(b"", root)]
+        for _ in range(height + 1):
+            nodes, level = concurrently(lambda x: self._node(x[1]), level, remote=True), []
+            for (prefix, _), entries in nodes:
+                for entry in entries():
+                    if "location" in entry:
+                        level.append((prefix + entry["subtree_common_prefix"], entry["location"]))
+                    elif "inline_value" in entry:
+                        self._index[prefix + entry["key"]] = entry["inline_value"]
+                    else:
+                        at = _Reference.parse(entry["indirect_value"])
+                        self._index[prefix + entry["key"]] = at
+
+    def _node(self, location: str) -> Any:
+        at = _Reference.parse(location)
+        damage.METADATA_LIMIT.check(at.size, self._folder.path)
+        alone = f"{location.rsplit(':', 2)[0]}:0:{at.size}"
+        return _decode({at.file: self._file(at.file).read(at.offset, at.size)}, alone)["entries"]
+
+
+def in_memory(values: dict[str, Any]) -> Any:
+    """Returns a TensorStore key-value store that holds copies of some values."""
+    store = ts.KvStore.open("memory://").result()
+    for key, value in values.items():
+        if value is not None:
+            store.write(key, value).result()
+    return store
+
+
+def _decode(files: dict[str, Any], node: str | None = None) -> Any:
+    """Has TensorStore check and decode an OCDBT node, or else the manifest."""
+    return ts.ocdbt.dump(in_memory(files), node).result()

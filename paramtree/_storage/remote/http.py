@@ -1,0 +1,109 @@
+"""Makes HTTP requests with fsspec's aiohttp session, and so with fsspec's settings for `http`.
+
+fsspec's own ranged read trusts whatever the server sends. Here each response is checked.
+"""
+
+import contextlib
+import re
+import weakref
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+import yarl
+from fsspec import asyn, config
+from fsspec.implementations.http import HTTPFileSystem
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
+_CREDENTIALS = ("authorization", "cookie")
+
+
+class Session:
+    """Sends GET requests, with `headers` beside those that are configured."""
+
+    def __init__(self, headers: Mapping[str, str]) -> None:
+        given = config.apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
+        self._fs = HTTPFileSystem(client_kwargs={"trust_env": True, **given})
+        self._headers = {**self._fs.kwargs.get("headers", {}), **headers}
+        self.always_signs_in = "auth" in given or "headers" in given
+        """Whether every request may carry credentials, even an `anonymous` one."""
+
+    def get(
+        self, url: str, start: int = 0, stop: int | None = None, *, anonymous: bool = False
+    ) -> "Response":
+        """Requests a range, or without `stop` the whole file, and returns once it has headers."""
+        headers = {**self._headers, "Accept-Encoding": "identity"}
+        options = {"timeout": _TIMEOUT, **self._fs.kwargs}
+        if anonymous:
+            headers = {k: v for k, v in headers.items() if k.lower() not in _CREDENTIALS}
+            options = {k: v for k, v in options.items() if k not in ("auth", "cookies")}
+        if stop is not None:
+            headers["Range"] = f"bytes={start}-{stop - 1}"
+
+        async def get() -> Any:
+            session = await self._fs.set_session()
+            # Escapes stay as they are, since a signature may cover them.
+            exact = yarl.URL(quote(url, safe="%/:?#[]@!$&'()*+,;="), encoded=True)
+            return await session.get(exact, **{**options, "headers": headers})
+
+        return Response(self._fs.loop, asyn.sync(self._fs.loop, get))
+
+
+class Response(contextlib.AbstractContextManager["Response"]):
+    """A response whose body has not been read.
+
+    `start` is where its range begins, or None if it has the whole file. `size` is the size of the
+    whole file, if that is known.
+    """
+
+    def __init__(self, loop: Any, response: Any) -> None:
+        self._loop, self._response, headers = loop, response, response.headers
+        self.close = weakref.finalize(self, loop.call_soon_threadsafe, response.release)
+        self.status: int = response.status
+        self.url, self.redirected = response.url, bool(response.history)
+        self.is_page = response.content_type == "text/html"
+        self.is_index = self.is_page and self.url.path.endswith("/")
+        self.start = self.size = None
+        if self.status == 206:
+            if match := re.fullmatch(r"bytes (\d+)-\d+/(\d+|\*)", headers.get("Content-Range", "")):
+                self.start, self.size = int(match[1]), None if match[2] == "*" else int(match[2])
+        elif headers.get("Content-Encoding", "identity") == "identity":
+            self.size = response.content_length
+        self.tag: str | None = headers.get("ETag") or headers.get("Last-Modified")
+
+    def require_success(self) -> None:
+        """Raises for an error's status. 416 is none: it is how an empty file answers a range."""
+        if self.status >= 300 and self.status != 416:
+            self.close()
+            raise _StatusError(self.status, self._response.headers)
+
+    def read_into(self, buffer: memoryview) -> int:
+        """Fills a buffer, or a part if the body ends. Raises if the connection is cut."""
+
+        async def copy() -> int:
+            count = 0
+            while count < len(buffer) and (
+                piece := await self._response.content.read(len(buffer) - count)
+            ):
+                buffer[count : count + len(piece)] = piece
+                count += len(piece)
+            return count
+
+        return int(asyn.sync(self._loop, copy))
+
+    def read(self, count: int) -> bytes:
+        """Reads `count` bytes, or fewer if the body ends."""
+        buffer = memoryview(bytearray(count))
+        return bytes(buffer[: self.read_into(buffer)])
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _StatusError(Exception):
+    """A response with an HTTP error status."""
+
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        super().__init__(f"HTTP {status}")
+        self.status, self.headers = status, headers
