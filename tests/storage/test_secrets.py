@@ -51,10 +51,7 @@ def test_reports_and_logs_have_no_secret(http, path, caplog):
 @pytest.mark.parametrize("start", ["http://", "ftp://", "http:/", "closed"])
 def test_errors_and_their_chains_have_no_secret(http, path, start, monkeypatch):
     monkeypatch.setattr("paramtree._storage.remote.client._FIRST_PAUSE_SECONDS", 0)
-    if start == "closed":
-        url = f"http://127.0.0.1:{servers.free_port()}"
-    else:
-        url = http.url
+    url = f"http://127.0.0.1:{servers.free_port()}" if start == "closed" else http.url
     url = signed(url, path).replace("http://", start.replace("closed", "http://"))
     with pytest.raises(pt.ParamtreeError) as raised:
         pt.load(f"{url}:nothing")
