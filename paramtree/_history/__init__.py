@@ -1,1 +1,1 @@
-"""Follows the weights through the steps of a run: `history`."""
+"""Watches a training run: `history` over its checkpoints, and `norms` inside its step."""

@@ -1,11 +1,18 @@
 import json
+import os
+import re
+import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
 import paramtree as pt
-from tests.support import normal
+from paramtree._formats.open_path import open_path
+from tests.support import filled, flat, normal
 
 W = normal(4, 4)
 
@@ -64,3 +71,160 @@ def test_a_damaged_step_is_named_and_the_rest_still_tell_their_story(tmp_path):
     assert list(pt.history(tmp_path, only="late").modules) == ["late"]
     with pytest.raises(ValueError, match="matches no name"):
         pt.history(tmp_path, only="never")
+
+
+def save_run(folder, trees):
+    """Saves trees by step, and returns their paths."""
+    for step, tree in trees.items():
+        np.savez(folder / f"step_{step}.npz", **flat(tree))
+    return [folder / f"step_{step}.npz" for step in trees]
+
+
+def random_walk(lengths, steps=None):
+    """A leaf at each step, which moves by these lengths in turn."""
+    moves = [length * normal(4, 4, seed=at + 1) for at, length in enumerate(lengths)]
+    values = np.cumsum([W, *moves], axis=0)
+    return {step: {"w": w} for step, w in zip(steps or range(len(values)), values, strict=True)}
+
+
+@pytest.mark.parametrize("weight_decay", [0, 1e-4, 0.1])
+def test_an_adamw_run_tells_its_story(tmp_path, weight_decay):
+    params = filled({"idle/w": (8, 8), "stack/w": (12, 8, 8), "stack/b": (12, 8), "in/w": (8, 8)})
+    params["head"] = {"w": np.zeros((8, 8), "f4")}
+
+    def loss(p, x):
+        x = x @ p["in"]["w"] + x @ jax.lax.stop_gradient(p["idle"]["w"])
+        x, _ = jax.lax.scan(lambda x, s: (x + jnp.tanh(x @ s["w"] + s["b"]) / 9, 0), x, p["stack"])
+        return jnp.mean((x @ p["head"]["w"] - jnp.sin(x)) ** 2)
+
+    @jax.jit
+    def update(p, state, x, rate):
+        grads = jax.grad(loss)(p, x)
+        grads["stack"] = jax.tree.map(lambda g: g.at[:3].set(0), grads["stack"])
+        updates, state = optax.adamw(rate, weight_decay=weight_decay).update(grads, state, p)
+        return optax.apply_updates(p, updates), state
+
+    state, trees = optax.adamw(1.0).init(params), {}
+    for step in range(161):
+        trees |= {} if step % 10 else {step: {"params": params, "opt_state": state}}
+        rate = 0.2 if step == 63 else 1e-3 * min(1, step / 30)
+        params, state = update(params, state, normal(16, 8, seed=step), rate)
+    save_run(tmp_path, trees)
+    report = pt.history(tmp_path)
+    assert {spike.step for spike in report.spikes} == {70}
+    assert "params/idle/w" in (report.only_decayed if weight_decay else report.frozen)
+    assert len(report.only_decayed) == bool(weight_decay)
+    idle = report.idle_layers["params/stack/w"]
+    assert (idle.only_decayed if weight_decay else idle.frozen) == [0, 1, 2]
+    text = str(report)
+    assert text.splitlines()[1].startswith("Spike at step 70: params/head") and "@70" in text
+    assert re.search(r"Layers 0..2 of 12 .*\n +params/stack/", text)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "steps", "spikes"),
+    [
+        ([1e-3] * 6 + [1] + [1e-3] * 6, None, [7]),
+        ([1, 1e-3, 1e-3], None, [1]),
+        ([1e-3, 1e-3, 0.02], None, [3]),
+        ([1e-3, 1e-3, 0.1, 1e-3, 1e-3, 1e-3, 9], None, [7, 3]),
+        ([1e-8, 1e-3, 2e-3, 3e-3, 3e-3], None, []),
+        ([0.1, 0.05, 0.01, 1e-3, 1e-5, 1e-6], None, []),
+        ([1e-3, 1e-3, 0.1], [1, 2, 3, 103], []),
+    ],
+    ids=["middle", "first", "last", "worst first", "warm-up", "cool-down", "long gap"],
+)
+def test_a_spike_is_sudden(tmp_path, lengths, steps, spikes):
+    save_run(tmp_path, random_walk(lengths, steps))
+    assert [spike["step"] for spike in pt.history(tmp_path).to_dict()["spikes"]] == spikes
+
+
+def test_the_steps_of_a_spike_and_of_the_first_nan_are_always_shown(tmp_path):
+    save_run(tmp_path, random_walk([1e-3] * 6 + [1] + [1e-3] * 5 + [np.nan] * 28))
+    assert re.search("@7 .*@13 ", str(pt.history(tmp_path)))
+    assert "all_rows=True" in str(pt.history(tmp_path))
+    assert len(re.findall("(?m)^w ", str(pt.history(tmp_path, all_rows=True)))) == 41
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_module_that_stays_broken_does_not_look_frozen(tmp_path, bad):
+    save_run(tmp_path, {n: {"w": W * (bad if n > 2 else 1), "nan": W * np.nan} for n in range(5)})
+    report = pt.history(tmp_path)
+    assert report.modules["w"].movement[-1] is None and not np.isfinite(
+        report.modules["w"].norm[-1]
+    )
+    assert report.frozen == [] and "until it got NaN or Inf:\n   w" in str(report)
+
+
+def test_decay_is_told_from_training_that_also_shrinks(tmp_path):
+    big, trees = normal(800, 800), {}
+    for step in range(4):
+        decayed = big * np.float32(0.999**step)
+        trained = decayed.copy()
+        trained[-1, -1] *= 1.001**step * 1.001**step
+        scale = 1 - step * (1e-3 + 1e-4 * normal(64))
+        trees[step] = {"idle": decayed, "one": trained, "scale": scale}
+        pt.save(
+            tmp_path / f"{step}.safetensors", trees[step] | {"half": decayed.astype("bfloat16")}
+        )
+    assert pt.history(tmp_path).only_decayed == ["half", "idle"]
+
+
+def test_every_other_layer_may_be_frozen_but_unused_tokens_are_no_layers(tmp_path):
+    odd = (np.arange(40) % 2)[:, None]
+    moves = {
+        n: {"s": normal(40, 2, 2) + n * odd[..., None], "embed": W + n * odd[:4]} for n in (0, 1)
+    }
+    save_run(tmp_path, moves)
+    assert pt.history(tmp_path).to_dict()["idle_layers"] == {
+        "s": {"layers": 40, "frozen": list(range(0, 40, 2)), "only_decayed": []}
+    }
+
+
+def test_a_row_holds_all_that_is_under_its_name(tmp_path):
+    save_run(tmp_path, {1: {"params": {"pos": W, "head": {"w": W}}}})
+    assert list(pt.history(tmp_path).modules) == ["params/head", "params/pos"]
+    total = pt.history(tmp_path, depth=1).modules["params"].norm
+    assert total == [pytest.approx(np.linalg.norm([W, W]))]
+
+
+def test_steps_are_chosen_by_a_range_or_by_their_paths(tmp_path):
+    paths = save_run(tmp_path, random_walk([0.1] * 3, [5, 20, 100, 200]))
+    for steps in ("20..100", range(6, 101), [100, 20]):
+        assert pt.history(tmp_path, steps=steps).steps == [20, 100]
+    assert [pt.history(tmp_path, steps=x).steps for x in ("..5", "101..")] == [[5], [200]]
+    assert pt.history(sorted(paths)).modules == pt.history(tmp_path).modules
+    assert pt.history([paths[1], paths[0].rename(tmp_path / "final.npz")]).steps == [0, 1]
+    with pytest.raises(FileNotFoundError, match="step_5"):
+        pt.history(paths)
+    for steps, words in (("7..9", "from 20 to 200"), ("1-9", "100..500"), (5, "a range")):
+        with pytest.raises(pt.UsageError, match=words):
+            pt.history(tmp_path, steps=steps)
+    with pytest.raises(pt.UsageError, match="list of"):
+        pt.history([{"w": W}])
+
+
+@pytest.mark.parametrize(("doomed", "steps"), [(1, [1, 2, 3, 4]), (2, [1, 3, 4]), (3, [1, 2, 4])])
+def test_a_step_that_is_deleted_meanwhile_damages_no_other(tmp_path, monkeypatch, doomed, steps):
+    for step in (1, 2, 3, 4):
+        pt.save(tmp_path / str(step), {"w": normal(100, 100, seed=step), "frozen": W})
+
+    def open_and_collect_garbage(path, **options):
+        checkpoint = open_path(path, **options)
+        if path.endswith("2"):
+            shutil.rmtree(tmp_path / str(doomed))
+        return checkpoint
+
+    monkeypatch.setattr("paramtree._history.history.open_path", open_and_collect_garbage)
+    report = pt.history(tmp_path)
+    assert (report.steps, report.damaged, report.deleted) == (steps, {}, [doomed])
+    assert report.frozen == ["frozen"] and f"Deleted meanwhile: step {doomed}." in str(report)
+
+
+def test_a_run_is_listed_once_however_many_steps_it_has(tmp_path, monkeypatch):
+    for step in range(5):
+        pt.save(tmp_path / str(step), {"w": W})
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
+    pt.history(tmp_path)
+    assert listed.count(str(tmp_path)) == 1

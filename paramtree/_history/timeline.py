@@ -1,0 +1,143 @@
+"""Gathers a run's findings, one step after another."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from paramtree._core import dtypes
+from paramtree._core.boxes import BareNames
+from paramtree._core.dtypes import Array
+from paramtree._core.names import natural_order
+from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._history.idleness import DECAYED, MOVED, SAME
+from paramtree._history.leaf_states import LeafState, Step
+from paramtree._history.modules import modules_of
+from paramtree._history.report import IdleLayers, ModuleHistory, Nonfinite, Spike
+from paramtree._history.spikes import spike_positions
+from paramtree._numerics.changes import Change
+
+
+class Timeline:
+    """What the steps so far show. It keeps a few numbers for each leaf, and no values."""
+
+    def __init__(self, depth: int | None) -> None:
+        self.steps: list[int] = []
+        self.latest: Mapping[str, LeafState] = {}
+        self._depth = depth
+        self._figures: dict[str, dict[int, tuple[float, float | None]]] = defaultdict(dict)
+        self._weights: set[str] = set()
+        self._members: dict[str, list[str]] = {}
+        self._compared: set[str] = set()
+        self._changed: set[str] = set()
+        self._first_bad: dict[str, int] = {}
+        self._layers: dict[str, Array] = {}
+
+    def add(self, step: Step, bare: BareNames) -> None:
+        """Takes in the next step."""
+        states = step.states
+        if states.keys() != self.latest.keys():
+            self._members = modules_of(states, bare, self._depth)
+            self._changed |= states.keys() ^ self.latest.keys() if self.steps else set()
+            self._weights |= {m for m, names in self._members.items() if _has_weights(step, names)}
+        for name, state in states.items():
+            self._follow(name, state, step.number)
+        for module, names in self._members.items():
+            self._figures[module][step.number] = self._pooled(names, states)
+        self.steps.append(step.number)
+        self.latest = states
+
+    def _follow(self, name: str, state: LeafState, step: int) -> None:
+        if state.nan or state.inf:
+            self._first_bad.setdefault(name, step)
+        if state.change:
+            self._compared.add(name)
+            changed = bool(state.change.rows)
+        else:  # It has another shape, or the step before is gone. Then only the norm can tell.
+            changed = not math.isclose(state.norm, self.latest.get(name, state).norm, rel_tol=1e-6)
+        if changed or state.nan:
+            self._changed.add(name)
+        layers = state.layers
+        if layers is None and state.change and state.change.distance and not state.nan:
+            layers = np.array([MOVED])
+        if layers is not None:
+            known = self._layers.get(name, layers)
+            same_shape = len(known) == len(layers)
+            self._layers[name] = np.maximum(known, layers) if same_shape else np.array([MOVED])
+
+    def _is_broken(self, name: str) -> bool:
+        """Says whether a leaf has had NaN or Inf. An Inf in a leaf that never moves is a mask."""
+        return name in self._first_bad and (name in self._changed or name not in self._compared)
+
+    def _pooled(
+        self, names: Sequence[str], states: Mapping[str, LeafState]
+    ) -> tuple[float, float | None]:
+        """Returns the norm and the relative movement of several leaves, taken as one vector."""
+        moves = Change()
+        changes = [change for name in names if (change := states[name].change)]
+        for change in changes:
+            moves.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
+        if any(states[name].nan for name in names):
+            norm = math.nan
+        elif any(states[name].inf and name in self._changed for name in names):
+            norm = math.inf
+        else:
+            norm = math.hypot(*(states[name].norm for name in names))
+        if any(change.nonfinite for change in changes):
+            return norm, math.nan
+        return norm, moves.relative if changes and math.isfinite(norm) else None
+
+    def modules(self) -> dict[str, ModuleHistory]:
+        """Returns each module's figures at every step."""
+        modules = {}
+        for module in natural_order(self._figures):
+            pairs = [self._figures[module].get(step, (None, None)) for step in self.steps]
+            modules[module] = ModuleHistory([norm for norm, _ in pairs], [m for _, m in pairs])
+        return modules
+
+    def spikes(self, modules: Mapping[str, ModuleHistory]) -> list[Spike]:
+        """Lists the spikes of the weights, worst first. Only if there are none do others count."""
+        found = [
+            Spike(self.steps[at], name, module.movement[at] or 0)
+            for name, module in modules.items()
+            if name in self._weights or not self._weights
+            for at in spike_positions(self.steps, module.norm, module.movement)
+        ]
+        return sorted(found, key=lambda spike: -spike.movement)
+
+    def first_nonfinite(self) -> Nonfinite | None:
+        broken = {name: step for name, step in self._first_bad.items() if self._is_broken(name)}
+        if not broken:
+            return None
+        first = min(broken.values())
+        return Nonfinite(first, natural_order(n for n, step in broken.items() if step == first))
+
+    def frozen(self) -> list[str]:
+        """Lists the leaves that are the same in every step."""
+        return natural_order(self._compared - self._changed)
+
+    def frozen_until_broken(self) -> list[str]:
+        """Lists the leaves whose only change was to get NaN or Inf."""
+        still = (name for name, layers in self._layers.items() if layers.max() == SAME)
+        return natural_order(filter(self._is_broken, still))
+
+    def only_decayed(self) -> list[str]:
+        """Lists the leaves that shrank, and did nothing else while they were finite."""
+        return natural_order(n for n, layers in self._layers.items() if layers.max() == DECAYED)
+
+    def idle_layers(self) -> dict[str, IdleLayers]:
+        """Finds the stacks of which only some layers trained."""
+        return {
+            name: IdleLayers(
+                len(layers), *(np.flatnonzero(layers == x).tolist() for x in (SAME, DECAYED))
+            )
+            for name in natural_order(self._layers)
+            if (layers := self._layers[name]).min() < layers.max() == MOVED
+        }
+
+
+def _has_weights(step: Step, names: Sequence[str]) -> bool:
+    """Says whether any of these leaves is an array of floats, and not an optimizer's."""
+    leaves = (step.leaves[name] for name in names if not OPTIMIZER_STATE.search(name))
+    return any(leaf.shape and dtypes.kind(leaf.dtype_name) == "float" for leaf in leaves)
