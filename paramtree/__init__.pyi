@@ -27,6 +27,7 @@ from ._diff.diff import diff as diff
 from ._diff.leaf_change import LeafChange as LeafChange
 from ._diff.report import Diff as Diff
 from ._history.history import history as history
+from ._history.norms import norms as norms
 from ._history.report import History as History
 from ._merge.merge_params import merge_params as merge_params
 from ._merge.merge_params import plan_merge as plan_merge

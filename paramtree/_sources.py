@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -51,13 +50,7 @@ def load(path: Path) -> dict[Any, Any]:
 
 def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
     """Reads all of an open checkpoint into nested dicts."""
-    from paramtree._core.progress import progress
-    from paramtree._numerics.engine import in_order
-
-    def read(leaf: Leaf) -> Any:
-        values = leaf.read()
-        advance(leaf.nbytes)
-        return values
+    from paramtree._numerics.engine import read_all
 
     def filled(node: Any) -> Any:
         if isinstance(node, Leaf):
@@ -66,9 +59,7 @@ def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
 
     tree = only_leaves(dataclasses.replace(checkpoint, strings={}).tree())
     leaves = list(checkpoint.values())
-    with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
-        tasks = ((functools.partial(read, leaf), leaf.nbytes, 0) for leaf in leaves)
-        arrays = dict(zip(leaves, in_order(tasks), strict=True))
+    arrays = dict(zip(leaves, read_all(leaves), strict=True))
     return dict(filled(tree))
 
 

@@ -1,7 +1,6 @@
 """Reads, casts and places the values of a merge, and notes NaN and Inf on the way."""
 
 import functools
-import math
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,14 +13,13 @@ from paramtree._core.names import natural_order
 from paramtree._core.processes import together
 from paramtree._core.progress import progress
 from paramtree._core.read_ahead import Reads
-from paramtree._core.regions import Region, whole
 from paramtree._core.views import by_root
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
 from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
-from paramtree._trees.arrays import JaxLeaf, bounds
+from paramtree._trees.arrays import JaxLeaf
 from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement
 
@@ -114,7 +112,7 @@ def transfer(
 
     def reads(at: int) -> Reads:
         leaf, placement = unread[names[at]]
-        return [(leaf, region) for region in _regions(leaf, placement)] if leaf.remote else ()
+        return [(leaf, region) for region in placement.regions(leaf)] if leaf.remote else ()
 
     with together(collective), progress("Loading", sum(x.nbytes for x in pending)) as advance:
         order, remote = by_root(pending), any(leaf.remote for leaf in pending)
@@ -123,20 +121,6 @@ def transfer(
     with together(collective):  # A warning may be set to raise.
         warn_of_flushes(flushed, casts)
     return Transferred(values, natural_order(nan), natural_order(inf))
-
-
-def _regions(leaf: Leaf, placement: Placement) -> list[Region]:
-    """Lists the regions of a leaf that this process reads."""
-    sharding, coarse = (
-        placement.sharding,
-        leaf.sequential or math.prod(leaf.grain or ()) >= leaf.size,
-    )
-    if not placement.committed or sharding is None or (coarse and sharding.is_fully_addressable):
-        return [whole(leaf.shape)]
-    shape = leaf.shape[: len(leaf.shape) - placement.key_axes]
-    indices = sharding.addressable_devices_indices_map(shape).values()
-    shards = dict.fromkeys(bounds(index, leaf.shape) for index in indices)
-    return [tuple(slice(*edge) for edge in edges) for edges in shards]
 
 
 def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> tuple[Any, Flushed]:

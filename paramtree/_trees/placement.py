@@ -14,7 +14,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.jax_versions import current_mesh, layout_of
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.regions import Region, Shape, part
+from paramtree._core.regions import Region, Shape, part, whole
 from paramtree._trees.arrays import bounds
 
 
@@ -101,20 +101,35 @@ class Placement(NamedTuple):
             return piece().item() if self.is_number and not leaf.shape else self._keyed(piece())
         if not self.committed:
             return self._uncommitted(piece())
-        shape, devices = self._array_shape(leaf.shape), defaultdict(list)
-        for device, index in sharding.addressable_devices_indices_map(shape).items():
-            devices[bounds(index, leaf.shape)].append(device)
-        # A chunk that spans several shards would otherwise be decompressed once for each.
-        coarse = leaf.sequential or math.prod(leaf.grain or ()) >= leaf.size
-        whole = piece() if coarse and sharding.is_fully_addressable else None
-        shards = []
-        for edges, holders in devices.items():
-            region = tuple(slice(*edge) for edge in edges)
-            values = piece(region) if whole is None else part(whole, region)
-            for device in holders:
+        everything, shards = piece() if self._reads_whole(leaf) else None, []
+        for region, devices in self._shards(leaf):
+            values = piece(region) if everything is None else part(everything, region)
+            for device in devices:
                 home = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
                 shards.append(self._keyed(jax.device_put(values, home)))
+        shape = self._array_shape(leaf.shape)
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)
+
+    def regions(self, leaf: Leaf) -> list[Region]:
+        """Lists the regions of a leaf that `read` fetches in this process."""
+        if self._reads_whole(leaf):
+            return [whole(leaf.shape)]
+        return [region for region, _ in self._shards(leaf)]
+
+    def _reads_whole(self, leaf: Leaf) -> bool:
+        if self.sharding is None or not self.committed:
+            return True
+        # A chunk that spans several shards would otherwise be decompressed once for each.
+        coarse = leaf.sequential or math.prod(leaf.grain or ()) >= leaf.size
+        return coarse and self.sharding.is_fully_addressable
+
+    def _shards(self, leaf: Leaf) -> list[tuple[Region, list[Any]]]:
+        """Lists this process's shards of a leaf, each with the devices that hold a copy."""
+        indices = self.sharding.addressable_devices_indices_map(self._array_shape(leaf.shape))
+        devices = defaultdict(list)
+        for device, index in indices.items():
+            devices[bounds(index, leaf.shape)].append(device)
+        return [(tuple(slice(*edge) for edge in edges), held) for edges, held in devices.items()]
 
     def lay_out(self, array: Any) -> Any:
         """Gives an array that has the sharding the layout too. It may be a collective operation."""
