@@ -4,11 +4,11 @@ A label stands for exactly the names that it expands to, as in a shell. Nothing 
 """
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from paramtree._core.names import NUMBER, natural_key, natural_order, prefixes
+from paramtree._core.names import NUMBER, last_key, modules_of, natural_key, natural_order, prefixes
 
 _LONGEST_TAIL_LIST = 40
 
@@ -77,10 +77,11 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
     >>> [f.label for f in fold_subtrees(names, [*names, "b0/w", "b1/w", "b2/w"], 5)]
     ['b{0..2}/ln/{bias,scale}']
     """
-    spare = Counter(prefix for name in set(within).difference(names) for prefix in prefixes(name))
+    others = set(within).difference(names)
+    spare = modules_of(others)
     tails = defaultdict(list)
     for name in natural_order(names):
-        root = next((prefix for prefix in prefixes(name) if not spare[prefix]), name)
+        root = next((prefix for prefix in prefixes(name) if prefix not in spare), name)
         tails[root].append(name[len(root) :])
     folds, lone, loose = [], [], []
     for label, roots in fold(tails, key=lambda root: tuple(tails[root])):
@@ -93,10 +94,28 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
             lone.append(entry)
             loose += members
     folds += apart if len(folds) + len(apart := fold(loose)) <= most else lone
+    if len(folds) > most:
+        folds = _join_by_last_key(folds, set(map(last_key, others)))
     return sorted(folds, key=lambda found: natural_key(found.names[0]))
 
 
+def _join_by_last_key(folds: Sequence[Fold], taken: Collection[str]) -> list[Fold]:
+    """Joins the folds that alone have some last key, as `*.weight_scale`."""
+    ends = [set(map(last_key, found.names)) for found in folds]
+    mixed = set[str]().union(*(keys for keys in ends if len(keys) > 1), taken, [""])
+    groups: dict[object, list[Fold]] = defaultdict(list)
+    for at, (found, keys) in enumerate(zip(folds, ends, strict=True)):
+        groups[at if keys & mixed else min(keys)].append(found)
+    return [
+        Fold(f"*{end}", [name for found in group for name in found.names])
+        if group[1:]
+        else group[0]
+        for end, group in groups.items()
+    ]
+
+
 def _tail_label(tails: Sequence[str]) -> str:
+    """Lists the names within a subtree, or else says what they share."""
     labels = [found.label for found in fold(tails)]
     if len(labels) == 1:
         return labels[0]
@@ -104,4 +123,7 @@ def _tail_label(tails: Sequence[str]) -> str:
     if len(separators) > 1:
         return "*"
     listed = ",".join(label[1:] for label in labels)
-    return separators.pop() + (f"{{{listed}}}" if len(listed) <= _LONGEST_TAIL_LIST else "*")
+    if len(listed) <= _LONGEST_TAIL_LIST:
+        return f"{separators.pop()}{{{listed}}}"
+    ends = set(map(last_key, tails))
+    return f"{separators.pop()}*{ends.pop() if len(ends) == 1 else ''}"

@@ -39,6 +39,25 @@ def prefixes(name: str) -> list[str]:
     return [name[: match.start()] for match in _BOUNDARY.finditer(name)]
 
 
+def last_key(name: str) -> str:
+    """Returns a name's last key with the separator before it, or nothing if it has one key.
+
+    >>> last_key("params/h.0.weight"), last_key("step")
+    ('.weight', '')
+    """
+    cut = max(name.rfind("/"), name.rfind("."))
+    return name[cut:] if cut >= 0 else ""
+
+
+def modules_of(names: Iterable[str]) -> set[str]:
+    """Returns the `prefixes` of all the names, without splitting any module twice."""
+    modules: set[str] = set()
+    for name in names:
+        while (end := last_key(name)) and (name := name[: -len(end)]) not in modules:
+            modules.add(name)
+    return modules
+
+
 def at_depth(name: str, depth: int) -> str:
     """Shortens a name to its first `depth` keys.
 

@@ -1,22 +1,26 @@
 """Finds and words the fix for a checkpoint that does not fit a model."""
 
 import dataclasses
+import math
 import re
+from collections.abc import Sequence
 
 from paramtree._core.checkpoint import IN_MEMORY
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.patterns import compile_pattern, matching
+from paramtree._core.names import quoted
+from paramtree._core.patterns import check_and_compile_patterns, compile_pattern, matching
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rendering.blocks import Line
 from paramtree._rules.alignment import Alignment
-from paramtree._rules.rules import Drop, Rename, python_string
-from paramtree._suggest.exact_patterns import exact_patterns
+from paramtree._rules.rules import Drop, Resize, Rule, python_string
+from paramtree._rules.shorthands import maps_of
 from paramtree._suggest.report import Suggestion
-from paramtree._suggest.suggest_rules import suggest
+from paramtree._suggest.suggest_rules import draft_for, summarise
 from paramtree._suggest.wrappers import Wrapper
 
-_MOST_RULES, _MOST_PATTERNS, _MOST_CAUTIONS = 12, 6, 3
+_MOST_RULES, _MOST_RULE_LINES, _MOST_DOUBTS = 36, 12, 3
+_LONGEST_PATTERNS = 400
+_CHECK = "check that they are what you mean:"
 
 
 def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
@@ -33,60 +37,99 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     """Drafts the rules that are missing, and offers them only if the plan then fits."""
     given, wanted = alignment.given, alignment.wanted
     # A rule added at the end cannot touch what a Map has made.
-    mapped = {name for name, e in given.items() if e.rule and not isinstance(e.rule, Rename)}
+    mapped = {n for n, e in given.items() if maps_of(e.rule) or isinstance(e.rule, Resize)}
     mapped |= alignment.failed.keys()
     settled = mapped | plan.reasons.keys()
-    stored = {name: leaf for name, leaf in alignment.made.items() if name not in settled}
-    model = {name: leaf for name, leaf in wanted.items() if name not in settled}
-    spare = given.keys() - stored.keys() - mapped
-    drafted, draft = suggest(alignment, stored=stored, model=model, spare=spare)
+    draft = draft_for(
+        alignment,
+        stored={name: leaf for name, leaf in alignment.made.items() if name not in settled},
+        model={name: leaf for name, leaf in wanted.items() if name not in settled},
+        spare=[
+            *(given.keys() & settled - mapped),
+            *(
+                old
+                for name in given.keys() & mapped
+                for old in given[name].stored
+                if old not in given
+            ),
+        ],
+        metadata=request.source.origin.metadata,
+    )
     # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
-    if not plan.problems and (misfits := mapped.intersection(plan.mismatched)):
-        unmatched = natural_order({*drafted.unmatched, *misfits})
-        patterns = exact_patterns(unmatched, wanted)
-        drafted = dataclasses.replace(drafted, unmatched=unmatched, dont_load=patterns)
-    for suggestion in (_without_needless_drops(drafted), drafted):
+    drafted = summarise(draft, alignment, () if plan.problems else mapped & {*plan.mismatched})
+    leaner = _without_needless_drops(drafted)
+    for suggestion in [leaner] if leaner.rules == drafted.rules else [leaner, drafted]:
         if _fits(request, suggestion):
-            fix = [*_offer(suggestion), *map(Line, _alternatives(request, draft.wrapper))]
+            fix = [*_offer(suggestion, request), *map(Line, _alternatives(request, draft.wrapper))]
             return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
     if request.rules:
         advice = ["Correct the rules; suggest_rules(loaded, inited) drafts them afresh."]
     elif plan.problems:
         advice = []
+    elif draft.filled:
+        advice = [*drafted.causes, "No rules that make it fit could be drafted."]
     else:
         advice = ["No leaf fits by name or by shape. Check that this is the right checkpoint."]
     return dataclasses.replace(plan, _fix=[*map(Line, advice)])
 
 
-def _offer(suggestion: Suggestion) -> list[Line]:
-    """Words a suggestion as arguments to paste, followed by what they cost."""
-    rules, patterns = suggestion.rules, suggestion.dont_load
-    code = []
+def _offer(suggestion: Suggestion, request: Request) -> list[Line]:
+    """Words a suggestion as arguments to paste. What loses weights comes after its cost."""
+    rules, loss = _rules_argument(suggestion.rules), suggestion._loss
+    excuses = _excuses_argument(suggestion.dont_load, request)
+    if loss is None:
+        offer = [Line(f"These would make it fit; {_CHECK}"), *rules, *excuses]
+    elif rules and set(loss.discarded).isdisjoint(suggestion.dropped):
+        offer = [Line(f"These keep the weights that have a place; {_CHECK}"), *rules]
+        offer += [Line(f"{loss.summary} Only if you mean that, add:"), *excuses]
+    else:
+        offer = [Line(f"{loss.summary} Only if you mean that, pass:"), *rules, *excuses]
+    doubts = suggestion._doubt_notes()
+    if len(doubts) > _MOST_DOUBTS:
+        rest = doubts[_MOST_DOUBTS - 1 :]
+        more = f"{len(suggestion.doubts):,} leaves are unsure in all: print(error.plan.suggestion)"
+        doubts[_MOST_DOUBTS - 1 :] = [Line(more, "", "\n".join(x.full or x.text for x in rest))]
+    return [*offer, *suggestion._drop_notes(), *doubts]
+
+
+def _rules_argument(rules: Sequence[Rule]) -> list[Line]:
+    """Writes `rules=` in a few lines, which stay valid Python however many rules there are."""
+    texts, indent = list(map(repr, rules)), ",\n         "
     if len(rules) > _MOST_RULES:
-        code = [f"  rules=[{rules[0]},", *(f"         {rule}," for rule in rules[1:_MOST_RULES])]
-        code.append(f"         ...],  # {len(rules)} in all: print(error.plan.suggestion)")
-    elif rules:
-        code = ("  rules=[" + ",\n         ".join(map(repr, rules)) + "],").split("\n")
-    if len(patterns) > _MOST_PATTERNS:
-        code.append("  dont_load=error.plan.suggestion.dont_load")
-    elif patterns:
-        code.append(f"  dont_load=[{', '.join(map(python_string, patterns))}]")
-    return [
-        Line("These would make it fit; check that they are what you mean:"),
-        *(Line(text, "code") for text in code),
-        *(Line(note) for note in suggestion._cautions(at_init=False)[-_MOST_CAUTIONS:]),
-    ]
+        whole = f"  rules=[{indent.join(texts)}],"
+        return [
+            Line(f"  rules=error.plan.suggestion.rules,  # {len(rules):,} rules", "code", whole)
+        ]
+    step = math.ceil(len(rules) / _MOST_RULE_LINES) or 1
+    rows = [", ".join(texts[at : at + step]) for at in range(0, len(texts), step)]
+    return [Line(text, "code") for text in f"  rules=[{indent.join(rows)}],".split("\n") if rules]
+
+
+def _excuses_argument(patterns: Sequence[str], request: Request) -> list[Line]:
+    """Writes `dont_load=`, or for a file, which has no init values, the `only=` without them."""
+    if not patterns:
+        return []
+    if request.to_file:
+        kept = [p.pattern for p in check_and_compile_patterns(request.only or ".*")]
+        without = f"(?!({'|'.join(patterns)})$)"
+        only = [without + (f"({pattern})" if "|" in pattern else pattern) for pattern in kept]
+        return [Line(f"  only=[{', '.join(map(python_string, only))}]  # Leaves them out.", "code")]
+    whole = f"  dont_load=[{', '.join(map(python_string, patterns))}]"
+    if len(whole) > _LONGEST_PATTERNS:
+        return [Line("  dont_load=error.plan.suggestion.dont_load", "code", whole)]
+    return [Line(whole, "code")]
 
 
 def _without_needless_drops(suggestion: Suggestion) -> Suggestion:
     """Removes the `Drop` rules whose leaves `dont_load` already excuses."""
     excused = matching(map(re.compile, suggestion.dont_load), suggestion.dropped)
-    rules = [
-        rule
-        for rule in suggestion.rules
-        if not isinstance(rule, Drop)
-        or matching([compile_pattern(rule.pattern)], suggestion.dropped) - excused
-    ]
+
+    def is_needless(rule: Rule) -> bool:
+        if not (excused and isinstance(rule, Drop)):
+            return False
+        return set() < matching([compile_pattern(rule.pattern)], suggestion.dropped) <= excused
+
+    rules = [rule for rule in suggestion.rules if not is_needless(rule)]
     dropped = [name for name in suggestion.dropped if name not in excused]
     return dataclasses.replace(suggestion, rules=rules, dropped=dropped)
 

@@ -7,12 +7,18 @@ from typing import NamedTuple
 from paramtree._core.regions import Shape
 from paramtree._rules.layouts import REST, Layout, Side
 from paramtree._suggest.families import Family
+from paramtree._suggest.stacks import Pairs, grid_of, stacked_numbers
 
 SAME = Layout(((REST,),), ((REST,),))
 TRANSPOSE = Layout((("o",), ("n",)), (("n",), ("o",)))
 CONVOLUTION = Layout((("o",), ("n",), (REST,)), ((REST,), ("n",), ("o",)))
+DECONVOLUTION = Layout((("n",), ("o",), (REST,)), ((REST,), ("n",), ("o",)))
+"""From PyTorch's transposed convolution to Flax's default one. It also flips the window."""
 
 _KERNELS = ("kernel", "w")
+
+_Layouts = Iterator[tuple[Layout, bool | None]]
+"""Layouts, each with whether it transposes a matrix."""
 
 
 class Fit(NamedTuple):
@@ -24,6 +30,12 @@ class Fit(NamedTuple):
     """Whether the main leaf is transposed, or None if it is no matrix."""
     stack_axis: int | None
     """The axis that holds the layers, if one side stacks them and the other does not."""
+    inner_axis: int | None = None
+    """The axis that holds each layer's own repeats, such as its experts, if those stack too."""
+
+    @property
+    def stack_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis in (self.stack_axis, self.inner_axis) if axis is not None)
 
 
 def crosses_frameworks(stored: Family, model: Family) -> bool:
@@ -38,67 +50,126 @@ def shares_layout(stored: Family, model: Family) -> bool:
     return len(words) == 1 or words <= {*_KERNELS} or "embed" in stored.words & model.words
 
 
-def find_fits(stored: Family, model: Family, pairs: Sequence[tuple[int, int]]) -> Iterator[Fit]:
+def upsamples(stored: Family, model: Family) -> bool:
+    """Whether a name says that a convolution may be a transposed one."""
+    return not (stored.words | model.words).isdisjoint({"transposed", "up", "upsample"})
+
+
+def flips(layout: Layout) -> bool:
+    return DECONVOLUTION in (layout, Layout(layout.right, layout.left))
+
+
+def find_fits(stored: Family, model: Family, pairs: Pairs) -> Iterator[Fit]:
     """Yields each fit that suits all `pairs` of a stored layer and one of the model's."""
-    stacks = len(pairs) > min(len(stored.numbers), len(model.numbers))
     roles = [role for role in stored.parts if role in model.parts]
-    for axis in (0, 1) if stacks else (None,):
+    both = {
+        role: {(stored.parts[role].shapes[i], model.parts[role].shapes[j]) for i, j in pairs}
+        for role in roles
+    }
+    for axes in _stack_axes(stacked_numbers(stored, model, pairs)) if roles else ():
         options = {}
-        for role in roles:
-            ours, theirs = stored.parts[role].shapes, model.parts[role].shapes
-            shapes = {(ours[i], theirs[j]) for i, j in pairs}
-            if axis is not None:
-                shapes = _unstacked(shapes, axis, len(pairs), stored_is_stack=len(ours) == 1)
-            each = [set(_layouts(*pair, role, stored, model)) for pair in shapes]
+        for role, shapes in both.items():
+            layers = _unstacked(shapes, axes, len(stored.numbers) < len(model.numbers))
+            each = [set(_batched_layouts(*pair, role, stored, model)) for pair in layers]
             options[role] = sorted(set.intersection(*each), key=str) if each else []
-        main = roles[0] if len(roles) == 1 else "main"
-        if main in options and all(options.values()):
+        # Without their main leaves, two layers share too little, unless that is all they have.
+        if all(options.values()) and (
+            "main" in roles or "main" not in {*stored.parts, *model.parts}
+        ):
+            main = "main" if "main" in roles else roles[0]
             first = {role: found[0][0] for role, found in options.items()}
             for layout, transposed in options[main]:
-                yield Fit({**first, main: layout}, transposed, axis)
+                yield Fit({**first, main: layout}, transposed, *(axes or [None]))
+
+
+def _stack_axes(numbers: Sequence[tuple[str, ...]]) -> list[dict[int, int]]:
+    """Lists the ways to stack some layers, each as the length of one or two axes."""
+    if len(numbers) == 1:
+        return [{}]
+    ways = [{0: len(numbers)}, {1: len(numbers)}]
+    if len(grid := grid_of(numbers)) == 2:
+        outer, inner = map(len, grid.values())
+        ways += [{0: outer, 1: inner}, {1: outer, 0: inner}]
+    return ways
 
 
 def _unstacked(
-    shapes: set[tuple[Shape, Shape]], axis: int, count: int, *, stored_is_stack: bool
+    shapes: set[tuple[Shape, Shape]], axes: Mapping[int, int], stored_is_stack: bool
 ) -> set[tuple[Shape, Shape]]:
-    """Takes the axis of `count` layers out of the stack's shape. Empty if it has no such axis."""
-    (ours, theirs), *others = shapes
-    stack = ours if stored_is_stack else theirs
-    if others or stack[axis : axis + 1] != (count,):
-        return set()
-    layer = stack[:axis] + stack[axis + 1 :]
-    return {(layer, theirs) if stored_is_stack else (ours, layer)}
+    """Takes the stack's axes out of its shapes. Empty if it has no such axes."""
+    layers = set()
+    for ours, theirs in shapes:
+        stack = ours if stored_is_stack else theirs
+        if any(stack[axis : axis + 1] != (length,) for axis, length in axes.items()):
+            return set()
+        layer = tuple(length for axis, length in enumerate(stack) if axis not in axes)
+        layers.add((layer, theirs) if stored_is_stack else (ours, layer))
+    return layers
 
 
-def _layouts(
+def _batched_layouts(
     ours: Shape, theirs: Shape, role: str, stored: Family, model: Family
-) -> Iterator[tuple[Layout, bool | None]]:
-    """Yields the layouts from one leaf's shape to another's, each with whether it transposes."""
+) -> _Layouts:
+    """Yields a leaf's layouts, which may be those of each matrix along a shared first axis."""
+    found = list(_layouts(ours, theirs, role, stored, model))
+    batched = min(len(ours), len(theirs)) > (2 if role == "main" else 1) and ours[0] == theirs[0]
+    if batched and (not found or "expert" in stored.words | model.words):
+        found = [
+            (x if x == SAME else Layout((("x",), *x.left), (("x",), *x.right)), transposed)
+            for x, transposed in _layouts(ours[1:], theirs[1:], role, stored, model)
+        ] or found
+    yield from found
+
+
+def _layouts(ours: Shape, theirs: Shape, role: str, stored: Family, model: Family) -> _Layouts:
+    """Yields the layouts from one leaf's shape to another's."""
     crossing = role == "main" and crosses_frameworks(stored, model)
+    if stored.fused and model.fused:
+        return
     if stored.fused or (crossing and model.main_key == "weight" and not model.fused):
         for layout, transposed in _layouts(theirs, ours, role, model, stored):
             yield Layout(layout.right, layout.left), transposed
     elif model.fused:
-        interleaved, torch = "interleaved" in stored.words, model.main_key == "weight"
-        for axis in {0, len(ours) - 1} if ours else ():
-            if ours[axis] % len(model.fused) == 0:
-                third = (*ours[:axis], ours[axis] // len(model.fused), *ours[axis + 1 :])
-                found = _unfused_layouts(third, theirs, role, crossing=crossing, name_axes=True)
-                for layout, transposed in found:
-                    # The fused axis is the output: first in PyTorch's layout, else last.
-                    if len(ours) == 1 or (axis == 0) == (bool(transposed) != torch):
-                        yield _fuse(layout, axis, interleaved=interleaved), transposed
+        yield from _fused_layouts(ours, theirs, role, stored, model)
     else:
-        yield from _unfused_layouts(ours, theirs, role, crossing=crossing, name_axes=False)
+        yield from _plain_layouts(ours, theirs, role, crossing=crossing, name_axes=False)
+        fits = crossing and len(ours) > 2 and (*ours[2:], *ours[:2]) == theirs
+        if fits and upsamples(stored, model):
+            yield DECONVOLUTION, None
 
 
-def _unfused_layouts(
+def _fused_layouts(ours: Shape, theirs: Shape, role: str, whole: Family, parts: Family) -> _Layouts:
+    """Yields the layouts from an array to its equal parts, which lie along the axis `t`."""
+    count, crossing = len(parts.fused), role == "main" and crosses_frameworks(whole, parts)
+    own_axis = []
+    for axis in (at for at, length in enumerate(ours[:-1]) if length == count):
+        part = ours[:axis] + ours[axis + 1 :]
+        for x, transposed in _plain_layouts(part, theirs, role, crossing=False, name_axes=True):
+            own_axis.append((Layout((*x.left[:axis], ("t",), *x.left[axis:]), x.right), transposed))
+    yield from own_axis
+    for axis in {0, len(ours) - 1} if ours and not own_axis else ():
+        if ours[axis] % count == 0:
+            part = (*ours[:axis], ours[axis] // count, *ours[axis + 1 :])
+            found = _plain_layouts(part, theirs, role, crossing=crossing, name_axes=True)
+            for layout, transposed in found:
+                # The fused axis is the output: first in PyTorch's layout, else last.
+                if len(ours) == 1 or (axis == 0) == (
+                    bool(transposed) != (parts.main_key == "weight")
+                ):
+                    yield _fuse(layout, axis, interleaved="interleaved" in whole.words), transposed
+
+
+def _plain_layouts(
     ours: Shape, theirs: Shape, role: str, *, crossing: bool, name_axes: bool
-) -> Iterator[tuple[Layout, bool | None]]:
+) -> _Layouts:
     """Yields the layouts for an array that is not fused. `name_axes` gives `n o` for `...`."""
     if crossing and len(ours) == len(theirs) > 2:
         if (*ours[2:], ours[1], ours[0]) == theirs:
             yield CONVOLUTION, None
+        return
+    if role == "main" and len(theirs) == 2 < len(ours):
+        for back, transposed in _plain_layouts(theirs, ours, role, crossing=False, name_axes=True):
+            yield Layout(back.right, back.left), transposed
         return
     is_matrix = role == "main" and len(ours) == 2
     if is_matrix and (layout := _regroup(ours[::-1], theirs)):
@@ -127,6 +198,9 @@ def _regroup(ours: Shape, theirs: Shape) -> Layout | None:
             left = [*letters[:at], ("h", "d"), *letters[at + 1 :]]
             right = [*letters[:at], ("h",), ("d",), *letters[at + 1 :]]
             return Layout(_with_ones(ours, left), _with_ones(theirs, right))
+    if len(b) == 3 and a == [b[1], b[0] * b[2]]:  # A matrix for each head.
+        left, right = [("n",), ("h", "d")], [("h",), ("n",), ("d",)]
+        return Layout(_with_ones(ours, left), _with_ones(theirs, right))
     return None
 
 
@@ -137,7 +211,7 @@ def _with_ones(shape: Shape, groups: Sequence[tuple[str, ...]]) -> Side:
 
 
 def _fuse(layout: Layout, axis: int, *, interleaved: bool) -> Layout:
-    """Adds `t`, for query, key and value, to a stored axis: first, or after the heads."""
+    """Adds `t`, for the parts, to a stored axis: first, or after the heads."""
     left = list(layout.left)
     at = int(interleaved and len(left[axis]) == 2)
     left[axis] = (*left[axis][:at], "t", *left[axis][at:])

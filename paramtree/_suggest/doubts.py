@@ -1,41 +1,64 @@
-"""Why a choice in a draft is only a guess, and what else would fit."""
+"""Why a choice in a draft is only a guess, what else would fit, and what would settle it."""
 
 import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paramtree._core.names import quoted
 from paramtree._suggest.matches import Match
 from paramtree._suggest.wrappers import Wrapper
 
+RUN_BOTH = "Running both models would tell: suggest_rules(..., reference=original, inputs=(x,))."
+
 
 class Reason(enum.Enum):
-    """The kinds of doubt. Each value completes the sentence "Unsure, as ..."."""
+    """The kinds of doubt. Each value completes "Unsure, as ...", and a `Doubt` fills its gaps."""
 
-    # About the outer prefix.
-    SECOND_COPY = "{rival} holds the same leaves"
-    OPTIMIZER_STATE = "{stored} looks like optimizer state"
-    OTHER_PART = "{stored} sounds like another part than {model}"
+    # About the whole checkpoint.
+    SECOND_COPY = "{} is a second set of the weights in {}"
+    OTHER_PART = "{} sounds like another part than {}, which may have nothing stored"
+    REPLICAS = "the {} copies on the first axis are taken for pmap's, not for an ensemble"
     # About the stored layer.
-    SEVERAL_LAYERS = "several layers have this shape"
-    SHAPES_ONLY = "only the shapes agree"
-    NAMES_DIFFER = "the names differ"
-    CONTENTS_DIFFER = "the two sides differ in their layers or biases"
-    MOSTLY_UNMATCHED = "most of the model has no match in the checkpoint"
-    NUMBERS_DIFFER = "the layers are numbered differently"
-    ORDERS_DIFFER = "the layers are numbered in different orders"
-    NESTING_DIFFERS = "the layers are nested differently"
-    FIRST_UNNUMBERED = "one side's first layer has no number"
+    SEVERAL_LAYERS = "{} fit alike, and could be swapped"
+    SEVERAL_PLACES = "{} fits another of the model's layers as well"
+    SHAPES_ONLY = "only its shape speaks for {}, which may be another layer"
+    NAMES_DIFFER = "{} fits but has another name, so it may be another layer"
+    CONTENTS_DIFFER = "{} differs in its number of layers or its biases, and may be another layer"
+    MOSTLY_UNMATCHED = "most of the model has no match, so these may fit by chance"
+    NUMBERS_DIFFER = "the layers are numbered differently, so an equal number may mean another"
+    ORDERS_DIFFER = "{} fits only out of its numbered order, and may be swapped with a sibling"
+    NESTING_DIFFERS = "{} is nested differently, so its layers are paired in order, not by number"
+    LOST_SIBLING = "{} belongs to the same layer and is discarded, though it may change the result"
+    TIED = "nothing is stored for it, so it is taken to be tied to {} rather than new"
+    COUNT = "the optimizer has no such count stored, so it takes {} rather than starting at 0"
+    # About the values.
+    LORA_SCALE = "the adapter's scale is not stored, and may be other than 1"
+    NORM_OFFSET = "norms named like {} usually store their scale less 1, which needs offset=1"
     # About the layout.
-    STACK_AXIS = "nothing shows which axis holds the layers"
-    SQUARE = "it is square, and no relative shows its layout"
-    SQUARE_AMONG_TRANSPOSED = "it is square, and its relatives are transposed"
-    UNEXPECTED_TRANSPOSE = "it is transposed, though its name does not say so"
-    INTERLEAVED = "such a layer usually interleaves query, key and value by head"
-    SPLIT_ORDER = "an axis is split or merged, and nothing shows in which order"
-    TRANSPOSED_CONVOLUTION = "a transposed convolution needs transpose_kernel=True, or a flip"
-    FLATTEN_ORDER = "if it meets a flattened feature map, the channel order differs"
-    RESIZED = "it is resized"
+    STACK_AXIS = "the layers fit on axis 0 and on axis 1"
+    SQUARE = "it is square, so it fits transposed or not, and no relative shows which"
+    SQUARE_AMONG_TRANSPOSED = "it is square and turned like its relatives, but also fits as it is"
+    UNEXPECTED_TRANSPOSE = "{} fits only transposed, so it may be another layer"
+    INTERLEAVED = "query, key and value may be interleaved by head, or lie end to end"
+    FUSED_ORDER = "{} is taken to hold its parts end to end, but they may be swapped or interleaved"
+    SPLIT_ORDER = "an axis is split or merged as (h d), which may be (d h)"
+    ROTARY = "a 'wq' usually rotates neighbouring rows and a 'q_proj' halves, which needs a reorder"
+    TRANSPOSED_CONVOLUTION = "a transposed convolution may need its window flipped, or not"
+    FLATTEN_ORDER = "it may meet a flattened feature map, which is (c h w) in PyTorch, not (h w c)"
+    RESIZED = "it is resized from {}, and its rows may mean something else"
+    CLASS_TOKEN = "{} loses its first rows as class tokens, though they may be the last"
+
+
+_REMEDIES = {
+    Reason.SECOND_COPY: "Open the one that you mean as a subtree.",
+    Reason.OTHER_PART: "Check that this is the right checkpoint.",
+    Reason.REPLICAS: "Check that the copies are equal.",
+    Reason.LOST_SIBLING: "Give the model a place for it, or fold it in with Combine.",
+    Reason.TIED: "The original's configuration says, as in tie_word_embeddings.",
+    Reason.COUNT: "To restart the schedule, name it in dont_load.",
+    Reason.LORA_SCALE: "Give FoldLora the alpha / rank of its training.",
+    Reason.NORM_OFFSET: "Add it, unless your norm adds the 1 itself.",
+    Reason.RESIZED: "Compare the vocabularies or grids.",
+}
 
 
 class Doubt(NamedTuple):
@@ -46,11 +69,13 @@ class Doubt(NamedTuple):
     """The other stored layers and layouts that fit those leaves. `Draft.choose` takes any."""
     wrapper: Wrapper | None = None
     """The outer prefix, if that is the guess. Its `rival` is the alternative."""
+    details: tuple[str, ...] = ()
+    """What the reason speaks of, such as the stored layers that could be swapped."""
 
     def __str__(self) -> str:
-        if not self.wrapper:
-            return self.reason.value
-        stored, model, rival = self.wrapper
-        return self.reason.value.format(
-            stored=quoted([stored]), model=quoted([model]), rival=rival and quoted([rival.stored])
-        )
+        return self.reason.value.format(*self.details)
+
+    @property
+    def remedy(self) -> str:
+        """A sentence that says what would settle it."""
+        return _REMEDIES.get(self.reason, RUN_BOTH)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from paramtree._core.names import NUMBER, natural_order, prefixes
+from paramtree._core.names import NUMBER, last_key, modules_of, natural_order, prefixes
 
 _MOST_ROOTS = 32
 
@@ -21,40 +21,39 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
     >>> exact_patterns(names, [*names, "b1/w"])
     ['b(2|3)/.*', 'head/.*']
     """
+    if not names:
+        return []
     others = set(within).difference(names)
-    spared = {prefix for name in others for prefix in prefixes(name)}
+    spared = modules_of(others)
+    scattered = _by_last_key(names, others, spared)
     roots = {}
-    for name in natural_order(names):
+    for name in natural_order(name for name in names if last_key(name) not in scattered):
         root = next((name[: len(p) + 1] for p in prefixes(name) if p not in spared), name)
         roots[root] = "" if root == name else ".*"
     if not others and len(roots) > _MOST_ROOTS:
         return [".*"]
-    scattered, patterns = _by_last_key(roots, others), []
+    patterns = []
     families = defaultdict(list)
     for root, tail in roots.items():
         parts = NUMBER.split(root)
         families[tuple(parts[::2]), tail].append(parts)
-    other_families = {
-        tuple(NUMBER.split(x)[::2]) for x in (*others, *(p + s for p in spared for s in "/."))
-    }
+    near = (*others, *(p + s for p in spared for s in "/.")) if len(families) < len(roots) else ()
+    other_families = {tuple(NUMBER.split(name)[::2]) for name in near}
     for (texts, tail), members in families.items():
         if len(members) > 1 and texts not in other_families:
             patterns.append(r"\d+".join(map(escape, texts)) + tail)
         else:
             patterns += [text + tail for text in _listed(members)]
-    return patterns + scattered  # The other way round, a later `Drop` could find nothing left.
+    # The other way round, a later `Drop` could find nothing left.
+    return patterns + [f".*{escape(end)}" for end in scattered]
 
 
-def _by_last_key(roots: dict[str, str], others: Collection[str]) -> list[str]:
-    """Returns patterns such as `.*/lora_a`, and removes the leaves they match from `roots`."""
-    ends = {root: re.sub(r".*(?=[/.])", "", root) for root, tail in roots.items() if not tail}
-    counts = Counter(end for root, end in ends.items() if end != root)
-    taken = {re.sub(r".*(?=[/.])", "", name) for name in others} if counts else set()
-    common = [end for end, count in counts.items() if count > 2 and end not in taken]
-    for root, end in ends.items():
-        if end in common:
-            del roots[root]
-    return [f".*{escape(end)}" for end in common]
+def _by_last_key(names: Collection[str], others: Collection[str], spared: set[str]) -> list[str]:
+    """Finds the last keys, such as `/lora_a`, that only `names` have, in modules that stay."""
+    ends = ((name, last_key(name)) for name in names)
+    counts = Counter(end for name, end in ends if end and name.removesuffix(end) in spared)
+    taken = set(map(last_key, others)) if counts else set()
+    return sorted(end for end, count in counts.items() if count > 2 and end not in taken)
 
 
 def _listed(members: list[list[str]]) -> list[str]:

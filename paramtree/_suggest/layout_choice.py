@@ -6,12 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from paramtree._core.regions import Shape
-from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks, shares_layout
+from paramtree._suggest.assignment import Candidate
+from paramtree._suggest.candidate_layouts import (
+    Fit,
+    crosses_frameworks,
+    flips,
+    shares_layout,
+    upsamples,
+)
 from paramtree._suggest.doubts import Reason
-from paramtree._suggest.matcher import Candidate
+from paramtree._suggest.fusions import own_key
 from paramtree._suggest.matches import Match
 
 _ATTENTION = frozenset({"attn", "query", "key", "value", "out"})
+_ADDS_ONE = re.compile("pre_feedforward_layernorm")
 
 
 def choose_layouts(matches: Sequence[Candidate]) -> None:
@@ -19,18 +27,30 @@ def choose_layouts(matches: Sequence[Candidate]) -> None:
     _vote(matches, lambda fit: fit.stack_axis, Reason.STACK_AXIS)
     crossing = [m for m in matches if crosses_frameworks(m.stored, m.model)]
     others = [m for m in matches if not crosses_frameworks(m.stored, m.model)]
-    if not any(all(fit.transposed for fit in match.fits) for match in others):
-        for match in others:
-            if shares_layout(match.stored, match.model):
-                match.narrow([fit for fit in match.fits if not fit.transposed])
+    alike = [m for m in others if shares_layout(m.stored, m.model)]
+    turned = [match for match in others if match.is_transposed()]
+    squares = {match for match in others if len({fit.transposed for fit in match.fits}) > 1}
+    for match in squares.intersection(alike):
+        if not turned or "embed" in match.stored.words & match.model.words:
+            match.narrow([fit for fit in match.fits if not fit.transposed])
     for group in (crossing, others):
         _vote(group, lambda fit: fit.transposed, Reason.SQUARE)
-    for match in others:
-        if match.fit.transposed:
+    for match in (match for match in others if match.fit.transposed):
+        if match in squares:
+            match.doubt = match.doubt or Reason.SQUARE_AMONG_TRANSPOSED
+        elif match in alike and (len(turned) == 1 or not match.same_name):
             match.doubt = match.doubt or Reason.UNEXPECTED_TRANSPOSE
+    for match in crossing:
+        says = "transposed" in match.stored.words | match.model.words
+        match.narrow(sorted(match.fits, key=lambda fit: _flips(fit) != says))
     for match in matches:
-        match.doubt = _doubt_by_convention(match) or match.doubt
+        match.doubt = match.doubt or _doubt_by_convention(match)
     _doubt_feature_maps(crossing)
+    _doubt_norm_offsets(matches)
+
+
+def _flips(fit: Fit) -> bool:
+    return any(map(flips, fit.layouts.values()))
 
 
 def _vote(matches: Sequence[Candidate], choice: Callable[[Fit], object], doubt: Reason) -> None:
@@ -68,23 +88,41 @@ def _scopes(match: Match) -> list[tuple[str, ...]]:
     return [(*stack, module)] * bool(inside) + [tuple(stack), ()]
 
 
-def _doubt_by_convention(match: Match) -> Reason | None:
+def _doubt_by_convention(match: Candidate) -> Reason | None:
     """Why a layout that fits by shape may still be wrong, given what such layers usually do."""
-    words = match.stored.words | match.model.words
-    layouts = match.fit.layouts.values()
-    splits = any(len(group) > 1 for layout in layouts for group in (*layout.left, *layout.right))
-    if splits and "interleaved" in words:
+    stored, model = match.stored, match.model
+    words = stored.words | model.words
+    groups = [g for x in match.fit.layouts.values() for g in (*x.left, *x.right) if len(g) > 1]
+    if groups and "interleaved" in words:
         return Reason.INTERLEAVED
-    fused = match.stored.fused or match.model.fused
-    if splits and not fused and ("qkv" in words or words.isdisjoint(_ATTENTION)):
+    fused = stored.fused or model.fused
+    whole = model if stored.fused else stored
+    if "gateup" in words and not whole.main_key and any("t" in group for group in groups):
+        match.rivals = [whole]
+        return Reason.FUSED_ORDER
+    if groups and not fused and ("qkv" in words or words.isdisjoint(_ATTENTION)):
         return Reason.SPLIT_ORDER
-    kernels = _kernel_shapes(match) if crosses_frameworks(match.stored, match.model) else []
-    if kernels and len(kernels[0]) > 2:
+    if sorted(own_key(side)[:2] for side in (stored, model)) in (["q_", "wq"], ["k_", "wk"]):
+        return Reason.ROTARY
+    kernels = _kernel_shapes(match) if crosses_frameworks(stored, model) else []
+    if kernels and len(kernels[0]) > 2 and match.fit.transposed is None:
         # A transposed kernel has its channels the other way round, and mostly an even window.
         ambiguous = any(s[-1] == s[-2] and s[0] % 2 == 0 for s in kernels)
-        if ambiguous or words & {"transposed", "up", "upsample"}:
+        if (ambiguous or upsamples(stored, model)) and not all(map(_flips, match.fits)):
             return Reason.TRANSPOSED_CONVOLUTION
+    elif len(match.fits) > 1:
+        return Reason.SPLIT_ORDER
     return None
+
+
+def _doubt_norm_offsets(matches: Sequence[Candidate]) -> None:
+    """Doubts the norms of a port whose one side has the names that go with `1 + scale`."""
+    for match in matches:
+        marked = [x for x in (match.stored, match.model) if _ADDS_ONE.search(x.label)]
+        if marked and match.stored.main_key != match.model.main_key:
+            for norm in matches:
+                if "norm" in norm.stored.words and not norm.doubt:
+                    norm.doubt, norm.rivals = Reason.NORM_OFFSET, marked[:1]
 
 
 def _doubt_feature_maps(matches: Sequence[Candidate]) -> None:
@@ -92,7 +130,7 @@ def _doubt_feature_maps(matches: Sequence[Candidate]) -> None:
 
     PyTorch flattens one with its channels first, and Flax with its channels last.
     """
-    kernels = {match: _kernel_shapes(match) for match in matches}
+    kernels = {m: _kernel_shapes(m) for m in matches if "expert" not in m.stored.words}
     shapes = {shape for found in kernels.values() for shape in found}
     channels = {n for shape in shapes if len(shape) > 2 for n in shape[-2:]}
     widths = {shape[-1] for shape in shapes if len(shape) > 2}
@@ -114,6 +152,9 @@ def _kernel_shapes(match: Match) -> list[Shape]:
     """The layers' shapes as (..., in, out)."""
     torch = match.stored if match.stored.main_key == "weight" else match.model
     shapes = torch.parts["main"].shapes
-    if (axis := match.fit.stack_axis) is not None and len(shapes) == 1:
-        shapes = (shapes[0][:axis] + shapes[0][axis + 1 :],)
-    return [shape if match.fit.transposed is False else shape[::-1] for shape in shapes]
+    if len(shapes) < len(match.pairs):
+        axes = match.fit.stack_axes
+        shapes = tuple(tuple(n for at, n in enumerate(s) if at not in axes) for s in shapes)
+    return [
+        shape if match.fit.transposed is False else shape[::-1] for shape in dict.fromkeys(shapes)
+    ]

@@ -26,10 +26,10 @@ class Match:
         return [(self.stored.names(role, i), self.model.names(role, j)) for i, j in self.pairs]
 
     def stored_names(self) -> list[str]:
-        return self.stored.all_names(self.fit.layouts, [i for i, _ in self.pairs])
+        return self.stored.all_names(self.fit.layouts, (i for i, _ in self.pairs))
 
     def model_names(self) -> list[str]:
-        return self.model.all_names(self.fit.layouts, [j for _, j in self.pairs])
+        return self.model.all_names(self.fit.layouts, (j for _, j in self.pairs))
 
     def by_layer(self) -> list["Match"]:
         """Splits this into a match for each layer. A stack is one array, so it stays whole."""
@@ -41,7 +41,7 @@ def join(matches: Iterable[Match]) -> list[Match]:
     """Joins the matches that differ only in their layers, so that one rule can cover them."""
     joined: dict[object, Match] = {}
     for match in matches:
-        key = match.stored, match.model, *match.fit.layouts.items(), match.fit.stack_axis
+        key = match.stored, match.model, *match.fit.layouts.items(), match.fit.stack_axes
         whole = joined.setdefault(key, Match(match.stored, match.model, [], match.fit))
         whole.pairs = [*whole.pairs, *match.pairs]
     return list(joined.values())

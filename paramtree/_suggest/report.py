@@ -1,7 +1,6 @@
 """The report of `suggest_rules`."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,8 @@ from paramtree._rendering.blocks import Block, Line
 from paramtree._rendering.report import Report, plain
 from paramtree._rules.rule_files import to_toml
 from paramtree._rules.rules import Rule, python_string
+from paramtree._suggest.doubts import RUN_BOTH
+from paramtree._suggest.losses import Loss
 
 _MOST_LABELS = 4
 
@@ -25,7 +26,7 @@ class Suggestion(Report):
 
     Attributes:
         rules: The drafted rules, in the order in which they apply.
-        doubts: For each leaf of the model in `unsure`, the reason.
+        doubts: For each leaf of the model in `unsure`, the alternative and what would settle it.
         unmatched: The model's leaves that nothing in the checkpoint fills.
         dropped: The stored leaves that the rules discard.
         dont_load: Short patterns that match exactly the unmatched leaves.
@@ -38,6 +39,9 @@ class Suggestion(Report):
     dropped: list[str]
     dont_load: list[str]
     causes: Sequence[str]
+    _guesses: Mapping[tuple[str, str], Sequence[str]]
+    """The unsure leaves, by the reason and by what would settle it."""
+    _loss: Loss | None
     _model: Sequence[str]
     _stored: Sequence[str]
 
@@ -52,43 +56,54 @@ class Suggestion(Report):
 
     def to_toml(self) -> str:
         """Returns the text of a rule file, with the causes, doubts and leftovers as comments."""
-        comments = "".join(f"# {printable(note)}\n" for note in [*self.causes, *self._cautions()])
-        return comments + to_toml(self.rules)
+        return "".join(f"# {printable(note.text)}\n" for note in self._notes()) + to_toml(
+            self.rules
+        )
 
-    def _cautions(self, *, at_init: bool = True) -> list[str]:
-        """Lines on what is unsure, what is discarded and, if asked, what stays at init."""
-        by_reason = defaultdict(list)
-        for name, reason in self.doubts.items():
-            by_reason[reason].append(name)
-        notes = [
-            f"Unsure, as {reason}: {_labels(names, self._model)}"
-            for reason, names in by_reason.items()
-        ]
-        if self.dropped:
-            count = plural(len(self.dropped), "stored leaf")
-            notes.append(f"This discards {count}: {_labels(self.dropped, self._stored)}")
-        if self.unmatched and at_init:
-            count = plural(len(self.unmatched), "leaf")
-            notes.append(f"This leaves {count} at init: {_labels(self.unmatched, self._model)}")
-        return notes
+    def _notes(self) -> list[Line]:
+        loss = [Line(self._loss.summary)] if self._loss else []
+        count = plural(len(self.unmatched), "leaf")
+        at_init = _listing(f"Nothing fills {count}", self.unmatched, self._model)
+        return [*map(Line, self.causes), *self._doubt_notes(), *loss, *self._drop_notes(), *at_init]
+
+    def _doubt_notes(self) -> list[Line]:
+        """A line for each doubt, and one for all those that running the models would settle."""
+        notes = []
+        for (reason, remedy), names in self._guesses.items():
+            end = "" if remedy == RUN_BOTH else f". {remedy}"
+            notes += _listing(f"Unsure, as {reason}", names, self._model, end)
+        return notes + [Line(RUN_BOTH)] * any(remedy == RUN_BOTH for _, remedy in self._guesses)
+
+    def _drop_notes(self) -> list[Line]:
+        count = plural(len(self.dropped), "stored leaf")
+        return _listing(f"The rules drop {count}", self.dropped, self._stored)
 
     def _blocks(self) -> Sequence[Block]:
         filled = len(self._model) - len(self.unmatched)
         headline = (
-            f"With {plural(len(self.rules), 'rule')}, {filled:,} of "
+            f"# With {plural(len(self.rules), 'rule')}, {filled:,} of "
             f"{plural(len(self._model), 'leaf')} load; {len(self.doubts):,} unsure."
         )
         code = ["rules = [", *(f"    {rule}," for rule in self.rules), "]"]
         code = code if self.rules else ["rules = []"]
         if self.dont_load:
             code.append(f"dont_load = [{', '.join(map(python_string, self.dont_load))}]")
-        notes = [f"# {note}" for note in [headline, *self.causes, *self._cautions()]]
-        return [Line(notes[0]), *(Line(text, "code") for text in [*notes[1:], *code])]
+        notes = [
+            Line(f"# {note.text}", "code", note.full and f"# {printable(note.full)}")
+            for note in self._notes()
+        ]
+        return [Line(headline), *notes, *(Line(text, "code") for text in code)]
 
 
-def _labels(names: Sequence[str], within: Sequence[str]) -> str:
-    """Lists names briefly, with repeated layers and whole subtrees of `within` folded."""
-    folds = fold_subtrees(names, within, 2)
-    rest = sum(len(found.names) for found in folds[_MOST_LABELS:])
-    shown = ", ".join(found.label for found in folds[:_MOST_LABELS])
-    return shown + (f" and {rest:,} more" if rest else "")
+def _listing(start: str, names: Sequence[str], within: Sequence[str], end: str = "") -> list[Line]:
+    """A line that lists names briefly, with whole subtrees of `within` folded, if there are any."""
+    if not names:
+        return []
+    folds = fold_subtrees(names, within, _MOST_LABELS)
+    labels = [found.label for found in folds]
+    whole = f"{start}: {', '.join(labels)}{end}"
+    if rest := sum(len(found.names) for found in folds[_MOST_LABELS:]):
+        return [
+            Line(f"{start}: {', '.join(labels[:_MOST_LABELS])} and {rest:,} more{end}", "", whole)
+        ]
+    return [Line(whole)]

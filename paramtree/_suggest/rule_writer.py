@@ -8,18 +8,25 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.folding import braces
 from paramtree._core.names import common_start
 from paramtree._rules import templates
 from paramtree._rules.layouts import REST, Layout, Side
 from paramtree._rules.rules import Map, Rename, Rule
 from paramtree._rules.shorthands import Conv, Linear, Norm, Shorthand
-from paramtree._suggest.candidate_layouts import CONVOLUTION, SAME, TRANSPOSE, crosses_frameworks
+from paramtree._suggest.candidate_layouts import (
+    CONVOLUTION,
+    DECONVOLUTION,
+    SAME,
+    TRANSPOSE,
+    crosses_frameworks,
+    flips,
+)
 from paramtree._suggest.exact_patterns import escape
-from paramtree._suggest.families import Family, is_one_to_one
 from paramtree._suggest.matches import Match
+from paramtree._suggest.templates import match_templates, stack_slots
 
-_SLOTS = "ijklmpqr"
+_LEADING = ((), (0,), (0, 1))
+"""The stack axes that a rule assumes."""
 _MOST_WORDS = 4
 _SIBLING = re.compile(r"(.*[/.])\w+()")
 _SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
@@ -34,112 +41,80 @@ class _Link(NamedTuple):
     """Whether the leaf keeps its layout and its last key."""
 
 
-def general_rules(matches: Sequence[Match], stored: Collection[str]) -> list[Rule]:
-    """Writes the matches as few rules. `stored` has all the names that the rules will see.
+def general_rules(
+    matches: Sequence[Match], stored: Collection[str], shared: Collection[str]
+) -> Iterator[list[Rule]]:
+    """Yields ways to write the matches as few rules, the neatest first.
 
-    A general rule may catch more than was meant, so the caller tries them out.
+    A general rule may catch more than was meant, so the caller tries them out. `stored` has all
+    the names that the rules will see, and `shared` those that several matches read.
     """
     layers: list[Shorthand | Map] = []
     moves: list[_Link] = []
-    sharing = Counter(match.stored.pieces for match in matches)
-    for match in sorted(matches, key=lambda match: match.model.order):
+    sharing = Counter(family.pieces for family in {m.stored for m in matches})
+    reads_shared = [m for m in matches if shared and any(n in shared for n in m.stored_names())]
+    others = sorted((m for m in matches if m not in reads_shared), key=lambda m: m.model.order)
+    for match in [*reads_shared, *others]:
         # Where several kinds of layer share a name, as in a `Sequential`, `{i}` would match all.
-        links = list(_links(match, literal=sharing[match.stored.pieces] > 1))
+        literal = sharing[match.stored.pieces] > 1 and not match.stored.quantity
+        links = list(_links(match, shared, literal=literal))
         if all(link.moves_only for link in links):
             moves += links
         elif shorthand := _shorthand(match, links):
             layers.append(shorthand)
         else:
             layers += [link.rule for link in links]
-    general = [_as_rename(rule) or rule for rule in _merged(_generalised(moves, sorted(stored)))]
-    return [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
+    maps = _merged(_generalised(moves, sorted(stored) if moves else []))
+    general = [_as_rename(rule) or rule for rule in maps]
+    yield [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
+    if general != maps:  # One rename may catch what another has made.
+        yield [*_merged(layers), *maps]
 
 
-def literal_rules(matches: Sequence[Match]) -> list[Rule]:
+def literal_rules(matches: Sequence[Match], shared: Collection[str]) -> list[Rule]:
     """Writes a map for each role that lists its layers, so that none can catch other leaves."""
-    return [link.rule for match in matches for link in _links(match, literal=True)]
+    return [link.rule for match in matches for link in _links(match, shared, literal=True)]
 
 
-def _links(match: Match, *, literal: bool) -> Iterator[_Link]:
+def _links(match: Match, shared: Collection[str], *, literal: bool) -> Iterator[_Link]:
     """Yields a map for each role that must change. With `literal`, it lists its layers."""
     crossing = crosses_frameworks(match.stored, match.model)
     for role, layout in match.fit.layouts.items():
-        links = list(zip(match.pairs, match.links(role), strict=True))
-        moved = [(pair, old) for pair, (old, new) in links if old != new or layout != SAME]
+        links = zip(match.pairs, match.links(role), strict=True)
+        moved = [
+            (x, old) for x, (old, new) in links if old != new or layout != SAME or old[0] in shared
+        ]
         if not moved:
             continue
-        source, target = _templates(match, [pair for pair, _ in moved], literal=literal)
+        source, target = match_templates(match, [pair for pair, _ in moved], literal=literal)
         ours, theirs = match.stored.parts[role], match.model.parts[role]
-        moves_only = layout == SAME and ours.key == theirs.key
-        if layout == SAME and match.fit.transposed is False and role == "main" and crossing:
+        moves_only = layout == SAME and ours.key == theirs.key and moved[0][1][0] not in shared
+        rank = min(len(ours.shapes[0]), len(theirs.shapes[0]))
+        if layout == SAME and role == "main" and crossing and rank == 2:
             layout = Layout(TRANSPOSE.right, TRANSPOSE.right)  # Says that no transpose is meant.
         rule = Map(
             ours.collection + source + ours.suffix,
             theirs.collection + target + theirs.suffix,
             _layout(match, layout),
+            flip="..." if flips(layout) else None,
         )
         yield _Link(rule, list({name for _, old in moved for name in old}), moves_only)
 
 
-def _templates(match: Match, pairs: Sequence[tuple[int, int]], *, literal: bool) -> tuple[str, str]:
-    """The source and target templates that name these pairs of layers."""
-    ours = list(dict.fromkeys(match.stored.numbers[i] for i, _ in pairs))
-    theirs = list(dict.fromkeys(match.model.numbers[j] for _, j in pairs))
-    columns = [list(zip(*numbers, strict=True)) for numbers in (ours, theirs)]
-    partial = literal or len(ours) < len(match.stored.numbers)
-    if len(ours) == len(theirs) > 1 and len(ours[0]) == len(theirs[0]) <= len(_SLOTS):
-        slots = [dict(zip(a, b, strict=True)) for a, b in zip(*columns, strict=True)]
-        if len(slots) == 1 or (not partial and all(map(is_one_to_one, *columns))):
-            keeps = [not partial and list(slot) == list(slot.values()) for slot in slots]
-            source, target = (
-                family.layer(
-                    [
-                        f"{{{name}}}" if kept else _slot(name, list(side(slot)))
-                        for name, slot, kept in zip(_SLOTS, slots, keeps, strict=False)
-                    ]
-                )
-                for family, side in ((match.stored, dict.keys), (match.model, dict.values))
-            )
-            return _fused(match.stored, source), _fused(match.model, target)
-    stacks = len(ours) != len(theirs)
-    return _listing(match.stored, ours, stacks=stacks), _listing(match.model, theirs, stacks=stacks)
-
-
-def _listing(family: Family, numbers: Sequence[tuple[str, ...]], *, stacks: bool) -> str:
-    """A template with one slot, which spans all the numbers in a name."""
-    if len(numbers) == 1:
-        return _fused(family, family.layer(numbers[0]))
-    first, last = family.pieces[0], family.pieces[-1]
-    words = [family.layer(n).removeprefix(first).removesuffix(last) for n in numbers]
-    counted = stacks and words == [str(n) for n in range(len(words))]
-    return _fused(family, first + ("{i}" if counted else _slot("i", words)) + last)
-
-
-def _slot(name: str, words: Sequence[str]) -> str:
-    if len(words) == 1:
-        return words[0]
-    listed = braces(words)[1:-1] if "".join(words).isdecimal() else ",".join(words)
-    return f"{{{name}:{listed}}}"
-
-
-def _fused(family: Family, template: str) -> str:
-    return template.replace("{t}", _slot("t", family.fused)) if family.fused else template
-
-
 def _layout(match: Match, layout: Layout) -> str | None:
     """A map's einops pattern: one layer's layout and the stack axis. None if it is the default."""
-    axis = match.fit.stack_axis
-    if layout == SAME and not axis:
+    axes = match.fit.stack_axes
+    if layout == SAME and axes in _LEADING:
         return None
-    if axis is None:
-        return str(layout)
-    if layout == SAME:
+    if layout == SAME and axes == (1,):
         layout = Layout(*[(("a",), (REST,))] * 2)
 
     def stacked(side: Side) -> Side:
-        return (*side[:axis], ("i",), *side[axis:])
+        for axis, slot in sorted(zip(axes, stack_slots(match), strict=False)):
+            side = (*side[:axis], (slot,), *side[axis:])
+        return side
 
-    if len(match.stored.numbers) == 1:
+    if len(match.stored.numbers) < len(match.model.numbers):
         return str(Layout(stacked(layout.left), layout.right))
     return str(Layout(layout.left, stacked(layout.right)))
 
@@ -151,11 +126,11 @@ def _shorthand(match: Match, links: Sequence[_Link]) -> Shorthand | None:
         return None
     source, (target, _, word) = main.source.removesuffix(".weight"), main.target.rpartition("/")
     layout = match.fit.layouts.get("main")
-    usual = layout in (TRANSPOSE, CONVOLUTION) and not match.fit.stack_axis
+    usual = layout in (TRANSPOSE, CONVOLUTION) and match.fit.stack_axes in _LEADING
     rule: Shorthand
     if word == "kernel" and main.layout is not None:
-        shorthand = Conv if layout == CONVOLUTION else Linear
-        rule = shorthand(source, target, None if usual else str(main.layout))
+        shorthand = Conv if layout in (CONVOLUTION, DECONVOLUTION) else Linear
+        rule = shorthand(source, target, None if usual else str(main.layout), flip=main.flip)
     elif word == "scale" and all(link.rule.layout is None for link in links):
         rule = Norm(source, target)
     else:
@@ -172,7 +147,7 @@ def _merged(rules: Sequence[Shorthand | Map]) -> list[Shorthand | Map]:
         found = [siblings.fullmatch(name) for name in (rule.source, rule.target)]
         around = [each.groups() for each in found if each]
         alone = len(around) < 2 or not re.search(r"\{\w", rule.source)
-        key = (type(rule), rule.arguments().get("layout"), *around)
+        key = (type(rule), *map(rule.arguments().get, ("layout", "flip")), *around)
         groups[id(rule) if alone else key].append((rule, around))
     merged: list[Shorthand | Map] = []
     for group in groups.values():

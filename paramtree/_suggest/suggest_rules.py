@@ -1,14 +1,18 @@
 """Drafts the rules that would make a checkpoint fit a model."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from paramtree._core.leaf import Leaf
+from paramtree._core.names import natural_order
 from paramtree._core.roles import rng_names
 from paramtree._rules.alignment import Alignment, align
 from paramtree._sources import opened, opened_with_tree
+from paramtree._suggest.causes import causes_of
 from paramtree._suggest.draft import Draft, make_draft
 from paramtree._suggest.exact_patterns import exact_patterns
+from paramtree._suggest.losses import find_loss
 from paramtree._suggest.report import Suggestion
 
 
@@ -40,34 +44,56 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
         spare = rng_names(given, alignment.bare)
         stored = {name: leaf for name, leaf in given.items() if name not in spare}
         model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}
-        return suggest(alignment, stored=stored, model=model, spare=spare)[0]
+        metadata = checkpoint.origin.metadata
+        draft = draft_for(alignment, stored=stored, model=model, spare=spare, metadata=metadata)
+        return summarise(draft, alignment)
 
 
-def suggest(
+def draft_for(
     alignment: Alignment,
     *,
     stored: Mapping[str, Leaf],
     model: Mapping[str, Leaf],
     spare: Collection[str],
-) -> tuple[Suggestion, Draft]:
-    """Drafts rules for part of an alignment, to fill the leaves in `model` from those in `stored`.
+    metadata: Mapping[str, Any],
+) -> Draft:
+    """Drafts part of an alignment, to fill the leaves in `model` from those in `stored`.
 
-    `spare` has other stored names, which no rule may drop.
+    `spare` has other stored names, which no rule may drop. `metadata` is the checkpoint's.
     """
-    bare, with_box = alignment.bare, alignment.bare.inverse()
-    draft = make_draft(
+    bare = alignment.bare
+    return make_draft(
         {bare[name]: leaf for name, leaf in stored.items()},
         {bare[name]: leaf for name, leaf in model.items()},
         spare=[bare[name] for name in spare],
+        metadata=metadata,
     )
-    suggestion = Suggestion(
+
+
+def summarise(draft: Draft, alignment: Alignment, misfits: Collection[str] = ()) -> Suggestion:
+    """Writes a draft's rules, and words its doubts and what it loses.
+
+    `misfits` are leaves outside the draft that both sides have in other shapes. They stay at init.
+    """
+    bare, with_box = alignment.bare, alignment.bare.inverse()
+    stored = {bare[name]: leaf for name, leaf in alignment.made.items()}
+    model = {bare[name]: leaf for name, leaf in alignment.wanted.items()}
+    others = [bare[name] for name in misfits]
+    unmatched = natural_order([*draft.unmatched, *others])
+    behind = (draft.prepared.entries[name].stored for name in draft.unused)
+    dropped = {name for names in behind for name in names}.union(stored.keys() & others)
+    guesses = defaultdict(list)
+    for name, doubt in draft.doubts.items():
+        guesses[str(doubt), doubt.remedy].append(with_box[name])
+    return Suggestion(
         rules=draft.rules(),
-        doubts={with_box[name]: str(doubt) for name, doubt in draft.doubts.items()},
-        unmatched=[with_box[name] for name in draft.unmatched],
+        doubts={name: ". ".join(why) for why, names in guesses.items() for name in names},
+        unmatched=[with_box[name] for name in unmatched],
         dropped=draft.dropped,
-        dont_load=exact_patterns(draft.unmatched, [bare[name] for name in alignment.wanted]),
-        causes=draft.causes(),
-        _model=list(model),
-        _stored=list(stored),
+        dont_load=exact_patterns(unmatched, model),
+        causes=causes_of(draft),
+        _guesses=dict(guesses),
+        _loss=find_loss(stored, model, dropped=dropped, unmatched=unmatched),
+        _model=[with_box[name] for name in (*draft.model, *others)],
+        _stored=[*stored, *draft.spare],
     )
-    return suggestion, draft

@@ -6,9 +6,14 @@ import re
 _PHRASES = {
     r"query_?key_?value": "qkv interleaved",
     r"(in_proj|c_attn|to_qkv|w_?qkv|qkv)(_proj)?": "qkv",
+    r"gate_?(and_)?up|gating_einsum|w13": "gateup",
+    r"attn_vec": "attn out",
+    r"dense_i": "ih",
+    r"dense_h(?!_)": "hh",
+    r"input_layer_?norm": "input pre attn norm",
     r"(layer|batch|group|rms|instance)_?norm(alization)?": "norm",
     r"multi_?head_?(dot_product_)?attention": "attn",
-    r"post_(self_)?(attention|attn)": "postattn",
+    r"post_?(self_)?(attention|attn)|(attention|attn)_post": "postattn",
     r"(encoder_|enc_dec_|encoder_decoder_|cross|x_?)(attn|attention)|multihead_attn": "cross attn",
     r"feed_?forward|dense_relu_dense|dense_gated_gelu_dense": "mlp",
     r"(cls|class)_(token|embedding)": "cls",
@@ -21,6 +26,9 @@ _PHRASES = {
     r"wpe": "pos embed",
     r"intermediate|c_fc": "mlp up",
     r"wi_0": "gate",
+    r"block_sparse_moe|moe_block|moe": "mlp",
+    r"shared_experts?": "shared",
+    r"layer_stack_\w+_per_layer": "",
     r"before": "#0/2",
     r"after": "#1/2",
 }
@@ -30,6 +38,9 @@ _SYNONYMS = {
     "key": "k wk keys",
     "value": "v wv values",
     "out": "o wo output",
+    "kv": "wkv",
+    "gate": "router gating",
+    "expert": "experts",
     "up": "wi",
     "attn": "attention att mha sa",
     "mlp": "ffn ff ffw",
@@ -48,11 +59,14 @@ _SYNONYMS = {
 }
 _CANONICAL = {word: name for name, words in _SYNONYMS.items() for word in words.split()}
 _MEANINGLESS = (
-    "model params module layer layers block blocks self dense linear lin fc proj projection c h"
+    "model params module layer layers block blocks self dense linear lin fc proj projection "
+    "einsum to c h w"
 )
 
 _EXCLUSIVE = (
-    {"query", "key", "value", "out", "qkv"},
+    {"query", "key", "value", "out", "qkv", "kv"},
+    {"gateup", "down"},
+    {"ih", "hh"},
     {"gate", "up", "down"},
     {"up", "out"},
     {"pos", "token", "cls", "mask", "type", "patch"},
@@ -62,15 +76,34 @@ _EXCLUSIVE = (
     {"pre", "post"},
     {"embed", "final"},
 )
-_RUNNING_ORDER = (
-    "embed input pre attn query key value cross postattn mlp gate up out down post final"
+_AKIN = (
+    {"head", "lm", "out"},
+    {"embed", "token", "shared", "table", "input"},
+    {"postattn", "mlp", "pre"},
+    {"out", "down"},
+    {"shortcut", "skip", "residual", "res"},
+    {"patch", "embed", "stem", "conv"},
 )
+"""Words that different authors use for one layer, though they do not mean the same."""
+_RUNNING_ORDER = "embed input attn query key value cross postattn mlp gate up out down post final"
+
+FUSIONS = (
+    ("qkv", ("query", "key", "value")),
+    ("kv", ("key", "value")),
+    ("gateup", ("gate", "up")),
+    ("gateup", ("w1", "w3")),
+    ("ih", ("ii", "if", "ig", "io")),
+    ("hh", ("hi", "hf", "hg", "ho")),
+)
+"""The word for an array that holds several layers, and theirs, in the usual order."""
 
 ROLES = {
     **dict.fromkeys(["weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings"], "main"),
     **dict.fromkeys(["bias", "b", "beta", "offset"], "bias"),
-    **dict.fromkeys(["running_mean", "moving_mean", "mean"], "mean"),
-    **dict.fromkeys(["running_var", "moving_variance", "var"], "var"),
+    **dict.fromkeys(["running_mean", "moving_mean", "mean", "~/mean_ema/average"], "mean"),
+    **dict.fromkeys(["running_var", "moving_variance", "var", "~/var_ema/average"], "var"),
+    **{f"~/{a}_ema/{b}": f"{a} {b}" for a in ("mean", "var") for b in ("hidden", "counter")},
+    "num_batches_tracked": "batches",
 }
 """The last word of a leaf's name, and the leaf's role in its layer."""
 
@@ -83,7 +116,7 @@ def words(text: str) -> frozenset[str]:
     (['attn', 'query'], ['attn', 'query'])
     """
     text = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", text).lower()
-    text = re.sub(r"[0-9]d(?![a-z])", " ", text)
+    text = re.sub(r"[0-9]_?d(?![a-z])", " ", text)
     text = _PHRASE.sub(_meaning, text)
     found = {_CANONICAL.get(word, word) for word in re.findall(r"#\d/\d|[^\W\d_]+", text)}
     return frozenset(found.difference(_MEANINGLESS.split()))
@@ -93,6 +126,11 @@ def _meaning(found: re.Match[str]) -> str:
     return next(
         f" {means} " for phrase, means in _PHRASES.items() if re.fullmatch(phrase, found[0])
     )
+
+
+def unexplained(ours: frozenset[str], theirs: frozenset[str]) -> frozenset[str]:
+    """Our words that the other name lacks, and for which it has no other that is akin."""
+    return ours.difference(theirs, *(group for group in _AKIN if group & theirs))
 
 
 def contradict(a: frozenset[str], b: frozenset[str]) -> bool:

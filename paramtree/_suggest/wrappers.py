@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from paramtree._core.names import NUMBER, prefixes
 from paramtree._core.regions import Shape
-from paramtree._core.roles import OPTIMIZER_STATE
 from paramtree._rules.rules import Rename
 from paramtree._suggest import vocabulary
 from paramtree._suggest.exact_patterns import escape
+from paramtree._suggest.optimizers import find_field
 
 _DEEPEST = 4
 _SAMPLE = 256
@@ -32,29 +32,37 @@ def unwrap(stored: Collection[str], wrapper: Wrapper | None) -> dict[str, str]:
     """Maps the names that the wrapper's rule gives to the stored ones.
 
     A name outside the prefix is left out if a renamed one takes its place, or if such names look
-    like another model or its training state.
+    like another model or its training state, rather than the statistics of this one.
     """
     if wrapper is None:
         return {name: name for name in stored}
     old, new = wrapper.stored, wrapper.model
     outside = {name: name for name in stored if not name.startswith(old)}
     if wrapper.rival or len(outside) >= len(stored) / 2:
-        outside = {}
+        statistics = old.removesuffix("params/") + "batch_stats/"
+        outside = {name: name for name in outside if name.startswith(statistics)}
     return outside | {new + name[len(old) :]: name for name in stored if name.startswith(old)}
 
 
-def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
+def find_wrapper(
+    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, partial: bool = False
+) -> Wrapper | None:
     """Finds the change of prefix under which at least half of the model's names are stored.
 
-    It first ignores the numbers in names, since the layers may be renumbered as well.
+    It first ignores the numbers in names, since the layers may be renumbered as well. With
+    `partial`, the model may have names outside its prefix.
     """
+    if partial:
+        return _find(stored, model, partial=True)
     ours, theirs = ({NUMBER.sub("0", n): s for n, s in side.items()} for side in (stored, model))
     found = _find(ours, theirs)
     numbered = found and NUMBER.search(found.stored + found.model + (found.rival or found).stored)
     return found if found and not numbered else _find(stored, model)
 
 
-def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
+def _find(
+    stored: Mapping[str, Shape], model: Mapping[str, Shape], partial: bool = False
+) -> Wrapper | None:
     sample = list(model)[:: max(1, len(model) // _SAMPLE)]
     already = sum(name in stored for name in sample)
     if 2 * already > len(sample):
@@ -70,6 +78,7 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
         for name in sample
         for new in _outer_prefixes(name)
         for old in sorted(stored_under[name[len(new) :]], key=len)[:_MOST_PREFIXES]
+        if _field(old + name[len(new) :]) == _field(name)
     )
     fitting = [
         (old, new)
@@ -77,27 +86,27 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
         if count > already
         and 2 * count >= len(sample)
         and NUMBER.sub("", old) != NUMBER.sub("", new)
-        and (not old or all(name.startswith(new) for name in sample))
+        and (partial or not old or all(name.startswith(new) for name in sample))
         and _shapes_agree(stored, model, old, new)
     ]
     if not fitting:
         return None
-    fitting.sort(key=lambda p: (-votes[p], _copies_last(p[0]), len("".join(p))))
+    fitting.sort(key=lambda p: (-votes[p], "ema" in vocabulary.words(p[0]), len("".join(p))))
     best = fitting[0]
     rivals = [
         Wrapper(old, new)
         for old, new in fitting[1:]
         if old
         and votes[old, new] == votes[best]
-        and not OPTIMIZER_STATE.search(old)
         and not (old.startswith(best[0]) and new.endswith(old[len(best[0]) :]))
     ]
     return Wrapper(*best, rivals[0] if rivals else None)
 
 
-def _copies_last(prefix: str) -> tuple[bool, bool]:
-    """A key that sorts optimizer state and moving averages after the parameters themselves."""
-    return bool(OPTIMIZER_STATE.search(prefix)), "ema" in vocabulary.words(prefix)
+def _field(name: str) -> str | None:
+    """What a leaf is to its optimizer. No prefix may turn a moment into another, or a weight."""
+    found = find_field(name)
+    return found[1] if found else None
 
 
 def _outer_prefixes(name: str) -> list[str]:

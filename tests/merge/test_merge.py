@@ -132,11 +132,14 @@ def test_the_report_gives_the_cause_folded_names_and_a_fix():
         " ~ head/bias    model (10,)        checkpoint (1000,)",
         " ~ head/kernel  model (8, 10)      checkpoint (8, 1000)",
         " ~ pos          model (1, 577, 8)  checkpoint (1, 197, 8)",
-        "These would make it fit; check that they are what you mean:",
+        "These keep the weights that have a place; check that they are what you mean:",
         r'  rules=[Rename(r"block_(\d+)/norm(.*)", r"block_\1/ln\2"),',
         '         Resize("pos", "grid", prefix=1)],',
+        "That looks like a new head. This discards 63.4% of the stored weights, and leaves 1.1% "
+        "of the model at init. Only if you mean that, add:",
         '  dont_load=["head/.*"]',
-        "Unsure, as it is resized: pos",
+        "Unsure, as it is resized from (1, 197, 8), and its rows may mean something else: pos. "
+        "Compare the vocabularies or grids.",
     ]
 
 

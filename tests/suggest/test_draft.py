@@ -37,7 +37,8 @@ def test_swapping_two_layers_of_a_scanned_model_takes_one_rule():
     model = kernels({"h/mlp/x": (3, 4, 6), "h/mlp/y": (3, 4, 6)})
     stored, model, draft = drafted(TWINS, model)
     doubt = draft.doubts["h/mlp/x/kernel"]
-    assert (doubt.reason, str(doubt)) == (Reason.SEVERAL_LAYERS, "several layers have this shape")
+    assert doubt.reason == Reason.SEVERAL_LAYERS
+    assert str(doubt) == "'h.*.mlp.a', 'h.*.mlp.b' fit alike, and could be swapped"
     assert [match.stored_names() for match in doubt.alternatives] == [
         ["h.0.mlp.b.weight", "h.1.mlp.b.weight", "h.2.mlp.b.weight"]
     ]
@@ -75,13 +76,14 @@ def test_a_square_matrix_keeps_its_other_layout():
     assert_bits(merged(stored, model, draft)["q/kernel"], stored["q.weight"])
 
 
-def test_a_square_matrix_under_its_own_name_keeps_its_transpose():
+def test_a_square_matrix_under_its_own_name_keeps_both_layouts():
     stored, model = (repeated(weights({"h.{}.q": (4, 4), "h.{}.up": s})) for s in [(8, 4), (4, 8)])
     stored, model, draft = drafted(stored, model)
-    draft = draft.choose([alternative(draft, "h.0.q.weight", "h.0.q.weight", transposed=True)])
     both = "h.{i}.{w:q,up}.weight"
     assert draft.rules() == [Map(both, both, "o n -> n o")]
     assert_bits(merged(stored, model, draft), {name: value.T for name, value in stored.items()})
+    draft = draft.choose([alternative(draft, "h.0.q.weight", "h.0.q.weight", transposed=False)])
+    assert_bits(merged(stored, model, draft)["h.1.q.weight"], stored["h.1.q.weight"])
 
 
 def test_a_stack_keeps_its_other_axis():
@@ -93,7 +95,7 @@ def test_a_stack_keeps_its_other_axis():
 def test_a_second_copy_of_the_weights_is_kept_as_a_rival():
     shapes = {"student/l/w": (2,), "teacher/l/w": (2,)}, {"l/w": (2,)}
     doubt = drafted(*shapes)[2].doubts["l/w"]
-    assert str(doubt) == "'teacher/' holds the same leaves"
+    assert str(doubt) == "'teacher/' is a second set of the weights in 'student/'"
     draft = drafted(*shapes, wrapper=doubt.wrapper.rival)[2]
     assert (draft.rules(), draft.doubts) == (
         [Drop("student/.*"), Rename("teacher/(.*)", r"\1")],

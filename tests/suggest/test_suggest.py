@@ -75,7 +75,7 @@ def test_leftovers_are_dropped_in_plain_sight():
     stored = filled(blocks(3) | {f"block_{i}/mlp/up/lora_a": (8, 2) for i in range(3)})
     suggestion, _ = applied(stored, MODEL)
     assert suggestion.rules == [Drop(".*/lora_a")] and len(suggestion.dropped) == 3
-    assert "This discards 3 stored leaves: block_{0..2}/mlp/up/lora_a" in str(suggestion)
+    assert "The rules drop 3 stored leaves: block_{0..2}/mlp/up/lora_a" in str(suggestion)
 
 
 def test_the_error_adds_to_the_rules_that_were_given():

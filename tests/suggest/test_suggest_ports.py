@@ -153,9 +153,6 @@ SQUARE = (4, 4)
             id="a convolution that may be transposed",
         ),
         pytest.param(
-            {"opt_state/mu/l/w": (2,)}, {"l/w": (2,)}, "l/w", id="nothing but optimizer state"
-        ),
-        pytest.param(
             {"encoder/l/w": (2,)}, {"decoder/l/w": (2,)}, "decoder/l/w", id="another part"
         ),
     ],

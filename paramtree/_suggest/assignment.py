@@ -1,0 +1,280 @@
+"""Chooses among the candidates for each family, and notes when that is only a guess."""
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from paramtree._core.names import prefixes, quoted
+from paramtree._suggest import vocabulary
+from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks
+from paramtree._suggest.doubts import Doubt, Reason
+from paramtree._suggest.families import Family
+from paramtree._suggest.matches import Match
+
+_MAIN_LEAF_ONLY = (Reason.SQUARE, Reason.SQUARE_AMONG_TRANSPOSED, Reason.TRANSPOSED_CONVOLUTION)
+
+
+@dataclasses.dataclass(eq=False)
+class Candidate(Match):
+    """A match with what the search knows about it."""
+
+    fits: list[Fit]
+    """The layouts that are not yet ruled out."""
+    options: Sequence[Match] = ()
+    """Every stored family and layout that fits the model's family, this one among them."""
+    doubt: Reason | None = None
+    rivals: Sequence[Family] = ()
+    """The families that its doubt speaks of, such as the stored ones that were not ruled out."""
+    by_order: bool = False
+    """Whether it was chosen as both sides' names say which of two norms runs first."""
+    has_twin: bool = False
+    """Whether an unplaced layer of its shape lies beside it, which it could be mistaken for."""
+
+    def narrow(self, fits: list[Fit]) -> None:
+        """Rules out all layouts but these, and chooses the first."""
+        self.fits, self.fit = fits, fits[0]
+
+    def is_transposed(self) -> bool:
+        """Whether the shapes alone show that it is."""
+        return all(fit.transposed for fit in self.fits)
+
+    def as_doubt(self, fallback: Reason | None) -> Doubt | None:
+        """Its doubt, or else one for the `fallback` reason, with what else would fit."""
+        if not (reason := self.doubt or fallback):
+            return None
+        others = [m for m in self.options if (m.stored, m.fit) != (self.stored, self.fit)]
+        named = [self.stored]
+        if reason == Reason.SEVERAL_LAYERS:
+            named = sorted(self.rivals, key=lambda family: family.order)
+            reason = reason if len(named) > 1 else Reason.SEVERAL_PLACES
+        elif reason in (Reason.FUSED_ORDER, Reason.NORM_OFFSET):
+            named = list(self.rivals)
+        return Doubt(reason, others, details=(quoted([family.label for family in named], 4),))
+
+    def doubted_names(self) -> list[str]:
+        """The model's leaves that its doubt is about. A matrix's layout says nothing of a bias."""
+        if self.doubt in _MAIN_LEAF_ONLY and "main" in self.fit.layouts:
+            return self.model.all_names(["main"], (j for _, j in self.pairs))
+        return self.model_names()
+
+
+class Modules:
+    """What the layers that are placed so far show: which modules correspond, and their layout."""
+
+    def __init__(self, same: Iterable[str]) -> None:
+        self._stored: dict[str, set[object]] = defaultdict(set)
+        self._model: dict[str, set[object]] = defaultdict(set)
+        self._transposed: dict[object, set[bool]] = defaultdict(set)
+        self.contested: set[object] = set()
+        """The layers that a guess has taken or passed over."""
+        for layer in same:
+            self._note(layer, layer, layer)
+
+    def _note(self, ours: str, theirs: str, token: object) -> None:
+        for modules, layer in ((self._stored, ours), (self._model, theirs)):
+            for module in prefixes(layer):
+                modules[module].add(token)
+
+    def add(self, match: Candidate) -> None:
+        stacked = len(match.stored.numbers) < len(match.model.numbers)
+        firsts = {i if stacked else j: (i, j) for i, j in reversed(match.pairs)}
+        for at, (i, j) in firsts.items():
+            self._note(match.stored.layers[i], match.model.layers[j], (match, at))
+        shown = {fit.transposed for fit in match.fits}
+        if len(shown) == 1 and "embed" not in match.stored.words | match.model.words:
+            self._transposed[_block(match)].update(x for x in shown if x is not None)
+
+    def is_contested(self, match: Match) -> bool:
+        """Whether it is only what an earlier guess has left."""
+        return not (match.same_name or self.contested.isdisjoint(_layers_of(match)))
+
+    def closeness(self, match: Match) -> int:
+        """2 if the two layers have the same placed neighbours, 0 if they share none, else 1."""
+        i, j = match.pairs[0]
+        ours, theirs = (
+            next(filter(None, map(modules.get, reversed(prefixes(layer)))), None)
+            for modules, layer in (
+                (self._stored, match.stored.layers[i]),
+                (self._model, match.model.layers[j]),
+            )
+        )
+        if not (ours and theirs):
+            return 1
+        return 2 if ours == theirs else 0 if ours.isdisjoint(theirs) else 1
+
+    def has_usual_layout(self, match: Candidate) -> bool:
+        """Whether it can be laid out as the placed layers of its block all are."""
+        usual = self._transposed[_block(match)]
+        return len(usual) != 1 or any(fit.transposed in (None, *usual) for fit in match.fits)
+
+
+def _layers_of(match: Match) -> list[object]:
+    """The first layer of each side, which stands for the rest."""
+    i, j = match.pairs[0]
+    return [("stored", match.stored.layers[i]), ("model", match.model.layers[j])]
+
+
+def _block(match: Match) -> object:
+    repeated = match.stored if len(match.stored.pieces) > 1 else match.model
+    blocks = repeated.pieces[0] if len(repeated.pieces) > 1 else None
+    return blocks, match.stored.main_key, match.model.main_key
+
+
+def assign(
+    candidates: Sequence[Candidate],
+    modules: Modules,
+    families: Sequence[Family],
+    *,
+    trust_ranks: bool,
+    guess_alone: bool,
+) -> list[Candidate]:
+    """Chooses at most one candidate for each family: first the certain ones, then the likeliest.
+
+    Each choice rules out its rivals, which may make another certain. Without `trust_ranks`, the
+    numbers in a lone layer's name are no evidence, since they may count anything. Without
+    `guess_alone`, such a layer is not guessed at, since some of its rivals may be out of sight.
+    """
+    search = _Search(candidates, modules, families)
+    count = -1
+    while count != len(search.live):
+        count = len(search.live)
+        for match in candidates:
+            trusted = trust_ranks or len(match.pairs) > 1 or match.same_name
+            if match in search.live and trusted and search.is_certain(match):
+                search.take(match, None)
+        if count == len(search.live):
+            search.rule_out(modules.has_usual_layout)
+            search.rule_out(lambda match: modules.closeness(match) > 0)
+        for match in candidates if count == len(search.live) else ():
+            if match in search.live:
+                search.take_if_forced(match)
+    search.guess(lambda match: guess_alone or len(match.pairs) > 1)
+    return search.chosen
+
+
+class _Search:
+    """The candidates that are chosen, and those that are still possible."""
+
+    def __init__(
+        self, candidates: Sequence[Candidate], modules: Modules, families: Sequence[Family]
+    ) -> None:
+        self.modules, self.live = modules, dict.fromkeys(candidates)
+        self.chosen: list[Candidate] = []
+        self.rivals: dict[Family, list[Candidate]] = defaultdict(list)
+        options: dict[Family, list[Match]] = defaultdict(list)
+        for match in candidates:
+            self.rivals[match.stored].append(match)
+            self.rivals[match.model].append(match)
+            match.options = options[match.model]
+            options[match.model] += (
+                Match(match.stored, match.model, match.pairs, fit) for fit in match.fits
+            )
+        self.unplaced = (
+            Counter(p for f in families for p in _places(f)) if candidates else Counter()
+        )
+
+    def take(self, match: Candidate, doubt: Reason | None) -> None:
+        if doubt != Reason.SEVERAL_LAYERS and self.modules.is_contested(match):
+            doubt, match.rivals = Reason.SEVERAL_LAYERS, [match.stored]
+        match.doubt, match.has_twin = doubt, self._has_twin(match)
+        self.chosen.append(match)
+        self.modules.add(match)
+        self.unplaced.subtract([*_places(match.stored), *_places(match.model)])
+        for lost in {*self.rivals[match.stored], *self.rivals[match.model]}:
+            self._remove(lost)
+
+    def _remove(self, match: Candidate) -> None:
+        del self.live[match]
+        self.rivals[match.stored].remove(match)
+        self.rivals[match.model].remove(match)
+
+    def _has_twin(self, match: Candidate) -> bool:
+        ours, theirs = _places(match.stored), _places(match.model)
+        own = Counter([*ours, *theirs])
+        return any(self.unplaced[place] > count for place, count in own.items())
+
+    def rule_out(self, is_likely: Callable[[Candidate], bool]) -> None:
+        """Removes the unlikely candidates whose two families both have a likely one."""
+        likely = set(filter(is_likely, self.live))
+        served = {family for match in likely for family in (match.stored, match.model)}
+        for match in [m for m in self.live if m not in likely and {m.stored, m.model} <= served]:
+            self._remove(match)
+
+    def is_certain(self, match: Candidate) -> bool:
+        """Whether the words in the names single out this candidate among its rivals."""
+        stored, model = match.stored, match.model
+        if match.same_name:
+            return len(self.rivals[stored]) == len(self.rivals[model]) == 1
+        if stored.ranks and model.ranks and "bias" not in stored.parts and _is_unusual(match):
+            return False  # An up-projection fits a down-projection if its transpose is left out.
+        ours = [rival.stored.words for rival in self.rivals[model]]
+        theirs = [rival.model.words for rival in self.rivals[stored]]
+        shared = frozenset.union(*ours) & frozenset.union(*theirs)
+        key = stored.words & shared
+        if key != model.words & shared:
+            return False
+        if any([words & shared for words in side].count(key) > 1 for side in (ours, theirs)):
+            return False
+        named = bool(stored.own_words & model.words or model.own_words & stored.words)
+        distinct = len(ours) == len(theirs) == 1 or bool(
+            key - frozenset.intersection(*ours, *theirs)
+        )
+        # One layer of the right shape may be chance. A whole stack of them is not.
+        stack = len(match.pairs) > 1 and (bool(key & stored.ranks) or not self._has_twin(match))
+        return distinct and (named or stack)
+
+    def take_if_forced(self, match: Candidate) -> None:
+        """Takes a candidate that has no rival, or the earlier of two norms on both sides."""
+        ours = [rival.stored for rival in self.rivals[match.model]]
+        theirs = [rival.model for rival in self.rivals[match.stored]]
+        if len(ours) == len(theirs) == 1:
+            self.take(match, Reason.SHAPES_ONLY)
+        elif _first_norm(ours) is match.stored and _first_norm(theirs) is match.model:
+            for pair in [m for family in ours for m in self.rivals[family]]:
+                pair.by_order = True
+            self.take(match, None)
+
+    def guess(self, is_allowed: Callable[[Candidate], bool]) -> None:
+        """Takes the likeliest of what is left, keeping the layers of a module together."""
+        for match in [match for match in self.live if not is_allowed(match)]:
+            self._remove(match)
+        self.modules.contested.update(x for m in self.live for x in _layers_of(m))
+        rivals = {family: [m.stored for m in live] for family, live in self.rivals.items()}
+        for first in sorted(self.live, key=_likeliest_first):
+            while first in self.live:
+                near = sorted(
+                    [*self.rivals[first.stored], *self.rivals[first.model]], key=_likeliest_first
+                )
+                match = max(near, key=lambda m: (not _is_unusual(m), self.modules.closeness(m)))
+                match.rivals = list(dict.fromkeys(rivals[match.model]))
+                self.take(match, Reason.SEVERAL_LAYERS)
+
+
+def _places(family: Family) -> set[object]:
+    """Where its first and last layers lie and their shapes, which a twin would share."""
+    return {
+        (family.quantity, *prefixes(family.layers[at])[-1:], family.shapes[at]) for at in (0, -1)
+    }
+
+
+def _first_norm(families: Sequence[Family]) -> Family | None:
+    """Of exactly two norms, the one that runs first, if their numbers or their words say so."""
+    if len(set(families)) != 2 or not all("norm" in family.words for family in families):
+        return None
+    a, b = sorted(set(families), key=lambda family: family.order)
+    if a.ranks != b.ranks:
+        return a if prefixes(a.label) == prefixes(b.label) else None
+    places = [vocabulary.running_order(x.words - y.words) for x, y in ((a, b), (b, a))]
+    return a if all(places) and (a.words | b.words).isdisjoint({"query", "key"}) else None
+
+
+def _is_unusual(match: Candidate) -> bool:
+    """Whether it fits only with a transpose, or without one, against the frameworks' custom."""
+    usual = (None, crosses_frameworks(match.stored, match.model))
+    return not any(fit.transposed in usual for fit in match.fits)
+
+
+def _likeliest_first(match: Candidate) -> tuple[object, ...]:
+    stored, model = match.stored, match.model
+    shared = len(stored.words & model.words)
+    return _is_unusual(match), -shared, "ema" in stored.words, stored.order, model.order

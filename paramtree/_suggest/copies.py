@@ -1,0 +1,77 @@
+"""Fills leaves from a stored one that already fills another: tied tables, and step counts."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+from paramtree._core.names import natural_order, quoted
+from paramtree._core.regions import Shape
+from paramtree._suggest import vocabulary
+from paramtree._suggest.candidate_layouts import find_fits
+from paramtree._suggest.doubts import Doubt, Reason
+from paramtree._suggest.families import Grouping
+from paramtree._suggest.matcher import match_families
+from paramtree._suggest.matches import Match
+from paramtree._suggest.optimizers import quantities
+
+_TIEABLE = frozenset({"head", "out", "embed", "token", "shared"})
+
+
+def find_copies(
+    stored: Mapping[str, Shape],
+    empty: Mapping[str, Shape],
+    *,
+    unused: Collection[str],
+    aliases: Mapping[str, str],
+) -> Iterator[tuple[Match, Doubt | None]]:
+    """Yields a match for each of the model's `empty` leaves that a stored one can fill again.
+
+    `aliases` has the names that the checkpoint records for its leaves besides their own.
+    """
+    empty = dict(empty)
+    for alias, source in aliases.items():
+        for found in match_families({alias: stored[source]}, empty)[:1]:
+            if len(names := found.model_names()) == 1:
+                yield from ((x, None) for x in link(source, stored, names[0], empty))
+                del empty[names[0]]
+    # A stored leaf of the same size that has found no place is more likely the leaf's own.
+    spare = {math.prod(stored[name]) for name in unused}
+    tables = [name for name in stored if _is_tieable(name, stored[name])] if empty else []
+    if table := max(tables, key=lambda name: math.prod(stored[name]), default=None):
+        for name in natural_order(empty) if math.prod(stored[table]) not in spare else ():
+            if sorted(empty[name]) == sorted(stored[table]) and _is_tieable(name, empty[name]):
+                doubt = Doubt(Reason.TIED, details=(quoted([table]),))
+                yield from ((x, doubt) for x in link(table, stored, name, empty))
+    # Beside moments that start at 0, a count must too, since it corrects their bias.
+    wanted = [name for name, has_moments in _counts(empty).items() if not has_moments]
+    if wanted and (counts := _counts(stored)):
+        source = min(counts, key=counts.__getitem__)
+        doubt = Doubt(Reason.COUNT, details=(quoted([source]),))
+        for name in wanted:
+            yield from ((x, doubt) for x in link(source, stored, name, empty))
+
+
+def _is_tieable(name: str, shape: Shape) -> bool:
+    """Whether it may be a vocabulary's table or head: a matrix outside the numbered blocks."""
+    if len(shape) != 2 or shape[0] == shape[1] or any(char.isdigit() for char in name):
+        return False
+    words = vocabulary.words(name)
+    return bool(words & _TIEABLE) and words.isdisjoint({"pos", "attn", "mlp"})
+
+
+def _counts(shapes: Mapping[str, Shape]) -> dict[str, bool]:
+    """An optimizer's step counts, each with whether it lies beside moments."""
+    state = quantities(shapes)
+    counts = natural_order(name for name in state if name.endswith("count") and not shapes[name])
+    return {name: bool(state[name][1].moments) for name in counts}
+
+
+def link(
+    source: str, stored: Mapping[str, Shape], target: str, model: Mapping[str, Shape]
+) -> list[Match]:
+    """The match of two single leaves, in a list that is empty if they do not fit."""
+    (ours,), (theirs,) = (
+        Grouping({name: shapes[name]}).families([name])
+        for name, shapes in ((source, stored), (target, model))
+    )
+    fits = sorted(find_fits(ours, theirs, [(0, 0)]), key=lambda fit: bool(fit.transposed))
+    return [Match(ours, theirs, [(0, 0)], fit) for fit in fits[:1]]

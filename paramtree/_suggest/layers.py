@@ -1,0 +1,112 @@
+"""Takes a leaf's name apart: its collection, its layer, and its role in that layer.
+
+`batch_stats/bn/mean` is the role "mean" of the layer `bn`, in the collection `batch_stats/`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from paramtree._core.names import prefixes
+from paramtree._core.regions import Shape
+from paramtree._suggest.optimizers import Quantity, quantities
+from paramtree._suggest.vocabulary import ROLES
+
+_HAIKU_STATE = "/~/"
+
+
+class Layer(NamedTuple):
+    """A layer's weights, or what one of an optimizer's states keeps for them."""
+
+    name: str
+    quantity: Quantity | None
+    leaves: dict[str, tuple[str, str]]
+    """By role, the text that a leaf's name has before and after the layer's."""
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """Splits off the end of a name that says its role, if it has one.
+
+    >>> split_suffix("h.0.fc.bias"), split_suffix("bn/~/var_ema/average"), split_suffix("a/cls")
+    (('h.0.fc', '.bias'), ('bn', '/~/var_ema/average'), ('a/cls', ''))
+    """
+    for cut in (name.rfind(_HAIKU_STATE), max(name.rfind("/"), name.rfind("."))):
+        if name[cut + 1 :] in ROLES:
+            return name[: max(cut, 0)], name[max(cut, 0) :]
+    cut = name.rfind("_") if name.endswith(("_weight", "_bias")) else len(name)
+    return name[:cut], name[cut:]
+
+
+def role_of(suffix: str) -> str:
+    return ROLES.get(suffix.lstrip("/._"), "main")
+
+
+def find_layers(shapes: Mapping[str, Shape]) -> list[Layer]:
+    """Groups one side's leaves by layer, across collections."""
+    state = quantities(shapes)
+    collections = find_collections([name for name in shapes if name not in state])
+    layers: dict[tuple[str, str], Layer] = {}
+    for name in sorted(shapes):
+        scope, quantity = state.get(name, ("", None))
+        collection = scope or next(filter(name.startswith, collections))
+        layer, suffix = split_suffix(name[len(collection) :])
+        role = role_of(suffix)
+        if (scope, layer) in layers and role in layers[scope, layer].leaves:
+            layer, suffix, role = layer + suffix, "", "main"
+        found = layers.setdefault((scope, layer), Layer(layer, quantity, {}))
+        found.leaves.setdefault(role, (collection, suffix))
+    return list(layers.values())
+
+
+def find_collections(names: Collection[str]) -> list[str]:
+    """Lists the prefixes that keep a layer's parameters and statistics apart, longest first.
+
+    They are Linen's, and whatever comes before one layer's name in its mean and in its scale.
+
+    >>> find_collections(["0/bn/scale", "1/bn/~/mean_ema/average"])[2:]
+    ['0/', '1/', '']
+    """
+    found = {"params/", "batch_stats/", ""}
+    ends = tuple(key for key, role in ROLES.items() if role == "mean")
+    means = (split_suffix(name) for name in names if name.endswith(ends))
+    if layer := min((layer for layer, suffix in means if suffix), default=""):
+        scales = [x for x, end in map(split_suffix, names) if end and role_of(end) == "main"]
+        for outer in ["", *(f"{p}/" for p in prefixes(layer) if layer[len(p)] == "/")]:
+            tail = layer[len(outer) :]
+            if others := [x.removesuffix(tail) for x in scales if f"/{x}".endswith(f"/{tail}")]:
+                found |= {outer, min(others, key=lambda x: (not x.endswith("params/"), len(x)))}
+                break
+    return sorted(found, key=lambda prefix: (-len(prefix), prefix))
+
+
+def number_the_first(layers: Iterable[str]) -> dict[str, str]:
+    """Respells the names in which a first sibling has no number, as Haiku writes them.
+
+    >>> number_the_first(["net/linear", "net/linear_1"])
+    {'net/linear': 'net/linear_0'}
+    """
+    layers = list(layers)
+    firsts = defaultdict(set)
+    for layer in layers:
+        for second in re.finditer(r"_1(?=/|$)", layer):
+            firsts[layer.count("/", 0, second.start())].add(
+                _without_counts(layer[: second.start()])
+            )
+    respelled = {}
+    for layer in layers if firsts else ():
+        keys = layer.split("/")
+        bare = {
+            at
+            for at, found in firsts.items()
+            if at < len(keys)
+            and not re.search(r"_\d+$", keys[at])
+            and _without_counts("/".join(keys[: at + 1])) in found
+        }
+        if bare:
+            respelled[layer] = "/".join(key + "_0" * (at in bare) for at, key in enumerate(keys))
+    return respelled
+
+
+def _without_counts(name: str) -> str:
+    return re.sub(r"_\d+(?=/)", "", name)

@@ -1,0 +1,53 @@
+"""Pairs the layers of two families, one of which may stack them on one or two axes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from paramtree._suggest.families import Family
+
+Pairs = Sequence[tuple[int, int]]
+"""The index of each stored layer, with that of the model's layer that it goes to."""
+
+
+def pair_layers(stored: Family, model: Family, *, loose: bool) -> Iterator[Pairs]:
+    """Pairs layers in order if there are as many; else by number, or several with each stack."""
+    ours, theirs = len(stored.numbers), len(model.numbers)
+    if ours == theirs:
+        yield [(at, at) for at in range(ours)]
+    elif loose:
+        indices = {numbers: j for j, numbers in enumerate(model.numbers)}
+        if pairs := [(i, indices[n]) for i, n in enumerate(stored.numbers) if n in indices]:
+            yield pairs
+    elif 1 in (ours, theirs):
+        yield [(at % ours, at % theirs) for at in range(max(ours, theirs))]
+    else:
+        # As with the experts of each block: one number picks the stack, and the other the place.
+        grid = grid_of((stored if ours > theirs else model).numbers)
+        for column, words in grid.items() if len(grid) == 2 else ():
+            if len(words) == min(ours, theirs):
+                stack = {word: at for at, word in enumerate(words)}
+                if ours > theirs:
+                    yield [(i, stack[numbers[column]]) for i, numbers in enumerate(stored.numbers)]
+                else:
+                    yield [(stack[numbers[column]], j) for j, numbers in enumerate(model.numbers)]
+
+
+def grid_of(numbers: Sequence[tuple[str, ...]]) -> dict[int, list[str]]:
+    """The values of each number that varies, by its place, if all their combinations occur.
+
+    >>> grid_of([("0", "7", "0"), ("0", "7", "1"), ("1", "7", "0"), ("1", "7", "1")])
+    {0: ['0', '1'], 2: ['0', '1']}
+    """
+    columns = (list(dict.fromkeys(column)) for column in zip(*numbers, strict=True))
+    grid = {at: words for at, words in enumerate(columns) if len(words) > 1}
+    return grid if math.prod(map(len, grid.values())) == len(numbers) else {}
+
+
+def stacked_numbers(stored: Family, model: Family, pairs: Pairs) -> list[tuple[str, ...]]:
+    """The numbers of the layers that make up the first stack. There is one if nothing stacks."""
+    many, side = (stored, 0) if len(stored.numbers) > len(model.numbers) else (model, 1)
+    stacks = defaultdict(list)
+    for pair in pairs:
+        stacks[pair[1 - side]].append(many.numbers[pair[side]])
+    return next(iter(stacks.values()))
