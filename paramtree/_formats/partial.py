@@ -8,8 +8,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint, Finding
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
 from paramtree._formats import file_names, shards
@@ -35,10 +34,7 @@ _PIECE = r"(/1)?/(_local_tensor|shards_metadata/1/shard_offsets/0)$"
 def warn_if_partial(checkpoint: Checkpoint, file: Location, context: ReadContext) -> None:
     """Warns, and records for the audit, if the checkpoint in a file is part of a larger one."""
     for cause, fix in _signs(checkpoint, file):
-        message = str(FormatError(file.path, f"this is only part of a checkpoint: {cause}", fix))
-        context.findings.append(Finding("", "warning", message))
-        if not context.tolerant:
-            logs.warn(message)
+        context.warn(FormatError(file.path, f"this is only part of a checkpoint: {cause}", fix))
         return
 
 

@@ -1,6 +1,7 @@
 """Fills in trees whose arrays are stored apart, in zarr, as by Orbax, T5X and Flax's own saver."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from paramtree._core.regions import Region
 from paramtree._core.views import View
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
+from paramtree._formats.shardings import Shardings
 from paramtree._storage.location import Location
 
 _PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
@@ -101,13 +103,14 @@ def _open_arrays(
         ocdbt=bool(in_database or options.get("use_ocdbt")),
         complete=bool(options.get("store_array_data_equal_to_fill_value")),
     )
-    impls = _key_impls(folder, context)
+    impls, shardings = _key_impls(folder, context), Shardings(folder)
     results = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
     values: dict[str, Leaf | str] = {}
     for name, placeholder in arrays:
         with context.tolerating_damage(name):
             if (leaf := results[placeholder.name]()) is not None:
                 leaf.key_impl, values[placeholder.name] = impls.get(placeholder.name), leaf
+                leaf.find_sharding = functools.partial(shardings.of, placeholder.name)
                 if placeholder.bfloat16_as_bits and leaf.dtype_name == "uint16":
                     values[placeholder.name] = _Bfloat16(leaf)
             elif placeholder.if_absent:

@@ -128,7 +128,7 @@ def read_latest(
     # A second file of the latest step is an item. Orbax and Flax keep their own folders in a run.
     named = {step.location.name for step in finished if step.number != latest.number}
     named |= {location.name for location in (latest.location, *interrupted)}
-    own = {"metadata", "checkpoint", *(f"{name}_gda" for name in named)}
+    own = {"metadata", *(f"{name}_gda" for name in named)}
     return other_items.with_unread(checkpoint, run, named | own)
 
 

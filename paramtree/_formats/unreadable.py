@@ -27,6 +27,10 @@ _WRONG_CONTENT = (
 )
 
 
+class UnsupportedError(FormatError):
+    """A sound file holds something that we cannot read."""
+
+
 def other_zip(path: str) -> FormatError:
     """Makes the error for a zip archive that is not a checkpoint."""
     cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
@@ -35,7 +39,7 @@ def other_zip(path: str) -> FormatError:
 
 def unsupported(path: str, what: str) -> FormatError:
     """Makes the error for a sound file that holds something that we cannot read."""
-    return FormatError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
+    return UnsupportedError(path, f"it holds {what}, which paramtree does not read", _RESAVE)
 
 
 def unfinished(path: str) -> FormatError:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax.serialization import msgpack_serialize
 
+import paramtree as pt
 from paramtree._core.errors import FormatError, MissingPackageError
 from paramtree._formats.open_path import open_path
 from tests.formats.support import CORPUS, bits, read_bits
@@ -95,6 +96,27 @@ def test_times_are_read_as_text(tmp_path, save):
     assert read_bits(tmp_path / "w.npz") == {"w": bits(W)}
     strings = open_path(tmp_path / "w.npz").strings
     assert strings == {"at": "2024-05-06T07:08\nNaT", "took": "3 seconds"}
+
+
+def test_a_record_array_in_an_npz_is_left_out_with_a_warning(tmp_path):
+    log = np.zeros(2, [("step", "i4"), ("loss", "f4")])
+    np.savez(tmp_path / "w.npz", w=W, log=log)
+    with pytest.warns(pt.ParamtreeWarning, match="'log' of dtype 'a record'.*leaves out"):
+        assert read_bits(tmp_path / "w.npz") == {"w": bits(W)}
+    np.savez(tmp_path / "w.npz", log=log)
+    with pytest.raises(FormatError, match="'log' of dtype 'a record'"):
+        open_path(tmp_path / "w.npz")
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz])
+def test_a_model_says_what_one_raw_byte_is(tmp_path, dtype):
+    np.savez(path := tmp_path / "w.npz", old=W.astype(dtype))
+    rules = [pt.Rename("old", "w")]
+    merged = pt.merge_params(path, {"w": np.zeros(W.shape, dtype)}, rules=rules)
+    assert bits(merged["w"]) == bits(W.astype(dtype))
+    for other in (np.uint8, np.float32):
+        with pytest.raises(pt.ParamtreeError):
+            pt.merge_params(path, {"w": np.zeros(W.shape, other)}, match_dtype=True, rules=rules)
 
 
 @pytest.mark.parametrize("length", [*range(4076, 4086), 100_000])

@@ -254,14 +254,15 @@ def test_a_trainers_step_is_finished_once_it_has_the_trainers_state(tmp_path):
 
 
 @pytest.mark.parametrize("orbax", [False, True])
-def test_flax_takes_any_prefix_but_seeds_are_not_steps(tmp_path, orbax):
+def test_flax_takes_any_prefix_but_seeds_are_not_steps(tmp_path, monkeypatch, orbax):
     import flax
     from flax.training.checkpoints import save_checkpoint
 
-    with flax.config.temp_flip_flag("use_orbax_checkpointing", orbax):
-        for prefix in ("vae_", "seed_"):
-            for step in (9, 10):
-                save_checkpoint(tmp_path / prefix, {"w": W + step}, step, prefix=prefix, keep=2)
+    monkeypatch.setitem(flax.config._values, "flax_use_orbax_checkpointing", orbax)
+    for prefix in ("vae_", "seed_"):
+        for step in (9, 10):
+            save_checkpoint(tmp_path / prefix, {"w": W + step}, step, prefix=prefix, keep=2)
+    assert (tmp_path / "vae_/vae_9").is_dir() == orbax
     assert read_bits(tmp_path / "vae_") == {"w": bits(W + 10)}
     assert [step for step, _ in list_steps(tmp_path / "vae_")] == [9, 10]
     with pytest.raises(FormatError, match="'seed_9', 'seed_10'"):
