@@ -12,7 +12,6 @@ from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
 from paramtree._formats import configs, file_names, files, other_items, partial, shards
 from paramtree._formats.context import ReadContext
-from paramtree._formats.file_names import is_weights as is_weights
 from paramtree._formats.file_names import preference, unsharded
 from paramtree._formats.metadata import with_notes
 from paramtree._formats.trees import with_origin

@@ -9,7 +9,7 @@ from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
 from paramtree._core.names import nearest, quoted
 from paramtree._core.urls import without_secrets
-from paramtree._formats import big_vision, detection, huggingface, runs
+from paramtree._formats import big_vision, detection, file_names, runs
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import limit_depth
 from paramtree._formats.trees import with_origin
@@ -115,6 +115,6 @@ def _missing(candidates: list[Location]) -> MissingPathError:
         if near:
             fix = f"Did you mean {quoted([(location.parent / near[0]).path])}?"
         is_plain_name = near and ":" not in near[0] and not location.name.isdecimal()
-        if is_plain_name or huggingface.is_weights(location.name):
+        if is_plain_name or file_names.is_weights(location.name):
             break
     return MissingPathError(without_secrets(location.path), "no such file or directory", fix)

@@ -121,7 +121,7 @@ def _tree_from_orbax(folder: Location) -> Any:
     import orbax.checkpoint as ocp
 
     try:
-        path = folder.path if folder.remote else folder.kvstore()["path"]
+        path = folder.address if folder.remote else folder.kvstore()["path"]
         described = ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree
         return jax.tree.map(lambda leaf: Placeholder(leaf.name), described)
     except Exception as error:  # Orbax raises whatever the damage happens to cause.

@@ -1,10 +1,14 @@
 """Decodes strings, lists, dicts and bytes, which each pickle protocol writes in its own way."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from paramtree._formats.pickle.machine import LIST, Global, LongText, Record
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Memory, Span
+
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Range
 
 _DECODED_AT_ONCE = 1 << 20
 
@@ -67,6 +71,9 @@ class _Latin1(Blob):
         super().__init__(encoded.blob.path, size)
         self._encoded, self.request_bytes = encoded, encoded.blob.request_bytes
         self._reached = (0, 0)  # An offset here, and the same place in the encoded bytes.
+
+    def ranges(self, offset: int, count: int) -> Iterable["Range"]:
+        return self._encoded.blob.ranges(self._encoded.offset, self._encoded.size)
 
     def fill(self, offset: int, buffer: memoryview) -> None:
         reached = self._reached
