@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paramtree._core import regions
-from paramtree._core.dtypes import CARRIERS, Array
+from paramtree._core.dtypes import CARRIERS, Array, aligned_empty
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.regions import Region, Shape
+from paramtree._core.transposing import copy_across
 
 Groups = Sequence[Shape]
 """For each axis of one array, the lengths of the axes that it becomes in the other."""
@@ -68,10 +69,14 @@ class View(Leaf):
 
 def slabs_of(leaf: Leaf, region: Region) -> Iterator[Region]:
     """Cuts a region into pieces of bounded size, in the shape and order that suit the leaf."""
-    grain = leaf.grain
-    if grain is not None and leaf.sequential:
-        grain = regions.band(grain, leaf.shape)
-    return regions.tiles(region, SLAB_BYTES // max(4, leaf.itemsize), grain)
+    most, grain = SLAB_BYTES // max(4, leaf.itemsize), leaf.grain
+    if grain is None or math.prod(regions.extent(region)) <= most:
+        return regions.tiles(region, most)
+    grain = regions.band(grain, leaf.shape) if leaf.sequential else grain
+    # Cuts fall between the grains, so that none is unpacked twice.
+    sides = zip(region, grain, strict=True)
+    aligned = tuple(slice(axis.start - axis.start % n, axis.stop) for axis, n in sides)
+    return filter(None, (regions.overlap(x, region) for x in regions.tiles(aligned, most, grain)))
 
 
 def by_root(leaves: Sequence[Leaf]) -> list[int]:
@@ -90,10 +95,21 @@ class Transposed(View):
     def __init__(self, leaf: Leaf, order: Sequence[int]) -> None:
         self._order = order
         super().__init__([leaf], tuple(leaf.shape[axis] for axis in order))
-        self.grain = self.shape if leaf.sequential else self._carry_grain(leaf.grain or _cube(leaf))
-        self.sequential = False
+        self.grain = (
+            self.shape if leaf.sequential else self._carry_grain(leaf.grain or self._cube())
+        )
+        self.sequential = self.borrowed = False
         if order[-1] != len(order) - 1:
             self.key_impl = None
+
+    def _cube(self) -> Shape:
+        """Finds a slab that is long on every axis that moves, and so is cheap in either order."""
+        fixed = next((at for at, axis in enumerate(self._order) if at != axis), 0)
+        tile = [1] * fixed + list(self.input.shape[fixed:])
+        while math.prod(tile) * self.itemsize > SLAB_BYTES:
+            longest = tile.index(max(tile))
+            tile[longest] = -(-tile[longest] // 2)
+        return tuple(tile)
 
     def _carry_grain(self, grain: Shape) -> Shape:
         return tuple(grain[axis] for axis in self._order)
@@ -102,16 +118,12 @@ class Transposed(View):
         return [(self.input, tuple(region[self._order.index(axis)] for axis in range(len(region))))]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self._fetch_inputs(region)[0].transpose(self._order)
-
-
-def _cube(leaf: Leaf) -> Shape:
-    """Finds a slab that is long on every axis, and so is cheap to read in either order."""
-    tile = list(leaf.shape)
-    while math.prod(tile) * leaf.itemsize > SLAB_BYTES:
-        longest = tile.index(max(tile))
-        tile[longest] = -(-tile[longest] // 2)
-    return tuple(tile)
+        result = aligned_empty(regions.extent(region), CARRIERS[self.dtype_name])
+        ((leaf, inner),) = self.input_regions(region)
+        unturned = result.transpose(np.argsort(self._order))
+        for slab in slabs_of(leaf, inner):
+            copy_across(leaf.fetch(slab), unturned[regions.relative(slab, inner)], self._order[-1])
+        return result
 
 
 class SplitAxes(View):
@@ -209,9 +221,11 @@ class Stacked(View):
         return [(self.inputs[at], inner) for at in picked.flat]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = np.empty(regions.extent(region), CARRIERS[self.dtype_name])
-        places = np.ndindex(values.shape[: len(self._lead)])
-        for at, (leaf, inner) in zip(places, self.input_regions(region), strict=True):
+        shape, reads = regions.extent(region), self.input_regions(region)
+        if len(reads) == 1 and not reads[0][0].borrowed:
+            return self._fetch_inputs(region)[0].reshape(shape)
+        values = np.empty(shape, CARRIERS[self.dtype_name])
+        for at, (leaf, inner) in zip(np.ndindex(shape[: len(self._lead)]), reads, strict=True):
             values[at] = leaf.fetch(inner)
         return values
 

@@ -15,7 +15,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import nearest, quoted
 from paramtree._core.regions import Region
 from paramtree._core.units import percent
-from paramtree._core.views import View
+from paramtree._core.views import View, slabs_of
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import BLOCK
 
@@ -105,25 +105,32 @@ class Cast(View):
 
     def __init__(self, leaf: Leaf, dtype_name: str, name: str | None = None) -> None:
         super().__init__([leaf], leaf.shape, dtype_name)
-        self._name, self.flushed = name, Flushed()
+        self._name, self.flushed, self.borrowed = name, Flushed(), False
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        bits = self.input.fetch(region)
-        result = np.empty(bits.shape, self.dtype)
-        for block in regions.tiles(regions.whole(bits.shape), BLOCK):
-            with np.errstate(all="ignore"):
-                before = decoding.numbers(regions.part(bits, block), self.input.dtype_name, "cast")
-                real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
-                after = real.astype(self.dtype)
-                if self._name is not None:
-                    self._check(self._name, before, after)
-            result[block] = after.reshape(regions.extent(block))
+        result = dtypes.aligned_empty(regions.extent(region), self.dtype)
+        for slab in slabs_of(self.input, region):
+            bits, out = self.input.fetch(slab), regions.part(result, regions.relative(slab, region))
+            for block in regions.tiles(regions.whole(bits.shape), BLOCK):
+                self._cast(regions.part(bits, block), regions.part(out, block))
         return dtypes.to_carrier(result)
 
+    def _cast(self, bits: Array, out: Array) -> None:
+        with np.errstate(all="ignore"):
+            before = decoding.numbers(bits, self.input.dtype_name, "cast")
+            real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
+            np.copyto(out, real.reshape(out.shape), casting="unsafe")
+            if self._name is not None:
+                self._check(self._name, before, out.reshape(-1))
+
     def _check(self, name: str, before: Array, after: Array) -> None:
-        back = decoding.numbers(dtypes.to_carrier(after), self.dtype_name, "cast back")
-        if (lost := self._lost(before, back)).any():
-            raise self._refusal(name, before[lost][0].item())
+        halves = self.dtype_name in ("bfloat16", "float16") and before.dtype.kind != "c"
+        if halves and not any(decoding.count_nonfinite(after)):
+            back = after.view(np.uint16) << 1  # Nothing overflowed, and zeros show in the bits.
+        else:
+            back = decoding.numbers(dtypes.to_carrier(after), self.dtype_name, "cast back")
+            if (lost := self._lost(before, back)).any():
+                raise self._refusal(name, before[lost][0].item())
         if self.itemsize <= self.input.itemsize:
             self.flushed.add(before, back)
 
