@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from paramtree._core.leaf import Leaf
 
-_FIRST_FACTOR = re.compile(
-    r"(?P<stem>(?:.*[./_])?)lora_(?P<embedding>embedding_)?(?P<letter>[aA])"
-    r"(?P<adapter>[./](?!(?:weight|kernel)\Z)[^./]+)?(?P<key>[./](?:weight|kernel))?"
+_FACTOR = re.compile(
+    r"(?P<stem>(?:.*[./_])?)lora_(?P<embedding>embedding_)?(?P<letter>[aAbB])"
+    r"(?P<adapter>[./](?!(?:weight|kernel|bias)\Z)[^./]+)?(?P<key>[./](?:weight|kernel))?"
 )
 _PEFT_ROOT = re.compile(r"(?<![^/])base_model\.model\.")
 _WRAPPER = re.compile(r"(?<![^./])(?:base_layer|base_module|modules_to_save\.[^./]+)[./]")
@@ -51,29 +51,27 @@ def is_from_peft(name: str) -> bool:
 
 
 def adapters(leaves: Mapping[str, Leaf]) -> list[Adapter]:
-    """Finds the LoRA factors among some leaves. The `b` of one may be absent."""
-    matches = [m for name in leaves if "lora_" in name and (m := _FIRST_FACTOR.fullmatch(name))]
+    """Finds the LoRA factors among some leaves. One of a pair may be absent."""
+    matches = [m for name in leaves if "lora_" in name and (m := _FACTOR.fullmatch(name))]
     if not matches:
         return []
     bases = BaseNames(leaves, [unwrapped(match["stem"]) for match in matches])
-    found = []
+    found = {}
     for match in matches:
-        a, at, key = match.string, match.start("letter"), match["key"] or ""
-        b = a[:at] + {"a": "b", "A": "B"}[a[at]] + a[at + 1 :]
+        name, at, key = match.string, match.start("letter"), match["key"] or ""
+        a, b = (name[:at] + x + name[at + 1 :] for x in ("ab" if name[at].islower() else "AB"))
         bias = b.removesuffix(key[1:]) + "bias"
         module = unwrapped(match["stem"])
-        found.append(
-            Adapter(
-                a=a,
-                b=b,
-                bias=bias if key and bias in leaves else None,
-                module=module,
-                weight=bases.weight_of(module),
-                embedding=bool(match["embedding"]),
-                pytorch=key[1:] == "weight" or (a[at] == "A" and not key),
-            )
+        found[a] = Adapter(
+            a=a,
+            b=b,
+            bias=bias if key and bias in leaves else None,
+            module=module,
+            weight=bases.weight_of(module),
+            embedding=bool(match["embedding"]),
+            pytorch=key[1:] == "weight" or (a[at] == "A" and not key),
         )
-    return found
+    return list(found.values())
 
 
 class BaseNames:

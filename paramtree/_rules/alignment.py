@@ -14,6 +14,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, quoted
 from paramtree._core.patterns import compile_pattern, matching, no_match
 from paramtree._core.units import plural
+from paramtree._core.untyped import typed_like
 from paramtree._numerics.casts import widened
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.resizing import Resized, resize
@@ -115,6 +116,9 @@ def align(
         wanted, given, problems=problems, precision=precision, metadata=source.origin.metadata
     )
     given = rewriting.run(rules)
+    for name in given.keys() & wanted.keys():  # NumPy's files do not say which float8 they hold.
+        if (leaf := typed_like(given[name].leaf, wanted[name])) is not given[name].leaf:
+            given[name] = given[name]._replace(leaf=leaf)
     resized = _resize(given, rewriting, resizes)
     warnings = _square_weights(given, rewriting.laid_out, source.bare) if rules else []
     # Rules never see a box, but reports show it where both sides do, and in a model's own names.

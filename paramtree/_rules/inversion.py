@@ -179,7 +179,7 @@ def _undo(name: str, rules: Sequence[Rule]) -> tuple[str, int]:
 
 def _probes(template: Template) -> Iterator[Binding]:
     """Yields sample values for a template's slots, to test a claim about all its names."""
-    first = dict.fromkeys(template.slots, 0)
+    yield (first := dict.fromkeys(template.slots, 0))
     for slot, words in template.slots.items():
-        for value in range(len(words) if words else _PROBED_NUMBERS):
+        for value in range(1, len(words) if words else _PROBED_NUMBERS):
             yield {**first, slot: value}

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NoReturn
 
 from paramtree._core.leaf import Leaf
@@ -26,6 +26,7 @@ _VARIANT_LEAVES = {
     "trainable_tokens_delta": "trainable tokens",
 }
 _VARIANT_LEAF = re.compile(rf"(?<![^./])({'|'.join(_VARIANT_LEAVES)})(?![^./])")
+_TOKEN_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|shared)\.weight\Z")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -61,15 +62,22 @@ class FoldLora(Folding):
         if refusal := folder.refusal():
             yield refusal
             return
-        for name, (current, *replaced) in folder.versions().items():
+        versions = folder.versions()
+        for name, (current, *replaced) in versions.items():
             updates = folder.updates.get(name, [])
             parts = [x for update in updates for x in folder.parts(update, name)]
             if (updates or current != name) and self._selects(name, current, *parts):
                 make = functools.partial(folder.fold, name, current, updates)
                 yield Step([current, *parts], make, replaced)
+                if (updates or replaced) and folder.may_be_tied(name, versions):
+                    context.warn(
+                        f"The adapter changes {quoted([name])}, and the base stores no head. If "
+                        "the head is tied to it, then it changes too, which it did not under PEFT."
+                    )
         for adapter in folder.adapters:
             if folder.fault(adapter) and self._selects(f"{adapter.module}weight", *adapter.parts):
-                yield Step([adapter.a], functools.partial(_refuse, folder.fault(adapter)))
+                present = [name for name in adapter.parts if name in context.leaves]
+                yield Step(present, functools.partial(_refuse, folder.fault(adapter)))
 
 
 def _refuse(reason: str | None) -> NoReturn:
@@ -107,13 +115,22 @@ class _Folder:
 
     def fault(self, adapter: Adapter) -> str | None:
         """Says which leaf an adapter lacks, if any."""
-        if adapter.b not in self._leaves:
-            return f"there is no {quoted([adapter.b])} to go with it"
+        if absent := [name for name in adapter.parts if name not in self._leaves]:
+            return f"there is no {quoted(absent)} to go with it"
         if adapter.weight is None:
             return "there is no weight to add it to. Pass overlay(base, adapter), with its own base"
         if adapter.bias and not self._bases.has(self._bias_of(adapter)):
             return "it has a bias, and the base layer has none to add that to"
         return None
+
+    def may_be_tied(self, name: str, names: Collection[str]) -> bool:
+        """Says whether a leaf is the token embedding of a language model that stores no head."""
+        return (
+            str(self._config.get("task_type")).endswith("_LM")
+            and not self._config.get("ensure_weight_tying")
+            and bool(_TOKEN_EMBEDDING.search(name))
+            and not any("lm_head" in other or "embed_out" in other for other in names)
+        )
 
     def _result(self, name: str) -> str:
         return self._bases.spelling(name) if is_from_peft(name) else unwrapped(name)

@@ -3,8 +3,10 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names import quoted
@@ -47,46 +49,46 @@ class Parts:
         for text, (part, joined) in zip(texts, pairs, strict=True):
             for slot in joined.slots.keys() - part.slots.keys():
                 raise UsageError(f"'{text}' lacks {{{slot}}}", "Put it in every name")
+        if any(joined.slots != pairs[0][1].slots for _, joined in pairs):
+            raise UsageError(
+                "the names list different words for one slot", f"List them in `{argument}`"
+            )
         return cls(pairs)
 
     def joins(self, names: Collection[str]) -> dict[str, list[str]]:
-        """Gives each whole that has a part among `names` all its parts, present or not."""
-        found: dict[str, dict[int, list[tuple[str, Binding]]]] = defaultdict(dict)
+        """Gives each whole that has a part among `names` its parts, and the first absent one.
+
+        A number slot runs from 0 to the highest number that any of the wholes has.
+        """
+        found: dict[str, dict[tuple[int, ...], list[str]]] = defaultdict(lambda: defaultdict(list))
+        bindings, counts = {}, defaultdict[str, int](lambda: 1)
         for at, (part, whole) in enumerate(self.pairs):
             for name in filter(part.regex.fullmatch, names):
                 binding = part.match(name) or {}
-                found[whole.fill(binding)].setdefault(at, []).append((name, binding))
-        return {whole: self._complete(whole, matches) for whole, matches in found.items()}
-
-    def _complete(self, whole: str, matches: dict[int, list[tuple[str, Binding]]]) -> list[str]:
-        listed = []
-        for at, (part, joined) in enumerate(self.pairs):
-            lone = [slot for slot in part.slots if slot not in joined.slots]
-            present = sorted(
-                (tuple(int(binding[slot]) for slot in lone), name)
-                for name, binding in matches.get(at, ())
-            )
-            counts = [
-                len(part.slots[slot] or ()) or max((x[k] + 1 for x, _ in present), default=1)
-                for k, slot in enumerate(lone)
-            ]
-            places, shared = {place for place, _ in present}, joined.match(whole)
-            gaps = (x for x in itertools.product(*map(range, counts)) if x not in places)
-            for gap in itertools.islice(gaps, 1) if shared is not None else ():
-                listed.append(part.fill({**(shared or {}), **dict(zip(lone, gap, strict=True))}))
-            listed += [name for _, name in present]
-        return listed
+                place = {slot: int(binding[slot]) for slot in part.slots if slot not in whole.slots}
+                counts |= {slot: max(counts[slot], n + 1) for slot, n in place.items()}
+                found[whole.fill(binding)][at, *place.values()].append(name)
+                bindings[whole.fill(binding)] = binding
+        joins: dict[str, list[str]] = {}
+        for target, present in found.items():
+            joins[target] = [name for place in sorted(present) for name in present[place]]
+            gaps = (x for place, x in self._parts(bindings[target], counts) if place not in present)
+            joins[target] += itertools.islice(gaps, 1)
+        return joins
 
     def split(self, name: str, count: int) -> list[str]:
-        """Lists the parts of a whole. A number slot makes them up to `count`."""
-        listed: list[str] = []
-        for part, whole in self.pairs:
+        """Lists the parts of a whole. A number slot runs up to `count`."""
+        binding = self.pairs[0][1].match(name) or {}
+        return [part for _, part in self._parts(binding, defaultdict(lambda: count))]
+
+    def _parts(
+        self, binding: Binding, counts: Mapping[str, int]
+    ) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Yields the place and the name of each part of one whole, in order."""
+        for at, (part, whole) in enumerate(self.pairs):
             lone = [slot for slot in part.slots if slot not in whole.slots]
-            lengths = [len(part.slots[slot] or ()) or count for slot in lone]
-            for place in itertools.product(*map(range, lengths)):
-                binding = {**(whole.match(name) or {}), **dict(zip(lone, place, strict=True))}
-                listed.append(part.fill(binding))
-        return listed
+            for place in np.ndindex(*(len(part.slots[x] or ()) or counts[x] for x in lone)):
+                yield (at, *place), part.fill({**binding, **dict(zip(lone, place, strict=True))})
 
 
 def require_all(parts: Sequence[str], names: Collection[str]) -> None:

@@ -129,9 +129,8 @@ class Split(Slicing):
                 x: Taken(leaf, range(*span), axis) for x, span in zip(targets, ends, strict=True)
             }
 
-        for name in context.leaves:
-            if all(whole.regex.fullmatch(name) for _, whole in self.parts.pairs):
-                yield Step([name], functools.partial(make, name))
+        for name in filter(self.parts.pairs[0][1].regex.fullmatch, context.leaves):
+            yield Step([name], functools.partial(make, name))
 
     def why_unused(self, names: Collection[str]) -> str:
         return no_source(self.source, names)

@@ -1,3 +1,6 @@
+import re
+
+import numpy as np
 import pytest
 
 import paramtree as pt
@@ -108,3 +111,63 @@ def test_a_mistake_gives_the_file_the_rule_and_the_nearest_word(read, old, new, 
     with pytest.raises(pt.FormatError) as error:
         read(VERSION_1.replace(old, new))
     assert all(word in str(error.value) for word in ["rules.toml", *words]), error.value
+
+
+VERSION_2 = """version = 2
+rule = [
+    { kind = "dequantize", dtype = "bfloat16", block = [128, 128] },
+    { kind = "foldlora", scale = 0.5 },
+    { kind = "fold_weight_norm", pattern = "conv.*", optional = true },
+    { kind = "combine", sources = ["a", "b"], target = "c", function = "sum" },
+    { kind = "concat", sources = "{r}/w", target = "w", axis = 1, sizes = 2, after_maps = true },
+    { kind = "split", source = "qk", targets = ["q", "k"], sizes = [4, -1] },
+    { kind = "take", pattern = "a", indices = 0 },
+    { kind = "take", pattern = "b", indices = [1, 0] },
+    { kind = "take", pattern = "c", indices = { start = 1, stop = 9 }, axis = -1 },
+    { kind = "take", pattern = "d", indices = "1:" },
+    { kind = "take", pattern = "e", indices = "::-1" },
+    { kind = "map", source = "a", target = "b", scale = 1e-9, offset = -1, flip = "..." },
+    { kind = "linear", source = "a", target = "b", scale = 2 },
+    { kind = "norm", source = "a", target = "b", offset = 1 },
+]
+"""
+NEW_RULES = [
+    pt.Dequantize(dtype="bf16", block=(128, 128)),
+    pt.FoldLora(scale=np.float32(0.5)),
+    pt.FoldWeightNorm("conv.*", optional=True),
+    pt.Combine(("a", "b"), "c", "sum"),
+    pt.Concat("{r}/w", "w", 1, 2, after_maps=True),
+    pt.Split("qk", ["q", "k"], np.array([4, -1])),
+    pt.Take("a", 0),
+    pt.Take("b", np.array([1, 0])),
+    pt.Take("c", range(1, 9), -1),
+    pt.Take("d", slice(1, None)),
+    pt.Take("e", slice(None, None, -1)),
+    pt.Map("a", "b", scale=1e-9, offset=-1, flip="..."),
+    pt.Linear("a", "b", scale=2),
+    pt.Norm("a", "b", offset=1),
+]
+
+
+def test_the_kinds_of_version_2_are_read(read):
+    assert read(VERSION_2) == NEW_RULES
+
+
+@pytest.mark.parametrize("rules", [[], RULES, *([rule] for rule in NEW_RULES)], ids=repr)
+def test_written_rules_read_back_and_say_the_lowest_version_that_holds_them(tmp_path, rules):
+    pt.write_rules(path := tmp_path / "rules.toml", rules)
+    assert pt.read_rules(path) == rules == eval(repr(rules), {x: getattr(pt, x) for x in dir(pt)})
+    assert path.read_text("utf-8").startswith(f"version = {2 if len(rules) == 1 else 1}\n")
+    assert len(set(rules)) == len(rules)
+
+
+def test_a_compiled_pattern_is_written_with_its_flags(tmp_path):
+    pt.write_rules(tmp_path / "rules.toml", pt.Drop(re.compile("head", re.IGNORECASE)))
+    assert pt.read_rules(tmp_path / "rules.toml") == [pt.Drop("(?i)head")]
+
+
+def test_a_function_is_refused_before_the_file_is_touched(tmp_path):
+    (path := tmp_path / "rules.toml").write_text("earlier")
+    with pytest.raises(pt.UsageError, match="has a Python function"):
+        pt.write_rules(path, [pt.Drop("a"), pt.Combine(["a", "b"], "c", np.add)])
+    assert path.read_text() == "earlier"
