@@ -2,25 +2,28 @@
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from paramtree._core import dtypes
 from paramtree._core.checkpoint import IN_MEMORY, Finding
 from paramtree._core.errors import FormatError, MissingPathError
-from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.units import figure, percent, plural, scaled
+from paramtree._core.urls import without_secrets
 from paramtree._numerics.reductions import measure_or_damage
 from paramtree._numerics.stats import Stats
-from paramtree._rendering.blocks import Block, Line
+from paramtree._rendering.blocks import Block, Line, Table
+from paramtree._rendering.cuts import with_hint
+from paramtree._rendering.name_lists import name_rows
 from paramtree._rendering.report import Report, plain
 from paramtree._sources import need_values, opened_by_all
 
 _FLOAT16_OVERFLOW = 65520
 _SHORTEST_TAIL, _TAIL_SHARE, _LONG_TAIL = 64, 0.1, 1 << 20
+_MOST_ROWS, _MOST_CAUSES = 6, 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,6 +39,9 @@ class CheckReport(Report):
     checksummed: bool
     """Whether the values were verified against a stored checksum."""
     findings: Sequence[Finding]
+    _topics: Mapping[Finding, str] = dataclasses.field(default_factory=dict)
+    """For each finding about values, a message that holds for all the findings like it."""
+    _names: Sequence[str] = ()
 
     @property
     def ok(self) -> bool:
@@ -46,23 +52,33 @@ class CheckReport(Report):
         return {"ok": self.ok, **plain(self)}
 
     def _blocks(self) -> Sequence[Block]:
-        lines, counts = [], []
-        for severity in ("error", "warning"):
-            found = [finding for finding in self.findings if finding.severity == severity]
-            counts += [plural(len(found), severity)] if found else []
-            by_message: dict[str, list[str]] = {}
-            for finding in found:
-                by_message.setdefault(finding.message, []).append(finding.name)
-            for message, names in by_message.items():
-                labels = ", ".join(label for label, _ in fold(names))
-                lines.append(Line(f"{severity}: {labels}{': ' * bool(labels)}{message}", severity))
-        if self.format not in (None, IN_MEMORY) and not self.checksummed:
-            lines.append(Line("It has no checksum to verify, so a flipped bit can go unseen."))
-        read = (
-            f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" if self.format else ""
-        )
+        severities = Counter(finding.severity for finding in self.findings)
+        counts = " and ".join(plural(count, word) for word, count in sorted(severities.items()))
+        read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" * bool(self.format)
         where = self.path if self.step is None else f"{self.path} (step {self.step})"
-        return [Line(f"{where}: {' and '.join(counts) or 'nothing wrong'}{read}."), *lines]
+        blocks = [Line(f"{where}: {counts or 'nothing wrong'}{read}."), *self._listing()]
+        if self.format not in (None, IN_MEMORY) and not self.checksummed:
+            blocks.append(Line("It has no checksum to verify, so a flipped bit can go unseen."))
+        return with_hint(blocks, "The JSON has every finding.")
+
+    def _listing(self) -> Iterator[Block]:
+        """Lays out damage, then other errors, then warnings. Like findings share one message."""
+        groups = defaultdict(list)
+        causes: set[str] = set()
+        for found in sorted(self.findings, key=lambda x: (x.severity, x in self._topics)):
+            topic = self._topics.get(found, found.message)
+            if found.name and found not in self._topics and topic not in causes:
+                causes.add(topic := topic if len(causes) < _MOST_CAUSES else "Damaged too.")
+            groups[found.severity, topic].append(found)
+        for (severity, topic), (first, *others) in groups.items():
+            named = {found.name: found.message for found in (first, *others) if found.name}
+            if not others or not named:
+                name = f"{first.name}: " if first.name else ""
+                yield Line(f"{severity}: {name}{first.message}", severity)
+                continue
+            full = "\n".join(f"{name}: {text}" for name, text in named.items() if text != topic)
+            yield Line(f"{severity} in {plural(len(named), 'leaf')}: {topic}", severity, full)
+            yield Table("<<", name_rows("", named, self._names, _MOST_ROWS), indent=True)
 
 
 def check(source: Any) -> CheckReport:
@@ -81,24 +97,35 @@ def check(source: Any) -> CheckReport:
         except MissingPathError:
             raise
         except FormatError as error:
-            return CheckReport(os.fspath(source), None, None, 0, 0, False, [_damage("", error)])
+            return CheckReport(
+                without_secrets(source), None, None, 0, 0, False, [_damage("", error)]
+            )
         leaves = {name: checkpoint[name] for name in natural_order(checkpoint)}
         need_values(leaves)
-        findings = []
+        findings, topics = [], dict[Finding, str]()
         for name, result in zip(
             leaves, measure_or_damage([*leaves.values()], "Checking"), strict=True
         ):
             if isinstance(result, FormatError):
                 findings.append(_damage(name, result))
             else:
-                findings += _suspect(name, leaves[name], result)
+                suspect = dict(_suspect(name, leaves[name], result))
+                findings += suspect
+                topics |= suspect
         seen = {finding.message for finding in findings}
         findings[:0] = [found for found in checkpoint.audit() if found.message not in seen]
     if not leaves and all(finding.severity != "error" for finding in findings):
         findings.append(Finding("", "error", "It holds no arrays. Check what was saved."))
-    origin, size = checkpoint.origin, sum(leaf.nbytes for leaf in leaves.values())
     return CheckReport(
-        origin.path, origin.step, origin.format, len(leaves), size, origin.checksummed, findings
+        path=checkpoint.origin.path,
+        step=checkpoint.origin.step,
+        format=checkpoint.origin.format,
+        leaves=len(leaves),
+        bytes=sum(leaf.nbytes for leaf in leaves.values()),
+        checksummed=checkpoint.origin.checksummed,
+        findings=findings,
+        _topics=topics,
+        _names=list(leaves),
     )
 
 
@@ -106,22 +133,25 @@ def _damage(name: str, error: FormatError) -> Finding:
     return Finding(name, "error", str(error))
 
 
-def _suspect(name: str, leaf: Leaf, stats: Stats) -> Iterator[Finding]:
-    """Yields the findings that one leaf's statistics give."""
+def _suspect(name: str, leaf: Leaf, stats: Stats) -> Iterator[tuple[Finding, str]]:
+    """Yields the findings that one leaf's statistics give, each with its message for several."""
     for count, what, fix in (
         (stats.nan, "NaN", "Go back to an earlier step"),
         (stats.inf, "Inf", "Unless it is a mask, go back to an earlier step"),
     ):
         if count:
             values = f"{count:,} of {leaf.size:,} values {'is' if count == 1 else 'are'}"
-            yield Finding(name, "error", f"{values} {what}. {fix}.")
+            yield Finding(name, "error", f"{values} {what}. {fix}."), f"Values are {what}. {fix}."
     if dtypes.kind(leaf.dtype_name) != "float":
         return
     tail = leaf.size - stats.used
     if not stats.used and leaf.size > max(leaf.shape, default=1):
-        yield Finding(name, "warning", "The matrix is all zeros: never trained, or lost.")
+        message = "The matrix is all zeros: never trained, or lost."
+        yield Finding(name, "warning", message), message
     elif stats.used and tail >= min(_LONG_TAIL, max(_SHORTEST_TAIL, _TAIL_SHARE * leaf.size)):
-        share = percent(tail, leaf.size)
-        yield Finding(name, "warning", f"The last {share} is zeros: padding, or a cut download.")
+        zeros = "is zeros: padding, or a cut download."
+        message = f"The last {percent(tail, leaf.size)} {zeros}"
+        yield Finding(name, "warning", message), f"The end {zeros}"
     if stats.count and (top := max(-stats.min, stats.max)) >= _FLOAT16_OVERFLOW:
-        yield Finding(name, "warning", f"It reaches {figure(top)}, which would overflow float16.")
+        message = f"It reaches {figure(top)}, which would overflow float16."
+        yield Finding(name, "warning", message), "Values would overflow float16."

@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from paramtree import __version__
@@ -23,7 +25,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--atol": {"type": float, "default": 0, "metavar": "X", "help": "absolute tolerance"},
     "--rtol": {"type": float, "default": 0, "metavar": "X", "help": "tolerance relative to A"},
     "--no-values": {"action": "store_true", "help": "compare only names, shapes and dtypes"},
-    "--all": {"action": "store_true", "help": "print a row for every leaf"},
+    "--all": {"action": "store_true", "help": "print every row, rather than a summary"},
+    "--steps": {"metavar": "A..B", "help": "read only these steps; either end may be left out"},
+    "RUN...": {"metavar": "RUN", "nargs": "+", "help": "a run's directory, or its checkpoints"},
+    "LEAF": {"metavar": "CKPT:LEAF"},
+    "INDEX": {"metavar": "INDEX", "nargs": "?", "help": "integers and slices, such as 0,:8"},
     "--like": {"metavar": "CKPT", "help": "take this checkpoint's names, shapes and nesting"},
     "--dtype": {"metavar": "T", "help": "cast the float leaves, for example to bfloat16"},
     "--format": {
@@ -56,6 +62,11 @@ _COMMANDS = {
         "CKPT --stats --depth --fold --only --json --html",
         "show run/:params --stats --fold",
     ),
+    "cat": (
+        "print a leaf's values, or a slice of them",
+        "LEAF INDEX",
+        "cat run/:params/head/kernel 0,:8",
+    ),
     "diff": (
         "say what changed from A to B",
         "A B --rules --only --atol --rtol --no-values --all --json --html",
@@ -68,8 +79,8 @@ _COMMANDS = {
     ),
     "history": (
         "follow the weights through a run's steps",
-        "RUN --depth --only --json --html",
-        "history run/ --html run.html",
+        "RUN... --steps --depth --only --all --json --html",
+        "history run/ --steps 1000..2000 --html run.html",
     ),
     "convert": (
         "write a checkpoint in another format, naming or dtype",
@@ -92,14 +103,33 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        from paramtree._core.errors import printable
-        from paramtree._core.names import nearest
+        typed = re.match(r".*invalid choice: '(.*?)'", message)
+        _refuse(self.prog, message, typed[1] if typed else "", _COMMANDS)
 
-        typed = re.match(r".*invalid choice: '(.*?)'|unrecognized arguments: (-\S+)", message)
-        word = typed[1] or typed[2] if typed else ""
-        near = [choice for choice in nearest(word, [*_COMMANDS, *_OPTIONS], 1) if choice != word]
-        fix = f"Did you mean '{near[0]}'?" if near else f"See '{self.prog} --help'."
-        self.exit(2, f"{self.prog}: {printable(message)}. {fix}\n")
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    """Parses a command line, or exits with what was probably meant."""
+    args, extra = parser().parse_known_args(argv)
+    if args.command == "cat" and args.index is None and extra and re.match(r"-\d", extra[0]):
+        args.index = extra.pop(0)  # To argparse, -3: looks like a flag.
+    if extra:
+        flags = [word for word in _COMMANDS[args.command][1].split() if word.startswith("-")]
+        typed = next((word.partition("=")[0] for word in extra if word.startswith("-")), "")
+        message = f"unrecognized arguments: {' '.join(extra)}"
+        _refuse(f"paramtree {args.command}", message, "" if typed in _OPTIONS else typed, flags)
+    return args
+
+
+def _refuse(program: str, message: str, typed: str, choices: Iterable[str]) -> NoReturn:
+    from paramtree._core.errors import printable
+    from paramtree._core.names import nearest
+    from paramtree._core.urls import without_secrets
+
+    near = nearest(typed, choices, 1)
+    fix = f"Did you mean '{near[0]}'?" if near else f"See '{program} --help'."
+    message = re.sub(r"[\w+.-]+://[^\s']+", lambda url: without_secrets(url[0]), message)
+    print(f"{program}: {printable(message)}. {fix}", file=sys.stderr)
+    sys.exit(2)
 
 
 def parser() -> argparse.ArgumentParser:

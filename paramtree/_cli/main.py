@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import paramtree as pt
-from paramtree._cli.arguments import parser
+from paramtree._cli.arguments import parse
 from paramtree._core.errors import ParamtreeError, printable
 
 _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            return _run(parser().parse_args(argv))
+            return _run(parse(argv))
     except (KeyboardInterrupt, Exception) as error:
         # An extension module that is interrupted while it loads raises some other error.
         if interrupts or isinstance(error, KeyboardInterrupt):
@@ -47,7 +47,7 @@ def _explain(error: Exception) -> None:
     if isinstance(error, ParamtreeError | OSError):
         _complain(str(error))
     elif isinstance(error, MemoryError):
-        _complain("out of memory. A compressed chunk is read whole; free some, or use --only.")
+        _complain("out of memory. A compressed chunk is read whole; free some, or read less.")
     else:
         import traceback
 
@@ -124,7 +124,9 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             findings = pt.check(args.ckpt)
             return findings, findings.ok
         case "history":
-            run = pt.history(args.run, depth=args.depth, only=args.only)
+            options = {key: getattr(args, key) for key in ("depth", "only", "steps")}
+            paths = args.run if len(args.run) > 1 else args.run[0]
+            run = pt.history(paths, all_rows=args.all, **options)
             return run, run.first_nonfinite is None and not run.damaged
         case "suggest":
             return pt.suggest_rules(args.src, args.like), True
@@ -138,6 +140,11 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
         case "average":
             with pt.average(*args.src, weights=args.weights) as source:
                 pt.convert(source, args.dst, **_writing_options(args))
+        case "cat":
+            from paramtree._cli.cat import cat
+
+            with _quiet_if_unread():
+                cat(args.leaf, args.index)
         case "demo":
             from paramtree._cli import demo
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from typing import TextIO
 
 from paramtree._core.errors import OverwriteError
 from paramtree._rendering.report import Report
@@ -14,9 +15,16 @@ def text_of(report: Report) -> str:
     if not sys.stdout.isatty():
         return str(report)
     color = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return to_text(report._blocks(), width=width_of(sys.stdout), color=color)
+
+
+def width_of(stream: TextIO) -> int | None:
+    """Returns the number of columns, or None if the stream is not a terminal that tells."""
+    if not stream.isatty():
+        return None
     columns = os.environ.get("COLUMNS", "")
-    width = int(columns) if columns.isdecimal() else os.get_terminal_size().columns
-    return to_text(report._blocks(), width=width or None, color=color)
+    width = int(columns) if columns.isdecimal() else os.get_terminal_size(stream.fileno()).columns
+    return width or None
 
 
 def json_of(report: Report) -> str:

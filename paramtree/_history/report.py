@@ -137,10 +137,10 @@ def _idle(run: History) -> Iterator[Block]:
         title += "only decayed or never moved, in" if decayed else "never moved, in"
         title = title if run._all_rows or at < _MOST_STACKS else "Other stacks with idle layers"
         sections[title] = [*sections.get(title, ()), *names]
-    for title, names in sections.items():
-        if names:
+    for title, leaves in sections.items():
+        if leaves:
             yield Line(f"{title}:", "heading")
-            yield Table("<<", _name_rows(run, "", names), indent=True)
+            yield Table("<<", _name_rows(run, "", leaves), indent=True)
 
 
 def _name_rows(run: History, sign: Sign, names: Sequence[str]) -> list[Row]:

@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.masks import count_in_use
 from paramtree._core.names import natural_order, unknown_name
 from paramtree._core.patterns import Patterns
 from paramtree._core.roles import collections_of
+from paramtree._overview.boxes import collection_of, spec_of
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
+from paramtree._overview.scalars import scalar_values
 from paramtree._rendering.blocks import Histogram
 from paramtree._sources import filtered, need_values, opened, opened_by_all, opened_with_tree
 
 if TYPE_CHECKING:
+    from paramtree._numerics.stats import Stats
     from paramtree._trees.model_tree import OpenTree
 
 _BINS = 24
@@ -39,7 +41,7 @@ def overview(
 
     Args:
         source: A checkpoint's path or URL, an open checkpoint, or a tree.
-        stats: Whether to add the mean, std, min and max. Only this reads values.
+        stats: Whether to add the mean, std, min, max and norm. Without it, only scalars are read.
         depth: How many keys of a name to show. Deeper leaves are summed into one row.
         only: Patterns for the names to keep.
         fold: Whether to join repeated layers into one row.
@@ -55,13 +57,25 @@ def overview(
     with (opened_by_all if stats else opened_with_tree)(source) as (whole, tree):
         whole = _weights(whole, tree)
         collections = collections_of(whole.leaves, whole.bare)
-        collections |= tree.nnx_collections() if tree else {}
-        checkpoint = filtered(whole, only)
-        rows = list(_rows(checkpoint.leaves, collections))
+        checkpoint, boxes = filtered(whole, only), tree.boxes() if tree else {}
+        leaves = checkpoint.leaves
+        values = scalar_values(leaves, every=stats)
+        rows = [
+            _described(row, leaves[row.name], boxes.get(row.name), values.get(row.name))
+            for row in _rows(leaves, collections)
+        ]
         if stats:
-            rows = _with_stats(rows, checkpoint.leaves)
-    count = None if only is None else len(whole)
-    return Overview(whole.origin, rows, dict(checkpoint.strings), stats, depth, fold, count)
+            rows = _with_stats(rows, leaves)
+    return Overview(
+        origin=whole.origin,
+        leaves=rows,
+        strings=dict(checkpoint.strings),
+        has_stats=stats,
+        depth=depth,
+        fold=fold,
+        filtered_from=None if only is None else len(whole),
+        _abstract=sum(leaf.abstract for leaf in leaves.values()) if stats else 0,
+    )
 
 
 def check_depth(depth: int | None) -> None:
@@ -137,17 +151,23 @@ def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterato
         owner = name if leaf.identity is None else first.setdefault(leaf.identity, name)
         shape, dtype = leaf.form()
         row = LeafRow(name, shape, dtype, math.prod(shape), leaf.nbytes, collections.get(name, ""))
-        if owner != name:
-            row = row._replace(alias_of=owner)
-        sharding = leaf.sharding()
-        if sharding is not None and sharding.num_devices > 1:
-            held = leaf.nbytes * math.prod(sharding.shard_shape(shape)) // max(1, row.size)
-            spec = (
-                f"P{tuple(sharding.spec)}" if hasattr(sharding, "spec") else type(sharding).__name__
-            )
-            spec = "replicated" if sharding.is_fully_replicated else spec
-            row = row._replace(sharding=spec, bytes_per_device=held)
-        yield row
+        yield row if owner == name else row._replace(alias_of=owner)
+
+
+def _described(row: LeafRow, leaf: Leaf, box: Any, value: complex | None) -> LeafRow:
+    """Adds to a row its value, what its box says, and its sharding, which overrules the box's."""
+    if value is not None:
+        row = row._replace(value=value)
+    if box is not None:
+        spec, collection = spec_of(box), collection_of(box) or row.collection
+        row = row._replace(collection=collection, sharding=f"P{spec}" if spec else None)
+    sharding = leaf.sharding()
+    if sharding is None or sharding.num_devices <= 1:
+        return row
+    held = leaf.nbytes * math.prod(sharding.shard_shape(row.shape)) // max(1, row.size)
+    text = f"P{tuple(sharding.spec)}" if hasattr(sharding, "spec") else type(sharding).__name__
+    text = "replicated" if sharding.is_fully_replicated else text
+    return row._replace(sharding=text, bytes_per_device=held)
 
 
 def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow]:
@@ -157,7 +177,7 @@ def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow
     wanted = {name: leaf for name, leaf in wanted.items() if not (leaf.key_impl or leaf.abstract)}
     need_values(wanted)
     found = {
-        name: (Statistics.of(stats), _histogram(stats.sample))
+        name: (Statistics.of(stats), _histogram(stats))
         for name, stats in zip(wanted, measure([*wanted.values()]), strict=True)
     }
     return [
@@ -168,12 +188,12 @@ def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow
     ]
 
 
-def _histogram(sample: Array) -> Histogram | None:
-    """Bins the finite values of a sample, if there are at least two."""
-    finite = sample[np.isfinite(sample)]
+def _histogram(stats: "Stats") -> Histogram | None:
+    """Bins a leaf's sample between the leaf's own extremes, if it has two finite values."""
+    finite = stats.sample[np.isfinite(stats.sample)]
     if finite.size < 2:
         return None
-    low, high = float(finite.min()), float(finite.max())
+    low, high = float(stats.min), float(stats.max)
     places = (finite / 2 - low / 2) / ((high / 2 - low / 2) or 1)  # Halves cannot overflow.
-    bins = np.minimum((places * _BINS).astype(np.intp), _BINS - 1)
-    return Histogram(low, high, np.bincount(bins, minlength=_BINS).tolist())
+    bins = np.clip((places * _BINS).astype(np.intp), 0, _BINS - 1)
+    return Histogram(low, high, np.bincount(bins, minlength=_BINS).tolist(), stats.count)

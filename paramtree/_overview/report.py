@@ -8,18 +8,11 @@ from typing import Any
 from paramtree._core import folding
 from paramtree._core.checkpoint import IN_MEMORY, Origin
 from paramtree._core.names import at_depth
-from paramtree._core.units import figure, percent, plural, scaled
+from paramtree._core.units import plural, scaled
+from paramtree._overview import tables
 from paramtree._overview.rows import LeafRow, Statistics, Total
-from paramtree._rendering.blocks import (
-    Block,
-    Cell,
-    Figure,
-    Line,
-    Node,
-    Outline,
-    Row,
-    Table,
-)
+from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
+from paramtree._rendering.name_lists import name_rows
 from paramtree._rendering.report import Report, plain
 
 _ORIGIN_KEYS = ("path", "format", "step", "item", "other_steps", "other_items", "metadata")
@@ -37,6 +30,8 @@ class Overview(Report):
     fold: bool = False
     filtered_from: int | None = None
     """How many leaves there were before the filter."""
+    _abstract: int = 0
+    """How many leaves have no values for the statistics that were asked for."""
 
     @property
     def total(self) -> Total:
@@ -73,6 +68,10 @@ class Overview(Report):
             stats, _ = fields.pop("stats"), fields.pop("histogram")
             return fields | (stats or Statistics())._asdict() if self.has_stats else fields
 
+        def group(name: str, rows: Sequence[LeafRow]) -> dict[str, Any]:
+            stats = Statistics.pooled(rows)._asdict() if self.has_stats else {}
+            return {"name": name, **Total.of(rows)._asdict(), **stats}
+
         result = {
             **{key: getattr(self.origin, key) for key in _ORIGIN_KEYS},
             "strings": self.strings,
@@ -82,15 +81,14 @@ class Overview(Report):
             "by_collection": {key: total._asdict() for key, total in self.by_collection.items()},
         }
         if self.depth or self.fold:
-            groups = self.groups().items()
-            result["groups"] = [{"name": name, **Total.of(rows)._asdict()} for name, rows in groups]
+            result["groups"] = [group(name, rows) for name, rows in self.groups().items()]
         return dict(plain(result))
 
     def _blocks(self) -> Sequence[Block]:
-        return _lay_out(self)
+        return list(_lay_out(self))
 
     def _figures(self) -> Sequence[Figure]:
-        return [_outline(self)]
+        return [tables.outline(self.leaves, self.has_stats)]
 
 
 def _totals(rows: Iterable[LeafRow], key: Callable[[LeafRow], str]) -> dict[str, Total]:
@@ -101,50 +99,55 @@ def _totals(rows: Iterable[LeafRow], key: Callable[[LeafRow], str]) -> dict[str,
     return dict(sorted(totals.items(), key=lambda item: (item[0] != "params", -item[1].bytes)))
 
 
-_LONGEST_TEXT, _MOST_TEXTS, _MOST_STEPS = 100, 12, 12
-_FIGURES = ("mean", "std", "min", "max")
+_LONGEST_TEXT, _MOST_TEXTS, _MOST_STEPS, _MOST_BROKEN = 100, 12, 12, 5
 
 
-def _lay_out(overview: Overview) -> list[Block]:
-    total, origin = overview.total, overview.origin
+def _lay_out(overview: Overview) -> Iterator[Block]:
+    total, origin, leaves = overview.total, overview.origin, overview.leaves
     where = [origin.format] if origin.format != IN_MEMORY else []
     where += [f"{key} {v}" for key in ("step", "item") if (v := getattr(origin, key)) is not None]
     title = f"{origin.path} ({', '.join(where)})" if where else "Parameters"
     count = plural(total.leaves, "leaf")
     if overview.filtered_from is not None:
         count = f"{total.leaves:,} of {plural(overview.filtered_from, 'leaf')}"
-    result: list[Block] = [Line(f"{title}: {count}, {scaled(total.bytes, 'B')}"), *_about(overview)]
-    if overview.leaves:
-        result.append(_table(overview))
-    sharded = f", {_per_device(overview.leaves)} per device" if _is_sharded(overview) else ""
-    result.append(Line(f"Total: {_amount(total)}{sharded}", "heading"))
+    yield Line(f"{title}: {count}, {scaled(total.bytes, 'B')}")
+    yield from _warnings(overview)
+    yield from _about(overview)
+    if leaves:
+        grouped = bool(overview.depth or overview.fold)
+        yield tables.table(overview.groups(), overview.has_stats, text_only=not grouped)
+    amount = f"{plural(total.size, 'element')} in {scaled(total.bytes, 'B')}"
+    if any(row.bytes_per_device is not None for row in leaves):
+        amount += f", {scaled(tables.bytes_per_device(leaves), 'B')} per device"
+    yield Line(f"Total: {amount}", "heading")
     for title, totals in (("dtype", overview.by_dtype), ("collection", overview.by_collection)):
         if len(totals) > 1:
-            rows = [Row([f"  {key}", *_amounts(part, total)]) for key, part in totals.items()]
-            result.append(Table("<>>>>", rows, [f"By {title}", "leaves", "size", "bytes", "share"]))
-    return result
+            rows = [Row([f"  {key}", *tables.amounts(part, total)]) for key, part in totals.items()]
+            yield Table("<>>>>", rows, [f"By {title}", "leaves", "size", "bytes", "share"])
 
 
-def _amount(total: Total) -> str:
-    return f"{plural(total.size, 'element')} in {scaled(total.bytes, 'B')}"
-
-
-def _amounts(part: Total, total: Total) -> list[str]:
-    return [
-        f"{part.leaves:,}",
-        f"{part.size:,}",
-        scaled(part.bytes, "B"),
-        percent(part.size, total.size),
-    ]
+def _warnings(overview: Overview) -> Iterator[Block]:
+    """Names the leaves with NaN or Inf, and says why statistics are blank if they are."""
+    rows = overview.leaves
+    if broken := [row.name for row in rows if row.stats and (row.stats.nan or row.stats.inf)]:
+        yield Line(f"NaN or Inf in {plural(len(broken), 'leaf')}:", "error")
+        yield Table("<<", name_rows("~", broken, (row.name for row in rows), _MOST_BROKEN))
+    if overview._abstract:
+        yield Line(
+            f"No statistics for {plural(overview._abstract, 'abstract leaf')}: under jit or "
+            "eval_shape there are no values yet. Inside jit, use paramtree.norms.",
+            "warning",
+        )
 
 
 def _about(overview: Overview) -> Iterator[Line]:
     """Yields the lines on other steps and items, metadata and strings."""
     origin = overview.origin
-    if steps := [str(step) for step in origin.other_steps]:
-        shown = [*steps[:2], "...", *steps[-3:]] if len(steps) > _MOST_STEPS else steps
-        more = f" ({len(steps):,} in all)" if len(steps) > _MOST_STEPS else ""
-        yield Line(f"Other steps: {', '.join(shown)}{more}")
+    if len(steps := [str(step) for step in origin.other_steps]) > _MOST_STEPS:
+        some = ", ".join([*steps[:2], "...", *steps[-3:]])
+        yield Line(f"Other steps: {some} ({len(steps):,} in all)", full=", ".join(steps))
+    elif steps:
+        yield Line(f"Other steps: {', '.join(steps)}")
     if origin.other_items:
         yield Line(f"Other items: {', '.join(origin.other_items)}")
     yield from _texts("Metadata", origin.metadata)
@@ -152,98 +155,12 @@ def _about(overview: Overview) -> Iterator[Line]:
 
 
 def _texts(title: str, texts: Mapping[str, object]) -> Iterator[Line]:
-    for key, value in list(texts.items())[:_MOST_TEXTS]:
-        if len(text := str(value)) > _LONGEST_TEXT:
-            text = f"{text[:_LONGEST_TEXT]}... ({len(text):,} characters; the JSON has all)"
-        yield Line(f"{title} {key}: {text}")
-    if len(texts) > _MOST_TEXTS:
-        yield Line(f"{title}: {len(texts) - _MOST_TEXTS:,} more are in the JSON.")
-
-
-def _per_device(rows: Iterable[LeafRow]) -> str:
-    return scaled(sum(r.bytes_per_device or r.bytes for r in rows if r.alias_of is None), "B")
-
-
-def _is_sharded(overview: Overview) -> bool:
-    return any(row.sharding for row in overview.leaves)
-
-
-def _table(overview: Overview) -> Table:
-    total, sharded = overview.total, _is_sharded(overview)
-    header, align = ["name", "shape", "dtype", "size", "bytes", "share"], "<<<>>>"
-    if sharded:
-        header, align = [*header, "sharding", "per device"], align + "<>"
-    if overview.has_stats:
-        header, align = [*header, *_FIGURES], align + ">>>>"
-    rows = []
-    for name, leaves in overview.groups().items():
-        part = Total.of(leaves)
-        shape = _one({str(row.shape) for row in leaves})
-        if len(leaves) > 1:
-            shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
-        cells = [name, shape, _one({row.dtype for row in leaves}), *_amounts(part, total)[1:]]
-        if sharded:
-            cells += [_one({row.sharding or "" for row in leaves}), _per_device(leaves)]
-        stats = _pooled(leaves)
-        cells += [figure(value) for value in stats[:4]] if overview.has_stats else []
-        rows.append(Row([*cells, _remarks(leaves, stats)]))
-    return Table(
-        align + "<", rows, header, text_only=not (overview.depth or overview.fold), spare=(5, 4, 3)
-    )
-
-
-def _one(values: set[str]) -> str:
-    return values.pop() if len(values) == 1 else "mixed"
-
-
-def _pooled(leaves: Sequence[LeafRow]) -> Statistics:
-    """Combines the statistics of several leaves, as if they were one."""
-    measured = [(row.size, row.stats) for row in leaves if row.stats]
-    if len(measured) < 2:
-        return measured[0][1] if measured else Statistics()
-    from paramtree._numerics.stats import Stats
-
-    pool = Stats()
-    for size, stats in measured:
-        mean, std, low, high, nan, inf, zeros = (value or 0 for value in stats)
-        pool.include(int(size - nan - inf), mean, std, low, high)
-        pool.nan, pool.inf, pool.zeros = (
-            pool.nan + int(nan),
-            pool.inf + int(inf),
-            pool.zeros + int(zeros),
-        )
-    return Statistics.of(pool)
-
-
-def _remarks(leaves: Sequence[LeafRow], stats: Statistics) -> str:
-    aliases = [row.alias_of for row in leaves if row.alias_of is not None]
-    remarks = [f"{n:,} {what}" for n, what in ((stats.nan, "NaN"), (stats.inf, "Inf")) if n]
-    size = sum(row.size for row in leaves)
-    if stats.zeros and stats.zeros * 10 >= size > 1:
-        remarks.append(f"{percent(stats.zeros, size)} zeros")
-    if aliases:
-        remarks.append(f"tied to {aliases[0]}" if len(leaves) == 1 else f"{len(aliases)} tied")
-    return ", ".join(remarks)
-
-
-def _outline(overview: Overview) -> Outline:
-    sharded = _is_sharded(overview)
-
-    def cells(row: LeafRow) -> Iterable[Cell]:
-        own = Total.of([row])
-        yield from (Cell(str(row.shape)), Cell(row.dtype), Cell(f"{row.size:,}", row.size))
-        yield Cell(scaled(own.bytes, "B"), own.bytes)
-        if sharded:
-            held = row.bytes_per_device or row.bytes
-            yield from (Cell(row.sharding or ""), Cell(scaled(held, "B"), held))
-        stats = row.stats or Statistics()
-        yield from (Cell(figure(value), value) for value in stats[:4] if overview.has_stats)
-        yield Cell(_remarks([row], stats))
-
-    header = ["shape", "dtype", "size", "bytes", *(["sharding", "per device"] if sharded else [])]
-    header += [*_FIGURES] if overview.has_stats else []
-    nodes = [
-        Node(row.name, list(cells(row)), Total.of([row]).bytes, histogram=row.histogram)
-        for row in overview.leaves
-    ]
-    return Outline("Leaves", [*header, ""], nodes, "B")
+    items = [(key, str(value)) for key, value in texts.items()]
+    for key, text in items[:_MOST_TEXTS]:
+        if len(text) <= _LONGEST_TEXT:
+            yield Line(f"{title} {key}: {text}")
+        else:
+            start = f"{text[:_LONGEST_TEXT]}... ({len(text):,} characters; the JSON has all)"
+            yield Line(f"{title} {key}: {start}", full=text)
+    if rest := [f"{key}: {text}" for key, text in items[_MOST_TEXTS:]]:
+        yield Line(f"{title}: {len(rest):,} more are in the JSON.", full="\n".join(rest))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Statistics(NamedTuple):
-    """A leaf's statistics. Mean, std, min and max are of the finite values, if any."""
+    """A leaf's statistics. Mean, std, min, max and norm are of the finite values, if any."""
 
     mean: float | None = None
     std: float | None = None
@@ -20,13 +20,31 @@ class Statistics(NamedTuple):
     nan: int | None = None
     inf: int | None = None
     zeros: int | None = None
+    norm: float | None = None
 
     @classmethod
     def of(cls, stats: "Stats") -> "Statistics":
         counts = (stats.nan, stats.inf, stats.zeros)
         if not stats.count:
             return cls(None, None, None, None, *counts)
-        return cls(stats.mean, stats.std, stats.min, stats.max, *counts)
+        return cls(stats.mean, stats.std, stats.min, stats.max, *counts, stats.norm)
+
+    @classmethod
+    def pooled(cls, rows: Sequence["LeafRow"]) -> "Statistics":
+        """Combines the statistics of several leaves, as if they were one. A tie counts once."""
+        measured = {row.alias_of or row.name: (row.size, row.stats) for row in rows if row.stats}
+        if len(measured) < 2:
+            return next((stats for _, stats in measured.values()), cls())
+        from paramtree._numerics.stats import Stats
+
+        pool = Stats()
+        for size, stats in measured.values():
+            mean, std, low, high, nan, inf, zeros, _ = (value or 0 for value in stats)
+            pool.include(int(size - nan - inf), mean, std, low, high)
+            pool.nan += int(nan)
+            pool.inf += int(inf)
+            pool.zeros += int(zeros)
+        return cls.of(pool)
 
 
 class LeafRow(NamedTuple):
@@ -45,6 +63,8 @@ class LeafRow(NamedTuple):
     stats: Statistics | None = None
     histogram: Histogram | None = None
     """Of an even sample of the values."""
+    value: complex | None = None
+    """A scalar's value, if it was read."""
 
 
 class Total(NamedTuple):

@@ -1,0 +1,91 @@
+"""Draws an overview's rows: as a table for text, and as an outline for a page."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from paramtree._core.units import figure, percent, plural, scaled
+from paramtree._overview.rows import LeafRow, Statistics, Total
+from paramtree._rendering.blocks import Cell, Node, Outline, Row, Table
+
+_FIGURES = ("mean", "std", "min", "max")
+_SPARE = ("share", "bytes", "size", "per device", "dtype", "sharding")
+_USUAL_COLLECTIONS = ("params", "batch_stats", "cache", "rngs", "opt_state", "other")
+
+
+def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: bool) -> Table:
+    """Makes a row for each group of leaves."""
+    every = [row for leaves in groups.values() for row in leaves]
+    total, placed = Total.of(every), _placement_columns(every)
+    header = ["name", "shape", "dtype", "size", "bytes", "share", *placed, *_FIGURES * has_stats]
+    rows = []
+    for name, leaves in groups.items():
+        shape = _one({str(row.shape) for row in leaves})
+        if len(leaves) > 1:
+            shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
+        dtype, stats = _one({row.dtype for row in leaves}), Statistics.pooled(leaves)
+        cells = [name, shape, dtype, *amounts(Total.of(leaves), total)[1:]]
+        if placed:
+            sharding = _one({row.sharding or "" for row in leaves})
+            cells += [sharding, scaled(bytes_per_device(leaves), "B")][: len(placed)]
+        cells += [figure(value) for value in stats[:4]] if has_stats else []
+        rows.append(Row([*cells, _remarks(leaves, stats)]))
+    align = "".join("<" if x in ("name", "shape", "dtype", "sharding") else ">" for x in header)
+    spare = [header.index(column) for column in _SPARE if column in header]
+    return Table(align + "<", rows, header, text_only=text_only, spare=spare)
+
+
+def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
+    """Makes a node for each leaf."""
+    placed, figures = _placement_columns(rows), (*_FIGURES, "norm") * has_stats
+
+    def cells(row: LeafRow) -> Iterable[Cell]:
+        own, held = Total.of([row]), row.bytes_per_device or row.bytes
+        yield from (Cell(str(row.shape)), Cell(row.dtype), Cell(f"{row.size:,}", row.size))
+        yield Cell(scaled(own.bytes, "B"), own.bytes)
+        yield from [Cell(row.sharding or ""), Cell(scaled(held, "B"), held)][: len(placed)]
+        stats = row.stats or Statistics()
+        yield from (Cell(figure(value := getattr(stats, key)), value) for key in figures)
+        yield Cell(_remarks([row], stats))
+
+    nodes = [
+        Node(row.name, list(cells(row)), Total.of([row]).bytes, histogram=row.histogram)
+        for row in rows
+    ]
+    return Outline("Leaves", ["shape", "dtype", "size", "bytes", *placed, *figures, ""], nodes, "B")
+
+
+def amounts(part: Total, total: Total) -> list[str]:
+    """Writes a part's leaves, elements, bytes and share."""
+    share = percent(part.size, total.size)
+    return [f"{part.leaves:,}", f"{part.size:,}", scaled(part.bytes, "B"), share]
+
+
+def bytes_per_device(rows: Iterable[LeafRow]) -> int:
+    return sum(row.bytes_per_device or row.bytes for row in rows if row.alias_of is None)
+
+
+def _placement_columns(rows: Sequence[LeafRow]) -> list[str]:
+    """Lists the columns on sharding that have anything to show. A box's spec gives no bytes."""
+    if any(row.bytes_per_device is not None for row in rows):
+        return ["sharding", "per device"]
+    return ["sharding"] if any(row.sharding for row in rows) else []
+
+
+def _one(values: set[str]) -> str:
+    return values.pop() if len(values) == 1 else "mixed"
+
+
+def _remarks(leaves: Sequence[LeafRow], stats: Statistics) -> str:
+    first = leaves[0]
+    if first.value is not None and len(leaves) == 1:
+        remarks = [f"= {first.value:.7g}" if isinstance(first.value, float) else f"= {first.value}"]
+    else:
+        remarks = [f"{n:,} {what}" for n, what in ((stats.nan, "NaN"), (stats.inf, "Inf")) if n]
+    if stats.zeros and stats.zeros * 10 >= (size := sum(row.size for row in leaves)) > 1:
+        remarks.append(f"{percent(stats.zeros, size)} zeros")
+    if aliases := [row.alias_of for row in leaves if row.alias_of is not None]:
+        remarks.append(f"tied to {aliases[0]}" if len(leaves) == 1 else f"{len(aliases)} tied")
+    kind = first.collection
+    unusual = kind not in _USUAL_COLLECTIONS and kind not in first.name
+    if unusual and all(row.collection == kind for row in leaves):
+        remarks.append(kind)
+    return ", ".join(remarks)
