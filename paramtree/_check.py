@@ -15,9 +15,8 @@ from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._core.urls import without_secrets
 from paramtree._numerics.reductions import measure_or_damage
 from paramtree._numerics.stats import Stats
-from paramtree._rendering.blocks import Block, Line, Table
-from paramtree._rendering.cuts import with_hint
-from paramtree._rendering.name_lists import name_rows
+from paramtree._rendering.blocks import Block, Line
+from paramtree._rendering.cuts import weights_first, with_hint
 from paramtree._rendering.report import Report, plain
 from paramtree._sources import need_values, opened_by_all
 
@@ -68,7 +67,7 @@ class CheckReport(Report):
         for found in sorted(self.findings, key=lambda x: (x.severity, x in self._topics)):
             topic = self._topics.get(found, found.message)
             if found.name and found not in self._topics and topic not in causes:
-                causes.add(topic := topic if len(causes) < _MOST_CAUSES else "Damaged too.")
+                causes.add(topic := topic if len(causes) < _MOST_CAUSES else "There is more damage.")
             groups[found.severity, topic].append(found)
         for (severity, topic), (first, *others) in groups.items():
             named = {found.name: found.message for found in (first, *others) if found.name}
@@ -77,8 +76,8 @@ class CheckReport(Report):
                 yield Line(f"{severity}: {name}{first.message}", severity)
                 continue
             full = "\n".join(f"{name}: {text}" for name, text in named.items() if text != topic)
-            yield Line(f"{severity} in {plural(len(named), 'leaf')}: {topic}", severity, full)
-            yield Table("<<", name_rows("", named, self._names, _MOST_ROWS), indent=True)
+            yield Line(f"{severity}: {topic} In {plural(len(named), 'leaf')}:", severity, full)
+            yield weights_first("", named, self._names, _MOST_ROWS)
 
 
 def check(source: Any) -> CheckReport:

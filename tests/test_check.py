@@ -88,3 +88,15 @@ def test_a_file_that_does_not_open_is_a_finding_but_a_missing_one_raises(tmp_pat
     assert found(tmp_path / "w.npz") == [("", "error")]
     with pytest.raises(FileNotFoundError):
         pt.check(tmp_path / "absent")
+
+
+def test_many_like_findings_share_one_message_which_comes_before_the_names():
+    tree = {f"{letter}_weight": np.full(n + 1, np.nan) for n, letter in enumerate("abcdefghij")}
+    report = pt.check(tree | {"a_big": np.float32([7e4]), "opt_state/mu": np.float32([np.nan])})
+    lines = str(report).splitlines()
+    assert lines[1:3] == [
+        "error: Values are NaN. Go back to an earlier step. In 11 leaves:",
+        "   a_weight",
+    ]
+    assert lines[-2].startswith("warning: a_big") and max(map(len, lines)) <= 80
+    assert len(lines) < 12 and "j_weight: 10 of 10 values are NaN" in report.to_html()

@@ -23,7 +23,7 @@ from paramtree._diff.leaf_change import (
     remarks,
 )
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
-from paramtree._rendering.cuts import first_rows, in_full, with_hint
+from paramtree._rendering.cuts import first_rows, in_full, weights_first, with_hint
 from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
 
@@ -110,7 +110,7 @@ def _broken(diff: Diff) -> Iterator[Block]:
     for kind, word in _BROKEN.items():
         if found := [leaf.name for leaf in diff.leaves if leaf.kind == kind]:
             yield Line(f"Newly {word}:", "error")
-            yield Table("<<", name_rows("~", found, names, _MOST_ROWS))
+            yield weights_first("~", found, names, _MOST_ROWS)
 
 
 def _section(title: str, table: Table) -> list[Block]:
@@ -147,9 +147,7 @@ def _story(diff: Diff) -> Iterator[Block]:
         noted = [leaf for leaf in moved if leaf.kind not in _SLIPS and remarks(leaf)]
         yield from _section("Of note", _explained(noted))
     title = "Did not move" if diff.values else "The same"
-    yield from _section(
-        title, Table("<<", name_rows("", named["same"], leaves, _MOST_ROWS), indent=True)
-    )
+    yield from _section(title, weights_first("", named["same"], leaves, _MOST_ROWS))
 
 
 def _renames(renamed: Sequence[LeafChange]) -> Table:

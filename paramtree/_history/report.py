@@ -6,11 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from paramtree._core.folding import braces
-from paramtree._core.roles import OPTIMIZER_STATE
 from paramtree._core.units import figure, plural
-from paramtree._rendering.blocks import Block, Curves, Figure, Line, Row, Sign, Table
-from paramtree._rendering.cuts import first_rows, in_full, with_hint
-from paramtree._rendering.name_lists import name_rows
+from paramtree._rendering.blocks import Block, Curves, Figure, Line, Row, Table
+from paramtree._rendering.cuts import first_rows, in_full, weights_first, with_hint
 from paramtree._rendering.report import Report, plain
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_STACKS, _MOST_MODULES = 4, 6, 3, 30
@@ -104,7 +102,7 @@ def _accidents(run: History) -> Iterator[Block]:
     if bad := run.first_nonfinite:
         sound = [f"; step {step} is the last without" for step in run.steps if step < bad.step]
         yield Line(f"NaN or Inf first at step {bad.step}{''.join(sound[-1:])}:", "error")
-        yield Table("<<", _name_rows(run, "~", bad.names))
+        yield weights_first("~", bad.names, run._names, _MOST_ROWS)
     if run.spikes:
         worst, first = run.spikes[0], min(spike.step for spike in run.spikes)
         text = f"Spike at step {worst.step}: {worst.module} moved by {figure(worst.movement)}."
@@ -140,19 +138,7 @@ def _idle(run: History) -> Iterator[Block]:
     for title, leaves in sections.items():
         if leaves:
             yield Line(f"{title}:", "heading")
-            yield Table("<<", _name_rows(run, "", leaves), indent=True)
-
-
-def _name_rows(run: History, sign: Sign, names: Sequence[str]) -> list[Row]:
-    """Lists leaves. Beside weights, an optimizer's state gets one row, since it follows them."""
-    optimizer = set(filter(OPTIMIZER_STATE.search, names))
-    rows, others = (
-        name_rows(sign, part, run._names, _MOST_ROWS)
-        for part in (set(names) - optimizer, optimizer)
-    )
-    if rows and others:
-        others = [Row([f"... and {plural(len(optimizer), 'leaf')} of the optimizer"], sign, others)]
-    return rows + others
+            yield weights_first("", leaves, run._names, _MOST_ROWS)
 
 
 def _numbers(numbers: Sequence[int]) -> str:

@@ -12,7 +12,7 @@ from paramtree._core.units import plural, scaled
 from paramtree._overview import tables
 from paramtree._overview.rows import LeafRow, Statistics, Total
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
-from paramtree._rendering.name_lists import name_rows
+from paramtree._rendering.cuts import weights_first
 from paramtree._rendering.report import Report, plain
 
 _ORIGIN_KEYS = ("path", "format", "step", "item", "other_steps", "other_items", "metadata")
@@ -131,7 +131,7 @@ def _warnings(overview: Overview) -> Iterator[Block]:
     rows = overview.leaves
     if broken := [row.name for row in rows if row.stats and (row.stats.nan or row.stats.inf)]:
         yield Line(f"NaN or Inf in {plural(len(broken), 'leaf')}:", "error")
-        yield Table("<<", name_rows("~", broken, (row.name for row in rows), _MOST_BROKEN))
+        yield weights_first("~", broken, [row.name for row in rows], _MOST_BROKEN)
     if overview._abstract:
         yield Line(
             f"No statistics for {plural(overview._abstract, 'abstract leaf')}: under jit or "

@@ -26,7 +26,9 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
         if placed:
             sharding = _one({row.sharding or "" for row in leaves})
             cells += [sharding, scaled(bytes_per_device(leaves), "B")][: len(placed)]
-        cells += [figure(value) for value in stats[:4]] if has_stats else []
+        if has_stats:  # Of a scalar, or of nothing but zeros, the remark says it all.
+            said = stats.norm == 0 or (len(leaves) == 1 and leaves[0].value is not None)
+            cells += ["" if said and _remarks(leaves, stats) else figure(x) for x in stats[:4]]
         rows.append(Row([*cells, _remarks(leaves, stats)]))
     align = "".join("<" if x in ("name", "shape", "dtype", "sharding") else ">" for x in header)
     spare = [header.index(column) for column in _SPARE if column in header]

@@ -1,8 +1,11 @@
 """Cuts long tables short, and keeps what was cut within reach."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from paramtree._rendering.blocks import Block, Line, Row, Table
+from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.units import plural
+from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
+from paramtree._rendering.name_lists import name_rows
 
 
 def first_rows(rows: Sequence[Row], most: int) -> list[Row]:
@@ -11,6 +14,15 @@ def first_rows(rows: Sequence[Row], most: int) -> list[Row]:
         return list(rows)
     rest = rows[most - 1 :]
     return [*rows[: most - 1], Row([f"... and {len(rest):,} more"], rest[0].sign, rest)]
+
+
+def weights_first(sign: Sign, names: Collection[str], within: Collection[str], most: int) -> Table:
+    """Lists leaves as `name_rows` does. Beside weights, an optimizer's state gets only one row."""
+    optimizer = set(filter(OPTIMIZER_STATE.search, names))
+    rows, others = (name_rows(sign, x, within, most) for x in (set(names) - optimizer, optimizer))
+    if rows and others:
+        others = [Row([f"... and {plural(len(optimizer), 'leaf')} of the optimizer"], sign, others)]
+    return Table("<<", rows + others, indent=True)
 
 
 def in_full(blocks: Iterable[Block]) -> list[Block]:

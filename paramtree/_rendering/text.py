@@ -17,6 +17,9 @@ _INDENT = 4
 _NAME_ROOM = 22
 """Spare columns are left out until names have this many characters."""
 
+_NOTE_ROOM = 14
+"""The most that is kept free for notes beside figures, if most rows have one."""
+
 _SEPARATOR = r"/|(?<!\.)\.(?!\.)"
 Styled = Iterator[tuple[str, str]]
 
@@ -62,23 +65,13 @@ def _table(table: Table, width: int | None) -> Styled:
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]
     margin = 3 * (table.indent or any(row.sign for row in rows))
     names = [("", cells[0]) for cells in grid]
-    # A last column of text with no header holds notes, which may drop to a line of their own.
-    notes = count > max(1, len(table.header)) and table.align[-1] == "<"
     if width is not None and rows:
-        held = min(widths[-1] + len(_GAP), 0 if table.header else width // 2) if notes else 0
-        room = width - margin - held - sum(n + len(_GAP) for n in widths[1 : count - notes] if n)
-        left_out = []
-        for column in table.spare:
-            if room < min(widths[0], _NAME_ROOM) and widths[column]:
-                room, widths[column] = room + widths[column] + len(_GAP), 0
-                left_out.append(_described([cells[column] for cells in grid]))
+        room, left_out = _make_room(table, grid, widths, width - margin)
         if left_out:
             yield from _line(Line(f"No room here for {', '.join(left_out)}."), width)
         if table.header:
             names = list(_split_names([cells[0] for cells in grid], room))
-        widths[0] = max((len(name) for _, name in names if len(name) <= room), default=0)
-        if any(len(name) > room for _, name in names):
-            widths[0] = max(widths[0], _INDENT)
+        widths[0] = max(len(name) if len(name) <= room else _INDENT for _, name in names)
     for at, (row, cells, (above, name)) in enumerate(zip(rows, grid, names, strict=True)):
         style = "heading" if table.header and not at else row.sign
         start = f" {row.sign:1} " if margin else ""
@@ -87,11 +80,35 @@ def _table(table: Table, width: int | None) -> Styled:
             lines.append(start + name)
             start, name = " " * margin, ""
         text = (start + _join([name, *cells[1:]], widths, table.align)).rstrip()
-        if notes and cells[-1] and width is not None and len(text) > width:
-            lines.append(text.removesuffix(cells[-1].rstrip()).rstrip())
-            text = " " * (margin + _INDENT) + cells[-1]
+        if width is not None and len(text) > width and _has_notes(table) and cells[-1]:
+            text = text.removesuffix(cells[-1].rstrip()).rstrip()
+            if len(text + _GAP + cells[-1]) > width:
+                lines.append(text)
+                text = " " * (margin + _INDENT)
+            text += _GAP + cells[-1]
         for line in filter(None, [*lines, text]):
             yield from ((part, style) for part in _wrap(line, width, margin + _INDENT))
+
+
+def _has_notes(table: Table) -> bool:
+    """Says whether the last column is text with no header, which may leave its place to fit."""
+    return len(table.align) > max(1, len(table.header)) and table.align[-1] == "<"
+
+
+def _make_room(
+    table: Table, grid: Sequence[Sequence[str]], widths: list[int], width: int
+) -> tuple[int, list[str]]:
+    """Sets spare columns' widths to 0 as needed. Returns the room for names, and what is gone."""
+    needs = widths[1:]
+    if _has_notes(table):
+        usual = sorted(len(cells[-1]) for cells in grid)[len(grid) // 2]
+        needs[-1] = min(usual, _NOTE_ROOM) if table.header else min(needs[-1], width // 2)
+    room, left_out = width - sum(n + len(_GAP) for n in needs if n), []
+    for column in table.spare:
+        if room < min(widths[0], _NAME_ROOM) and widths[column]:
+            room, widths[column] = room + widths[column] + len(_GAP), 0
+            left_out.append(_described([cells[column] for cells in grid]))
+    return room, left_out
 
 
 def _described(column: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._cli.main import main
-from tests.support import blocks, filled, normal
+from tests.support import blocks, filled, flat, normal
 
 COMMAND = [sys.executable, "-m", "paramtree"]
 NASTY = "<script>alert(1)</script>\x1b[2J[bold]"
@@ -40,6 +40,8 @@ REPORTS = {
     "check nan.npz": 1,
     "check empty.npz": 1,
     "history run": 0,
+    "history run --steps 2.. --all": 0,
+    f"history {B} {A}": 0,
     f"suggest {A} {B}": 0,
 }
 
@@ -68,6 +70,11 @@ def test_every_report_prints_as_text_json_and_html(line, capsys):
         (f"diff {A} {B} --rules absent.toml", "no such rule file"),
         (f"diff {A} {B} --rules {A}", "step_1"),
         ("check absent", "no such file"),
+        ("history run --steps 3..", "from 1 to 2"),
+        (f"cat {A}:head", "2 leaves: 'bias', 'kernel'"),
+        (f"cat {A}:head/bias 10", "no index into the shape (10,)"),
+        (f"cat {A}:head/bias 0,0", "no index"),
+        (f"cat {A}:head/bias ::0", "no index"),
         (f"convert {A} nan.npz", "overwrite"),
         (f"convert {A} out.pt", "format"),
     ],
@@ -87,8 +94,18 @@ def test_a_mistyped_command_gets_the_nearest_word(line, words, capsys):
     assert words in capsys.readouterr().err.rpartition(":")[2].rpartition(")")[2]
 
 
+@pytest.mark.parametrize("line", ["check x --stat", "check x --only y", "show x --al", "--jsn"])
+def test_a_hint_offers_no_flag_that_the_command_lacks(line, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    hint = capsys.readouterr().err.rpartition(". ")[2]
+    with pytest.raises(SystemExit, match="0"):
+        main([*line.split()[:-2][:1], "--help"])
+    assert re.search("--[a-z]+", hint)[0] in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
-    "command", ["show", "diff", "check", "history", "convert", "suggest", "demo"]
+    "command", ["show", "cat", "diff", "check", "history", "convert", "average", "suggest", "demo"]
 )
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit, match="0"):
@@ -111,7 +128,7 @@ def test_a_drafted_rule_file_converts(capsys):
 def test_looking_at_files_imports_no_framework():
     code = f"""
 from paramtree._cli.main import main
-for line in {[*REPORTS, f"convert {A} out --dtype float16"]}: main(line.split())
+for line in {[*REPORTS, f"cat {A}:embed", f"convert {A} out --dtype float16"]}: main(line.split())
 import sys; sys.exit(sorted({{"jax", "flax", "orbax", "torch"}} & set(sys.modules)) or 0)
 """
     subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.DEVNULL)
@@ -152,6 +169,32 @@ def test_a_narrow_terminal_cuts_no_name():
     text = on_terminal([*COMMAND, "show", "long.npz", "--stats"], NO_COLOR="1")
     assert name in text and max(map(len, text.splitlines())) <= 80
     assert re.search(r"shape .* max\s+" + name + r"\s+\(768, 768\) .*\n\s*Total", text)
+
+
+def test_at_80_columns_most_rows_take_one_line_and_every_name_can_be_read():
+    shapes = blocks(4, "params/Transformer/encoderblock_{}", "MultiHeadDotProductAttention_")
+    tree = {name: x * ("bias" not in name) / 7e3 for name, x in flat(filled(shapes)).items()}
+    np.savez("vit.npz", **tree, step=123_456)
+    lines = on_terminal([*COMMAND, "show", "vit.npz", "--stats"], NO_COLOR="1").splitlines()
+    assert max(map(len, lines)) <= 80 and lines[1].startswith("No room here for share")
+    rows, start = [], ""
+    for line in lines:
+        start = line if line.endswith("/") else start
+        rows += re.findall(r"^(\S+) +\(", start + line[2:] if line[:2] == "  " else line)
+    assert sorted(rows) == sorted([*tree, "step"])
+    assert any(re.fullmatch("step .* = 123456", line) for line in lines)
+
+
+def test_a_name_that_is_longer_than_the_line_breaks_between_keys():
+    np.savez("long.npz", **{"/".join(["attention"] * 12): normal(2)})
+    lines = on_terminal([*COMMAND, "show", "long.npz"], NO_COLOR="1").splitlines()
+    assert max(map(len, lines)) <= 80 and sum(line.count("attention") for line in lines) == 12
+
+
+def test_cat_shows_a_terminal_only_a_corner_of_a_large_leaf():
+    np.savez("big.npz", w=np.arange(10_000).reshape(100, 100))
+    lines = on_terminal([*COMMAND, "cat", "big.npz:w"]).splitlines()
+    assert lines[1] == " [100 101 102 103 104]" and "(6, 5) of (100, 100)" in lines[-1]
 
 
 def test_long_work_shows_a_progress_bar_only_on_a_terminal():

@@ -1,10 +1,12 @@
 import dataclasses
+import re
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from clu import parameter_overview as clu
 from flax import nnx
@@ -13,6 +15,7 @@ from flax.training.train_state import TrainState
 
 import paramtree as pt
 from paramtree import parameter_overview
+from paramtree._core.jax_versions import set_mesh
 from tests.formats.support import CORPUS, case_path
 from tests.support import blocks, filled, normal, watched
 
@@ -64,6 +67,73 @@ def test_nnx_variables_are_totalled_by_their_type():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
     assert sizes(pt.overview(model).by_collection) == {"params": 6, "batch_stats": 6, "rngs": 2}
+
+
+def test_lora_and_other_variable_types_are_told_from_plain_parameters():
+    class Gate(nnx.Variable):
+        pass
+
+    model = nnx.LoRALinear(4, 6, lora_rank=2, rngs=nnx.Rngs(0))
+    model.gate = Gate(jnp.ones(3))
+    report = pt.overview(model)
+    assert sizes(report.by_collection) == {"params": 30, "LoRAParam": 20, "Gate": 3}
+    assert re.search("lora/lora_a .* LoRAParam", str(report))
+
+
+def test_a_box_shows_the_sharding_that_it_asks_for():
+    with set_mesh(jax.make_mesh((1,), ("model",))):
+        variable = nnx.Param(jnp.ones((2, 4)), sharding=("model", None))
+    tree = {"linen": nn.Partitioned(np.ones((2, 4)), (None, "model")), "nnx": variable, "w": 1.0}
+    report = pt.overview(tree)
+    assert [x.sharding for x in report.leaves] == ["P(None, 'model')", "P('model', None)", None]
+    assert "P(None, 'model')" in str(report) and "per device" not in str(report)
+
+
+def test_an_orbax_checkpoint_shows_the_sharding_that_it_was_saved_with(tmp_path):
+    mesh = jax.make_mesh((2, 2), ("x", "y"))
+    specs = {"both": jax.P(("x", "y")), "last": jax.P(None, "y"), "none": jax.P()}
+    tree = {n: jax.device_put(normal(8, 8), jax.NamedSharding(mesh, x)) for n, x in specs.items()}
+    tree["one"] = jnp.ones(2)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "c", {"params": tree})
+    stored = pt.overview(f"{tmp_path}/c:params").leaves
+    assert stored == pt.overview(tree).leaves
+    assert [row.bytes_per_device for row in stored] == [64, 128, 256, None]
+    (tmp_path / "c" / "_sharding").write_text("{")
+    assert not any(row.sharding for row in pt.overview(tmp_path / "c").leaves)
+
+
+def test_groups_have_statistics_in_which_a_tie_counts_once():
+    w, b = normal(4, 4), normal(4, seed=1)
+    result = pt.overview({"enc": {"w": w, "tied": w, "b": b}}, stats=True, depth=1).to_dict()
+    values, (group,) = np.concatenate([w.ravel(), b]), result["groups"]
+    assert (group["std"], group["norm"]) == pytest.approx((values.std(), np.linalg.norm(values)))
+    assert result["leaves"][0]["norm"] == pytest.approx(np.linalg.norm(b))
+
+
+def test_nan_leads_and_blank_statistics_are_explained():
+    tree = {"a": normal(3), "z": np.float32([1, np.nan])}
+    assert str(pt.overview(tree, stats=True)).splitlines()[1:3] == ["NaN or Inf in 1 leaf:", " ~ z"]
+    texts = []
+    jax.jit(lambda x: texts.extend(str(pt.overview(x, stats=s)) for s in (True, False)))(tree)
+    assert "2 abstract leaves: under jit" in texts[0] and "abstract" not in texts[1]
+
+
+@pytest.mark.parametrize(("remote", "count"), [(False, 300), (True, 5)])
+def test_a_listing_reads_scalars_but_of_many_only_the_counters(remote, count):
+    source = watched({"step": 123_456, "scales": [0.5] * count, "w": normal(2)})
+    for leaf in source.values():
+        leaf.remote = remote
+    assert re.search("step .* = 123456", str(pt.overview(source)))
+    assert [name for name, leaf in source.items() if leaf.reads] == ["step"]
+    for options in ({"stats": True}, {"only": "scales/0"}):
+        assert pt.overview(source, **options).to_dict()["leaves"][0]["value"] == 0.5
+
+
+def test_a_scalar_that_cannot_be_read_does_not_stop_a_listing():
+    step = jnp.int32(7)
+    step.delete()
+    assert pt.overview({"step": step}).leaves[0].value is None
 
 
 def test_one_array_under_two_names_counts_once():
