@@ -67,7 +67,9 @@ class CheckReport(Report):
         for found in sorted(self.findings, key=lambda x: (x.severity, x in self._topics)):
             topic = self._topics.get(found, found.message)
             if found.name and found not in self._topics and topic not in causes:
-                causes.add(topic := topic if len(causes) < _MOST_CAUSES else "There is more damage.")
+                causes.add(
+                    topic := topic if len(causes) < _MOST_CAUSES else "There is more damage."
+                )
             groups[found.severity, topic].append(found)
         for (severity, topic), (first, *others) in groups.items():
             named = {found.name: found.message for found in (first, *others) if found.name}

@@ -63,7 +63,7 @@ def _read(leaf: Leaf, picks: Picks) -> Array:
         slice(x.start, x.stop if x.stop >= 0 else None, x.step) if x else slice(0) for x in picks
     )
     values = leaf.read(tuple(index))
-    if values.dtype.isbuiltin == 1:
+    if values.dtype.type.__module__ == "numpy":
         return values
     return values.astype(np.float32 if dtypes.kind(leaf.dtype_name) == "float" else np.int8)
 

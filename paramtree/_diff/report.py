@@ -119,14 +119,14 @@ def _section(title: str, table: Table) -> list[Block]:
 
 def _story(diff: Diff) -> Iterator[Block]:
     """Lays out the differences: NaN and Inf, lone leaves, renames, shapes, then values."""
-    yield from _broken(diff)
+    yield from (broken := list(_broken(diff)))
     named: dict[str, list[str]] = defaultdict(list)
     for leaf in diff.leaves:
         named[leaf.status].append(leaf.name)
     leaves = {leaf.name: leaf for leaf in diff.leaves}
     lone = name_rows("-", named["removed"], leaves.keys() - set(named["added"]), _MOST_ROWS)
     lone += name_rows("+", named["added"], leaves.keys() - set(named["removed"]), _MOST_ROWS)
-    yield Table("<<", lone)
+    yield from _section("On one side only", Table("<<", lone)) if broken else [Table("<<", lone)]
     renamed, reshaped, changed = (
         [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
     )

@@ -178,7 +178,7 @@ def test_at_80_columns_most_rows_take_one_line_and_every_name_can_be_read():
     lines = on_terminal([*COMMAND, "show", "vit.npz", "--stats"], NO_COLOR="1").splitlines()
     assert max(map(len, lines)) <= 80 and lines[1].startswith("No room here for share")
     rows, start = [], ""
-    for line in lines:
+    for line in lines[1:]:
         start = line if line.endswith("/") else start
         rows += re.findall(r"^(\S+) +\(", start + line[2:] if line[:2] == "  " else line)
     assert sorted(rows) == sorted([*tree, "step"])

@@ -128,12 +128,13 @@ def test_new_nan_and_inf_come_first_and_slips_before_training():
     b = {name: nudged(x, 0.1) * (np.nan if "ln1" in name else 1) for name, x in a.items()}
     b |= {"head/bias": a["head/bias"] * np.inf, "head/kernel": a["head/kernel"] + 1}
     del b["embed/embedding"]
-    assert str(pt.diff(a, b)).splitlines()[:8] == [
+    assert str(pt.diff(a, b)).splitlines()[:9] == [
         "a -> b: 24 newly NaN and 1 newly Inf, among 74 changed, 1 removed.",
         "Newly NaN:",
         " ~ block_{0..11}/ln1/{bias,scale}  24 leaves",
         "Newly Inf:",
         " ~ head/bias",
+        "On one side only:",
         " - embed/embedding",
         "Shifted or in another order:",
         " ~ head/kernel  shifted by +1",

@@ -82,7 +82,7 @@ def test_lora_and_other_variable_types_are_told_from_plain_parameters():
 
 def test_a_box_shows_the_sharding_that_it_asks_for():
     with set_mesh(jax.make_mesh((1,), ("model",))):
-        variable = nnx.Param(jnp.ones((2, 4)), sharding=("model", None))
+        variable = nnx.Param(nnx.with_partitioning(jnp.ones, ("model", None))((2, 4)))
     tree = {"linen": nn.Partitioned(np.ones((2, 4)), (None, "model")), "nnx": variable, "w": 1.0}
     report = pt.overview(tree)
     assert [x.sharding for x in report.leaves] == ["P(None, 'model')", "P('model', None)", None]
