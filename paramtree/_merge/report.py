@@ -1,6 +1,7 @@
 """The report of a merge, `MergePlan`, and its layout."""
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ class MergePlan(Report):
     suggestion: Suggestion | None = None
     """What to add to the rules and to `dont_load`, when names or shapes do not fit."""
     _other_dtypes: Mapping[str, Dtypes] = dataclasses.field(default_factory=dict)
+    _leaf_shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
+    """The shape of each leaf: the model's, or else the checkpoint's."""
     _fix: Sequence[Line] = ()
     """What to do about a plan that does not fit."""
 
@@ -91,6 +94,12 @@ class MergePlan(Report):
 
 _MOST_LINES = 28
 _FEWEST_ROWS, _MOST_ROWS = 2, 8
+_MOST_WARNINGS = 2
+_LEGEND: Mapping[Sign, str] = {
+    "-": "in the model, and not loaded",
+    "+": "in the checkpoint, and not loaded",
+    "~": "differs between them",
+}
 
 
 def _failure(plan: MergePlan) -> list[Block]:
@@ -103,9 +112,13 @@ def _failure(plan: MergePlan) -> list[Block]:
     else:
         verdict = "nothing would be loaded"
     top = [Line(f"{plan.checkpoint} does not fit the model: {verdict}.")]
-    top += [Line(text, "error") for text in first_problems(plan.problems)]
+    for at, text in enumerate(first_problems(plan.problems)):
+        rest = [] if text in plan.problems else plan.problems[at:]
+        top.append(Line(text, "error", "\n".join(rest)))
     top += [Line(" ".join(s.causes)) for s in [plan.suggestion] if s and s.causes]
-    top += [Line(text, "warning") for text in plan.warnings[:2]]
+    top += [Line(text, "warning") for text in plan.warnings[:_MOST_WARNINGS]]
+    if rest := plan.warnings[_MOST_WARNINGS:]:
+        top.append(Line(f"And {plural(len(rest), 'more warning')}.", "warning", "\n".join(rest)))
     end = plan._fix
     kinds = sum(map(bool, (plan.missing, plan.unexpected, plan.mismatched))) or 1
     most = max(_FEWEST_ROWS, min(_MOST_ROWS, (_MOST_LINES - len(top) - len(end)) // kinds))
@@ -141,20 +154,36 @@ def _success(plan: MergePlan) -> list[Block]:
 
 
 def _outline(plan: MergePlan) -> Outline:
+    """Makes the tree of both sides' leaves, each with its fate."""
     fates: dict[str, tuple[Sign, Sequence[str]]] = {
-        "loaded": ("", plan.loaded),
-        "kept": ("", plan.kept),
-        "missing": ("-", plan.missing),
         "mismatched": ("~", plan.mismatched),
+        "missing": ("-", plan.missing),
         "unexpected": ("+", plan.unexpected),
-        "skipped": ("", plan.skipped),
+        "loaded": ("", plan.loaded),
+        "kept": ("-", plan.kept),
+        "skipped": ("+", plan.skipped),
+        "dropped": ("+", plan.dropped),
     }
-    nodes = [
-        Node(name, [Cell(fate), Cell(_stored_as(name, plan.sources.get(name, ())))], 1, sign)
-        for fate, (sign, names) in fates.items()
-        for name in names
-    ]
-    return Outline("Leaves", ["fate", "stored as"], nodes)
+
+    def node(name: str, fate: str, sign: Sign) -> Node:
+        shape = plan._leaf_shapes.get(name)
+        stored = () if fate == "dropped" else plan.sources.get(name, ())
+        cells = [fate, "" if shape is None else str(shape), _stored_as(name, stored)]
+        cells.append("" if fate == "dropped" else _change(plan, name))
+        size = 0 if shape is None else math.prod(shape)
+        others = [other for other in stored if other != name]
+        return Node(name, [*map(Cell, cells)], size, sign, status=fate, other_names=others)
+
+    nodes = [node(name, fate, sign) for fate, (sign, names) in fates.items() for name in names]
+    return Outline("Leaves", ["fate", "shape", "stored as", "from"], nodes, legend=_LEGEND)
+
+
+def _change(plan: MergePlan, name: str) -> str:
+    """The shape and the dtype that a leaf has in the checkpoint, where those differ."""
+    shapes, dtypes = plan.shapes.get(name), plan.casts.get(name)
+    return " ".join(
+        str(both.checkpoint) for both in (shapes, dtypes) if both and both.checkpoint is not None
+    )
 
 
 def _stored_as(name: str, stored: Sequence[str]) -> str:

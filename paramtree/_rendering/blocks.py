@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
 
 class Histogram(NamedTuple):
-    """Counts of the finite values, in equal bins from `low` to `high`."""
+    """Counts of the finite values, in equal bins from their minimum to their maximum."""
 
     low: float
     high: float
@@ -64,11 +64,19 @@ class Cell(NamedTuple):
 
 
 class Node(NamedTuple):
+    """A row of an outline."""
+
     name: str
     cells: Sequence[Cell]
     weight: float
     sign: Sign = ""
     histogram: Histogram | None = None
+    status: str = ""
+    """A word such as "renamed". The page has a filter for each."""
+    other_names: Sequence[str] = ()
+    """What a search finds it by, besides its name."""
+    is_total: bool = False
+    """Whether it only sums up the nodes below it. A search counts those, and they give its sign."""
 
 
 class Outline(NamedTuple):
@@ -82,13 +90,25 @@ class Outline(NamedTuple):
     nodes: Sequence[Node]
     unit: str = ""
     """What the weights count, such as `B`."""
+    legend: Mapping[Sign, str] = {}
+    """What each sign means, here and in the report's tables."""
+
+
+Heat = float | str | None
+"""A number to shade, a few words that say why there is none, or None if there is no such leaf."""
 
 
 class HeatMap(NamedTuple):
+    """A grid of leaves, shaded on one scale. Each cell leads to its leaf in the outline."""
+
     title: str
     rows: Sequence[str]
     columns: Sequence[str]
-    values: Sequence[Sequence[float | None]]
+    values: Sequence[Sequence[Heat]]
+    leaves: Sequence[Sequence[str]] = ()
+    """The name behind each value."""
+    others: Mapping[str, Heat] = {}
+    """The leaves that have no place in the grid, by name."""
 
 
 class Curves(NamedTuple):

@@ -30,7 +30,7 @@ def headline(root: ModuleSummary, complete: bool) -> Iterator[Line]:
         "heading",
     )
     if root.inputs:
-        yield Line(f"Inputs: {_arrays(root.inputs, 6)}")
+        yield Line(f"Inputs: {_arrays(root.inputs, 6)}", full=f"Inputs: {_arrays(root.inputs)}")
 
 
 def figures(
@@ -151,7 +151,8 @@ def totals(total: Counts, operations: Sequence[OperationSummary]) -> Iterator[Bl
     yield Line(". ".join(sizes) + ".")
     if largest := _largest({op.name: op.flops for op in operations}, _OPERATIONS_SHOWN):
         shares = [f"{name} {percent(flops, total.flops)}" for name, flops in largest.items()]
-        yield Line(f"Forward FLOPs: {', '.join(shares)}.")
+        every = "\n".join(f"{op.name} {op.flops:,}" for op in operations if op.flops)
+        yield Line(f"Forward FLOPs: {', '.join(shares)}.", full=every * ("the rest" in largest))
 
 
 def footnotes(
@@ -168,6 +169,7 @@ def footnotes(
             f"Not counted: {name} in {', '.join(labels[:3])}{more}. "
             f"Give it a price with op_rules={{{name!r}: rule}}.",
             "error",
+            "\n".join(labels) if more else "",
         )
     yield from (Line(note, "warning") for note in notes)
     yield Line(_CONVENTION + _BACKWARD * (total.backward_macs is not None))
@@ -186,10 +188,10 @@ def _number(count: int | None, unit: str = "") -> str:
     return scaled(count, unit) if count else ""
 
 
-def _arrays(arrays: Sequence[ArraySpec], limit: int) -> str:
+def _arrays(arrays: Sequence[ArraySpec], limit: int | None = None) -> str:
     """The first `limit` arrays as JAX prints them: `f32[8,128]`."""
     shown = []
     for array in arrays[:limit]:
         dtype = array.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
         shown.append(f"{dtype}[{','.join(map(str, array.shape))}]")
-    return ", ".join(shown) + (f" +{len(arrays) - limit}" if len(arrays) > limit else "")
+    return ", ".join(shown) + (f" +{rest}" if (rest := len(arrays) - len(shown)) else "")

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import paramtree as pt
 from paramtree._rendering import html
 from paramtree._rendering.blocks import (
     Bars,
@@ -53,11 +54,14 @@ class Parsed(HTMLParser):
 
 def everywhere(text):
     """A report with `text` in every place that takes a string."""
-    blocks = [Line(text), Line(text, "code"), Table("<>", [Row([text, text], "+")], [text, text])]
-    node = Node(text, [Cell(text)], 1, "~", Histogram(0, 1, [1, 2]))
+    rest = [Row([text, text], full=[Row([text])])]
+    table = Table("<>", [Row([text, text], "+", rest)], [text, text])
+    full = text.replace("\n", " ") + "!"
+    blocks = [Line(text), Line(text, "code"), table, Line(text, full=full)]
+    node = Node(text, [Cell(text)], 1, "~", Histogram(0, 1, [1, 2]), text, [text])
     return blocks, [
-        Outline(text, [text], [node], text),
-        HeatMap(text, [text], [text], [[0.5]]),
+        Outline(text, [text], [node], text, {"+": text}),
+        HeatMap(text, [text], [text], [[0.5]], [[text]], {text: text}),
         Curves(text, [0, 1], {text: [1, 2]}),
         Bars(text, {text: 1}, text),
     ]
@@ -150,14 +154,9 @@ def test_a_heat_map_shades_by_order_of_magnitude_and_marks_what_has_no_shade():
     values = [1e-5, 1.1e-3, 1e-1, 0, None, math.nan, math.inf]
     parsed = drawn(HeatMap("Change", ["b0"], list("abcdefg"), [values]))
     kinds = [attrs["class"][3:] for tag, attrs in parsed.elements if tag == "td"]
-    assert kinds == ["h0", "h6", "h11", "zero", "none", "bad", "bad"]
-    assert parsed.texts[2:7] == [
-        "1e-05",
-        "0.1, log scale",
-        "unchanged",
-        "NaN or Inf",
-        "no such leaf",
-    ]
+    assert kinds == ["h0", "h6", "h11 pt-max", "zero", "none", "bad", "bad"]
+    legend = ["NaN or Inf", "1e-05", "0.1, log scale", "largest", "unchanged", "no such leaf"]
+    assert parsed.texts[2:8] == legend
 
 
 def test_a_curve_breaks_at_gaps_and_marks_what_is_not_finite():
@@ -201,3 +200,40 @@ def test_bars_are_as_long_as_their_values():
 def test_a_figure_with_nothing_in_it_is_left_out():
     empty = Outline("a", [], []), HeatMap("b", [], [], []), Curves("c", [], {}), Bars("d", {})
     assert drawn(*empty).texts == ["headline"]
+
+
+def test_code_is_replaced_by_what_it_abbreviates():
+    blocks = [Line("headline"), Line("x = [1,", "code"), Line("...]", "code", "2,\n3]")]
+    assert Parsed(html.fragment(blocks, [])).texts[1:] == ["x = [1,\n2,\n3]"]
+
+
+def test_a_histogram_of_a_sample_is_said_to_be_one():
+    def caption(total):
+        node = Node("w", [], 1, histogram=Histogram(0, 1, [40, 60], total))
+        return drawn(Outline("", [], [node])).texts[-1]
+
+    assert "sample of up to 100 values" in caption(5000)
+    assert "sample" not in caption(100)
+
+
+def heat_of(report):
+    cells = [attrs for _, attrs in Parsed(report.to_html()).elements if "data-leaf" in attrs]
+    return {cell["data-leaf"]: (cell["data-value"], cell["class"]) for cell in cells}
+
+
+def test_a_diffs_heat_map_has_every_leaf_and_tells_zeros_from_nan():
+    one = np.ones(4, np.float32)
+    a = {"b0/w": one, "b0/b": 0 * one, "b1/w": one, "b1/b": one, "head": one, "gone": one}
+    b = {"b0/w": 1.5 * one, "b0/b": one, "b1/w": np.nan * one, "b1/b": one, "head": 3 * one}
+    heat = heat_of(pt.diff(a | {"step": np.int32(1)}, b | {"step": np.int32(900)}))
+    assert heat == {
+        "b0/w": ("0.5", "pt-h0"),
+        "b0/b": ("was zero", "pt-words"),
+        "b1/w": ("nan", "pt-bad"),
+        "b1/b": ("unchanged", "pt-zero"),
+        "head": ("2", "pt-h11 pt-max"),
+        "gone": ("removed", "pt-words"),
+        "step": ("changed", "pt-words"),
+    }
+    del a["b1/w"], b["b1/w"]
+    assert "NaN or Inf<" not in pt.diff(a, b).to_html()

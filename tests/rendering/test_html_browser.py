@@ -1,9 +1,7 @@
 """What a reader sees and can do, in headless Chromium."""
 
 import math
-import os
 import re
-import shutil
 
 import pytest
 
@@ -13,15 +11,6 @@ from tests.rendering.test_html import MARKUP, everywhere
 
 pytestmark = pytest.mark.browser
 
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 HEADLINE = [Line("headline")]
 SMALL = Outline(
     "Leaves",
@@ -31,47 +20,10 @@ SMALL = Outline(
         Node("b2/kernel", [Cell("0.01", 0.01)], 8, "~"),
         Node("b10/bias", [Cell("nan", math.nan)], 2, "~"),
         Node("b10/kernel", [Cell("0.1", 0.1)], 20, "~"),
-        Node("a(", [Cell("")], 10, "+"),
+        Node("a(", [Cell("")], 10, "+", status="added"),
     ],
 )
 ALL = ["b2", "bias", "kernel", "b10", "bias", "kernel", "a("]
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    from playwright.sync_api import sync_playwright
-
-    executable = shutil.which("chromium") or shutil.which("google-chrome")
-    assert executable, "These tests need Chromium on PATH."
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch_persistent_context(
-            tmp_path_factory.mktemp("profile"),
-            executable_path=executable,
-            args=FLAGS,
-            chromium_sandbox=os.geteuid() != 0,
-        ) as context,
-    ):
-        yield context
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Opens markup as a file. Any other request, error or breach of policy fails the test."""
-    page, path, trouble = browser.new_page(), tmp_path / "report.html", []
-    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: trouble.append(message.text))
-
-    def show(markup):
-        path.write_text(markup)
-        page.goto(path.as_uri())
-        return page
-
-    show.trouble = trouble
-    yield show
-    page.close()
-    assert not trouble
 
 
 def labels(scope):
@@ -93,7 +45,8 @@ def test_subtrees_fold_by_pointer_and_by_keyboard(show):
     assert labels(page) == ["b2", "b10", "bias", "kernel", "a("]
     press(page, "Collapse all")
     assert labels(page) == ["b2", "b10", "a("]
-    page.get_by_label("Fold b2").focus()
+    page.get_by_role("treegrid").focus()
+    page.keyboard.press("Home")
     page.keyboard.press("Enter")
     assert labels(page) == ["b2", "bias", "kernel", "b10", "a("]
     page.keyboard.press("Enter")
@@ -118,7 +71,7 @@ def test_search_opens_what_matches_and_clearing_it_restores_the_tree(show):
     assert labels(page) == ["b2", "b10", "a("]
 
 
-def test_a_sign_filters_the_leaves(show):
+def test_a_status_filters_the_leaves(show):
     page = show(html.page(HEADLINE, [SMALL]))
     page.locator("button.pt-added").click()
     assert labels(page) == ["a("]
@@ -191,7 +144,7 @@ def test_tooltips_name_what_is_under_the_pointer(show):
 def test_markup_in_strings_stays_text_even_without_a_policy(show, text):
     page = show(notebook(html.fragment(*everywhere(text))))
     for selector in (".pt-label", ".pt-heat td", ".pt-plot"):
-        page.locator(selector).hover()
+        page.locator(selector).first.hover()
         assert text in page.get_by_role("tooltip").text_content()
     for selector in (".pt-headline", ".pt-code", ".pt-label", ".pt-bars td", ".pt-title"):
         assert page.locator(selector).first.text_content() == text

@@ -1,4 +1,7 @@
-"""Curves over steps as SVG, beside tables of the series that serve as their legend."""
+"""Curves over steps as SVG, beside tables of the series that serve as their legend.
+
+The lines stretch to the width that there is. Labels are placed by percentage, and keep their size.
+"""
 
 import itertools
 import math
@@ -8,10 +11,10 @@ from typing import NamedTuple
 from paramtree._core.errors import printable
 from paramtree._core.units import figure
 from paramtree._rendering.blocks import Curves
-from paramtree._rendering.html.markup import payload, text
+from paramtree._rendering.html.markup import breakable, payload, text
 
-_WIDTH, _HEIGHT = 680, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 656, 22, 264
+_WIDTH, _HEIGHT = 600, 300
+_TOP, _BOTTOM = 30, 264
 _LOG_FROM_RATIO = 100
 _MOST_STEPS_WITH_DOTS = 24
 _KEYS_A_COLUMN = 14
@@ -38,8 +41,9 @@ def draw(curves: Curves) -> str:
         lines.append(f'<g class="pt-series" stroke="{color}">{_marks(xs, ys, series)}</g>')
         last = next((value for value in reversed(series) if value is not None), None)
         legend.append(
-            f'<tr class="pt-series"><td><svg width="14" height="8"><path stroke="{color}" '
-            f'd="M1 4h12"/></svg> {text(name)}</td><td class="pt-number">{figure(last)}</td></tr>'
+            f'<tr class="pt-series"><td class="pt-first"><svg width="14" height="8">'
+            f'<path stroke="{color}" d="M1 4h12"/></svg> <div>{breakable(name)}</div></td>'
+            f'<td class="pt-number">{figure(last)}</td></tr>'
         )
         data.append([printable(name), ys, [figure(value) for value in series]])
     keys = "".join(
@@ -47,11 +51,14 @@ def draw(curves: Curves) -> str:
         f"{''.join(legend[at : at + _KEYS_A_COLUMN])}</table>"
         for at in range(0, len(legend), _KEYS_A_COLUMN)
     )
+    rules = "".join(f"M0 {y.place(tick):.1f}H{_WIDTH}" for tick in y.ticks)
     return (
         f'<div class="pt-curves" {payload({"steps": steps, "xs": xs, "series": data})}>'
-        f'<svg class="pt-plot" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="{text(curves.title)}">{_grid(x, y)}{"".join(lines)}'
-        f'<circle class="pt-cursor" r="0"/></svg>{keys}</div>'
+        f'<div class="pt-plot" role="img" aria-label="{text(curves.title)}">'
+        f'<svg width="100%" height="{_HEIGHT}">{_labels(x, y)}'
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none">'
+        f'<path class="pt-rule" d="{rules}"/>{"".join(lines)}<path class="pt-cursor"/></svg>'
+        f"</svg></div>{keys}</div>"
     )
 
 
@@ -90,25 +97,26 @@ def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[flo
     return "".join(f'<path class="{kind}" d="{d}"/>' for kind, d in paths.items() if d)
 
 
-def _grid(x: _Axis, y: _Axis) -> str:
-    rules = "".join(f"M{_LEFT} {y.place(tick):.1f}H{_RIGHT}" for tick in y.ticks)
-    labels: list[tuple[float, float, str, str]]
-    labels = [(_LEFT - 8, y.place(tick) + 4, "end", f"{tick:.6g}") for tick in y.ticks]
-    labels += [(x.place(tick), _BOTTOM + 17, "middle", f"{tick:,.0f}") for tick in x.ticks]
-    labels += [(_RIGHT, _HEIGHT - 3, "end", "step"), (0, 9, "start", y.note)]
-    return f'<path class="pt-rule" d="{rules}"/>' + "".join(
-        f'<text x="{left:.1f}" y="{top:.1f}" text-anchor="{anchor}">{label}</text> '
-        for left, top, anchor, label in labels
-    )
+def _labels(x: _Axis, y: _Axis) -> str:
+    """The labels of both axes. A narrow screen leaves out every second step."""
+    labels = [f'x="-8" y="{y.place(t) + 4:.1f}" text-anchor="end">{t:.6g}' for t in y.ticks]
+    labels += [
+        f'x="{x.place(tick) / _WIDTH:.2%}" y="{_BOTTOM + 17}" text-anchor="middle"'
+        + ' class="pt-minor"' * (at % 2 * (len(x.ticks) > 3))
+        + f">{tick:,.0f}"
+        for at, tick in enumerate(x.ticks)
+    ]
+    labels += [f'x="100%" y="{_HEIGHT - 3}" text-anchor="end">step', f'x="-56" y="9">{y.note}']
+    return "".join(f"<text {label}</text> " for label in labels)
 
 
 def _step_axis(steps: Sequence[int]) -> _Axis:
     first, last = min(steps), max(steps)
     if first == last:
-        return _Axis(lambda _: (_LEFT + _RIGHT) / 2, [first])
+        return _Axis(lambda _: _WIDTH / 2, [first])
     gap = max(1, _round_gap(last - first))
     ticks = [n * gap for n in range(math.ceil(first / gap), math.floor(last / gap) + 1)]
-    return _Axis(lambda step: _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first), ticks)
+    return _Axis(lambda step: _WIDTH * (step - first) / (last - first), ticks)
 
 
 def _value_axis(values: Sequence[float]) -> _Axis:

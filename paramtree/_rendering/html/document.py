@@ -22,7 +22,7 @@ from paramtree._rendering.html.markup import bar, text, weight
 
 def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
     """A whole file, whose policy lets nothing load or run but its own style and script."""
-    style, script = _asset("page.css") + _asset("report.css"), _script()
+    style, script = _asset("page.css") + _style(), _script()
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
         "base-uri 'none'; form-action 'none'"
@@ -40,7 +40,7 @@ def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
 def fragment(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
     """The same for a notebook's output, styled and scripted only within itself."""
     report = _report(blocks, figures, _script())
-    return f"<style>{_asset('report.css')}</style>{report}"
+    return f"<style>{_style()}</style>{report}"
 
 
 @functools.cache
@@ -48,8 +48,13 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
+def _style() -> str:
+    return _asset("report.css") + _asset("figures.css")
+
+
 def _script() -> str:
-    return "(() => {\n" + "\n".join(map(_asset, ("outline.js", "report.js"))) + "})();"
+    names = ("elements.js", "tree.js", "columns.js", "outline.js", "charts.js", "report.js")
+    return "(() => {\n" + "\n".join(map(_asset, names)) + "})();"
 
 
 def _digest(source: str) -> str:
@@ -57,7 +62,8 @@ def _digest(source: str) -> str:
 
 
 def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> str:
-    parts = [*prose.draw(blocks), *filter(None, map(_figure, figures))]
+    legend = next((figure.legend for figure in figures if isinstance(figure, Outline)), {})
+    parts = [*prose.draw(blocks, legend), *filter(None, map(_figure, figures))]
     parts.append(f"<script>{script}</script>")
     # The other classes stop a notebook from typesetting a name's dollar signs as mathematics.
     return '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"
@@ -81,7 +87,7 @@ def _bars(bars: Bars) -> str:
     weights = [weight(value) for value in bars.values.values()]
     largest, total = max(weights, default=0), sum(weights)
     rows = "".join(
-        f"<tr><td>{text(name)}</td><td>{bar(size, largest)}</td>"
+        f"<tr><td class=pt-first><div>{text(name)}</div></td><td>{bar(size, largest)}</td>"
         f'<td class="pt-number">{text(scaled(size, bars.unit) if size else f"{value:g}")}</td>'
         f'<td class="pt-number pt-quiet">{percent(size, total)}</td></tr>'
         for (name, value), size in zip(bars.values.items(), weights, strict=True)

@@ -1,62 +1,113 @@
 """A heat map as a table of numbers, each shaded on a logarithmic scale."""
 
+import itertools
 import math
 import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from paramtree._core.units import figure
-from paramtree._rendering.blocks import HeatMap
-from paramtree._rendering.html.markup import text
+from paramtree._core.units import figure, plural
+from paramtree._rendering.blocks import Heat, HeatMap
+from paramtree._rendering.html.markup import breakable, text
 
 _SHADES = 12
 _MOST_DECADES = 6
 _MOST_COLUMNS_WITH_NUMBERS = 20
+_OTHERS_IN_SIGHT = 16
+_MEANINGS = {"bad": "NaN or Inf", "zero": "unchanged", "none": "no such leaf"}
+
+
+class _Scale(NamedTuple):
+    low: float
+    high: float
 
 
 def draw(heat: HeatMap) -> str:
-    values = [value for row in heat.values for value in row]
-    if all(value is None for value in values):
+    """Draws the legend, the grid, and the leaves outside it."""
+    grid = [
+        list(itertools.zip_longest(values, leaves, fillvalue=""))
+        for values, leaves in itertools.zip_longest(heat.values, heat.leaves, fillvalue=())
+    ]
+    cells = [*itertools.chain(*grid), *((value, name) for name, value in heat.others.items())]
+    if all(value is None for value, _ in cells):
         return ""
-    sizes = [abs(float(value)) for value in values if value and math.isfinite(value)]
+    sizes = [size for value, _ in cells if (size := _size(value))]
     high = max(sizes, default=1.0)
-    low = max(min(sizes, default=1.0), high / 10**_MOST_DECADES)
-    head = "".join(f"<th><span>{_breakable(column)}</span></th>" for column in heat.columns)
-    body = "".join(
-        f"<tr><th>{text(name)}</th>{''.join(_cell(value, low, high) for value in row)}</tr>"
-        for name, row in zip(heat.rows, heat.values, strict=True)
-    )
-    legend = []
-    if sizes:
-        least = ("&le; " if min(sizes) < low else "") + figure(low)
-        ramp = "".join(f'<i class="pt-h{shade}"></i>' for shade in range(_SHADES))
-        legend.append(f"{least} <b>{ramp}</b> {figure(high)}, log scale")
-    for kind, meaning in (("zero", "unchanged"), ("bad", "NaN or Inf"), ("none", "no such leaf")):
-        if any(_kind(value) == kind for value in values):
-            legend.append(f'<b><i class="pt-{kind}"></i></b> {meaning}')
-    dense = " pt-dense" if len(heat.columns) > _MOST_COLUMNS_WITH_NUMBERS else ""
+    scale = _Scale(max(min(sizes, default=1.0), high / 10**_MOST_DECADES), high)
+    head = "".join(f"<th><span>{breakable(column)}</span></th>" for column in heat.columns)
+    body = "".join(_row(name, row, scale) for name, row in zip(heat.rows, grid, strict=True))
+    dense = len(heat.columns) > _MOST_COLUMNS_WITH_NUMBERS
     return (
-        f'<div class="pt-legend">{" ".join(f"<span>{entry}</span>" for entry in legend)}</div>'
-        f'<div class="pt-wide"><table class="pt-heat{dense}">'
-        f"<tr><th></th>{head}</tr>{body}</table></div>"
+        f'<div class="pt-legend">{" ".join(_legend(cells, sizes, scale))}</div>'
+        + _table(f'<tr class="pt-top"><th class="pt-first"></th>{head}</tr>{body}', dense=dense)
+        + _others(heat, scale)
     )
 
 
-def _breakable(name: str) -> str:
-    return "<wbr>".join(map(text, re.split(r"(?<=[/._])", name)))
+def _others(heat: HeatMap, scale: _Scale) -> str:
+    rows = [_row(name, [(value, name)], scale) for name, value in heat.others.items()]
+    first, rest = rows[:_OTHERS_IN_SIGHT], rows[_OTHERS_IN_SIGHT:]
+    markup = f'<div class="pt-quiet">Outside the layers</div>{_table("".join(first))}' * bool(first)
+    if rest:
+        more = plural(len(rest), "more leaf")
+        markup += f"<details><summary>{more}</summary>{_table(''.join(rest))}</details>"
+    return markup
 
 
-def _kind(value: float | None) -> str:
+def _table(rows: str, *, dense: bool = False) -> str:
+    return f'<div class="pt-wide"><table class="pt-heat{" pt-dense" * dense}">{rows}</table></div>'
+
+
+def _row(name: str, cells: Sequence[tuple[Heat, str]], scale: _Scale) -> str:
+    drawn = "".join(_cell(value, leaf, scale) for value, leaf in cells)
+    return f'<tr><th class="pt-first"><div>{breakable(name)}</div></th>{drawn}</tr>'
+
+
+def _legend(
+    cells: Sequence[tuple[Heat, str]], sizes: Sequence[float], scale: _Scale
+) -> Iterator[str]:
+    """Yields a key for each look that a cell has, the worst first."""
+    used = {_kind(value) for value, _ in cells}
+
+    def key(kind: str, meaning: str) -> str:
+        return f'<span><b><i class="pt-{kind}"></i></b> {meaning}</span>' * (kind in used)
+
+    yield key("bad", _MEANINGS["bad"])
+    if sizes:
+        least = ("&le; " if min(sizes) < scale.low else "") + figure(scale.low)
+        ramp = "".join(f'<i class="pt-h{shade}"></i>' for shade in range(_SHADES))
+        yield f"<span>{least} <b>{ramp}</b> {figure(scale.high)}, log scale</span>"
+        first, *ties = [leaf for value, leaf in cells if _size(value) == scale.high]
+        where = f": {text(first)}" * bool(first) + f" and {len(ties):,} more" * bool(ties)
+        yield f'<span><b><i class="pt-max"></i></b> largest{where}</span>'
+    words = sorted({value for value, _ in cells if isinstance(value, str)})
+    yield key("words", f"no relative change ({text(', '.join(words))})")
+    yield from (key(kind, _MEANINGS[kind]) for kind in ("zero", "none"))
+
+
+def _size(value: Heat) -> float:
+    """The magnitude of a value that has a place on the scale, and otherwise 0."""
+    if value is None or isinstance(value, str) or not math.isfinite(value):
+        return 0.0
+    return abs(float(value))
+
+
+def _kind(value: Heat) -> str:
     """The class of a value that has no place on the scale."""
-    if value is None:
-        return "none"
+    if value is None or isinstance(value, str):
+        return "none" if value is None else "words"
     return "zero" if value == 0 else "" if math.isfinite(value) else "bad"
 
 
-def _cell(value: float | None, low: float, high: float) -> str:
-    kind = _kind(value)
-    if value is not None and not kind:
-        place = (
-            math.log(max(abs(float(value)), low) / low) / math.log(high / low) if high > low else 1
-        )
-        kind = f"h{min(int(place * _SHADES), _SHADES - 1)}"
-    short = "" if value is None else re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.2g}")
-    return f'<td class="pt-{kind}" data-value="{figure(value)}"><span>{short}</span></td>'
+def _cell(value: Heat, leaf: str, scale: _Scale) -> str:
+    kind, (low, high) = _kind(value), scale
+    if value is None or isinstance(value, str):
+        short, said = text(value or ""), text(value or _MEANINGS[kind])
+    else:
+        short = re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.2g}")
+        said = figure(value) if value else _MEANINGS[kind]
+    if size := _size(value):
+        place = math.log(max(size, low) / low) / math.log(high / low) if high > low else 1
+        kind = f"h{min(int(place * _SHADES), _SHADES - 1)}" + " pt-max" * (size == high)
+    link = f' data-leaf="{text(leaf)}"' if leaf else ""
+    return f'<td class="pt-{kind}" data-value="{said}"{link}><span>{short}</span></td>'

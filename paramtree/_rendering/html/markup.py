@@ -1,12 +1,14 @@
-"""The only two ways for a report's strings into HTML, and the bar that several views draw."""
+"""The only ways for a report's strings into HTML, and the pieces that several views draw."""
 
 import html
 import json
 import math
+import re
 from typing import Any
 
 from paramtree._core.errors import printable
 
+SIGN_CLASSES = {"": "", "-": "pt-removed", "+": "pt-added", "~": "pt-changed"}
 _IN_ATTRIBUTE = {ord(character): f"\\u{ord(character):04x}" for character in "'&<>"}
 
 
@@ -17,6 +19,11 @@ def text(raw: str) -> str:
     &lt;b&gt;\x00&#233;
     """
     return html.escape(printable(raw)).encode("ascii", "xmlcharrefreplace").decode()
+
+
+def breakable(name: str) -> str:
+    """A name as `text`, which a browser may wrap after each separator."""
+    return "<wbr>".join(map(text, re.split(r"(?<=[/._])(?=.)", name)))
 
 
 def payload(value: Any) -> str:

@@ -1,138 +1,54 @@
 // A collapsible tree that holds every row as data, and makes elements only for those in sight.
+// The focus stays on the tree itself, since rows come and go as it scrolls.
 
-const ROW_PIXELS = 22;
+const LINE_PIXELS = 18;
+const ROW_PADDING = 4;
+const HEAD_PIXELS = 22;
 const ROWS_DRAWN = 120;
-const SIGNS = { "-": "removed", "+": "added", "~": "changed" };
-const byName = new Intl.Collator("en", { numeric: true }).compare;
-
-// Rebuilds the tree from outline.py's records, which come parents first.
-function unpack(records) {
-  const root = { children: [] };
-  const path = [root];
-  const rows = records.map((record) => {
-    const [depth, name, label, sign, weight, open, leaves, cells, values, sketch] = record;
-    const row = { depth, name, label, sign, weight, leaves, cells, values, sketch, children: [] };
-    row.open = Boolean(open);
-    row.parent = path[depth];
-    row.parent.children.push(row);
-    return (path[depth + 1] = row);
-  });
-  return { root, rows };
-}
-
-// Text matches anywhere in a name, and so does a regex, if the text is one.
-function matcher(query) {
-  let pattern = null;
-  try {
-    pattern = new RegExp(query, "i");
-  } catch {}
-  const lower = query.toLowerCase();
-  return (name) => name.toLowerCase().includes(lower) || pattern?.test(name);
-}
-
-// A subtree without a value of its own sorts by the most extreme one inside it.
-function comparator(rows, { key, numeric, direction }) {
-  const compare = (a, b) => direction * (numeric ? Math.sign(a - b) : byName(a, b));
-  for (let at = rows.length - 1; at >= 0; at--) {
-    const row = rows[at];
-    row.key = key(row) ?? row.children.reduce((best, child) => {
-      return best === null || (child.key !== null && compare(child.key, best) < 0) ? child.key : best;
-    }, null);
-  }
-  return (a, b) => (a.key === null) - (b.key === null) || (a.key === null ? 0 : compare(a.key, b.key));
-}
-
-function histogram([, , heights], width, height) {
-  const steps = [...heights].map((digit, at) => {
-    const level = parseInt(digit, 36);
-    return `V${level ? 35 - Math.max(level, 35 / height) : 35}H${at + 1}`;
-  });
-  const frame = { viewBox: `0 0 ${heights.length} 35`, preserveAspectRatio: "none" };
-  const shape = element("path", { d: `M0 35${steps.join("")}V35Z` });
-  return element("svg", { class: "pt-histogram", width, height, ...frame }, shape);
-}
-
-// What each column shows, how wide it is, and how it sorts.
-function columnsOf(header, rows, total) {
-  const widest = (measure) => rows.reduce((most, row) => Math.max(most, measure(row)), 0);
-  const names = widest((row) => 2 * row.depth + row.label.length + (row.leaves ? 14 : 5));
-  const columns = [{
-    title: header[0],
-    width: `minmax(${Math.min(names, 34)}ch, ${Math.max(names, widest((r) => r.name.length + 5))}ch)`,
-    key: (row) => row.name,
-  }];
-  header.slice(1).forEach((title, at) => {
-    const longest = widest((row) => row.cells[at].length);
-    const numeric = rows.some((row) => row.values[at] !== null);
-    if (!longest) return;
-    columns.push({
-      title,
-      numeric,
-      style: numeric ? "pt-number" : "",
-      width: `${Math.min(48, Math.max(longest, title.length + 1)) + 0.2}ch`,
-      key: (row) => (numeric ? row.values[at] : row.cells[at] || null),
-      draw: (row) => [row.cells[at]],
-    });
-  });
-  if (rows.some((row) => row.sketch)) {
-    const draw = (row) => (row.sketch ? [histogram(row.sketch, 80, 15)] : []);
-    columns.push({ title: "values", width: "80px", draw });
-  }
-  if (total) {
-    const draw = ({ weight }) => {
-      const share = (100 * weight) / total;
-      const fill = element("rect", { width: `${share && Math.max(share, 0.6)}%`, height: 8 });
-      const label = share && share < 0.05 ? "<0.1%" : `${share.toFixed(1)}%`;
-      return [element("span", {}, label), element("svg", { class: "pt-bar", height: 8 }, fill)];
-    };
-    const key = (row) => row.weight;
-    columns.push({ title: "share", width: "minmax(120px, 1fr)", numeric: true, bar: true, key, draw });
-  }
-  return columns;
-}
+const SIGNS = { "~": "pt-changed", "-": "pt-removed", "+": "pt-added", "": "" };
 
 function outline(host) {
-  const { header, total, rows: records } = JSON.parse(host.dataset.json);
+  const { header, total, legend, rows: records } = JSON.parse(host.dataset.json);
   const { root, rows } = unpack(records);
-  const columns = columnsOf(header, rows, total);
-  const ends = rows.filter((row) => !row.children.length);
-  const signs = Object.keys(SIGNS).filter((sign) => ends.some((row) => row.sign === sign));
-  const state = { query: "", sign: "", flat: false, sort: null };
-  let shown = [];
-  let first = -1;
+  const columns = columnsOf(header.slice(1), rows, total);
+  const own = rows.filter((row) => !row.leaves);
+  const signed = rows.some((row) => row.sign);
+  const state = { query: "", status: "", flat: false, sort: null, current: null };
+  let [shown, tops, first, indent] = [[], [0], -1, 2];
 
   const body = element("div", { class: "pt-rows", role: "rowgroup" });
-  const head = element("div", { class: "pt-row pt-head", role: "row" }, ...columns.map(heading));
-  const grid = element("div", { class: "pt-grid", role: "treegrid" }, head, body);
-  const scroller = element("div", { class: "pt-scroll" }, grid);
-  const status = element("output", { class: "pt-quiet" });
+  const headings = [{ title: header[0], style: "pt-name", key: (row) => row.name }, ...columns];
+  const head = element("div", { class: "pt-row pt-head", role: "row" }, ...headings.map(heading));
+  const grid = element("div", { class: "pt-grid" }, head, body);
+  const scroller = element("div", { class: "pt-scroll", role: "treegrid" }, grid);
+  const ruler = element("div", { class: "pt-ruler" }, element("div", {}));
+  const count = element("output", { class: "pt-quiet" });
+  // After Back, a browser would fill the box again without telling the script.
   const search = element("input", {
-    type: "search", placeholder: "Search names (text or regex)", "aria-label": "Search names",
+    type: "search", autocomplete: "off",
+    placeholder: "Search names (text or regex)", "aria-label": "Search names",
   });
   const flat = button({ "aria-pressed": false }, ["Flat"], () => {
     flat.setAttribute("aria-pressed", (state.flat = !state.flat));
     refilter();
-  });
-  const chips = signs.map((sign) => {
-    const count = grouped(ends.filter((row) => row.sign === sign).length);
-    const content = [element("span", { class: "pt-sign" }, sign), count];
-    return button({ class: `pt-${SIGNS[sign]}`, "aria-pressed": false }, content, () => {
-      state.sign = state.sign === sign ? "" : sign;
-      chips.forEach((chip, at) => chip.setAttribute("aria-pressed", signs[at] === state.sign));
-      refilter();
-    });
   });
   const folders = [["Expand all", true], ["Collapse all", false]].map(([label, open]) =>
     button({}, [label], () => {
       for (const row of rows) row[openness()] = open;
       relist();
     }));
-
-  function button(attributes, content, action) {
-    const node = element("button", { type: "button", ...attributes }, ...content);
-    node.addEventListener("click", action);
-    return node;
-  }
+  const chips = Object.keys(SIGNS).flatMap((sign) => {
+    const statuses = own.filter((row) => row.sign === sign).map((row) => row.status);
+    return [...new Set(statuses)].filter(Boolean).sort().map((status) => {
+      const label = `${status} ${grouped(statuses.filter((other) => other === status).length)}`;
+      const mark = sign && element("span", { class: "pt-sign" }, sign);
+      const chip = button({ class: SIGNS[sign], title: legend[sign] ?? "" }, [mark, label], () => {
+        state.status = state.status === status ? "" : status;
+        refilter();
+      });
+      return Object.assign(chip, { status });
+    });
+  });
 
   // Clicks go from the useful order, to its reverse, to the original one.
   function heading(column) {
@@ -152,102 +68,168 @@ function outline(host) {
 
   // A search opens its own view of the tree, so clearing it brings back what was open before.
   function openness() {
-    return state.query || state.sign ? "openInSearch" : "open";
+    return state.query || state.status ? "openInSearch" : "open";
+  }
+
+  function folds(row) {
+    return row.children.length > 0 && !state.flat;
+  }
+
+  function label(row) {
+    return (state.flat && row.name) || row.label;
   }
 
   function refilter() {
-    const matches = matcher(state.query);
-    for (const row of rows) {
-      const signed = !state.sign || (row.sign === state.sign && !row.children.length);
-      row.kept = row.matched = signed && Boolean(matches(row.name));
-      row.openInSearch = true;
-    }
-    for (let at = rows.length - 1; at >= 0; at--) rows[at].parent.kept ||= rows[at].kept;
-    const [found, all] = [ends.filter((row) => row.matched).length, ends.length];
-    status.textContent = found < all ? `${grouped(found)} of ${grouped(all)} match` : "";
+    state.query = search.value.trim();
+    filter(rows, state);
+    for (const chip of chips) chip.setAttribute("aria-pressed", chip.status === state.status);
+    const found = own.filter((row) => row.matched).length;
+    const filtered = state.query || state.status;
+    count.textContent = filtered ? `${grouped(found)} of ${grouped(own.length)} match` : "";
     scroller.scrollTop = 0;
     relist();
   }
 
   function relist() {
     const order = state.sort ? comparator(rows, state.sort) : () => 0;
-    if (state.flat) {
-      shown = rows.filter((row) => row.matched && !row.leaves).sort(order);
-    } else {
-      shown = [];
-      for (const stack = [root]; stack.length; ) {
-        const row = stack.pop();
-        if (row !== root) shown.push(row);
-        if (row !== root && !row[openness()]) continue;
-        const kept = row.children.filter((child) => child.kept).sort(order);
-        while (kept.length) stack.push(kept.pop());
-      }
+    shown = state.flat
+      ? own.filter((row) => row.matched).sort(order)
+      : unfolded(root, (row) => row[openness()], order);
+    scroller.setAttribute("aria-rowcount", shown.length + 1);
+    layOut();
+  }
+
+  // Sets the columns' widths, and from them the height and the place of each row.
+  function layOut() {
+    const character = ruler.firstChild.getBoundingClientRect().width / 10;
+    const room = Math.floor((scroller.clientWidth - 8) / character) || 160; // Or it is hidden.
+    indent = room < 70 ? 1 : 2;
+    const margin = (row) => 2 * signed + (state.flat ? 0 : indent * row.depth + 2);
+    const text = (row) => label(row) + (row.leaves ? ` ${grouped(row.leaves)}` : "");
+    const longest = widest(state.flat ? own : rows, (row) => margin(row) + text(row).length);
+    const [name, ...widths] = fitColumns(columns, Math.max(longest, header[0].length + 2), room);
+    const tracks = widths.map((width, at) =>
+      (columns[at].bar ? `minmax(${width + GAP}ch, 1fr)` : `${width + GAP + 0.1}ch`));
+    grid.style.setProperty("--columns", [`${name + 0.6}ch`, ...tracks].join(" "));
+    tops = [0];
+    for (const row of shown) {
+      const cells = columns.map(({ text }, at) => (text ? linesOf(text(row), widths[at]) : 1));
+      const lines = Math.max(linesOf(text(row), Math.max(name - margin(row), 4)), ...cells);
+      tops.push(tops.at(-1) + lines * LINE_PIXELS + ROW_PADDING);
     }
-    body.style.height = `${shown.length * ROW_PIXELS}px`;
-    grid.setAttribute("aria-rowcount", shown.length + 1);
+    body.style.height = `${tops.at(-1)}px`;
     first = -1;
     paint();
   }
 
+  function indexAt(height) {
+    const after = tops.findIndex((top) => top > height);
+    return clamp(after < 0 ? Infinity : after - 1, shown.length);
+  }
+
   function paint() {
-    const start = Math.max(0, 20 * Math.floor(scroller.scrollTop / ROW_PIXELS / 20) - 20);
-    if (start === first) return;
-    first = start;
-    const focused = body.querySelector(":focus")?.closest(".pt-row").row;
-    const count = Math.max(ROWS_DRAWN, Math.ceil(scroller.clientHeight / ROW_PIXELS) + 60);
-    const drawn = shown.slice(start, start + count).map(draw);
-    body.style.paddingTop = `${start * ROW_PIXELS}px`;
-    body.replaceChildren(...drawn);
-    drawn.find(({ row }) => row === focused)?.querySelector("button")?.focus({ preventScroll: true });
-  }
-
-  function draw(row) {
-    const folds = row.children.length && !state.flat;
-    const name = element("div", { class: "pt-name", role: "gridcell" });
-    if (signs.length) name.append(element("span", { class: "pt-sign" }, row.sign));
-    const twist = folds
-      ? element("button", { type: "button", class: "pt-twist", "aria-label": `Fold ${row.name}` })
-      : element("span", { class: "pt-twist" });
-    twist.style.marginLeft = `${2 * row.depth}ch`;
-    if (!state.flat) name.append(twist);
-    name.append(element("span", { class: "pt-label" }, (state.flat && row.name) || row.label));
-    if (row.leaves) name.append(element("span", { class: "pt-count" }, grouped(row.leaves)));
-    const cells = columns.slice(1).map(({ bar, style = "", draw }) =>
-      element("div", { class: bar ? "pt-share" : style, role: "gridcell" }, ...draw(row)));
-    const attributes = { class: "pt-row", role: "row", "aria-level": row.depth + 1 };
-    if (row.sign) attributes.class += ` pt-${SIGNS[row.sign]}`;
-    if (folds) attributes["aria-expanded"] = row[openness()];
-    return Object.assign(element("div", attributes, name, ...cells), { row });
-  }
-
-  body.addEventListener("click", ({ target }) => {
-    const row = target.closest("[aria-expanded].pt-row")?.row;
-    if (!row) return;
-    row[openness()] = !row[openness()];
-    relist();
-  });
-  search.addEventListener("input", () => {
-    state.query = search.value;
-    refilter();
-  });
-  search.addEventListener("keydown", (event) => event.stopPropagation()); // A notebook's shortcuts.
-  scroller.addEventListener("scroll", paint);
-  tooltip(body, ({ target }) => {
-    const cell = target.closest("[role=gridcell]");
-    if (!cell) return null;
-    const { name, sketch } = cell.parentNode.row;
-    if (cell.querySelector(".pt-histogram")) {
-      const range = sketch.slice(0, 2).map((end) => element("span", {}, end));
-      return [name, histogram(sketch, 240, 70), element("div", { class: "pt-ends" }, ...range)];
+    const start = Math.max(0, 20 * Math.floor(indexAt(scroller.scrollTop) / 20) - 20);
+    if (start !== first) {
+      first = start;
+      const count = Math.max(ROWS_DRAWN, Math.ceil(scroller.clientHeight / LINE_PIXELS) + 60);
+      body.style.paddingTop = `${tops[start]}px`;
+      body.replaceChildren(...shown.slice(start, start + count).map((row, at) => draw(row, start + at)));
     }
-    if (target.closest(".pt-label") && name) return [name];
-    const isCut = cell.scrollWidth > cell.clientWidth;
-    return isCut ? [cell.matches(".pt-name") ? name : cell.textContent] : null;
-  });
+    for (const line of body.children) line.setAttribute("aria-selected", line.row === state.current);
+    scroller.ariaActiveDescendantElement = body.querySelector("[aria-selected=true]");
+  }
 
-  grid.style.setProperty("--columns", columns.map(({ width }) => width).join(" "));
-  const nested = ends.length < rows.length ? [...folders, flat] : [];
-  const tools = element("div", { class: "pt-tools" }, search, ...nested, ...chips, status);
-  host.replaceChildren(tools, scroller);
+  function draw(row, index) {
+    const name = element("div", { class: "pt-name", role: "gridcell" });
+    if (signed) name.append(element("span", { class: "pt-sign" }, row.sign));
+    const twist = element("span", { class: "pt-twist" });
+    twist.style.marginLeft = `${indent * row.depth}ch`;
+    if (!state.flat) name.append(twist);
+    const words = element("div", {}, element("span", { class: "pt-label" }, ...breakable(label(row))));
+    if (row.leaves) words.append(" ", element("span", { class: "pt-count" }, grouped(row.leaves)));
+    name.append(words);
+    const cells = columns.map(({ bar, style = "", draw }) =>
+      element("div", { class: bar ? "pt-share" : style, role: "gridcell" }, ...draw(row)));
+    const line = element("div", {
+      class: `pt-row ${SIGNS[row.sign]}`, role: "row",
+      "aria-level": row.depth + 1, "aria-rowindex": index + 2,
+    }, name, ...cells);
+    if (folds(row)) line.setAttribute("aria-expanded", row[openness()]);
+    line.style.height = `${tops[index + 1] - tops[index]}px`;
+    return Object.assign(line, { row });
+  }
+
+  function toggle(row) {
+    if (folds(row)) row[openness()] = !row[openness()];
+    relist();
+  }
+
+  // Makes the row at an index the current one, and brings it into sight.
+  function go(index) {
+    if (!shown.length) return;
+    const at = clamp(index, shown.length);
+    const row = (state.current = shown[at]);
+    const least = tops[at + 1] + HEAD_PIXELS - scroller.clientHeight;
+    scroller.scrollTop = Math.min(tops[at], Math.max(scroller.scrollTop, least));
+    paint();
+    const line = body.querySelector("[aria-selected=true]");
+    const { top, bottom } = line.getBoundingClientRect();
+    if (top < 0 || bottom > innerHeight) line.firstChild.scrollIntoView({ block: "nearest" });
+    const more = row.sketch || row.otherNames.length;
+    tip(more && details(row), line.querySelector(".pt-histogram") ?? line.children[1] ?? line);
+  }
+
+  // Goes to a leaf by its name, whatever hides it.
+  host.reveal = (name) => {
+    const row = own.find((row) => row.name === name);
+    if (!row) return;
+    if (!row.matched) [search.value, state.status] = ["", ""];
+    refilter();
+    for (let above = row.parent; above; above = above.parent) above[openness()] = true;
+    relist();
+    host.scrollIntoView({ block: "nearest" });
+    scroller.scrollTop = tops[shown.indexOf(row)] - scroller.clientHeight / 3;
+    scroller.focus({ preventScroll: true });
+    go(shown.indexOf(row));
+  };
+
+  const here = () => shown.indexOf(state.current);
+  const page = (pages) => go(indexAt((tops[here()] ?? 0) + pages * (scroller.clientHeight - 2 * HEAD_PIXELS)));
+  const isOpen = () => (here() >= 0 && folds(state.current) ? state.current[openness()] : null);
+  const press = () => here() >= 0 && toggle(state.current);
+  keyboard(scroller, {
+    ArrowDown: () => go(here() + 1),
+    ArrowUp: () => go(here() - 1),
+    PageDown: () => page(1),
+    PageUp: () => page(-1),
+    Home: () => go(0),
+    End: () => go(Infinity),
+    Enter: press,
+    " ": press,
+    // Where there is nothing to fold, these scroll to the other columns.
+    ArrowRight: () => isOpen() === false && press(),
+    ArrowLeft: () => !scroller.scrollLeft && (isOpen() ? press() : go(shown.indexOf(state.current?.parent))),
+  });
+  const tip = tooltip(scroller, ({ target, type }) => {
+    const row = target.closest(".pt-row")?.row;
+    const asked = type === "click" ? row && !folds(row) : target.closest(".pt-label, .pt-histogram");
+    return asked ? details(row) : null;
+  });
+  scroller.addEventListener("focus", () => {
+    if (here() < 0 && scroller.matches(":focus-visible")) go(indexAt(scroller.scrollTop));
+  });
+  scroller.addEventListener("scroll", paint);
+  body.addEventListener("click", ({ target }) => {
+    state.current = target.closest(".pt-row")?.row;
+    if (state.current && folds(state.current)) toggle(state.current);
+    else paint();
+  });
+  search.addEventListener("input", refilter);
+  search.addEventListener("keydown", (event) => event.stopPropagation()); // A notebook's shortcuts.
+
+  const nested = rows.some((row) => row.children.length) ? [...folders, flat] : [];
+  const tools = element("div", { class: "pt-tools" }, search, ...nested, ...chips, count);
+  host.replaceChildren(tools, ruler, scroller);
   refilter();
+  new ResizeObserver(layOut).observe(ruler);
 }

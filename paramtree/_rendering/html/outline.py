@@ -28,6 +28,10 @@ class _Row:
     leaves: int = 1
     sign: str = ""
 
+    @property
+    def is_total(self) -> bool:
+        return self.node is None or self.node.is_total
+
 
 def draw(outline: Outline) -> str:
     if not outline.nodes:
@@ -53,10 +57,25 @@ def draw(outline: Outline) -> str:
     data = {
         "header": [printable(title) for title in titles],
         "total": total,
+        "legend": {sign: printable(meaning) for sign, meaning in outline.legend.items()},
         "rows": [_record(row, cells[row], row in opened) for row in rows],
     }
     still = _still(top, titles, cells, total)
-    return f'<div class="pt-outline" {payload(data)}>{still}</div>'
+    return f'<div class="pt-outline" {payload(data)}>{still}</div>{_caption(outline.nodes)}'
+
+
+def _caption(nodes: Sequence[Node]) -> str:
+    """Says what the histograms show, if there are any."""
+    histograms = [node.histogram for node in nodes if node.histogram]
+    if not histograms:
+        return ""
+    said = "A histogram runs from the least of its leaf's finite values to the greatest."
+    if samples := [n for h in histograms if (n := sum(h.counts)) < h.total]:
+        said += (
+            f" For {plural(len(samples), 'leaf')}, it is drawn from a sample of up to "
+            f"{max(samples):,} values, which may miss outliers between those ends."
+        )
+    return f'<div class="pt-quiet">{said}</div>'
 
 
 def _nest(nodes: Sequence[Node]) -> list[_Row]:
@@ -81,7 +100,7 @@ def _nest(nodes: Sequence[Node]) -> list[_Row]:
     for row in _walk([holder]):
         rows.append(row)
         for at, child in enumerate(row.children):
-            while child.node is None and len(child.children) == 1:  # `a/b/c` takes one row.
+            while child.is_total and len(child.children) == 1:  # `a/b/c` takes one row.
                 child = row.children[at] = child.children[0]
             child.depth = row.depth + 1
             child.label = child.name[len(row.name) + bool(row.name) :] or child.name or "(all)"
@@ -90,7 +109,13 @@ def _nest(nodes: Sequence[Node]) -> list[_Row]:
         row.weight = weight(row.node.weight) if row.node else below
         row.leaves = sum(child.leaves for child in row.children) or 1
         signs = {child.sign for child in row.children}
-        row.sign = row.node.sign if row.node else signs.pop() if len(signs) == 1 else "~"
+        row.sign = (
+            row.node.sign
+            if row.node and not row.is_total
+            else signs.pop()
+            if len(signs) == 1
+            else "~"
+        )
     return holder.children
 
 
@@ -134,8 +159,8 @@ def _cells(row: _Row, width: int) -> list[Cell]:
 
 
 def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
-    """A row as outline.js unpacks it."""
-    histogram = row.node and row.node.histogram
+    """A row as tree.js unpacks it."""
+    node = row.node or Node("", (), 0)
     return [
         row.depth,
         printable(row.name),
@@ -143,10 +168,12 @@ def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
         row.sign,
         row.weight,
         int(is_open),
-        0 if row.node else row.leaves,
+        row.leaves if row.is_total else 0,
         [printable(cell.text) for cell in cells],
         [_sortable(cell.value) for cell in cells],
-        *([_sketch(histogram)] if histogram and any(histogram.counts) else []),
+        printable(node.status),
+        [printable(name) for name in node.other_names],
+        *([_sketch(node.histogram)] if node.histogram and any(node.histogram.counts) else []),
     ]
 
 
@@ -158,11 +185,18 @@ def _sortable(value: float | None) -> float | None:
 
 
 def _sketch(histogram: Histogram) -> list[str]:
-    """Its ends, and a digit for each bin's height. Only an empty bin is 0, so outliers show."""
-    counts = [int(count) for count in histogram.counts]
+    """Its ends, a digit for each bin's height, and what it is a sample of.
+
+    Only an empty bin is 0, so outliers show.
+    """
+    counts, sample = [int(count) for count in histogram.counts], ""
+    if sum(counts) < histogram.total:
+        sample = f"a sample of {sum(counts):,} of {histogram.total:,} values"
+        if histogram.low < histogram.high:  # The sample may have missed the extremes.
+            counts[0], counts[-1] = counts[0] or 1, counts[-1] or 1
     most, top = max(counts), len(_HEIGHTS) - 1
     heights = "".join([_HEIGHTS[-(-count * top // most)] for count in counts])
-    return [figure(histogram.low), figure(histogram.high), heights]
+    return [figure(histogram.low), figure(histogram.high), heights, sample]
 
 
 def _still(
@@ -172,7 +206,7 @@ def _still(
     shown = list(_walk(top, _opened(top, _ROWS_WITHOUT_SCRIPTS)))[:_ROWS_WITHOUT_SCRIPTS]
     head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share"))
     body = "".join(
-        f"<tr><td>{text(row.sign):1} {text(row.name or row.label)}</td>"
+        f"<tr><td class=pt-first><div>{text(row.sign):1} {text(row.name or row.label)}</div></td>"
         + "".join(f"<td>{text(cell.text)}</td>" for cell in cells[row])
         + f"<td>{percent(row.weight, total)} {bar(row.weight, total)}</td></tr>"
         for row in shown

@@ -1,24 +1,26 @@
 """Draws lines, code and tables, each with what its text leaves out. They open without scripts."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from paramtree._core.units import plural
-from paramtree._rendering.blocks import Block, Line, Row, Table
-from paramtree._rendering.html.markup import text
+from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
+from paramtree._rendering.html.markup import SIGN_CLASSES, breakable, text
 
 _ROWS_IN_SIGHT = 100
-_SIGN_CLASSES = {"": "", "-": "pt-removed", "+": "pt-added", "~": "pt-changed"}
 
 
-def draw(blocks: Sequence[Block]) -> Iterator[str]:
-    """Yields the headline, then the other blocks, with each run of code as one piece."""
+def draw(blocks: Sequence[Block], legend: Mapping[Sign, str]) -> Iterator[str]:
+    """Yields the headline, the legend of signs, and the other blocks. A run of code is one piece."""
     shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
     if shown and isinstance(first := shown[0], Line):
         classes = f"pt-headline pt-{first.style or 'plain'}"
         headline = _opening(f"<b>{text(first.text)}</b>", first.full)
         yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
         del shown[0]
+    used = {row.sign for block in shown if isinstance(block, Table) for row in block.rows}
+    if keys := [_key(sign, meaning) for sign, meaning in legend.items() if sign in used]:
+        yield f'<div class="pt-legend pt-quiet">{" ".join(keys)}</div>'
     for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
         if is_code:
             lines = [line for line in run if isinstance(line, Line)]
@@ -26,6 +28,14 @@ def draw(blocks: Sequence[Block]) -> Iterator[str]:
             yield f'<div class="pt-snippet"><pre class="pt-code">{code}</pre></div>'
         else:
             yield from (_line(block) if isinstance(block, Line) else _table(block) for block in run)
+
+
+def _key(sign: Sign, meaning: str) -> str:
+    return f'<span class="{SIGN_CLASSES[sign]}">{_sign(sign)}{text(meaning)}</span>'
+
+
+def _sign(sign: Sign) -> str:
+    return f'<span class="pt-sign">{sign}</span>'
 
 
 def _lines(full: str) -> str:
@@ -49,27 +59,38 @@ def _table(table: Table) -> str:
         return ""
     signed = any(row.sign for row in table.rows)
 
-    def draw_row(row: Row, tag: str, depth: int) -> str:
-        name, *others = map(text, row.cells or [""])
-        name = f"<details><summary>{name}</summary></details>" if row.full else name
-        cells = [f'<{tag} class="pt-sign">{text(row.sign)}</{tag}>'] if signed else []
-        cells.append(f'<{tag} class="pt-first pt-depth{depth}">{name}</{tag}>')
-        for cell, side in itertools.zip_longest(others, table.align[1:], fillvalue=""):
-            cells.append(f"<{tag}{' class=pt-number' * (side == '>')}>{cell}</{tag}>")
-        return f'<tr class="{_SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
+    def draw_row(row: Row, inside: str = "", tag: str = "td") -> str:
+        name = breakable(row.cells[0] if row.cells else "")
+        if row.full:
+            name = f"<details><summary>{name}</summary>{inside}</details>"
+        cells = [f'<{tag} class="pt-first">{_sign(row.sign) * signed}<div>{name}</div></{tag}>']
+        for cell, side in itertools.zip_longest(row.cells[1:], table.align[1:], fillvalue=""):
+            cells.append(
+                f"<{tag}{' class=pt-number' * (side == '>')}><div>{text(cell)}</div></{tag}>"
+            )
+        return f'<tr class="{SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
 
-    def draw_rows(rows: Sequence[Row], depth: int) -> str:
-        head = f"<thead>{draw_row(Row(table.header), 'th', 0)}</thead>" if table.header else ""
-        body = ""
-        for row in rows:
-            body += draw_row(row, "td", depth)
-            if row.full:
-                inner, span = draw_rows(row.full, depth + 1), len(table.align) + signed
-                body += f'<tr class="pt-rest"><td colspan="{span}">{inner}</td></tr>'
-        return f'<table class="pt-table">{head}{body}</table>'
+    def with_list(row: Row) -> str:
+        return draw_row(row, f'<div class="pt-full">{"<br>".join(_listed(row.full))}</div>')
+
+    def with_rows(row: Row) -> str:
+        """Rows with cells open in the table's own columns, by a rule in the style sheet."""
+        if all(len(inner.cells) == 1 for inner in row.full):
+            return with_list(row)
+        rest = "".join(map(with_list, row.full))
+        opener = f'<tbody class="pt-opener">{draw_row(row)}</tbody>'
+        return f'</tbody>{opener}<tbody class="pt-rest">{rest}</tbody><tbody>'
 
     # What is closed is not laid out, so thousands of rows cost little until they are asked for.
     rows = list(table.rows[:_ROWS_IN_SIGHT])
     if rest := table.rows[_ROWS_IN_SIGHT:]:
         rows.append(Row([plural(len(rest), "more row")], full=rest))
-    return f'<div class="pt-wide">{draw_rows(rows, 0)}</div>'
+    head = f"<thead>{draw_row(Row(table.header), tag='th')}</thead>" if table.header else ""
+    body = f"<tbody>{''.join(map(with_rows, rows))}</tbody>"
+    return f'<div class="pt-wide"><table class="pt-table">{head}{body}</table></div>'
+
+
+def _listed(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        yield text("  ".join(row.cells).rstrip())
+        yield from _listed(row.full)

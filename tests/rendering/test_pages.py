@@ -1,0 +1,165 @@
+"""Pages of real reports in Chromium: all is in reach, without a mouse and on a phone."""
+
+import numpy as np
+import pytest
+
+import paramtree as pt
+from paramtree._rendering import html
+from paramtree._rendering.blocks import Curves, Histogram, Line, Node, Outline
+from tests.rendering.test_html_browser import HEADLINE, SMALL, labels, press
+
+pytestmark = pytest.mark.browser
+
+ANIMALS = "ant bee cat dog elk fox gnu hen ibis jay kiwi lynx mole newt owl pig".split()
+LONG = "model/language_model/encoder/layers_{}/self_attention/output_projection/{}"
+CURVES = Curves("Norms", [0, 500_000, 1_000_000], {"low": [1, None, 2.5], "high": [3, 3.5, 4]})
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def diff():
+    a = {LONG.format(i, k): normal(8, i + 2) for i in range(40) for k in ("bias", "kernel")}
+    b = {name: x * (1 + x.shape[1] / 100) if "kernel" in name else x for name, x in a.items()}
+    return pt.diff(a | {"norm/gamma": normal(77)}, b | {"norm/weight": normal(77)}).to_html()
+
+
+def current(page):
+    return page.locator("[aria-selected=true]")
+
+
+def said(page):
+    return page.get_by_role("tooltip").text_content()
+
+
+def test_the_copied_rules_of_a_plan_make_it_fit(show):
+    stored = {f"{name}.weight": normal(n + 2, n + 40) for n, name in enumerate(ANIMALS)}
+    model = {f"{x[::-1]}_{x}/part/kernel": normal(n + 40, 1, n + 2) for n, x in enumerate(ANIMALS)}
+    page = show(pt.plan_merge(stored, model).to_html())
+    press(page, "Copy")
+    page.get_by_role("button", name="Copied").wait_for()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    arguments = eval(f"dict({copied}\n)", {name: getattr(pt, name) for name in pt.__all__})
+    assert len(arguments["rules"]) > 12
+    assert pt.plan_merge(stored, model, **arguments).ok
+
+
+def test_what_the_text_cuts_opens_on_a_page(show):
+    stored = {name: normal(n + 2) for n, name in enumerate(ANIMALS)}
+    plan = pt.plan_merge(stored, {name: normal(n + 50) for n, name in enumerate(ANIMALS)})
+    page = show(plan.to_html())
+    table = page.locator(".pt-table")
+    assert "pig" not in str(plan).partition("These")[0] + table.inner_text()
+    page.get_by_text("more leaves").click()
+    assert " ".join(table.inner_text().split()).endswith("pig model (65,) checkpoint (17,)")
+    assert "~differs between them" in page.locator(".pt-legend").text_content()
+
+    page = show(html.page([*HEADLINE, Line("a and 2 more", full="a\nb\nc")], []))
+    page.get_by_text("a and 2 more").press("Enter")
+    assert page.locator(".pt-full").inner_text() == "a\nb\nc"
+
+
+def test_a_search_counts_what_it_shows(show, diff):
+    page = show(diff)
+    for query, count in {"layers_7/.*tion$": 2, " gamma ": 1, "norm/weight": 1}.items():
+        page.get_by_role("searchbox").fill(query)
+        assert page.locator("output").text_content() == f"{count} of 81 match"
+        assert page.locator(".pt-rows .pt-row:not([aria-expanded])").count() == count
+
+
+def test_after_back_the_search_box_agrees_with_the_rows(show, diff):
+    page = show(diff)
+    page.get_by_role("searchbox").press_sequentially("gamma")
+    page.goto("about:blank")
+    page.go_back()
+    query = page.get_by_role("searchbox").input_value()
+    assert (query, page.locator("output").text_content()) in [("", ""), ("gamma", "1 of 81 match")]
+
+
+def test_the_leaves_that_are_the_same_have_a_filter(show, diff):
+    page = show(diff)
+    press(page, "same 40")
+    press(page, "Flat")
+    assert labels(page) == [LONG.format(i, "bias") for i in range(40)]
+
+
+def test_the_tree_keeps_the_focus_through_any_number_of_pages(show):
+    page = show(html.page(HEADLINE, [Outline("", [], [Node(f"w{i}", [], 1) for i in range(900)])]))
+    tree = page.get_by_role("treegrid")
+    for _ in range(12):
+        tree.press("PageDown")
+    at = int(labels(current(page))[0][1:])
+    page.keyboard.press("ArrowDown")
+    assert at > 240 and labels(current(page)) == [f"w{at + 1}"]
+    page.keyboard.press("End")
+    assert labels(current(page)) == ["w899"]
+    assert 0 < current(page).bounding_box()["y"] < page.viewport_size["height"]
+
+
+@pytest.mark.parametrize("how", ["click", "tap", "keys"])
+def test_a_heat_cell_gives_its_value_and_leads_to_its_leaf(show, diff, how):
+    page = show(diff)
+    page.get_by_role("searchbox").fill("gamma")
+    largest = page.locator("td.pt-max")
+    if how == "click":
+        largest.click()
+    elif how == "tap":
+        largest.tap()
+        assert said(page).startswith(LONG.format(39, "kernel") + "\n0.41")
+        largest.tap()
+    else:
+        for key in ("ArrowDown", "End"):
+            page.locator(".pt-heat").first.press(key)
+        assert said(page).startswith(LONG.format(39, "kernel") + "\n0.41")
+        page.keyboard.press("Enter")
+    assert labels(current(page)) == ["kernel"] and "scaled by 1.41" in current(page).inner_text()
+    assert 0 < current(page).bounding_box()["y"] < page.viewport_size["height"]
+
+
+def test_curves_and_histograms_are_read_by_keyboard_and_by_touch(show):
+    sampled = Node("w", [], 1, histogram=Histogram(-9, 2, [0, 10], 500))
+    page = show(html.page(HEADLINE, [CURVES, SMALL._replace(nodes=[sampled])]))
+    plot = page.locator(".pt-plot")
+    for key in ("ArrowLeft", "ArrowDown"):
+        plot.press(key)
+    assert said(page) == "high\nstep 500,000  3.5"
+    assert page.locator(".pt-key").inner_text().split() == ["step", "500,000", "low", "high", "3.5"]
+    plot.tap(position={"x": 60, "y": 260})
+    assert said(page) == "low\nstep 0  1"
+    page.locator(".pt-label").tap()
+    expected = ["w", "-9", "2", "a sample of 10 of 500 values"]
+    assert page.get_by_role("tooltip").inner_text().split("\n") == expected
+    page.keyboard.press("Escape")
+    assert not page.get_by_role("tooltip").count()
+    page.keyboard.press("Home")
+    assert page.get_by_role("tooltip").inner_text().split("\n") == expected
+
+
+CUT = """() => [...document.querySelectorAll(".pt-rows [role=gridcell]")].filter(cell =>
+    cell.scrollWidth > cell.clientWidth || cell.scrollHeight > cell.parentNode.clientHeight
+).map(cell => cell.textContent)"""
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+def test_names_are_whole_and_stay_beside_their_figures(show, diff, width):
+    page = show(diff)
+    page.set_viewport_size({"width": width, "height": 800})
+    for view in ("Expand all", "Flat"):
+        press(page, view)
+        assert page.evaluate(CUT) == []
+    for box in page.locator(".pt-scroll, .pt-wide").all():
+        box.evaluate("box => box.scrollLeft = box.scrollWidth")
+    for name in (".pt-label", ".pt-table td", ".pt-heat tr + tr th"):
+        box = page.locator(name).first.bounding_box()
+        assert box["x"] >= 0 and box["x"] + box["width"] < 0.7 * width
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_a_phone_shows_a_charts_labels_at_full_size_and_apart(show):
+    page = show(html.page(HEADLINE, [CURVES]))
+    page.set_viewport_size({"width": 390, "height": 800})
+    boxes = [label.bounding_box() for label in page.locator("[text-anchor=middle]:visible").all()]
+    assert len(boxes) > 2 and all(box["height"] >= 11 for box in boxes)
+    assert all(a["x"] + a["width"] < b["x"] for a, b in zip(boxes, boxes[1:], strict=False))
