@@ -74,7 +74,7 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
             *(Cell(*pair) for pair in numbers),
             Cell(", ".join(filter(None, said)) or leaf.status),
         ]
-        status = "newly NaN or Inf" if leaf.kind in ("nan", "inf") else leaf.status
+        status = "NaN or Inf" if leaf.kind in ("nan", "inf") else leaf.status
         sign = SIGNS.get(leaf.status, "~")
         nodes.append(Node(leaf.name, cells, size(leaf), sign, status=status, other_names=new_names))
         for prefix in prefixes(leaf.name):

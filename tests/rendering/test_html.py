@@ -237,3 +237,13 @@ def test_a_diffs_heat_map_has_every_leaf_and_tells_zeros_from_nan():
     }
     del a["b1/w"], b["b1/w"]
     assert "NaN or Inf<" not in pt.diff(a, b).to_html()
+
+
+def test_a_page_holds_every_drafted_rule():
+    names = [first + second for first in "abcdefgh" for second in ("nt", "lk", "ox", "wl", "ee")]
+    stored = {f"{name}.weight": np.ones((n + 2, n + 90)) for n, name in enumerate(names)}
+    model = {f"{x[::-1]}_{x}/part/kernel": np.ones((n + 90, 1, n + 2)) for n, x in enumerate(names)}
+    plan = pt.plan_merge(stored, model)
+    code = next(text for text in Parsed(plan.to_html()).texts if text.startswith("rules="))
+    assert len(plan.suggestion.rules) == 40
+    assert all(repr(rule) in code for rule in plan.suggestion.rules)

@@ -1,5 +1,7 @@
 """Pages of real reports in Chromium: all is in reach, without a mouse and on a phone."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,7 @@ from tests.rendering.test_html_browser import HEADLINE, SMALL, labels, press
 
 pytestmark = pytest.mark.browser
 
-ANIMALS = "ant bee cat dog elk fox gnu hen ibis jay kiwi lynx mole newt owl pig".split()
+WORDS = [first + rest for first in "abcd" for rest in ("lk", "nt", "ox", "wl")]
 LONG = "model/language_model/encoder/layers_{}/self_attention/output_projection/{}"
 CURVES = Curves("Norms", [0, 500_000, 1_000_000], {"low": [1, None, 2.5], "high": [3, 3.5, 4]})
 
@@ -35,8 +37,8 @@ def said(page):
 
 
 def test_the_copied_rules_of_a_plan_make_it_fit(show):
-    stored = {f"{name}.weight": normal(n + 2, n + 40) for n, name in enumerate(ANIMALS)}
-    model = {f"{x[::-1]}_{x}/part/kernel": normal(n + 40, 1, n + 2) for n, x in enumerate(ANIMALS)}
+    stored = {f"{name}.weight": normal(n + 2, n + 40) for n, name in enumerate(WORDS)}
+    model = {f"{x[::-1]}_{x}/part/kernel": normal(n + 40, 1, n + 2) for n, x in enumerate(WORDS)}
     page = show(pt.plan_merge(stored, model).to_html())
     press(page, "Copy")
     page.get_by_role("button", name="Copied").wait_for()
@@ -47,13 +49,13 @@ def test_the_copied_rules_of_a_plan_make_it_fit(show):
 
 
 def test_what_the_text_cuts_opens_on_a_page(show):
-    stored = {name: normal(n + 2) for n, name in enumerate(ANIMALS)}
-    plan = pt.plan_merge(stored, {name: normal(n + 50) for n, name in enumerate(ANIMALS)})
+    stored = {name: normal(n + 2) for n, name in enumerate(WORDS)}
+    plan = pt.plan_merge(stored, {name: normal(n + 50) for n, name in enumerate(WORDS)})
     page = show(plan.to_html())
     table = page.locator(".pt-table")
-    assert "pig" not in str(plan).partition("These")[0] + table.inner_text()
+    assert "dwl" not in str(plan).partition("These")[0] + table.inner_text()
     page.get_by_text("more leaves").click()
-    assert " ".join(table.inner_text().split()).endswith("pig model (65,) checkpoint (17,)")
+    assert " ".join(table.inner_text().split()).endswith("dwl model (65,) checkpoint (17,)")
     assert "~differs between them" in page.locator(".pt-legend").text_content()
 
     page = show(html.page([*HEADLINE, Line("a and 2 more", full="a\nb\nc")], []))
@@ -162,4 +164,4 @@ def test_a_phone_shows_a_charts_labels_at_full_size_and_apart(show):
     page.set_viewport_size({"width": 390, "height": 800})
     boxes = [label.bounding_box() for label in page.locator("[text-anchor=middle]:visible").all()]
     assert len(boxes) > 2 and all(box["height"] >= 11 for box in boxes)
-    assert all(a["x"] + a["width"] < b["x"] for a, b in zip(boxes, boxes[1:], strict=False))
+    assert all(a["x"] + a["width"] < b["x"] for a, b in itertools.pairwise(boxes))

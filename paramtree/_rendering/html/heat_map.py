@@ -81,7 +81,7 @@ def _legend(
         where = f": {text(first)}" * bool(first) + f" and {len(ties):,} more" * bool(ties)
         yield f'<span><b><i class="pt-max"></i></b> largest{where}</span>'
     words = sorted({value for value, _ in cells if isinstance(value, str)})
-    yield key("words", f"no relative change ({text(', '.join(words))})")
+    yield key("words", f"not on the scale ({text(', '.join(words))})")
     yield from (key(kind, _MEANINGS[kind]) for kind in ("zero", "none"))
 
 

@@ -11,7 +11,7 @@ _ROWS_IN_SIGHT = 100
 
 
 def draw(blocks: Sequence[Block], legend: Mapping[Sign, str]) -> Iterator[str]:
-    """Yields the headline, the legend of signs, and the other blocks. A run of code is one piece."""
+    """Yields the headline, the legend of signs, then the rest. A run of code is one piece."""
     shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
     if shown and isinstance(first := shown[0], Line):
         classes = f"pt-headline pt-{first.style or 'plain'}"
