@@ -108,6 +108,17 @@ def test_a_record_array_in_an_npz_is_left_out_with_a_warning(tmp_path):
         open_path(tmp_path / "w.npz")
 
 
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz])
+def test_a_model_says_what_one_raw_byte_is(tmp_path, dtype):
+    np.savez(path := tmp_path / "w.npz", old=W.astype(dtype))
+    rules = [pt.Rename("old", "w")]
+    merged = pt.merge_params(path, {"w": np.zeros(W.shape, dtype)}, rules=rules)
+    assert bits(merged["w"]) == bits(W.astype(dtype))
+    for other in (np.uint8, np.float32):
+        with pytest.raises(pt.ParamtreeError):
+            pt.merge_params(path, {"w": np.zeros(W.shape, other)}, match_dtype=True, rules=rules)
+
+
 @pytest.mark.parametrize("length", [*range(4076, 4086), 100_000])
 def test_equinoxs_line_of_hyperparameters_may_be_long(tmp_path, length):
     with open(tmp_path / "w.eqx", "wb") as file:
