@@ -1,8 +1,10 @@
 """Saves trees, and converts checkpoints between formats, names and dtypes."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from paramtree._core import dtypes, logs
 from paramtree._core.boxes import in_a_box
@@ -14,29 +16,52 @@ from paramtree._core.nesting import Tree, graft, only_leaves
 from paramtree._core.patterns import Patterns, select
 from paramtree._core.units import plural
 from paramtree._core.views import Cropped
+from paramtree._formats.model_folder import ModelFolder
+from paramtree._formats.ties import tied_names
+from paramtree._formats.writable import too_deep
 from paramtree._formats.write import write
 from paramtree._merge.fixes import make_plan
-from paramtree._merge.plan import Request
+from paramtree._merge.plan import Request, plan_leaves
 from paramtree._numerics.casts import Cast, float_name, warn_of_flushes
 from paramtree._rules.alignment import align
+from paramtree._rules.raw_codes import refuse_cast_codes
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import Path, is_path, need_values, opened_with_tree
 
+if TYPE_CHECKING:
+    from paramtree._trees.model_tree import OpenTree
 
-def save(path: Path, source: Any, *, format: str | None = None, overwrite: bool = False) -> None:
+
+def save(
+    path: Path,
+    source: Any,
+    *,
+    format: str | None = None,
+    overwrite: bool = False,
+    only: Patterns | None = None,
+) -> None:
     """Writes a tree or a checkpoint, atomically, as the format's own library would.
 
-    The suffix gives the format: `.safetensors`, `.npz`, `.msgpack`, or none for Orbax. In a job of
-    several processes, call it from one.
+    In a job of several processes, all may call it. All must if no process holds an array whole.
+
+    Args:
+        path: A local path, or a `gs://` or `s3://` URL. Its suffix gives the format:
+            `.safetensors`, `.npz`, `.msgpack`, or none for Orbax.
+        source: A tree, a module, an open checkpoint or a path.
+        format: One of `orbax`, `safetensors`, `npz` and `msgpack`; `huggingface` for a model's
+            folder; or `orbax-step` for a step of Orbax's managers, whose items are the tree's
+            top-level keys.
+        overwrite: Whether to replace a checkpoint that is at `path`.
+        only: Patterns for the leaves to write.
 
     >>> import numpy as np
-    >>> save("w.npz", {"head": {"bias": np.ones(2)}})
+    >>> save("w.npz", {"head": {"bias": np.ones(2)}, "step": 7}, only="head/.*")
     >>> list(np.load("w.npz"))
     ['head/bias']
     """
     if not is_path(path):
         raise UsageError("save takes the path first, and then the tree: save(path, tree).")
-    convert(source, path, format=format, overwrite=overwrite)
+    convert(source, path, format=format, overwrite=overwrite, only=only)
 
 
 def convert(
@@ -49,83 +74,101 @@ def convert(
     only: Patterns | None = None,
     overwrite: bool = False,
     format: str | None = None,
+    max_shard_size: float | str | None = None,
 ) -> None:
-    """Writes `src` to `dst` as `save` does, a piece at a time.
+    """Writes a checkpoint in another format, naming or dtype, a piece at a time.
 
-    `rules` rewrite the leaves. `like` is a model or a checkpoint whose names, shapes and nesting
-    the result must have. `only` keeps the resulting names that match. `dtype` casts the float
-    leaves, and an overflow is an error.
+    Args:
+        src: A path, a URL, an open checkpoint or a tree.
+        dst: Where to write, as for `save`.
+        rules: Rules that rewrite the leaves.
+        like: A model or a checkpoint whose names, shapes and nesting the result must have. A
+            `huggingface` folder also gets its configuration and tokenizer.
+        dtype: What to cast the float leaves to. An overflow is an error.
+        only: Patterns for the leaves to write, matched against their names after the rules.
+        overwrite: Whether to replace a checkpoint that is at `dst`.
+        format: As for `save`.
+        max_shard_size: The most bytes of weights in one file of a `huggingface` folder, as a
+            number or as text. The default is `"5GB"`.
 
     >>> import numpy as np
     >>> convert({"w": np.ones(2), "step": 7}, "w.npz", dtype="float16")
     >>> np.load("w.npz")["w"].dtype, np.load("w.npz")["step"].dtype
     (dtype('float16'), dtype('int64'))
     """
-    rules, narrow = check_rules(rules), None if dtype is None else float_name(dtype)
+    rules, dtype = check_rules(rules), None if dtype is None else float_name(dtype)
+    if max_shard_size is not None and format != "huggingface":
+        raise UsageError("Only a Hugging Face folder has shards. Set format to 'huggingface'.")
     with contextlib.ExitStack() as stack:
         source, tree = stack.enter_context(opened_with_tree(src))
         need_values(source.leaves)
-        model, leaves = source, source.leaves
-        origins = {name: name for name in leaves}
+        model = source  # What gives the result its nesting.
         if like is not None:
             model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
-            leaves = _fitted(
-                Request(
-                    source=source,
-                    model=model,
-                    tree=tree,
-                    rules=rules,
-                    only=only,
-                    to_file=True,
-                    dtype=narrow,
-                )
-            )
-            origins = {name: name for name in leaves}
-        elif rules:
-            alignment = align(source, None, rules, precision=narrow)
-            leaves, origins = (
-                alignment.checked_leaves(),
-                {n: e.stored[0] for n, e in alignment.given.items()},
-            )
-            if dropped := alignment.dropped:
-                logs.log(f"Rules drop {plural(len(dropped), 'leaf')}: {quoted(dropped)}.")
-        if only is not None:
-            chosen = select(leaves, only)
-            leaves = {name: leaf for name, leaf in leaves.items() if name in chosen}
-        casts = {} if narrow is None else _casts(leaves, narrow)
-        leaves = {**leaves, **casts}
-        stored = tree.as_stored() if tree else model
-        if not leaves:
-            raise UsageError("There are no arrays to write. Check the tree, and the rules.")
-        for name in (name for name, leaf in leaves.items() if leaf.abstract):
-            raise UsageError(
-                f"The source lacks {quoted([name])}, and `like` has no value for it. "
-                "Pass a real model as `like`, or leave it out with `only`."
-            )
-        nested = _nested(leaves, origins, dict(zip(model, stored, strict=True)), stored)
-        if only is not None:
-            nested = nested and only_leaves(nested)
-        result = Checkpoint(leaves, source.origin, model.strings if only is None else {}, nested)
-        write(dst, result, format=format, overwrite=overwrite)
+        folder = ModelFolder.like(model.origin, max_shard_size) if format == "huggingface" else None
+        request = Request(
+            source=source, model=model, tree=tree, rules=rules, only=only, to_file=True, dtype=dtype
+        )
+        if like is None:
+            leaves, old_names = _rewritten(request, folder)
+        else:
+            leaves, old_names = _fitted(request, folder), {}
+        casts = _casts(leaves, dtype)
+        result = _assembled(request, leaves | casts, old_names)
+        write(dst, result, format=format, overwrite=overwrite, model_folder=folder)
     warn_of_flushes(
         {name: cast.flushed for name, cast in casts.items()},
         {name: cast.dtype_name for name, cast in casts.items()},
     )
 
 
-def _fitted(request: Request) -> dict[str, Leaf]:
-    """Returns the leaves of `like` under its own names, with the source's values."""
-    plan, alignment = make_plan(request)
+def _rewritten(
+    request: Request, folder: ModelFolder | None
+) -> tuple[dict[str, Leaf], dict[str, str]]:
+    """Returns the leaves to write after the rules, and the name that each had before them."""
+    leaves, given = request.source.leaves, None
+    if request.rules:
+        alignment = align(request.source, None, request.rules, precision=request.dtype)
+        leaves, given = alignment.checked_leaves(), alignment.given
+        if dropped := alignment.dropped:
+            logs.log(f"Rules drop {plural(len(dropped), 'leaf')}: {quoted(dropped)}.")
+    leaves = _chosen(leaves, request.only)
+    if request.dtype:
+        refuse_cast_codes(request.source, given, leaves, request.dtype)
+    tied = tied_names(leaves, folder.config, read=True) if folder else []
+    return _without(leaves, tied), {name: entry.stored[0] for name, entry in (given or {}).items()}
+
+
+def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
+    """Returns the leaves to write: those of `like`, with the source's values."""
+    tied = _ties_of_either_side(request, folder) if folder else []
+    excused = [re.compile(re.escape(name)) for name in tied]
+    plan, alignment = make_plan(dataclasses.replace(request, dont_load=excused))
     if not plan.ok:
-        note = "\nIn convert, `only` takes the place of dont_load: name what to keep."
-        lacks = plan.suggestion is not None and plan.suggestion.dont_load
-        raise MismatchError(f"{plan}{note if lacks else ''}", plan)
+        raise MismatchError(str(plan), plan)
     for warning in plan.warnings:
         logs.warn(warning)
     logs.log(str(plan))
     wanted, made = alignment.wanted, alignment.made
     leaves = dict(wanted) | {name: _keyed_like(made[name], wanted[name]) for name in plan.loaded}
-    return dict(zip(request.model, leaves.values(), strict=True))
+    leaves = _chosen(dict(zip(request.model, leaves.values(), strict=True)), request.only)
+    for name in (name for name, leaf in leaves.items() if leaf.abstract and name not in tied):
+        raise UsageError(
+            f"The source lacks {quoted([name])}, and `like` has no value for it. "
+            "Pass a real model as `like`, or leave it out with `only`."
+        )
+    return _without(leaves, tied)
+
+
+def _ties_of_either_side(request: Request, folder: ModelFolder) -> list[str]:
+    """Lists the extra names of ties in the source or `like`, unless the other has them untied."""
+    made, model = plan_leaves(request)[1].made, request.model.leaves
+    theirs = tied_names(model, folder.config, read=False)
+    ours = tied_names(made, folder.config, read=True)
+    return [
+        *(name for name in ours if name in theirs or name not in model),
+        *(name for name in theirs if name not in made),
+    ]
 
 
 def _keyed_like(leaf: Leaf, like: Leaf) -> Leaf:
@@ -136,32 +179,56 @@ def _keyed_like(leaf: Leaf, like: Leaf) -> Leaf:
     return leaf
 
 
-def _nested(
-    leaves: Mapping[str, Leaf],
-    origins: Mapping[str, str],
-    spelling: Mapping[str, str],
-    stored: Checkpoint,
-) -> Tree | None:
-    """Puts the leaves into the stored nesting, each in a box if it came from one.
-
-    `origins` gives the name that each leaf came from, and `spelling` how that name is stored.
-    """
-    if stored.stored_tree is None:
-        return None
-    boxes, named = stored.bare, {}
-    for name, leaf in leaves.items():
-        old = spelling[origins[name]]
-        if name in (origins[name], boxes.get(old)):
-            named[old] = leaf
-        else:
-            named[in_a_box(name) if old in boxes else name] = leaf
-    return graft(stored.stored_tree, named)
+def _chosen(leaves: Mapping[str, Leaf], only: Patterns | None) -> dict[str, Leaf]:
+    chosen = leaves if only is None else select(leaves, only)
+    if not chosen:
+        raise UsageError("There are no arrays to write. Check the tree, and the rules.")
+    return {name: leaf for name, leaf in leaves.items() if name in chosen}
 
 
-def _casts(leaves: Mapping[str, Leaf], dtype_name: str) -> dict[str, Cast]:
+def _without(leaves: dict[str, Leaf], tied: Sequence[str]) -> dict[str, Leaf]:
+    if tied:
+        logs.log(f"Ties are stored once, so the folder has no {quoted(tied)}.")
+    return {name: leaf for name, leaf in leaves.items() if name not in tied}
+
+
+def _casts(leaves: Mapping[str, Leaf], dtype_name: str | None) -> dict[str, Cast]:
     """Casts the float leaves that have another dtype."""
     return {
         name: Cast(leaf, dtype_name, name)
         for name, leaf in leaves.items()
-        if dtypes.kind(leaf.dtype_name) == "float" and leaf.dtype_name != dtype_name
+        if dtype_name and dtypes.kind(leaf.dtype_name) == "float" and leaf.dtype_name != dtype_name
     }
+
+
+def _assembled(
+    request: Request, leaves: Mapping[str, Leaf], old_names: Mapping[str, str]
+) -> Checkpoint:
+    """Makes the checkpoint to write. With `only`, it has nothing but the leaves."""
+    try:
+        nested = _nested(leaves, old_names, request.model, request.tree)
+    except RecursionError:
+        raise too_deep() from None
+    if request.only is None:
+        return Checkpoint(leaves, request.source.origin, request.model.strings, nested)
+    return Checkpoint(leaves, request.source.origin, {}, nested and only_leaves(nested))
+
+
+def _nested(
+    leaves: Mapping[str, Leaf],
+    old_names: Mapping[str, str],
+    model: Checkpoint,
+    tree: "OpenTree | None",
+) -> Tree | None:
+    """Puts the leaves into the model's stored nesting, each in a box if it came from one."""
+    stored = tree.as_stored() if tree else model
+    if stored.stored_tree is None:
+        return None
+    spelling, boxes, named = dict(zip(model, stored, strict=True)), stored.bare, {}
+    for name, leaf in leaves.items():
+        old = old_names.get(name, name)
+        if name in (old, boxes.get(spelling[old])):
+            named[spelling[old]] = leaf
+        else:
+            named[in_a_box(name) if spelling[old] in boxes else name] = leaf
+    return graft(stored.stored_tree, named)

@@ -123,6 +123,35 @@ def test_rules_keep_the_lists_empty_nodes_and_boxes_around_them(tmp_path, suffix
         assert_bits(ocp.StandardCheckpointer().restore(dst, expected), expected)
 
 
+def test_save_takes_only(tmp_path):
+    pt.save(tmp_path / "s", state(1), only="params/.*")
+    assert list(ocp.StandardCheckpointer().restore(tmp_path / "s")) == ["params"]
+
+
+def test_notes_about_the_source_run_are_not_saved_with_its_weights(tmp_path):
+    pt.save(tmp_path / "run/1", {"w": normal(2)})
+    (tmp_path / "run/2.orbax-checkpoint-tmp-1").mkdir()
+    pt.convert(tmp_path / "run", tmp_path / "out")
+    assert "unfinished" not in (tmp_path / "out/_METADATA").read_text()
+
+
+@pytest.mark.parametrize("suffix", ["", ".msgpack", ".npz", ".safetensors"])
+def test_the_deepest_nesting_that_is_written_reads_back(tmp_path, suffix, monkeypatch):
+    def nested(depth, end):
+        for _ in range(depth):
+            end = {"k": end}
+        return end
+
+    monkeypatch.setattr("paramtree._formats.msgpack._CHUNK_BYTES", 8)
+    pt.save(tmp_path / f"deep{suffix}", nested(96, normal(4)))
+    assert_bits(pt.load(tmp_path / f"deep{suffix}"), nested(96, normal(4)))
+    trees = [nested(depth, normal(4)) for depth in (97, 600, 5000)]
+    trees += [{"k/" * depth + "w": normal(4)} for depth in (96, 5000)]
+    for tree in [*trees, {"w": normal(4), "empty": nested(200, {})}]:
+        with pytest.raises(pt.UsageError, match=r"deep.*Flatten it"):
+            pt.save(tmp_path / f"out{suffix}", tree)
+
+
 def test_a_node_that_rules_empty_is_gone(tmp_path):
     rules = [pt.Drop("step|opt_state/.*"), pt.Rename("params/(.*)", r"\1")]
     pt.convert(state(1), tmp_path / "w.msgpack", rules=rules)

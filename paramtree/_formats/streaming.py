@@ -1,7 +1,9 @@
 """Gives writers a leaf's bytes in C order and in bounded memory, however the leaf is stored."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
 
 import numpy as np
 
@@ -11,6 +13,45 @@ from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._storage.destination import Destination
 
 _LARGEST_BAND_BYTES = 1 << 28
+_WORTH_A_THREAD = range(1 << 18, 2 * SLAB_BYTES)
+"""The sizes of piece that are written in the background. Two larger ones would cost much memory."""
+
+
+class Background(contextlib.AbstractContextManager["Background"]):
+    """Does one write at a time in another thread, so that the next piece is read meanwhile."""
+
+    def __init__(self) -> None:
+        from concurrent.futures import Future, ThreadPoolExecutor
+
+        self._thread = ThreadPoolExecutor(1, "paramtree")
+        self._running: Future[object] | None = None
+
+    def start(self, write: Callable[..., object], *args: object) -> None:
+        """Starts `write(*args)`, once the write before it has ended."""
+        self.wait()
+        self._running = self._thread.submit(write, *args)
+
+    def wait(self) -> None:
+        """Waits for the last write, and raises its error."""
+        if self._running:
+            self._running.result()
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._thread.shutdown()
+        if not failure:
+            self.wait()
+
+
+def write_pieces(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
+    """Writes pieces in order, each while the next is being read or computed."""
+    with Background() as background:
+        for piece in pieces:
+            if len(piece) in _WORTH_A_THREAD:
+                background.start(file.write, piece)
+            else:
+                background.wait()
+                file.write(piece)
+            del piece
 
 
 def stream(

@@ -8,6 +8,9 @@ from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.names import name_clash, quoted
 from paramtree._core.nesting import Tree, children
+from paramtree._formats import limits
+
+_DEEPEST = limits.DEPTH.most - 4  # In msgpack, an array in chunks takes some levels itself.
 
 
 def refuse(format: str, names: Sequence[str], cause: str, fix: str) -> None:
@@ -25,6 +28,28 @@ def require_dtypes(format: str, checkpoint: Checkpoint, held: Collection[str]) -
         [name for name, leaf in checkpoint.leaves.items() if leaf.dtype_name in lacking],
         f"it has no {' or '.join(sorted(lacking))}",
         "Write .msgpack, which holds every dtype" + (", or cast to float32" if floats else ""),
+    )
+
+
+def require_readable(checkpoint: Checkpoint) -> None:
+    """Refuses what no format could give back: invalid text, deep nesting and too many axes."""
+    names = [*checkpoint.leaves, *checkpoint.strings]
+    for text in (*names, *checkpoint.strings.values()):
+        require_unicode(text)
+    level = [checkpoint.stored_tree]
+    for _ in range(_DEEPEST + 1):
+        nodes = [node for node in level if isinstance(node, dict | list | tuple)]
+        level = [child for node in nodes for _, child in children(node)]
+    if level or any(name.count("/") >= _DEEPEST for name in names):
+        raise too_deep()
+    wide = [name for name, leaf in checkpoint.items() if len(leaf.shape) > limits.AXES.most]
+    refuse("A checkpoint", wide, f"it has over {limits.AXES.most} axes", "Reshape it")
+
+
+def too_deep() -> UsageError:
+    """Makes the error for nesting that a reader would refuse."""
+    return UsageError(
+        f"The tree is nested over {_DEEPEST} levels deep, so it could not be read back. Flatten it."
     )
 
 

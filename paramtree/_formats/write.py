@@ -1,43 +1,27 @@
 """Writes a checkpoint to a path, in the format that is asked for or that the suffix names."""
 
+import functools
 import os
+import re
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
 from paramtree._core import logs
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError, printable
 from paramtree._core.names import quoted
 from paramtree._core.progress import progress
-from paramtree._formats import msgpack, npz, safetensors, writable
+from paramtree._formats import election, msgpack, npz, safetensors, writable
 from paramtree._formats.metadata import carried_metadata, source_metadata
-from paramtree._formats.orbax import layout
-from paramtree._formats.orbax import writer as orbax
+from paramtree._formats.model_folder import ModelFolder
+from paramtree._formats.orbax import collective, layout, saves
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.paths import destination_for
 
+_FILES = {"safetensors": safetensors, "npz": npz, "msgpack": msgpack}
+"""The formats that are one file, each with its name as its suffix."""
 
-class _Writer(NamedTuple):
-    """How one format is written."""
-
-    check: Callable[[Checkpoint], None]
-    """Raises, before anything is written, if the format cannot hold the checkpoint."""
-
-    write: Callable[[Destination, Checkpoint, Callable[[int], None]], None]
-    """Writes the checkpoint, and calls its last argument with each count of bytes written."""
-
-    folder: bool = False
-
-
-_WRITERS = {
-    "orbax": _Writer(orbax.check_writable, orbax.write, folder=True),
-    "safetensors": _Writer(safetensors.check_writable, safetensors.write),
-    "npz": _Writer(npz.check_writable, npz.write),
-    "msgpack": _Writer(msgpack.check_writable, msgpack.write),
-}
-_SUFFIXES = {"": "orbax", ".safetensors": "safetensors", ".npz": "npz", ".msgpack": "msgpack"}
-_FOLDER_FORMAT = FolderFormat(layout.DRAFT_SUFFIX, layout.foreign_entries)
+_FOLDERS = {"orbax": "orbax", "orbax-step": "orbax", "huggingface": "safetensors"}
+"""The formats that are a folder, each with the format that holds its arrays."""
 
 
 def write(
@@ -46,35 +30,76 @@ def write(
     *,
     format: str | None = None,
     overwrite: bool = False,
+    model_folder: ModelFolder | None = None,
 ) -> None:
     """Writes all of a checkpoint under `path`, or leaves `path` as it was."""
     destination = destination_for(os.fspath(path))
-    format = _choose_format(destination.name, format)
-    writer = _WRITERS[format]
-    for text in (*checkpoint.leaves, *checkpoint.strings, *checkpoint.strings.values()):
-        writable.require_unicode(text)
-    writer.check(checkpoint)
-    total = sum(leaf.nbytes for leaf in checkpoint.leaves.values())
-    with (
-        destination.staged(_FOLDER_FORMAT, folder=writer.folder, overwrite=overwrite) as draft,
-        progress(f"Writing {printable(destination.name)}", total) as advance,
-    ):
-        writer.write(draft, checkpoint, advance)
-    _log_what_is_not_kept(checkpoint, format)
-
-
-def _choose_format(name: str, format: str | None) -> str:
-    """Returns `format` if it can be written, or else the format that the name's suffix implies."""
-    choices = quoted(list(_WRITERS), len(_WRITERS))
-    if format is None:
-        if (suffix := Path(name).suffix.lower()) in _SUFFIXES:
-            return _SUFFIXES[suffix]
-        raise UsageError(
-            f"The suffix of {quoted([name])} names no format that can be written. Use "
-            f".safetensors, .npz, .msgpack or no suffix (Orbax), or set format to one of {choices}."
+    format = _choose_format(os.fspath(path), destination, format)
+    writable.require_readable(checkpoint)
+    if spread := collective.spread_names(checkpoint):
+        if _FOLDERS.get(format) != "orbax" or destination.address.startswith("s3:"):
+            raise UsageError(
+                f"No process holds all of {quoted(spread)}, so only Orbax can write it, to a "
+                "shared file system or to gs://. Save it there, then convert it from one process."
+            )
+        collective.write(destination, checkpoint, as_step=format != "orbax", overwrite=overwrite)
+    else:
+        write_alone = functools.partial(
+            _write_alone, destination, checkpoint, format, overwrite, model_folder or ModelFolder()
         )
-    if format not in _WRITERS:
+        election.write_once(destination, checkpoint, format, write_alone)
+    _log_what_is_not_kept(checkpoint, _FOLDERS.get(format, format))
+
+
+def _write_alone(
+    destination: Destination,
+    checkpoint: Checkpoint,
+    format: str,
+    overwrite: bool,
+    model_folder: ModelFolder,
+) -> None:
+    """Checks that the format can hold the checkpoint, and then writes it from this process."""
+    fill: Callable[[Destination, Checkpoint, Callable[[int], None]], None]
+    if format in _FILES:
+        _FILES[format].check_writable(checkpoint)
+        fill, foreign_entries = _FILES[format].write, saves.foreign_entries
+    elif format == "huggingface":
+        model_folder.check_writable(checkpoint)
+        fill, foreign_entries = model_folder.write, model_folder.foreign_entries
+    else:
+        save = saves.plan(destination, checkpoint, as_step=format != "orbax", overwrite=overwrite)
+        fill, foreign_entries = lambda to, _, advance: save.write(to, advance), save.foreign_entries
+    folders = FolderFormat(layout.DRAFT_SUFFIX, foreign_entries)
+    total = sum(leaf.nbytes for leaf in checkpoint.values())
+    with (
+        destination.staged(folders, folder=format in _FOLDERS, overwrite=overwrite) as draft,
+        progress(f"Writing {printable(os.path.basename(destination.address))}", total) as advance,
+    ):
+        fill(draft, checkpoint, advance)
+
+
+def _choose_format(path: str, destination: Destination, format: str | None) -> str:
+    """Returns `format` if it can be written, or else the format that the path implies."""
+    name, choices = os.path.basename(destination.address), quoted([*_FOLDERS, *_FILES], 6)
+    names_folder = path.endswith(("/", os.sep))
+    if format is None:
+        # What follows the dot in llama-3.1 or Qwen2.5-7B is no suffix.
+        suffix = found[1].lower() if (found := re.fullmatch(r".+\.([A-Za-z]\w*)", name)) else ""
+        format = suffix if suffix in _FILES else "orbax"
+        if suffix not in (*_FILES, "") and not (names_folder or destination.existing_folder()):
+            raise UsageError(
+                f"The suffix of {quoted([name])} names no format that can be written. Use "
+                ".safetensors, .npz or .msgpack, end the path with / for an Orbax folder, or set "
+                f"format to one of {choices}."
+            )
+    if format not in (*_FOLDERS, *_FILES):
         raise UsageError(f"The format {format!r} cannot be written. Choose one of {choices}.")
+    if format in _FILES and names_folder:
+        hint = ", or set format to 'huggingface'" if format == "safetensors" else ""
+        raise UsageError(
+            f"{quoted([path])} names a folder, but {format} is one file. Name the file, as in "
+            f"{quoted([f'{path}model.{format}'])}{hint}."
+        )
     return format
 
 

@@ -3,9 +3,12 @@
 import abc
 import contextlib
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
+from paramtree._core.errors import AccessError, OverwriteError, printable
 from paramtree._storage.location import Location
+
+_COPIED_AT_ONCE = 1 << 24
 
 
 class FolderFormat(NamedTuple):
@@ -15,16 +18,21 @@ class FolderFormat(NamedTuple):
     """The suffix by which readers know that a folder is still being written."""
 
     foreign_entries: Callable[[Location], list[str]]
-    """Lists what a folder holds besides one checkpoint. Such a folder is never overwritten."""
+    """Lists what would be lost with a folder. If there is anything, it is never replaced."""
 
 
 class Destination(abc.ABC):
-    """A file or a folder to write."""
+    """A file or a folder to write. `address` is its absolute path or its URL."""
 
-    @property
+    address: str
+
     @abc.abstractmethod
-    def name(self) -> str:
-        """The last part of the path."""
+    def existing_folder(self) -> Location | None:
+        """Returns the folder that is here now, if there is one and this storage can replace it."""
+
+    @abc.abstractmethod
+    def version(self) -> str | None:
+        """Returns text that changes when a checkpoint is written here, or None if nothing is."""
 
     @abc.abstractmethod
     def staged(
@@ -48,10 +56,34 @@ class Destination(abc.ABC):
     def create(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         """Opens this file, to be written from start to end. The stream need not support seeking."""
 
-    @abc.abstractmethod
-    def kvstore(self) -> dict[str, Any]:
-        """Returns the spec with which TensorStore writes into this folder."""
+    def write_bytes(self, data: bytes) -> None:
+        """Writes all of a small file."""
+        with self.create() as file:
+            file.write(data)
+
+    def copy(self, source: Location) -> None:
+        """Writes a copy of a file, or of a folder and all that is in it."""
+        if source.entry_type() == "directory":
+            for name in source.entries():
+                (self / name).copy(source / name)
+            return
+        with contextlib.closing(source.open()) as blob, self.create() as file:
+            for offset in range(0, blob.size, _COPIED_AT_ONCE):
+                file.write(blob.read(offset, min(_COPIED_AT_ONCE, blob.size - offset)))
 
     @abc.abstractmethod
     def temporary_file(self) -> IO[bytes]:
         """Opens a nameless local file, for data that a writer cannot hold in memory."""
+
+
+def exists(address: str) -> OverwriteError:
+    """Makes the error for a destination that only `overwrite` replaces."""
+    return OverwriteError(
+        f"{printable(address)} exists. Choose a new path, or replace it with overwrite=True "
+        "(--overwrite on the command line)."
+    )
+
+
+def unwritable(address: str, reason: object, fix: str) -> AccessError:
+    """Makes the error for a disk or a server that failed."""
+    return AccessError(printable(f"Could not write {address}: {reason}. {fix}."))

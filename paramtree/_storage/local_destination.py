@@ -9,12 +9,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from paramtree._core import logs
-from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
+from paramtree._core.errors import OverwriteError, ParamtreeError, printable
 from paramtree._core.names import quoted
-from paramtree._storage.destination import Destination, FolderFormat
+from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.local import LocalPath
 
 _AT_FDCWD, _NO_REPLACE, _EXCHANGE = -100, 1, 2
@@ -26,10 +26,13 @@ class LocalDestination(Destination):
     def __init__(self, path: str | Path) -> None:
         absolute = Path(os.path.expanduser(path)).absolute()
         self._path = absolute.resolve() if absolute.name == ".." else absolute
+        self.address = str(self._path)
 
-    @property
-    def name(self) -> str:
-        return self._path.name
+    def existing_folder(self) -> LocalPath | None:
+        return LocalPath(self.address) if os.path.isdir(self._path) else None
+
+    def version(self) -> str | None:
+        return str(self._path.stat().st_mtime_ns) if os.path.exists(self._path) else None
 
     @contextlib.contextmanager
     def staged(
@@ -41,10 +44,8 @@ class LocalDestination(Destination):
         except OSError as error:
             if isinstance(error, ParamtreeError):
                 raise
-            raise AccessError(
-                printable(f"Could not write {self._path}: {error.strerror or error}. ")
-                + "Check the folder, its permissions and its free space, or write elsewhere."
-            ) from error
+            fix = "Check the folder, its permissions and its free space, or write elsewhere"
+            raise unwritable(self.address, error.strerror or error, fix) from error
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self._path / name)
@@ -52,9 +53,6 @@ class LocalDestination(Destination):
     def create(self) -> IO[bytes]:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         return self._path.open("wb")
-
-    def kvstore(self) -> dict[str, Any]:
-        return LocalPath(str(self._path)).kvstore()
 
     def temporary_file(self) -> IO[bytes]:
         # The system's temporary folder is often small, or in memory. This disk must have room.
@@ -112,7 +110,7 @@ def _require_free(
     elif is_folder and not os.listdir(path):
         return
     elif foreign := folder_format.foreign_entries(LocalPath(str(path))):
-        obstacle = f"is a directory with files that are not one checkpoint's ({quoted(foreign)})"
+        obstacle = f"holds {quoted(foreign)}, which the new checkpoint would not"
     else:
         obstacle = ""
     if obstacle:
@@ -120,14 +118,7 @@ def _require_free(
             f"{printable(str(path))} {obstacle}, so it is never replaced. Choose a new path."
         )
     if not overwrite:
-        raise _exists(path)
-
-
-def _exists(path: Path) -> OverwriteError:
-    return OverwriteError(
-        f"{printable(str(path))} exists. Choose a new path, or replace it with overwrite=True "
-        "(--overwrite on the command line)."
-    )
+        raise exists(str(path))
 
 
 def _publish(draft: Path, path: Path, overwrite: bool) -> None:
@@ -138,7 +129,7 @@ def _publish(draft: Path, path: Path, overwrite: bool) -> None:
                 draft.rename(path)  # A directory replaces nothing but an empty directory.
         except OSError as error:
             if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-                raise _exists(path) from None
+                raise exists(str(path)) from None
             raise
     elif not draft.is_dir() and not path.is_dir():
         draft.replace(path)

@@ -63,14 +63,30 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
 
 
 def destination_for(text: str) -> Destination:
-    """Returns the destination that a path names. Nothing is created yet."""
-    if _URL.match(text) or _URL_THROUGH_PATHLIB.match(text):
-        raise UsageError(
-            f"{quoted([text])} is a URL, and checkpoints are written only to local paths. "
-            "Write to a local path, then upload the result."
-        )
-    if not text or "\0" in text:
-        raise UsageError(f"{quoted([text])} is not a path. Name the file or directory to write.")
+    """Returns the destination that a path or a bucket's URL names. Nothing is created yet."""
     from paramtree._storage.local_destination import LocalDestination
 
-    return LocalDestination(text)
+    shown = quoted([without_secrets(text)])
+    if not text or "\0" in text:
+        raise UsageError(f"{shown} is not a path. Name the file or directory to write.")
+    if not (url := _URL.match(text)):
+        if _URL_THROUGH_PATHLIB.match(text):
+            raise UsageError(
+                f"{shown} is a URL that has lost a slash. Pass it as a str, not a Path."
+            )
+        return LocalDestination(text)
+    if (scheme := url[1].lower()) not in ("gs", "gcs", "s3"):
+        raise UsageError(
+            f"{shown} is a URL, and of those only gs:// and s3:// are written to. "
+            "Write to a local path, then upload the result."
+        )
+    if not text[url.end() :].strip("/"):
+        raise UsageError(f"{shown} is a whole bucket. Name the file or the folder to write in it.")
+    from paramtree._storage.bucket_destination import BucketDestination
+    from paramtree._storage.remote.stores import CLIENTS
+
+    try:
+        return BucketDestination(scheme + text[len(scheme) :], CLIENTS[scheme]())
+    except ImportError as error:
+        message = f"Writing to {scheme}:// needs {_PACKAGES[scheme]}. Run: pip install "
+        raise MissingPackageError(message + _PACKAGES[scheme]) from error

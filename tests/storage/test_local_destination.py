@@ -150,7 +150,6 @@ def test_the_destination_can_be_the_source(format, tmp_path):
         "orbax-0.4-mixed-aggregate/ckpt",
         "orbax-zarr2-plain/ckpt",
         "orbax-standard/ckpt",
-        "orbax-manager-default/run/9",
     ],
 )
 def test_overwrite_replaces_an_orbax_checkpoint_of_any_age(stored, tmp_path):
@@ -211,6 +210,12 @@ def test_home_is_expanded_and_parents_are_created(monkeypatch, tmp_path):
     assert np.load(tmp_path / "a/b/W.NPZ")["w"][0] == 2
 
 
+@pytest.mark.parametrize("name", ["llama-3.1/", "llama-3.1", "Qwen2.5-7B", "model.v2/"])
+def test_a_dot_in_a_folders_name_is_no_suffix(name, tmp_path):
+    write(f"{tmp_path}/{name}", NEW)
+    assert value(tmp_path / name, "orbax") == 2
+
+
 def test_a_file_in_place_of_a_folder_is_a_short_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(AccessError, match="Not a directory"):
@@ -222,8 +227,11 @@ def test_a_file_in_place_of_a_folder_is_a_short_error(tmp_path):
     [
         ("model.pt", None, "'model.pt' names no format .* set format to one of 'orbax'"),
         ("model", "gguf", "'gguf' cannot be written"),
-        ("gs://bucket/w.npz", None, "is a URL.* then upload"),
-        (Path("s3://bucket/w.npz"), None, "is a URL"),
+        ("hf://owner/repo/w.npz", None, "is a URL.* then upload"),
+        (Path("s3://bucket/w.npz"), None, "has lost a slash"),
+        ("s3://bucket/", None, "a whole bucket"),
+        ("hf/", "safetensors", "names a folder.*'hf/model.safetensors', or .*'huggingface'"),
+        ("w.npz/", None, "names a folder"),
         ("", None, "not a path"),
     ],
 )

@@ -1,33 +1,32 @@
-"""Writes an Orbax checkpoint: zarr arrays in an OCDBT store, and JSON files for the tree.
+"""Writes one Orbax tree: zarr arrays in an OCDBT store, and JSON files for the nesting.
 
 Orbax's own `save` needs every array in memory, starts JAX and waits for all of a job's processes.
 So this writes the same layout through tensorstore, a chunk at a time.
 """
 
 import base64
-import contextlib
 import json
-import os
 import re
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from paramtree._core import dtypes, regions
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.errors import ParamtreeError, UsageError
+from paramtree._core.errors import UsageError
 from paramtree._core.leaf import SLAB_BYTES, Leaf
 from paramtree._core.nesting import Tree
+from paramtree._core.read_ahead import read_ahead
 from paramtree._core.regions import Shape
 from paramtree._formats import writable
 from paramtree._formats.metadata import carried_metadata
 from paramtree._formats.orbax import layout
+from paramtree._formats.orbax.database import Database
+from paramtree._formats.streaming import Background
 from paramtree._storage.destination import Destination
 
 _NOT_IN_ZARR = {"float8_e4m3", "float6_e2m3fn", "float6_e3m2fn", "int1", "uint1", "uint2", "uint4"}
 _EMPTY_TYPES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple", type(None): "None"}
 _SEQUENCE_KEY, _DICT_KEY = 1, 2
-_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _CHUNK_BYTES = SLAB_BYTES
 _COMMIT_BYTES = 2 * _CHUNK_BYTES
 _COMMIT_ARRAYS = 256
@@ -80,12 +79,11 @@ def check_writable(checkpoint: Checkpoint) -> None:
 
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
-    """Writes the arrays, then the JSON files, and last the file that marks the save as finished."""
-    started = time.time_ns()
+    """Writes the arrays, and then the JSON files."""
     entries = _entries(checkpoint.tree())
     leaves = {entry.stored_name: entry.value for entry in entries if isinstance(entry.value, Leaf)}
-    with _as_os_errors():
-        _write_arrays(destination, leaves, advance)
+    with Background() as background:
+        _write_arrays(Database(destination, background), leaves, advance)
     # Readers refuse a folder without _METADATA. It comes last, so that nothing partial opens
     # even on storage that cannot rename a folder.
     json_files = {
@@ -93,11 +91,6 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
             entry.stored_name: entry.value for entry in entries if isinstance(entry.value, str)
         },
         **_key_files({name: leaf for name, leaf in leaves.items() if leaf.key_impl}),
-        layout.SAVE_METADATA: {
-            "item_handlers": _HANDLER,
-            "init_timestamp_nsecs": started,
-            "commit_timestamp_nsecs": time.time_ns(),
-        },
         layout.TREE_METADATA: {
             "tree_metadata": {str(entry.keys): _describe(entry) for entry in entries},
             "use_ocdbt": True,
@@ -106,10 +99,9 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
             "custom_metadata": carried_metadata("orbax", checkpoint) or None,
         },
     }
-    texts = {name: json.dumps(content) for name, content in json_files.items() if content}
-    for name, text in {**texts, layout.COMMITTED: "Checkpoint commit was successful"}.items():
-        with (destination / name).create() as file:
-            file.write(text.encode())
+    for name, content in json_files.items():
+        if content:
+            (destination / name).write_bytes(json.dumps(content).encode())
 
 
 def _entries(tree: Tree) -> list[_Entry]:
@@ -199,36 +191,18 @@ def _even_out(piece: Shape, shape: Shape) -> Shape:
 
 
 def _write_arrays(
-    destination: Destination, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
+    database: Database, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
 ) -> None:
-    """Writes each leaf as a zarr array in one OCDBT database, a chunk at a time."""
-    import tensorstore as ts
-
-    # Without a cache, opening each array would decode the whole index again.
-    context = ts.Context({"cache_pool": {"total_bytes_limit": 2 * _CHUNK_BYTES}})
-    store = {
-        "driver": "ocdbt",
-        "base": destination.kvstore(),
-        "config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 100_000_000},
-    }
-    # A commit costs several syncs, so small arrays share one. Until then it holds their bytes.
-    batch, held = ts.Transaction(atomic=True), 0
-    for name, leaf in leaves.items():
+    """Writes each leaf as a zarr array, a chunk at a time."""
+    held = 0  # Each commit makes files, so small arrays share one.
+    for name, leaf in zip(leaves, read_ahead(list(leaves.values())), strict=True):
         tile, chunk = _tile_and_chunk(leaf)
         spec = {
             "driver": "zarr",
-            "kvstore": {**store, "path": name},
             "metadata": {"chunks": chunk, "compressor": {"id": "zstd", "level": 1}},
             "store_data_equal_to_fill_value": True,
         }
-        array = ts.open(
-            spec,
-            create=True,
-            shape=leaf.shape,
-            dtype=leaf.dtype,
-            context=context,
-            transaction=batch,
-        ).result()
+        array = database.create_array(name, spec, shape=leaf.shape, dtype=leaf.dtype)
         held += _COMMIT_BYTES // _COMMIT_ARRAYS
         for region in regions.tiles(regions.whole(leaf.shape), 0, tile):
             values = dtypes.from_carrier(leaf.fetch(region), leaf.dtype_name)
@@ -238,20 +212,7 @@ def _write_arrays(
                 advance(piece.nbytes)
                 held += piece.nbytes
                 if held >= _COMMIT_BYTES:
-                    batch.commit_sync()
-                    batch, held = ts.Transaction(atomic=True), 0
-                    array = array.with_transaction(None).with_transaction(batch)
+                    database.commit()
+                    array, held = array.with_transaction(None).with_transaction(database.batch), 0
             del values, piece  # Or two large grains would be held at once.
-    batch.commit_sync()
-
-
-@contextlib.contextmanager
-def _as_os_errors() -> Iterator[None]:
-    """Raises OSError for a failure such as a full disk, which TensorStore makes a ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        cause = re.search(r"(?:os_error_code='|OS error )(\d+)", str(error))
-        if cause is None or isinstance(error, ParamtreeError):
-            raise
-        raise OSError(int(cause[1]), os.strerror(int(cause[1]))) from error
+    database.finish()

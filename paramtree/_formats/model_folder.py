@@ -1,0 +1,196 @@
+"""Writes a model's folder as Transformers does: safetensors shards, their index, and its config."""
+
+import dataclasses
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from paramtree._core import dtypes, logs
+from paramtree._core.checkpoint import IN_MEMORY, Checkpoint, Origin
+from paramtree._core.errors import UsageError
+from paramtree._core.leaf import Leaf
+from paramtree._core.names import quoted
+from paramtree._formats import file_names, runs, safetensors
+from paramtree._formats.metadata import carried_metadata, read_json
+from paramtree._storage.destination import Destination
+from paramtree._storage.location import Location
+from paramtree._storage.paths import locator
+
+_DEFAULT_SHARD_BYTES = 5e9
+_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_SIDE_FILE = r"[^.].*\.(json|txt|model|jinja|tiktoken|spm|bpe|codes|vocab|py)|(LICENSE|NOTICE).*"
+_NOT_OF_THE_MODEL = r"trainer_state\.json|.*_results\.json"
+_SIDE_FOLDER = r"[0-9]+_\w+|additional_chat_templates"  # The first are Sentence Transformers'.
+_OWN_WEIGHTS = r"(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?"
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFolder:
+    """How to write a model's folder, apart from its weights."""
+
+    max_shard_bytes: float = _DEFAULT_SHARD_BYTES
+
+    files: Mapping[str, Location] = dataclasses.field(default_factory=dict)
+    """The configuration, the tokenizer and so on, by their paths in the folder."""
+
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    stem: str = "model"
+    """What the files of weights are called, which differs between the libraries."""
+
+    @classmethod
+    def like(cls, original: Origin, max_shard_size: float | str | None) -> Self:
+        """Imitates the folder that a checkpoint was read from, if that holds a configuration."""
+        limit = _DEFAULT_SHARD_BYTES if max_shard_size is None else _as_bytes(max_shard_size)
+        if not (found := _folder_of(original)):
+            return cls(limit)
+        folder, weights = found
+        files = _side_files(folder)
+        for name in folder.subdirectories():
+            if re.fullmatch(_SIDE_FOLDER, name):
+                files |= {f"{name}/{x}": file for x, file in _side_files(folder / name).items()}
+        if weights.startswith("adapter_model"):  # PEFT reads no shards.
+            return cls(math.inf, files, stem="adapter_model")
+        files.pop(_ADAPTER_CONFIG, None)  # Transformers would look for the adapter's weights.
+        config = read_json(files[_CONFIG]) if _CONFIG in files else {}
+        stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
+        return cls(limit, files, config, stem)
+
+    def check_writable(self, checkpoint: Checkpoint) -> None:
+        """Refuses what safetensors cannot hold."""
+        for shard in self._shards(checkpoint):
+            safetensors.check_writable(shard)
+
+    def write(
+        self, destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]
+    ) -> None:
+        """Writes the folder. The file that Transformers looks for comes last."""
+        config = _updated(self.config, checkpoint)
+        for name, file in self.files.items():
+            if name == _CONFIG and config != self.config:
+                (destination / name).write_bytes(_as_json(config))
+            else:
+                (destination / name).copy(file)
+        shards = self._shards(checkpoint)
+        weight_map: dict[str, str] = {}
+        for number, shard in enumerate(shards, 1):
+            part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+            safetensors.write(destination / f"{self.stem}{part}.safetensors", shard, advance)
+            weight_map |= dict.fromkeys(shard, f"{self.stem}{part}.safetensors")
+        if len(shards) > 1:
+            totals = {"total_size": sum(leaf.nbytes for leaf in checkpoint.values())}
+            index = {"metadata": totals, "weight_map": weight_map}
+            (destination / f"{self.stem}.safetensors.index.json").write_bytes(_as_json(index))
+        if not self.files:
+            logs.log("The folder has no config.json. Pass a model's folder as `like` to copy one.")
+        elif nested := [name for name in checkpoint if "/" in name]:
+            logs.warn(
+                f"Transformers will not load names with '/', such as {quoted(nested, 1)}. "
+                "Pass the original folder as `like`, to have the names checked."
+            )
+
+    def foreign_entries(self, folder: Location) -> list[str]:
+        """Lists what a folder holds besides the weights and the files that are written anew."""
+
+        def lost(folder: Location, prefix: str) -> list[str]:
+            found = []
+            for name, entry_type in sorted(folder.entries().items()):
+                path = prefix + name
+                if entry_type == "directory" and not prefix and re.fullmatch(_SIDE_FOLDER, name):
+                    found += lost(folder / name, f"{path}/")
+                elif path not in self.files and not re.fullmatch(self.stem + _OWN_WEIGHTS, path):
+                    found.append(path)
+            return found
+
+        return lost(folder, "")
+
+    def _shards(self, checkpoint: Checkpoint) -> list[Checkpoint]:
+        """Divides the leaves in order. One that is over the limit is alone in its shard."""
+        groups: list[dict[str, Leaf]] = []
+        room = -1.0
+        for name, leaf in checkpoint.items():
+            if leaf.nbytes > room:
+                groups.append({})
+                room = self.max_shard_bytes
+            groups[-1][name] = leaf
+            room -= leaf.nbytes
+        metadata = carried_metadata("safetensors", checkpoint) | {"format": "pt"}
+        origin = Origin(checkpoint.origin.path, "safetensors", metadata=metadata)
+        return [
+            Checkpoint(group, origin, {} if at else checkpoint.strings)
+            for at, group in enumerate(groups)
+        ]
+
+
+def _as_bytes(size: float | str) -> float:
+    """Reads a size.
+
+    >>> _as_bytes(5e9), _as_bytes("5e9"), _as_bytes("2.5 GB"), _as_bytes("1KiB")
+    (5000000000.0, 5000000000.0, 2500000000.0, 1024.0)
+    """
+    pattern = r"([0-9]+\.?[0-9]*(?:e\+?[0-9]+)?|inf) ?(?:([kmgt])(i)?)?b?"
+    if (parts := re.fullmatch(pattern, str(size).lower())) and float(parts[1]):
+        power = " kmgt".index(parts[2] or " ")
+        return float(parts[1]) * math.pow(1024 if parts[3] else 1000, power)
+    raise UsageError(
+        f"max_shard_size is {size!r}. Give a number of bytes, or a size such as '5GB'."
+    )
+
+
+def _folder_of(origin: Origin) -> tuple[Location, str] | None:
+    """Finds the model's folder that a checkpoint is in, and the name of its weights there."""
+    if origin.format == IN_MEMORY:
+        return None
+    path = locator(origin.path, (_CONFIG, _ADAPTER_CONFIG))[0](origin.path)
+    if not (entry_type := path.entry_type()):  # A subtree, or several checkpoints combined.
+        return None
+    folder, weights = (path.parent, path.name) if entry_type == "file" else (path, origin.item)
+    if origin.step is not None and entry_type == "directory" and weights not in path.entries():
+        steps = (step for step in runs.find_steps(path) if step.entry_type == "directory")
+        folder = next((step.location for step in steps if step.number == origin.step), path)
+    has_config = {_CONFIG, _ADAPTER_CONFIG} & folder.entries().keys()
+    return (folder, weights or "") if has_config else None
+
+
+def _side_files(folder: Location) -> dict[str, Location]:
+    return {
+        name: folder / name
+        for name, entry_type in sorted(folder.entries().items())
+        if entry_type == "file"
+        and re.fullmatch(_SIDE_FILE, name)
+        and not (re.fullmatch(_NOT_OF_THE_MODEL, name) or file_names.is_index(name))
+    }
+
+
+def _updated(config: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Corrects what a configuration says about weights that have since been cast or dequantized.
+
+    Transformers loads in the dtype that it names, and so would round wider weights to the old one.
+    """
+    floats: Counter[str] = Counter()
+    quantized = False
+    for leaf in checkpoint.values():
+        if dtypes.kind(leaf.dtype_name) == "float" and leaf.itemsize > 1:
+            floats[leaf.dtype_name] += leaf.size
+        elif leaf.dtype_name != "bool" and sum(length > 1 for length in leaf.shape) > 1:
+            quantized = True
+
+    def update(node: Mapping[str, Any]) -> dict[str, Any]:
+        if quantized and "quantization_config" in node:
+            return dict(node)  # Its floats are mostly scales, which say nothing of the model's.
+        new = {key: x for key, x in node.items() if key != "quantization_config"}
+        for key, value in new.items():
+            if key in ("dtype", "torch_dtype") and isinstance(value, str) and floats:
+                new[key] = floats.most_common(1)[0][0]
+            elif key.endswith("_config") and isinstance(value, dict):
+                new[key] = update(value)
+        return new
+
+    return {key: x for key, x in update(config).items() if key != "transformers_weights"}
+
+
+def _as_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()

@@ -1,0 +1,142 @@
+"""Lays out an Orbax save to write: a lone tree, or the named items of a manager's step."""
+
+import dataclasses
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Collection
+
+from paramtree._core import logs
+from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import OverwriteError, UsageError, printable
+from paramtree._core.names import quoted
+from paramtree._core.nesting import children
+from paramtree._formats.metadata import read_json
+from paramtree._formats.orbax import layout, writer
+from paramtree._formats.trees import with_origin
+from paramtree._storage.destination import Destination
+from paramtree._storage.location import Location
+
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_ITEM_NAME = r"\w[\w.-]*"
+
+
+@dataclasses.dataclass(frozen=True)
+class Save:
+    """What is written into one folder."""
+
+    trees: dict[str, Checkpoint]
+    """The trees by their items' names. A lone tree, which is in the folder itself, has ""."""
+
+    old_step: Location | None = None
+    """The step that is replaced. All that it holds besides its trees is kept."""
+
+    started: int = dataclasses.field(default_factory=time.time_ns)
+
+    def write(self, destination: Destination, advance: Callable[[int], None]) -> None:
+        """Writes the whole save from one process."""
+        for item, tree in self.trees.items():
+            writer.write(destination / item if item else destination, tree, advance)
+        self.finish(destination)
+
+    def finish(self, destination: Destination) -> None:
+        """Writes what is not a tree, ending with the file that marks the save as finished."""
+        record = {
+            "item_handlers": _HANDLER if "" in self.trees else dict.fromkeys(self.trees, _HANDLER),
+            "init_timestamp_nsecs": self.started,
+            "commit_timestamp_nsecs": time.time_ns(),
+        }
+        if old := self.old_step:
+            for name in old.entries().keys() - {
+                *self.trees,
+                layout.SAVE_METADATA,
+                layout.COMMITTED,
+            }:
+                (destination / name).copy(old / name)
+            # Managers choose the steps to delete by their times and metrics, so those stay.
+            before = read_json(old / layout.SAVE_METADATA)
+            handlers = dict.fromkeys(self.trees, _HANDLER) | (before.get("item_handlers") or {})
+            record |= before | {"item_handlers": handlers}
+        (destination / layout.SAVE_METADATA).write_bytes(json.dumps(record).encode())
+        (destination / layout.COMMITTED).write_bytes(b"Checkpoint commit was successful")
+
+    def foreign_entries(self, folder: Location) -> list[str]:
+        """Lists what would be lost if this save replaced a folder."""
+        if not self.old_step:
+            return foreign_entries(folder)
+        items = _tree_items(folder)
+        return [f"{item}/{name}" for item in items for name in foreign_entries(folder / item)]
+
+
+def plan(
+    destination: Destination, checkpoint: Checkpoint, *, as_step: bool, overwrite: bool
+) -> Save:
+    """Divides a checkpoint into trees, or raises if Orbax or the replaced step cannot hold it.
+
+    With `as_step`, its top-level keys are the items. What overwrites a step is a step in any case.
+    """
+    replaced = destination.existing_folder() if overwrite else None
+    old_items = _tree_items(replaced) if replaced else []
+    origin = checkpoint.origin
+    if as_step and origin.format == "orbax" and origin.item:
+        trees = {origin.item: checkpoint}  # A lone item is read without its name.
+    elif as_step or len(old_items) > 1:
+        if replaced:
+            _require_items(
+                replaced, old_items, [str(key) for key, _ in children(checkpoint.tree())]
+            )
+        trees = _split(checkpoint)
+    else:
+        trees = {old_items[0] if old_items else "": checkpoint}
+    for tree in trees.values():
+        writer.check_writable(tree)
+    if "" in trees and os.path.basename(destination.address).isdecimal():
+        logs.log("Orbax's managers restore a step only if it is saved with format='orbax-step'.")
+    if not (replaced and old_items):
+        return Save(trees)
+    _require_items(replaced, old_items, trees)
+    # The step's JSON items were read as metadata. They stay where they are, and not in each tree.
+    kept = {*replaced.subdirectories(), "metrics"} - trees.keys()
+    metadata = {key: value for key, value in origin.metadata.items() if key not in kept}
+    logs.log(f"{replaced.path} stays a manager's step, with new values in {quoted(list(trees))}.")
+    return Save({item: with_origin(x, metadata=metadata) for item, x in trees.items()}, replaced)
+
+
+def foreign_entries(folder: Location) -> list[str]:
+    """Lists what a folder holds besides one lone tree. For a step, that is its items."""
+    return folder.subdirectories() if _tree_items(folder) else layout.foreign_entries(folder)
+
+
+def _tree_items(folder: Location) -> list[str]:
+    """Lists the items that are trees, if the folder is a manager's finished step."""
+    is_step = layout.SAVE_METADATA in folder.entries() and not layout.is_tree(folder)
+    if not (is_step and layout.is_finished(folder)):
+        return []
+    return [name for name in folder.subdirectories() if layout.is_tree(folder / name)]
+
+
+def _require_items(step: Location, old: list[str], new: Collection[str]) -> None:
+    if lost := [item for item in old if item not in new]:
+        raise OverwriteError(
+            f"{printable(step.path)} is a manager's step with the items {quoted(old)}, and the new "
+            f"checkpoint lacks {quoted(lost)}, so it is never replaced. Choose a new path, or "
+            f"replace one item alone, such as {quoted([(step / old[0]).path])}."
+        )
+
+
+def _split(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
+    """Makes each top-level node of a checkpoint a tree of its own."""
+    nodes = dict(children(checkpoint.tree()))
+    odd = [
+        str(key)
+        for key, node in nodes.items()
+        if not (isinstance(key, str) and re.fullmatch(_ITEM_NAME, key) and key not in layout.FILES)
+        or not (node and isinstance(node, dict | list | tuple))
+    ]
+    if odd:
+        raise UsageError(
+            f"The top-level keys of a step are its items, which {quoted(odd)} cannot be: an item "
+            "is a subtree of arrays, with a plain name. Save {'state': tree}, or {'default': tree}."
+        )
+    return {item: Checkpoint.from_tree(node, checkpoint.origin) for item, node in nodes.items()}

@@ -1,0 +1,179 @@
+"""Writes to S3 and Google Cloud Storage, which rename nothing.
+
+A file is one upload, which the store shows only once it is complete. A folder is written in place.
+Until it is whole it holds a *claim*: an empty object whose name tells readers that the folder is
+unfinished, and other writers that it is taken.
+"""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Self, cast
+
+from paramtree._core import logs
+from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
+from paramtree._storage.concurrency import concurrently
+from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
+from paramtree._storage.location import Location
+from paramtree._storage.remote.client import RemotePath
+from paramtree._storage.remote.stores import Store
+
+_PART_BYTES = 1 << 26  # S3 takes 10,000 parts, so a file can have 670 GB.
+
+
+class BucketDestination(Destination):
+    """A file or a folder to write in a bucket."""
+
+    def __init__(self, url: str, client: Store, may_replace: bool = True) -> None:
+        self.address, self._client, self._may_replace = url.rstrip("/"), client, may_replace
+
+    def existing_folder(self) -> None:
+        return None
+
+    def version(self) -> str | None:
+        return self._look().entry_type()
+
+    @contextlib.contextmanager
+    def staged(
+        self, folder_format: FolderFormat, *, folder: bool, overwrite: bool
+    ) -> Iterator[Destination]:
+        found = self._look().entry_type()
+        if found == "file" and not overwrite:
+            raise exists(self.address)
+        if found and (found == "directory") != folder:
+            raise self._irreplaceable()
+        claim = f"unfinished{folder_format.draft_suffix}-"
+        with self._claimed(claim, overwrite) if folder else contextlib.nullcontext():
+            yield type(self)(self.address, self._client, overwrite)
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.address}/{name}", self._client)
+
+    @contextlib.contextmanager
+    def create(self) -> Iterator[IO[bytes]]:
+        with self._as_our_error():
+            file = self._client.fs.open(self.address, "wb", block_size=_PART_BYTES)
+        try:
+            yield cast(IO[bytes], _Upload(file, self._as_our_error))
+            if not self._may_replace and self._look().entry_type():  # Writing can take hours.
+                raise exists(self.address)
+            with self._as_our_error():
+                file.close()
+        except BaseException:
+            file.closed = True  # Or fsspec would publish the part it has, when it is collected.
+            if self.address.startswith("s3:"):  # S3 bills for the parts. GCS lets them expire.
+                with contextlib.suppress(Exception):
+                    file.discard()
+            raise
+
+    def temporary_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()
+
+    @contextlib.contextmanager
+    def _claimed(self, prefix: str, overwrite: bool) -> Iterator[None]:
+        """Claims this folder for the block, and empties it again if the block fails."""
+        names = self._names()
+        if any(name.startswith(prefix) for name in names):
+            if not overwrite:
+                raise OverwriteError(
+                    f"{printable(self.address)} holds an unfinished checkpoint. If its writer has "
+                    "ended, replace it with overwrite=True (--overwrite on the command line)."
+                )
+            self._empty(last=prefix)
+        elif names:
+            raise self._irreplaceable()
+        claim = prefix + os.urandom(4).hex()
+        (self / claim).write_bytes(b"")
+        # Listings are consistent, so of two writers that start together, at least one sees both.
+        if self._names() != [claim]:
+            (self / claim)._delete()
+            raise self._taken()
+        try:
+            yield
+        except BaseException:
+            try:
+                if claim in self._names():
+                    self._empty(last=prefix)
+            except ParamtreeError:
+                logs.log(f"{self.address} is left unfinished. Delete it, or overwrite it.", None)
+            raise
+        if claim not in self._names():
+            raise self._taken()
+        (self / claim)._delete()
+
+    def _look(self) -> Location:
+        """Returns this path to be read, with nothing remembered from an earlier look."""
+        self._client.fs.invalidate_cache()
+        return RemotePath(self.address, self._client)
+
+    def _names(self) -> list[str]:
+        here = self._look()
+        return list(here.entries()) if here.entry_type() == "directory" else []
+
+    def _empty(self, last: str) -> None:
+        """Deletes all in this folder. Names that start with `last` go last, in case this fails."""
+
+        def files(folder: Location, prefix: str) -> Iterator[str]:
+            for name, entry_type in folder.entries().items():
+                inner = prefix + name
+                yield from [inner] if entry_type == "file" else files(folder / name, f"{inner}/")
+
+        names = list(files(self._look(), ""))
+        for is_last in (False, True):
+            batch = [self / name for name in names if name.startswith(last) == is_last]
+            for _, outcome in concurrently(BucketDestination._delete, batch, remote=True):
+                outcome()
+
+    def _delete(self) -> None:
+        with self._as_our_error(), contextlib.suppress(FileNotFoundError):
+            self._client.fs.rm_file(self.address)
+
+    @contextlib.contextmanager
+    def _as_our_error(self) -> Iterator[None]:
+        """Raises AccessError for a library's exceptions, which share no narrower base."""
+        try:
+            yield
+        except ParamtreeError:
+            raise
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:300] or type(error).__name__
+            fix = f"Check the connection, and that the bucket exists. {self._client.login}"
+            raise unwritable(self.address, reason.rstrip("."), fix) from error
+
+    def _irreplaceable(self) -> OverwriteError:
+        return OverwriteError(
+            f"{printable(self.address)} exists, and a bucket can replace only a file with a file "
+            "in one step. Choose a new path, and delete the old one afterwards."
+        )
+
+    def _taken(self) -> OverwriteError:
+        return OverwriteError(
+            f"Another program is writing {printable(self.address)} too. Give each its own path."
+        )
+
+
+class _Upload(io.RawIOBase):
+    """Passes bytes to an fsspec file, which only `BucketDestination.create` may close."""
+
+    def __init__(
+        self, file: Any, as_our_error: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> None:
+        self._file, self._as_our_error = file, as_our_error
+        self._failure: AccessError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if self._failure:  # A zip goes on to write its directory, which would wait as long again.
+            raise self._failure
+        try:
+            with self._as_our_error():
+                for start in range(0, len(data), _PART_BYTES):  # fsspec copies what it is given.
+                    self._file.write(data[start : start + _PART_BYTES])
+        except AccessError as error:
+            self._failure = error
+            raise
+        return len(data)

@@ -1,0 +1,212 @@
+"""Hugging Face folders, judged by what Transformers makes of them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+from safetensors.numpy import load_file, save_file
+
+import paramtree as pt
+from paramtree._cli.main import main
+from tests.support import assert_bits, normal
+
+WEIGHTS = {f"layer.{i}.weight": normal(10, 25, seed=i) for i in range(5)}  # 1,000 bytes each.
+TIED = {"model.embed_tokens.weight": (table := normal(6, 4)), "lm_head.weight": table}
+
+
+def folder(path, weights=WEIGHTS, name="model.safetensors", **config):
+    path.mkdir()
+    save_file(weights, path / name)
+    (path / "config.json").write_text(json.dumps({"model_type": "made-up", **config}))
+    return path
+
+
+def names(path):
+    return sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+
+
+def config_of(path):
+    return json.loads((path / "config.json").read_text())
+
+
+@pytest.mark.parametrize("size", [2000, 2.5e3, "2kB", "2 KiB", "2e3"])
+def test_shards_are_bounded_and_indexed(size, tmp_path):
+    weights = {**WEIGHTS, "large": normal(900)}
+    pt.convert(weights, tmp_path / "out", format="huggingface", max_shard_size=size)
+    index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
+    files = [f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)]
+    assert names(tmp_path / "out") == [*files, "model.safetensors.index.json"]
+    shards = {file: load_file(tmp_path / "out" / file) for file in files}
+    assert [len(shard) for shard in shards.values()] == [1, 2, 2, 1]
+    assert_bits({name: shards[file][name] for name, file in index["weight_map"].items()}, weights)
+    assert index["metadata"] == {"total_size": 8600}
+    for file in files:
+        with safetensors.safe_open(tmp_path / "out" / file, "numpy") as shard:
+            assert shard.metadata() == {"format": "pt"}
+
+
+@pytest.mark.parametrize("size", [0, -1, "big", "5 XB", float("nan"), True])
+def test_a_size_that_is_none_is_refused(size, tmp_path):
+    with pytest.raises(pt.UsageError, match="such as '5GB'"):
+        pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", max_shard_size=size)
+
+
+def test_other_formats_have_no_shards(tmp_path):
+    with pytest.raises(pt.UsageError, match="Set format to 'huggingface'"):
+        pt.convert(WEIGHTS, tmp_path / "w.safetensors", max_shard_size=2000)
+
+
+@pytest.mark.parametrize("like", ["run/checkpoint-5", "run/checkpoint-5/model.safetensors", "run"])
+def test_the_models_own_files_are_copied_and_no_others(like, tmp_path):
+    (tmp_path / "run").mkdir()
+    original = folder(tmp_path / "run/checkpoint-5", torch_dtype="float32")
+    kept = ["1_Pooling/config.json", "LICENSE", "merges.txt", "spiece.model", "tokenizer.json"]
+    others = ["pytorch_model.bin.index.json", "trainer_state.json", "optimizer.pt", "onnx/a.json"]
+    for name in [*kept, *others]:
+        (original / name).parent.mkdir(exist_ok=True)
+        (original / name).write_text(name)
+    pt.convert(WEIGHTS, out := tmp_path / "out", format="huggingface", like=tmp_path / like)
+    assert names(out) == sorted([*kept, "config.json", "model.safetensors"])
+    for name in [*kept, "config.json"]:
+        assert (out / name).read_bytes() == (original / name).read_bytes()
+
+
+def test_the_config_follows_the_weights(tmp_path):
+    stale = {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16"}}
+    stale |= {"quantization_config": {"quant_method": "fp8"}}
+    original = folder(tmp_path / "original", **stale)
+    pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", like=original)
+    expected = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}}
+    assert config_of(tmp_path / "out") == {"model_type": "made-up", **expected}
+    quantized = folder(tmp_path / "int8", {"w": np.ones((4, 4), "i1"), "s": normal(4)}, **stale)
+    pt.convert(quantized, tmp_path / "copy", format="huggingface")
+    assert config_of(tmp_path / "copy") == config_of(quantized)
+
+
+def test_diffusers_and_peft_get_their_own_file_names(tmp_path):
+    name = "diffusion_pytorch_model.safetensors"
+    unet = folder(tmp_path / "unet", name=name, _diffusers_version="0.30.0")
+    pt.convert(unet, tmp_path / "a", format="huggingface")
+    assert names(tmp_path / "a") == ["config.json", name]
+    lora = folder(tmp_path / "lora", name="adapter_model.safetensors")
+    (lora / "config.json").rename(lora / "adapter_config.json")
+    pt.convert(lora, tmp_path / "b", format="huggingface")
+    assert names(tmp_path / "b") == names(lora)
+
+
+def test_a_folder_is_resharded_in_place_unless_a_file_would_be_lost(tmp_path):
+    path = str(folder(tmp_path / "model"))
+    command = ["convert", path, path, "--format", "huggingface", "--overwrite"]
+    assert main([*command, "--max-shard-size", "3kB"]) == 0
+    assert len(names(tmp_path / "model")) == 4
+    assert main(command) == 0
+    assert names(tmp_path / "model") == ["config.json", "model.safetensors"]
+    assert_bits(load_file(f"{path}/model.safetensors"), WEIGHTS)
+    with pytest.raises(pt.OverwriteError, match=r"'config\.json'"):
+        pt.save(path, WEIGHTS, format="huggingface", overwrite=True)
+
+
+def test_only_what_transformers_ties_is_left_out(tmp_path):
+    def stored(source, **options):
+        pt.convert(source, tmp_path / "out", format="huggingface", overwrite=True, **options)
+        return set(load_file(tmp_path / "out/model.safetensors"))
+
+    embedding, copies = {"model.embed_tokens.weight"}, {k: v.copy() for k, v in TIED.items()}
+    assert stored(TIED, dtype="float16") == embedding
+    assert stored(copies) == set(TIED)
+    assert stored({"a.weight": table, "b.weight": table}) == {"a.weight", "b.weight"}
+    tied = folder(tmp_path / "tied", {"model.embed_tokens.weight": table})
+    assert stored(copies, like=tied) == embedding
+    assert stored(TIED, like=folder(tmp_path / "two", copies, tie_word_embeddings=False)) == {*TIED}
+    with pytest.raises(pt.MismatchError, match=r"lm_head\.weight"):
+        stored({**TIED, "lm_head.weight": table + 1}, like=tied)
+
+
+def test_names_that_transformers_would_skip_are_warned_of(tmp_path):
+    rules = [pt.Rename(r"layer\.(.*)", r"layer/\1")]
+    with pytest.warns(pt.ParamtreeWarning, match="will not load names with '/'"):
+        pt.convert(folder(tmp_path / "a"), tmp_path / "b", format="huggingface", rules=rules)
+
+
+def logits(model):
+    torch = pytest.importorskip("torch")
+    tokens = torch.tensor([[3, 1, 4, 1, 5]])
+    more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model.eval()(tokens, **more).logits.numpy()
+
+
+def loaded(kind, path):
+    model, info = kind.from_pretrained(path, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    return model
+
+
+def tiny(family, **options):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    sizes = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    kind = getattr(transformers, family)
+    torch.manual_seed(0)
+    return kind(kind.config_class(**sizes, **options))
+
+
+LLAMA_RULES = [pt.Map("model.layers.{i}.{*}_proj.weight", "blocks/{*}/kernel", "o n -> i n o")]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_model_trained_in_jax_goes_back_with_the_same_logits(tied, tmp_path):
+    model = tiny("LlamaForCausalLM", intermediate_size=12, tie_word_embeddings=tied).bfloat16()
+    model.save_pretrained(tmp_path / "original")
+    params = pt.merge_params(tmp_path / "original", None, rules=LLAMA_RULES)
+    trained = pt.tree_map_with_names(lambda _, x: np.float32(x) * np.float32(1.001), params)
+    for weight in model.float().parameters():
+        weight.data *= 1.001
+    options = {"rules": pt.invert_rules(LLAMA_RULES), "like": tmp_path / "original"}
+    pt.convert(trained, tmp_path / "out", format="huggingface", max_shard_size="2kB", **options)
+    assert ("lm_head.weight" in pt.open_checkpoint(tmp_path / "out")) != tied
+    again = loaded(type(model), tmp_path / "out")
+    np.testing.assert_allclose(logits(again), logits(model), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("GPT2LMHeadModel", {}),
+        ("BertForMaskedLM", {"intermediate_size": 12}),
+        ("RobertaForMaskedLM", {"intermediate_size": 12}),
+        ("T5ForConditionalGeneration", {"d_ff": 12}),
+    ],
+)
+def test_ties_are_stored_as_save_pretrained_stores_them(family, options, tmp_path):
+    model = tiny(family, **options)
+    model.save_pretrained(tmp_path / "theirs", save_original_format=False)
+    theirs = load_file(tmp_path / "theirs/model.safetensors")
+    model.config.save_pretrained(tmp_path / "bin")
+    pytest.importorskip("torch").save(model.state_dict(), tmp_path / "bin/pytorch_model.bin")
+    pairs = [(tmp_path / "bin", None), (model, tmp_path / "theirs"), (theirs, tmp_path / "bin")]
+    for number, (source, like) in enumerate(pairs):
+        pt.convert(source, out := tmp_path / f"out{number}", format="huggingface", like=like)
+        assert_bits(load_file(out / "model.safetensors"), theirs)
+    np.testing.assert_allclose(logits(loaded(type(model), out)), logits(model), atol=1e-6)
+
+
+@pytest.mark.models
+def test_a_real_model_goes_back_like_its_repository(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import cached_file
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    original = AutoModelForCausalLM.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    like = Path(cached_file(name, "config.json")).parent
+    params = pt.merge_params(like, None, rules=LLAMA_RULES)
+    options = {"rules": pt.invert_rules(LLAMA_RULES), "like": like, "max_shard_size": "100MB"}
+    pt.convert(params, tmp_path / "out", format="huggingface", **options)
+    again = loaded(AutoModelForCausalLM, tmp_path / "out")
+    assert again.dtype == original.dtype
+    np.testing.assert_array_equal(logits(again.float()), logits(original.float()))
+    chat = [{"role": "user", "content": "Hello"}]
+    copied = AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert copied.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)

@@ -1,0 +1,152 @@
+"""Writing to S3 and GCS: a reader finds the old checkpoint, the new one, or an error."""
+
+import gc
+import json
+import subprocess
+import sys
+
+import fsspec.config
+import numpy as np
+import pytest
+
+import paramtree as pt
+from paramtree._storage import bucket_destination
+from paramtree._storage.remote.stores import CLIENTS
+from tests.formats.test_writers import restore
+from tests.storage.test_local_destination import During
+from tests.support import assert_bits, normal
+
+OLD, NEW = {"w": normal(3)}, {"w": normal(3, seed=1)}
+LARGE = np.arange(3 << 19, dtype="float32")  # Over one part, so that its upload has begun.
+DENIED = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+
+CHILD = """
+import json, sys
+import fsspec.config, numpy as np
+fsspec.config.conf.update(json.loads(sys.argv[1]))
+from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.leaf import HeldLeaf
+from paramtree._formats.write import write
+
+class Stall(HeldLeaf):
+    def fetch(self, region, scratch=None):
+        print("halfway", flush=True)
+        sys.stdin.read()
+
+leaves = {"a": HeldLeaf(np.zeros(5 << 20)), "b": Stall(np.ones(2))}
+write(sys.argv[2], Checkpoint(leaves, Origin("memory", "tree")))
+"""
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request, monkeypatch):
+    monkeypatch.setattr(bucket_destination, "_PART_BYTES", 5 << 20)
+    remote = request.getfixturevalue(request.param)
+    yield remote
+    remote.wire.refusal = b""
+
+
+@pytest.fixture
+def url(bucket, tmp_path):
+    return f"{bucket.url}/{tmp_path.name}"
+
+
+def filesystem(url):
+    return CLIENTS[url.partition(":")[0]]().fs
+
+
+@pytest.mark.parametrize("format", ["safetensors", "npz", "msgpack", "orbax"])
+def test_the_formats_own_library_reads_what_was_uploaded(url, format, tmp_path):
+    tree = {"large": LARGE, **NEW}
+    pt.save(f"{url}/out", tree, format=format)
+    assert_bits(pt.load(f"{url}/out"), tree)
+    files = filesystem(url)
+    for key in files.find(url):
+        copy = tmp_path / key.split("/", 2)[2]
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(files.cat_file(key))
+    assert_bits(restore(tmp_path / "out", format), tree)
+
+
+def test_steps_and_model_folders_go_from_bucket_to_bucket(url):
+    pt.save(f"{url}/run/5", {"params": NEW, "opt": OLD}, format="orbax-step")
+    like = f"{url.partition('://')[0]}://bucket/safetensors-hf-sharded/model"
+    pt.convert(like, f"{url}/hf/", format="huggingface", max_shard_size="4kB")
+    assert_bits(pt.load(f"{url}/run"), {"params": NEW, "opt": OLD})
+    assert pt.diff(f"{url}/hf", like).equal
+    assert filesystem(url).cat(f"{url}/hf/config.json") == filesystem(url).cat(
+        f"{like}/config.json"
+    )
+
+
+def test_only_a_file_is_replaced_and_only_by_a_file(url):
+    pt.save(f"{url}/file", OLD, format="npz")
+    pt.save(f"{url}/folder", OLD)
+    with pytest.raises(pt.OverwriteError, match="overwrite=True"):
+        pt.save(f"{url}/file", NEW, format="npz")
+    for name, format in [("file", "orbax"), ("folder", "orbax"), ("folder", "npz")]:
+        with pytest.raises(pt.OverwriteError, match="Choose a new path, and delete"):
+            pt.save(f"{url}/{name}", NEW, format=format, overwrite=True)
+        assert_bits(pt.load(f"{url}/{name}"), OLD)
+    pt.convert(f"{url}/file", f"{url}/file", format="npz", dtype="float64", overwrite=True)
+    assert_bits(pt.load(f"{url}/file"), {"w": OLD["w"].astype("float64")})
+
+
+@pytest.mark.parametrize("format", ["safetensors", "npz", "huggingface"])
+def test_a_failure_publishes_nothing(url, format):
+    def fail():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        options = {"max_shard_size": 1} if format == "huggingface" else {}
+        pt.convert({"a": LARGE, "b": During(fail)}, f"{url}/out", format=format, **options)
+    gc.collect()  # fsspec publishes a file that is collected while it is open.
+    assert filesystem(url).find(url) == []
+
+
+@pytest.mark.parametrize("name", ["w.safetensors", "run/2"])
+def test_a_server_that_stops_halfway_leaves_the_old_checkpoint(bucket, url, name):
+    def refuse():
+        bucket.wire.refusal = DENIED
+
+    old, source = ("run/1", "run") if name == "run/2" else (name, name)
+    pt.save(f"{url}/{old}", OLD)
+    with pytest.raises(pt.AccessError, match="Could not write"):
+        pt.save(f"{url}/{name}", {"a": LARGE, "b": During(refuse)}, overwrite=True)
+    bucket.wire.refusal = b""
+    gc.collect()
+    assert_bits(pt.load(f"{url}/{source}"), OLD)
+
+
+def test_a_killed_step_is_passed_over_and_can_be_written_again(url):
+    pt.save(f"{url}/run/1", OLD)
+    command = [sys.executable, "-c", CHILD, json.dumps(fsspec.config.conf), f"{url}/run/2"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout.readline() == b"halfway\n"
+        child.kill()
+    assert_bits(pt.load(f"{url}/run"), OLD)
+    with pytest.raises(pt.FormatError, match="finished"):
+        pt.load(f"{url}/run/2")
+    with pytest.raises(pt.OverwriteError, match="unfinished"):
+        pt.save(f"{url}/run/2", NEW)
+    pt.save(f"{url}/run/2", NEW, overwrite=True)
+    assert_bits(pt.load(f"{url}/run"), NEW)
+
+
+def test_what_appears_during_the_write_is_not_replaced(url):
+    rival = During(lambda: pt.save(f"{url}/w.npz", NEW))
+    with pytest.raises(pt.OverwriteError):
+        pt.save(f"{url}/w.npz", {"w": rival})
+    assert_bits(pt.load(f"{url}/w.npz"), NEW)
+
+    def second_writer():
+        with pytest.raises(pt.OverwriteError, match="unfinished"):
+            pt.save(f"{url}/folder", NEW)
+
+    pt.save(f"{url}/folder", {"w": During(second_writer)})
+    assert_bits(pt.load(f"{url}/folder"), {"w": np.ones(2, "float32")})
+
+
+def test_a_missing_bucket_is_a_short_error(bucket):
+    with pytest.raises(pt.AccessError, match="that the bucket exists"):
+        pt.save(f"{bucket.url}-absent/folder", NEW)
