@@ -9,7 +9,9 @@ when they are read, and bytes that nobody reads are dropped when their step is o
 import collections
 import contextlib
 import dataclasses
+import mmap
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import NamedTuple, Self
@@ -29,7 +31,7 @@ _AHEAD_BYTES = CONNECTIONS * REQUEST_BYTES  # For requests that no read has come
 _KEPT_BYTES = 48 << 20  # For requests that have been read in part.
 _WINDOW_BYTES = 32 << 20  # Ranges are joined only if they are needed within this much reading.
 _GAP_BYTES = 1 << 14  # A longer gap may be another process's shard.
-_LEAST_COST = 1 << 18  # What a small request counts as, against `_AHEAD_BYTES`.
+_SMALL_BYTES = 1 << 18
 _OUT_OF_TURN = 4  # How many requests start for a thread that has overtaken the plan.
 
 _lock = threading.Lock()
@@ -92,10 +94,10 @@ class _Request:
     """How many bytes are still to be read from it. Those that two steps need count twice."""
     result: Future[Array] | None = None
 
-    def run(self) -> Array:
-        data = np.empty(self.stop - self.start, np.uint8)
-        self.source.download(self.start, data.data)
-        return data
+    @property
+    def cost(self) -> int:
+        """The memory that it counts as. Any but a small one takes a whole cell's buffer."""
+        return REQUEST_BYTES if self.stop - self.start > _SMALL_BYTES else _SMALL_BYTES
 
 
 class Plan:
@@ -111,6 +113,7 @@ class Plan:
         self._live = set(requests)
         self._ahead, self._kept = _Holding(), _Holding()
         self._threads = Threads(CONNECTIONS)
+        self._spare: list[mmap.mmap] = []
 
     def __enter__(self) -> Self:
         with _lock:
@@ -124,6 +127,8 @@ class Plan:
             for request in self._requests:
                 self._drop(request)
         self._threads.close()
+        self._spare.clear()
+        self._spare = []  # Buffers that are still in use go back to the old list, and die with it.
 
     def finish(self, step: int) -> None:
         """Notes that the steps up to `step` are over, and drops what only they needed."""
@@ -144,15 +149,15 @@ class Plan:
             self._ahead.remove(request)
             request.unread -= count
             if request.unread > 0:
-                self._kept.add(request, request.stop - request.start)
+                self._kept.add(request)
             else:
                 self._drop(request)
             while self._kept.bytes > _KEPT_BYTES:
-                self._drop(self._kept.oldest())
+                self._drop(next(iter(self._kept.requests)))
             self._top_up()
         try:
             data = result.result()
-        except CancelledError:
+        except CancelledError:  # The plan was another thread's, and has ended.
             return 0
         np.asarray(buffer)[:count] = data[offset - request.start :][:count]  # Without the GIL.
         return count
@@ -179,16 +184,31 @@ class Plan:
 
     def _start(self, request: _Request) -> None:
         if request.result is None and request in self._live:
-            request.result = self._threads.submit(request.run)
-            self._ahead.add(request, max(_LEAST_COST, request.stop - request.start))
+            request.result = self._threads.submit(self._download, request)
+            self._ahead.add(request)
+
+    def _download(self, request: _Request) -> Array:
+        size = request.stop - request.start
+        if request.cost < REQUEST_BYTES:
+            data = np.empty(size, np.uint8)
+        else:  # Buffers are reused: malloc would keep spare ones for each thread.
+            try:
+                spare = self._spare.pop()
+            except IndexError:
+                spare = mmap.mmap(-1, REQUEST_BYTES, access=mmap.ACCESS_COPY)
+            data = np.frombuffer(spare, np.uint8, size)
+            weakref.finalize(data, self._spare.append, spare)
+        request.source.download(request.start, data.data)
+        return data
 
     def _drop(self, request: _Request) -> None:
         if request not in self._live:
             return
         self._live.remove(request)
         request.source.requests[request.start // REQUEST_BYTES].remove(request)
-        if self._ahead.remove(request) and request.result:
+        if request.result and request in self._ahead.requests:  # Nobody is waiting for it.
             request.result.cancel()
+        self._ahead.remove(request)
         self._kept.remove(request)
         request.result = None
 
@@ -201,23 +221,21 @@ def fetching(ranges: Iterable[Range]) -> contextlib.AbstractContextManager[objec
 
 
 class _Holding:
-    """Some requests, from the least recently added, and the bytes that they count as."""
+    """Some requests, from the least recently added, and the memory that they count as."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        self._costs: dict[_Request, int] = {}
+        self.requests: dict[_Request, None] = {}
 
-    def add(self, request: _Request, cost: int) -> None:
+    def add(self, request: _Request) -> None:
         self.remove(request)
-        self._costs[request] = cost
-        self.bytes += cost
+        self.requests[request] = None
+        self.bytes += request.cost
 
-    def remove(self, request: _Request) -> bool:
-        self.bytes -= (cost := self._costs.pop(request, 0))
-        return cost > 0
-
-    def oldest(self) -> _Request:
-        return next(iter(self._costs))
+    def remove(self, request: _Request) -> None:
+        if request in self.requests:
+            del self.requests[request]
+            self.bytes -= request.cost
 
 
 class _Wanted(NamedTuple):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import os
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from paramtree._core.errors import AccessError
@@ -61,6 +62,12 @@ class Location(abc.ABC):
     def kvstore(self) -> dict[str, Any]:
         """Returns the spec with which TensorStore reads this directory, if it is on a disk."""
         return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
+
+    def preload(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Says that these small files of this directory will be read, so a server is asked once.
+
+        Those that are not there are skipped.
+        """
 
     def subdirectories(self) -> list[str]:
         """Lists the names of the directories in this one, in natural order."""

@@ -1,10 +1,11 @@
 """The code that all kinds of server share: paths, retries and error messages."""
 
 import abc
+import contextlib
 import functools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
 from paramtree._core import logs
@@ -12,6 +13,7 @@ from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError
 from paramtree._core.urls import without_secrets
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
+from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import DeniedError, EntryType, Location
 from paramtree._storage.remote import retries
 
@@ -119,7 +121,7 @@ def changed(url: str) -> AccessError:
 
 
 class RemotePath(Location):
-    """A path on a server. It keeps its listing, so that no request is repeated."""
+    """A path on a server. It keeps its listing and what was preloaded, so that no request is repeated."""
 
     remote = True
 
@@ -127,6 +129,7 @@ class RemotePath(Location):
         super().__init__(path)
         self._client, self._entry_type = client, entry_type
         self._entries: dict[str, EntryType] | None = None
+        self._contents: bytes | None = None
         self._children: dict[str, Self] = {}  # Kept, so that each is listed only once.
 
     @property
@@ -161,6 +164,15 @@ class RemotePath(Location):
 
     def open(self) -> Blob:
         return self._call(self._client.open)
+
+    def preload(self, names: Iterable[str]) -> None:
+        present = [self / name for name in names if name.partition("/")[0] in self.entries()]
+        for file, contents in concurrently(RemotePath.read_bytes, present, remote=True):
+            with contextlib.suppress(ParamtreeError):  # Its reader will meet the error again.
+                file._contents, file._entry_type = contents(), "file"
+
+    def read_bytes(self) -> bytes:
+        return super().read_bytes() if self._contents is None else self._contents
 
     def _call(self, method: Callable[[str], T]) -> T:
         return self._client.call(self.address, lambda: method(self.address))

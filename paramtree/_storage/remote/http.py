@@ -16,6 +16,7 @@ from fsspec import asyn, config
 from fsspec.implementations.http import HTTPFileSystem
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
+_BUFFER_BYTES = 1 << 18  # With less, aiohttp would pause the socket after each read.
 _CREDENTIALS = ("authorization", "cookie")
 
 
@@ -34,7 +35,7 @@ class Session:
     ) -> "Response":
         """Requests a range, or without `stop` the whole file, and returns once it has headers."""
         headers = {**self._headers, "Accept-Encoding": "identity"}
-        options = {"timeout": _TIMEOUT, **self._fs.kwargs}
+        options = {"timeout": _TIMEOUT, "read_bufsize": _BUFFER_BYTES, **self._fs.kwargs}
         if anonymous:
             headers = {k: v for k, v in headers.items() if k.lower() not in _CREDENTIALS}
             options = {k: v for k, v in options.items() if k not in ("auth", "cookies")}
@@ -60,6 +61,7 @@ class Response(contextlib.AbstractContextManager["Response"]):
     def __init__(self, loop: Any, response: Any) -> None:
         self._loop, self._response, headers = loop, response, response.headers
         self.close = weakref.finalize(self, loop.call_soon_threadsafe, response.release)
+        self._unread = memoryview(b"")
         self.status: int = response.status
         self.url, self.redirected = response.url, bool(response.history)
         self.is_page = response.content_type == "text/html"
@@ -82,10 +84,11 @@ class Response(contextlib.AbstractContextManager["Response"]):
         """Fills a buffer, or a part if the body ends. Raises if the connection is cut."""
 
         async def copy() -> int:
-            count = 0
-            while count < len(buffer) and (
-                piece := await self._response.content.read(len(buffer) - count)
-            ):
+            count, body = 0, self._response.content
+            while count < len(buffer) and (self._unread or not body.at_eof()):
+                # Unlike `read`, this gives the bytes as they arrived, without joining them.
+                piece = self._unread or memoryview((await body.readchunk())[0])
+                piece, self._unread = piece[: len(buffer) - count], piece[len(buffer) - count :]
                 buffer[count : count + len(piece)] = piece
                 count += len(piece)
             return count
