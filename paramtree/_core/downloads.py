@@ -196,6 +196,8 @@ class Plan:
                 spare = self._spare.pop()
             except IndexError:
                 spare = mmap.mmap(-1, REQUEST_BYTES, access=mmap.ACCESS_COPY)
+                with contextlib.suppress(AttributeError, OSError):  # Only Linux has it.
+                    spare.madvise(mmap.MADV_HUGEPAGE)
             data = np.frombuffer(spare, np.uint8, size)
             weakref.finalize(data, self._spare.append, spare)
         request.source.download(request.start, data.data)

@@ -13,7 +13,7 @@ Reads = Iterable[tuple[Leaf, Region]]
 
 def plan(steps: Iterable[Reads]) -> Plan:
     """Plans the downloads for some steps."""
-    return Plan(map(_ranges, steps))
+    return Plan(map(ranges, steps))
 
 
 def whole_reads(leaves: Sequence[Leaf]) -> list[Reads]:
@@ -30,8 +30,9 @@ def read_ahead(leaves: Sequence[Leaf]) -> Iterator[Leaf]:
             downloads.finish(step)
 
 
-def _ranges(reads: Reads) -> Iterator[Range]:
+def ranges(reads: Reads) -> Iterator[Range]:
+    """Lists the bytes on servers that some reads will fetch."""
     for leaf, region in reads:
         if leaf.remote and 0 not in regions.extent(region):
             yield from leaf.ranges(region)
-            yield from _ranges(leaf.input_regions(region))
+            yield from ranges(leaf.input_regions(region))

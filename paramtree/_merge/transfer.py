@@ -14,6 +14,7 @@ from paramtree._core.processes import together
 from paramtree._core.progress import progress
 from paramtree._core.read_ahead import Reads
 from paramtree._core.views import by_root
+from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
 from paramtree._numerics.decoding import count_nonfinite
@@ -97,6 +98,9 @@ def transfer(
     if check_nan:
         for name, stats in zip(on_devices, reductions.measure([*on_devices.values()]), strict=True):
             note(name, stats.nan, stats.inf)
+    for name, (leaf, placement) in unread.items():
+        if leaf.remote:
+            unread[name] = for_shards(leaf, placement.regions(leaf)), placement
     names, pending, x64 = list(unread), [x for x, _ in unread.values()], x64_enabled()
 
     def read(name: str) -> None:

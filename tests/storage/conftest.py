@@ -33,7 +33,13 @@ class Remote:
     put: Callable[[str, bytes], object]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def site(served):
+    with servers.web_server(site := servers.Site(served)) as site.url:
+        yield site
+
+
+@pytest.fixture(scope="session")
 def served(tmp_path_factory):
     import orbax.checkpoint as ocp
 
@@ -76,7 +82,8 @@ def http(served):
 
 @pytest.fixture(scope="module")
 def hf(served):
-    with servers.web_server(servers.Site(served)) as target, _relayed(target) as (wire, url, patch):
+    site = servers.Site(served, redirects=True)
+    with servers.web_server(site) as target, _relayed(target) as (wire, url, patch):
         patch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
         patch.setitem(fsspec.config.conf, "hf", {"endpoint": url, "token": "dummy"})
         yield Remote("hf://owner/repo", wire, _put_file(served))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import http.server
 import json
 import re
@@ -10,7 +11,7 @@ import socket
 import socketserver
 import threading
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 
 @contextlib.contextmanager
@@ -40,7 +41,35 @@ class Site:
     indexes: bool = True
     statuses: list[int] = dataclasses.field(default_factory=list)
     """What the next requests are answered with."""
-    requests: int = 0
+    retry_after: str | None = None
+    redirects: bool = False
+    """Whether a file is answered by a signed link to `cdn`, as on the Hub."""
+    commit: str = "c0" * 20
+    cdn: str = ""
+    signature: int = 0
+    """Links with an earlier one have expired."""
+    stalls: bool = False
+    """Whether ranges after a file's first get no answer."""
+    log: list["Logged"] = dataclasses.field(default_factory=list)
+
+    @property
+    def requests(self):
+        return len(self.log)
+
+    @property
+    def sent(self):
+        return sum(request.size for request in self.log)
+
+
+@dataclasses.dataclass
+class Logged:
+    path: str
+    authorization: str | None
+    size: int = 0
+
+
+_REVISION = r"(?:main|refs%2Fpr%2F1|[0-9a-f]{40})"
+_PAGE = 5
 
 
 class _Files(http.server.SimpleHTTPRequestHandler):
@@ -57,51 +86,87 @@ class _Files(http.server.SimpleHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        self.site.requests += 1
-        if self.site.statuses:
-            return self.answer(self.site.statuses.pop(0), b"")
+        site, self.logged = self.site, Logged(self.path, self.headers.get("Authorization"))
+        site.log.append(self.logged)
+        if site.statuses:
+            headers = {"Retry-After": site.retry_after} if site.retry_after else {}
+            return self.answer(site.statuses.pop(0), b"", headers)
         if self.path.startswith("/api/"):
             return self.hub_api()
-        self.path = self.path.removeprefix("/owner/repo/resolve/main")
-        file = Path(self.translate_path(self.path))
-        if file.is_dir() and not self.site.indexes:
+        self.path = re.sub(rf"^/owner/repo/resolve/{_REVISION}", "", self.path)
+        file, signed = Path(self.translate_path(self.path)), re.search(r"\?cdn=(\d+)", self.path)
+        if signed and int(signed[1]) < site.signature:
+            return self.answer(403, b"")
+        if site.redirects and file.is_file() and not signed:
+            link = f"{site.cdn}{urlsplit(self.path).path}?cdn={site.signature}"
+            headers = {
+                "Location": link,
+                "X-Repo-Commit": site.commit,
+                "X-Linked-Etag": _sha256(file),
+            }
+            return self.answer(302, b"", {**headers, "X-Linked-Size": file.stat().st_size})
+        if file.is_dir() and not site.indexes:
             return self.send_error(404)
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        if not (asked and self.site.ranges and file.is_file()):
+        if not (asked and site.ranges and file.is_file()):
             return super().do_GET()
-        data, start = file.read_bytes(), int(asked[1])
-        part = data[start : int(asked[2] or len(data)) + 1]
+        start, size = int(asked[1]), file.stat().st_size
+        if start and site.stalls:
+            return self.rfile.read()
+        with file.open("rb") as opened:
+            opened.seek(start)
+            part = opened.read(int(asked[2] or size) + 1 - start)
         headers = {
-            "Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(data)}",
+            "Content-Range": f"bytes {start}-{start + len(part) - 1}/{size}",
             "ETag": f'"{file.stat().st_mtime_ns}"',
         }
         return self.answer(206 if part else 416, part, headers)
 
     def hub_api(self):
-        route = re.fullmatch(r"/api/models/owner/repo(/tree/main)?/?(.*)", urlsplit(self.path).path)
+        url = urlsplit(self.path)
+        route = re.fullmatch(r"/api/models/owner/repo(?:/(tree|revision)/([^/]+))?/?(.*)", url.path)
         if not route:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if not route[1]:
-            return self.answer(200, b'{"id": "owner/repo"}')
-        if not (folder := self.site.root / unquote(route[2])).is_dir():
+        if route[2] and not re.fullmatch(_REVISION, route[2]):
+            return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if route[1] != "tree":
+            return self.answer(
+                200, json.dumps({"id": "owner/repo", "sha": self.site.commit}).encode()
+            )
+        if not (folder := self.site.root / unquote(route[3])).is_dir():
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
+        entries, at = sorted(folder.iterdir()), int(parse_qs(url.query).get("cursor", [0])[0])
         listing = [
             {
                 "type": "directory" if entry.is_dir() else "file",
                 "path": str(entry.relative_to(self.site.root)),
-                "size": entry.stat().st_size,
+                "size": (size := entry.stat().st_size),
                 "oid": "0",
+                "lfs": entry.is_file() and {"oid": _sha256(entry), "size": size, "pointerSize": 1},
             }
-            for entry in folder.iterdir()
+            for entry in entries[at : at + _PAGE]
         ]
-        return self.answer(200, json.dumps(listing).encode())
+        listing = [{key: x for key, x in entry.items() if x is not False} for entry in listing]
+        following = f'<http://{self.headers["Host"]}{url.path}?cursor={at + _PAGE}>; rel="next"'
+        headers = {"Link": following} if at + _PAGE < len(entries) else {}
+        return self.answer(200, json.dumps(listing).encode(), headers)
 
     def answer(self, status, body, headers=None):
+        self.logged.size = len(body)
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
+
+
+def _sha256(file):
+    return _digest(file, file.stat().st_mtime_ns)
+
+
+@functools.cache
+def _digest(file, _):
+    return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
 class _WebServer(http.server.ThreadingHTTPServer):
@@ -121,6 +186,10 @@ class Wire:
     """How many of the next long answers are cut in the middle."""
     refusal: bytes = b""
     """An answer that every request gets instead."""
+    once: list[bytes] = dataclasses.field(default_factory=list)
+    """Answers that the next requests get instead."""
+    heard: bytearray = dataclasses.field(default_factory=bytearray)
+    """What the clients have sent."""
 
 
 _LONG_ANSWER = 100_000
@@ -149,8 +218,9 @@ def relay(wire, target):
             with contextlib.suppress(OSError):
                 while data := self.request.recv(1 << 14):
                     self.answered = 0
-                    if wire.refusal:
-                        self.request.sendall(wire.refusal)
+                    wire.heard += data
+                    if answer := wire.once.pop() if wire.once else wire.refusal:
+                        self.request.sendall(answer)
                         break
                     server.sendall(data)
                 server.shutdown(socket.SHUT_RDWR)

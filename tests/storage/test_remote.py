@@ -1,6 +1,12 @@
+import email.utils
+import os
+import signal
 import socket
+import subprocess
 import sys
+import time
 
+import fsspec.config
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save
@@ -18,12 +24,6 @@ FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\nConnection: close\r
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
-
-
-@pytest.fixture
-def site(served):
-    with servers.web_server(site := servers.Site(served)) as site.url:
-        yield site
 
 
 @pytest.mark.parametrize(
@@ -157,10 +157,114 @@ def test_a_query_may_come_before_a_subtree(site):
 def test_a_busy_server_is_tried_a_few_times(site):
     site.statuses = [503, 429]
     assert len(open_path(f"{site.url}/big.safetensors")) == 2
-    site.statuses, site.requests = [503] * 99, 0
+    site.statuses, site.log = [503] * 99, []
     with pytest.raises(AccessError, match="HTTP 503"):
         open_path(f"{site.url}/big.safetensors")
     assert site.requests == 4
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds of each pause between tries, none of which is really taken."""
+    taken = []
+    monkeypatch.setattr(client.Client, "_pause", lambda self, url, seconds: taken.append(seconds))
+    return taken
+
+
+def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(site, pauses):
+    for after in ("7", email.utils.formatdate(time.time() + 100, usegmt=True)):
+        site.statuses, site.retry_after = [429], after
+        assert len(open_path(f"{site.url}/big.safetensors")) == 2
+    assert pauses[0] == 7 and 50 < pauses[1] <= 100
+    site.statuses, site.retry_after = [429], "3600"
+    with pytest.raises(AccessError, match="Try again in 3,600 s"):
+        open_path(f"{site.url}/big.safetensors")
+
+
+@pytest.mark.parametrize("remote", ["s3", "gs"], indirect=True)
+def test_a_busy_bucket_is_left_alone_for_as_long_as_it_asks(remote, monkeypatch):
+    leaf, waits = open_path(f"{remote.url}/big.safetensors")["big"], []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr("asyncio.sleep", sleep)
+    remote.wire.once = [FORBIDDEN.replace(b"403 Forbidden", b"503 Busy\r\nRetry-After: 77")]
+    assert leaf.read(slice(700, 702)).shape == (2, 1000)
+    assert 77 in waits
+
+
+@pytest.mark.parametrize("path", ["big-orbax", "orbax-zarr2-plain/ckpt"])
+def test_orbax_is_read_behind_a_redirect_and_a_failure_there_is_no_damage(site, path):
+    site.redirects = True
+    assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+    checkpoint, site.statuses = open_path(f"{site.url}/{path}"), [500] * 999
+    with pytest.raises(AccessError, match="HTTP 500"):
+        [leaf.read() for leaf in checkpoint.values()]
+
+
+def test_a_redirect_is_followed_once_and_again_when_its_link_expires(site):
+    site.redirects = True
+    leaf, expected = (
+        open_path(f"{site.url}/big.safetensors")["big"],
+        read_bits(site.root / "big.safetensors"),
+    )
+    for site.signature in (0, 1):
+        assert bits(leaf.read()) == expected["big"]
+        assert sum("cdn" not in request.path for request in site.log) == 1 + site.signature
+
+
+def test_fsspecs_keys_and_requester_pays_reach_orbaxs_arrays_on_s3(s3, served, monkeypatch):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    settings = {"key": "configured", "secret": "dummy", "requester_pays": True}
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings)
+    leaf, s3.wire.heard = open_path(f"{s3.url}/big-orbax")["big"], bytearray()
+    assert bits(leaf.read()) == read_bits(served / "big-orbax")["big"]
+    heard = s3.wire.heard.lower()
+    assert heard.count(b"credential=configured/") == heard.count(b" http/1.1") > 0
+    assert heard.count(b"x-amz-request-payer: requester") >= heard.count(b"range: bytes") > 0
+
+
+def test_gcs_is_reached_through_a_proxy_and_bills_the_requester(gs, served, monkeypatch):
+    settings = {"token": "anon", "project": "dummy", "requester_pays": "payer"}
+    monkeypatch.setitem(fsspec.config.conf, "gs", settings)
+    monkeypatch.setenv("http_proxy", os.environ["STORAGE_EMULATOR_HOST"])
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{servers.free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    gs.wire.heard = bytearray()
+    assert (
+        bits(open_path(f"{gs.url}/big-orbax")["big"].read())
+        == read_bits(served / "big-orbax")["big"]
+    )
+    assert gs.wire.heard.count(b"userProject=payer") == gs.wire.heard.count(b" HTTP/1.1") > 0
+
+
+def test_fsspecs_headers_are_sent(site, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer x"}})
+    read_bits(f"{site.url}/big-orbax")
+    assert {request.authorization for request in site.log} == {"Bearer x"}
+
+
+def test_a_stamp_changes_with_the_file(remote):
+    stamps = []
+    for value in (0, 1):
+        remote.put("stamped.safetensors", save({"w": np.full(4, value)}))
+        stamps += [open_path(f"{remote.url}/stamped.safetensors")["w"].stamp for _ in range(2)]
+    assert stamps[0] == stamps[1] != stamps[2] == stamps[3]
+
+
+def test_ctrl_c_ends_the_program_while_a_server_stalls(site):
+    site.stalls = True
+    command = [sys.executable, "-m", "paramtree", "check", f"{site.url}/big.safetensors"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as program:
+        try:
+            while site.requests < 2 and program.poll() is None:
+                time.sleep(0.01)
+            program.send_signal(signal.SIGINT)
+            assert program.wait(25) == 130  # The first of the read's four timeouts takes longer.
+        finally:
+            program.kill()
 
 
 def test_a_server_that_never_answers_times_out(monkeypatch):

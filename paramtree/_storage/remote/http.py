@@ -1,4 +1,4 @@
-"""Makes HTTP requests with fsspec's aiohttp session, and so with fsspec's settings for `http`.
+"""Makes HTTP requests with fsspec's aiohttp session.
 
 fsspec's own ranged read trusts whatever the server sends. Here each response is checked.
 """
@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import yarl
@@ -20,13 +21,33 @@ _BUFFER_BYTES = 1 << 18  # With less, aiohttp would pause the socket after each 
 _CREDENTIALS = ("authorization", "cookie")
 
 
-class Session:
-    """Sends GET requests, with `headers` beside those that are configured."""
+class ProxiedRequest(aiohttp.ClientRequest):  # type: ignore[misc]  # mypy skips aiohttp.
+    """A request that honours the proxy variables, for a session that sends a token.
 
-    def __init__(self, headers: Mapping[str, str]) -> None:
-        given = config.apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
-        self._fs = HTTPFileSystem(client_kwargs={"trust_env": True, **given})
-        self._headers = {**self._fs.kwargs.get("headers", {}), **headers}
+    aiohttp's own `trust_env` also reads `.netrc`, and then refuses to send the token.
+    """
+
+    def __init__(self, method: str, url: yarl.URL, **options: Any) -> None:
+        proxy = getproxies().get(url.scheme)
+        if proxy and not options.get("proxy") and not proxy_bypass(f"{url.host}:{url.port}"):
+            options["proxy"] = yarl.URL(proxy if "://" in proxy else f"http://{proxy}")
+        super().__init__(method, url, **options)
+
+
+class Session:
+    """Sends GET requests, with fsspec's settings for `http`.
+
+    With `headers` it sends those instead, and none of the settings, which are for other servers.
+    """
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        if headers is None:
+            given = config.apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
+            self._fs = HTTPFileSystem(client_kwargs={"trust_env": True, **given})
+            self._options = self._fs.kwargs
+        else:
+            self._fs = HTTPFileSystem(client_kwargs=(given := {"request_class": ProxiedRequest}))
+            self._options = {"headers": headers}
         self.always_signs_in = "auth" in given or "headers" in given
         """Whether every request may carry credentials, even an `anonymous` one."""
 
@@ -34,8 +55,8 @@ class Session:
         self, url: str, start: int = 0, stop: int | None = None, *, anonymous: bool = False
     ) -> "Response":
         """Requests a range, or without `stop` the whole file, and returns once it has headers."""
-        headers = {**self._headers, "Accept-Encoding": "identity"}
-        options = {"timeout": _TIMEOUT, "read_bufsize": _BUFFER_BYTES, **self._fs.kwargs}
+        headers = {**self._options.get("headers", {}), "Accept-Encoding": "identity"}
+        options = {"timeout": _TIMEOUT, "read_bufsize": _BUFFER_BYTES, **self._options}
         if anonymous:
             headers = {k: v for k, v in headers.items() if k.lower() not in _CREDENTIALS}
             options = {k: v for k, v in options.items() if k not in ("auth", "cookies")}

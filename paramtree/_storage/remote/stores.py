@@ -135,13 +135,14 @@ class Gcs(Store):
     def _make(self, **options: Any) -> Any:
         import aiohttp
 
+        from paramtree._storage.remote.http import ProxiedRequest
+
         async def wait_as_asked(session: Any, context: Any, ended: Any) -> None:
             wait = retries.asked_wait(ended.response.status, ended.response.headers)
             await asyncio.sleep(min(wait, retries.LONGEST_WAIT_SECONDS))
 
         (trace := aiohttp.TraceConfig()).on_request_end.append(wait_as_asked)
-        # Without `trust_env`, aiohttp ignores the proxy variables.
-        settings = {"trust_env": True, "trace_configs": [trace]}
+        settings = {"request_class": ProxiedRequest, "trace_configs": [trace]}
         return super()._make(session_kwargs=settings | self._configured("session_kwargs"))
 
     def open(self, url: str) -> Blob:

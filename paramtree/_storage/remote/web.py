@@ -31,7 +31,7 @@ class Web(Client):
     login = "Check that the link is public, and has not expired"
 
     def __init__(self, known_files: Sequence[str]) -> None:
-        self._known_files, self._session = known_files, Session({})
+        self._known_files, self._session = known_files, Session()
         self._opened: dict[str, Blob] = {}
 
     def split(self, url: str) -> tuple[str, str]:

@@ -1,0 +1,62 @@
+"""Reads a remote leaf once for all of a process's devices, when their shards share its bytes.
+
+Shards that are columns of a stored matrix each touch all of its rows. Read one after another, they
+would download the matrix once for each device.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from paramtree._core import dtypes, regions
+from paramtree._core.downloads import REQUEST_BYTES
+from paramtree._core.dtypes import Array
+from paramtree._core.leaf import Leaf
+from paramtree._core.read_ahead import ranges
+from paramtree._core.regions import Region
+from paramtree._core.views import View
+
+
+def for_shards(leaf: Leaf, shards: Sequence[Region]) -> Leaf:
+    """Returns a leaf from which each of `shards` can be read once, with little fetched twice."""
+    if len(shards) < 2 or leaf.sequential:
+        return leaf
+    wanted = [part for x in ranges((leaf, shard) for shard in shards) for part in x.by_cell()]
+    cells = {(x.source, x.start // REQUEST_BYTES) for x in wanted}
+    overlapping = sum(x.stop - x.start for x in wanted) > 1.1 * len(cells) * REQUEST_BYTES
+    return _InOnePass(leaf, shards) if overlapping else leaf
+
+
+class _InOnePass(View):
+    """A leaf that reads all of some shards when the first is asked for, and keeps the others."""
+
+    def __init__(self, leaf: Leaf, shards: Sequence[Region]) -> None:
+        super().__init__([leaf], leaf.shape)
+        self._shards, self._held = shards, dict[int, Array]()
+
+    def input_regions(self, region: Region) -> Iterable[tuple[Leaf, Region]]:
+        if region != self._shards[0]:
+            return
+        whole, most = regions.whole(self.shape), REQUEST_BYTES // self.itemsize
+        for tile in regions.tiles(whole, most, self.grain):
+            if parts := [x for shard in self._shards if (x := regions.overlap(shard, tile))]:
+                yield self.input, tuple(map(_around, zip(*parts, strict=True)))
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        if region == self._shards[0]:
+            self._read_all()
+        return self._held.pop(self._shards.index(region))
+
+    def _read_all(self) -> None:
+        carrier = dtypes.CARRIERS[self.dtype_name]
+        for at, shard in enumerate(self._shards):
+            self._held[at] = dtypes.aligned_empty(regions.extent(shard), carrier)
+        for leaf, box in self.input_regions(self._shards[0]):
+            values = leaf.fetch(box)
+            for at, shard in enumerate(self._shards):
+                if both := regions.overlap(shard, box):
+                    self._held[at][regions.relative(both, shard)] = values[
+                        regions.relative(both, box)
+                    ]
+
+
+def _around(spans: Sequence[slice]) -> slice:
+    return slice(min(span.start for span in spans), max(span.stop for span in spans))
