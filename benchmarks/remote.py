@@ -22,12 +22,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import paramtree as pt
-from benchmarks.data import MODELS
 
+MODELS = {"vit": "google/vit-base-patch16-224", "smol": "HuggingFaceTB/SmolLM2-135M"}
 SOURCES = {
     "ViT-B/16, safetensors": "vit.safetensors",
     "SmolLM2-135M, safetensors": "smol.safetensors",
     "ViT-B/16, 4 shards": "shards",
+    "ViT-B/16, msgpack": "vit.msgpack",
     "ViT-B/16, Orbax": "orbax",
 }
 JOBS = ("load", "merge", "merge, transposed", "statistics", "diff", "check", "convert")
@@ -35,15 +36,17 @@ _FLOOR_CONNECTIONS, _FLOOR_BYTES = 32, 4 << 20
 
 
 def prepare(folder: Path) -> None:
-    """Downloads the models, and saves the ViT again with safetensors and with Orbax."""
+    """Downloads the models, and saves the ViT again with Flax, safetensors and Orbax."""
     import orbax.checkpoint as ocp
+    from flax.serialization import msgpack_serialize
     from huggingface_hub import hf_hub_download
     from safetensors.flax import load_file, save_file
 
-    for name in ("vit", "smol"):
+    for name, model in MODELS.items():
         (link := folder / f"{name}.safetensors").unlink(missing_ok=True)
-        link.symlink_to(hf_hub_download(MODELS[name], "model.safetensors"))
+        link.symlink_to(hf_hub_download(model, "model.safetensors"))
     tree = load_file(folder / "vit.safetensors")
+    (folder / "vit.msgpack").write_bytes(msgpack_serialize(tree))
     (shards := folder / "shards").mkdir(exist_ok=True)
     files = {
         x: f"model-0000{1 + 4 * i // len(tree)}-of-00004.safetensors" for i, x in enumerate(tree)

@@ -3,6 +3,8 @@
 import os
 import re
 
+_SCHEME = r"[A-Za-z][\w+.-]+://|https?:/"  # Path() drops one of the two slashes.
+_LOGIN = r"[^/?]*@|[\w.~-]+:(?![0-9]+[/?])[^@]*@"  # A password may have a slash; a port is none.
 _HARMLESS = ("download", "raw", "dl", "alt", "generation", "versionId")
 """The parameters whose values are shown. Servers give their tokens too many names to list those."""
 
@@ -14,8 +16,7 @@ def without_secrets(path: str | os.PathLike[str]) -> str:
     'https://***@host/w.npz?download=true&Signature=***'
     """
     text = os.fspath(path)
-    # Path() drops one of the two slashes.
-    if not (url := re.fullmatch(r"(?s)([A-Za-z][\w+.-]+://|https?:/)([^/?]*@)?(.*)", text)):
+    if not (url := re.fullmatch(rf"(?s)({_SCHEME})({_LOGIN})?(.*)", text)):
         return text
     scheme, login, rest = url.groups()
     if scheme.lower() not in ("gs://", "gcs://", "s3://", "file://"):  # There, `?` is a character.

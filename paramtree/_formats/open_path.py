@@ -85,9 +85,10 @@ def _split_subtree(text: str) -> tuple[Location, str]:
         cuts.remove(1)  # A drive's letter.
     if not start and len(cuts) > 1 and os.path.isdir(folder := os.path.dirname(text)):
         cuts = [cut for cut in cuts if cut > len(folder)]
-    if start and 0 < (query := text.find("?")) < cuts[:2][-1]:
-        # A server ignores a query that it does not know, so there the whole always "exists".
-        cuts.sort(key=lambda cut: (cut < query, cut if cut > query else -cut))
+    if text.startswith("http") and start and (query := text.find("?")) > 0:
+        # A subtree follows the query's last parameter. The shortest cut comes first, since a server
+        # that ignores the query would say that the whole exists.
+        cuts = sorted(cut for cut in cuts if cut > max(query, text.rfind("&")))
     denial = None
     for pointer in (False, True):
         for cut in cuts:

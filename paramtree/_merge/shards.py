@@ -4,7 +4,7 @@ Shards that are columns of a stored matrix each touch all of its rows. Read one 
 would download the matrix once for each device.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from paramtree._core import dtypes, regions
 from paramtree._core.downloads import REQUEST_BYTES
@@ -32,13 +32,12 @@ class _InOnePass(View):
         super().__init__([leaf], leaf.shape)
         self._shards, self._held = shards, dict[int, Array]()
 
-    def input_regions(self, region: Region) -> Iterable[tuple[Leaf, Region]]:
+    def input_regions(self, region: Region) -> list[tuple[Leaf, Region]]:
         if region != self._shards[0]:
-            return
-        whole, most = regions.whole(self.shape), REQUEST_BYTES // self.itemsize
-        for tile in regions.tiles(whole, most, self.grain):
-            if parts := [x for shard in self._shards if (x := regions.overlap(shard, tile))]:
-                yield self.input, tuple(map(_around, zip(*parts, strict=True)))
+            return []
+        tiles = regions.tiles(regions.whole(self.shape), REQUEST_BYTES // self.itemsize, self.grain)
+        parts = ([x for shard in self._shards if (x := regions.overlap(shard, t))] for t in tiles)
+        return [(self.input, _around(inside)) for inside in parts if inside]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         if region == self._shards[0]:
@@ -58,5 +57,7 @@ class _InOnePass(View):
                     ]
 
 
-def _around(spans: Sequence[slice]) -> slice:
-    return slice(min(span.start for span in spans), max(span.stop for span in spans))
+def _around(parts: Sequence[Region]) -> Region:
+    """Returns the smallest region that holds some others."""
+    axes = zip(*parts, strict=True)
+    return tuple(slice(min(x.start for x in axis), max(x.stop for x in axis)) for axis in axes)

@@ -42,6 +42,11 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
         known = "Give a local path, or a gs://, s3://, hf:// or https:// address"
         cause = f"{without_secrets(text)}: paramtree does not read {scheme}:// paths"
         raise UsageError(printable(cause), known)
+    if not scheme.startswith("http") and (shown := without_secrets(text)).startswith(
+        f"{url[1]}://***@"
+    ):
+        fix = "Put the credentials in the environment, or in fsspec's configuration"
+        raise UsageError(printable(f"{shown}: {scheme}:// paths take no login"), fix)
     from paramtree._storage.remote import client, stores
 
     try:

@@ -222,7 +222,7 @@ def relay(wire, target):
                     if answer := wire.once.pop() if wire.once else wire.refusal:
                         self.request.sendall(answer)
                         break
-                    server.sendall(data)
+                    server.sendall(re.sub(rb"^GET http://[^/]*", b"GET ", data))  # As a proxy does.
                 server.shutdown(socket.SHUT_RDWR)
 
     class Server(socketserver.ThreadingTCPServer):

@@ -2,6 +2,7 @@
 
 import threading
 
+import flax.serialization
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -15,6 +16,7 @@ import paramtree as pt
 from paramtree._core import downloads, read_ahead
 from paramtree._formats.zarr import served
 from paramtree._storage.paths import locator
+from paramtree._storage.remote.file import RemoteFile
 from tests.storage import servers
 
 MB = 1 << 20
@@ -46,7 +48,7 @@ def write_small(root, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "most"), [("safetensors", 1), ("npz", 1), ("pt", 2), ("orbax", 30)]
+    ("kind", "most"), [("safetensors", 1), ("npz", 1), ("pt", 2), ("orbax", 10)]
 )
 def test_many_small_leaves_take_a_few_requests(site, kind, most):
     write_small(site.root, kind)
@@ -67,7 +69,7 @@ def test_many_small_leaves_take_a_few_requests(site, kind, most):
         lambda url: pt.merge_params(
             url,
             {"all": np.zeros((200, 32, 32), "f4")},
-            rules=[pt.Map("w{i}", "all", "n a b -> n b a")],
+            rules=[pt.Map("w{i}", "all", "a b -> i b a")],
         ),
     ],
     ids=["load", "check", "statistics", "diff", "rules"],
@@ -75,7 +77,22 @@ def test_many_small_leaves_take_a_few_requests(site, kind, most):
 def test_each_operation_plans_its_reads(site, operation):
     write_small(site.root, "safetensors")
     operation(f"{site.url}/small.safetensors")
-    assert site.requests == 2
+    assert sum("small" in request.path for request in site.log) == 2
+
+
+def test_the_headers_between_repeated_layers_are_fetched_together(site, monkeypatch):
+    sizes = {"q": 40_000, "k": 40_000, "bias": 10, "up": 70_000, "down": 50_000}
+    tree = {f"{i:02}{name}": np.zeros(n, "f4") for i in range(20) for name, n in sizes.items()}
+    (site.root / "w.msgpack").write_bytes(flax.serialization.msgpack_serialize(tree))
+    waits, download = [], RemoteFile._download
+
+    def counted(*args):
+        waits.append(threading.current_thread() is threading.main_thread())
+        download(*args)
+
+    monkeypatch.setattr(RemoteFile, "_download", counted)
+    assert list(pt.open_checkpoint(f"{site.url}/w.msgpack")) == sorted(tree)
+    assert sum(waits) < 15 and len(waits) < 100  # There are 80 large arrays.
 
 
 @pytest.mark.parametrize("layout", ["a b -> a b", "a b -> b a"])
@@ -189,7 +206,7 @@ def test_any_reads_give_the_right_bytes_whatever_was_planned(steps, reads):
         source = downloads.Source(download)
         planned = [[downloads.Range(source, at, at + n) for at, n in step] for step in steps]
         with downloads.Plan(planned) as plan:
-            for step, (at, n) in enumerate([*reads, *(x for step in steps for x in step)]):
+            for step, (at, n) in enumerate([*reads, *(x for own in steps for x in own)]):
                 source.fill(at, memoryview(got := bytearray(n)))
                 assert got == data[at : at + n]
                 plan.finish(step - len(reads))

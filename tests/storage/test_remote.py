@@ -211,7 +211,7 @@ def test_a_redirect_is_followed_once_and_again_when_its_link_expires(site):
     )
     for site.signature in (0, 1):
         assert bits(leaf.read()) == expected["big"]
-        assert sum("cdn" not in request.path for request in site.log) == 1 + site.signature
+        assert sum(request.path == "/big.safetensors" for request in site.log) == 1 + site.signature
 
 
 def test_fsspecs_keys_and_requester_pays_reach_orbaxs_arrays_on_s3(s3, served, monkeypatch):
@@ -237,7 +237,7 @@ def test_gcs_is_reached_through_a_proxy_and_bills_the_requester(gs, served, monk
         bits(open_path(f"{gs.url}/big-orbax")["big"].read())
         == read_bits(served / "big-orbax")["big"]
     )
-    assert gs.wire.heard.count(b"userProject=payer") == gs.wire.heard.count(b" HTTP/1.1") > 0
+    assert gs.wire.heard.count(b"userProject=payer") == gs.wire.heard.count(b"/storage/v1/") > 0
 
 
 def test_fsspecs_headers_are_sent(site, monkeypatch):

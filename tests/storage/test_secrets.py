@@ -14,7 +14,7 @@ SECRET = "s3cr3t"
 
 
 def signed(url, path):
-    return f"{url.replace('://', f'://ann:{SECRET}@')}/{path}?Expires=1&sig={SECRET}"
+    return f"{url.replace('://', f'://ann:{SECRET}@')}/{path}?se=10:30:00&sig={SECRET}"
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,8 @@ def signed(url, path):
         ("https://host/@ann/w?c2VjcmV0==", "https://host/@ann/w?***"),
         ("https://host/w#access_token=a", "https://host/w#access_token=***"),
         ("https:/host/w?sig=a b", "https:/host/w?sig=***"),
+        ("s3://KEY:se/cr+et@bucket/w", "s3://***@bucket/w"),
+        ("https://host:80/a@b/w", "https://host:80/a@b/w"),
         ("hf://owner/name@main/w", "hf://owner/name@main/w"),
         ("gs://bucket/what?=x", "gs://bucket/what?=x"),
         ("run?lr=1/w.npz", "run?lr=1/w.npz"),
@@ -60,3 +62,8 @@ def test_errors_and_their_chains_have_no_secret(http, path, start, monkeypatch):
     while error:
         assert SECRET not in repr(error) + repr(vars(error))
         error = error.__cause__ or error.__context__
+
+
+def test_keys_in_a_buckets_url_are_refused_without_showing_them(s3):
+    with pytest.raises(pt.UsageError, match=r"^s3://\*\*\*@bucket/w: s3:// paths take no login"):
+        pt.open_checkpoint(f"s3://KEY:{SECRET}/x@bucket/w")

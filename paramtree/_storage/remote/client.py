@@ -121,7 +121,7 @@ def changed(url: str) -> AccessError:
 
 
 class RemotePath(Location):
-    """A path on a server. It keeps its listing and what was preloaded, so that no request is repeated."""
+    """A path on a server. It keeps its listing and preloaded bytes, to repeat no request."""
 
     remote = True
 
@@ -167,7 +167,8 @@ class RemotePath(Location):
 
     def preload(self, names: Iterable[str]) -> None:
         present = [self / name for name in names if name.partition("/")[0] in self.entries()]
-        for file, contents in concurrently(RemotePath.read_bytes, present, remote=True):
+        unread = [file for file in present if file._contents is None]
+        for file, contents in concurrently(RemotePath.read_bytes, unread, remote=bool(unread)):
             with contextlib.suppress(ParamtreeError):  # Its reader will meet the error again.
                 file._contents, file._entry_type = contents(), "file"
 

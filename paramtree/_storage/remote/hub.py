@@ -101,6 +101,9 @@ class Hub(_Repositories, Store):
 
     def open(self, url: str) -> Blob:
         address = _parse(url)
+        if address.kind != "bucket":  # Older releases also take a name without an owner.
+            found = self.fs.resolve_path(url)
+            address = address._replace(repo=found.repo_id, file=found.path_in_repo)
         if address.cache.is_dir() and (cached := self._cached(url, address)):
             (blob := LocalFile(str(cached))).path = url
             return blob

@@ -45,7 +45,9 @@ class Web(Client):
 
     def entry_type(self, url: str) -> EntryType:
         with web_file.first_request(self._session, url) as first:
-            if first.status in (403, 404) and self._probe(url):
+            # Readers look for JSON beside the weights, which must cost only the one request.
+            may_be_folder = first.status in (403, 404) and not self.split(url)[1].endswith(".json")
+            if may_be_folder and self._probe(url):
                 return "directory"
             first.require_success()
             if first.is_index:

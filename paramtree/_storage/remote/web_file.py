@@ -8,8 +8,9 @@ from collections.abc import Callable
 import yarl
 
 from paramtree._storage.remote.client import Client, changed, require_count
-from paramtree._storage.remote.file import SHORTEST_REQUEST, RemoteFile
+from paramtree._storage.remote.file import RemoteFile
 from paramtree._storage.remote.http import Response, Session
+from paramtree._storage.remote.short_reads import SHORTEST_REQUEST
 
 _PIECE_BYTES = 1 << 20
 _STALE_LINK = (400, 401, 403, 404, 410)
