@@ -11,6 +11,7 @@ from typing import NamedTuple
 from paramtree._core.names import NUMBER, last_key, modules_of, natural_key, natural_order, prefixes
 
 _LONGEST_TAIL_LIST = 40
+_MOST_LONE_LABELS = 4
 
 
 class Fold(NamedTuple):
@@ -79,16 +80,19 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
     """
     others = set(within).difference(names)
     spare = modules_of(others)
-    tails = defaultdict(list)
+    tails, outermost = defaultdict(list), {}
     for name in natural_order(names):
-        root = next((prefix for prefix in prefixes(name) if prefix not in spare), name)
+        module = name[: max(name.rfind("/"), name.rfind(".")) + 1]
+        if module not in outermost:
+            outermost[module] = next((x for x in prefixes(name) if x not in spare), None)
+        root = name if (found := outermost[module]) is None else found
         tails[root].append(name[len(root) :])
     folds, lone, loose = [], [], []
     for label, roots in fold(tails, key=lambda root: tuple(tails[root])):
         ends = tails[roots[0]]
         members = [root + end for root in roots for end in ends]
         entry = Fold(label + _tail_label(ends), members)
-        if len(roots) > 1 or len(fold(ends)) > 4:
+        if len(roots) > 1 or len(_few_labels(ends) or ends) > _MOST_LONE_LABELS:
             folds.append(entry)
         else:
             lone.append(entry)
@@ -116,14 +120,23 @@ def _join_by_last_key(folds: Sequence[Fold], taken: Collection[str]) -> list[Fol
 
 def _tail_label(tails: Sequence[str]) -> str:
     """Lists the names within a subtree, or else says what they share."""
-    labels = [found.label for found in fold(tails)]
-    if len(labels) == 1:
+    labels = _few_labels(tails)
+    if labels and len(labels) == 1:
         return labels[0]
-    separators = {label[:1] for label in labels}
+    separators = {tail[:1] for tail in tails}
     if len(separators) > 1:
         return "*"
-    listed = ",".join(label[1:] for label in labels)
-    if len(listed) <= _LONGEST_TAIL_LIST:
+    if labels and len(listed := ",".join(label[1:] for label in labels)) <= _LONGEST_TAIL_LIST:
         return f"{separators.pop()}{{{listed}}}"
-    ends = set(map(last_key, tails))
-    return f"{separators.pop()}*{ends.pop() if len(ends) == 1 else ''}"
+    shared = all(tail.endswith(last_key(tails[0])) for tail in tails)
+    return f"{separators.pop()}*{last_key(tails[0]) if shared else ''}"
+
+
+def _few_labels(names: Sequence[str]) -> list[str] | None:
+    """Folds names into labels, but gives up early if there are too many to list."""
+    seen = set()
+    for name in names:
+        seen.add(NUMBER.sub("0", name))
+        if len(seen) > _MOST_LONE_LABELS and sum(map(len, seen)) > 2 * _LONGEST_TAIL_LIST:
+            return None
+    return [found.label for found in fold(names)]

@@ -17,6 +17,8 @@ def natural_key(name: str) -> str:
     >>> sorted(["block_10", "block_2"], key=natural_key)
     ['block_2', 'block_10']
     """
+    if "." in name:
+        return ".".join(map(_padded, name.replace("/", "\0").split(".")))
     return "\0".join(map(_padded, name.split("/")))
 
 

@@ -18,7 +18,8 @@ from paramtree._suggest.report import Suggestion
 from paramtree._suggest.suggest_rules import draft_for, summarise
 from paramtree._suggest.wrappers import Wrapper
 
-_MOST_RULES, _MOST_RULE_LINES, _MOST_DOUBTS = 36, 12, 3
+_MOST_RULES, _MOST_LINES, _MOST_DOUBTS = 40, 20, 3
+_MOST_LEAVES_TRIED = 20_000
 _LONGEST_PATTERNS = 400
 _CHECK = "check that they are what you mean:"
 
@@ -58,8 +59,12 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
     drafted = summarise(draft, alignment, () if plan.problems else mapped & {*plan.mismatched})
     leaner = _without_needless_drops(drafted)
-    for suggestion in [leaner] if leaner.rules == drafted.rules else [leaner, drafted]:
-        if _fits(request, suggestion):
+    # The draft has tried its own rules. A second trial of a huge one adds little but time.
+    plain = not (request.rules or plan.problems or draft.prepared.refusals)
+    trusted = plain and len(draft.filled) > 0 and len(given) > _MOST_LEAVES_TRIED
+    options = [leaner] if leaner.rules == drafted.rules else [leaner, drafted]
+    for suggestion in options[-1:] if trusted else options:
+        if trusted or _fits(request, suggestion):
             fix = [*_offer(suggestion, request), *map(Line, _alternatives(request, draft.wrapper))]
             return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
     if request.rules:
@@ -75,8 +80,9 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
 
 def _offer(suggestion: Suggestion, request: Request) -> list[Line]:
     """Words a suggestion as arguments to paste. What loses weights comes after its cost."""
-    rules, loss = _rules_argument(suggestion.rules), suggestion._loss
-    excuses = _excuses_argument(suggestion.dont_load, request)
+    notes = [*suggestion._drop_notes(), *_first_doubts(suggestion)]
+    excuses, loss = _excuses_argument(suggestion.dont_load, request), suggestion._loss
+    rules = _rules_argument(suggestion.rules, _MOST_LINES - 3 - len(notes) - len(excuses))
     if loss is None:
         offer = [Line(f"These would make it fit; {_CHECK}"), *rules, *excuses]
     elif rules and set(loss.discarded).isdisjoint(suggestion.dropped):
@@ -84,23 +90,27 @@ def _offer(suggestion: Suggestion, request: Request) -> list[Line]:
         offer += [Line(f"{loss.summary} Only if you mean that, add:"), *excuses]
     else:
         offer = [Line(f"{loss.summary} Only if you mean that, pass:"), *rules, *excuses]
+    return [*offer, *notes]
+
+
+def _first_doubts(suggestion: Suggestion) -> list[Line]:
     doubts = suggestion._doubt_notes()
     if len(doubts) > _MOST_DOUBTS:
         rest = doubts[_MOST_DOUBTS - 1 :]
         more = f"{len(suggestion.doubts):,} leaves are unsure in all: print(error.plan.suggestion)"
         doubts[_MOST_DOUBTS - 1 :] = [Line(more, "", "\n".join(x.full or x.text for x in rest))]
-    return [*offer, *suggestion._drop_notes(), *doubts]
+    return doubts
 
 
-def _rules_argument(rules: Sequence[Rule]) -> list[Line]:
-    """Writes `rules=` in a few lines, which stay valid Python however many rules there are."""
+def _rules_argument(rules: Sequence[Rule], lines: int) -> list[Line]:
+    """Writes `rules=` in at most so many lines, which stay valid Python however many rules there are."""
     texts, indent = list(map(repr, rules)), ",\n         "
     if len(rules) > _MOST_RULES:
         whole = f"  rules=[{indent.join(texts)}],"
         return [
             Line(f"  rules=error.plan.suggestion.rules,  # {len(rules):,} rules", "code", whole)
         ]
-    step = math.ceil(len(rules) / _MOST_RULE_LINES) or 1
+    step = math.ceil(len(rules) / lines) or 1
     rows = [", ".join(texts[at : at + step]) for at in range(0, len(texts), step)]
     return [Line(text, "code") for text in f"  rules=[{indent.join(rows)}],".split("\n") if rules]
 

@@ -10,6 +10,6 @@
 6. `copies` fills what is left from leaves that are read twice, such as a tied head.
 7. `rule_writer` writes the chosen `matches` as few rules.
 
-A choice that is only a guess gets one of the `doubts`, which keeps the alternatives. `losses`
+A choice that is only a guess gets one of the `doubts`, which names the alternative. `losses`
 measures the trained weights that are left over.
 """

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from paramtree._core.names import prefixes, quoted
 from paramtree._suggest import vocabulary
-from paramtree._suggest.candidate_layouts import Fit, crosses_frameworks
+from paramtree._suggest.candidate_layouts import Fit, is_usually_transposed
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.families import Family
 from paramtree._suggest.matches import Match
@@ -20,8 +20,6 @@ class Candidate(Match):
 
     fits: list[Fit]
     """The layouts that are not yet ruled out."""
-    options: Sequence[Match] = ()
-    """Every stored family and layout that fits the model's family, this one among them."""
     doubt: Reason | None = None
     rivals: Sequence[Family] = ()
     """The families that its doubt speaks of, such as the stored ones that were not ruled out."""
@@ -39,17 +37,16 @@ class Candidate(Match):
         return all(fit.transposed for fit in self.fits)
 
     def as_doubt(self, fallback: Reason | None) -> Doubt | None:
-        """Its doubt, or else one for the `fallback` reason, with what else would fit."""
+        """Its doubt, or else one for the `fallback` reason, with the layers that it speaks of."""
         if not (reason := self.doubt or fallback):
             return None
-        others = [m for m in self.options if (m.stored, m.fit) != (self.stored, self.fit)]
         named = [self.stored]
         if reason == Reason.SEVERAL_LAYERS:
             named = sorted(self.rivals, key=lambda family: family.order)
             reason = reason if len(named) > 1 else Reason.SEVERAL_PLACES
         elif reason in (Reason.FUSED_ORDER, Reason.NORM_OFFSET):
             named = list(self.rivals)
-        return Doubt(reason, others, details=(quoted([family.label for family in named], 4),))
+        return Doubt(reason, details=(quoted([family.label for family in named], 4),))
 
     def doubted_names(self) -> list[str]:
         """The model's leaves that its doubt is about. A matrix's layout says nothing of a bias."""
@@ -143,8 +140,8 @@ def assign(
             if match in search.live and trusted and search.is_certain(match):
                 search.take(match, None)
         if count == len(search.live):
-            search.rule_out(modules.has_usual_layout)
-            search.rule_out(lambda match: modules.closeness(match) > 0)
+            search.rule_out(modules.has_usual_layout, any)
+            search.rule_out(lambda match: modules.closeness(match) > 0, all)
         for match in candidates if count == len(search.live) else ():
             if match in search.live:
                 search.take_if_forced(match)
@@ -161,14 +158,9 @@ class _Search:
         self.modules, self.live = modules, dict.fromkeys(candidates)
         self.chosen: list[Candidate] = []
         self.rivals: dict[Family, list[Candidate]] = defaultdict(list)
-        options: dict[Family, list[Match]] = defaultdict(list)
         for match in candidates:
             self.rivals[match.stored].append(match)
             self.rivals[match.model].append(match)
-            match.options = options[match.model]
-            options[match.model] += (
-                Match(match.stored, match.model, match.pairs, fit) for fit in match.fits
-            )
         self.unplaced = (
             Counter(p for f in families for p in _places(f)) if candidates else Counter()
         )
@@ -193,12 +185,13 @@ class _Search:
         own = Counter([*ours, *theirs])
         return any(self.unplaced[place] > count for place, count in own.items())
 
-    def rule_out(self, is_likely: Callable[[Candidate], bool]) -> None:
-        """Removes the unlikely candidates whose two families both have a likely one."""
+    def rule_out(self, is_likely: Callable[[Candidate], bool], which: Callable[..., bool]) -> None:
+        """Removes an unlikely candidate if `any` or `all` of its two families have a likely one."""
         likely = set(filter(is_likely, self.live))
         served = {family for match in likely for family in (match.stored, match.model)}
-        for match in [m for m in self.live if m not in likely and {m.stored, m.model} <= served]:
-            self._remove(match)
+        for match in self.live.keys() - likely:
+            if which(family in served for family in (match.stored, match.model)):
+                self._remove(match)
 
     def is_certain(self, match: Candidate) -> bool:
         """Whether the words in the names single out this candidate among its rivals."""
@@ -270,7 +263,7 @@ def _first_norm(families: Sequence[Family]) -> Family | None:
 
 def _is_unusual(match: Candidate) -> bool:
     """Whether it fits only with a transpose, or without one, against the frameworks' custom."""
-    usual = (None, crosses_frameworks(match.stored, match.model))
+    usual = (None, is_usually_transposed(match.stored, match.model))
     return not any(fit.transposed in usual for fit in match.fits)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paramtree._core.regions import Shape
 from paramtree._rules.layouts import REST, Layout, Side
-from paramtree._suggest.families import Family
+from paramtree._suggest.families import Family, Part
 from paramtree._suggest.stacks import Pairs, grid_of, stacked_numbers
 
 SAME = Layout(((REST,),), ((REST,),))
@@ -44,6 +44,13 @@ def crosses_frameworks(stored: Family, model: Family) -> bool:
     return "weight" in words and not words.isdisjoint(_KERNELS)
 
 
+def is_usually_transposed(stored: Family, model: Family) -> bool:
+    """Whether just one side calls a matrix `weight`, as PyTorch does, and it is no embedding."""
+    torch = [family.main_key == "weight" for family in (stored, model)]
+    embeds = "embed" in stored.words | model.words
+    return crosses_frameworks(stored, model) or (torch[0] != torch[1] and not embeds)
+
+
 def shares_layout(stored: Family, model: Family) -> bool:
     """Whether both sides call their matrices by names that stand for one layout."""
     words = {stored.main_key, model.main_key}
@@ -62,16 +69,13 @@ def flips(layout: Layout) -> bool:
 def find_fits(stored: Family, model: Family, pairs: Pairs) -> Iterator[Fit]:
     """Yields each fit that suits all `pairs` of a stored layer and one of the model's."""
     roles = [role for role in stored.parts if role in model.parts]
-    both = {
-        role: {(stored.parts[role].shapes[i], model.parts[role].shapes[j]) for i, j in pairs}
-        for role in roles
-    }
+    both = {role: _shape_pairs(stored.parts[role], model.parts[role], pairs) for role in roles}
     for axes in _stack_axes(stacked_numbers(stored, model, pairs)) if roles else ():
         options = {}
         for role, shapes in both.items():
             layers = _unstacked(shapes, axes, len(stored.numbers) < len(model.numbers))
             each = [set(_batched_layouts(*pair, role, stored, model)) for pair in layers]
-            options[role] = sorted(set.intersection(*each), key=str) if each else []
+            options[role] = sorted(set.intersection(*each), key=_usual_first) if each else []
         # Without their main leaves, two layers share too little, unless that is all they have.
         if all(options.values()) and (
             "main" in roles or "main" not in {*stored.parts, *model.parts}
@@ -80,6 +84,15 @@ def find_fits(stored: Family, model: Family, pairs: Pairs) -> Iterator[Fit]:
             first = {role: found[0][0] for role, found in options.items()}
             for layout, transposed in options[main]:
                 yield Fit({**first, main: layout}, transposed, *(axes or [None]))
+
+
+def _shape_pairs(ours: Part, theirs: Part, pairs: Pairs) -> set[tuple[Shape, Shape]]:
+    return {(ours.shapes[i], theirs.shapes[j]) for i, j in pairs}
+
+
+def _usual_first(option: tuple[Layout, bool | None]) -> tuple[int, str]:
+    """A sort key. The axis of fused parts usually comes before that of heads."""
+    return str(option[0]).rfind("t"), str(option)
 
 
 def _stack_axes(numbers: Sequence[tuple[str, ...]]) -> list[dict[int, int]]:

@@ -7,7 +7,7 @@ from paramtree._suggest.draft import Draft
 
 def causes_of(draft: Draft) -> list[str]:
     """Lists the differences that a draft's rules make up for."""
-    causes = list(draft.prepared.causes)
+    causes = [*draft.prepared.refusals, *draft.prepared.causes]
     if wrapper := draft.wrapper:
         ours, theirs = quoted([wrapper.stored[:-1]]), quoted([wrapper.model[:-1]])
         if wrapper.stored and wrapper.model:

@@ -1,14 +1,16 @@
 """Fills leaves from a stored one that already fills another: tied tables, and step counts."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 
-from paramtree._core.names import natural_order, quoted
+from paramtree._core.names import last_key, natural_order, quoted
 from paramtree._core.regions import Shape
 from paramtree._suggest import vocabulary
 from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.families import Grouping
+from paramtree._suggest.layers import split_suffix
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
 from paramtree._suggest.optimizers import quantities
@@ -35,7 +37,9 @@ def find_copies(
                 del empty[names[0]]
     # A stored leaf of the same size that has found no place is more likely the leaf's own.
     spare = {math.prod(stored[name]) for name in unused}
-    tables = [name for name in stored if _is_tieable(name, stored[name])] if empty else []
+    tables = [
+        n for n in stored if empty and _is_tieable(n, stored[n]) and vocabulary.words(n) & _TIEABLE
+    ]
     if table := max(tables, key=lambda name: math.prod(stored[name]), default=None):
         for name in natural_order(empty) if math.prod(stored[table]) not in spare else ():
             if sorted(empty[name]) == sorted(stored[table]) and _is_tieable(name, empty[name]):
@@ -52,10 +56,12 @@ def find_copies(
 
 def _is_tieable(name: str, shape: Shape) -> bool:
     """Whether it may be a vocabulary's table or head: a matrix outside the numbered blocks."""
-    if len(shape) != 2 or shape[0] == shape[1] or any(char.isdigit() for char in name):
+    layer = split_suffix(name)[0]
+    if len(shape) != 2 or shape[0] == shape[1] or re.search(r"\d[/.]", layer):
         return False
     words = vocabulary.words(name)
-    return bool(words & _TIEABLE) and words.isdisjoint({"pos", "attn", "mlp"})
+    unnamed = not vocabulary.words(last_key(layer) or layer)
+    return (unnamed or bool(words & _TIEABLE)) and words.isdisjoint({"pos", "attn", "mlp"})
 
 
 def _counts(shapes: Mapping[str, Shape]) -> dict[str, bool]:

@@ -1,11 +1,7 @@
 """Why a choice in a draft is only a guess, what else would fit, and what would settle it."""
 
 import enum
-from collections.abc import Sequence
 from typing import NamedTuple
-
-from paramtree._suggest.matches import Match
-from paramtree._suggest.wrappers import Wrapper
 
 RUN_BOTH = "Running both models would tell: suggest_rules(..., reference=original, inputs=(x,))."
 
@@ -65,10 +61,6 @@ class Doubt(NamedTuple):
     """A guess about some of the model's leaves. It prints as the reason that users read."""
 
     reason: Reason
-    alternatives: Sequence[Match] = ()
-    """The other stored layers and layouts that fit those leaves. `Draft.choose` takes any."""
-    wrapper: Wrapper | None = None
-    """The outer prefix, if that is the guess. Its `rival` is the alternative."""
     details: tuple[str, ...] = ()
     """What the reason speaks of, such as the stored layers that could be swapped."""
 

@@ -20,7 +20,7 @@ from paramtree._suggest.layers import split_suffix
 from paramtree._suggest.layout_choice import choose_layouts
 from paramtree._suggest.leftovers import is_bookkeeping, lost_siblings, wrapper_doubt
 from paramtree._suggest.matcher import match_families
-from paramtree._suggest.matches import Match, join
+from paramtree._suggest.matches import Match
 from paramtree._suggest.numbering import renumbered
 from paramtree._suggest.optimizers import quantities
 from paramtree._suggest.preparations import Prepared, prepare
@@ -29,6 +29,8 @@ from paramtree._suggest.rule_writer import general_rules, literal_rules
 from paramtree._suggest.wrappers import Wrapper, find_wrapper, unwrap
 
 _TEMPLATE_SYNTAX = re.compile(r"[{},\n]")
+_MOST_LAYERS_TRIED = 256
+"""Of a family with more layers, only the first and the last take part in a trial."""
 _MOST_TRIALS = 5_000_000
 """Rules times leaves, beyond which trying out the general rules would take too long."""
 
@@ -51,7 +53,7 @@ class Draft:
     matches: Sequence[Match]
     resizes: Mapping[str, Resizing]
     doubts: dict[str, Doubt] = dataclasses.field(default_factory=dict)
-    """For each of the model's leaves that is filled by a guess, why, and what else would fit."""
+    """For each of the model's leaves that is filled by a guess, why."""
 
     def __post_init__(self) -> None:
         self.stored, entries = self.prepared.leaves, self.prepared.entries
@@ -81,31 +83,12 @@ class Draft:
         sources = self.sources if self.resizes else {}
         return {name: old for name in sources for old in sources[name] if old in self.resizes}
 
-    def choose(self, chosen: Sequence[Match]) -> "Draft":
-        """Returns a draft with these matches, which are then no longer in doubt.
-
-        They displace whatever filled the same leaves or read the same stored ones, layer by layer.
-        """
-        reads = {name for match in chosen for name in match.stored_names()}
-        fills = {name for match in chosen for name in match.model_names()}
-        kept = [
-            layer
-            for match in self.matches
-            for layer in match.by_layer()
-            if reads.isdisjoint(layer.stored_names()) and fills.isdisjoint(layer.model_names())
-        ]
-        same, matches = self.same - reads - fills, join([*kept, *chosen])
-        new = dataclasses.replace(self, same=same, matches=matches)
-        new.doubts = {n: d for n, d in self.doubts.items() if n in new.filled and n not in fills}
-        return new
-
     def rules(self) -> list[Rule]:
         """Writes general rules if a trial shows that they work, and else literal ones."""
         reads = Counter(name for match in self.matches for name in match.stored_names())
         shared = {name for name, count in reads.items() if count > 1}
         tried = general_rules(self.matches, self._used, shared)
-        working = (x for x in tried if len(x) * len(self._used) <= _MOST_TRIALS and self._work(x))
-        general = next(working, None)
+        general = next(filter(self._work, tried), None) if self.matches else []
         return [
             *self.prepared.rules,
             *map(Drop, exact_patterns(self.unused, [*self.stored, *self.spare])),
@@ -116,16 +99,27 @@ class Draft:
 
     def _work(self, rules: Sequence[Rule]) -> bool:
         """Whether the rules fill each leaf from the chosen stored ones, in the right shape."""
-        if not self.matches:
-            return True
-        rewriting = Rewriting(self.model, {n: Entry(leaf, (n,)) for n, leaf in self._used.items()})
+        skipped = {
+            name
+            for match in self.matches
+            if len(match.stored.numbers) > _MOST_LAYERS_TRIED
+            for name in match.stored.all_names(match.fit.layouts, (i for i, _ in match.pairs[1:-1]))
+        }
+        entries = {n: Entry(leaf, (n,)) for n, leaf in self._used.items() if n not in skipped}
+        if len(rules) * len(entries) > _MOST_TRIALS:
+            return False
+        rewriting = Rewriting(self.model, entries)
         made = rewriting.run(rules)
+        meant = {name: rest for name, old in self.sources.items() if (rest := old - skipped)}
         return (
-            not (rewriting.problems or rewriting.failed)
-            and {name: set(entry.stored) for name, entry in made.items()} == self.sources
+            not rewriting.problems
+            and {n: set(x.stored) for side in (made, rewriting.failed) for n, x in side.items()}
+            == meant
             and all(
-                name in self.resized or entry.leaf.shape == self.model[name].shape
-                for name, entry in made.items()
+                name in made
+                and (name in self.resized or made[name].leaf.shape == self.model[name].shape)
+                for name, old in meant.items()
+                if old == self.sources[name]
             )
         )
 
@@ -135,14 +129,13 @@ def make_draft(
     model: Mapping[str, Leaf],
     *,
     spare: Collection[str] = (),
-    wrapper: Wrapper | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Draft:
-    """Makes the likeliest choice for each leaf. The outer prefix is found unless it is given."""
+    """Makes the likeliest choice for each leaf."""
     prepared = prepare(stored, model, spare=spare, metadata=metadata or {})
     shapes, theirs = prepared.shapes, {name: leaf.shape for name, leaf in model.items()}
-    found = wrapper or find_wrapper(shapes, theirs)
-    ours = {name: shapes[old] for name, old in unwrap(shapes, found).items()}
+    wrapper = find_wrapper(shapes, theirs)
+    ours = {name: shapes[old] for name, old in unwrap(shapes, wrapper).items()}
     shifted, uneven = renumbered(ours, theirs)
     our_state, their_state = quantities(ours), quantities(theirs)
     namesakes = {n for n in ours.keys() & theirs.keys() if our_state.get(n) == their_state.get(n)}
@@ -151,7 +144,7 @@ def make_draft(
     ours |= {name: resizing.shape for name, resizing in resizes.items()}
     same = {name for name in namesakes if ours[name] == theirs[name]}
     same, candidates = _match(ours, theirs, same)
-    draft = Draft(prepared, model, spare, found, same, candidates, resizes)
+    draft = Draft(prepared, model, spare, wrapper, same, candidates, resizes)
     draft = _with_copies(draft, ours, theirs)
     doubts = dict.fromkeys(
         natural_order(same & uneven - our_state.keys()), Doubt(Reason.NUMBERS_DIFFER)
@@ -163,7 +156,7 @@ def make_draft(
         ):
             doubts |= dict.fromkeys(match.doubted_names(), doubt)
     draft.doubts = _stored_doubts(draft) | doubts | draft.doubts
-    if wrapper is None and (doubt := wrapper_doubt(found, draft.stored, draft.unused)):
+    if doubt := wrapper_doubt(wrapper, draft.stored, draft.unused):
         draft.doubts = dict.fromkeys(natural_order(draft.filled), doubt) | draft.doubts
     return draft
 

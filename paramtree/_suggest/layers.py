@@ -8,12 +8,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from paramtree._core.leaf import Leaf
 from paramtree._core.names import prefixes
 from paramtree._core.regions import Shape
 from paramtree._suggest.optimizers import Quantity, quantities
 from paramtree._suggest.vocabulary import ROLES
 
 _HAIKU_STATE = "/~/"
+_MOST_MODULES = 2000
 
 
 class Layer(NamedTuple):
@@ -80,6 +82,22 @@ def find_collections(names: Collection[str]) -> list[str]:
     return sorted(found, key=lambda prefix: (-len(prefix), prefix))
 
 
+def sample_modules(leaves: Mapping[str, Leaf]) -> tuple[list[str], dict[str, list[str]]]:
+    """Picks one of each kind of module, by its keys, shapes and dtypes, if there are very many.
+
+    Returns the names in those, and for each of them all the modules of its kind.
+    """
+    contents = defaultdict(list)
+    for name, leaf in leaves.items():
+        cut = max(name.rfind("/"), name.rfind(".")) + 1
+        contents[name[:cut]].append((name[cut:], leaf.shape, leaf.dtype_name))
+    kinds = defaultdict(list)
+    for module, found in contents.items():
+        kinds[tuple(found) if len(contents) > _MOST_MODULES else module].append(module)
+    twins = {modules[0]: modules for modules in kinds.values()}
+    return [module + key for module in twins for key, *_ in contents[module]], twins
+
+
 def number_the_first(layers: Iterable[str]) -> dict[str, str]:
     """Respells the names in which a first sibling has no number, as Haiku writes them.
 
@@ -88,7 +106,7 @@ def number_the_first(layers: Iterable[str]) -> dict[str, str]:
     """
     layers = list(layers)
     firsts = defaultdict(set)
-    for layer in layers:
+    for layer in (layer for layer in layers if "_1" in layer):
         for second in re.finditer(r"_1(?=/|$)", layer):
             firsts[layer.count("/", 0, second.start())].add(
                 _without_counts(layer[: second.start()])

@@ -11,6 +11,7 @@ from paramtree._suggest.candidate_layouts import (
     Fit,
     crosses_frameworks,
     flips,
+    is_usually_transposed,
     shares_layout,
     upsamples,
 )
@@ -67,7 +68,7 @@ def _vote(matches: Sequence[Candidate], choice: Callable[[Fit], object], doubt: 
         votes = next(filter(None, (ballots[c] for c in _scopes(match))), Counter[object]())
         if len(votes) != 1:
             match.doubt = match.doubt or doubt
-        usual = crosses_frameworks(match.stored, match.model)
+        usual = is_usually_transposed(match.stored, match.model)
         fits = sorted(
             match.fits, key=lambda f: (-votes[choice(f)], f.stack_axis or 0, f.transposed != usual)
         )

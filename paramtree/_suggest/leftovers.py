@@ -69,13 +69,12 @@ def wrapper_doubt(
 ) -> Doubt | None:
     """Doubts the part of a checkpoint that was chosen, if another would do or it sounds wrong."""
     if not (wrapper and wrapper.rival) and (copy := second_copy(stored, unused)):
-        outer = wrapper.model + copy.model.removeprefix(wrapper.stored) if wrapper else copy.model
-        wrapper = Wrapper(copy.model, outer, Wrapper(copy.stored, outer))
+        wrapper = Wrapper(copy.model, copy.model, copy)
     if wrapper is None:
         return None
     ours = quoted([wrapper.stored]) if wrapper.stored else "the top level"
     if wrapper.rival:
-        return Doubt(Reason.SECOND_COPY, (), wrapper, (quoted([wrapper.rival.stored]), ours))
+        return Doubt(Reason.SECOND_COPY, (quoted([wrapper.rival.stored]), ours))
     if vocabulary.contradict(vocabulary.words(wrapper.stored), vocabulary.words(wrapper.model)):
-        return Doubt(Reason.OTHER_PART, (), wrapper, (ours, quoted([wrapper.model])))
+        return Doubt(Reason.OTHER_PART, (ours, quoted([wrapper.model])))
     return None

@@ -1,7 +1,7 @@
 """A match says which stored layers fill which of the model's, and in which layout."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from paramtree._suggest.candidate_layouts import Fit
 from paramtree._suggest.families import Family
@@ -30,18 +30,3 @@ class Match:
 
     def model_names(self) -> list[str]:
         return self.model.all_names(self.fit.layouts, (j for _, j in self.pairs))
-
-    def by_layer(self) -> list["Match"]:
-        """Splits this into a match for each layer. A stack is one array, so it stays whole."""
-        groups = [[pair] for pair in self.pairs] if self.fit.stack_axis is None else [self.pairs]
-        return [Match(self.stored, self.model, pairs, self.fit) for pairs in groups]
-
-
-def join(matches: Iterable[Match]) -> list[Match]:
-    """Joins the matches that differ only in their layers, so that one rule can cover them."""
-    joined: dict[object, Match] = {}
-    for match in matches:
-        key = match.stored, match.model, *match.fit.layouts.items(), match.fit.stack_axes
-        whole = joined.setdefault(key, Match(match.stored, match.model, [], match.fit))
-        whole.pairs = [*whole.pairs, *match.pairs]
-    return list(joined.values())

@@ -21,10 +21,10 @@ from paramtree._rules.slices import Take
 from paramtree._rules.weight_norm import FoldWeightNorm, normed_weights
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import escape, exact_patterns
-from paramtree._suggest.layers import split_suffix
+from paramtree._suggest.layers import sample_modules, split_suffix
 from paramtree._suggest.optimizers import find_field
 from paramtree._suggest.resizes import changed_tables, class_tokens, is_grid
-from paramtree._suggest.uneven_fusions import uneven_fusions
+from paramtree._suggest.splits import find_splits
 
 _RECURRENT = re.compile(r"(.*[/.]|)(weight|bias)_(ih|hh)((?:_l\d+)?(?:_reverse)?)")
 
@@ -44,6 +44,8 @@ class Prepared:
     metadata: Mapping[str, Any]
     rules: list[Rule] = dataclasses.field(default_factory=list)
     causes: list[str] = dataclasses.field(default_factory=list)
+    refusals: list[str] = dataclasses.field(default_factory=list)
+    """Why rules that the leaves call for do not work."""
     doubts: dict[str, Doubt] = dataclasses.field(default_factory=dict)
     """By stored name."""
     dropped: list[str] = dataclasses.field(default_factory=list)
@@ -58,12 +60,12 @@ class Prepared:
         return {name: entry.leaf.shape for name, entry in self.entries.items()}
 
     def apply(self, proposals: Iterable[_Proposal]) -> None:
-        """Adopts each proposal whose rules work. Why one does not becomes a cause."""
+        """Adopts each proposal whose rules work. It notes why one does not."""
         for rules, cause, doubt in proposals:
             rewriting = Rewriting({}, dict(self.entries), metadata=self.metadata)
             entries = rewriting.run(rules)
             if rewriting.problems:
-                self.causes += rewriting.problems[:1]
+                self.refusals += rewriting.problems[:1]
                 continue
             self.entries = entries
             self.rules += rules
@@ -74,6 +76,33 @@ class Prepared:
                 changed = len(entry.stored) > 1 or not isinstance(entry.rule, FoldLora)
                 if doubt and entry.rule is rules[-1] and changed:
                     self.doubts |= dict.fromkeys(entry.stored, doubt)
+
+    def dequantize(self) -> None:
+        """Applies `Dequantize`, if any weight is quantized.
+
+        Such checkpoints can be huge, so it runs on one of each kind of module. Its results then
+        stand in for those of the others, since a draft needs only their shapes.
+        """
+        sample, twins = sample_modules(self.leaves)
+        trial = Prepared({name: self.entries[name] for name in sample}, self.metadata)
+        if quantized_weights(trial.leaves):
+            trial.apply([_Proposal([Dequantize()], "The checkpoint is quantized.")])
+        self.refusals += trial.refusals
+        if not trial.rules:
+            return
+
+        def copies(name: str) -> list[tuple[str, int]]:
+            module = name[: max(name.rfind("/"), name.rfind(".")) + 1]
+            return [(twin, len(module)) for twin in twins[module]]
+
+        self.entries = {
+            twin + name[cut:]: Entry(leaf, tuple([twin + old[cut:] for old in stored]))
+            for name, (leaf, stored, _) in trial.entries.items()
+            for twin, cut in copies(name)
+        }
+        self.dropped += [twin + name[cut:] for name in trial.dropped for twin, cut in copies(name)]
+        self.rules += trial.rules
+        self.causes += trial.causes
 
 
 def prepare(
@@ -87,18 +116,18 @@ def prepare(
     prepared = Prepared({name: Entry(leaf, (name,)) for name, leaf in stored.items()}, metadata)
     wanted = {name: leaf.shape for name, leaf in model.items()}
     prepared.apply(_replicas(prepared.shapes, wanted, spare))
+    if not quantized_weights({name: model[name] for name in sample_modules(model)[0]}):
+        prepared.dequantize()
     prepared.apply(_foldings(prepared, model))
     prepared.apply(_recurrent_cells(prepared.shapes, wanted))
     prepared.apply(_class_tokens(prepared.shapes, wanted))
-    fusions = uneven_fusions(prepared.shapes, wanted)
-    prepared.apply(_Proposal(rules, doubt=doubt) for rules, doubt in fusions)
+    splits = find_splits(prepared.shapes, wanted)
+    prepared.apply(_Proposal(rules, doubt=doubt) for rules, doubt in splits)
     return prepared
 
 
 def _foldings(prepared: Prepared, model: Mapping[str, Leaf]) -> Iterator[_Proposal]:
-    """Makes plain weights of codes, gains and adapters, unless the model has those too."""
-    if quantized_weights(prepared.leaves) and not quantized_weights(model):
-        yield _Proposal([Dequantize()], "The checkpoint is quantized.")
+    """Makes plain weights of gains and adapters, unless the model has those too."""
     if normed_weights(prepared.leaves) and not normed_weights(model):
         yield _Proposal([FoldWeightNorm()], "The checkpoint keeps weights as gain and direction.")
     if adapters(prepared.leaves) and not any("lora" in name.lower() for name in model):

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paramtree._core.errors import printable
 from paramtree._core.folding import fold_subtrees
@@ -14,6 +14,9 @@ from paramtree._rules.rule_files import to_toml
 from paramtree._rules.rules import Rule, python_string
 from paramtree._suggest.doubts import RUN_BOTH
 from paramtree._suggest.losses import Loss
+
+if TYPE_CHECKING:
+    from paramtree._verify.report import Verification
 
 _MOST_LABELS = 4
 
@@ -31,6 +34,7 @@ class Suggestion(Report):
         dropped: The stored leaves that the rules discard.
         dont_load: Short patterns that match exactly the unmatched leaves.
         causes: Sentences that say how the checkpoint and the model differ.
+        verification: The report of `verify` for these rules, or None without a reference.
     """
 
     rules: list[Rule]
@@ -44,6 +48,7 @@ class Suggestion(Report):
     _loss: Loss | None
     _model: Sequence[str]
     _stored: Sequence[str]
+    verification: "Verification | None" = None
 
     @property
     def unsure(self) -> list[str]:
@@ -52,7 +57,12 @@ class Suggestion(Report):
 
     def to_dict(self) -> dict[str, Any]:
         rules = [{"kind": type(r).__name__.lower(), **plain(r.arguments())} for r in self.rules]
-        return {**plain(dataclasses.replace(self, rules=[])), "rules": rules, "unsure": self.unsure}
+        return {
+            **plain(dataclasses.replace(self, rules=[], verification=None)),
+            "rules": rules,
+            "unsure": self.unsure,
+            "verification": None if self.verification is None else self.verification.to_dict(),
+        }
 
     def to_toml(self) -> str:
         """Returns the text of a rule file, with the causes, doubts and leftovers as comments."""
@@ -64,7 +74,15 @@ class Suggestion(Report):
         loss = [Line(self._loss.summary)] if self._loss else []
         count = plural(len(self.unmatched), "leaf")
         at_init = _listing(f"Nothing fills {count}", self.unmatched, self._model)
-        return [*map(Line, self.causes), *self._doubt_notes(), *loss, *self._drop_notes(), *at_init]
+        notes = [
+            *map(Line, self.causes),
+            *self._doubt_notes(),
+            *loss,
+            *self._drop_notes(),
+            *at_init,
+        ]
+        verified = "" if self.verification is None else str(self.verification)
+        return notes + [Line(text) for text in verified.splitlines()]
 
     def _doubt_notes(self) -> list[Line]:
         """A line for each doubt, and one for all those that running the models would settle."""

@@ -14,7 +14,7 @@ from paramtree._suggest import vocabulary
 from paramtree._suggest.exact_patterns import escape
 from paramtree._suggest.optimizers import find_field
 
-_TABLE = re.compile("pos|emb|wte|wpe|shared|tok", re.IGNORECASE)
+_TABLE = re.compile("pos(?!t)|emb|wte|wpe|shared.weight|tok")
 _MOST_CLASS_TOKENS = 8
 
 
@@ -35,7 +35,8 @@ def changed_tables(
 
     With it come the new length, and whether it holds positions.
     """
-    ours, theirs = _tables(stored), _tables(model)
+    theirs = _tables(model)
+    ours = _tables(stored) if theirs else {}
     ours, theirs = (
         {n: x for n, x in a.items() if (n in b and b[n] != x) or x not in b.values()}
         for a, b in ((ours, theirs), (theirs, ours))
@@ -53,7 +54,7 @@ def changed_tables(
 def _tables(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """The length and the width of each embedding table."""
     found = {}
-    for name in natural_order(filter(_TABLE.search, shapes)):
+    for name in natural_order(name for name in shapes if _TABLE.search(name.lower())):
         shape, words = shapes[name], vocabulary.words(name)
         if len(shape) > 1 and math.prod(shape[:-2]) == 1 and not find_field(name):
             embeds = len(shape) == 2 and (

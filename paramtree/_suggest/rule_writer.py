@@ -27,7 +27,7 @@ from paramtree._suggest.templates import match_templates, stack_slots
 
 _LEADING = ((), (0,), (0, 1))
 """The stack axes that a rule assumes."""
-_MOST_WORDS = 4
+_MOST_WORDS = 6
 _SIBLING = re.compile(r"(.*[/.])\w+()")
 _SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
 

@@ -1,7 +1,6 @@
 """Pairs the layers of two families, one of which may stack them on one or two axes."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from paramtree._suggest.families import Family
@@ -47,7 +46,5 @@ def grid_of(numbers: Sequence[tuple[str, ...]]) -> dict[int, list[str]]:
 def stacked_numbers(stored: Family, model: Family, pairs: Pairs) -> list[tuple[str, ...]]:
     """The numbers of the layers that make up the first stack. There is one if nothing stacks."""
     many, side = (stored, 0) if len(stored.numbers) > len(model.numbers) else (model, 1)
-    stacks = defaultdict(list)
-    for pair in pairs:
-        stacks[pair[1 - side]].append(many.numbers[pair[side]])
-    return next(iter(stacks.values()))
+    first = pairs[0][1 - side]
+    return [many.numbers[pair[side]] for pair in pairs if pair[1 - side] == first]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.roles import rng_names
@@ -14,6 +15,7 @@ from paramtree._suggest.draft import Draft, make_draft
 from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.losses import find_loss
 from paramtree._suggest.report import Suggestion
+from paramtree._trees.model_tree import OpenTree
 
 
 def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
@@ -36,17 +38,22 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
         [Linear("head", "head")]
     """
     with opened(loaded) as checkpoint, opened_with_tree(inited, "the model") as (target, tree):
-        alignment = align(checkpoint, target, ())
-        given = alignment.made
-        excused = rng_names(alignment.wanted, alignment.bare)
-        if tree:
-            excused |= tree.settings() - given.keys()
-        spare = rng_names(given, alignment.bare)
-        stored = {name: leaf for name, leaf in given.items() if name not in spare}
-        model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}
-        metadata = checkpoint.origin.metadata
-        draft = draft_for(alignment, stored=stored, model=model, spare=spare, metadata=metadata)
-        return summarise(draft, alignment)
+        return _from_names(checkpoint, target, tree)
+
+
+def _from_names(checkpoint: Checkpoint, target: Checkpoint, tree: OpenTree | None) -> Suggestion:
+    """Drafts rules for two open checkpoints. `tree` is the model, if that is in memory."""
+    alignment = align(checkpoint, target, ())
+    given = alignment.made
+    excused = rng_names(alignment.wanted, alignment.bare)
+    if tree:
+        excused |= tree.settings() - given.keys()
+    spare = rng_names(given, alignment.bare)
+    stored = {name: leaf for name, leaf in given.items() if name not in spare}
+    model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}
+    metadata = checkpoint.origin.metadata
+    draft = draft_for(alignment, stored=stored, model=model, spare=spare, metadata=metadata)
+    return summarise(draft, alignment)
 
 
 def draft_for(

@@ -69,6 +69,7 @@ _EXCLUSIVE = (
     {"ih", "hh"},
     {"gate", "up", "down"},
     {"up", "out"},
+    {"gate", "out"},
     {"pos", "token", "cls", "mask", "type", "patch"},
     {"encoder", "decoder"},
     {"image", "text"},
@@ -82,9 +83,10 @@ _AKIN = (
     {"postattn", "mlp", "pre"},
     {"out", "down"},
     {"shortcut", "skip", "residual", "res"},
-    {"patch", "embed", "stem", "conv"},
+    {"patch", "embed", "stem", "init", "input"},
 )
 """Words that different authors use for one layer, though they do not mean the same."""
+_SHOWN_BY_SHAPE = ("norm", "conv")
 _RUNNING_ORDER = "embed input attn query key value cross postattn mlp gate up out down post final"
 
 FUSIONS = (
@@ -130,7 +132,7 @@ def _meaning(found: re.Match[str]) -> str:
 
 def unexplained(ours: frozenset[str], theirs: frozenset[str]) -> frozenset[str]:
     """Our words that the other name lacks, and for which it has no other that is akin."""
-    return ours.difference(theirs, *(group for group in _AKIN if group & theirs))
+    return ours.difference(theirs, _SHOWN_BY_SHAPE, *(group for group in _AKIN if group & theirs))
 
 
 def contradict(a: frozenset[str], b: frozenset[str]) -> bool:
