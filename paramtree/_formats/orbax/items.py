@@ -17,6 +17,7 @@ from paramtree._storage.location import Location
 
 def read_save(folder: Location, context: ReadContext) -> Checkpoint:
     """Reads a save with its metadata, and reports it if it is unfinished."""
+    folder.preload(layout.READ_WHOLE)
     if not layout.is_finished(folder):
         context.report(unreadable.unfinished(folder.path))
     recorded = _save_metadata(folder, context)

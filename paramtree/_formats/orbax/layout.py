@@ -16,6 +16,8 @@ COMMITTED = "commit_success.txt"
 _TREE_MARKERS = (TREE_METADATA, "checkpoint", "manifest.ocdbt")
 FILES = (*_TREE_MARKERS, SAVE_METADATA, COMMITTED, "_strings.json", "array_metadatas/process_0")
 """The files with fixed names that a reader uses."""
+READ_WHOLE = tuple(name for name in FILES if name not in ("checkpoint", COMMITTED))
+"""Those that are small and are read whole, so a server can be asked for them all at once."""
 
 _OTHER_ENTRIES = ("_sharding", "array_metadatas", "d", "orbax.checkpoint", ".DS_Store")
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"

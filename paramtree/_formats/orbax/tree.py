@@ -33,6 +33,7 @@ _ABSENT = object()
 
 def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
     """Reads the structure of the tree in a folder, and opens its arrays."""
+    folder.preload(layout.READ_WHOLE)
     entries = folder.entries()
     header = read_json(folder / layout.TREE_METADATA) if layout.TREE_METADATA in entries else {}
     tree = None
