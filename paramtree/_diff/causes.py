@@ -22,7 +22,7 @@ _RELATED = 0.9
 """The cosine above which a leaf of another shape is taken for the same weights."""
 
 _MOST_ORDERS, _MOST_AXES = 4, 6
-_SMALL = 1 << 12
+_SMALL = 1 << 14
 
 
 class Explanation(NamedTuple):
@@ -105,9 +105,11 @@ def _may_be_reordered(a: Leaf, b: Leaf, change: Change) -> bool:
         return False
     if "complex" in a.dtype_name + b.dtype_name or max(a.shape, default=0) > LONGEST_AXIS:
         return False
-    large = change.max_abs * math.sqrt(a.size) >= change.norm_a * change.unit / 2
-    moved_both_ways = change.low < 0 < change.high
-    return moved_both_ways and (large or a.size <= _SMALL) and _keeps_its_norm(a, b, change)
+    # Values that swap places differ by about their spread, which in a norm's scale may be slight.
+    least = change.norm_a * change.unit / math.sqrt(a.size) / (1000 if a.size <= _SMALL else 2)
+    return (
+        change.low < 0 < change.high and change.max_abs >= least and _keeps_its_norm(a, b, change)
+    )
 
 
 def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
@@ -137,7 +139,8 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
 
 def _shift(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     """Yields a shift by a constant, if all values moved one way and by more than rounding."""
-    if change.low < 0 < change.high or "complex" in a.dtype_name + b.dtype_name:
+    kinds = {dtypes.kind(a.dtype_name), dtypes.kind(b.dtype_name)}
+    if change.low < 0 < change.high or kinds & {"bool", "complex"}:
         return
     eps, root = _epsilon(a, b), math.sqrt(a.size)
     size, typical = (norm * change.unit / root for norm in (change.distance, change.norm_b))

@@ -79,4 +79,4 @@ class Ratios:
             decayed = (low > 0) & (high <= 1) & (high - low <= slack)
         if eps > _FLOAT32_SPACING and self._leaves[0].size < _PROBE**2:
             decayed &= high < 1  # In half precision, a few values may just happen to step down.
-        return np.select([(low == 1) & (high == 1), decayed], [SAME, DECAYED], MOVED)
+        return np.where((low == 1) & (high == 1), SAME, np.where(decayed, DECAYED, MOVED))

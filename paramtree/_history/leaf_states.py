@@ -8,7 +8,7 @@ from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
-from paramtree._history.idleness import Ratios, layer_counts
+from paramtree._history.idleness import MOVED, Ratios, layer_counts
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
 from paramtree._numerics.engine import walk
 from paramtree._numerics.reductions import measure
@@ -52,24 +52,26 @@ def read_step(number: int, leaves: Mapping[str, Leaf], before: Step | None) -> S
 def _compare(
     before: Step, leaves: Mapping[str, Leaf], updates: int, label: str
 ) -> dict[str, tuple[Change, Array | None]]:
-    old, layers = before.leaves, layer_counts(leaves)
+    """Finds each leaf's change, and what its layers did. Those that have trained stay so."""
+    old, counts = before.leaves, layer_counts(leaves)
     names = [name for name, x in leaves.items() if name in old and old[name].shape == x.shape]
     pairs = [(old[name], leaves[name]) for name in names]
+    known = {name: state.layers for name, state in before.states.items()}
+    trained = {name: x for name, x in known.items() if x is not None and x.min() == MOVED}
 
     def start(index: int, span: Region) -> _Tallies:
-        a, b = pairs[index]
-        count = layers.get(names[index]) if a.dtype_name == b.dtype_name else None
-        return _Tallies(
-            ChangeTally(a, b, span, Tolerance()), Ratios(a, b, count) if count else None
-        )
+        (a, b), name = pairs[index], names[index]
+        watched = name in counts and name not in trained and a.dtype_name == b.dtype_name
+        ratios = Ratios(a, b, counts[name]) if watched else None
+        return _Tallies(ChangeTally(a, b, span, Tolerance()), ratios)
 
     found = {}
     with contextlib.closing(walk(pairs, start, label)) as tallies:
         for name, tally in zip(names, tallies, strict=True):
             if isinstance(tally, FormatError):
                 raise tally
-            did = tally.ratios.finish(updates) if tally.ratios else None
-            found[name] = tally.change.finish(), did
+            layers = tally.ratios.finish(updates) if tally.ratios else trained.get(name)
+            found[name] = tally.change.finish(), layers
     return found
 
 

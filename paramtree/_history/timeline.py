@@ -78,15 +78,13 @@ class Timeline:
         changes = [change for name in names if (change := states[name].change)]
         for change in changes:
             moves.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
-        if any(states[name].nan for name in names):
-            norm = math.nan
-        elif any(states[name].inf and name in self._changed for name in names):
-            norm = math.inf
+        movement = moves.relative if changes else None
+        nan = any(states[name].nan for name in names)
+        if nan or any(states[name].inf and name in self._changed for name in names):
+            norm, movement = math.nan if nan else math.inf, None
         else:
             norm = math.hypot(*(states[name].norm for name in names))
-        if any(change.nonfinite for change in changes):
-            return norm, math.nan
-        return norm, moves.relative if changes and math.isfinite(norm) else None
+        return norm, math.nan if any(change.nonfinite for change in changes) else movement
 
     def modules(self) -> dict[str, ModuleHistory]:
         """Returns each module's figures at every step."""
@@ -97,7 +95,7 @@ class Timeline:
         return modules
 
     def spikes(self, modules: Mapping[str, ModuleHistory]) -> list[Spike]:
-        """Lists the spikes of the weights, worst first. Only if there are none do others count."""
+        """Lists spikes, worst first: those of the weights, or if no module has weights, all."""
         found = [
             Spike(self.steps[at], name, module.movement[at] or 0)
             for name, module in modules.items()

@@ -129,7 +129,7 @@ def _lay_out(overview: Overview) -> Iterator[Block]:
 def _warnings(overview: Overview) -> Iterator[Block]:
     """Names the leaves with NaN or Inf, and says why statistics are blank if they are."""
     rows = overview.leaves
-    if broken := [row.name for row in rows if row.stats and (row.stats.nan or row.stats.inf)]:
+    if broken := [row.name for row in rows if row.is_broken]:
         yield Line(f"NaN or Inf in {plural(len(broken), 'leaf')}:", "error")
         yield weights_first("~", broken, [row.name for row in rows], _MOST_BROKEN)
     if overview._abstract:

@@ -66,6 +66,11 @@ class LeafRow(NamedTuple):
     value: complex | None = None
     """A scalar's value, if it was read."""
 
+    @property
+    def is_broken(self) -> bool:
+        """Whether its statistics count a NaN or an infinity."""
+        return bool(self.stats and (self.stats.nan or self.stats.inf))
+
 
 class Total(NamedTuple):
     """The number of leaves in some rows, and their elements and bytes."""

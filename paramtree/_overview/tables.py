@@ -6,6 +6,7 @@ from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._overview.rows import LeafRow, Statistics, Total
 from paramtree._rendering.blocks import Cell, Node, Outline, Row, Table
 
+_NO_STATS = Statistics()
 _FIGURES = ("mean", "std", "min", "max")
 _SPARE = ("share", "bytes", "size", "per device", "dtype", "sharding")
 _USUAL_COLLECTIONS = ("params", "batch_stats", "cache", "rngs", "opt_state", "other")
@@ -21,7 +22,8 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
         shape = _one({str(row.shape) for row in leaves})
         if len(leaves) > 1:
             shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
-        dtype, stats = _one({row.dtype for row in leaves}), Statistics.pooled(leaves)
+        dtype = _one({row.dtype for row in leaves})
+        stats = Statistics.pooled(leaves) if has_stats else _NO_STATS
         cells = [name, shape, dtype, *amounts(Total.of(leaves), total)[1:]]
         if placed:
             sharding = _one({row.sharding or "" for row in leaves})
@@ -44,12 +46,18 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
         yield from (Cell(str(row.shape)), Cell(row.dtype), Cell(f"{row.size:,}", row.size))
         yield Cell(scaled(own.bytes, "B"), own.bytes)
         yield from [Cell(row.sharding or ""), Cell(scaled(held, "B"), held)][: len(placed)]
-        stats = row.stats or Statistics()
+        stats = row.stats or _NO_STATS
         yield from (Cell(figure(value := getattr(stats, key)), value) for key in figures)
         yield Cell(_remarks([row], stats))
 
     nodes = [
-        Node(row.name, list(cells(row)), Total.of([row]).bytes, histogram=row.histogram)
+        Node(
+            row.name,
+            list(cells(row)),
+            Total.of([row]).bytes,
+            histogram=row.histogram,
+            status="NaN or Inf" if row.is_broken else row.collection,
+        )
         for row in rows
     ]
     return Outline("Leaves", ["shape", "dtype", "size", "bytes", *placed, *figures, ""], nodes, "B")
