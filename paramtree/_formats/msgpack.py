@@ -13,12 +13,13 @@ from paramtree._core import dtypes
 from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
-from paramtree._core.nesting import children
+from paramtree._core.nesting import children, ends
+from paramtree._core.read_ahead import read_ahead
 from paramtree._core.regions import Shape
 from paramtree._formats import limits, placeholders, unreadable, writable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, number
-from paramtree._formats.streaming import stream
+from paramtree._formats.streaming import stream, write_pieces
 from paramtree._formats.trees import from_tree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Joined, Span
@@ -225,11 +226,12 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
     """Writes what `flax.serialization.to_bytes` would, without holding the arrays in memory."""
     import msgpack
 
-    packer = msgpack.Packer()
+    packer, tree = msgpack.Packer(), checkpoint.tree()
+    upcoming = read_ahead([end for _, end in ends(tree) if isinstance(end, Leaf)])
 
     def encode(node: Any) -> _Pieces:
         if isinstance(node, Leaf):
-            yield from _encode_array(node, stream(node, destination, advance), packer)
+            yield from _encode_array(node, stream(next(upcoming), destination, advance), packer)
         elif isinstance(node, dict | list | tuple):  # A state dict has only dicts, keyed by text.
             yield packer.pack_map_header(len(node))
             for key, child in children(node):
@@ -239,7 +241,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
             yield packer.pack(node)
 
     with destination.create() as file:
-        file.writelines(encode(checkpoint.tree()))
+        write_pieces(file, encode(tree))
 
 
 def _encode_array(leaf: Leaf, data: Iterable[memoryview], packer: Any) -> _Pieces:

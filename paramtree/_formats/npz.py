@@ -12,6 +12,7 @@ from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
+from paramtree._core.read_ahead import read_ahead
 from paramtree._formats import npy, unreadable, writable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.streaming import stream
@@ -96,7 +97,7 @@ def check_writable(checkpoint: Checkpoint) -> None:
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Writes an uncompressed npz as `numpy.savez` does, with bfloat16 as `V2`."""
     with destination.create() as file, zipfile.ZipFile(file, "w") as archive:
-        for name, leaf in checkpoint.leaves.items():
+        for name, leaf in zip(checkpoint, read_ahead(list(checkpoint.values())), strict=True):
             header = {
                 "descr": _DESCRIPTORS[leaf.dtype_name],
                 "fortran_order": False,

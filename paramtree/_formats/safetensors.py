@@ -1,5 +1,6 @@
 """Reads and writes safetensors: the header's length, a JSON header, then the arrays end to end."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
+from paramtree._core.read_ahead import read_ahead
 from paramtree._formats import limits, unreadable, writable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf
 from paramtree._formats.metadata import carried_metadata, parse_object
-from paramtree._formats.streaming import stream
+from paramtree._formats.streaming import stream, write_pieces
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Decoded, Span
 from paramtree._storage.destination import Destination
@@ -118,10 +120,11 @@ def check_writable(checkpoint: Checkpoint) -> None:
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Writes a safetensors file. The checkpoint's strings go into the header's metadata."""
     header = _header(checkpoint)
+    leaves = read_ahead([leaf for _, leaf in _widest_first(checkpoint)])
     with destination.create() as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for _, leaf in _widest_first(checkpoint):
-            file.writelines(stream(leaf, destination, advance))
+        streams = (stream(leaf, destination, advance) for leaf in leaves)
+        write_pieces(file, itertools.chain.from_iterable(streams))
 
 
 def _widest_first(checkpoint: Checkpoint) -> list[tuple[str, Leaf]]:

@@ -74,7 +74,7 @@ def is_own_entry(name: str) -> bool:
 
 
 def foreign_entries(folder: Location) -> list[str]:
-    """Lists the entries of a folder that are not part of one Orbax checkpoint there."""
+    """Lists the entries of a folder that are not part of one lone Orbax tree there."""
     entries = folder.entries()
 
     def has_file(location: Location, *names: str) -> bool:
@@ -83,11 +83,7 @@ def foreign_entries(folder: Location) -> list[str]:
     def belongs(name: str) -> bool:
         if is_own_entry(name):
             return True
-        is_item = SAVE_METADATA in entries and TREE_METADATA not in entries
-        return entries[name] == "directory" and (
-            has_file(folder / name, ".zarray", "zarr.json")
-            or (is_item and not foreign_entries(folder / name))
-        )
+        return entries[name] == "directory" and has_file(folder / name, ".zarray", "zarr.json")
 
     is_orbax = has_file(folder, *_TREE_MARKERS, SAVE_METADATA)
     return [name for name in sorted(entries) if not (is_orbax and belongs(name))]
