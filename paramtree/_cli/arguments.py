@@ -34,7 +34,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--dtype": {"metavar": "T", "help": "cast the float leaves, for example to bfloat16"},
     "--format": {
         "metavar": "NAME",
-        "help": "orbax, safetensors, npz, msgpack or huggingface, if no suffix says",
+        "help": "orbax, orbax-step, safetensors, npz, msgpack or huggingface, if no suffix says",
     },
     "--overlay": {
         "metavar": "CKPT",
@@ -49,7 +49,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--max-shard-size": {
         "metavar": "N",
-        "help": "the largest file of a huggingface folder: bytes, or a size such as 5GB",
+        "help": "the most weights in a huggingface shard: bytes, or a size such as 5GB",
     },
     "SRC...": {"metavar": "SRC", "nargs": "+"},
     "--overwrite": {"action": "store_true", "help": "replace DST if it exists"},
@@ -89,7 +89,7 @@ _COMMANDS = {
     ),
     "average": (
         "write the average, or a weighted sum, of checkpoints",
-        "DST SRC... --weights --dtype --only --format --overwrite",
+        "DST SRC... --weights --dtype --only --format --max-shard-size --overwrite",
         "average soup.safetensors run/1000:params run/2000:params",
     ),
     "suggest": (

@@ -157,15 +157,3 @@ class Cast(View):
             f"{self.input.dtype_name} to {self.dtype_name}, which cannot hold {value}. "
             "Give it a dtype that can."
         )
-
-
-class Scaled(View):
-    """A float leaf times a factor, in float64."""
-
-    def __init__(self, leaf: Leaf, factor: float) -> None:
-        super().__init__([leaf], leaf.shape, "float64")
-        self._factor = factor
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = decoding.numbers(self.input.fetch(region), self.input.dtype_name, "cast")
-        return np.multiply(values, self._factor, dtype=np.float64).reshape(regions.extent(region))

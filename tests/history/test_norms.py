@@ -2,7 +2,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
@@ -11,19 +10,23 @@ from paramtree._core.jax_versions import set_mesh
 from tests.support import blocks, filled, normal
 
 
+def norm_of(tree):
+    return np.linalg.norm(np.concatenate([x.ravel() for x in jax.tree.leaves(tree)]))
+
+
 def floats(norms):
     return {name: float(norm) for name, norm in norms.items()}
 
 
-def test_each_module_has_the_norm_that_optax_gives(tmp_path):
+def test_each_module_has_the_norm_that_numpy_gives(tmp_path):
     params = filled(blocks(2))
-    expected = {name: optax.tree.norm(x) for name, x in (params | {"total": params}).items()}
+    expected = {name: norm_of(x) for name, x in (params | {"total": params}).items()}
     pt.save(tmp_path / "w.npz", params)
     for found in (pt.norms(params), jax.jit(pt.norms)(params), pt.norms(tmp_path / "w.npz")):
         assert floats(found) == pytest.approx(floats(expected))
     some = pt.norms(params, 2, only="block_1/mlp/.*")
     assert list(some) == ["block_1/mlp", "total"]
-    assert some["total"] == pytest.approx(optax.tree.norm(params["block_1"]["mlp"]))
+    assert some["total"] == pytest.approx(norm_of(params["block_1"]["mlp"]))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "complex64"])
