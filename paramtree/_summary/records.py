@@ -15,8 +15,10 @@ class Costs:
         flops: Twice `macs`, plus the elementwise and reduction work of the forward pass.
         backward_macs: The MACs of the backward pass alone, for the parameters' gradients.
         backward_flops: The FLOPs of that pass.
-        recomputed_macs: The MACs that `jax.checkpoint` runs again for the backward pass.
-        recomputed_flops: The FLOPs that it runs again.
+        recomputed_macs: The MACs that `jax.checkpoint` or a Pallas kernel runs again for that pass.
+        recomputed_flops: The FLOPs that are run again.
+        update_macs: In a training step, the MACs after the backward pass, such as Muon's.
+        update_flops: The FLOPs of that update.
     """
 
     macs: int
@@ -25,6 +27,8 @@ class Costs:
     backward_flops: int | None
     recomputed_macs: int | None
     recomputed_flops: int | None
+    update_macs: int | None = dataclasses.field(default=None, kw_only=True)
+    update_flops: int | None = dataclasses.field(default=None, kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Counts(Costs):
         saved_bytes: The activations kept for the backward pass, or None if that was not counted.
         params: The parameters in use. Tied weights count once.
         pruned: The parameters that a mask leaves out.
-        state: The elements of its other arrays, such as batch statistics.
+        state: The elements of its other arrays, such as batch statistics or an optimizer's.
     """
 
     saved_bytes: int | None
@@ -87,7 +91,7 @@ class Unsupported:
     Attributes:
         name: The key to use in `op_rules` to give it a price.
         path: The module that runs it.
-        phase: `"forward"`, `"backward"` or `"recomputed"`.
+        phase: `"forward"`, `"backward"`, `"recomputed"` or `"update"`.
         count: How many times it runs there.
     """
 

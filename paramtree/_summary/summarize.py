@@ -1,17 +1,22 @@
 """`summarize`: traces a model, then adds up its parameters and its work for each module."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from paramtree._core.errors import UsageError
+from paramtree._core.names import quoted
+from paramtree._core.patterns import Patterns
+from paramtree._core.units import plural
 from paramtree._models import function
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.arrays import is_array
 from paramtree._models.frameworks import holds_weights, is_pytorch, pure_module
-from paramtree._models.pure_model import PureModel
+from paramtree._models.pure_model import PureModel, is_traced
 from paramtree._summary.jax.passes import count_passes
+from paramtree._summary.jax.weights import Weights, find_frozen, sort_train_state
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.report import Summary
 from paramtree._summary.sizes import ByName, Size, count_elements
@@ -23,6 +28,7 @@ _ONE_ARGUMENT = (
     "The function's one argument is taken as its parameters. "
     "Weights that it closes over are not counted, and get no gradient."
 )
+_FROZEN_UNUSED = "frozen changes nothing here, as no backward pass is counted."
 
 
 def summarize(
@@ -36,6 +42,7 @@ def summarize(
     depth: int | None = None,
     mask: Any = None,
     trip_counts: int | Mapping[str, int] | None = None,
+    frozen: Patterns = (),
 ) -> Summary:
     """Counts the parameters, MACs and FLOPs of a model and of each of its modules.
 
@@ -43,7 +50,8 @@ def summarize(
 
     Args:
         model: A Linen, NNX, Equinox or PyTorch module, a transformed Haiku function, or a function
-            whose first argument is its parameters.
+            whose first argument is its parameters. It may be a whole training step, with a train
+            state as that argument.
         *inputs: The model's positional arguments. Arrays may be abstract; the rest is static.
         kwargs: Its keyword arguments, such as `{"train": True}`.
         backward: Whether to count the backward pass too. It is never counted for PyTorch.
@@ -59,6 +67,8 @@ def summarize(
         mask: A tree with some or all of the parameters' names. Zeros mark pruned parameters.
         trip_counts: How often `while` loops run: one number, or a dict from a regex of module
             paths to a number.
+        frozen: The parameters that get no gradient, such as `"backbone"`: one regex or several, of
+            their names or their modules' paths. The backward pass then leaves out what they need.
 
     Returns:
         A report that prints as a table. `summary[path]` has the figures of one module.
@@ -88,9 +98,10 @@ def summarize(
             from paramtree._summary.pytorch import forward, weights
 
             work = forward.count_forward(model, given, method, pricing)
+            work.notes += [_FROZEN_UNUSED] if frozen else []
             sizes = weights.count_weights(model, masks)
         else:
-            work, sizes = _count_jax(model, given, method, pricing, masks, backward)
+            work, sizes = _count_jax(model, given, method, pricing, masks, frozen, backward)
     except Exception as error:
         if inputs and not any(map(is_array, jax.tree.leaves(given))):
             error.add_note(
@@ -102,17 +113,54 @@ def summarize(
 
 
 def _count_jax(
-    model: Any, inputs: Inputs, method: Method, pricing: Pricing, mask: ByName, backward: bool
+    model: Any,
+    inputs: Inputs,
+    method: Method,
+    pricing: Pricing,
+    mask: ByName,
+    frozen: Patterns,
+    backward: bool,
 ) -> tuple[ModelWork, list[Size]]:
-    pure, notes = pure_module(model, inputs, method), []
-    if pure is None:
-        pure = _pure_function(model, inputs, method)
-        if not (pure.types or pure.inputs.args or pure.inputs.kwargs):
-            notes = [_ONE_ARGUMENT]
-    params = named_leaves(pure.params)
-    mask = {name if name in params else name.removeprefix("params/"): m for name, m in mask.items()}
-    sizes = count_elements(params, [named_leaves(tree) for tree in pure.state], [mask])
-    return count_passes(pure, pricing, notes, backward=backward), sizes
+    # Equinox's transforms, such as filter_jit, make a module even of a plain function.
+    is_function = method is None and inspect.isfunction(getattr(model, "__wrapped__", None))
+    module = None if is_function else pure_module(model, inputs, method)
+    pure = module or _pure_function(model, inputs, method)
+    takes_tree = not (module or pure.types)
+    arrays = named_leaves(pure.params)
+    traced = [name for name, leaf in arrays.items() if is_traced(leaf)]
+    weights = sort_train_state(arrays) if takes_tree else Weights({n: n for n in arrays}, [])
+    fixed = find_frozen(weights.params, frozen) if frozen else set()
+    trained = [at for at, name in enumerate(traced) if name in weights.params and name not in fixed]
+    may_step = not module or method is not None
+    work, idle = count_passes(pure, pricing, trained, backward=backward, may_step=may_step)
+    if takes_tree and idle:
+        by_name, weights = weights, sort_train_state(arrays, {traced[at] for at in idle})
+        if moved := [name for name in by_name.params if name not in weights.params]:
+            work.notes.append(f"Counted as state, since only the update reads it: {quoted(moved)}.")
+    params = {name: arrays[given] for given, name in weights.params.items()}
+    mask = {
+        weights.params.get(name) or (name if name in params else name.removeprefix("params/")): m
+        for name, m in mask.items()
+    }
+    sizes = count_elements(params, [*weights.state, *map(named_leaves, pure.state)], [mask])
+    if takes_tree and not (pure.inputs.args or pure.inputs.kwargs):
+        work.notes.append(_ONE_ARGUMENT)
+    if fixed:
+        work.notes.append(_frozen_note(work, sizes, {weights.params.get(name) for name in fixed}))
+    return work, sizes
+
+
+def _frozen_note(work: ModelWork, sizes: Sequence[Size], frozen: Collection[str | None]) -> str:
+    if work.is_step:
+        raise UsageError(
+            "A training step takes its own gradient, so frozen cannot change it. Remove frozen, "
+            "or pass the loss in place of the step."
+        )
+    if not work.has_backward:
+        return _FROZEN_UNUSED
+    count = sum(size.params for size in sizes if size.name in frozen)
+    total = sum(size.params for size in sizes)
+    return f"{count:,} of {plural(total, 'parameter')} are frozen, and get no gradient."
 
 
 def _pure_function(model: Any, inputs: Inputs, method: Method) -> PureModel:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.folding import fold
@@ -16,9 +16,14 @@ from paramtree._summary.records import (
 )
 from paramtree._summary.report import Summary
 from paramtree._summary.sizes import Size
-from paramtree._summary.work import ModelWork, OpWork
+from paramtree._summary.work import ModelWork, OpWork, owner
 
-_PREFIXES = {"forward": "", "backward": "backward_", "recomputed": "recomputed_"}
+_PREFIXES = {
+    "forward": "",
+    "backward": "backward_",
+    "recomputed": "recomputed_",
+    "update": "update_",
+}
 
 
 def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summary:
@@ -26,18 +31,18 @@ def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summar
     own: dict[str, Counter[str]] = {path: Counter() for path in model.modules}
     by_operation: dict[str, Counter[str]] = defaultdict(Counter)
     missing: Counter[Any] = Counter()
-    for path, phase, op, count, work in model.ops:
+    for path, phase, op, count, work, _ in model.ops:
         if work is None:
             missing[op, path, phase] += count
             continue
         by_operation[op]["count"] += count * (phase == "forward")
-        for sums in own[_owner(path, own)], by_operation[op]:
+        for sums in own[owner(path, own)], by_operation[op]:
             sums[f"{_PREFIXES[phase]}macs"] += work.macs
             sums[f"{_PREFIXES[phase]}flops"] += work.flops
     for name, params, pruned, state in sizes:
-        own[_owner(name, own)].update(params=params, pruned=pruned, state=state)
+        own[owner(name, own)].update(params=params, pruned=pruned, state=state)
     for path, size in (model.saved or {}).items():
-        own[_owner(path, own)]["saved_bytes"] += size
+        own[owner(path, own)]["saved_bytes"] += size
 
     modules = _modules(model, own)
     operations = [
@@ -58,19 +63,12 @@ def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summar
     )
 
 
-def _owner(name: str, paths: Collection[str]) -> str:
-    """The innermost module at or around a name."""
-    while name not in paths:
-        name = name.rpartition("/")[0]
-    return name
-
-
 def _modules(model: ModelWork, own: dict[str, Counter[str]]) -> list[ModuleSummary]:
     """A row for each module, parents first, with the sums over its descendants."""
     children: dict[str, dict[str, None]] = defaultdict(dict)
     for path in model.modules:
         while path:  # A list of layers, which is never called, is listed where its first one is.
-            parent = _owner(path.rpartition("/")[0], own)
+            parent = owner(path.rpartition("/")[0], own)
             children[parent][path] = None
             path = parent
 
@@ -93,8 +91,9 @@ def _modules(model: ModelWork, own: dict[str, Counter[str]]) -> list[ModuleSumma
 
 
 def _fields(record: type[Costs], sums: Counter[str], model: ModelWork) -> dict[str, Any]:
-    """The sums as a record's fields, with None for a backward pass that was not counted."""
-    uncounted = ("backward", "recomputed", "saved") if model.saved is None else ()
+    """The sums as a record's fields, with None for what was not counted."""
+    uncounted: tuple[str, ...] = () if model.has_backward else ("backward", "recomputed", "update")
+    uncounted += ("saved",) if model.saved is None else ()
     names = [field.name for field in dataclasses.fields(record)]
     return {name: None if name.startswith(uncounted) else sums[name] for name in names}
 

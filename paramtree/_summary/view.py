@@ -24,9 +24,10 @@ _BACKWARD = " Backward is that pass alone, for the parameters' gradients, withou
 def headline(root: ModuleSummary, complete: bool) -> Iterator[Line]:
     """The first lines: the model's totals, and its inputs."""
     bound, warning = ("", "") if complete else ("at least ", " (incomplete)")
+    scope = " in the forward pass" if root.update_flops else ""
     yield Line(
         f"{root.type}: {scaled(root.params)} parameters, {bound}{scaled(root.macs)} MACs, "
-        f"{bound}{scaled(root.flops)} FLOPs{warning}",
+        f"{bound}{scaled(root.flops)} FLOPs{scope}{warning}",
         "heading",
     )
     if root.inputs:
@@ -137,6 +138,8 @@ def totals(total: Counts, operations: Sequence[OperationSummary]) -> Iterator[Bl
         passes.append(("backward", total.backward_macs, total.backward_flops or 0))
     if total.recomputed_flops:
         passes.append(("recomputed", total.recomputed_macs or 0, total.recomputed_flops))
+    if total.update_flops:
+        passes.append(("update", total.update_macs or 0, total.update_flops))
     rows = [Row([name, f"{macs:,}", f"{2 * macs:,}", f"{flops:,}"]) for name, macs, flops in passes]
     yield Table("<>>>", rows, ["pass", "MACs", "2 x MACs", "FLOPs"])
     yield Line()

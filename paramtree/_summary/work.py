@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from paramtree._models.arrays import ArraySpec
 
-Phase = Literal["forward", "backward", "recomputed"]
+Phase = Literal["forward", "backward", "recomputed", "update"]
 
 
 class Work(NamedTuple):
@@ -31,6 +32,8 @@ class OpWork(NamedTuple):
     op: str
     count: int  # type: ignore[assignment]
     work: Work | None
+    kernel: str | None = None
+    """If it is inside a Pallas kernel, the path at which that is called."""
 
 
 @dataclasses.dataclass
@@ -53,5 +56,16 @@ class ModelWork:
     notes: list[str]
     guessed_trips: bool = False
     """Whether a while loop was counted for one trip because the user gave no number."""
+    has_backward: bool = False
+    """Whether the phases other than the forward pass were counted."""
+    is_step: bool = False
+    """Whether the model is a training step, which holds those phases itself."""
     saved: Counter[str] | None = None
-    """The bytes kept for each module's backward pass; None if that pass was not counted."""
+    """The bytes kept for each module's backward pass, if they were counted."""
+
+
+def owner(name: str, paths: Collection[str]) -> str:
+    """The innermost of `paths` at or around a name. The root's empty path is one of them."""
+    while name not in paths:
+        name = name.rpartition("/")[0]
+    return name

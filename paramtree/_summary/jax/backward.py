@@ -22,13 +22,12 @@ class Backward(NamedTuple):
     """Each saved array that is not a weight, with the inputs of the pullback that hold it."""
 
 
-def differentiate(forward: Any, *, params: int, weights: int) -> Backward:
-    """Traces the gradient of a closed jaxpr's outputs with respect to its parameters.
+def differentiate(forward: Any, *, trained: Collection[int], weights: int) -> Backward:
+    """Traces the gradient of a closed jaxpr's outputs with respect to the inputs at `trained`.
 
-    Of the jaxpr's inputs, the first `params` are parameters, and the first `weights` are parameters
-    or state.
+    The first `weights` of its inputs are parameters or state.
     """
-    varied = [at for at, aval in enumerate(forward.in_avals[:params]) if _is_float(aval)]
+    varied = [at for at in trained if _is_float(forward.in_avals[at])]
 
     def linearize(*arrays: Any) -> Any:
         def run(*chosen: Any) -> list[Any]:

@@ -13,7 +13,9 @@ from paramtree._models.bodies import body_of
 from paramtree._models.calls import Call
 from paramtree._models.tracing import Trace, is_marker, name_stack
 from paramtree._summary.jax.convolutions import Convolutions
-from paramtree._summary.jax.primitives import FORMULAS
+from paramtree._summary.jax.kernels import unmasked_trips
+from paramtree._summary.jax.primitives import FORMULAS, is_resize
+from paramtree._summary.jax.steps import derivatives, unmarked_calls
 from paramtree._summary.notes import module_label
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.work import OpWork, Phase, Work
@@ -35,8 +37,10 @@ class _Context:
 
     backward: bool
     arguments: Mapping[Var, int]
-    """The variables here that are inputs of the whole backward pass, with their positions."""
+    """The variables here that are inputs of the outermost jaxpr, with their positions."""
     stack: str = ""
+    derivatives: tuple[str, ...] = ()
+    kernel: str | None = None
     steps: int = 1
     copies: int = 1
     unused: bool = False
@@ -45,24 +49,29 @@ class _Context:
 class EquationCounter:
     """Counts a trace's forward jaxpr, and then its backward one.
 
-    The annotation of each call in the trace is the user's `Price` for it, or None.
+    The annotation of each call in the trace is the user's `Price` for it, or None. If `is_step`,
+    the trace holds all the passes itself, and each equation goes to the one that made it.
     """
 
-    def __init__(self, trace: Trace, pricing: Pricing) -> None:
+    def __init__(self, trace: Trace, pricing: Pricing, *, is_step: bool) -> None:
         self.notes: dict[str, None] = {}
         self.guessed_trips = False
         self.scopes: dict[str, None] = {}
         """The paths of named scopes, which take the role of modules where there are none."""
         self.readers: dict[int, set[str]] = defaultdict(set)
-        """The modules that read each input of the backward jaxpr."""
+        """The modules that read each input of the backward jaxpr, or of a step until its update."""
+        self._is_step, self._past_gradient = is_step, False
         self._trace, self._pricing = trace, pricing
-        self._dry_runs = {call for call in trace.calls if not call.markers}
+        self._unmarked = unmarked_calls(trace) if is_step else {}
+        self._dry_runs = {call for call in trace.calls if not call.markers} - self._unmarked.keys()
         self._convolutions = Convolutions()
 
     def count(self, closed: Any, *, backward: bool) -> list[Event]:
         """The operations and the module calls in a closed jaxpr, in order."""
-        arguments = {var: at for at, var in enumerate(closed.jaxpr.invars)} if backward else {}
-        return list(self._jaxpr(closed.jaxpr, _Context(backward, arguments)))
+        inputs = closed.jaxpr.invars if backward or self._is_step else ()
+        arguments = {var: at for at, var in enumerate(inputs)}
+        events = self._jaxpr(closed.jaxpr, _Context(backward, arguments))
+        return [*events, *(CallRuns(*runs) for runs in self._unmarked.items())]
 
     def _jaxpr(self, jaxpr: Any, context: _Context) -> Iterator[Event]:
         unused = _unused(jaxpr) if self._dry_runs and not context.backward else set()
@@ -72,28 +81,40 @@ class EquationCounter:
     def _equation(self, eqn: Any, context: _Context, unused: bool) -> Iterator[Event]:
         stack = name_stack(eqn, context.stack)
         calls = self._trace.calls_at(stack)
-        if unused and self._dry_runs.intersection(calls):
+        made_by = context.derivatives + derivatives(eqn)
+        phase = self._phase(context, made_by, stack, calls)
+        if unused and phase == "forward" and self._dry_runs.intersection(calls):
             return  # The constant part of a dry run can leak into the jaxpr.
-        phase: Phase = "backward" if context.backward else "forward"
-        if context.backward and "rematted_computation" in stack:
-            phase = "recomputed"
         if is_marker(stack):
             if phase == "forward" and eqn.primitive.name == "eq":
                 yield from _marker_events(eqn, calls, context)
             return
         path, user_priced = self._module(calls, stack, phase)
-        work = self._work(eqn, transposed="transpose(" in stack and phase != "recomputed")
+        name, work = self._work(eqn, transposed="transpose" in made_by and phase != "recomputed")
         if work is None:
-            inner = dataclasses.replace(context, stack=stack, unused=unused)
+            kernel = path if name == "pallas_call" else context.kernel
+            inner = dataclasses.replace(
+                context, stack=stack, derivatives=made_by, kernel=kernel, unused=unused
+            )
             if (events := self._inside(eqn, inner, path, user_priced)) is not None:
                 yield from events
                 return
         for var in eqn.invars:
-            if isinstance(var, Var) and var in context.arguments:
+            if isinstance(var, Var) and var in context.arguments and phase != "update":
                 self.readers[context.arguments[var]].add(path)
         if not user_priced:
             count = context.steps * context.copies
-            yield OpWork(path, phase, eqn.primitive.name, count, work and work.times(count))
+            yield OpWork(path, phase, name, count, work and work.times(count), context.kernel)
+
+    def _phase(
+        self, context: _Context, made_by: Sequence[str], stack: str, calls: Sequence[Call]
+    ) -> Phase:
+        """The pass of an equation. A step's update follows its gradient, outside any module."""
+        if context.backward or (self._is_step and made_by and made_by[0] == "transpose"):
+            self._past_gradient = self._is_step
+            return "recomputed" if "rematted_computation" in stack else "backward"
+        is_model = made_by or any(call.path for call in calls)
+        return "update" if self._past_gradient and not is_model else "forward"
 
     def _module(self, calls: Sequence[Call], stack: str, phase: Phase) -> tuple[str, bool]:
         """The path that an equation counts toward, and whether a user's price already covers it."""
@@ -115,14 +136,15 @@ class EquationCounter:
                 path = inner
         return path, False
 
-    def _work(self, eqn: Any, *, transposed: bool) -> Work | None:
-        name = eqn.primitive.name
+    def _work(self, eqn: Any, *, transposed: bool) -> tuple[str, Work | None]:
+        """The name of an equation's operation, and its work if that is known."""
+        name, params = "resize" if is_resize(eqn) else eqn.primitive.name, eqn.params
         inputs, outputs = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
-        if (work := self._pricing.of_op(name, inputs, outputs, eqn.params)) is not None:
-            return work
+        if (work := self._pricing.of_op(name, inputs, outputs, params)) is not None:
+            return name, work
         if name == "conv_general_dilated":
-            return self._convolutions.work(inputs, outputs[0], eqn.params, transposed=transposed)
-        return FORMULAS[name](inputs, outputs, eqn.params) if name in FORMULAS else None
+            return name, self._convolutions.work(inputs, outputs[0], params, transposed=transposed)
+        return name, FORMULAS[name](inputs, outputs, params) if name in FORMULAS else None
 
     def _inside(
         self, eqn: Any, context: _Context, path: str, user_priced: bool
@@ -152,7 +174,7 @@ class EquationCounter:
         trips, loop = self._pricing.trips(path), f"The while loop in {module_label(path)}"
         if trips is not None:
             self.notes[f"{loop} ran {plural(trips, 'trip')}, as given."] = None
-        elif not user_priced:
+        elif (trips := unmasked_trips(eqn)) is None and not user_priced:
             self.guessed_trips = True
             fix = f"Give the number with trip_counts={{{path!r}: n}}."
             self.notes[f"{loop} is counted for 1 trip. {fix}"] = None

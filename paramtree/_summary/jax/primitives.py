@@ -5,6 +5,7 @@ like a user's `op_rules`. See also `convolutions`, and `equations` for primitive
 """
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ Arrays = Sequence[Any]
 Params = Mapping[str, Any]
 Formula = Callable[[Arrays, Arrays, Params], Work]
 
+_JAX_IMAGE = os.path.join("jax", "_src", "image", "")
 _MOVES_DATA = """
     after_all all_gather all_gather_invariant all_gather_reduced all_to_all axis_index
     bitcast_convert_type broadcast_in_dim broadcast_to check complex concatenate
@@ -55,6 +57,14 @@ _ATTENTION = [
     for precision in ("", "_fp8")
     for suffix in ("", "_wrapper")
 ]
+
+
+def is_resize(eqn: Any) -> bool:
+    """Whether an equation is a product by which `jax.image` interpolates, in any pass."""
+    traceback = eqn.source_info.traceback
+    if eqn.primitive.name != "dot_general" or traceback is None:
+        return False
+    return any(_JAX_IMAGE in code.co_filename for code in traceback.raw_frames()[0])
 
 
 def _size(arrays: Arrays) -> int:
@@ -115,6 +125,7 @@ FORMULAS: dict[str, Formula] = {
     **{name.format("bwd"): lambda *op: _attention(*op).times(2) for name in _ATTENTION},
     **_each(_MOVES_DATA, lambda *_: Work()),
     **_each(_ELEMENTWISE + _RANDOM, _flops(lambda i, o, p: _size(o))),
+    "resize": _flops(lambda i, o, p: _size(o)),
     **_each("fma fmuladd", _flops(lambda i, o, p: 2 * _size(o))),
     **_each(_REDUCTIONS, _flops(lambda i, o, p: _size(i))),
     **_each(_WINDOWS, _flops(lambda i, o, p: _size(o) * math.prod(p["window_dimensions"]))),
