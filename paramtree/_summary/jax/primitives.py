@@ -23,11 +23,10 @@ _MOVES_DATA = """
     dynamic_slice dynamic_update_slice empty empty2 empty_ref free_ref freeze from_edtype gather get
     imag inspect_sharding iota iota_2x32_shape layout_constraint lu_pivots_to_permutation
     masked_load masked_swap multiple_of name new_ref num_programs optimization_barrier pad
-    pbroadcast platform_index
-    ppermute precv preduced program_id psend pvary ragged_all_to_all random_clone
-    random_seed random_unwrap random_wrap real reduce_precision relayout reshape reshard rev scatter
-    sharding_constraint slice split squeeze stack stage stop_gradient swap tile to_edtype transpose
-    unstack with_memory_space_constraint xla_metadata_value zeros_like
+    pbroadcast platform_index ppermute precv preduced program_id psend pvary ragged_all_to_all
+    random_clone random_seed random_unwrap random_wrap real reduce_precision relayout repeat reshape
+    reshard rev scatter sharding_constraint slice split squeeze stack stage stop_gradient swap tile
+    to_edtype transpose unstack with_memory_space_constraint xla_metadata_value zeros_like
 """
 _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
