@@ -120,6 +120,9 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         problems=problems,
         warnings=[*warnings, *alignment.warnings],
         _other_dtypes=others,
+        _leaf_shapes={
+            n: x.shape for side in (request.source, leaves, wanted) for n, x in side.items()
+        },
     )
     return plan, alignment
 

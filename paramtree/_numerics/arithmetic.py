@@ -44,9 +44,12 @@ def cast(leaf: Leaf, dtype_name: str, name: str | None = None) -> Leaf:
 
 
 def rounded(leaf: Leaf, dtype_name: str, precision: str | None, name: str) -> Leaf:
-    """Rounds a result back to its inputs' dtype, unless a cast to `precision` will follow."""
-    will_be_cast = precision is not None and dtypes.kind(dtype_name) == "float"
-    return leaf if will_be_cast else cast(leaf, dtype_name, name)
+    """Rounds a result back to a dtype, unless that is FP8 or a cast to `precision` will follow."""
+    is_float, is_narrow = (
+        dtypes.kind(dtype_name) == "float",
+        dtypes.CARRIERS[dtype_name].itemsize == 1,
+    )
+    return leaf if is_float and (precision or is_narrow) else cast(leaf, dtype_name, name)
 
 
 class Arithmetic(View):

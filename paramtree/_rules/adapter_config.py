@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paramtree._rules.layouts import MisfitError
-
-Config = Mapping[str, Any]
+from paramtree._rules.preparation import Config
 
 _HARMLESS = {"use_rslora", "eva_config", "runtime_config", "megatron_config", "velora_config"}
 _VARIANTS = {

@@ -11,7 +11,9 @@ _FACTOR = re.compile(
     r"(?P<adapter>[./](?!(?:weight|kernel|bias)\Z)[^./]+)?(?P<key>[./](?:weight|kernel))?"
 )
 _PEFT_ROOT = re.compile(r"(?<![^/])base_model\.model\.")
-_WRAPPER = re.compile(r"(?<![^./])(?:base_layer|base_module|modules_to_save\.[^./]+)[./]")
+_WRAPPER = re.compile(
+    r"(?<![^./])(?:base_(?:layer|module)[./](?=[^./]+\Z|out_proj\.)|modules_to_save\.[^./]+\.)"
+)
 _WEIGHT_KEYS = ("weight", "kernel", "w", "embedding", "in_proj_weight")
 
 

@@ -8,18 +8,16 @@ from typing import Any
 from paramtree._core import dtypes
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.regions import Shape
 from paramtree._core.views import reshaped
-from paramtree._numerics.arithmetic import Affine, BlockScaled, rounded
+from paramtree._numerics.arithmetic import Affine, BlockScaled, is_wide_float, rounded
 from paramtree._numerics.casts import float_name
 from paramtree._numerics.packing import Reinterpreted, Unpacked
+from paramtree._rules.blocks import block_shape, scale_grid, stated_blocks
 from paramtree._rules.layouts import MisfitError
-from paramtree._rules.preparation import Context, Folding, Step
+from paramtree._rules.preparation import Config, Context, Folding, Step, refused
 from paramtree._rules.quantization import Quantized, quantized_weights
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "modelopt")
-_SMALLEST_USUAL_BLOCK = 32
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,6 +47,8 @@ class Dequantize(Folding):
     def _check(self) -> None:
         super()._check()
         self._set(dtype=float_name(self.dtype))
+        if dtypes.CARRIERS[self.dtype].itemsize == 1:
+            raise UsageError("`dtype` is too narrow for weights without scales", "Try 'bfloat16'")
         if (block := self.block) is not None:
             pair = isinstance(block, list | tuple) and len(block) == 2
             if not pair or not all(type(side) is int and side > 0 for side in block):
@@ -56,27 +56,32 @@ class Dequantize(Folding):
             self._set(block=tuple(block))
 
     def steps(self, context: Context) -> Iterator[Step]:
+        config = context.metadata.get("quantization_config") or {}
+        if (method := config.get("quant_method")) and method not in _METHODS:
+            codes = [name for name, leaf in context.leaves.items() if not is_wide_float(leaf)]
+            yield from (
+                refused([name], _unread(str(method).upper()))
+                for name in codes
+                if self._selects(name)
+            )
+            return
         for group in quantized_weights(context.leaves):
             if self._selects(group.weight, group.codes):
-                make = functools.partial(self._make, group, context)
+                make = functools.partial(self._make, group, context, config)
                 yield Step(group.needed, make, group.activation_scales)
 
-    def _make(self, group: Quantized, context: Context) -> dict[str, Leaf]:
-        config = context.metadata.get("quantization_config") or {}
+    def _make(self, group: Quantized, context: Context, config: Config) -> dict[str, Leaf]:
         if scheme := _unsupported(group, context.leaves, config):
-            raise MisfitError(
-                f"it is quantized with {scheme}, which paramtree does not read. Load the "
-                "unquantized model, or have the library that quantized it save it as floats"
-            )
+            raise MisfitError(_unread(scheme))
         codes, scale, zero = _operands(group, context.leaves)
-        grid = _grid(group, codes.shape, scale.shape)
+        grid = scale_grid(group, codes.shape, scale.shape)
         if zero is not None and zero.size != scale.size:
             raise MisfitError(f"it has {zero.size:,} zero points for {scale.size:,} scales")
-        stated = [self.block] if self.block else _stated_blocks(config)
+        stated = [self.block] if self.block else stated_blocks(config)
         precision = "float64" if self.dtype == "float64" else context.precision
         weight = BlockScaled(
             codes,
-            _block(codes.shape, grid, stated),
+            block_shape(codes.shape, grid, stated),
             precision,
             reshaped(scale, grid),
             zero and reshaped(zero, grid),
@@ -84,13 +89,16 @@ class Dequantize(Folding):
         return {group.weight: rounded(weight, self.dtype, context.precision, group.weight)}
 
 
-def _unsupported(
-    group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str, Any]
-) -> str | None:
+def _unread(scheme: str) -> str:
+    return (
+        f"it is quantized with {scheme}, which paramtree does not read. Load the unquantized "
+        "model, or have the library that quantized it save it as floats"
+    )
+
+
+def _unsupported(group: Quantized, leaves: Mapping[str, Leaf], config: Config) -> str | None:
     """Names the scheme, if multiplying these codes by their scales would not give the weight."""
     codes, scale, method = leaves[group.codes], leaves[group.scale], config.get("quant_method")
-    if method is not None and method not in _METHODS:
-        return str(method).upper()
     if group.unsupported:
         return group.unsupported
     if config.get("transform_config"):
@@ -134,73 +142,3 @@ def _small_integers(name: str, leaf: Leaf) -> list[int]:
     """Reads a leaf that describes another, such as its shape."""
     leaf.require_values(name)
     return [int(value) for value in leaf.read().flat]
-
-
-def _grid(group: Quantized, shape: Shape, scales: Shape) -> Shape:
-    """Gives the scales as many axes as the weight."""
-    if len(scales) == len(shape):
-        return scales
-    if set(scales) <= {1}:
-        return (1,) * len(shape)
-    # A scale belongs to an output, which comes last in JAX's kernels and first in PyTorch's.
-    ones = (1,) * (len(shape) - len(scales))
-    options = [(*scales, *ones), (*ones, *scales)]
-    if group.weight.endswith(("kernel", "/w")):
-        options = [(*scales[:-1], *ones, scales[-1]), *reversed(options)]
-    for grid in options if ones else ():
-        if all(count in (1, length) for count, length in zip(grid, shape, strict=True)):
-            return grid
-    raise MisfitError(f"its shape {shape} does not fit that of {quoted([group.scale])}, {scales}")
-
-
-def _stated_blocks(config: Mapping[str, Any]) -> list[Sequence[int]]:
-    """Lists the block shapes that a `quantization_config` mentions."""
-    blocks = [config.get("weight_block_size")]
-    for scheme in (config.get("config_groups") or {}).values():
-        weights = (scheme.get("weights") or {}) if isinstance(scheme, Mapping) else {}
-        group_size = weights.get("group_size") or 0
-        blocks += [weights.get("block_structure"), group_size > 0 and (1, group_size)]
-    return [block for block in blocks if isinstance(block, list | tuple) and len(block) == 2]
-
-
-def _block(shape: Shape, grid: Shape, stated: Sequence[Sequence[int]]) -> Shape:
-    """Works out how many elements share a scale on each axis. The last block may be cut short."""
-    axes = list(zip(shape, grid, strict=True))
-    if all(count in (1, length) for length, count in axes):
-        return tuple(max(1, length) if count == 1 else 1 for length, count in axes)
-    lead = [length if count == 1 else 1 for length, count in axes[:-2]]
-    fitting = {
-        (*lead, *block)
-        for block in stated
-        if all(
-            -(-n // side) == count for (n, count), side in zip(axes, (*lead, *block), strict=True)
-        )
-    }
-    if len(fitting) == 1:
-        return fitting.pop()
-    options = [_sides(length, count) for length, count in axes]
-    known = {
-        sides[0]
-        for sides, count in zip(options, grid, strict=True)
-        if len(sides) == 1 and count > 1
-    }
-    if grid[-2] == shape[-2]:  # Groups within a row always divide it.
-        options[-1] = options[-1][:1]
-    options = [x if len(x) == 1 else [side for side in x if side in known] for x in options]
-    if stated or any(len(sides) != 1 for sides in options):
-        raise MisfitError(
-            f"its shape {shape} and scales of shape {grid} "
-            + (f"do not make blocks of {tuple(stated[0])}" if stated else "leave the blocks open")
-            + ". Give Dequantize block=(rows, columns)"
-        )
-    return tuple(sides[0] for sides in options)
-
-
-def _sides(length: int, count: int) -> list[int]:
-    """Lists the likely lengths of `count` blocks: an exact share, then a power of two."""
-    if count in (0, 1):
-        return [length] * count
-    exact = [length // count] if length % count == 0 else []
-    power = 1 << (-(-length // count) - 1).bit_length()
-    likely = not exact or (power >= _SMALLEST_USUAL_BLOCK and power not in exact)
-    return [*exact, power] if likely and -(-length // power) == count else exact

@@ -2,21 +2,18 @@
 
 import dataclasses
 import functools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import NoReturn
 
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted, split_at_layer
-from paramtree._core.regions import Shape
-from paramtree._core.views import MergedAxes, SplitAxes, Transposed
-from paramtree._numerics.arithmetic import Affine, LowRankSum, is_wide_float, rounded
+from paramtree._core.names import quoted
+from paramtree._numerics.arithmetic import Affine, is_wide_float, rounded
 from paramtree._rules import adapter_config
 from paramtree._rules.adapters import Adapter, BaseNames, adapters, is_from_peft, unwrapped
+from paramtree._rules.factors import Factors, add_product
 from paramtree._rules.layouts import MisfitError
-from paramtree._rules.preparation import Context, Folding, Step
+from paramtree._rules.preparation import Context, Folding, Step, refused
 from paramtree._rules.rules import number
 
 _VARIANT_LEAVES = {
@@ -75,13 +72,9 @@ class FoldLora(Folding):
                         "the head is tied to it, then it changes too, which it did not under PEFT."
                     )
         for adapter in folder.adapters:
-            if folder.fault(adapter) and self._selects(f"{adapter.module}weight", *adapter.parts):
-                present = [name for name in adapter.parts if name in context.leaves]
-                yield Step(present, functools.partial(_refuse, folder.fault(adapter)))
-
-
-def _refuse(reason: str | None) -> NoReturn:
-    raise MisfitError(reason)
+            fault = folder.fault(adapter)
+            if fault and self._selects(f"{adapter.module}weight", *adapter.parts):
+                yield refused([name for name in adapter.parts if name in context.leaves], fault)
 
 
 class _Folder:
@@ -92,6 +85,7 @@ class _Folder:
         self._config = context.metadata.get("adapter_config") or {}
         self.adapters = adapters(self._leaves)
         self._bases = BaseNames(self._leaves, [adapter.module for adapter in self.adapters])
+        self._factors = Factors(self._leaves, self.adapters, self._config.get("fan_in_fan_out"))
         self.updates: dict[str, list[Adapter]] = defaultdict(list)
         """The adapters that add to each weight or bias, by its resulting name."""
         for adapter in self.adapters:
@@ -111,7 +105,7 @@ class _Folder:
             "wrong. Merge it with the library that trained it, as PEFT's merge_and_unload() does"
         )
         names = [*(m.string for m in marks), *filter(is_from_peft, self._leaves), *self._leaves]
-        return Step(names[:1], functools.partial(_refuse, reason))
+        return refused(names[:1], reason)
 
     def fault(self, adapter: Adapter) -> str | None:
         """Says which leaf an adapter lacks, if any."""
@@ -175,7 +169,7 @@ class _Folder:
                 raise MisfitError(f"its shape {leaf.shape} is not the adapter's, {bias.shape}")
             result = Affine([leaf, Affine([bias], precision, scale)], precision)
         else:
-            result = _add_product(leaf, *self._factors(adapter, leaf.shape), scale, precision)
+            result = add_product(leaf, *self._factors.of(adapter, leaf.shape), scale, precision)
         return {name: rounded(result, leaf.dtype_name, precision, name)}
 
     def _scale_of(self, adapter: Adapter, rank: int) -> float:
@@ -188,76 +182,3 @@ class _Folder:
             )
         module = unwrapped(self._context.stored_name(adapter.a)).rpartition(".lora_")[0]
         return adapter_config.scale_of(self._config, module, rank)
-
-    def _factors(self, adapter: Adapter, shape: Shape) -> tuple[Leaf, Leaf]:
-        """Returns the left and right factor of the update, in the weight's own layout."""
-        a, b = self._leaves[adapter.a], self._leaves[adapter.b]
-        if adapter.pytorch and len(b.shape) > 2 and set(b.shape[2:]) == {1}:  # A convolution's.
-            return MergedAxes(b, [b.shape[:1], b.shape[1:]]), a
-        if len(a.shape) == len(b.shape) == len(shape) == 2:
-            if self._inputs_first(adapter) == adapter.pytorch:
-                a, b = Transposed(a, (1, 0)), Transposed(b, (1, 0))
-            return (a, b) if self._inputs_first(adapter) else (b, a)
-        return (b, a) if adapter.pytorch else (a, b)
-
-    def _inputs_first(self, adapter: Adapter) -> bool:
-        """Says whether a matrix is stored as (inputs, outputs)."""
-        weight = adapter.weight or ""
-        if adapter.embedding or not weight.endswith("weight"):
-            return True
-        if (shown := self._shown.get(weight)) is not None:
-            return shown
-        # PEFT saves one flag, from the last layer that it adapted, so the neighbours come first.
-        layer, flag = split_at_layer(weight)[0], self._config.get("fan_in_fan_out")
-        near = {
-            x for name, x in self._shown.items() if name.startswith(layer) and layer[-1:].isdigit()
-        }
-        evidence = near or {*self._shown.values(), *([] if flag is None else [bool(flag)])}
-        if len(evidence) > 1:
-            raise MisfitError(
-                "it is square, and the adapter has layers both with and without fan_in_fan_out. "
-                "Merge it with PEFT's merge_and_unload()"
-            )
-        return any(evidence)
-
-    @functools.cached_property
-    def _shown(self) -> dict[str, bool]:
-        """For each adapted `weight` that is not square, whether its inputs come first."""
-        shown = {}
-        for x in self.adapters:
-            if x.weight and x.weight.endswith("weight") and not x.embedding:
-                shape, a = self._leaves[x.weight].shape, self._leaves[x.a].shape
-                if len(shape) == len(a) == 2 and shape[0] != shape[1]:
-                    shown[x.weight] = a[x.pytorch] == shape[0]
-        return shown
-
-
-def _add_product(
-    weight: Leaf, left: Leaf, right: Leaf, scale: float, precision: str | None
-) -> Leaf:
-    """Adds `scale * left @ right` to a weight, which may have batch axes and split ones.
-
-    The weight is (*batch, *rows, *columns), `left` is (*batch, *rows, rank), and `right` is
-    (*batch, rank, *columns). A factor may have its rows or its columns as one axis.
-    """
-    shape, rank = weight.shape, left.shape[-1]
-    fits = []
-    for count in range(min(len(left.shape), len(right.shape)) - 1):
-        batch = shape[:count]
-        for cut in range(count + 1, len(shape)):
-            rows, columns = shape[count:cut], shape[cut:]
-            if left.shape in ((*batch, *rows, rank), (*batch, math.prod(rows), rank)) and (
-                right.shape in ((*batch, rank, *columns), (*batch, rank, math.prod(columns)))
-            ):
-                fits.append((count, cut))
-    if len({count for count, _ in fits}) != 1:
-        raise MisfitError(
-            f"factors of shapes {left.shape} and {right.shape} do not plainly make its shape, "
-            f"{shape}. Check that the adapter is for this base model, or fold it with Combine"
-        )
-    count, cut = fits[0]
-    lead = [(length,) for length in shape[:count]]
-    groups = [*lead, shape[count:cut], shape[cut:]]
-    left = MergedAxes(left, [*lead, left.shape[count:-1], (rank,)])
-    right = MergedAxes(right, [*lead, (rank,), right.shape[count + 1 :]])
-    return SplitAxes(LowRankSum(MergedAxes(weight, groups), left, right, scale, precision), groups)

@@ -5,12 +5,16 @@ Like `Rename`, each uses up the leaves that it reads, and later rules see what i
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from paramtree._core.leaf import Leaf
 from paramtree._core.patterns import Pattern, compile_pattern
+from paramtree._rules.layouts import MisfitError
 from paramtree._rules.rules import Rule
 from paramtree._rules.whole_leaves import Recent
+
+Config = Mapping[str, Any]
+"""A library's JSON configuration, from a checkpoint's metadata."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +38,15 @@ class Step(NamedTuple):
     """Returns the lazy results by name, or raises a `MisfitError`."""
     dropped: Sequence[str] = ()
     """The leaves that the results make needless."""
+
+
+def refused(read: Sequence[str], reason: str) -> Step:
+    """Returns a step that fails."""
+
+    def make() -> NoReturn:
+        raise MisfitError(reason)
+
+    return Step(read, make)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

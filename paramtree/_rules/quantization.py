@@ -77,8 +77,9 @@ def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
     if len(leaf.shape) < 2 or leaf.dtype_name == "bool":
         return False
     packed = dtypes.kind(leaf.dtype_name) == "int" and name.endswith(("weight", "_packed", "W_q"))
-    # Codes that were cast to a wider float are codes all the same.
-    if leaf.itemsize > 1 and not packed and f"{name}_scale_inv" not in leaves:
+    # These stand only beside codes, even if those were cast to a wider float or are kept in one.
+    marked = f"{name}_scale_inv" in leaves or f"{name}.absmax" in leaves
+    if leaf.itemsize > 1 and not (packed or marked):
         return False
     return not _SCALE_LIKE.search(_split(name)[1])
 

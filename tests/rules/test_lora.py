@@ -97,6 +97,11 @@ def test_a_pattern_leaves_the_other_adapters_as_they_are():
     assert_bits(got, layer("head") | {"fc.weight": WEIGHT})
 
 
+def test_a_module_that_is_only_named_like_a_wrapper_keeps_its_name():
+    got = applied(LAYER | {"base_layer.0.weight": WEIGHT}, FoldLora(scale=0))
+    assert got.keys() == {"fc.weight", "base_layer.0.weight"}
+
+
 def without(key):
     return {name: x for name, x in LAYER.items() if key not in name}
 
@@ -152,14 +157,14 @@ def trained(base, folder, spread, **options):
     return tuned.eval()
 
 
-def logits(model, weights=None):
+def logits(model, weights=None, tokens=range(3, 15)):
     import torch
 
     if weights is not None:
         model = copy.deepcopy(model)
         model.load_state_dict({k: torch.tensor(x) for k, x in weights.items()}, strict=False)
     with torch.no_grad():
-        return model.eval()(torch.arange(3, 15)[None]).logits.numpy()
+        return model.eval()(torch.tensor([list(tokens)])).logits.numpy()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
@@ -239,10 +244,14 @@ def test_an_adapter_for_smollm2_folds_to_pefts_own_logits(tmp_path, pretrained):
         "target_modules": "all-linear",
         "rank_pattern": {"v_proj": 4},
     }
-    want = logits(trained(base, tmp_path, 0.02, **options))
+    # On tokens that are no text, rounding alone puts PEFT's own merge 1e-2 away from PEFT.
+    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(
+        "The capital of France is Paris."
+    )
+    pytest.importorskip("torch").manual_seed(0)
+    want = logits(trained(base, tmp_path, 0.02, **options), tokens=tokens)
     model = {key: x.numpy() for key, x in base.state_dict().items() if key != "lm_head.weight"}
     with pt.overlay(pretrained(name), tmp_path) as both:
         folded = pt.merge_params(both, model, match_dtype=True, rules=[FoldLora()])
-    print("ERR", abs(logits(base, folded) - want).max(), abs(logits(base) - want).max())
-    np.testing.assert_allclose(logits(base, folded), want, atol=1e-3)
-    assert abs(logits(base) - want).max() > 0.1
+    np.testing.assert_allclose(logits(base, folded, tokens), want, atol=1e-3)
+    assert abs(logits(base, tokens=tokens) - want).max() > 0.1

@@ -190,6 +190,11 @@ def test_a_result_that_overflows_its_dtype_is_refused():
         applied({"w": np.float16([1000])}, Map("w", "w", scale=100))
 
 
+def test_a_result_is_not_rounded_back_to_fp8():
+    got = applied({"w": np.array([3], ml_dtypes.float8_e4m3fn)}, Map("w", "w", scale=2**-20))
+    assert_bits(got, {"w": np.float32([3 * 2**-20])})
+
+
 def test_integers_stay_exact():
     got = applied(
         {"a": np.int32([2**24 + 1]), "b": np.int32(3)},
