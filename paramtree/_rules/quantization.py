@@ -1,5 +1,6 @@
 """Recognises quantized weights and their scales, from names, shapes and dtypes."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -84,18 +85,23 @@ def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
     return not _SCALE_LIKE.search(_split(name)[1])
 
 
+@functools.lru_cache(maxsize=256)  # A mixture of experts asks 50,000 times for the same few.
+def _keys(forms: tuple[str, ...], key: str) -> list[str]:
+    return [form.format(key) for form in forms]
+
+
 def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Quantized | None:
     module, key = _split(codes)
     key = key.removesuffix("_packed").removesuffix("_blocks")
 
-    def present(*keys: str) -> list[str]:
-        return [name for name in (module + k.format(key) for k in keys) if name in leaves]
+    def present(*forms: str) -> list[str]:
+        return [name for last in _keys(forms, key) if (name := module + last) in leaves]
 
     weight, activations = module + key, present(*_ACTIVATION_SCALES)
     scales = present(*_SCALES)
-    for marker, scheme in _UNSUPPORTED.items():
-        if marked := present(marker):
-            return Quantized(weight, codes, [*scales, *marked][0], unsupported=scheme)
+    if marked := present(*_UNSUPPORTED):
+        scheme = next(scheme for form, scheme in _UNSUPPORTED.items() if present(form))
+        return Quantized(weight, codes, [*scales, *marked][0], unsupported=scheme)
     if scales:
         zero_point = next(iter(present("{}_zero_point", "zero_point")), None)
         return Quantized(weight, codes, scales[0], zero_point, present(*_METADATA), activations)

@@ -29,6 +29,8 @@ def check_codes(
         results: Everything that will be loaded or written.
         floats: The names of the results that will be taken for floats.
     """
+    if not floats:
+        return [], []
     bare = source.bare
     groups = quantized_weights({bare[name]: leaf for name, leaf in source.leaves.items()})
     by_codes = {group.codes: group for group in groups}
