@@ -108,7 +108,8 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|")
     for title, make in MODELS.items():
         seconds, plan = timed(stored, make())
-        assert (fix := plan.suggestion) is not None, plan
+        fix = plan.suggestion
+        assert fix is not None, plan
         leaves = len(plan.loaded) + len(plan.missing) + len(plan.mismatched)
         print(
             f"| {title} | {leaves:,} | {len(fix.rules)} | {len(fix.unmatched):,} "

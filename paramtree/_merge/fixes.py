@@ -66,6 +66,8 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     for suggestion in options[-1:] if trusted else options:
         if trusted or _fits(request, suggestion):
             fix = [*_offer(suggestion, request), *map(Line, _alternatives(request, draft.wrapper))]
+            # If a scheme is refused, that cause says what to do. Dropping its leaves is no fix.
+            fix = [] if draft.prepared.refusals else fix
             return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
     if request.rules:
         advice = ["Correct the rules; suggest_rules(loaded, inited) drafts them afresh."]
@@ -85,7 +87,7 @@ def _offer(suggestion: Suggestion, request: Request) -> list[Line]:
     rules = _rules_argument(suggestion.rules, _MOST_LINES - 3 - len(notes) - len(excuses))
     if loss is None:
         offer = [Line(f"These would make it fit; {_CHECK}"), *rules, *excuses]
-    elif rules and set(loss.discarded).isdisjoint(suggestion.dropped):
+    elif rules and not loss.by_resizing and set(loss.discarded).isdisjoint(suggestion.dropped):
         offer = [Line(f"These keep the weights that have a place; {_CHECK}"), *rules]
         offer += [Line(f"{loss.summary} Only if you mean that, add:"), *excuses]
     else:
@@ -103,13 +105,12 @@ def _first_doubts(suggestion: Suggestion) -> list[Line]:
 
 
 def _rules_argument(rules: Sequence[Rule], lines: int) -> list[Line]:
-    """Writes `rules=` in at most so many lines, which stay valid Python however many rules there are."""
+    """Writes `rules=` in at most so many lines, which are valid Python as they stand."""
     texts, indent = list(map(repr, rules)), ",\n         "
     if len(rules) > _MOST_RULES:
         whole = f"  rules=[{indent.join(texts)}],"
-        return [
-            Line(f"  rules=error.plan.suggestion.rules,  # {len(rules):,} rules", "code", whole)
-        ]
+        short = f"  rules=error.plan.suggestion.rules,  # {len(rules):,} rules"
+        return [Line(short, "code", whole)]
     step = math.ceil(len(rules) / lines) or 1
     rows = [", ".join(texts[at : at + step]) for at in range(0, len(texts), step)]
     return [Line(text, "code") for text in f"  rules=[{indent.join(rows)}],".split("\n") if rules]

@@ -46,7 +46,7 @@ class Candidate(Match):
             reason = reason if len(named) > 1 else Reason.SEVERAL_PLACES
         elif reason in (Reason.FUSED_ORDER, Reason.NORM_OFFSET):
             named = list(self.rivals)
-        return Doubt(reason, details=(quoted([family.label for family in named], 4),))
+        return Doubt(reason, details=(quoted([family.title for family in named], 4),))
 
     def doubted_names(self) -> list[str]:
         """The model's leaves that its doubt is about. A matrix's layout says nothing of a bias."""
@@ -256,7 +256,7 @@ def _first_norm(families: Sequence[Family]) -> Family | None:
         return None
     a, b = sorted(set(families), key=lambda family: family.order)
     if a.ranks != b.ranks:
-        return a if prefixes(a.label) == prefixes(b.label) else None
+        return a if a.sort == b.sort and len(a.ranks - b.ranks) == 1 else None
     places = [vocabulary.running_order(x.words - y.words) for x, y in ((a, b), (b, a))]
     return a if all(places) and (a.words | b.words).isdisjoint({"query", "key"}) else None
 

@@ -13,9 +13,10 @@ from paramtree._suggest.families import Grouping
 from paramtree._suggest.layers import split_suffix
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
-from paramtree._suggest.optimizers import quantities
+from paramtree._suggest.optimizers import find_field, quantities
 
-_TIEABLE = frozenset({"head", "out", "embed", "token", "shared"})
+_TABLE = frozenset({"embed", "token", "shared"})
+_TIEABLE = _TABLE | {"head", "out"}
 
 
 def find_copies(
@@ -37,13 +38,13 @@ def find_copies(
                 del empty[names[0]]
     # A stored leaf of the same size that has found no place is more likely the leaf's own.
     spare = {math.prod(stored[name]) for name in unused}
-    tables = [
-        n for n in stored if empty and _is_tieable(n, stored[n]) and vocabulary.words(n) & _TIEABLE
-    ]
-    if table := max(tables, key=lambda name: math.prod(stored[name]), default=None):
-        for name in natural_order(empty) if math.prod(stored[table]) not in spare else ():
-            if sorted(empty[name]) == sorted(stored[table]) and _is_tieable(name, empty[name]):
-                doubt = Doubt(Reason.TIED, details=(quoted([table]),))
+    tables = [n for n in stored if empty and _meaning(n, stored[n]) & _TIEABLE]
+    table = max(tables, key=lambda name: math.prod(stored[name]), default=None)
+    for name in natural_order(empty) if table and math.prod(stored[table]) not in spare else ():
+        if table and sorted(empty[name]) == sorted(stored[table]):
+            words = _meaning(name, empty[name])
+            if words & _TIEABLE and (words | _meaning(table, stored[table])) & _TABLE:
+                doubt = Doubt(Reason.TIED, (quoted([table]),))
                 yield from ((x, doubt) for x in link(table, stored, name, empty))
     # Beside moments that start at 0, a count must too, since it corrects their bias.
     wanted = [name for name, has_moments in _counts(empty).items() if not has_moments]
@@ -54,14 +55,15 @@ def find_copies(
             yield from ((x, doubt) for x in link(source, stored, name, empty))
 
 
-def _is_tieable(name: str, shape: Shape) -> bool:
-    """Whether it may be a vocabulary's table or head: a matrix outside the numbered blocks."""
+def _meaning(name: str, shape: Shape) -> frozenset[str]:
+    """The words of a matrix outside the blocks. One that has no telling name may be a head."""
     layer = split_suffix(name)[0]
-    if len(shape) != 2 or shape[0] == shape[1] or re.search(r"\d[/.]", layer):
-        return False
+    if len(shape) != 2 or shape[0] == shape[1] or re.search(r"\d[/.]", layer) or find_field(name):
+        return frozenset()
     words = vocabulary.words(name)
-    unnamed = not vocabulary.words(last_key(layer) or layer)
-    return (unnamed or bool(words & _TIEABLE)) and words.isdisjoint({"pos", "attn", "mlp"})
+    if words & {"pos", "attn", "mlp"}:
+        return frozenset()
+    return words if vocabulary.words(last_key(layer) or layer) else words | {"head"}
 
 
 def _counts(shapes: Mapping[str, Shape]) -> dict[str, bool]:

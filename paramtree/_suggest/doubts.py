@@ -21,7 +21,7 @@ class Reason(enum.Enum):
     CONTENTS_DIFFER = "{} differs in its number of layers or its biases, and may be another layer"
     MOSTLY_UNMATCHED = "most of the model has no match, so these may fit by chance"
     NUMBERS_DIFFER = "the layers are numbered differently, so an equal number may mean another"
-    ORDERS_DIFFER = "{} fits only out of its numbered order, and may be swapped with a sibling"
+    ORDERS_DIFFER = "some layers of the module fit only out of order, so others may be swapped"
     NESTING_DIFFERS = "{} is nested differently, so its layers are paired in order, not by number"
     LOST_SIBLING = "{} belongs to the same layer and is discarded, though it may change the result"
     TIED = "nothing is stored for it, so it is taken to be tied to {} rather than new"

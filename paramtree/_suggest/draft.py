@@ -16,9 +16,8 @@ from paramtree._suggest.assignment import Candidate
 from paramtree._suggest.copies import find_copies, link
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import exact_patterns
-from paramtree._suggest.layers import split_suffix
 from paramtree._suggest.layout_choice import choose_layouts
-from paramtree._suggest.leftovers import is_bookkeeping, lost_siblings, wrapper_doubt
+from paramtree._suggest.leftovers import lost_siblings, state_kind, wrapper_doubt
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
 from paramtree._suggest.numbering import renumbered
@@ -82,6 +81,14 @@ class Draft:
         """For each leaf of the model that is resized, the stored one."""
         sources = self.sources if self.resizes else {}
         return {name: old for name in sources for old in sources[name] if old in self.resizes}
+
+    def growth(self) -> list[int]:
+        """How many elements each table gains that is cut or padded, rather than resampled."""
+        return [
+            self.model[name].size - self._used[old].size
+            for name, old in self.resized.items()
+            if self.resizes[old].rule.mode == "overlap"
+        ]
 
     def rules(self) -> list[Rule]:
         """Writes general rules if a trial shows that they work, and else literal ones."""
@@ -176,16 +183,12 @@ def _match(
 
 
 def _matchable(shapes: Mapping[str, Shape], others: Collection[str]) -> dict[str, Shape]:
-    """Leaves out names that no template can hold, and counters that the other side lacks."""
-
-    def kind(name: str) -> str:
-        return split_suffix(name)[1].lstrip("/.") or re.split(r"[/.]", name)[-1]
-
-    shared = set(map(kind, filter(is_bookkeeping, others)))
+    """Leaves out names that no template can hold, and state of a kind that the others lack."""
+    shared = set(map(state_kind, others)) | {None}
     return {
         name: shape
         for name, shape in shapes.items()
-        if not _TEMPLATE_SYNTAX.search(name) and (not is_bookkeeping(name) or kind(name) in shared)
+        if state_kind(name) in shared and not _TEMPLATE_SYNTAX.search(name)
     }
 
 

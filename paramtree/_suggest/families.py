@@ -96,6 +96,16 @@ class Family:
         return bool(last), ranks, vocabulary.running_order(self.words), natural_key(self.label)
 
     @property
+    def sort(self) -> str:
+        """The name without any number, which `Dense_0` and `Dense_1` share."""
+        return re.sub(r"[\d*]", "", self.label)
+
+    @property
+    def title(self) -> str:
+        """What a message calls it."""
+        return next(iter(self.parts.values())).collection + self.label
+
+    @property
     def main_key(self) -> str:
         """What the main leaf is called, such as `weight` or `kernel`."""
         return self.parts["main"].key if "main" in self.parts else ""

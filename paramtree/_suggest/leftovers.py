@@ -1,5 +1,6 @@
 """Tells trained weights from the rest, and doubts the choices that leave some of them over."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
@@ -7,7 +8,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, prefixes, quoted
 from paramtree._suggest import vocabulary
 from paramtree._suggest.doubts import Doubt, Reason
-from paramtree._suggest.layers import split_suffix
+from paramtree._suggest.layers import role_of, split_suffix
 from paramtree._suggest.optimizers import find_field
 from paramtree._suggest.wrappers import Wrapper, find_wrapper
 
@@ -16,11 +17,25 @@ _BOOKKEEPING = (
     *("position_ids", "token_type_ids", "position_index", "inv_freq", "rope.freqs"),
     *("masked_bias", "attn_mask", "causal_mask", "cos_cached", "sin_cached"),
 )
+_STATE = (
+    *_BOOKKEEPING,
+    *(key for key, role in vocabulary.ROLES.items() if role in ("mean", "var")),
+)
 
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a name is that of a counter, or of a table that a model computes for itself."""
     return name.endswith(_BOOKKEEPING)
+
+
+def state_kind(name: str) -> str | None:
+    """Says which statistic or counter a leaf is, if it is one. A layer may match without these."""
+    if not name.endswith(_STATE):
+        return None
+    if is_bookkeeping(name):
+        return re.split(r"[/.]", name)[-1]
+    layer, suffix = split_suffix(name)
+    return "statistic" if layer and role_of(suffix) != "main" else None
 
 
 def is_trained(name: str, leaf: Leaf) -> bool:

@@ -23,6 +23,8 @@ class Loss(NamedTuple):
     fresh: Sequence[str]
     summary: str
     """Sentences that say what is lost, and its share of each side's weights."""
+    by_resizing: bool = False
+    """Whether some of it is rows that a `Resize` cuts off or adds."""
 
 
 def find_loss(
@@ -31,22 +33,27 @@ def find_loss(
     *,
     dropped: Collection[str],
     unmatched: Collection[str],
+    growth: Collection[int] = (),
 ) -> Loss | None:
-    """Returns the loss of dropping some of all the `stored` leaves, if training would notice."""
+    """Returns the loss of dropping some of all the `stored` leaves, if training would notice.
+
+    `growth` has the number of elements that each resized table gains, or below 0, loses.
+    """
+    cut, added = -sum(n for n in growth if n < 0), sum(n for n in growth if n > 0)
     lost = lost_weights(stored, set(dropped))
     fresh = [name for name in unmatched if is_trained(name, model[name])]
-    if not (lost or fresh):
+    if not (lost or fresh or growth):
         state = [n for n in unmatched if not is_bookkeeping(n) and (model[n].shape or _counts(n))]
         old = [name for name in dropped if find_field(name)]
         what = "the optimizer's state" if all(map(find_field, state)) else "the training state"
-        return (
-            Loss(old, state, f"Every weight loads, but part of {what} starts afresh.")
-            if state
-            else None
-        )
-    costs = [f"discards {_share(lost, stored)} of the stored weights"] if lost else []
-    costs += [f"leaves {_share(fresh, model)} of the model at init"] if fresh else []
-    if not fresh and second_copy(stored, set(dropped)):
+        summary = f"No weight is lost, but part of {what} starts afresh."
+        return Loss(old, state, summary) if state else None
+    costs = [f"discards {_share(lost, cut, stored)} of the stored weights"] if lost or cut else []
+    if fresh or added:
+        costs.append(f"leaves {_share(fresh, added, model)} of the model at init")
+    if not (lost or fresh):
+        kind = "A table has another length in the model."
+    elif not fresh and second_copy(stored, set(dropped)):
         kind = "The checkpoint has a second set of weights."
     elif _is_head({n: stored[n].shape for n in lost}, {n: model[n].shape for n in fresh}):
         kind = "That looks like a new head." if fresh else "The model seems to have no head."
@@ -54,17 +61,17 @@ def find_loss(
         kind = "Part of the trained body has no place in the model."
     else:
         kind = "The checkpoint lacks part of the model's body."
-    return Loss(lost, fresh, f"{kind} This {', and '.join(costs)}.")
+    return Loss(lost, fresh, f"{kind} This {', and '.join(costs)}.", bool(growth))
 
 
 def _counts(name: str) -> bool:
     return name.endswith(("count", "step"))
 
 
-def _share(names: Collection[str], leaves: Mapping[str, Leaf]) -> str:
-    """The part of the weights that some leaves hold. It is never rounded to all or to none."""
+def _share(names: Collection[str], rows: int, leaves: Mapping[str, Leaf]) -> str:
+    """The part of the weights that some leaves and rows hold, never rounded to all or none."""
     total = sum(leaf.size for name, leaf in leaves.items() if is_trained(name, leaf))
-    share = sum(leaves[name].size for name in names) / (total or 1)
+    share = (rows + sum(leaves[name].size for name in names)) / (total or 1)
     if 0 < share < 0.001:
         return "under 0.1%"
     return "all" if share == 1 else f"{min(share, 0.999):.1%}"

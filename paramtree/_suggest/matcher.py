@@ -1,7 +1,6 @@
 """Finds the stored families that could fill each of the model's, in ever looser passes."""
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.doubts import Reason
 from paramtree._suggest.families import Family, Grain, Grouping, is_one_to_one
 from paramtree._suggest.fusions import fuse
+from paramtree._suggest.orders import doubt_broken_orders
 from paramtree._suggest.stacks import pair_layers
 
 _MOST_RIVALS = 64
@@ -41,6 +41,7 @@ _PASSES = (
     _Pass(loose=True),
     _Pass("unrolled", "unrolled"),
     _Pass("layers", "layers"),
+    _Pass("layers", "layers", loose=True),
 )
 
 
@@ -79,11 +80,13 @@ def match_families(
             ours.difference_update(match.stored_names())
             theirs.difference_update(match.model_names())
             matches.append(match)
-    _doubt_broken_orders(matches)
-    # A layer that nothing else could fill is right, unless many are left that it could stand for.
+    doubt_broken_orders(matches)
+    # A layer that nothing else could fill is right, unless others of its sort have found nothing.
     if 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model):
+        empty = {family.sort for family in model_grouping.families(theirs)}
         for match in matches:
-            if match.doubt == Reason.SHAPES_ONLY and not match.has_twin:
+            alone = not match.has_twin and match.model.sort not in empty
+            if match.doubt == Reason.SHAPES_ONLY and alone:
                 match.doubt = None
     return matches
 
@@ -141,18 +144,3 @@ def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool)
                     if fits := list(find_fits(stored, model, pairs)):
                         found.append(Candidate(stored, model, pairs, fits[0], fits))
     return found
-
-
-def _doubt_broken_orders(matches: Sequence[Candidate]) -> None:
-    """Doubts all of `w1, w2, w3` against `Dense_0..2` if any one of them pairs out of order."""
-    groups = defaultdict(list)
-    for match in matches:
-        if match.stored.ranks and match.model.ranks:
-            names = (re.sub(r"\d+(?=\D*$)", "", side.label) for side in (match.stored, match.model))
-            groups[tuple(names)].append(match)
-    for group in groups.values():
-        ours = sorted(group, key=lambda match: match.stored.order[-1:])
-        if ours != sorted(group, key=lambda match: match.model.order[-1:]):
-            for match in group:
-                if match.doubt in (None, Reason.SHAPES_ONLY):
-                    match.doubt = Reason.ORDERS_DIFFER

@@ -1,4 +1,4 @@
-"""Drafts `Split` and `Concat` where no layout does: for parts of unequal widths, or unnamed ones."""
+"""Drafts `Split` and `Concat` where no layout will do: for parts that are unequal or unnamed."""
 
 import dataclasses
 import re

@@ -100,7 +100,7 @@ def summarise(draft: Draft, alignment: Alignment, misfits: Collection[str] = ())
         dont_load=exact_patterns(unmatched, model),
         causes=causes_of(draft),
         _guesses=dict(guesses),
-        _loss=find_loss(stored, model, dropped=dropped, unmatched=unmatched),
+        _loss=find_loss(stored, model, dropped=dropped, unmatched=unmatched, growth=draft.growth()),
         _model=[with_box[name] for name in (*draft.model, *others)],
         _stored=[*stored, *draft.spare],
     )

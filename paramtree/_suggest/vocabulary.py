@@ -82,6 +82,7 @@ _AKIN = (
     {"embed", "token", "shared", "table", "input"},
     {"postattn", "mlp", "pre"},
     {"out", "down"},
+    {"up", "upsample", "transposed"},
     {"shortcut", "skip", "residual", "res"},
     {"patch", "embed", "stem", "init", "input"},
 )
