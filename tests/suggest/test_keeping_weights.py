@@ -96,7 +96,7 @@ def test_a_tie_that_safetensors_records_in_its_metadata_is_followed(r, tmp_path)
 
 
 def test_query_key_and_value_of_unequal_widths_split_and_join(r):
-    parts = {f"attn.{t}_proj.weight": r(n, 8) for t, n in zip("qkv", (8, 4, 4))}
+    parts = {f"attn.{t}_proj.weight": r(n, 8) for t, n in zip("qkv", (8, 4, 4), strict=True)}
     fused = {"attn.qkv_proj.weight": np.concatenate(list(parts.values()))}
     pt.assert_same(follow(fused, jax.tree.map(np.zeros_like, parts)), parts)
     pt.assert_same(follow(parts, jax.tree.map(np.zeros_like, fused)), fused)
