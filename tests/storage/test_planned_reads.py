@@ -64,6 +64,10 @@ def test_many_small_leaves_take_a_few_requests(site, kind, most):
     [
         pt.load,
         pt.check,
+        lambda url: pt.convert(url, "copy.safetensors"),
+        lambda url: pt.convert(url, "copy.npz", dtype="float16"),
+        lambda url: pt.convert(url, "copy.msgpack"),
+        lambda url: pt.convert(url, "copy"),
         lambda url: pt.overview(url, stats=True),
         lambda url: pt.diff(url, SMALL),
         lambda url: pt.merge_params(
@@ -72,9 +76,10 @@ def test_many_small_leaves_take_a_few_requests(site, kind, most):
             rules=[pt.Map("w{i}", "all", "a b -> i b a")],
         ),
     ],
-    ids=["load", "check", "statistics", "diff", "rules"],
+    ids=["load", "check", "safetensors", "npz", "msgpack", "orbax", "statistics", "diff", "rules"],
 )
-def test_each_operation_plans_its_reads(site, operation):
+def test_each_operation_plans_its_reads(site, operation, monkeypatch):
+    monkeypatch.chdir(site.root)
     write_small(site.root, "safetensors")
     operation(f"{site.url}/small.safetensors")
     assert sum("small" in request.path for request in site.log) == 2

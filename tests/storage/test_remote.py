@@ -241,6 +241,7 @@ def test_gcs_is_reached_through_a_proxy_and_bills_the_requester(gs, served, monk
 
 
 def test_fsspecs_headers_are_sent(site, monkeypatch):
+    pytest.importorskip("fsspec", "2025.10")  # Older ones have no settings for `http`.
     monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer x"}})
     read_bits(f"{site.url}/big-orbax")
     assert {request.authorization for request in site.log} == {"Bearer x"}
@@ -268,7 +269,7 @@ def test_ctrl_c_ends_the_program_while_a_server_stalls(site):
 
 
 def test_a_server_that_never_answers_times_out(monkeypatch):
-    monkeypatch.setattr(http_module, "_TIMEOUT", http_module.aiohttp.ClientTimeout(sock_read=0.05))
+    monkeypatch.setattr(http_module, "_TIMEOUT_SECONDS", (15, 0.05))
     silent = socket.create_server(("127.0.0.1", 0))
     with silent, pytest.raises(AccessError, match="Timeout"):
         open_path(f"http://127.0.0.1:{silent.getsockname()[1]}/w.npz")

@@ -80,8 +80,9 @@ class _Disk:
     """A store that TensorStore reads by itself, and snapshots that show if it is rewritten."""
 
     def __init__(self, folder: Location, ocdbt: bool) -> None:
-        spec = folder.kvstore()
-        self._root, self._snapshots = spec["path"], dict[str, Snapshot]()
+        self._root = os.path.join(os.path.realpath(folder.path), "")
+        self._snapshots: dict[str, Snapshot] = {}
+        spec: dict[str, Any] = {"driver": "file", "path": self._root}
         self._manifest = Snapshot(os.path.join(self._root, _MANIFEST)) if ocdbt else None
         if ocdbt:  # Without a cache, each read would decode the database's index again.
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": {"total_bytes_limit": 1 << 27}}

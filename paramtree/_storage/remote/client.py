@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import operator
 import re
 import time
 from collections.abc import Callable, Iterable
@@ -166,7 +167,11 @@ class RemotePath(Location):
         return self._call(self._client.open)
 
     def preload(self, names: Iterable[str]) -> None:
-        present = [self / name for name in names if name.partition("/")[0] in self.entries()]
+        present = [
+            functools.reduce(operator.truediv, name.split("/"), self)
+            for name in names
+            if name.partition("/")[0] in self.entries()
+        ]
         unread = [file for file in present if file._contents is None]
         for file, contents in concurrently(RemotePath.read_bytes, unread, remote=bool(unread)):
             with contextlib.suppress(ParamtreeError):  # Its reader will meet the error again.

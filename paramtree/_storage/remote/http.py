@@ -16,7 +16,7 @@ import yarl
 from fsspec import asyn, config
 from fsspec.implementations.http import HTTPFileSystem
 
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=15, sock_read=30)
+_TIMEOUT_SECONDS = (15, 30)  # To connect, and without data.
 _BUFFER_BYTES = 1 << 18  # With less, aiohttp would pause the socket after each read.
 _CREDENTIALS = ("authorization", "cookie")
 
@@ -37,10 +37,13 @@ class ProxiedRequest(aiohttp.ClientRequest):  # type: ignore[misc]  # mypy skips
 class Session:
     """Sends GET requests, with fsspec's settings for `http`.
 
-    With `headers` it sends those instead, and none of the settings, which are for other servers.
+    With `headers` it sends those, and ignores the settings, which are for other servers. `patience`
+    lengthens the timeouts to that many seconds.
     """
 
-    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(self, headers: Mapping[str, str] | None = None, patience: float = 0) -> None:
+        connect, read = (max(seconds, patience) for seconds in _TIMEOUT_SECONDS)
+        self._timeout = aiohttp.ClientTimeout(sock_connect=connect, sock_read=read)
         if headers is None:
             given = config.apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
             self._fs = HTTPFileSystem(client_kwargs={"trust_env": True, **given})
@@ -56,7 +59,7 @@ class Session:
     ) -> "Response":
         """Requests a range, or without `stop` the whole file, and returns once it has headers."""
         headers = {**self._options.get("headers", {}), "Accept-Encoding": "identity"}
-        options = {"timeout": _TIMEOUT, "read_bufsize": _BUFFER_BYTES, **self._options}
+        options = {"timeout": self._timeout, "read_bufsize": _BUFFER_BYTES, **self._options}
         if anonymous:
             headers = {k: v for k, v in headers.items() if k.lower() not in _CREDENTIALS}
             options = {k: v for k, v in options.items() if k not in ("auth", "cookies")}

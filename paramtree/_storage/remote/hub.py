@@ -79,7 +79,9 @@ class Hub(_Repositories, Store):
 
     @functools.cached_property
     def _session(self) -> Session:
-        return Session(utils.build_hf_headers(token=self.fs.token))
+        return Session(
+            utils.build_hf_headers(token=self.fs.token), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
 
     def if_missing(self, url: str) -> str:
         address = _parse(url)

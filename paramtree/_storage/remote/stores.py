@@ -3,14 +3,12 @@
 import asyncio
 import functools
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
 import fsspec.config
 
 from paramtree._core.downloads import CONNECTIONS, Fill
-from paramtree._core.errors import FormatError
 from paramtree._storage.blobs import Blob
 from paramtree._storage.location import EntryType
 from paramtree._storage.remote import retries
@@ -65,11 +63,6 @@ def _entry_type(info: dict[str, Any]) -> EntryType:
     return "file" if info["type"] == "file" and not info["name"].endswith("/") else "directory"
 
 
-def _bucket_and_folder(url: str) -> dict[str, Any]:
-    bucket, _, folder = url.partition("://")[2].strip("/").partition("/")
-    return {"bucket": bucket, "path": folder and f"{folder}/"}
-
-
 class S3(Store):
     """The client for `s3://`. Without credentials it connects anonymously."""
 
@@ -105,18 +98,6 @@ class S3(Store):
         except NoCredentialsError:  # A public bucket needs none.
             self.fs = self._make(anon=True)
             return super().entry_type(url)
-
-    def kvstore(self, url: str) -> dict[str, Any]:
-        """Returns the spec with which TensorStore writes into a folder."""
-        spec = {"driver": "s3", "requester_pays": bool(self.fs.req_kw), **_bucket_and_folder(url)}
-        settings = self.fs.s3.meta
-        if not settings.endpoint_url.endswith(".amazonaws.com"):
-            spec.update(endpoint=settings.endpoint_url, aws_region=settings.region_name)
-        if self.fs.anon:
-            spec["aws_credentials"] = {"type": "anonymous"}
-        elif profile := self.fs.kwargs.get("profile"):
-            spec["aws_credentials"] = {"type": "profile", "profile": profile}
-        return spec
 
 
 class Gcs(Store):
@@ -156,19 +137,6 @@ class Gcs(Store):
             return self.fs.call("GET", address, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
 
         return RemoteFile(url, info["size"], self, _filling(fetch), str(info["generation"]))
-
-    def kvstore(self, url: str) -> dict[str, Any]:
-        """Returns the spec with which TensorStore writes into a folder."""
-        if os.environ.get("STORAGE_EMULATOR_HOST") and not os.environ.get(
-            "TENSORSTORE_GCS_HTTP_URL"
-        ):
-            cause = "TensorStore ignores STORAGE_EMULATOR_HOST, and would read from another server"
-            raise FormatError(url, cause, "Set TENSORSTORE_GCS_HTTP_URL to the same address")
-        spec = {"driver": "gcs", **_bucket_and_folder(url)}
-        if payer := self.fs.requester_pays:
-            project = payer if isinstance(payer, str) else self.fs.project
-            spec["gcs_user_project"] = {"project_id": project}
-        return spec
 
 
 CLIENTS: dict[str, Callable[[], S3 | Gcs]] = {"gs": Gcs, "gcs": Gcs, "s3": S3}

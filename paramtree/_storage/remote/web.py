@@ -15,7 +15,7 @@ from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import DeniedError, EntryType
 from paramtree._storage.remote import web_file
 from paramtree._storage.remote.client import Client
-from paramtree._storage.remote.http import Session
+from paramtree._storage.remote.http import Response, Session
 
 _INDEX_PIECES, _INDEX_PIECE_BYTES = 1 << 10, 1 << 16
 
@@ -32,7 +32,9 @@ class Web(Client):
 
     def __init__(self, known_files: Sequence[str]) -> None:
         self._known_files, self._session = known_files, Session()
+        # What `entry_type` saw, which `open` and `entries` would only request again.
         self._opened: dict[str, Blob] = {}
+        self._listed: dict[str, dict[str, EntryType]] = {}
 
     def split(self, url: str) -> tuple[str, str]:
         parts = urlsplit(url)
@@ -51,26 +53,19 @@ class Web(Client):
                 return "directory"
             first.require_success()
             if first.is_index:
+                self._listed[url] = _links(first)
                 return "directory"
-            if first.size is not None:  # Opening it would only repeat this request.
+            if first.size is not None:
                 self._opened[url] = web_file.open_file(self._session, url, first, self)
             return "file"
 
     def entries(self, url: str) -> dict[str, EntryType]:
+        if found := self._listed.pop(url, None):
+            return found
         with self._session.get(self.join(url, "")) as response:
             if response.status not in (403, 404):
                 response.require_success()
-            page, index = b"", response.url
-            if response.status == 200 and response.is_index:
-                pieces = iter(lambda: response.read(_INDEX_PIECE_BYTES), b"")
-                page = b"".join(itertools.islice(pieces, _INDEX_PIECES))
-        found: dict[str, EntryType] = {}
-        for link in re.findall(r"""(?i)href=["']([^"'?#]+)""", page.decode(errors="replace")):
-            with contextlib.suppress(ValueError):
-                path = index.join(yarl.URL(html.unescape(link))).path
-                if re.fullmatch(r"[^/]+/?", name := path.removeprefix(index.path)):
-                    found[name.rstrip("/")] = "directory" if name.endswith("/") else "file"
-        return found or self._probe(url)
+            return _links(response) or self._probe(url)
 
     def _probe(self, url: str) -> dict[str, EntryType]:
         """Lists a directory that has no index page, by requesting each of the known files."""
@@ -97,3 +92,18 @@ class Web(Client):
             return blob
         with web_file.first_request(self._session, url) as first:
             return web_file.open_file(self._session, url, first, self)
+
+
+def _links(response: Response) -> dict[str, EntryType]:
+    """Lists a directory from its index page. Anything else, or a part of one, lists nothing."""
+    if response.status != 200 or not response.is_index:
+        return {}
+    pieces = iter(lambda: response.read(_INDEX_PIECE_BYTES), b"")
+    page, index = b"".join(itertools.islice(pieces, _INDEX_PIECES)), response.url
+    found: dict[str, EntryType] = {}
+    for link in re.findall(r"""(?i)href=["']([^"'?#]+)""", page.decode(errors="replace")):
+        with contextlib.suppress(ValueError):
+            path = index.join(yarl.URL(html.unescape(link))).path
+            if re.fullmatch(r"[^/]+/?", name := path.removeprefix(index.path)):
+                found[name.rstrip("/")] = "directory" if name.endswith("/") else "file"
+    return found
