@@ -144,6 +144,7 @@ def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     tied = _ties_of_either_side(request, folder) if folder else []
     excused = [re.compile(re.escape(name)) for name in tied]
     plan, alignment = make_plan(dataclasses.replace(request, dont_load=excused))
+    plan = dataclasses.replace(plan, reasons={**plan.reasons, **dict.fromkeys(tied, "it is tied")})
     if not plan.ok:
         raise MismatchError(str(plan), plan)
     for warning in plan.warnings:
@@ -163,8 +164,10 @@ def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
 def _ties_of_either_side(request: Request, folder: ModelFolder) -> list[str]:
     """Lists the extra names of ties in the source or `like`, unless the other has them untied."""
     made, model = plan_leaves(request)[1].made, request.model.leaves
-    theirs = tied_names(model, folder.config, read=False)
-    ours = tied_names(made, folder.config, read=True)
+    # A tie is left out only if its other name is written.
+    kept = _chosen({**made, **model}, request.only)
+    theirs = tied_names({x: model[x] for x in model if x in kept}, folder.config, read=False)
+    ours = tied_names({x: made[x] for x in made if x in kept}, folder.config, read=True)
     return [
         *(name for name in ours if name in theirs or name not in model),
         *(name for name in theirs if name not in made),

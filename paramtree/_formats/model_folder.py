@@ -175,7 +175,7 @@ def _updated(config: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any
     for leaf in checkpoint.values():
         if dtypes.kind(leaf.dtype_name) == "float" and leaf.itemsize > 1:
             floats[leaf.dtype_name] += leaf.size
-        elif leaf.dtype_name != "bool" and sum(length > 1 for length in leaf.shape) > 1:
+        elif leaf.dtype_name not in ("bool", "int64"):  # Those are masks and positions.
             quantized = True
 
     def update(node: Mapping[str, Any]) -> dict[str, Any]:

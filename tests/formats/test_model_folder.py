@@ -80,7 +80,7 @@ def test_the_config_follows_the_weights(tmp_path):
     pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", like=original)
     expected = {"torch_dtype": "float32", "text_config": {"dtype": "float32"}}
     assert config_of(tmp_path / "out") == {"model_type": "made-up", **expected}
-    quantized = folder(tmp_path / "int8", {"w": np.ones((4, 4), "i1"), "s": normal(4)}, **stale)
+    quantized = folder(tmp_path / "int8", {"w": np.ones((8, 1), "u1"), "s": normal(4)}, **stale)
     pt.convert(quantized, tmp_path / "copy", format="huggingface")
     assert config_of(tmp_path / "copy") == config_of(quantized)
 
@@ -117,6 +117,7 @@ def test_only_what_transformers_ties_is_left_out(tmp_path):
     assert stored(TIED, dtype="float16") == embedding
     assert stored(copies) == set(TIED)
     assert stored({"a.weight": table, "b.weight": table}) == {"a.weight", "b.weight"}
+    assert stored(TIED, like=TIED, only="lm_head.*") == {"lm_head.weight"}
     tied = folder(tmp_path / "tied", {"model.embed_tokens.weight": table})
     assert stored(copies, like=tied) == embedding
     assert stored(TIED, like=folder(tmp_path / "two", copies, tie_word_embeddings=False)) == {*TIED}

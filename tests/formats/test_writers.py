@@ -261,6 +261,12 @@ def test_orbax_arrays_are_stored_in_bounded_chunks(small_pieces, tmp_path):
     assert 500 < math.prod(stored.storage.chunk_shape) <= 1000
 
 
+def test_orbax_restores_what_took_hundreds_of_commits(small_pieces, monkeypatch, tmp_path):
+    monkeypatch.setattr(orbax, "_COMMIT_BYTES", 1)
+    write(tmp_path / "out", checkpoint({"a": ONES, "w": Ramp((300, 1000))}))
+    np.testing.assert_array_equal(restore(tmp_path / "out", "orbax")["w"].ravel(), range(300_000))
+
+
 @pytest.fixture(scope="module")
 def state():
     params = {"dense": {"kernel": jax.numpy.arange(8.0).reshape(4, 2)}}

@@ -34,8 +34,9 @@ def save_shards(folder, bucket):
     with ocp.CheckpointManager(f"{folder}/run") as manager:
         restored = manager.restore(5, args=ocp.args.StandardRestore({"w": placed(0 * W, "x")}))
     assert pt.diff(restored, {"w": W}).equal
-    pt.save(f"{bucket}/job", tree, only="w|b")
-    assert_bits(pt.load(f"{bucket}/job"), {"w": W, "b": W[0]})
+    if not ocp.__version__.startswith("0.11."):  # 0.11.22 stalls on the emulator.
+        pt.save(f"{bucket}/job", tree, only="w|b")
+        assert_bits(pt.load(f"{bucket}/job"), {"w": W, "b": W[0]})
 
 
 def fail_together(folder, rank):
@@ -76,6 +77,16 @@ def save_whole_arrays(folder, rank):
         pt.save(f"{folder}/both", whole)
 
 
+def save_to_own_disks(folder, rank):
+    os.mkdir(own := f"{folder}/host{rank}")
+    os.chdir(own)
+    path = "/proc/self/cwd/out"  # One path, which is another folder for each process.
+    with pytest.raises(pt.ParamtreeError, match="do not share the folder"):
+        pt.save(path, {"w": placed(W, "hosts")})
+    pt.save(path, {"w": placed(W)})
+    assert_bits(pt.load(f"{own}/out"), {"w": W})
+
+
 def main(port, rank, folder, bucket):
     fsspec.config.conf["gs"] = {"token": "anon", "project": "dummy"}
     address = f"127.0.0.1:{port}"
@@ -85,6 +96,8 @@ def main(port, rank, folder, bucket):
     save_shards(folder, bucket)
     fail_together(folder, rank)
     save_whole_arrays(folder, rank)
+    if sys.platform == "linux":
+        save_to_own_disks(folder, rank)
 
 
 if __name__ == "__main__":

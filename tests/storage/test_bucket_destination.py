@@ -79,6 +79,14 @@ def test_steps_and_model_folders_go_from_bucket_to_bucket(url):
     )
 
 
+def test_a_model_folder_takes_its_files_from_the_hub(hf, served, tmp_path):
+    original = "safetensors-hf-sharded/model"
+    like = f"{hf.url}/{original}"
+    pt.convert(pt.load(served / original), tmp_path / "out", format="huggingface", like=like)
+    for name in ("config.json", "generation_config.json"):
+        assert (tmp_path / "out" / name).read_bytes() == (served / original / name).read_bytes()
+
+
 def test_only_a_file_is_replaced_and_only_by_a_file(url):
     pt.save(f"{url}/file", OLD, format="npz")
     pt.save(f"{url}/folder", OLD)

@@ -1,6 +1,7 @@
 """Lays out an Orbax save to write: a lone tree, or the named items of a manager's step."""
 
 import dataclasses
+import functools
 import json
 import os
 import re
@@ -92,7 +93,7 @@ def plan(
     for tree in trees.values():
         writer.check_writable(tree)
     if "" in trees and os.path.basename(destination.address).isdecimal():
-        logs.log("Orbax's managers restore a step only if it is saved with format='orbax-step'.")
+        _mention_steps()
     if not (replaced and old_items):
         return Save(trees)
     _require_items(replaced, old_items, trees)
@@ -106,6 +107,12 @@ def plan(
 def foreign_entries(folder: Location) -> list[str]:
     """Lists what a folder holds besides one lone tree. For a step, that is its items."""
     return folder.subdirectories() if _tree_items(folder) else layout.foreign_entries(folder)
+
+
+@functools.cache
+def _mention_steps() -> None:
+    """Logs once, since a training loop may save many lone trees on purpose."""
+    logs.log("Orbax's managers restore a step only if it is saved with format='orbax-step'.")
 
 
 def _tree_items(folder: Location) -> list[str]:
