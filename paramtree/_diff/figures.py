@@ -31,9 +31,8 @@ def _heat_maps(leaves: Sequence[LeafChange], bare: BareNames) -> list[HeatMap]:
     grid = [[cells.get((layer, kind)) for layer in layers] for kind in kinds]
     names = [[leaf.name if leaf else "" for leaf in row] for row in grid]
     inside = {name for row in names for name in row}
-    others = sorted(
-        (leaf for leaf in leaves if leaf.name not in inside), key=_badness, reverse=True
-    )
+    others = [x for x in leaves if x.name not in inside and x.status not in ("added", "removed")]
+    others.sort(key=_badness, reverse=True)
     stem = common_start(layers).rstrip("0123456789") if placed is repeated else ""
     heat = HeatMap(
         "Relative change, by layer and kind of leaf" + (f", in {stem}*" if stem else ""),

@@ -221,7 +221,7 @@ def heat_of(report):
     return {cell["data-leaf"]: (cell["data-value"], cell["class"]) for cell in cells}
 
 
-def test_a_diffs_heat_map_has_every_leaf_and_tells_zeros_from_nan():
+def test_a_diffs_heat_map_has_all_compared_leaves_and_tells_zeros_from_nan():
     one = np.ones(4, np.float32)
     a = {"b0/w": one, "b0/b": 0 * one, "b1/w": one, "b1/b": one, "head": one, "gone": one}
     b = {"b0/w": 1.5 * one, "b0/b": one, "b1/w": np.nan * one, "b1/b": one, "head": 3 * one}
@@ -232,7 +232,6 @@ def test_a_diffs_heat_map_has_every_leaf_and_tells_zeros_from_nan():
         "b1/w": ("nan", "pt-bad"),
         "b1/b": ("unchanged", "pt-zero"),
         "head": ("2", "pt-h11 pt-max"),
-        "gone": ("removed", "pt-words"),
         "step": ("changed", "pt-words"),
     }
     del a["b1/w"], b["b1/w"]
@@ -247,3 +246,12 @@ def test_a_page_holds_every_drafted_rule():
     code = next(text for text in Parsed(plan.to_html()).texts if text.startswith("rules="))
     assert len(plan.suggestion.rules) == 40
     assert all(repr(rule) in code for rule in plan.suggestion.rules)
+
+
+def test_a_plans_tree_has_each_leafs_size_and_what_was_dropped():
+    stored = {"w": np.ones((30, 7)), "old": np.ones(5)}
+    texts = Parsed(
+        pt.plan_merge(stored, {"w": stored["w"]}, rules=[pt.Drop("old")]).to_html()
+    ).texts
+    rows = " ".join(texts[texts.index("share") + 1 :])
+    assert rows == "w loaded (30, 7) 210 97.7% + old dropped (5,) 5 2.3%"

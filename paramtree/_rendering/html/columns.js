@@ -76,7 +76,7 @@ function columnsOf(titles, rows, total) {
 function fitColumns(columns, longestName, room) {
   const spare = (widths) => room - widths.reduce((sum, width) => sum + width + GAP, 0);
   const least = columns.map(({ width, numeric, text }) => (text && !numeric ? Math.min(width, 24) : width));
-  const name = Math.min(longestName, Math.max(spare(least), Math.floor(0.56 * room), 16));
+  const name = Math.min(longestName, Math.max(spare(least), Math.min(Math.floor(0.56 * room), 40), 16));
   let left = spare(least) - name;
   const widths = columns.map(({ width }, at) => {
     const more = Math.max(0, Math.min(width - least[at], left));

@@ -39,6 +39,7 @@ function outline(host) {
     }));
   const chips = Object.keys(SIGNS).flatMap((sign) => {
     const statuses = own.filter((row) => row.sign === sign).map((row) => row.status);
+    // Capitals sort first, and so "NaN or Inf" leads.
     return [...new Set(statuses)].filter(Boolean).sort().map((status) => {
       const label = `${status} ${grouped(statuses.filter((other) => other === status).length)}`;
       const mark = sign && element("span", { class: "pt-sign" }, sign);
