@@ -233,6 +233,16 @@ def test_changing_one_side_of_a_tie_gives_a_warning(tmp_path, option):
         pt.merge_params(both, None, rules=[FoldLora()])
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
+def test_other_kinds_of_layer_fold_as_peft_merges_them(tmp_path):
+    nn = pytest.importorskip("torch").nn
+    layers = {"a": nn.Conv2d(4, 4, 3), "b": nn.Conv1d(4, 6, 3), "c": nn.MultiheadAttention(8, 2)}
+    base = nn.ModuleDict(layers | {"d": nn.Embedding(8, 8)})
+    merged = trained(base, tmp_path, 0.2, target_modules=list("abcd")).merge_and_unload()
+    with pt.overlay(base.state_dict(), tmp_path) as both:
+        pt.assert_same(both, merged.state_dict(), rules=[FoldLora()], atol=1e-5)
+
+
 @pytest.mark.models
 @pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
 def test_an_adapter_for_smollm2_folds_to_pefts_own_logits(tmp_path, pretrained):
