@@ -94,13 +94,16 @@ class Draft:
         """Writes general rules if a trial shows that they work, and else literal ones."""
         reads = Counter(name for match in self.matches for name in match.stored_names())
         shared = {name for name, count in reads.items() if count > 1}
-        tried = general_rules(self.matches, self._used, shared)
+        outer = [self.wrapper.rule()] if self.wrapper else []
+        # If maps take only what lies outside the prefix, they go first, so that the rules invert.
+        last = bool(outer and reads) and all(self.original[name] == name for name in reads)
+        tried = general_rules(self.matches, self._used, self.filled, shared, renames=not last)
         general = next(filter(self._work, tried), None) if self.matches else []
+        maps = literal_rules(self.matches, shared) if general is None else general
         return [
             *self.prepared.rules,
             *map(Drop, exact_patterns(self.unused, [*self.stored, *self.spare])),
-            *([self.wrapper.rule()] if self.wrapper else []),
-            *(literal_rules(self.matches, shared) if general is None else general),
+            *([*maps, *outer] if last else [*outer, *maps]),
             *(self.resizes[self.resized[n]].rule_for(n) for n in natural_order(self.resized)),
         ]
 
@@ -162,7 +165,7 @@ def make_draft(
             Reason.MOSTLY_UNMATCHED if sparse and not match.same_name else None
         ):
             doubts |= dict.fromkeys(match.doubted_names(), doubt)
-    draft.doubts = _stored_doubts(draft) | doubts | draft.doubts
+    draft.doubts = doubts | _stored_doubts(draft) | draft.doubts
     if doubt := wrapper_doubt(wrapper, draft.stored, draft.unused):
         draft.doubts = dict.fromkeys(natural_order(draft.filled), doubt) | draft.doubts
     return draft

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.names import common_start
+from paramtree._core.names import common_start, last_key
 from paramtree._rules import templates
 from paramtree._rules.layouts import REST, Layout, Side
 from paramtree._rules.rules import Map, Rename, Rule
@@ -33,21 +33,28 @@ _SIBLING_LEAF = re.compile(r"(.*[/.])\w+([/.](?:\w+|\{\*\}))")
 
 
 class _Link(NamedTuple):
-    """The map for one role of a match, with the stored names that it reads."""
+    """The map for one role of a match, with the names that it reads and those that it makes."""
 
     rule: Map
     stored: Sequence[str]
+    model: Sequence[str]
     moves_only: bool
     """Whether the leaf keeps its layout and its last key."""
 
 
 def general_rules(
-    matches: Sequence[Match], stored: Collection[str], shared: Collection[str]
+    matches: Sequence[Match],
+    stored: Collection[str],
+    model: Collection[str],
+    shared: Collection[str],
+    *,
+    renames: bool,
 ) -> Iterator[list[Rule]]:
     """Yields ways to write the matches as few rules, the neatest first.
 
     A general rule may catch more than was meant, so the caller tries them out. `stored` has all
-    the names that the rules will see, and `shared` those that several matches read.
+    the names that the rules will see, `model` all that they leave, and `shared` those that several
+    matches read. Without `renames`, all the rules are maps.
     """
     layers: list[Shorthand | Map] = []
     moves: list[_Link] = []
@@ -64,8 +71,8 @@ def general_rules(
             layers.append(shorthand)
         else:
             layers += [link.rule for link in links]
-    maps = _merged(_generalised(moves, sorted(stored) if moves else []))
-    general = [_as_rename(rule) or rule for rule in maps]
+    maps = _merged(_generalised(moves, sorted(stored), sorted(model)) if moves else [])
+    general = [_as_rename(rule) or rule for rule in maps] if renames else maps
     yield [*_merged(layers), *sorted(general, key=lambda rule: isinstance(rule, Rename))]
     if general != maps:  # One rename may catch what another has made.
         yield [*_merged(layers), *maps]
@@ -82,11 +89,13 @@ def _links(match: Match, shared: Collection[str], *, literal: bool) -> Iterator[
     for role, layout in match.fit.layouts.items():
         links = zip(match.pairs, match.links(role), strict=True)
         moved = [
-            (x, old) for x, (old, new) in links if old != new or layout != SAME or old[0] in shared
+            (x, old, new)
+            for x, (old, new) in links
+            if old != new or layout != SAME or old[0] in shared
         ]
         if not moved:
             continue
-        source, target = match_templates(match, [pair for pair, _ in moved], literal=literal)
+        source, target = match_templates(match, [pair for pair, *_ in moved], literal=literal)
         ours, theirs = match.stored.parts[role], match.model.parts[role]
         moves_only = layout == SAME and ours.key == theirs.key and moved[0][1][0] not in shared
         rank = min(len(ours.shapes[0]), len(theirs.shapes[0]))
@@ -98,7 +107,9 @@ def _links(match: Match, shared: Collection[str], *, literal: bool) -> Iterator[
             _layout(match, layout),
             flip="..." if flips(layout) else None,
         )
-        yield _Link(rule, list({name for _, old in moved for name in old}), moves_only)
+        stored = {name for _, old, _ in moved for name in old}
+        model = {name for _, _, new in moved for name in new}
+        yield _Link(rule, list(stored), list(model), moves_only)
 
 
 def _layout(match: Match, layout: Layout) -> str | None:
@@ -170,14 +181,20 @@ def _either(names: Sequence[str], end: str) -> str:
     return f"{start}{{w:{','.join(words)}}}{end}" if distinct else ""
 
 
-def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Map]:
-    """For leaves that are only renamed, picks the widest maps that catch no other leaf."""
+def _generalised(links: Sequence[_Link], stored: Sequence[str], model: Sequence[str]) -> list[Map]:
+    """For leaves that are only renamed, picks the widest maps that catch no other leaf.
+
+    That must hold on the model's side too, or the inverse would catch it.
+    """
+    targets: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
     members: dict[tuple[str, str, Any], set[str]] = defaultdict(set)
     options = [[(*form, link.rule.layout) for form in _widenings(link.rule)] for link in links]
     for link, forms in zip(links, options, strict=True):
         for form in forms:
             members[form].update(link.stored)
+            targets[form].update(link.model)
     safe = {form for form, names in members.items() if _count(form[0], stored) == len(names)}
+    safe = {form for form in safe if _count(form[1], model) == len(targets[form])}
     chosen = dict.fromkeys(
         max([f for f in forms if f in safe] or forms[:1], key=lambda form: len(members[form]))
         for forms in options
@@ -186,7 +203,10 @@ def _generalised(links: Sequence[_Link], stored: Sequence[str]) -> list[Map]:
 
 
 def _widenings(rule: Map) -> Iterator[tuple[str, str]]:
-    """Yields a map's two templates, then wider ones with more of their common end as `{*}`."""
+    """Yields a map's two templates, then wider ones with more of their common end as `{*}`.
+
+    Each also comes with the last key kept, for when only that tells its leaves from others.
+    """
     yield rule.source, rule.target
     for length in range(1, min(len(rule.source), len(rule.target)) + 1):
         source, target, tail = rule.source[:-length], rule.target[:-length], rule.source[-length:]
@@ -198,6 +218,8 @@ def _widenings(rule: Map) -> Iterator[tuple[str, str]]:
         )
         if (starts_key or starts_number) and tail.count("{") == tail.count("}"):
             yield source + "{*}", target + "{*}"
+            if (key := last_key(tail)) and "}" not in key:
+                yield source + "{*}" + key, target + "{*}" + key
 
 
 def _count(template: str, ordered: Sequence[str]) -> int:

@@ -177,3 +177,13 @@ def test_no_wrong_guess_is_unmarked_when_the_shortcut_is_made_first(saved):
     want = resnet(saved["ResNet"], "linen", shortcut_first=True)
     draft, got = drafted(saved["ResNet"], want)
     assert {name for name in want if not np.array_equal(got[name], want[name])} <= set(draft.unsure)
+
+
+@pytest.mark.parametrize("target", ["renamed", "unwrapped"])
+def test_linens_two_collections_go_to_nnx_and_back(saved, target):
+    stored = resnet(saved["ResNet"], "linen")
+    unwrapped = {name.partition("/")[2]: value for name, value in stored.items()}
+    want = resnet(saved["ResNet"], "nnx") if target == "renamed" else unwrapped
+    draft, got = drafted(stored, want)
+    assert_bits(got, want)
+    assert not draft.unsure
