@@ -11,6 +11,7 @@ from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.families import Family
 from paramtree._suggest.matches import Match
 
+_MOST_LAYERS_NOTED = 256
 _MAIN_LEAF_ONLY = (Reason.SQUARE, Reason.SQUARE_AMONG_TRANSPOSED, Reason.TRANSPOSED_CONVOLUTION)
 
 
@@ -75,7 +76,7 @@ class Modules:
     def add(self, match: Candidate) -> None:
         stacked = len(match.stored.numbers) < len(match.model.numbers)
         firsts = {i if stacked else j: (i, j) for i, j in reversed(match.pairs)}
-        for at, (i, j) in firsts.items():
+        for at, (i, j) in sorted(firsts.items())[:_MOST_LAYERS_NOTED]:
             self._note(match.stored.layers[i], match.model.layers[j], (match, at))
         shown = {fit.transposed for fit in match.fits}
         if len(shown) == 1 and "embed" not in match.stored.words | match.model.words:
@@ -257,8 +258,9 @@ def _first_norm(families: Sequence[Family]) -> Family | None:
     a, b = sorted(set(families), key=lambda family: family.order)
     if a.ranks != b.ranks:
         return a if a.sort == b.sort and len(a.ranks - b.ranks) == 1 else None
-    places = [vocabulary.running_order(x.words - y.words) for x, y in ((a, b), (b, a))]
-    return a if all(places) and (a.words | b.words).isdisjoint({"query", "key"}) else None
+    first, second = (vocabulary.running_order(family.words) for family in (a, b))
+    differ = any(x != y for x, y in zip(first, second, strict=False))
+    return a if differ and (a.words | b.words).isdisjoint({"query", "key"}) else None
 
 
 def _is_unusual(match: Candidate) -> bool:
