@@ -73,7 +73,7 @@ class StoredLeaf(Leaf):
             self.blob.fill(start, out.data.cast("B"))
         else:
             with fetching(self, region):
-                self._gather(out, region)
+                self.blob.fill_each(self._gather(out, region))
         return out.byteswap(inplace=True) if self._swapped else out
 
     def _start_of(self, region: Region) -> int:
@@ -95,18 +95,21 @@ class StoredLeaf(Leaf):
         tile = regions.tile_shape(tuple(self.shape[axis] for axis in order), most)
         return tuple(tile[order.index(axis)] for axis in range(len(order)))
 
-    def _gather(self, out: Array, region: Region) -> None:
-        """Reads a region that is not contiguous in storage into `out`."""
+    def _gather(self, out: Array, region: Region) -> Iterator[tuple[int, memoryview]]:
+        """Yields the reads that put a region into `out`, where it is not contiguous in storage."""
+        first, windows = next(self._windows_of(region)), self._windows_of(region)
+        if self._c_order and out[first[0]].nbytes == first[2]:  # Then no window has gaps.
+            rest = out.data.cast("B")
+            for _, start, size in windows:
+                yield start, rest[:size]
+                rest = rest[size:]
+            return
         order = self._storage_order()
         out, strides = out.transpose(order), tuple(self._strides[axis] for axis in order)
-        for index, start, size in self._windows_of(region):
-            part = out[(*index, ...)]
-            own = strides[len(strides) - part.ndim :]
-            if part.strides == own and part.flags.c_contiguous:
-                self.blob.fill(start, part.data.cast("B"))
-            else:
-                self.blob.fill(start, (bits := np.empty(size, np.uint8)).data)
-                part[...] = np.ndarray(part.shape, out.dtype, bits, strides=own)
+        for index, start, size in windows:
+            yield start, (bits := np.empty(size, np.uint8)).data
+            part = out[index]
+            part[...] = np.ndarray(part.shape, out.dtype, bits, 0, strides[out.ndim - part.ndim :])
 
     def _windows_of(self, region: Region) -> Iterator[tuple[tuple[Any, ...], int, int]]:
         """Covers a region with reads of bounded size, which take in small gaps and skip large ones.
@@ -125,7 +128,7 @@ class StoredLeaf(Leaf):
                 break
             axis, size = axis - 1, grown
         if not axis:
-            yield (), self._start_of(region), size
+            yield (...,), self._start_of(region), size
             return
         length, stride, first = shape[axis - 1], strides[axis - 1], self._start_of(region)
         step = max(1, window // stride) if stride and stride - size <= gap else 1
@@ -133,8 +136,11 @@ class StoredLeaf(Leaf):
             start = first + sum(map(operator.mul, index, strides))
             for row in range(0, length, step):
                 rows = min(step, length - row)
-                at = slice(row, row + rows) if step > 1 else row
-                yield (*index, at), start + row * stride, size + (rows - 1) * stride
+                yield (
+                    (*index, slice(row, row + rows)),
+                    start + row * stride,
+                    size + (rows - 1) * stride,
+                )
 
 
 def fetching(leaf: Leaf, region: Region) -> contextlib.AbstractContextManager[object]:

@@ -39,6 +39,11 @@ class Blob(abc.ABC):
     def fill(self, offset: int, buffer: memoryview) -> None:
         """Fills a non-empty buffer from `offset` on. The caller has checked the bounds."""
 
+    def fill_each(self, reads: Iterable[tuple[int, memoryview]]) -> None:
+        """Does `fill` for each offset and buffer, before it takes the next from `reads`."""
+        for offset, buffer in reads:
+            self.fill(offset, buffer)
+
     def ranges(self, offset: int, count: int) -> Iterable["Range"]:
         """Lists the bytes on servers that reading `count` bytes from `offset` on will fetch."""
         return ()

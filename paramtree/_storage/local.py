@@ -10,7 +10,7 @@ import operator
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
@@ -21,6 +21,7 @@ from paramtree._storage.location import EntryType, Location
 # Further files are opened for each read, so that thousands of shards fit any descriptor limit.
 _MOST_KEPT_OPEN = 128
 _kept_open: set[io.FileIO] = set()
+_HAS_PREADV = hasattr(os, "preadv")
 _LONGEST_READ = 1 << 30  # macOS refuses 2 GiB.
 
 
@@ -39,30 +40,41 @@ class LocalFile(Blob):
         super().__init__(path, self._opened.st_size)
         self.version = _version(os.path.realpath(path), self._opened)
         self._kept: io.FileIO | None = None
-        if hasattr(os, "preadv") and len(_kept_open) < _MOST_KEPT_OPEN:
+        if _HAS_PREADV and len(_kept_open) < _MOST_KEPT_OPEN:
             _kept_open.add(file)
             self._kept, self._release = file, weakref.finalize(self, _release, file)
         else:
             file.close()
 
     def fill(self, offset: int, buffer: memoryview) -> None:
+        self.fill_each([(offset, buffer)])
+
+    def fill_each(self, reads: Iterable[tuple[int, memoryview]]) -> None:
         try:
             if (kept := self._kept) is not None:
-                self._read(kept, offset, buffer)
+                self._read(kept, reads)
             else:
                 with io.FileIO(self._absolute) as file:
-                    self._read(file, offset, buffer)
+                    self._read(file, reads)
         except OSError as error:
             raise _access_error(self.path, error) from None
 
-    def _read(self, file: io.FileIO, offset: int, buffer: memoryview) -> None:
-        while buffer and (count := _read_at(file, offset, buffer[:_LONGEST_READ])):
-            offset, buffer = offset + count, buffer[count:]
-        # A write sets the time before it changes any byte, so looking afterwards misses none.
-        if _has_changed(self._absolute, self._opened, os.fstat(file.fileno())):
-            raise damage.rewritten(self.path)
-        if buffer:
-            raise damage.truncated(self.path, offset, self.size)
+    def _read(self, file: io.FileIO, reads: Iterable[tuple[int, memoryview]]) -> None:
+        try:
+            for offset, buffer in reads:
+                while buffer:
+                    if _HAS_PREADV:
+                        count = os.preadv(file.fileno(), [buffer[:_LONGEST_READ]], offset)
+                    else:  # Then no file is kept, and so none is shared between threads.
+                        file.seek(offset)
+                        count = file.readinto(buffer[:_LONGEST_READ])
+                    if not count:
+                        raise damage.truncated(self.path, offset, self.size)
+                    offset, buffer = offset + count, buffer[count:]
+        finally:
+            # A write sets the time before it changes any byte, so looking afterwards misses none.
+            if _has_changed(self._absolute, self._opened, os.fstat(file.fileno())):
+                raise damage.rewritten(self.path) from None
 
     def close(self) -> None:
         if self._kept is not None:
@@ -166,13 +178,6 @@ def _has_changed(path: str, before: os.stat_result, now: os.stat_result) -> bool
     at_path = _state(path)
     moved = at_path is None or not os.path.samestat(at_path, now)
     return not moved and links_and_rights(before) == links_and_rights(now)
-
-
-def _read_at(file: io.FileIO, offset: int, buffer: memoryview) -> int:
-    if hasattr(os, "preadv"):
-        return os.preadv(file.fileno(), [buffer], offset)
-    file.seek(offset)  # Without preadv, no file is shared between threads.
-    return file.readinto(buffer)
 
 
 def _release(file: io.FileIO) -> None:

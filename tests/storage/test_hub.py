@@ -3,6 +3,7 @@
 import os
 
 import fsspec.config
+import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -35,6 +36,8 @@ def hub(tmp_path, monkeypatch, empty_cache):
         monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.001)
         monkeypatch.setenv("https_proxy", site.url)  # A client that missed its endpoint stays here.
         yield site
+    if hasattr(huggingface_hub, "close_session"):  # From 1.0, it keeps the proxy that it first saw.
+        huggingface_hub.close_session()
 
 
 def download(hub):
