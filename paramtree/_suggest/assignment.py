@@ -1,121 +1,15 @@
 """Chooses among the candidates for each family, and notes when that is only a guess."""
 
-import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from paramtree._core.names import prefixes, quoted
+from paramtree._core.names import prefixes
 from paramtree._suggest import vocabulary
-from paramtree._suggest.candidate_layouts import Fit, is_usually_transposed
-from paramtree._suggest.doubts import Doubt, Reason
+from paramtree._suggest.candidate_layouts import is_usually_transposed
+from paramtree._suggest.candidates import Candidate
+from paramtree._suggest.doubts import Reason
 from paramtree._suggest.families import Family
-from paramtree._suggest.matches import Match
-
-_MOST_LAYERS_NOTED = 256
-_MAIN_LEAF_ONLY = (Reason.SQUARE, Reason.SQUARE_AMONG_TRANSPOSED, Reason.TRANSPOSED_CONVOLUTION)
-
-
-@dataclasses.dataclass(eq=False)
-class Candidate(Match):
-    """A match with what the search knows about it."""
-
-    fits: list[Fit]
-    """The layouts that are not yet ruled out."""
-    doubt: Reason | None = None
-    rivals: Sequence[Family] = ()
-    """The families that its doubt speaks of, such as the stored ones that were not ruled out."""
-    by_order: bool = False
-    """Whether it was chosen as both sides' names say which of two norms runs first."""
-    has_twin: bool = False
-    """Whether an unplaced layer of its shape lies beside it, which it could be mistaken for."""
-
-    def narrow(self, fits: list[Fit]) -> None:
-        """Rules out all layouts but these, and chooses the first."""
-        self.fits, self.fit = fits, fits[0]
-
-    def is_transposed(self) -> bool:
-        """Whether the shapes alone show that it is."""
-        return all(fit.transposed for fit in self.fits)
-
-    def as_doubt(self, fallback: Reason | None) -> Doubt | None:
-        """Its doubt, or else one for the `fallback` reason, with the layers that it speaks of."""
-        if not (reason := self.doubt or fallback):
-            return None
-        named = [self.stored]
-        if reason == Reason.SEVERAL_LAYERS:
-            named = sorted(self.rivals, key=lambda family: family.order)
-            reason = reason if len(named) > 1 else Reason.SEVERAL_PLACES
-        elif reason in (Reason.FUSED_ORDER, Reason.NORM_OFFSET):
-            named = list(self.rivals)
-        return Doubt(reason, details=(quoted([family.title for family in named], 4),))
-
-    def doubted_names(self) -> list[str]:
-        """The model's leaves that its doubt is about. A matrix's layout says nothing of a bias."""
-        if self.doubt in _MAIN_LEAF_ONLY and "main" in self.fit.layouts:
-            return self.model.all_names(["main"], (j for _, j in self.pairs))
-        return self.model_names()
-
-
-class Modules:
-    """What the layers that are placed so far show: which modules correspond, and their layout."""
-
-    def __init__(self, same: Iterable[str]) -> None:
-        self._stored: dict[str, set[object]] = defaultdict(set)
-        self._model: dict[str, set[object]] = defaultdict(set)
-        self._transposed: dict[object, set[bool]] = defaultdict(set)
-        self.contested: set[object] = set()
-        """The layers that a guess has taken or passed over."""
-        for layer in same:
-            self._note(layer, layer, layer)
-
-    def _note(self, ours: str, theirs: str, token: object) -> None:
-        for modules, layer in ((self._stored, ours), (self._model, theirs)):
-            for module in prefixes(layer):
-                modules[module].add(token)
-
-    def add(self, match: Candidate) -> None:
-        stacked = len(match.stored.numbers) < len(match.model.numbers)
-        firsts = {i if stacked else j: (i, j) for i, j in reversed(match.pairs)}
-        for at, (i, j) in sorted(firsts.items())[:_MOST_LAYERS_NOTED]:
-            self._note(match.stored.layers[i], match.model.layers[j], (match, at))
-        shown = {fit.transposed for fit in match.fits}
-        if len(shown) == 1 and "embed" not in match.stored.words | match.model.words:
-            self._transposed[_block(match)].update(x for x in shown if x is not None)
-
-    def is_contested(self, match: Match) -> bool:
-        """Whether it is only what an earlier guess has left."""
-        return not (match.same_name or self.contested.isdisjoint(_layers_of(match)))
-
-    def closeness(self, match: Match) -> int:
-        """2 if the two layers have the same placed neighbours, 0 if they share none, else 1."""
-        i, j = match.pairs[0]
-        ours, theirs = (
-            next(filter(None, map(modules.get, reversed(prefixes(layer)))), None)
-            for modules, layer in (
-                (self._stored, match.stored.layers[i]),
-                (self._model, match.model.layers[j]),
-            )
-        )
-        if not (ours and theirs):
-            return 1
-        return 2 if ours == theirs else 0 if ours.isdisjoint(theirs) else 1
-
-    def has_usual_layout(self, match: Candidate) -> bool:
-        """Whether it can be laid out as the placed layers of its block all are."""
-        usual = self._transposed[_block(match)]
-        return len(usual) != 1 or any(fit.transposed in (None, *usual) for fit in match.fits)
-
-
-def _layers_of(match: Match) -> list[object]:
-    """The first layer of each side, which stands for the rest."""
-    i, j = match.pairs[0]
-    return [("stored", match.stored.layers[i]), ("model", match.model.layers[j])]
-
-
-def _block(match: Match) -> object:
-    repeated = match.stored if len(match.stored.pieces) > 1 else match.model
-    blocks = repeated.pieces[0] if len(repeated.pieces) > 1 else None
-    return blocks, match.stored.main_key, match.model.main_key
+from paramtree._suggest.modules import Modules
 
 
 def assign(
@@ -232,7 +126,7 @@ class _Search:
         """Takes the likeliest of what is left, keeping the layers of a module together."""
         for match in [match for match in self.live if not is_allowed(match)]:
             self._remove(match)
-        self.modules.contested.update(x for m in self.live for x in _layers_of(m))
+        self.modules.contest(self.live)
         rivals = {family: [m.stored for m in live] for family, live in self.rivals.items()}
         for first in sorted(self.live, key=_likeliest_first):
             while first in self.live:

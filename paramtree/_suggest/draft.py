@@ -12,7 +12,7 @@ from paramtree._core.names import natural_order
 from paramtree._core.regions import Shape
 from paramtree._rules.rewriting import Entry, Rewriting
 from paramtree._rules.rules import Drop, Rule
-from paramtree._suggest.assignment import Candidate
+from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.copies import find_copies, link
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import exact_patterns

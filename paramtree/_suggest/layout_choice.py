@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from paramtree._core.regions import Shape
-from paramtree._suggest.assignment import Candidate
 from paramtree._suggest.candidate_layouts import (
     Fit,
     crosses_frameworks,
@@ -15,6 +14,7 @@ from paramtree._suggest.candidate_layouts import (
     shares_layout,
     upsamples,
 )
+from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
 from paramtree._suggest.fusions import own_key
 from paramtree._suggest.matches import Match

@@ -8,7 +8,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order, prefixes, quoted
 from paramtree._suggest import vocabulary
 from paramtree._suggest.doubts import Doubt, Reason
-from paramtree._suggest.layers import role_of, split_suffix
+from paramtree._suggest.layers import find_collections, role_of, split_suffix
 from paramtree._suggest.optimizers import find_field
 from paramtree._suggest.wrappers import Wrapper, find_wrapper
 
@@ -16,6 +16,9 @@ _BOOKKEEPING = (
     *("num_batches_tracked", "_ema/counter", "_ema/hidden", "_extra_state"),
     *("position_ids", "token_type_ids", "position_index", "inv_freq", "rope.freqs"),
     *("masked_bias", "attn_mask", "causal_mask", "cos_cached", "sin_cached"),
+)
+_LOGGED = re.compile(
+    r"(?<![a-z])(loss|lr|learning_rate|epoch|step|acc(uracy)?|metrics?|best)(?![a-z])"
 )
 _STATE = (
     *_BOOKKEEPING,
@@ -42,7 +45,7 @@ def is_trained(name: str, leaf: Leaf) -> bool:
     """Whether a leaf holds weights or statistics, which only training could give back."""
     shape, dtype = leaf.shape, leaf.dtype_name
     is_mask = dtype == "bool" or (name.endswith("bias") and len(shape) == 4 and shape[-2] > 1)
-    is_number = not shape and (dtype == "float64" or "float" not in dtype)
+    is_number = not shape and (dtype == "float64" or "float" not in dtype or _LOGGED.search(name))
     return not (is_mask or is_number or is_bookkeeping(name) or find_field(name))
 
 
@@ -58,17 +61,23 @@ def lost_weights(stored: Mapping[str, Leaf], unused: Collection[str]) -> list[st
 def lost_siblings(stored: Mapping[str, Leaf], unused: Collection[str]) -> dict[str, Doubt]:
     """Doubts each stored leaf that is used, while a trained one in or under its layer is not."""
     lost = lost_weights(stored, unused)
+    if not lost:
+        return {}
+    collections = find_collections(stored)
+
+    def inner(name: str) -> str:
+        return name.removeprefix(next(filter(name.startswith, collections)))
+
     layers = defaultdict(list)
-    for name in stored.keys() - unused if lost else ():
-        layers[split_suffix(name)[0]].append(name)
+    for name in stored.keys() - unused:
+        layers[split_suffix(inner(name))[0]].append(name)
     doubts: dict[str, Doubt] = {}
-    for name in lost:
+    for name in map(inner, lost):
         # A bare array, such as `w`, has its siblings beside it, such as `w_scale`.
         around = [*(prefixes(name) or [""]), name.rpartition("_")[0] or name]
-        if layer := next((x + "/" for x in reversed(around) if x in layers), None):
-            key = name[len(layer) - 1 :].lstrip("/._")
-            doubt = Doubt(Reason.LOST_SIBLING, details=(quoted([key]),))
-            doubts |= dict.fromkeys(layers.pop(layer[:-1]), doubt)
+        for layer in [layer for layer in around if layer in layers][-1:]:
+            doubt = Doubt(Reason.LOST_SIBLING, (quoted([name[len(layer) :].lstrip("/._")]),))
+            doubts |= dict.fromkeys(layers.pop(layer), doubt)
     return doubts
 
 

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from paramtree._core.regions import Shape
 from paramtree._suggest import vocabulary
-from paramtree._suggest.assignment import Candidate, Modules, assign
+from paramtree._suggest.assignment import assign
 from paramtree._suggest.candidate_layouts import find_fits
+from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
 from paramtree._suggest.families import Family, Grain, Grouping, is_one_to_one
 from paramtree._suggest.fusions import fuse
+from paramtree._suggest.modules import Modules
 from paramtree._suggest.orders import doubt_broken_orders
 from paramtree._suggest.stacks import pair_layers
 

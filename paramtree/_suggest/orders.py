@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from paramtree._core.names import last_key, natural_key
-from paramtree._suggest.assignment import Candidate
+from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
 
 _MOST_PAIRS = 64

@@ -18,7 +18,12 @@ def pasted(message):
 
 
 def test_dropping_what_was_never_trained_is_no_loss():
-    state = {"opt_state/0/mu/w": (3,), "bn.num_batches_tracked": (), "h.0.attn.bias": (1, 1, 4, 4)}
+    state = {
+        "best_loss": (),
+        "opt_state/0/mu/w": (3,),
+        "bn.num_batches_tracked": (),
+        "h.0.attn.bias": (1, 1, 4, 4),
+    }
     stored, model = filled({"w": (3,)} | state) | {"step": 7}, filled({"w": (3,)}, 1)
     message = str(pt.plan_merge(stored, model))
     assert FITS in message and "%" not in message

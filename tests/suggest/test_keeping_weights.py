@@ -327,3 +327,23 @@ def test_a_moving_average_beside_equal_names_is_a_doubt(r):
     params, ema = ({"fc": {"kernel": r(4, 2), "bias": r(2)}} for _ in range(2))
     draft = pt.suggest_rules({"params": params, "ema": ema}, {"params": params})
     assert draft.doubts["params/fc/kernel"].startswith("'ema/' is a second set of the weights")
+
+
+def test_a_norm_that_loses_its_statistics_in_another_collection_is_a_doubt(r):
+    params = {"fc": {"kernel": r(4, 2)}, "bn": {"scale": r(2)}}
+    stored = {"params": params, "batch_stats": {"bn": {"mean": r(2), "var": r(2)}}}
+    assert pt.suggest_rules(stored, params).unsure == ["bn/scale"]
+
+
+def test_a_peft_adapter_is_folded_with_the_scale_in_its_folder(r, tmp_path):
+    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
+    base = torch.nn.ModuleDict({"up": torch.nn.Linear(4, 6), "out": torch.nn.Linear(6, 3)})
+    pt.save(tmp_path / "base.safetensors", base.state_dict())
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["up"], init_lora_weights=False)
+    tuned = peft.get_peft_model(base, config)
+    tuned.save_pretrained(tmp_path / "adapter")
+    model = {"up": {"kernel": r(4, 6), "bias": r(6)}, "out": {"kernel": r(6, 3), "bias": r(3)}}
+    with pt.overlay(tmp_path / "base.safetensors", tmp_path / "adapter") as stored:
+        assert not pt.suggest_rules(stored, model).unsure
+        got = follow(stored, model)["up"]["kernel"]
+    np.testing.assert_allclose(got, tuned.merge_and_unload()["up"].weight.detach().T, atol=1e-6)
