@@ -59,6 +59,8 @@ def _capture_program(program: Program) -> Run:
         if node not in sources:
             source = Source.joined(sources[parent] for parent in node.inputs)
             source = source._replace(random=source.random or node.op == "random_bits")
+            if node.op == "constant" and node.is_float and node.size == 1:
+                source = Source(constants=frozenset([as_numbers(array).item()]))
             if node.landmark and node.op not in (*REARRANGING, "input"):
                 count = len(values)
                 source = keep(values, as_numbers(array), node.module, node.op, source)

@@ -68,6 +68,11 @@ class Node:
         return bool(jnp.issubdtype(self.dtype, jnp.floating))
 
     @property
+    def computes(self) -> bool:
+        """Whether it makes new numbers, and does not only move them."""
+        return bool(self.inputs) and self.op not in REARRANGING and self.op not in SELECTING
+
+    @property
     def origin(self) -> "Node":
         """The node that this one only rearranges, or itself."""
         node = self

@@ -100,7 +100,7 @@ def _likely(
         found = sorted(matches(array, candidates), key=_unlikeness)
         related = [it for it in found if it.correlation > _RELATED or it.distance < 0.1][:2]
         yield from (Suspect(node, it, it.value in sharing) for it in related)
-        if node.edge or node.op in PRODUCTS or not np.isfinite(array).all():
+        if node.edge or any(it.op in PRODUCTS for it in own) or not np.isfinite(array).all():
             for value in _free(pairing, node, sharing, among):
                 if value not in (it.value for it in related):
                     layouts = pairing.likely_layouts(value, node)[:2]

@@ -4,18 +4,21 @@ import collections
 import dataclasses
 import linecache
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from paramtree._core.folding import braces, fold
-from paramtree._core.names import NUMBER
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Table
 from paramtree._rendering.report import Report, plain
 
 _MOST_LINES = 28
 _MOST_LABELS = 3
+_MOST_RULES = 4
 _LONGEST_CODE = 100
+_PARTICULARS = re.compile(r"'[^']*'|\S+[./]\w\S*|\d+")
+"""The names and numbers in a sentence, which change from layer to layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,8 +126,8 @@ def _alike(faults: Iterable[Fault]) -> list[list[Fault]]:
     """Groups the faults that repeat in the layers of a model."""
     groups = collections.defaultdict(list)
     for fault in faults:
-        words = fault.module, fault.cause or "", *fault.facts
-        groups[fault.line, *(NUMBER.sub("", text) for text in words)].append(fault)
+        words = [fault.cause] if fault.cause else [fault.module, *fault.facts]
+        groups[fault.line, *(_PARTICULARS.sub("", text) for text in words)].append(fault)
     return list(groups.values())
 
 
@@ -136,7 +139,7 @@ def _fault_blocks(group: Sequence[Fault]) -> list[Block]:
     if first.error is not None:
         theirs = [fault.reference_module for fault in group if fault.reference_module]
         how = _off_by([fault.error or 0.0 for fault in group])
-        how += f" from {_labels(theirs)}" * bool(theirs)
+        how += f" from {_labels(theirs, 1)}" * bool(theirs)
     blocks: list[Block] = [Table("<<", [Row([where, how], "~")])]
     if first.line:
         blocks.append(Line(f"   {_source(first.line)}", "code"))
@@ -144,7 +147,9 @@ def _fault_blocks(group: Sequence[Fault]) -> list[Block]:
     varies = any((it.cause, it.facts) != (first.cause, first.facts) for it in group)
     blocks += [Line(f"   {'In the first: ' * varies}{text}") for text in said]
     rules = list(dict.fromkeys(rule for fault in group for rule in fault.rules))
-    return blocks + [Line(f"   pt.{rule}", "code") for rule in rules[:4]]
+    blocks += [Line(f"   pt.{rule},", "code") for rule in rules[:_MOST_RULES]]
+    more = plural(len(rules) - _MOST_RULES, "more rule")
+    return blocks + [Line(f"   ... and {more}, which the JSON has.")] * (len(rules) > _MOST_RULES)
 
 
 def _off_by(errors: Sequence[float]) -> str:
@@ -152,10 +157,12 @@ def _off_by(errors: Sequence[float]) -> str:
     return "not finite" if high == "inf" else f"off by {low}" + f" to {high}" * (low != high)
 
 
-def _labels(modules: Iterable[str]) -> str:
-    labels = [found.label or "the model's own code" for found in fold(set(modules))]
-    rest = len(labels) - _MOST_LABELS
-    return ", ".join(labels[:_MOST_LABELS]) + f" and {rest} more" * (rest > 0)
+def _labels(modules: Iterable[str], most: int = _MOST_LABELS) -> str:
+    order = {module: at for at, module in enumerate(dict.fromkeys(modules))}
+    folds = sorted(fold(order), key=lambda found: order[found.names[0]])
+    rest = sum(len(found.names) for found in folds[most:])
+    shown = ", ".join(found.label or "the model's own code" for found in folds[:most])
+    return shown + f" and {rest} more" * (rest > 0)
 
 
 def _source(line: str) -> str:

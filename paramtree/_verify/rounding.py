@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.dtypes import Array
-from paramtree._verify.program import REARRANGING, SELECTING, Node, stream
+from paramtree._verify.program import Node, stream
 from paramtree._verify.run import as_numbers, norm
 
 _SINGLE = float(np.finfo(np.float32).eps)
@@ -64,7 +64,7 @@ def with_noise(
     """
 
     def alter(node: Node, array: Any) -> Any:
-        exact = node.op in REARRANGING | SELECTING and node.live and not node.landmark
+        exact = not node.computes and node.live and not node.landmark
         if not node.is_float or exact or node.op == "constant" or not node.size:
             return array
         if not node.live and node.size > 1 << 16 and node.origin.weight is not None:

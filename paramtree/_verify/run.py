@@ -63,6 +63,8 @@ class Value:
     """Whether it depends on the inputs."""
     random: bool = False
     """Whether random numbers went into it since its parents."""
+    constants: Sequence[float] = ()
+    """The numbers in the code that went into it, such as an epsilon."""
     edge: bool = False
     """Whether a module returned it."""
 
@@ -129,17 +131,17 @@ class Source(NamedTuple):
     parameters: frozenset[str] = frozenset()
     live: bool = False
     random: bool = False
+    constants: frozenset[float] = frozenset()
 
     @classmethod
     def joined(cls, sources: Iterable["Source"]) -> "Source":
-        parents, parameters, live, random = zip(cls(), *sources, strict=True)
-        return cls(
-            frozenset().union(*parents), frozenset().union(*parameters), any(live), any(random)
-        )
+        parents, parameters, live, random, constants = zip(cls(), *sources, strict=True)
+        union = frozenset[Any]().union
+        return cls(union(*parents), union(*parameters), any(live), any(random), union(*constants))
 
     def value(self, index: int, array: Array, module: str, op: str) -> Value:
-        parents, parameters = sorted(self.parents), sorted(self.parameters)
-        return Value(index, array, module, op, parents, parameters, self.live, self.random)
+        made_from = sorted(self.parents), sorted(self.parameters), self.live, self.random
+        return Value(index, array, module, op, *made_from, sorted(self.constants))
 
 
 def keep(values: list[Value], array: Array, module: str, op: str, source: Source) -> Source:

@@ -100,7 +100,7 @@ def _mark_landmarks(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
     for node in nodes:
         if node.op in REARRANGING:
             continue
-        node.landmark = node.edge or (node.live and node.op in PRODUCTS)
+        node.landmark = node.edge or (node.live and node.op in PRODUCTS and not _gets_bias(node))
         for source in (source.origin for source in node.inputs):
             apart = (source.module, source.site) != (node.module, node.site)
             source.landmark |= source.live and (apart or node.op in PRODUCTS)
@@ -110,6 +110,13 @@ def _mark_landmarks(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
         node.landmark = node.op == "input" or (
             node.landmark and node.is_float and bool(node.inputs) and node.weight is None
         )
+
+
+def _gets_bias(node: Node) -> bool:
+    """Whether a product is only the first half of a layer."""
+    user = node.users[0] if len(node.users) == 1 else node
+    biases = [source for source in user.inputs if source.origin.weight is not None]
+    return user.op == "add" and user.site == node.site and bool(biases)
 
 
 class _Scope(NamedTuple):

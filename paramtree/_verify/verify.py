@@ -1,6 +1,7 @@
 """`verify` and `record`: compare a port with its reference, now or from a stored run."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from paramtree._sources import is_path
 from paramtree._verify import outputs, recording
 from paramtree._verify.capture import capture
 from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import REARRANGING, SELECTING, Program
+from paramtree._verify.program import Program
 from paramtree._verify.report import Agreement, Fault, Verification
 from paramtree._verify.run import Run
 from paramtree._verify.unrolling import program_of
@@ -62,8 +63,8 @@ def verify(
         >>> port = nn.Sequential([nn.Dense(16), nn.silu, nn.Dense(2)])
         >>> variables = reference.init(jax.random.key(1), x)
         >>> report = verify(port.bind(variables), reference.bind(variables), x)
-        >>> report.ok, report.faults[0].step
-        (False, None)
+        >>> report.ok, report.faults[0].cause
+        (False, 'The port has SiLU, and the reference ReLU.')
     """
     if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < 1):
         raise UsageError(f"rtol is a relative error from 0 up to 1, such as 1e-4, not {rtol!r}.")
@@ -152,7 +153,7 @@ def compare(program: Program, run: Run, rtol: float | None = None) -> Verificati
     return Verification(
         ok=agree and not found and len(paired) >= min(len(arrays), len(run.outputs)),
         error=max(errors, default=None),
-        faults=list(map(_fault, found)),
+        faults=_distinct(map(_fault, found)),
         unchecked=_unchecked(program, [*modules, *faulty]),
         modules=modules,
         precision=pairing.precision,
@@ -171,7 +172,20 @@ def _fault(divergence: Divergence) -> Fault:
     _, value, error, cause, _ = divergence
     node = cause.node
     line = str(node.site) if node.site else None
-    return Fault(node.module, node.step, line, value.module if value else None, error, cause.text)
+    module = node.module if cause.module is None else cause.module
+    theirs = value.module if value else None
+    return Fault(module, node.step, line, theirs, error, cause.text, cause.rules, cause.facts)
+
+
+def _distinct(faults: Iterable[Fault]) -> list[Fault]:
+    """Joins faults that are one mistake, as when a line is wrong for both queries and keys."""
+    first: dict[tuple[Any, ...], Fault] = {}
+    for fault in faults:
+        known = first.setdefault(key := (fault.module, fault.step, fault.line, fault.cause), fault)
+        first[key] = dataclasses.replace(
+            known, rules=list(dict.fromkeys([*known.rules, *fault.rules]))
+        )
+    return list(first.values())
 
 
 def _agreements(walk: Walk) -> dict[str, Agreement]:
@@ -186,7 +200,7 @@ def _unchecked(program: Program, compared: Iterable[str]) -> list[str]:
     """The modules that compute from the inputs, with no compared module inside them."""
     covered = {"", *(path for module in compared for path in (module, *prefixes(module)))}
     nodes = (n for n in program.nodes if n.live and n.is_float)
-    working = [node.module for node in nodes if node.op not in REARRANGING | SELECTING]
+    working = [node.module for node in nodes if node.computes]
     return [
         module for module in dict.fromkeys([*working, *program.opaque]) if module not in covered
     ]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from paramtree._verify import recovery
-from paramtree._verify.causes.explain import Cause, explain
+from paramtree._verify.causes.case import Cause
+from paramtree._verify.causes.explain import explain
 from paramtree._verify.outputs import Output
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import PRODUCTS, Node, ancestors
@@ -100,7 +101,7 @@ class Walk:
     def _is_unfinished(self, node: Node, match: Match) -> bool:
         """Whether the next operation, such as adding a bias, brings a node closer to a value."""
         user = node.users[0] if len(node.users) == 1 else None
-        if not user or user.op not in ("add", "sub", "mul") or user.shape != node.shape:
+        if not (user and user.landmark and user.op in ("add", "mul") and user.shape == node.shape):
             return False
         if match.distance > 0.5 or any(s.live and s.index > node.index for s in user.inputs):
             return False
@@ -148,7 +149,9 @@ class Walk:
             if wrong := self._settle(recovery.recover(pairing, node)):
                 return wrong
             if first := self._places[node].adrift:
-                cause = Cause("No value from here on agrees with the reference.", first)
+                cause = Cause(
+                    None, first, facts=["No value from here on agrees with the reference."]
+                )
                 self.divergences.append(Divergence(node, None, None, cause, confirmed=False))
                 continue
             return self._settle(recovery.narrow(pairing, Suspect(node, match)), confirmed=False)

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from flax import traverse_util
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -117,4 +118,98 @@ def gpt2_params(model, scan):
         "tok": {"embedding": w["transformer.wte.weight"]},
         "pos": {"embedding": w["transformer.wpe.weight"]},
         "ln_f": norm(w, "transformer.ln_f"),
+    }
+
+
+@functools.cache
+def tiny_llama():
+    config = transformers.LlamaConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=3,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        rms_norm_eps=1e-5,
+    )
+    return randomized(transformers.LlamaForCausalLM(config))
+
+
+@functools.cache
+def tiny_resnet():
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 16], depths=[1, 2], layer_type="basic", num_labels=10
+    )
+    return randomized(transformers.ResNetForImageClassification(config))
+
+
+def resnet_variables(model):
+    w, params, stats = arrays(model), {}, {}
+
+    def add(ours, theirs):
+        params[f"{ours}conv"] = conv(w, f"{theirs}.convolution")
+        params[f"{ours}norm"] = norm(w, at := f"{theirs}.normalization")
+        stats[f"{ours}norm"] = {"mean": w[f"{at}.running_mean"], "var": w[f"{at}.running_var"]}
+
+    add("stem/", "resnet.embedder.embedder")
+    for stage, depth in enumerate(model.config.depths):
+        for i in range(depth):
+            ours, theirs = f"block_{stage}_{i}", f"resnet.encoder.stages.{stage}.layers.{i}"
+            add(f"{ours}/first/", f"{theirs}.layer.0")
+            add(f"{ours}/second/", f"{theirs}.layer.1")
+            if stage and not i:
+                add(f"{ours}/shortcut/", f"{theirs}.shortcut")
+    params["head"] = dense(w, "classifier.1")
+    trees = {"params": params, "batch_stats": stats}
+    return {name: traverse_util.unflatten_dict(tree, sep="/") for name, tree in trees.items()}
+
+
+@functools.cache
+def tiny_whisper():
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 128}
+    config = transformers.WhisperConfig(
+        **{f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()},
+        **{f"{token}_token_id": 0 for token in ("pad", "bos", "eos", "decoder_start")},
+        vocab_size=50,
+        d_model=32,
+        num_mel_bins=12,
+        max_source_positions=10,
+        max_target_positions=16,
+    )
+    return randomized(transformers.WhisperForConditionalGeneration(config))
+
+
+def whisper_params(model):
+    w, config = arrays(model), model.config
+
+    def attend(at):
+        parts = [dense(w, f"{at}.{x}_proj") for x in ("q", "k", "v", "out")]
+        parts[1]["bias"] = np.zeros_like(parts[0]["bias"])  # Flax's keys have a bias.
+        return attention(*parts, config.encoder_attention_heads)
+
+    def layer(at):
+        own = {
+            "ln1": norm(w, f"{at}.self_attn_layer_norm"),
+            "attn": attend(f"{at}.self_attn"),
+            "ln2": norm(w, f"{at}.final_layer_norm"),
+            "mlp": {"up": dense(w, f"{at}.fc1"), "down": dense(w, f"{at}.fc2")},
+        }
+        if "decoder" in at:
+            own["ln_cross"] = norm(w, f"{at}.encoder_attn_layer_norm")
+            own["cross"] = attend(f"{at}.encoder_attn")
+        return own
+
+    return {
+        **{name: conv(w, f"model.encoder.{name}") for name in ("conv1", "conv2")},
+        "audio_pos": w["model.encoder.embed_positions.weight"],
+        "blocks": stacked(
+            [layer(f"model.encoder.layers.{i}") for i in range(config.encoder_layers)]
+        ),
+        "ln_audio": norm(w, "model.encoder.layer_norm"),
+        "tok": {"embedding": w["model.decoder.embed_tokens.weight"]},
+        "pos": {"embedding": w["model.decoder.embed_positions.weight"]},
+        **{
+            f"decoder_{i}": layer(f"model.decoder.layers.{i}") for i in range(config.decoder_layers)
+        },
+        "ln_f": norm(w, "model.decoder.layer_norm"),
     }

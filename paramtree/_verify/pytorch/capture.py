@@ -92,7 +92,8 @@ class _Keeper(Observer):
         name, given = op.overloadpacket.__name__, _tensors((args, kwargs))
         if name.endswith("_like") or name.startswith("new_"):
             given = []  # These take only a shape.
-        source = Source.joined(map(self.source, given))
+        numbers = Source(constants=frozenset(x for x in args if isinstance(x, float)))
+        source = Source.joined([numbers, *map(self.source, given)])
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
             source = source._replace(random=True)
         for tensor in _tensors(result):

@@ -1,0 +1,138 @@
+"""Causes in the weights: another weight, or the right one in another order or with an offset."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from paramtree._core.dtypes import Array
+from paramtree._core.names import quoted
+from paramtree._verify.capture import read_weight, weight_name
+from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
+from paramtree._verify.causes.rules import Regrouping, rules_for, window_axes
+from paramtree._verify.layouts import layouts_between
+from paramtree._verify.program import Node
+from paramtree._verify.run import Parameter
+
+_MOST_LAYOUTS, _MOST_WEIGHTS = 24, 8
+_WIDEST_HEAD = 256
+
+
+class _Change(NamedTuple):
+    array: Array
+    text: str
+    regrouping: Regrouping | None = None
+
+
+def wrong_weights(case: Case) -> Cause | None:
+    """Changes one weight at a time, and keeps each change that helps, until the values agree."""
+    weights, made, error = case.weights[-_MOST_WEIGHTS:], dict[Node, _Change](), case.error
+    foreign = [w for w in weights if set(case.pairing.parameters_in(w)).isdisjoint(case.parameters)]
+    # A bias hardly helps until its kernel is right, so foreign weights get a second turn.
+    for weight in [*foreign, *(it for it in weights if it not in foreign), *foreign]:
+        arrays = {node: change.array for node, change in made.items()}
+        for change in _changes(case, weight, arrays):
+            left = case.error_with(arrays | {weight: change.array})
+            if case.is_mended(left):
+                return _cause(case, _needed(case, made | {weight: change}))
+            if left < error * 0.99 or math.isinf(error):
+                made[weight], error = change, left
+    return None
+
+
+def _needed(case: Case, made: dict[Node, _Change]) -> dict[Node, _Change]:
+    """The changes without those that only seemed to help."""
+    for weight in list(made):
+        rest = {node: change for node, change in made.items() if node is not weight}
+        if rest and case.mended_by({node: change.array for node, change in rest.items()}):
+            made = rest
+    return made
+
+
+def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
+    rules = [
+        rule
+        for weight, change in made.items()
+        for rule in rules_for({weight: change.array}, case.parameters, regrouping=change.regrouping)
+    ]
+    sentences = [
+        f"{quoted([weight.weight or weight_name(weight)])} {it.text}."
+        for weight, it in made.items()
+    ]
+    more = f" Likewise {quoted([it.weight or weight_name(it) for it in made][1:])}." * (
+        len(made) > 1
+    )
+    return Cause(sentences[0] + more, case.first_user(next(iter(made))), rules)
+
+
+def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_Change]:
+    own, held = read_weight(weight), case.pairing.parameters_in(weight)
+    if own.squeeze().ndim == 1 and not others:
+        yield _Change(own - 1, "needs an offset of -1: only the port takes it as 1 + scale")
+        yield _Change(own + 1, "needs an offset of 1: only the reference takes it as 1 + scale")
+    for parameter in (it for it in case.parameters if math.prod(it.shape) == weight.size):
+        if (array := _values_of(case, parameter)) is None:
+            continue
+        text = f"does not have the values of the reference's {parameter.name}"
+        if parameter in held:
+            text = "is transposed"
+        elif held and held[0].moments.deviation:
+            text = f"is swapped: it has the reference's {held[0].name}, and needs {parameter.name}"
+        for layout in layouts_between(array.shape, weight.shape)[0][:_MOST_LAYOUTS]:
+            yield _Change(layout.apply(array), text)
+    if axes := window_axes(weight):
+        yield _Change(np.flip(own, axes), "needs its window flipped")
+        channels = [axis for axis in range(own.ndim) if axis not in axes]
+        if len({own.shape[axis] for axis in channels}) == 1:
+            both = np.flip(own, axes).swapaxes(*channels[:2])
+            yield _Change(both, "is transposed, and needs its window flipped")
+    if not others:
+        for regrouping, text in _regroupings(case, weight):
+            yield _Change(regrouping.apply(own), text, regrouping)
+
+
+def _values_of(case: Case, parameter: Parameter) -> Array | None:
+    """A parameter's elements, from the reference or else from a weight of the port with them."""
+    if parameter.read:
+        return parameter.read()
+    size, pairing = math.prod(parameter.shape), case.pairing
+    weights = (it for it in [*case.weights, *pairing.program.weights] if it.size == size)
+    holder = next((it for it in weights if parameter in pairing.parameters_in(it)), None)
+    return None if holder is None else read_weight(holder)
+
+
+def _regroupings(case: Case, weight: Node) -> Iterator[tuple[Regrouping, str]]:
+    sides = {side for anchor in case.anchors for side in anchor.shape[1:] + anchor.shape[:1]}
+    reordered = np.allclose(
+        np.sort(case.array, None),
+        np.sort(case.expected, None),
+        atol=case.match.value.moments.rms / 20,
+    )
+    for axis, length in enumerate(weight.shape):
+        for side in (it for it in sides if 1 < it < length and length % it == 0):
+            if all(length != anchor.shape[-1] for anchor in case.anchors if anchor.shape):
+                text = "is for a flatten in another order, as of NCHW against NHWC"
+                yield Regrouping(axis, side, length // side), text
+                yield Regrouping(axis, length // side, side), text
+        for head in range(4, min(length, _WIDEST_HEAD) + 1, 2) if reordered else ():
+            if length % head == 0:
+                text = "has its channels in the other rotary order: interleaved against halves"
+                yield Regrouping(axis, head // 2, 2), text
+                yield Regrouping(axis, 2, head // 2), text
+
+
+def scaled_weight(case: Case) -> Cause | None:
+    """A weight that needs a constant factor, as when one side folds attention's scale into it."""
+    scale, _ = fitted_line(case.array, case.expected)
+    own = {weight: read_weight(weight) for weight in case.weights[-2:]}
+    if not (own and math.isfinite(scale) and scale):
+        return None
+    for factor in roundings(scale):
+        arrays = {weight: array * factor for weight, array in own.items()}
+        if case.mended_by(arrays):
+            made = {
+                it: _Change(x, f"needs a constant scale of {factor:g}") for it, x in arrays.items()
+            }
+            return _cause(case, _needed(case, made))
+    return None
