@@ -23,7 +23,7 @@ _DEEPEST = 5
 
 def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None:
     """The function as a model of the largest module or tree that it holds. None if it has none."""
-    held = list(_held(function, _DEEPEST))
+    held = [it for it in _held(function, _DEEPEST) if not is_pytorch(it)]
     if not held:
         return None
     weights = max(held, key=lambda x: (holds_weights(x), sum(a.size for a in _arrays(x))))
@@ -36,6 +36,12 @@ def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None
     return plain_function.pure_model(run, weights, inputs)
 
 
+def pytorch_module(function: Any) -> Any:
+    """The PyTorch module that a function holds or is a method of. None if it has no such module."""
+    modules = filter(is_pytorch, _held(function, _DEEPEST))
+    return max(modules, key=lambda module: len(list(module.modules())), default=None)
+
+
 def _arrays(tree: Any) -> list[Any]:
     with contextlib.suppress(TypeError, ValueError):  # A dict whose keys do not sort.
         return traced_leaves(tree)
@@ -44,7 +50,7 @@ def _arrays(tree: Any) -> list[Any]:
 
 def _held(value: Any, depth: int) -> Iterator[Any]:
     if holds_weights(value):
-        yield from () if is_pytorch(value) else [value]
+        yield value
     elif isinstance(value, Mapping | list | tuple):
         yield from [value] if _arrays(value) else ()
     elif depth:

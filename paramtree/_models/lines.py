@@ -6,7 +6,8 @@ import sys
 import sysconfig
 from typing import Any, NamedTuple
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "equinox", "haiku", "einops", "jaxtyping", "paramtree")
+_FRAMEWORKS = ("flax", "equinox", "haiku")
+_PLUMBING = ("jax", "jaxlib", "einops", "jaxtyping", "paramtree")
 
 
 class Site(NamedTuple):
@@ -26,14 +27,17 @@ def site_of(eqn: Any, outer: Site | None) -> Site | None:
 
     `outer` is the site of the `jit` or `scan` whose body has the equation. Frames from outside that
     body are not trusted, since JAX reuses a body's trace for later calls from other lines.
+    A model that is all a framework's, such as a `Sequential`, has the line of its outermost layer.
     """
-    traceback = eqn.source_info.traceback
+    traceback, in_framework = eqn.source_info.traceback, None
     for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if outer and code.co_name.startswith("trace_to_jaxpr"):
+        if code.co_name.startswith("trace_to_jaxpr"):
             break
-        if not _is_library(code.co_filename):
+        if not _is_in(code.co_filename, _FRAMEWORKS + _PLUMBING):
             return _site(code, offset)
-    return outer
+        if code.co_name == "__call__" and not _is_in(code.co_filename, _PLUMBING):
+            in_framework = _site(code, offset)
+    return outer or in_framework
 
 
 @functools.lru_cache(maxsize=4096)
@@ -43,9 +47,9 @@ def _site(code: Any, offset: int) -> Site:
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
-    """Whether a file belongs to a framework or to Python. Other packages may hold the model."""
-    loaded = (sys.modules[name] for name in _LIBRARIES if name in sys.modules)
+def _is_in(file: str, packages: tuple[str, ...]) -> bool:
+    """Whether a file belongs to one of some packages, or to Python itself."""
+    loaded = (sys.modules[name] for name in packages if name in sys.modules)
     if file.startswith(tuple(folder + os.sep for module in loaded for folder in module.__path__)):
         return True
     in_python = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))

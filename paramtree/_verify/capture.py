@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from paramtree._core.dtypes import Array
+from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method
-from paramtree._models.frameworks import is_pytorch
 from paramtree._verify.program import REARRANGING, Evaluation, Node, Program, stream
 from paramtree._verify.rounding import narrowest
 from paramtree._verify.run import Parameter, Run, Source, Value, as_numbers, keep
@@ -15,14 +15,16 @@ from paramtree._verify.unrolling import program_of
 
 def capture(model: Any, inputs: Inputs, method: Method = None) -> Run:
     """Runs a PyTorch module, or a JAX model that holds its weights. Neither is changed."""
-    if is_pytorch(model):
+    if (module := closures.pytorch_module(model)) is not None:
         from paramtree._verify.pytorch.capture import capture_module
 
-        return capture_module(model, inputs, method)
+        if module is not model:  # The module is followed in place, so the function can be kept.
+            return capture_module(module, inputs, lambda _, *args, **kwargs: model(*args, **kwargs))
+        return capture_module(module, inputs, method)
     return _capture_program(program_of(model, inputs, method))
 
 
-def weight_name(node: Node) -> str:
+def _weight_name(node: Node) -> str:
     """A weight's name, with its layer if it is part of a stack."""
     name = node.weight or f"array {list(node.shape)} #{node.index}"
     return name if node.layer is None else f"{name}[{node.layer}]"
@@ -51,7 +53,7 @@ def _capture_program(program: Program) -> Run:
     for node in program.weights:
         if node.is_float and node.size:
             read: Callable[[], Array] = functools.partial(read_weight, node)
-            name = weight_name(node)
+            name = _weight_name(node)
             parameters[name] = Parameter.of(name, read)
             sources[node] = Source(parameters=frozenset([name]))
     returned = set(program.outputs.values())

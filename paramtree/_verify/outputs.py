@@ -60,8 +60,11 @@ def pair_outputs(pairing: Pairing, arrays: dict[str, Array]) -> list[Output]:
             distance = match.distance if match.distance < 0.5 else math.inf
             options.append(((name != other, distance, len(options)), output))
     paired: dict[str, Output] = {}
-    for _, output in sorted(options, key=lambda option: option[0]):
-        if all(output.reference_name != it.reference_name for it in paired.values()):
+    for (renamed, distance, _), output in sorted(options, key=lambda option: option[0]):
+        # Extra outputs, such as a cache, may have the same size by chance.
+        unrelated = renamed and math.isinf(distance) and len(arrays) != len(run.outputs)
+        taken = any(output.reference_name == it.reference_name for it in paired.values())
+        if not (taken or (unrelated and paired)):
             paired.setdefault(output.name, output)
     return [paired[name] for name in arrays if name in paired]
 

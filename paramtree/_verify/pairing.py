@@ -2,21 +2,25 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+import jax.numpy as jnp
 
 from paramtree._core.dtypes import Array
 from paramtree._verify import rounding
 from paramtree._verify.capture import precision_of, read_weight
 from paramtree._verify.layouts import Layout, Shape, layouts_between
 from paramtree._verify.padding import Padding
-from paramtree._verify.program import Evaluation, Node, Program, ancestors
+from paramtree._verify.program import PRODUCTS, Evaluation, Node, Program, ancestors
 from paramtree._verify.run import Moments, Parameter, Run, Value, as_numbers
 from paramtree._verify.twins import Index, Match, matches
 
 _WORTH_A_TEST = 2000
 """While looking for twins, errors of more than this many roundings are not tested for noise."""
 _FEWEST_ELEMENTS = 4
+_PRODUCT = re.compile("mm$|conv|dot_general")
 
 
 class Pairing:
@@ -34,7 +38,7 @@ class Pairing:
         self.twins: dict[Node, Match] = {}
         """What each node is pinned to: its twin or, after a fault, what it should have been."""
         self.taken: dict[int, Node] = {}
-        self.precision = rounding.narrowest([precision_of(program), run.precision])
+        self.precision = rounding.narrowest([_precision(program, run), run.precision])
         self.tolerance = max(rounding.few_roundings(self.precision), rtol or 0)
         self.padding = Padding(run)
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
@@ -90,13 +94,27 @@ class Pairing:
             if match.distance > 2 * largest and not self.padding.applies(node.shape):
                 break
             error = self.error(array, match)
-            # A few huge elements can hide all the rest, but are seldom in the sample.
-            typical = 0 if self.padding.applies(node.shape) else match.distance / 4
-            if (worst := max(error, typical)) <= largest and self.agrees(node, worst):
-                spread = match.value.moments
-                if not error or error * spread.rms < 0.3 * spread.deviation:
-                    return match._replace(distance=error)
+            typical = (
+                0
+                if self.padding.applies(node.shape)
+                else max(match.distance / 4, match.typical / 2)
+            )
+            spread, worst = match.value.moments, max(error, typical)
+            close = worst <= largest and error * spread.rms <= 0.3 * spread.deviation
+            if (
+                close
+                and not self._skips_a_layer(node, match.value, error)
+                and self.agrees(node, worst)
+            ):
+                return match._replace(distance=error)
         return None
+
+    def _skips_a_layer(self, node: Node, value: Value, error: float) -> bool:
+        """Whether a value is a later state of a residual stream, which only resembles the node."""
+        if error <= rounding.few_roundings("float32"):
+            return False
+        theirs = any(it.live and _PRODUCT.search(it.op) for it in self.leading_to(value))
+        return theirs and not any(it.op in PRODUCTS for it in self.stretch(node))
 
     def error(self, array: Any, match: Match) -> float:
         """The relative error of an array of the port, leaving out padded positions."""
@@ -133,6 +151,17 @@ class Pairing:
         moments, epsilon = Moments.of(read_weight(weight)), rounding.epsilon(self.precision)
         every = self.run.parameters.values()
         return [it for it in every if it.is_like(weight.size, moments, epsilon)]
+
+
+def _precision(program: Program, run: Run) -> str:
+    """The port's narrowest dtype. That of its weights counts only if they lost digits by it."""
+    working = rounding.narrowest({it.dtype.name for it in program.nodes if it.is_float and it.live})
+    stored = precision_of(program)
+    samples = (
+        parameter.sample for parameter in run.parameters.values() if len(parameter.shape) > 1
+    )
+    exact = stored != working and all((it.astype(jnp.dtype(stored)) == it).all() for it in samples)
+    return working if exact else stored
 
 
 def weights_of(stretch: Iterable[Node]) -> list[Node]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from paramtree._verify import rounding
 from paramtree._verify.pairing import Pairing, weights_of
-from paramtree._verify.program import PRODUCTS, Node
+from paramtree._verify.program import PRODUCTS, Node, ancestors
 from paramtree._verify.run import Moments, Value, as_numbers
 from paramtree._verify.twins import Match, matches
 
@@ -117,7 +117,7 @@ def _guessed(
     """Nodes with the first values of their size that follow the same twins in the reference."""
     suspects = (
         Suspect(node, Match(value, layout))
-        for node in stretch
+        for node in sorted(stretch, key=lambda it: not (it.edge or it.op in PRODUCTS))
         if node.landmark
         for value in _free(pairing, node, _nearby(pairing, pairing.stretch(node)), among)[:3]
         for layout in pairing.likely_layouts(value, node)[:2]
@@ -135,9 +135,8 @@ def _nearby(pairing: Pairing, stretch: Sequence[Node]) -> list[Value]:
 
 
 def _sharing_weights(pairing: Pairing, stretch: Sequence[Node]) -> list[Value]:
-    """The values that the reference made with the last weights that a stretch uses."""
-    here = [node for node in stretch if node.site == stretch[-1].site]
-    here = [node for node in here if node.module == stretch[-1].module]
+    """The values that the reference made with the weights of a stretch's last expression."""
+    here = ancestors(stretch[-1:], lambda it: it.weight is not None or (it.live and it.landmark))
     parameters = [found for weight in weights_of(here) for found in pairing.parameters_in(weight)]
     names = [it.name for it in reversed(parameters) if it.moments.low < it.moments.high]
     return [value for name in names for value in pairing.index.made_with[name]]

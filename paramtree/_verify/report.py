@@ -12,6 +12,7 @@ from paramtree._core.folding import braces, fold
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Table
 from paramtree._rendering.report import Report, plain
+from paramtree._rendering.text import to_text
 
 _MOST_LINES = 28
 _MOST_LABELS = 3
@@ -77,7 +78,8 @@ class Verification(Report):
     def _blocks(self) -> Sequence[Block]:
         ending = [Line(note, "warning") for note in self.notes]
         if self.unchecked:
-            ending.append(Line(f"Could not be compared: {_labels(self.unchecked)}.", "warning"))
+            text = f"Could not be compared: {_labels(self.unchecked)}."
+            ending.append(Line(text, "warning", full="\n".join(self.unchecked)))
         if self.modules:
             count = sum(it.values for it in self.modules.values())
             worst = max(it.error for it in self.modules.values())
@@ -91,14 +93,15 @@ class Verification(Report):
             if len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
                 rest = [fault.module for group in groups[at:] for fault in group]
                 more = f"... and {plural(len(rest), 'more fault')}, in {_labels(rest)}."
-                blocks.append(Line(f"{more} The JSON has them all."))
+                hidden = [block for group in groups[at:] for block in _fault_blocks(group)]
+                blocks.append(Line(f"{more} The page and the JSON have all.", full=to_text(hidden)))
                 break
             blocks += lines
         return [*blocks, *ending]
 
     def _headline(self) -> str:
         if self.error is None:
-            return "The port differs from the reference: no output has the size of one of its."
+            return "The port differs from the reference: their outputs have different sizes."
         if self.ok:
             return f"The port agrees with the reference: its outputs are within {self.error:.1e}."
         if self._outputs_agree:
@@ -127,7 +130,9 @@ def _alike(faults: Iterable[Fault]) -> list[list[Fault]]:
     groups = collections.defaultdict(list)
     for fault in faults:
         words = [fault.cause] if fault.cause else [fault.module, *fault.facts]
-        groups[fault.line, *(_PARTICULARS.sub("", text) for text in words)].append(fault)
+        groups[
+            fault.line, fault.step is None, *(_PARTICULARS.sub("", text) for text in words)
+        ].append(fault)
     return list(groups.values())
 
 
@@ -148,8 +153,10 @@ def _fault_blocks(group: Sequence[Fault]) -> list[Block]:
     blocks += [Line(f"   {'In the first: ' * varies}{text}") for text in said]
     rules = list(dict.fromkeys(rule for fault in group for rule in fault.rules))
     blocks += [Line(f"   pt.{rule},", "code") for rule in rules[:_MOST_RULES]]
-    more = plural(len(rules) - _MOST_RULES, "more rule")
-    return blocks + [Line(f"   ... and {more}, which the JSON has.")] * (len(rules) > _MOST_RULES)
+    if rest := [f"   pt.{rule}," for rule in rules[_MOST_RULES:]]:
+        more = f"   # ... and {plural(len(rest), 'more rule')}, which the page and the JSON have."
+        blocks.append(Line(more, "code", full="\n".join(rest)))
+    return blocks
 
 
 def _off_by(errors: Sequence[float]) -> str:

@@ -25,6 +25,8 @@ class Match(NamedTuple):
     distance: float = math.inf
     """The relative L2 error."""
     correlation: float = 0.0
+    typical: float = 0.0
+    """The median relative error of an element, which a few huge elements cannot hide."""
 
     def array(self) -> Array:
         return self.layout.apply(self.value.array)
@@ -50,8 +52,14 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
             )
             correlations = np.nan_to_num(standardized @ _standardized(value.sample))
             best = distances.argmin() if distances.min() < 0.1 else np.abs(correlations).argmax()
-            found.append(Match(value, layouts[best], distances[best], abs(correlations[best])))
-    return sorted(found, key=lambda match: (match.distance, -match.value.index))
+            ratios = np.abs(rows[best] / value.sample - 1)[value.sample != 0]
+            typical = (
+                np.sort(ratios)[ratios.size // 2] if distances[best] < 0.5 and ratios.size else 0
+            )
+            found.append(
+                Match(value, layouts[best], distances[best], abs(correlations[best]), typical)
+            )
+    return sorted(found, key=lambda it: (max(it.distance, it.typical), -it.value.index))
 
 
 def _standardized(samples: Array) -> Array:

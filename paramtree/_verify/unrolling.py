@@ -1,7 +1,6 @@
 """Turns a JAX model into a `Program`, by inlining its calls and unrolling its loops."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +18,8 @@ from paramtree._models.lines import Site, site_of
 from paramtree._models.pure_model import PureModel, is_traced, traced_leaves
 from paramtree._models.tracing import Trace, is_marker, name_stack, trace_model
 from paramtree._trees.flatten import named_leaves
-from paramtree._verify.program import PRODUCTS, REARRANGING, Evaluation, Node, Program, ancestors
+from paramtree._verify.landmarks import mark_landmarks
+from paramtree._verify.program import Evaluation, Node, Program, ancestors
 from paramtree._verify.run import named_arrays
 
 _IDENTITIES = frozenset(
@@ -79,7 +79,7 @@ def unroll(model: PureModel, called: Any = None) -> Program:
     for node in nodes:
         for source in node.inputs:
             source.users.append(node)
-    _mark_landmarks(nodes, results)
+    mark_landmarks(nodes, results)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
     named: dict[str, Node] = {}
     for at, (leaf, node) in enumerate(zip(arrays, inputs, strict=True)):
@@ -93,30 +93,6 @@ def unroll(model: PureModel, called: Any = None) -> Program:
         sorted(builder.opaque),
         followed=trace.failure is None,
     )
-
-
-def _mark_landmarks(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
-    """Marks the results of the user's expressions, and what goes into and out of products."""
-    for node in nodes:
-        if node.op in REARRANGING:
-            continue
-        node.landmark = node.edge or (node.live and node.op in PRODUCTS and not _gets_bias(node))
-        for source in (source.origin for source in node.inputs):
-            apart = (source.module, source.site) != (node.module, node.site)
-            source.landmark |= source.live and (apart or node.op in PRODUCTS)
-    for node in outputs:
-        node.origin.landmark = True
-    for node in nodes:
-        node.landmark = node.op == "input" or (
-            node.landmark and node.is_float and bool(node.inputs) and node.weight is None
-        )
-
-
-def _gets_bias(node: Node) -> bool:
-    """Whether a product is only the first half of a layer."""
-    user = node.users[0] if len(node.users) == 1 else node
-    biases = [source for source in user.inputs if source.origin.weight is not None]
-    return user.op == "add" and user.site == node.site and bool(biases)
 
 
 class _Scope(NamedTuple):
@@ -187,8 +163,9 @@ class _Builder:
             self._add(op, inputs, functools.partial(bind, eqn, result), var.aval, at, eqn=eqn)
             for result, var in enumerate(eqn.outvars)
         ]
-        if op == "slice" and _is_one_layer(nodes[0].shape, inputs[0].shape):
-            _mark_layer(nodes[0], eqn.params["start_indices"][0])
+        if op in ("slice", "dynamic_slice") and _is_one_layer(nodes[0]):
+            start = eqn.params["start_indices"][0] if op == "slice" else self._values[inputs[1]]
+            _mark_layer(nodes[0], int(start))
         return nodes
 
     def _note_opaque(self, eqn: Any, stack: str) -> None:
@@ -239,8 +216,9 @@ def _is_literal(var: Any) -> bool:
     return hasattr(var, "val")
 
 
-def _is_one_layer(part: tuple[int, ...], whole: tuple[int, ...]) -> bool:
-    return part == (1, *whole[1:]) and math.prod(part) < math.prod(whole)
+def _is_one_layer(part: Node) -> bool:
+    whole = part.inputs[0]
+    return not part.live and part.shape == (1, *whole.shape[1:]) and part.size < whole.size
 
 
 def _mark_layer(node: Node, layer: int) -> None:

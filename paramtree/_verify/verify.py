@@ -44,7 +44,7 @@ def verify(
         *inputs: The port's positional arguments. One small batch is enough.
         kwargs: Its keyword arguments, such as `{"train": False}`.
         method: What to run of the port instead of `__call__`: a name, or a function of the module
-            and the inputs.
+            and the inputs. A name is also run of the reference, if that has such a method.
         reference_inputs: The reference's positional arguments, if they differ, as with NCHW images
             for NHWC. PyTorch gets arrays as tensors.
         reference_kwargs: The reference's keyword arguments. By default it gets those of `kwargs`
@@ -62,7 +62,7 @@ def verify(
         >>> reference = nn.Sequential([nn.Dense(16), nn.relu, nn.Dense(2)])
         >>> port = nn.Sequential([nn.Dense(16), nn.silu, nn.Dense(2)])
         >>> variables = reference.init(jax.random.key(1), x)
-        >>> report = verify(port.bind(variables), reference.bind(variables), x)
+        >>> report = pt.verify(port.bind(variables), reference.bind(variables), x)
         >>> report.ok, report.faults[0].cause
         (False, 'The port has SiLU, and the reference ReLU.')
     """
@@ -74,9 +74,9 @@ def verify(
         )
     given = _inputs(inputs, kwargs)
     program = program_of(port, given, method)
-    return compare(
-        program, reference_run(reference, given, reference_inputs, reference_kwargs), rtol
-    )
+    shared = method if isinstance(method, str) and hasattr(type(reference), method) else None
+    run = reference_run(reference, given, reference_inputs, reference_kwargs, shared)
+    return compare(program, run, rtol)
 
 
 def record(
@@ -98,15 +98,19 @@ def record(
     Examples:
         >>> import jax.numpy as jnp, paramtree as pt
         >>> x = jnp.arange(8.0)
-        >>> pt.save("run.safetensors", record(jnp.square, x))
-        >>> verify(lambda x: x * x, "run.safetensors", x).ok
+        >>> pt.save("run.safetensors", pt.record(jnp.square, x))
+        >>> pt.verify(lambda x: x * x, "run.safetensors", x).ok
         True
     """
     return recording.to_checkpoint(capture(model, _inputs(inputs, kwargs), method))
 
 
 def reference_run(
-    reference: Any, inputs: Inputs, args: Any = None, kwargs: Mapping[str, Any] | None = None
+    reference: Any,
+    inputs: Inputs,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    method: str | None = None,
 ) -> Run:
     """Runs a reference on its own `args` and `kwargs` or else on `inputs`, or reads its run."""
     if is_path(reference) or isinstance(reference, Mapping):
@@ -118,9 +122,10 @@ def reference_run(
     if args is not None and not isinstance(args, tuple | list):
         args = (args,)
     if kwargs is None:
-        kwargs = taken_by(reference.forward if is_pytorch(reference) else reference, inputs.kwargs)
+        called = method or ("forward" if is_pytorch(reference) else "")
+        kwargs = taken_by(getattr(reference, called, reference), inputs.kwargs)
     try:
-        return capture(reference, _inputs(inputs.args if args is None else args, kwargs))
+        return capture(reference, _inputs(inputs.args if args is None else args, kwargs), method)
     except Exception as error:
         if not isinstance(error, UsageError):
             error.add_note(
@@ -143,6 +148,9 @@ def compare(program: Program, run: Run, rtol: float | None = None) -> Verificati
             outputs.is_rounding(pairing, output, error) if rtol is None else error <= rtol
             for output, error in zip(paired, errors, strict=True)
         )
+    # An output that both name, but in different sizes, could not be paired and is surely wrong.
+    if agree and any(name in run.outputs for name in set(arrays) - {it.name for it in paired}):
+        agree, errors = False, []
     found = [it for it in walk.divergences if it.confirmed or not agree]
     found.sort(key=lambda it: it.cause.node.index)
     modules = _agreements(walk)
@@ -151,7 +159,7 @@ def compare(program: Program, run: Run, rtol: float | None = None) -> Verificati
     if not program.followed:
         notes.append("The calls of the port's modules could not be followed, so none is named.")
     return Verification(
-        ok=agree and not found and len(paired) >= min(len(arrays), len(run.outputs)),
+        ok=agree and not found,
         error=max(errors, default=None),
         faults=_distinct(map(_fault, found)),
         unchecked=_unchecked(program, [*modules, *faulty]),

@@ -176,10 +176,14 @@ class Walk:
     def _agrees_unpinned(self, node: Node, match: Match, error: float) -> bool:
         """Whether the error came from a pin to a value that was close to a node by chance."""
         pairing = self._pairing
-        anchors = [it for it in pairing.anchors(pairing.stretch(node)) if self.errors.get(it)]
-        if error > 100 * pairing.tolerance or not anchors:
-            return False
-        nodes = ancestors([node], lambda n: n in pairing.values.pins and n not in anchors)
-        array = pairing.values.trial(nodes, {anchor: anchor.compute for anchor in anchors})
-        after = pairing.error(array, match)
-        return after < error / 2 and pairing.agrees(node, after)
+        freed, last = set[Node](), [node]
+        for _ in range(3 if error < 100 * pairing.tolerance else 0):
+            before = (anchor for it in last for anchor in pairing.anchors(pairing.stretch(it)))
+            freed.update(
+                last := [it for it in before if it in self.errors and it.inputs and it not in freed]
+            )
+            nodes = ancestors([node], lambda it: it in pairing.values.pins and it not in freed)
+            array = pairing.values.trial(nodes, {anchor: anchor.compute for anchor in freed})
+            if (after := pairing.error(array, match)) < error / 2 and pairing.agrees(node, after):
+                return True
+        return False

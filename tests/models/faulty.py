@@ -129,10 +129,10 @@ class LlamaLayer(nnx.Module):
 class Llama(nnx.Module):
     """Its layers are stacked, rematerialized and scanned."""
 
-    def __init__(self, config, faults=()):
+    def __init__(self, config, faults=(), dtype="float32"):
         rngs = nnx.Rngs(0)
         keys = jax.random.split(rngs(), config.num_hidden_layers)
-        self.embed = nnx.Embed(config.vocab_size, config.hidden_size, rngs=rngs)
+        self.embed = nnx.Embed(config.vocab_size, config.hidden_size, dtype=dtype, rngs=rngs)
         self.layers = nnx.vmap(lambda key: LlamaLayer(config, faults, nnx.Rngs(key)))(keys)
         self.norm = RmsNorm(config, faults)
         self.head = nnx.Linear(config.hidden_size, config.vocab_size, use_bias=False, rngs=rngs)
@@ -197,9 +197,8 @@ class Whisper(nn.Module):
         audio = nn.LayerNorm(1e-5, name="ln_audio")(audio)
         tok = nn.Embed(config.vocab_size, width, name="tok")
         positions = jnp.arange(ids.shape[1]) + ("positions" in self.faults)
-        x = tok(ids) + nn.Embed(config.max_target_positions, width, name="pos")(
-            positions
-        )  # positions
+        table = nn.Embed(config.max_target_positions, width, name="pos")
+        x = tok(ids) + table(positions)  # positions
         for i in range(config.decoder_layers):
             x = DecoderBlock(heads, self.faults, name=f"decoder_{i}")(x, audio)
         return tok.attend(nn.LayerNorm(1e-5, name="ln_f")(x))

@@ -22,7 +22,7 @@ def cast(tree, dtype):
     return jax.tree.map(lambda x: jnp.asarray(x, dtype), tree)
 
 
-def vit(model, faults=(), dtype="float32", batch=2):
+def vit(model, faults=(), dtype="float32", rtol=None):
     config, params = model.config, pairs.vit_params(model, scan=True)
     attn = params["blocks"]["attn"]
     if "query and key" in faults:
@@ -34,9 +34,11 @@ def vit(model, faults=(), dtype="float32", batch=2):
     eps = 1e-5 if "1e-5" in faults else 1e-6 if "1e-6" in faults else 1e-12
     sizes = config.hidden_size, config.num_hidden_layers, config.num_attention_heads
     port = ports.ViT(config.num_labels, *sizes, True, eps, "tanh" in faults)
-    x = normal(batch, config.image_size, config.image_size, 3)
+    x = normal(2, config.image_size, config.image_size, 3)
     bound = port.bind({"params": cast(params, dtype)})
-    return pt.verify(bound, model, cast(x, dtype), reference_inputs=x.transpose(0, 3, 1, 2))
+    return pt.verify(
+        bound, model, cast(x, dtype), reference_inputs=x.transpose(0, 3, 1, 2), rtol=rtol
+    )
 
 
 def gpt2(model, faults=(), dtype="float32"):
@@ -66,7 +68,7 @@ def resnet(model, faults=(), dtype="float32"):
 def llama(model, faults=(), dtype="float32", rules=()):
     mended = {rule.target for rule in rules}
     rules = [*rules, *(rule for rule in faulty.llama_rules(faults) if rule.target not in mended)]
-    port = nnx.eval_shape(lambda: faulty.Llama(model.config, faults))
+    port = nnx.eval_shape(lambda: faulty.Llama(model.config, faults, dtype))
     port = pt.merge_params(pairs.arrays(model), port, rules=rules)
     nnx.update(port, cast(nnx.state(port), dtype))
     return pt.verify(port, model, tokens(model.config, 2, 10))
@@ -105,7 +107,7 @@ PLANTED = [
     (resnet, ["epsilon"], "stem/norm", None, "# epsilon", "0.001, and the reference's 1e-05"),
     (resnet, ["statistics"], "block_1_1/first/norm", None, "BatchNorm", "running_"),
     (resnet, ["no relu"], "block_0_0", None, "conv(", "first applies ReLU"),
-    (llama, ["scale"], "layers/attn", 0, "# scale", "needs 2.8284"),
+    (llama, ["scale"], "layers/attn", 0, "# scale", "needs 2.8"),
     (llama, ["no mask"], "layers/attn", 0, "# no mask", "causal mask"),
     (llama, ["interleaved"], "layers/attn", 0, "# interleaved", "port pairs neighbouring"),
     (llama, ["base"], "layers/attn", 0, "# base", "base 500000, and the reference needs 10000"),

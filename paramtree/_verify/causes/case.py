@@ -43,6 +43,12 @@ class Case:
         names = dict.fromkeys(name for value in self.theirs for name in value.parameters)
         return [self.pairing.run.parameters[name] for name in names]
 
+    @property
+    def last_computation(self) -> Node:
+        """The last operation of the stretch that does more than move numbers."""
+        computing = [it for it in self.stretch if it.computes and it.live == self.node.live]
+        return computing[-1] if computing else self.node
+
     def result_with(self, changes: Mapping[Node, Any], nodes: Sequence[Node] = ()) -> Any:
         """The node's array after some changes, as in `Evaluation.trial`."""
         return self.pairing.values.trial(nodes or self.stretch, changes)

@@ -57,8 +57,7 @@ def scale_or_shift(case: Case) -> Cause | None:
     if how := affine_change(
         case.array, case.expected, max(case.pairing.tolerance, case.error / 1e3)
     ):
-        computing = [node for node in case.stretch if node.computes and node.live] or [case.node]
-        return Cause(f"The reference's value is the port's {how}.", computing[-1])
+        return Cause(f"The reference's value is the port's {how}.", case.last_computation)
     return None
 
 
@@ -71,7 +70,9 @@ def affine_change(array: Array, expected: Array, tolerance: float) -> str | None
     for a, b in [*simplest, *((float(f"{scale:.{n}g}"), float(f"{shift:.{n}g}")) for n in (3, 7))]:
         if (a, b) != (1, 0) and relative_error(array * a + b, expected) <= 2 * tolerance:
             words = [f"times {a:g} (a constant scale)"] * (a != 1)
-            return " ".join(words + [f"plus {b:g} (a constant shift)"] * (b != 0))
+            return " ".join(
+                words + [f"{'plus' if b > 0 else 'minus'} {abs(b):g} (a constant shift)"] * (b != 0)
+            )
     return None
 
 

@@ -1,5 +1,6 @@
 """Tries each kind of cause on a fault. If none mends it, says only what is known."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -18,7 +19,7 @@ def explain(pairing: Pairing, node: Node, match: Match) -> Cause:
     # Where two changes would both do, the more particular comes first.
     kinds: list[Callable[[Case], Cause | None]] = [
         _other_inputs,
-        _dropout,
+        _training,
         operations.activation,
         constants.epsilon,
         operations.padding,
@@ -33,7 +34,11 @@ def explain(pairing: Pairing, node: Node, match: Match) -> Cause:
         wiring.extra_step,
         wiring.axis_order,
     ]
-    return next(filter(None, (kind(case) for kind in kinds)), None) or _unexplained(case)
+    for kind in kinds:
+        with contextlib.suppress(TypeError, ValueError):  # A change that does not fit the shapes.
+            if cause := kind(case):
+                return cause
+    return _unexplained(case)
 
 
 def _other_inputs(case: Case) -> Cause | None:
@@ -45,7 +50,7 @@ def _other_inputs(case: Case) -> Cause | None:
     return Cause(f"The inputs differ, in {quoted([name])}{detail}.", case.node)
 
 
-def _dropout(case: Case) -> Cause | None:
+def _training(case: Case) -> Cause | None:
     drawn: set[Node] = set()
     for node in case.stretch:
         if node.op == "random_bits" or not drawn.isdisjoint(node.inputs):
@@ -57,13 +62,13 @@ def _dropout(case: Case) -> Cause | None:
     if theirs := [value.module for value in case.theirs if value.random]:
         where = f" in {theirs[0]}" * bool(theirs[0])
         text = f"The reference draws random numbers{where}. If that is dropout, call its eval()."
-        return Cause(text, _last_computation(case))
+        return Cause(text, case.last_computation)
+    if case.pairing.run.training and any("batch_norm" in value.op for value in case.theirs):
+        text = (
+            "The reference is in training mode, and uses the batch's statistics. Call its eval()."
+        )
+        return Cause(text, case.last_computation)
     return None
-
-
-def _last_computation(case: Case) -> Node:
-    computing = [n for n in case.stretch if n.computes and n.live == case.node.live]
-    return computing[-1] if computing else case.node
 
 
 def _unexplained(case: Case) -> Cause:
@@ -76,23 +81,28 @@ def _unexplained(case: Case) -> Cause:
     # A table that the port computes, the reference may keep as a buffer.
     direct = {name for it in case.theirs if it.live == case.node.live for name in it.parameters}
     unused = [it.name for it in case.parameters if it not in held and it.name in direct]
-    node = case.first_user(unknown[0]) if unknown and unused else _last_computation(case)
+    node = case.first_user(unknown[0]) if unknown and unused else case.last_computation
     return Cause(None, node, facts=list(_facts(case, unknown, unused)))
 
 
 def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
     if not np.isfinite(case.array).all() and np.isfinite(case.expected).all():
         yield "The port has NaN or infinity here, and the reference does not."
-    if case.pairing.run.training and any("batch_norm" in value.op for value in case.theirs):
-        yield "The reference is in training mode, and uses the batch's statistics. Call its eval()."
+    inputs = case.pairing.run.inputs
+    if ignored := [
+        name for name, at in inputs.items() if case.pairing.run.values[at] in case.theirs
+    ]:
+        yield f"The reference uses its input {quoted(ignored)} here, and the port does not."
     if unknown:
         names = quoted([weight.weight or "" for weight in unknown])
         yield f"No weight of the reference has the values of {names}."
     if unused:
         yield f"The reference uses {quoted(unused)} here, and the port does not."
-    if not (unknown or unused):
+    if not (ignored or unknown or unused):
         ops = list(
-            dict.fromkeys(value.op for value in case.theirs if value.op not in ("output", "table"))
+            dict.fromkeys(
+                value.op for value in case.theirs if value.op not in ("input", "output", "table")
+            )
         )[-6:]
         same = "inputs and weights" if case.weights else "inputs"
         yield f"Its {same} agree." + f" The reference goes on with {', '.join(ops)}." * bool(ops)

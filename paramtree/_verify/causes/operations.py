@@ -84,7 +84,8 @@ def padding(case: Case) -> Cause | None:
                 return Cause(
                     f"The port's padding is {ours},{same} and the reference's {theirs}.", node
                 )
-        for mode in ("reflect", "edge", "wrap") if node.op in PRODUCTS else ():
+        plain = set(node.eqn.params.get("lhs_dilation", ())) == {1}
+        for mode in ("reflect", "edge", "wrap") if plain else ():
             if min(map(min, own), default=-1) >= 0 and case.mended_by({node: _padded(node, mode)}):
                 return Cause(f"The port's padding is zeros, and the reference's is {mode!r}.", node)
     return None

@@ -18,7 +18,7 @@ _NEIGHBOURS, _HALVES = "neighbouring channels", "the two halves of each head"
 def rotary_order(case: Case) -> Cause | None:
     """Reorders the channels of each head before the stretch, and back after it."""
     anchors = [anchor for anchor in case.anchors if anchor.size == case.node.size]
-    if len(anchors) != 1 or not case.node.shape:
+    if len(anchors) != 1 or not case.node.shape or not any(it.computes for it in case.stretch):
         return None
     anchor, shape = anchors[0], case.node.shape
     heads = {shape[-1], math.prod(shape[-2:]), *case.match.value.array.shape[-1:]}
@@ -29,11 +29,10 @@ def rotary_order(case: Case) -> Cause | None:
         ]:
             moved = _reordered(case.pairing.array(anchor), sides)
             if _mends(case, {anchor: moved}, case.stretch, sides):
-                last = next(node for node in reversed(case.stretch) if node.computes)
                 text = (
                     f"The rotary order differs: the port pairs {ours}, and the reference {theirs}."
                 )
-                return Cause(text, last, _rules(case, anchor, sides))
+                return Cause(text, case.last_computation, _rules(case, anchor, sides))
     return None
 
 

@@ -14,7 +14,7 @@ from paramtree._verify import rounding
 from paramtree._verify.causes.case import fitted_line, roundings
 from paramtree._verify.layouts import Layout, Shape, layouts_between
 from paramtree._verify.program import Node
-from paramtree._verify.run import Parameter
+from paramtree._verify.run import Parameter, norm
 
 _LETTERS = "abcdefghjklmnopq"  # `i` is the layer.
 
@@ -57,7 +57,7 @@ def rules_for(
 
     `renamed` gives other parameters to take in their place.
     """
-    rules = []
+    rules: list[str] = []
     for weight, array in weights.items():
         found = (
             _rule(weight, (renamed or {}).get(it.name, it.name), it.shape, way)
@@ -88,7 +88,8 @@ def _ways(
             scale, _ = fitted_line(sample, flat[positions])
             scales = roundings(scale) if math.isfinite(scale) else []
             for a, b in [(1, 0), (1, -1), (1, 1), *((a, 0) for a in scales)]:
-                if rounding.relative_error(sample * a + b, flat[positions]) <= limit:
+                distance = norm(sample * a + b - flat[positions])
+                if distance <= limit * norm(np.abs(sample * a) + abs(b)):
                     yield _Way(layout, flipped, a, b)
 
 
@@ -110,7 +111,7 @@ def _rule(weight: Node, source: str, shape: Shape, way: _Way) -> Map | None:
             return None
         stack = weight.inputs[0]
         axis = stack.eqn.params["permutation"][0] if stack.op == "transpose" else 0
-        right = right[weight.op == "slice" :]
+        right = right[weight.op != "step" :]
         right.insert(axis, ["i"])
         unchanged = unchanged and not axis
     layout = None if unchanged else f"{_written(left)} -> {_written(right)}"

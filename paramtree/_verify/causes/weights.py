@@ -8,12 +8,12 @@ import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._core.names import quoted
-from paramtree._verify.capture import read_weight, weight_name
+from paramtree._verify.capture import read_weight
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
 from paramtree._verify.causes.rules import Regrouping, rules_for, window_axes
 from paramtree._verify.layouts import layouts_between
 from paramtree._verify.program import Node
-from paramtree._verify.run import Parameter
+from paramtree._verify.run import Moments, Parameter
 
 _MOST_LAYOUTS, _MOST_WEIGHTS = 24, 8
 _WIDEST_HEAD = 256
@@ -56,14 +56,11 @@ def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
         for weight, change in made.items()
         for rule in rules_for({weight: change.array}, case.parameters, regrouping=change.regrouping)
     ]
-    sentences = [
-        f"{quoted([weight.weight or weight_name(weight)])} {it.text}."
-        for weight, it in made.items()
-    ]
-    more = f" Likewise {quoted([it.weight or weight_name(it) for it in made][1:])}." * (
-        len(made) > 1
-    )
-    return Cause(sentences[0] + more, case.first_user(next(iter(made))), rules)
+    (first, change), *others = made.items()
+    name = quoted([first.weight]) if first.weight else f"The weight of shape {list(first.shape)}"
+    more = [weight.weight for weight, _ in others if weight.weight]
+    text = f"{name} {change.text}." + f" Likewise {quoted(more)}." * bool(more)
+    return Cause(text, case.first_user(first), rules)
 
 
 def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_Change]:
@@ -79,6 +76,8 @@ def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_C
             text = "is transposed"
         elif held and held[0].moments.deviation:
             text = f"is swapped: it has the reference's {held[0].name}, and needs {parameter.name}"
+        elif own.any() and _is_multiple(Moments.of(own), parameter.moments, case):
+            text = f"needs a constant scale of {parameter.moments.rms / Moments.of(own).rms:.4g}"
         for layout in layouts_between(array.shape, weight.shape)[0][:_MOST_LAYOUTS]:
             yield _Change(layout.apply(array), text)
     if axes := window_axes(weight):
@@ -90,6 +89,12 @@ def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_C
     if not others:
         for regrouping, text in _regroupings(case, weight):
             yield _Change(regrouping.apply(own), text, regrouping)
+
+
+def _is_multiple(ours: Moments, theirs: Moments, case: Case) -> bool:
+    scaled = np.multiply(ours, theirs.rms / ours.rms)
+    limit = 4 * case.pairing.tolerance
+    return np.allclose(scaled, theirs, limit, limit * theirs.rms)
 
 
 def _values_of(case: Case, parameter: Parameter) -> Array | None:

@@ -1,6 +1,6 @@
-"""Causes in how operations are connected: crossed branches, a missing or an extra step, an order."""
+"""Causes in how operations are connected: crossed, missing, extra or in the wrong order."""
 
-import os
+import itertools
 
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.constants import affine_change
@@ -26,7 +26,9 @@ def crossed(case: Case) -> Cause | None:
             if other := pairing.taken.get(sibling.index):
                 changes[other] = pairing.twins[other].layout.apply(twin.value.array)
             if case.mended_by(changes, nodes):
-                text = f"It computes {_named(twin.value)}, where {_named(sibling)} belongs"
+                text = f"It has {_named(twin.value)}, and needs {_named(sibling)}"
+                if _named(twin.value) == _named(sibling):
+                    text = f"It has {_named(twin.value)}, and needs another"
                 pairs = [(anchor, sibling), *([(other, twin.value)] if other else [])]
                 rules = [rule for node, value in pairs for rule in _reloading(case, node, value)]
                 return Cause(f"{text}: the two are swapped.", anchor, rules)
@@ -35,7 +37,7 @@ def crossed(case: Case) -> Cause | None:
 
 def _recent_anchors(case: Case) -> list[Node]:
     """The twins that lead to the fault, back to the last layers with a matrix of weights."""
-    found, pending = [], list(case.anchors)
+    found, pending = list[Node](), list(case.anchors)
     while pending and len(found) < _MOST_TRIED:
         found.append(anchor := pending.pop(0))
         own = case.pairing.stretch(anchor)
@@ -72,9 +74,8 @@ def _reloading(case: Case, node: Node, value: Value) -> list[str]:
 
 
 def _named(value: Value) -> str:
-    return f"the reference's {value.module or value.op}" + f" (value {value.index})" * (
-        not value.parameters
-    )
+    what = "the output of" if value.edge else f"one {value.op} in"
+    return f"{what} {value.module or 'the reference'}"
 
 
 def missing_step(case: Case) -> Cause | None:
@@ -105,7 +106,8 @@ def missing_step(case: Case) -> Cause | None:
 
 def _common_module(first: Node, second: Node) -> str:
     """The module whose own code runs between two nodes."""
-    return "/".join(os.path.commonprefix([first.module.split("/"), second.module.split("/")]))
+    pairs = zip(first.module.split("/"), second.module.split("/"), strict=False)
+    return "/".join(name for name, _ in itertools.takewhile(lambda it: it[0] == it[1], pairs))
 
 
 def extra_step(case: Case) -> Cause | None:

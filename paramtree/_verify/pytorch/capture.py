@@ -96,13 +96,15 @@ class _Keeper(Observer):
         source = Source.joined([numbers, *map(self.source, given)])
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
             source = source._replace(random=True)
+        given = [tensor for tensor in given if tensor.numel()]
+        copies = name in _COPIES or (name == "cat" and len(given) == 1)  # As onto an empty cache.
         for tensor in _tensors(result):
             shared = any(_storage(tensor) == _storage(other) for other in given)
-            moved = name in _COPIES or (shared and not op._schema.is_mutable)
+            moved = copies or (shared and not op._schema.is_mutable)
             made = source
-            if source.live and tensor.is_floating_point():
+            if source.live and tensor.is_floating_point() and tensor.numel():
                 self.dtypes.add(tensor.dtype)
-                if not moved or tensor.numel() < given[0].numel():
+                if not moved or tensor.numel() < given[0].numel() or given[0].is_complex():
                     made = self._keep(tensor, name.strip("_"), source)
                 elif name in _RESHAPES:
                     self._refine(given[0], tensor)
