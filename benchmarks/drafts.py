@@ -88,6 +88,10 @@ def scanned() -> dict[str, Any]:
 MODELS: dict[str, Callable[[], dict[str, Any]]] = {
     "Flax, scanned, with stacked experts": scanned,
     "Flax, with a leaf for each expert": lambda: flax(layers()),
+    "The same names, not quantized": lambda: {
+        f"{name}.weight": jax.ShapeDtypeStruct(shape, np.float32)
+        for name, shape in layers().items()
+    },
     "The same leaves under another prefix": lambda: {"params": checkpoint()},
 }
 

@@ -35,33 +35,26 @@ def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
 
 
 def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
-    """Drafts the rules that are missing, and offers them only if the plan then fits."""
+    """Drafts the rules that are missing, and offers them if the plan then fits."""
     given, wanted = alignment.given, alignment.wanted
     # A rule added at the end cannot touch what a Map has made.
     mapped = {n for n, e in given.items() if maps_of(e.rule) or isinstance(e.rule, Resize)}
     mapped |= alignment.failed.keys()
     settled = mapped | plan.reasons.keys()
+    read = {old for name in given.keys() & mapped for old in given[name].stored}
     draft = draft_for(
         alignment,
         stored={name: leaf for name, leaf in alignment.made.items() if name not in settled},
         model={name: leaf for name, leaf in wanted.items() if name not in settled},
-        spare=[
-            *(given.keys() & settled - mapped),
-            *(
-                old
-                for name in given.keys() & mapped
-                for old in given[name].stored
-                if old not in given
-            ),
-        ],
+        spare=(given.keys() & settled - mapped) | (read - given.keys()),
         metadata=request.source.origin.metadata,
     )
     # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
     drafted = summarise(draft, alignment, () if plan.problems else mapped & {*plan.mismatched})
     leaner = _without_needless_drops(drafted)
     # The draft has tried its own rules. A second trial of a huge one adds little but time.
-    plain = not (request.rules or plan.problems or draft.prepared.refusals)
-    trusted = plain and len(draft.filled) > 0 and len(given) > _MOST_LEAVES_TRIED
+    risky = mapped or plan.dropped or draft.prepared.refusals or (request.rules and plan.problems)
+    trusted = not risky and len(draft.filled) > 0 and len(given) > _MOST_LEAVES_TRIED
     options = [leaner] if leaner.rules == drafted.rules else [leaner, drafted]
     for suggestion in options[-1:] if trusted else options:
         if trusted or _fits(request, suggestion):

@@ -114,15 +114,20 @@ class Family:
         """The name with these numbers or slots between its pieces."""
         return "".join(itertools.chain(*zip(self.pieces, [*fillers, ""], strict=True)))
 
-    def names(self, role: str, index: int) -> list[str]:
-        """The name of one leaf of a layer, or several names if the family is `fused`."""
-        part = self.parts[role]
-        name = part.collection + self.layers[index] + part.suffix
-        return [name.replace("{t}", word) for word in self.fused] if self.fused else [name]
+    @functools.cached_property
+    def names(self) -> dict[str, list[list[str]]]:
+        """By role, the name of each layer's leaf, or several names if the family is `fused`."""
+        return {
+            role: [
+                [name.replace("{t}", word) for word in self.fused] if self.fused else [name]
+                for name in (before + layer + after for layer in self.layers)
+            ]
+            for role, (before, after, _) in self.parts.items()
+        }
 
     def all_names(self, roles: Iterable[str], indices: Iterable[int]) -> list[str]:
         indices = list(dict.fromkeys(indices))
-        return [name for role in roles for at in indices for name in self.names(role, at)]
+        return [name for role in roles for at in indices for name in self.names[role][at]]
 
 
 class Grouping:

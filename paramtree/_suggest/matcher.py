@@ -60,7 +60,7 @@ def match_families(
     stored_grouping, model_grouping, matches = Grouping(stored), Grouping(model), []
     modules = Modules(
         name
-        for name, _, leaves in model_grouping.layers
+        for name, _, leaves in (model_grouping.layers if done else ())
         if any(before + name + after in done for before, after in leaves.values())
     )
     for attempt in _PASSES:

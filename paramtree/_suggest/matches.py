@@ -23,7 +23,8 @@ class Match:
 
     def links(self, role: str) -> list[tuple[list[str], list[str]]]:
         """For each pair of layers, the stored names and the model's names of one role."""
-        return [(self.stored.names(role, i), self.model.names(role, j)) for i, j in self.pairs]
+        ours, theirs = self.stored.names[role], self.model.names[role]
+        return [(ours[i], theirs[j]) for i, j in self.pairs]
 
     def stored_names(self) -> list[str]:
         return self.stored.all_names(self.fit.layouts, (i for i, _ in self.pairs))
