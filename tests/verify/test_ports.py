@@ -7,6 +7,10 @@ import linecache
 import pytest
 
 import paramtree as pt
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
 from tests.verify import cases, pairs
 
 TINY = {

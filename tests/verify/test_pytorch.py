@@ -5,6 +5,10 @@ import numpy as np
 import pytest
 
 import paramtree as pt
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
 from tests.verify.cases import normal
 from tests.verify.pairs import arrays, conv, dense, randomized, torch
 
