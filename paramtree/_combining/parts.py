@@ -42,6 +42,7 @@ def combined(
     origin = Origin(
         title,
         formats.pop() if len(formats) == 1 else "mixed",
+        item=items.pop() if len(items := {part.origin.item for part in parts}) == 1 else None,
         metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
         checksummed=all(part.origin.checksummed for part in parts),
     )

@@ -80,14 +80,15 @@ def require_same_values(leaves: Mapping[str, Leaf]) -> None:
     stamps = [zlib_ng.crc32(x.encode()) if (x := leaves[name].stamp) else 0 for name in names]
     doubtful = [names[at] for at, row in enumerate(_gather(stamps).T) if set(row) != {row[0] or 1}]
     with together(bool(doubtful)):
-        sums = [_checksum(leaves[name]) for name in doubtful]
+        sums = [checksum(leaves[name]) for name in doubtful]
     gathered = _gather(sums)
     for process in np.flatnonzero((gathered != gathered[0]).any(axis=1)):
         differing = [doubtful[at] for at in np.flatnonzero(gathered[process] != gathered[0])]
         raise _disagreement(int(process), f"values in {quoted(differing)}")
 
 
-def _checksum(leaf: Leaf) -> int:
+def checksum(leaf: Leaf) -> int:
+    """Computes the CRC-32 of a leaf's values."""
     total = 0
     for slab in leaf.slabs():
         total = zlib_ng.crc32(slab.reshape(-1).view(np.uint8).data, total)

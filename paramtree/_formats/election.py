@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
-from paramtree._core.processes import _checksum
+from paramtree._core.processes import checksum
 from paramtree._storage.destination import Destination
 
 _PATIENCE_MILLISECONDS = 24 * 3600 * 1000  # JAX itself ends a job whose writer has died.
@@ -29,7 +29,7 @@ def write_once(
 
     store = global_state.client
     assert store is not None
-    sums = [(name, leaf.form(), _checksum(leaf)) for name, leaf in checkpoint.items()]
+    sums = [(name, leaf.form(), checksum(leaf)) for name, leaf in checkpoint.items()]
     call = ascii((destination.address, format, sums, checkpoint.strings))
     digest = hashlib.sha256(call.encode()).hexdigest()
     _calls[digest] += 1

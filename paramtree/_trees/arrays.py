@@ -108,7 +108,7 @@ class JaxLeaf(Leaf):
         if filled < values.size:
             raise UsageError(
                 f"{quoted([self._name])} is spread over several processes, and this needs values "
-                "that others hold. Save it with Orbax, and pass the path."
+                "that others hold. Call save(path, tree) from every process, and pass the path."
             )
         return values
 

@@ -20,14 +20,6 @@ from paramtree._trees.opaque import hides_arrays, not_a_tree
 if TYPE_CHECKING:
     from paramtree._trees.placement import Placement
 
-_COLLECTIONS = (
-    ("Param", "params"),
-    ("BatchStat", "batch_stats"),
-    ("Cache", "cache"),
-    ("RngState", "rngs"),
-    ("OptState", "opt_state"),
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class OpenTree:
@@ -101,16 +93,6 @@ class OpenTree:
         stored = {id(self.values[name]): name for name in self.checkpoint}
         others = {name: x for name, x in every.items() if name not in self.values}
         return {name: stored[id(x)] for name, x in others.items() if id(x) in stored}
-
-    def nnx_collections(self) -> dict[str, str]:
-        """Maps the leaves in NNX variables to the Linen collection of their type."""
-        return {
-            name: next(
-                (word for kind, word in _COLLECTIONS if is_instance(box, "flax.nnx", kind)),
-                type(box).__name__,
-            )
-            for name, box in self._inside("flax.nnx", "Variable").items()
-        }
 
     def boxes(self) -> dict[str, Any]:
         """Maps the leaves in Flax's boxes, such as NNX variables, to those boxes."""
