@@ -5,6 +5,7 @@ nav:
   - Introduction: index.md
   - Loading: loading.md
   - Rules: rules.md
+  - Quantized weights and LoRA: folding.md
   - Drafting rules: drafts.md
   - Saving: saving.md
   - Diff: diff.md

@@ -52,15 +52,16 @@ def read_tree(checkpoint: Checkpoint) -> dict[Any, Any]:
     """Reads all of an open checkpoint into nested dicts."""
     from paramtree._numerics.engine import read_all
 
-    def filled(node: Any) -> Any:
-        if isinstance(node, Leaf):
-            return arrays[node]
-        return {key: filled(child) for key, child in children(node)}
-
     tree = only_leaves(dataclasses.replace(checkpoint, strings={}).tree())
     leaves = list(checkpoint.values())
     arrays = dict(zip(leaves, read_all(leaves), strict=True))
-    return dict(filled(tree))
+    return dict(_filled(tree, arrays))
+
+
+def _filled(node: Any, arrays: Mapping[Leaf, Any]) -> Any:
+    if isinstance(node, Leaf):
+        return arrays[node]
+    return {key: _filled(child, arrays) for key, child in children(node)}
 
 
 def is_path(source: Any) -> bool:

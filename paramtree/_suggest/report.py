@@ -90,7 +90,8 @@ class Suggestion(Report):
         for (reason, remedy), names in self._guesses.items():
             end = "" if remedy == RUN_BOTH else f". {remedy}"
             notes += _listing(f"Unsure, as {reason}", names, self._model, end)
-        return notes + [Line(RUN_BOTH)] * any(remedy == RUN_BOTH for _, remedy in self._guesses)
+        open_to_a_run = any(remedy == RUN_BOTH for _, remedy in self._guesses)
+        return notes + [Line(RUN_BOTH)] * (open_to_a_run and self.verification is None)
 
     def _drop_notes(self) -> list[Line]:
         count = plural(len(self.dropped), "stored leaf")

@@ -1,10 +1,12 @@
 """Drafts the rules that would make a checkpoint fit a model."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import natural_order
 from paramtree._core.roles import rng_names
@@ -15,18 +17,30 @@ from paramtree._suggest.draft import Draft, make_draft
 from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.losses import find_loss
 from paramtree._suggest.report import Suggestion
-from paramtree._trees.model_tree import OpenTree
 
 
-def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
-    """Drafts the rules that make a checkpoint fit a model, from their names and shapes.
+def suggest_rules(
+    loaded: Any,
+    inited: Any,
+    *,
+    reference: Any = None,
+    inputs: Any = (),
+    reference_inputs: Any = None,
+    apply: Callable[..., Any] | None = None,
+) -> Suggestion:
+    """Drafts the rules that make a checkpoint fit a model.
 
-    It reads no values and applies nothing. Names and shapes cannot settle everything, so check the
-    leaves that the result lists as `unsure`.
+    Without a `reference` it goes by names and shapes, and reads no values. Those cannot settle
+    everything, so check the leaves that the result lists as `unsure`. With one, it runs both
+    models, and chooses the stored leaves and layouts that make them agree, whatever their names.
 
     Args:
         loaded: The checkpoint: a path, an open `Checkpoint` or a tree of arrays.
         inited: The model's parameters, in any of those forms. Abstract arrays will do.
+        reference: A model with the checkpoint's weights, or its recording, as `verify` takes it.
+        inputs: The model's positional arguments. One small batch is enough.
+        reference_inputs: The reference's, if they differ, as with NCHW images for NHWC.
+        apply: Runs the model as `apply(tree, *inputs)`. By default the tree is called.
 
     Returns:
         A `Suggestion`. Pass its `rules` and `dont_load` to `merge_params`.
@@ -37,17 +51,26 @@ def suggest_rules(loaded: Any, inited: Any) -> Suggestion:
         >>> suggest_rules(stored, {"head": {"kernel": np.ones((4, 10)), "bias": np.ones(10)}}).rules
         [Linear("head", "head")]
     """
+    if reference is None and (apply is not None or reference_inputs is not None):
+        raise UsageError(
+            "apply and reference_inputs serve to run a reference. Pass reference= too."
+        )
     with opened(loaded) as checkpoint, opened_with_tree(inited, "the model") as (target, tree):
-        return _from_names(checkpoint, target, tree)
+        drafter = functools.partial(_from_names, settings=tree.settings() if tree else set())
+        if reference is None:
+            return drafter(checkpoint, target)
+        from paramtree._suggest.settling.runnable import RunnableModel
+        from paramtree._suggest.settling.settle import settle
+
+        model = RunnableModel(tree, apply, inputs)
+        return settle(checkpoint, model, drafter, reference, reference_inputs)
 
 
-def _from_names(checkpoint: Checkpoint, target: Checkpoint, tree: OpenTree | None) -> Suggestion:
-    """Drafts rules for two open checkpoints. `tree` is the model, if that is in memory."""
+def _from_names(checkpoint: Checkpoint, target: Checkpoint, settings: set[str]) -> Suggestion:
+    """Drafts rules from names and shapes. RNG state, and `settings` that are not stored, stay."""
     alignment = align(checkpoint, target, ())
     given = alignment.made
-    excused = rng_names(alignment.wanted, alignment.bare)
-    if tree:
-        excused |= tree.settings() - given.keys()
+    excused = rng_names(alignment.wanted, alignment.bare) | (settings - given.keys())
     spare = rng_names(given, alignment.bare)
     stored = {name: leaf for name, leaf in given.items() if name not in spare}
     model = {name: leaf for name, leaf in alignment.wanted.items() if name not in excused}

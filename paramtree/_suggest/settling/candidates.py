@@ -1,0 +1,250 @@
+"""Ranks the choices for a slot, by where the reference used each stored leaf.
+
+Each choice has a cost, which only decides what is tried first.
+"""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+import math
+import re
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+from paramtree._core.names import NUMBER
+from paramtree._core.regions import Shape
+from paramtree._suggest import vocabulary
+from paramtree._suggest.settling.choices import Choice, Combined, Material, Stored, Swap
+from paramtree._suggest.settling.pool import Pool
+from paramtree._suggest.settling.slots import Slot
+from paramtree._verify.layouts import Layout, layouts_between
+
+DRAFTED = "drafted"
+"""Stands for the values that the draft from names gives a slot, however it makes them."""
+
+_MOST_MATERIALS, _MOST_PARTS, _MOST_LAYOUTS = 24, 6, 12
+
+
+class Ranking:
+    """Lists choices for slots, and learns from those that prove right."""
+
+    def __init__(self, pool: Pool, drafted: Collection[str]) -> None:
+        self._pool, self._drafted = pool, drafted
+        self._habits: set[Hashable] = set()
+        self.block_orders: list[tuple[int, ...]] = []
+        """Orders of gates that proved right, and that a layer's other weights will need too."""
+        last = math.inf
+        firsts = {name: uses[0].index for name, uses in pool.uses.items()}
+        self._order = sorted(pool.leaves, key=lambda name: firsts.get(name, last))
+        self._first_use = {name: firsts.get(name, last) for name in self._order}
+        stored = (Stored(name, pool.leaves[name].shape) for name in self._order if "bias" in name)
+        pairs = itertools.pairwise(leaf for leaf in stored if len(leaf.shape) == 1)
+        self.sums = {a.name: Combined((a, b)) for a, b in pairs if a.shape == b.shape}
+        """Each bias plus the next one. PyTorch's recurrent layers have two where one will do."""
+
+    def learn(self, slot: Slot, choice: Any) -> None:
+        self._habits.update(_habits(slot, choice))
+
+    def assignments(
+        self, slots: Sequence[Slot], taken: Collection[Stored], since: int
+    ) -> Iterator[dict[Slot, Any]]:
+        """Yields a choice for each slot, cheapest first, never with one leaf in two of them.
+
+        `taken` has what other slots use, and `since` is how far the reference has been followed.
+        """
+        lists = [self.choices(slot, taken, since) for slot in slots]
+        start = (0,) * len(slots)
+        waiting, seen = [(0.0, start)] if all(lists) else [], {start}
+        while waiting and len(seen) < 20_000:
+            _, picks = heapq.heappop(waiting)
+            chosen = [found[at][1] for found, at in zip(lists, picks, strict=True)]
+            if not overlapping(chosen):
+                yield dict(zip(slots, chosen, strict=True))
+            for axis, found in enumerate(lists):
+                later = (*picks[:axis], picks[axis] + 1, *picks[axis + 1 :])
+                if later[axis] < len(found) and later not in seen:
+                    seen.add(later)
+                    cost = sum(each[at][0] for each, at in zip(lists, later, strict=True))
+                    heapq.heappush(waiting, (cost, later))
+
+    def choices(self, slot: Slot, taken: Collection[Stored], since: int) -> list[tuple[float, Any]]:
+        """Lists the choices for one slot with their costs, cheapest first."""
+        found: list[tuple[float, Any]] = [(2.0, DRAFTED)] if slot.name in self._drafted else []
+        used_up = {leaf.name for leaf in taken if leaf.cut is None}
+        touched = {leaf.name for leaf in taken}
+        ranks: dict[float, int] = {}
+        materials = []
+        for base, material in sorted(
+            self._materials(slot, used_up),
+            key=lambda item: self._urgency(item[1], taken, touched, since),
+        ):
+            leaves = material.leaves
+            rank = ranks.setdefault(self._first_use[leaves[0].name], len(ranks))
+            reused = any(
+                x in taken or x.name in (touched if x.cut is None else used_up) for x in leaves
+            )
+            roles = {slot.role, vocabulary.ROLES.get(_key(leaves[0].name))}
+            cost = base + 0.8 * math.log2(1 + rank) + 1.5 * reused + 0.4 * (len(roles - {None}) > 1)
+            materials.append((cost, material))
+        for cost, material in heapq.nsmallest(_MOST_MATERIALS, materials, key=lambda x: x[0]):
+            for extra, choice in self._arrangements(slot, material):
+                habitual = sum(habit in self._habits for habit in _habits(slot, choice))
+                found.append((cost + extra - 0.3 * habitual, choice))
+        return sorted(found, key=lambda item: item[0])
+
+    def _urgency(
+        self, material: Material, taken: Collection[Stored], touched: set[str], since: int
+    ) -> tuple[bool, bool, float]:
+        """Sorts first what is free, and what the reference uses next."""
+        first = material.leaves[0]
+        use = self._first_use[first.name]
+        return first in taken, use < since and first.name not in touched, abs(use - since)
+
+    def _materials(self, slot: Slot, used_up: set[str]) -> Iterator[tuple[float, Material]]:
+        """Yields all that has the slot's size: leaves, their parts, sums and concatenations."""
+        leaves = [Stored(name, self._pool.leaves[name].shape) for name in self._order]
+        free = [leaf for leaf in leaves if leaf.name not in used_up]
+        wholes: list[tuple[float, Material]] = [(0, leaf) for leaf in leaves]
+        wholes += [(0.5, both) for name, both in self.sums.items() if name not in used_up]
+        for cost, whole in wholes:
+            size = math.prod(whole.shape)
+            if size == slot.size:
+                yield cost + 2 * (_is_vector(whole.shape) == slot.is_matrix), whole
+            elif size > slot.size and whole.leaves[0].name not in used_up:
+                # The reference takes a stack a layer at a time, and a plain matrix all at once.
+                uses = self._pool.uses.get(whole.leaves[0].name)
+                may_stack = uses is None or len(uses) >= whole.shape[0]
+                may_fuse = _is_vector(whole.shape) != slot.is_matrix or len(slot.shape) > 2
+                cuts = enumerate(_cuts(whole.shape, slot.size, may_stack, may_fuse))
+                yield from ((cost + 0.3 + 0.02 * at, whole.part(*cut)) for at, cut in cuts)
+        for rank in {len(leaf.shape) for leaf in free} - {0}:
+            row = [x for x in free if len(x.shape) == rank and math.prod(x.shape) < slot.size]
+            for at, count, axis in itertools.product(range(len(row)), (2, 3, 4), {0, rank - 1}):
+                parts = tuple(row[at : at + count])
+                fits = len(parts) == count and sum(math.prod(x.shape) for x in parts) == slot.size
+                if fits and len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1:
+                    yield 0.7 + 0.1 * axis + 0.05 * (4 - count), Combined(parts, axis)
+
+    def _arrangements(self, slot: Slot, material: Material) -> Iterator[tuple[float, Choice]]:
+        """Yields each layout of a material, and what else often differs between frameworks."""
+        shape = material.shape
+        from_torch = "weight" in _key(material.leaves[0].name)
+        for cost, layout in _layouts(shape, slot.shape, from_torch):
+            plain = Choice(material, layout)
+            variants = [(0.0, plain)]
+            if _is_vector(shape):
+                variants += [(1.1, Choice(material, layout, offset=n)) for n in (-1, 1)]
+            elif len(shape) > 2:
+                window = range(2, len(shape)) if from_torch else range(len(shape) - 2)
+                if flip := tuple(axis for axis in window if shape[axis] > 1):
+                    variants.append((0.3, Choice(material, layout, flip=flip)))
+            for axis, length in enumerate(shape if len(shape) <= 2 else ()):
+                swaps = (Swap(axis, c, length // c) for c in _flattened(slot, length))
+                variants += [(0.9, Choice(material, layout, swap)) for swap in swaps]
+                blocks = (reordered(plain, axis, order) for order in self.block_orders)
+                variants += [(0.2, choice) for choice in blocks if choice]
+            yield from ((cost + extra, x) for extra, x in variants if not x.swap or x.pattern())
+
+
+def reordered(choice: Choice, axis: int, order: Sequence[int]) -> Choice | None:
+    """Puts the equal blocks of a stored axis, such as the gates of an LSTM, in another order."""
+    material = choice.material
+    step, odd = divmod(material.shape[axis], len(order))
+    if isinstance(material, Combined) and material.axis is not None:
+        fits = material.axis == axis and len(material.parts) == len(order)
+        parts = tuple(material.parts[at] for at in order) if fits else ()
+    elif odd or any(leaf.cut for leaf in material.leaves):
+        parts = ()
+    else:
+        parts = tuple(material.part(axis, at * step, (at + 1) * step) for at in order)
+    return dataclasses.replace(choice, material=Combined(parts, axis)) if parts else None
+
+
+def leaves_of(choices: Iterable[Any]) -> list[Stored]:
+    """Lists the stored leaves, or parts of them, that some choices read."""
+    return [leaf for x in choices if isinstance(x, Choice) for leaf in x.material.leaves]
+
+
+def overlapping(choices: Iterable[Any]) -> bool:
+    leaves = leaves_of(choices)
+    return len(set(leaves)) < len(leaves)
+
+
+def _key(name: str) -> str:
+    return re.split(r"[/.]", name)[-1]
+
+
+def _habits(slot: Slot, choice: Any) -> list[Hashable]:
+    """Describes a choice in the ways in which a model's other layers will probably repeat it."""
+    if not isinstance(choice, Choice):
+        return [(slot.name, choice)] * 4
+    stored, keys = choice.material.leaves[0].name, (slot.role, len(slot.shape))
+    how = (
+        isinstance(choice.material, Stored),
+        choice.layout.order,
+        choice.flip,
+        choice.swap,
+        choice.offset,
+    )
+    return [(*keys, _key(stored)), (*keys, how), (slot.name, NUMBER.sub("", stored), how)]
+
+
+def _is_vector(shape: Shape) -> bool:
+    return math.prod(shape) == max(shape, default=1)
+
+
+@functools.cache
+def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool) -> list[tuple[int, int, int]]:
+    """Finds the parts of a fused or stacked leaf that have some size."""
+    cuts = []
+    for axis in dict.fromkeys([0, len(shape) - 1]):
+        length, rest = shape[axis], math.prod(shape) // shape[axis]
+        step, odd = divmod(size, rest)
+        if odd or not step or (step == 1 and axis):
+            continue
+        stacked = may_stack and step == 1 and length <= 256
+        if stacked or (may_fuse and step > 1 and length <= 12 * step):
+            # A fused query may be wider than its key and value, which then come last.
+            even = length % step == 0 and (stacked or length <= _MOST_PARTS * step)
+            starts = [*(range(0, length, step) if even else [0]), length - 2 * step, length - step]
+            cuts += [(axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
+    return cuts
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+@functools.cache
+def _layouts(shape: Shape, wanted: Shape, from_torch: bool) -> list[tuple[float, Layout]]:
+    """Lists the layouts between two shapes. One costs more the more it cuts and moves axes."""
+    found = []
+    for layout in (
+        layouts_between(shape, wanted)[0] if _squeezed(shape) else [Layout((), (), wanted)]
+    ):
+        if Choice(Stored("", shape), layout).pattern():
+            jumps = sum(b != a + 1 for a, b in itertools.pairwise(layout.order))
+            moved = [layout.split[at] for at in layout.order]
+            cut = len(layout.split) - len(_squeezed(shape)) + (moved != _squeezed(wanted))
+            # PyTorch has the outputs first, and JAX last.
+            last = layout.order[layout.order.index(0) :] if layout.moves else ()
+            usual = from_torch and last == tuple(range(len(last))) != ()
+            found.append((0.4 * jumps + 0.7 * cut - 0.6 * usual, layout))
+    least = min((cost for cost, _ in found), default=0)
+    return sorted((cost - least, layout) for cost, layout in found)[:_MOST_LAYOUTS]
+
+
+def _flattened(slot: Slot, length: int) -> list[int]:
+    """Finds the channel counts of a feature map that was flattened to `length` just before."""
+    found: list[int] = []
+    nodes = [node for node in (slot.entry.inputs if slot.entry else ()) if node.live]
+    for _ in range(24):
+        for node in nodes:
+            for at in range(len(node.shape) - 1):
+                if math.prod(node.shape[at:]) == length:
+                    ends = node.shape[-1], node.shape[at]
+                    found += [c for n in ends if 1 < n < length for c in (n, length // n)]
+        nodes = [] if found else [x for node in nodes for x in node.inputs if x.live][:2]
+        nodes = [node for node in nodes if node.op != "dot_general"]
+    return list(dict.fromkeys(found))

@@ -1,0 +1,246 @@
+"""Ports whose names say nothing are settled by running them beside PyTorch."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import paramtree as pt
+from tests.support import normal
+
+torch = pytest.importorskip("torch")
+pairs = pytest.importorskip("tests.verify.pairs")
+F, Layer = torch.nn.functional, torch.nn
+
+
+class Torch(torch.nn.Module):
+    """A PyTorch model from a function and its layers."""
+
+    def __init__(self, run, **layers):
+        super().__init__()
+        self.run = run
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+        pairs.randomized(self)
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+class Flax(nn.Module):
+    """A Linen model from a function, whose layers get names such as `Dense_0`."""
+
+    run: object
+
+    @nn.compact
+    def __call__(self, *inputs):
+        return self.run(*inputs)
+
+
+def settle(port, reference, *inputs, nchw=False):
+    """Returns the suggestion, and the largest error of the outputs once its rules are loaded."""
+    theirs = [np.moveaxis(x, -1, 1) for x in inputs] if nchw else inputs
+    variables, stored = (
+        jax.eval_shape(port.init, jax.random.key(0), *inputs),
+        reference.state_dict(),
+    )
+    suggestion = pt.suggest_rules(
+        stored,
+        variables,
+        reference=reference,
+        inputs=inputs,
+        reference_inputs=theirs,
+        apply=port.apply,
+    )
+    rules = eval(repr(suggestion.rules), {name: getattr(pt, name) for name in pt.__all__})
+    outputs = port.apply(pt.merge_params(stored, variables, rules=rules), *inputs)
+    with torch.no_grad():
+        expected = reference(*map(torch.asarray, theirs))
+    expected = np.asarray(getattr(expected, "logits", expected))
+    expected = np.moveaxis(expected, 1, -1) if expected.ndim == 4 else expected
+    return suggestion, np.abs(outputs - expected).max()
+
+
+def assert_settles(*args, most_rules, **options):
+    suggestion, error = settle(*args, **options)
+    assert (suggestion.unsure, suggestion.verification.ok) == ([], True), suggestion
+    assert error < 1e-4 and len(suggestion.rules) <= most_rules, suggestion
+    return suggestion
+
+
+def test_square_layers_that_are_stored_in_another_order_than_they_run():
+    layers = {name: Layer.Linear(8, 8) for name in "abc"}
+    reference = Torch(lambda m, x: m.a(m.c(m.b(x).relu()).relu()), **layers)
+    port = Flax(
+        lambda x: nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8), nn.relu, nn.Dense(8)])(x)
+    )
+    assert_settles(port, reference, normal(4, 8), most_rules=3)
+
+
+def test_flatten_order_and_batch_statistics():
+    def run(m, x):
+        return m.fc(m.bn(m.conv(x)).relu().flatten(1))
+
+    def port(x):
+        x = nn.relu(nn.BatchNorm(use_running_average=True)(nn.Conv(4, (3, 3), padding="VALID")(x)))
+        return nn.Dense(5)(x.reshape(len(x), -1))
+
+    layers = {"conv": Layer.Conv2d(4, 4, 3), "bn": Layer.BatchNorm2d(4), "fc": Layer.Linear(48, 5)}
+    assert_settles(Flax(port), Torch(run, **layers), normal(2, 5, 6, 4), nchw=True, most_rules=4)
+
+
+def test_a_unet_with_a_projection_that_is_unflattened_and_default_transposed_convolutions():
+    def run(m, x):
+        low = m.down(x).relu()
+        low = low + m.mix(low.mean((2, 3))).reshape(low.shape)
+        return m.out(torch.cat([m.up(low), x], 1))
+
+    def port(x):
+        low = nn.relu(nn.Conv(4, (2, 2), 2)(x))
+        low = low + nn.Dense(24)(low.mean((1, 2))).reshape(low.shape)
+        return nn.Conv(2, (3, 3))(
+            jnp.concatenate([nn.ConvTranspose(4, (2, 2), (2, 2))(low), x], -1)
+        )
+
+    layers = {"down": Layer.Conv2d(4, 4, 2, 2), "up": Layer.ConvTranspose2d(4, 4, 2, 2)}
+    layers |= {"mix": Layer.Linear(4, 24), "out": Layer.Conv2d(8, 2, 3, padding=1)}
+    assert_settles(Flax(port), Torch(run, **layers), normal(2, 4, 6, 4), nchw=True, most_rules=5)
+
+
+def test_self_against_cross_attention():
+    def port(x, memory):
+        for _ in range(2):
+            x = nn.LayerNorm(1e-5)(x + nn.MultiHeadAttention(2)(x))
+            x = nn.LayerNorm(1e-5)(x + nn.MultiHeadAttention(2)(x, memory))
+            hidden = nn.relu(nn.Dense(8)(x))
+            x = nn.LayerNorm(1e-5)(x + nn.Dense(8)(hidden))
+        return x
+
+    layer = Layer.TransformerDecoderLayer(8, 2, 8, batch_first=True)
+    reference = pairs.randomized(Layer.TransformerDecoder(layer, 2))
+    assert_settles(Flax(port), reference, normal(2, 5, 8), normal(2, 3, 8, seed=1), most_rules=24)
+
+
+class Llama(nn.Module):
+    """With interleaved rotary positions, `1 + scale` norms, and key and up before their peers."""
+
+    scan: bool
+    activation: object = nn.silu
+
+    @nn.compact
+    def __call__(self, tokens):
+        def norm(module, name, x):
+            scale = module.param(name, nn.initializers.zeros, (32,))
+            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (1 + scale)
+
+        def rotated(x):
+            angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(0, 8, 2) / 8)
+            a, b, cos, sin = x[..., 0::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
+            return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
+
+        activation = self.activation
+
+        class Block(nn.Module):
+            @nn.compact
+            def __call__(self, x, _=None):
+                h = norm(self, "plum", x)
+                v, k, q = (nn.Dense(8 * n, False)(h).reshape(*h.shape[:2], n, 8) for n in (2, 2, 4))
+                h = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+                x += nn.Dense(32, False)(h.reshape(x.shape))
+                h = norm(self, "fig", x)
+                up, gate = (nn.Dense(48, False)(h) for _ in range(2))
+                return x + nn.Dense(32, False)(activation(gate) * up), None
+
+        embed = nn.Embed(50, 32)
+        x = embed(tokens)
+        if self.scan:
+            x, _ = nn.scan(
+                Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
+            )()(x)
+        for _ in range(0 if self.scan else 2):
+            x, _ = Block()(x)
+        return embed.attend(norm(self, "pear", x))
+
+
+def tiny_llama():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 50, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = pairs.transformers.LlamaConfig(**sizes, **heads, tie_word_embeddings=True)
+    return pairs.randomized(pairs.transformers.LlamaForCausalLM(config))
+
+
+TOKENS = np.arange(12).reshape(2, 6) * 7 % 50
+
+
+@pytest.mark.parametrize("scan", [True, False])
+def test_interleaved_rotary_rows_and_norms_that_add_one(scan):
+    assert_settles(Llama(scan), tiny_llama(), TOKENS, most_rules=12)
+
+
+def test_a_fault_in_the_code_still_gets_the_right_rules_and_is_shown():
+    suggestion, error = settle(Llama(True, nn.gelu), tiny_llama(), TOKENS)
+    assert error > 1e-3 and not suggestion.verification.ok
+    assert "activation(gate)" in str(suggestion)
+    assert suggestion.rules == settle(Llama(True), tiny_llama(), TOKENS)[0].rules
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+def test_a_recurrent_layer(kind):
+    cell = nn.OptimizedLSTMCell if kind == "LSTM" else nn.GRUCell
+    layers = {"rnn": getattr(Layer, kind)(6, 6, batch_first=True), "fc": Layer.Linear(6, 3)}
+    reference = Torch(lambda m, x: m.fc(m.rnn(x)[0]), **layers)
+    port = Flax(lambda x: nn.Dense(3)(nn.RNN(cell(6))(x)))
+    assert_settles(port, reference, normal(2, 4, 6), most_rules=21)
+
+
+def test_an_lstm_with_another_order_of_gates():
+    class Port(nn.Module):
+        @nn.compact
+        def __call__(self, xs):
+            inputs, hidden = nn.Dense(20), nn.Dense(20, False)
+            h = c = jnp.zeros((2, 5))
+            for x in xs.swapaxes(0, 1):
+                i, g, f, o = jnp.split(inputs(x) + hidden(h), 4, -1)
+                c = nn.sigmoid(f) * c + nn.sigmoid(i) * jnp.tanh(g)
+                h = nn.sigmoid(o) * jnp.tanh(c)
+            return h
+
+    reference = Torch(lambda m, x: m.rnn(x)[0][:, -1], rnn=Layer.LSTM(3, 5, batch_first=True))
+    assert_settles(Port(), reference, normal(2, 4, 3), most_rules=16)
+
+
+def test_a_fused_projection_with_a_scale_folded_into_its_neighbour():
+    def run(m, x):
+        return m.out(torch.softmax(m.q(x) * 0.5 @ m.k(x).mT, -1) @ m.v(x))
+
+    def port(x):
+        q, (k, v) = nn.Dense(4)(x), jnp.split(nn.Dense(8)(x), 2, -1)
+        return nn.Dense(6)(nn.softmax(q @ k.mT) @ v)
+
+    layers = {name: Layer.Linear(6, 4) for name in "qkv"} | {"out": Layer.Linear(4, 6)}
+    assert_settles(Flax(port), Torch(run, **layers), normal(2, 5, 6), most_rules=5)
+
+
+def test_an_nnx_module_is_called_and_a_recording_will_do(tmp_path):
+    class Port(nnx.Module):
+        def __init__(self):
+            self.kiwi, self.date = (nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+
+        def __call__(self, x):
+            return self.kiwi(jnp.tanh(self.date(x)))
+
+    layers, x = {"b": Layer.Linear(4, 4), "a": Layer.Linear(4, 4)}, normal(3, 4)
+    reference = Torch(lambda m, x: m.a(m.b(x).tanh()), **layers)
+    pt.save(tmp_path / "run.npz", pt.record(reference, x))
+    model, stored = nnx.eval_shape(Port), reference.state_dict()
+    suggestion = pt.suggest_rules(stored, model, reference=tmp_path / "run.npz", inputs=(x,))
+    assert set(suggestion.rules) == {pt.Linear("b", "date"), pt.Linear("a", "kiwi")}
+    assert suggestion.to_dict()["verification"]["ok"] and not suggestion.unsure
+    assert pt.suggest_rules(stored, model).verification is None
+
+
+def test_a_tree_that_cannot_be_called_asks_for_apply():
+    with pytest.raises(pt.UsageError, match=r"apply=model\.apply"):
+        pt.suggest_rules({"w": normal(2)}, {"w": normal(2)}, reference=abs, inputs=(normal(2),))
