@@ -93,7 +93,7 @@ class Prober:
 
     def affects(self, slot: Slot, node: Node) -> bool:
         """Tests by experiment, since a slice of a concatenation needs only some of its parts."""
-        before, after = (self.trials.array(node, noise) for noise in ({}, {slot: 1}))
+        before, after = (self.trials.array(node, {slot: seed}) for seed in (0, 1))
         return not np.array_equal(before, after, equal_nan=True)
 
     def probes(self, slot: Slot, unchosen: Sequence[Slot]) -> Iterator[Probe]:
