@@ -264,6 +264,8 @@ def _without_model(loaded: Any, options: _Options, check_nan: bool) -> Any:
         if options["rules"]:
             leaves = align(source, None, options["rules"]).checked_leaves()
             result = read_tree(Checkpoint(leaves, source.origin))
+            if is_tree(loaded):
+                result = _with_typed_keys(result, leaves)
         elif not is_tree(loaded):
             result = read_tree(source)
         tree = open_tree(result)
@@ -276,6 +278,18 @@ def _without_model(loaded: Any, options: _Options, check_nan: bool) -> Any:
             if found.nan or found.inf:
                 _check_values(_plan_without_model(source, options), found.nan, found.inf)
     return result
+
+
+def _with_typed_keys(arrays: Any, leaves: Mapping[str, Leaf]) -> Any:
+    """Turns the data that was read from typed PRNG keys back into keys."""
+    if not (impls := {name: leaf.key_impl for name, leaf in leaves.items() if leaf.key_impl}):
+        return arrays
+    import jax
+
+    tree = open_tree(arrays)
+    return tree.rebuild(
+        {name: jax.random.wrap_key_data(tree.values[name], impl=x) for name, x in impls.items()}
+    )
 
 
 def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:

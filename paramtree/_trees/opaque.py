@@ -1,6 +1,8 @@
 """Refuses an object that JAX takes for a leaf but that has arrays inside, which would be lost."""
 
+import array
 import functools
+import gc
 import inspect
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
@@ -22,6 +24,8 @@ def hides_arrays(value: Any) -> bool:
     seen, waiting = {id(value): value}, [value]
     while waiting:
         node = waiting.pop()
+        if not hasattr(node, "__class__"):  # A proxy, on which `isinstance` fails. NpzFile has one.
+            continue
         if _is_array(node) or inspect.isgenerator(node):  # Such as a module's parameters().
             return True
         if not (hasattr(type(node), "__get__") or inspect.ismodule(node) or _is_code(node)):
@@ -39,7 +43,7 @@ def _is_array(node: Any) -> bool:
     if isinstance(node, np.ndarray):
         return node.dtype.kind not in "OSU"
     return (
-        isinstance(node, Leaf)
+        isinstance(node, Leaf | array.array)
         or is_instance(node, "jax", "Array", "ShapeDtypeStruct")
         or is_instance(node, "torch", "Tensor")
         or is_instance(node, "safetensors", "safe_open")
@@ -53,6 +57,8 @@ def _contents(node: Any) -> Iterator[Any]:
         yield from node
     elif isinstance(node, functools.partial):
         yield from (node.args, node.keywords)
+    elif isinstance(node, Iterator):  # Such as `filter` or `zip`, which iterating would use up.
+        yield from gc.get_referents(node)
     if not is_instance(node, "jax.sharding", "Mesh"):  # Its arrays list devices.
         yield from getattr(node, "__dict__", {}).values()
     for _, slot in inspect.getmembers(type(node), inspect.ismemberdescriptor):

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import logging
+import sys
 import types
 from pathlib import Path
 
@@ -50,6 +51,9 @@ OPAQUE = [
     lambda x: functools.partial(print, end=x),
     lambda x: {"k": x}.values(),
     lambda x: (item for item in [x]),
+    lambda x: iter([x]),
+    lambda x: filter(id, [x]),
+    lambda x: zip("k", [x], strict=True),
 ]
 ENDS = [np.ones(3), np.ones(()), watched({"w": np.ones(2)}), jax.ShapeDtypeStruct((2,), "f4")]
 
@@ -69,6 +73,7 @@ def test_what_holds_no_weights_is_let_through():
     mesh = jax.make_mesh((4,), ("x",))
     others = [jax.nn.relu, jax.jit(abs), np.tanh, np, Plain, Plain(np.float32(1)), Path("a"), mesh]
     others += [np.random.default_rng(0), logging.getLogger("x"), functools.partial(max, 1)]
+    others += [iter([1, 2]), sys.stderr]
     assert pt.count_params({"w": np.ones(3), "others": others}) == 3
 
 
@@ -97,3 +102,15 @@ def test_a_tree_that_holds_itself_is_refused():
     tree["again"] = tree
     with pytest.raises(pt.UsageError, match="holds itself"):
         pt.overview(tree)
+
+
+def test_an_open_npz_inside_a_tree_is_named(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(2))
+    with np.load(tmp_path / "a.npz") as file, pytest.raises(pt.UsageError, match="'a' is a Npz"):
+        pt.overview({"a": file})
+
+
+def test_a_typed_key_stays_one_through_rules_without_a_model():
+    key = jax.random.key(1, impl="rbg")
+    tree = pt.merge_params({"a": key, "w": np.ones(2)}, None, rules=[pt.Rename("a", "rng/b")])
+    assert tree["rng"]["b"].dtype == key.dtype and tree["rng"]["b"] == key
