@@ -16,7 +16,7 @@ from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
 from paramtree._numerics.arithmetic import Affine
 from paramtree._numerics.casts import Cast, float_limits
 from paramtree._numerics.changes import Change, Tolerance
-from paramtree._numerics.reductions import compare, is_global
+from paramtree._numerics.reductions import compare, is_global, measure
 
 _RELATED = 0.9
 """The cosine above which a leaf of another shape is taken for the same weights."""
@@ -74,7 +74,22 @@ def explain(
     for name, axis in zip(rest, axes, strict=True):
         if axis is not None:
             found[name] = Explanation("reordered", axis=axis)
-    return found
+    reshaped = {name: pair for name, pair in pairs.items() if name not in changes}
+    return found | dict(_broken_in_another_shape(reshaped))
+
+
+def _broken_in_another_shape(
+    pairs: Mapping[str, tuple[Leaf, Leaf]],
+) -> Iterator[tuple[str, Explanation]]:
+    """Finds the leaves that have NaN or Inf only in b, by counting, as they may not line up."""
+    counted = zip(pairs, measure([b for _, b in pairs.values()]), strict=True)
+    suspects = {name: new for name, new in counted if new.nan or new.inf}
+    olds = measure([pairs[name][0] for name in suspects])
+    for (name, new), old in zip(suspects.items(), olds, strict=True):
+        if new.nan and not old.nan:
+            yield name, Explanation("nan")
+        elif new.inf and not old.inf:
+            yield name, Explanation("inf")
 
 
 def _broken(change: Change) -> Cause | None:

@@ -254,3 +254,19 @@ def test_the_report_says_what_rules_hid_and_an_empty_comparison_fails():
     assert "Resized by a rule:\n ~ w" in str(report)
     with pytest.raises(AssertionError, match="nothing was compared"):
         pt.assert_same(None, {})
+
+
+@pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (np.inf, "Inf")])
+@pytest.mark.parametrize(
+    "reshape", [lambda w, x: np.vstack([w, w * x]), lambda w, x: w.T * x, lambda w, x: w[0] * x]
+)
+def test_nan_and_inf_lead_in_a_leaf_of_another_shape(reshape, bad, word):
+    w = normal(6, 4)
+    report = pt.diff({"w": w}, {"w": reshape(w, bad)})
+    assert str(report).startswith(f"a -> b: 1 newly {word}, among 1 reshaped.")
+    assert "kept" not in str(report)
+
+
+def test_a_mask_that_grows_is_not_newly_infinite():
+    small, large = (np.triu(np.full((n, n), -np.inf), 1) for n in (4, 6))
+    assert only(small, large).kind == "resized"
