@@ -43,6 +43,8 @@ class Timeline:
             self._weights |= {m for m, names in self._members.items() if _has_weights(step, names)}
         for name, state in states.items():
             self._follow(name, state, step.number)
+            if state.inf == step.leaves[name].size > 0 and step.leaves[name].shape[1:]:
+                self._changed.add(name)  # A matrix with nothing but Inf is no mask.
         for module, names in self._members.items():
             self._figures[module][step.number] = self._pooled(names, states)
         self.steps.append(step.number)

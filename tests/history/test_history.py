@@ -228,3 +228,11 @@ def test_a_run_is_listed_once_however_many_steps_it_has(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "scandir", lambda path: listed.append(str(path)) or scandir(path))
     pt.history(tmp_path)
     assert listed.count(str(tmp_path)) == 1
+
+
+def test_weights_that_were_infinite_from_the_first_step_are_no_mask(tmp_path):
+    for step in (1, 2):
+        np.savez(tmp_path / f"step_{step}.npz", w=W * np.inf, best_loss=np.inf)
+    report = pt.history(tmp_path)
+    assert report.to_dict()["first_nonfinite"] == {"step": 1, "names": ["w"]}
+    assert (report.frozen, report.modules["w"].norm) == (["best_loss"], [np.inf, np.inf])
