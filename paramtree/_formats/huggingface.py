@@ -50,6 +50,11 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     shard = file_names.parse_shard(name)
     listing = shards.numbered(shard, folder) if shard else {}
     checkpoint, read = _read(folder / name, listing, context)
+    if rivals := [
+        x for x in folder.entries() if file_names.parse_shard(x) and unsharded(x) == name
+    ]:
+        cause = f"{name} is read, and not the shards beside it, such as {quoted([min(rivals)])}"
+        context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
     return other_items.with_unread(checkpoint, folder, {name, *read})
 

@@ -27,6 +27,8 @@ _RANK = (
     r"(?<![a-z])(rank|consolidated|shard|part|layer(?=_[0-9]+-model_)|model(?=_?[0-9]+-m[op]))"
     r"([-_.]?)([0-9]{1,6})"
 )
+# How verl and DeepSeek put the number of processes in each one's file.
+_WORLD = r"world_size_([0-9]+)_rank_[0-9]|model[0-9]+-mp([0-9]+)"
 # What remains of a DTensor or a ShardedTensor that a file does not hold whole.
 _PIECE = r"(/1)?/(_local_tensor|shards_metadata/1/shard_offsets/0)$"
 
@@ -74,6 +76,8 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
                     yield f"other processes saved {quoted(others)}", _MERGE
         if re.search(r"(consolidated\.|mp_rank_)0[0-9]*[1-9]", place.name):
             yield "its name shows that it is not the first process's", _MERGE
+    if (world := re.search(_WORLD, file.name)) and (count := int(world[1] or world[2])) > 1:
+        yield f"its name shows that it is one of {count} processes' files", _MERGE
     if origin.format in _INDEXES and not file_names.is_standard(file.name):
         with contextlib.suppress(ParamtreeError):  # Most files have no index beside them.
             index = file.parent / _INDEXES[origin.format]

@@ -3,7 +3,7 @@
 They are listed by a JSON index that gives each leaf's file, or are only numbered in their names.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +13,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import files, limits
 from paramtree._formats.context import ReadContext
-from paramtree._formats.file_names import ShardName
+from paramtree._formats.file_names import ShardName, parse_shard
 from paramtree._formats.metadata import parse_object
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
@@ -51,6 +51,7 @@ def read(
 ) -> Checkpoint:
     """Reads the shards in a folder as one checkpoint, whose origin has `path` and `metadata`."""
     shards = _open(folder, listing, context)
+    _warn_if_some_are_unlisted(listing, path, context)
     owners = {name: file for file, names in listing.items() for name in names}
     leaves: dict[str, Leaf] = {}
     strings: dict[str, str] = {}
@@ -84,6 +85,15 @@ def open_file(location: Location, names: list[str], context: ReadContext) -> Blo
     except MissingPathError:
         cause = "this shard is missing" + (f", and with it {quoted(names)}" if names else "")
         raise FormatError(location.path, cause, "Download or copy the whole folder") from None
+
+
+def _warn_if_some_are_unlisted(listing: Listing, path: str, context: ReadContext) -> None:
+    """Warns if the numbers in the shards' names show that an index leaves some out."""
+    sets = Counter(x._replace(digits="") for x in map(parse_shard, listing) if x)
+    for shard, count in sets.items():
+        if count < shard.total:
+            cause = f"this is only part of a checkpoint: it lists {count} of {shard.total} shards"
+            context.warn(FormatError(path, cause, "If the others are needed, restore the index"))
 
 
 def _open(folder: Location, listing: Listing, context: ReadContext) -> dict[str, Checkpoint]:

@@ -141,3 +141,25 @@ def test_a_whole_checkpoint_is_not_called_a_part(tmp_path, files):
     write_shards(tmp_path, files)
     assert list(pt.load(tmp_path / files[0])) == ["w0"]
     assert not pt.check(tmp_path / files[0]).findings
+
+
+@pytest.mark.parametrize("file", ["model_world_size_8_rank_0.pt", "model0-mp8.safetensors"])
+def test_a_lone_file_that_counts_the_processes_is_a_part(tmp_path, file):
+    write_shards(tmp_path, [file])
+    assert_is_a_part(tmp_path / file, ["w0"], "one of 8")
+
+
+def test_an_index_that_leaves_out_a_numbered_shard_is_a_part(tmp_path):
+    files = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    write_shards(tmp_path, files)
+    write_shards(tmp_path, files[:2], "model.safetensors.index.json")
+    assert_is_a_part(tmp_path, ["w0", "w1"], "2 of 3 shards")
+
+
+def test_a_whole_file_beside_shards_of_its_name_is_read_with_a_warning(tmp_path):
+    files = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    write_shards(tmp_path, files, "model.safetensors.index.json")
+    save_file({"old": W}, tmp_path / "model.safetensors")
+    with pytest.warns(pt.ParamtreeWarning, match="not the shards beside it"):
+        assert list(pt.load(tmp_path)) == ["old"]
+    assert [finding.severity for finding in pt.check(tmp_path).findings] == ["warning"]
