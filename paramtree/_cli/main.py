@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import paramtree as pt
-from paramtree._cli.arguments import parse
-from paramtree._core.errors import ParamtreeError, printable
+from paramtree._cli.arguments import parse, shown
+from paramtree._core.errors import ParamtreeError
 
 _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
 
@@ -73,7 +73,7 @@ def _note_interrupts(interrupts: list[int]) -> None:
 
 
 def _complain(message: str) -> None:
-    print("paramtree:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    print("paramtree:", "\n".join(map(shown, message.split("\n"))), file=sys.stderr)
 
 
 def _run(args: argparse.Namespace) -> int:

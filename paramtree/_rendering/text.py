@@ -45,9 +45,11 @@ def _wrap(text: str, width: int | None, indent: int) -> list[str]:
     if width is None or len(text) <= width:
         return [text]
     margin, lines = " " * indent, []
-    for line in textwrap.wrap(
-        text, width, subsequent_indent=margin, break_long_words=False, break_on_hyphens=False
-    ):
+    body = text.lstrip(" ~+-")  # A row's indent and sign stay with its first word.
+    wrapper = textwrap.TextWrapper(
+        width, text.removesuffix(body), margin, break_long_words=False, break_on_hyphens=False
+    )
+    for line in wrapper.wrap(body):
         while len(line) > width:
             cuts = [found.end() for found in re.finditer(f"{_SEPARATOR}|,", line[:width])]
             if not cuts or cuts[-1] <= indent:

@@ -12,6 +12,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._cli.main import main
+from paramtree._rendering.text import to_text
 from tests.support import blocks, filled, flat, normal
 
 COMMAND = [sys.executable, "-m", "paramtree"]
@@ -219,3 +220,16 @@ def test_the_demo_does_the_three_jobs(capsys):
     assert "Total: 14,218 elements" in out
     assert "~ head/kernel  model (64, 3)  checkpoint (64, 10)" in out
     assert "8 changed, 2 same" in out
+
+
+@pytest.mark.parametrize("flag", ["--rules", "--html"])
+def test_a_url_given_for_a_local_file_keeps_its_secrets(flag, capsys):
+    assert main(["diff", "nan.npz", "nan.npz", flag, "http://u:hush@127.0.0.1:1/f?sig=hush"]) == 2
+    error = capsys.readouterr().err
+    assert "127.0.0.1" in error and "hush" not in error
+
+
+def test_a_sign_stays_with_a_name_that_is_longer_than_the_line():
+    name = "model.diffusion_model.input_blocks.0.1.transformer_blocks.0.attn2.to_out.0.weight"
+    lines = to_text(pt.diff({name: 1.0}, {name: np.nan})._blocks(), width=80).splitlines()
+    assert lines[2:4] == [f" ~ {name.removesuffix('weight')}", "       weight"]
