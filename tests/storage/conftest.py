@@ -13,6 +13,9 @@ from urllib.parse import unquote
 from urllib.request import Request, urlopen
 
 import fsspec.config
+
+# pytest rewrites this module as it is imported. Python 3.11 can fail at that while servers run.
+import huggingface_hub.hf_file_system  # noqa: F401
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
