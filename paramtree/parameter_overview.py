@@ -59,7 +59,7 @@ def count_parameters(params: Any) -> int:
     12
     """
     with opened(params) as checkpoint:
-        return sum(math.prod(_shape(leaf)) for leaf in checkpoint.values())
+        return sum(math.prod(leaf.form()[0]) for leaf in checkpoint.values())
 
 
 def _format(value: Any) -> str:
@@ -162,10 +162,6 @@ def log_parameter_overview(
     logs.log(f"{msg}\n{table}" if msg else table, jax_logging_process)
 
 
-def _shape(leaf: Leaf) -> tuple[int, ...]:
-    return leaf.form()[0]
-
-
 def _row(name: str, leaf: Leaf, stats: Stats | None) -> types.SimpleNamespace:
     mean: object = ""
     std: object = ""
@@ -173,12 +169,12 @@ def _row(name: str, leaf: Leaf, stats: Stats | None) -> types.SimpleNamespace:
         # clu's table has no column for counts, so a NaN or an infinity shows in these two.
         sound = stats.count and not (stats.nan or stats.inf)
         mean, std = (float(stats.mean), stats.std) if sound else (math.nan, math.nan)
-    sharding = leaf.sharding() or ()
+    (shape, dtype), sharding = leaf.form(), leaf.sharding() or ()
     return types.SimpleNamespace(
         name=name,
-        shape=_shape(leaf),
-        dtype=leaf.form()[1],
-        size=math.prod(_shape(leaf)),
+        shape=shape,
+        dtype=dtype,
+        size=math.prod(shape),
         mean=mean,
         std=std,
         sharding=tuple(sharding.spec) if hasattr(sharding, "spec") else sharding,

@@ -41,7 +41,7 @@ Fill = Callable[[int, memoryview], None]
 
 
 class Source:
-    """A file on a server, as plans see it. `download` makes one request."""
+    """A file on a server, with the requests that are planned for it. `download` makes one."""
 
     def __init__(self, download: Fill) -> None:
         self.download = download

@@ -13,7 +13,7 @@ import numpy as np
 Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 Kind = Literal["bool", "int", "float", "complex"]
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _NUMPY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 _ONE_BYTE = """
     float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2
@@ -57,8 +57,8 @@ def name_of(dtype: Any) -> str:
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Allocates an array on a cache line, where sums run twice as fast and JAX needs no copy."""
-    spare = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
-    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % _CACHE_LINE)
+    spare = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, spare, -spare.ctypes.data % CACHE_LINE)
 
 
 def to_carrier(values: Array) -> Array:

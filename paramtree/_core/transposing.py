@@ -1,15 +1,14 @@
-"""A copy between two orders of axes that keeps to the cache."""
+"""Copies an array into another order of axes, in pieces that fit the processor's cache."""
 
 import math
 
 import numpy as np
 
 from paramtree._core import regions
-from paramtree._core.dtypes import Array
+from paramtree._core.dtypes import CACHE_LINE, Array
 
 _STAGED_BYTES = 1 << 19
 _STAGED_ROWS = 256
-_CACHE_LINE = 64
 
 
 def copy_across(source: Array, target: Array, axis: int) -> None:
@@ -25,7 +24,7 @@ def copy_across(source: Array, target: Array, axis: int) -> None:
     source, target = np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0)
     rows = min(len(source), _STAGED_ROWS)
     tile = regions.tile_shape(source.shape[1:], _STAGED_BYTES // source.itemsize // rows)
-    size, line = math.prod(tile), _CACHE_LINE // source.itemsize
+    size, line = math.prod(tile), CACHE_LINE // source.itemsize
     staging = np.empty((rows, (-(-size // line) | 1) * line), source.dtype)
     for block in regions.tiles(regions.whole(source.shape), 0, (rows, *tile)):
         shape = regions.extent(block)

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats counts, sizes and shares for reports and messages."""
 
 
 def plural(count: int, noun: str) -> str:

@@ -112,12 +112,16 @@ class HeatMap(NamedTuple):
 
 
 class Curves(NamedTuple):
+    """A chart with a line for each series. None leaves a gap at that step."""
+
     title: str
     steps: Sequence[int]
     series: Mapping[str, Sequence[float | None]]
 
 
 class Bars(NamedTuple):
+    """A chart with a bar for each value, and its share of their sum."""
+
     title: str
     values: Mapping[str, float]
     unit: str = ""

@@ -1,4 +1,4 @@
-"""Cuts long tables short, and keeps what was cut within reach."""
+"""Shortens long tables. The last row then holds the rest, for a page or `all_rows` to show."""
 
 from collections.abc import Collection, Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""Wording that the notes and errors of a summary share."""
+"""Words the module paths and the errors that a summary's notes mention."""
 
 
 def module_label(path: str) -> str:

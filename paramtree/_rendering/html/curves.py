@@ -32,7 +32,7 @@ def draw(curves: Curves) -> str:
         return ""
     steps = [int(step) for step in curves.steps]
     values = [value for series in curves.series.values() for value in series if value is not None]
-    x, y = _step_axis(steps), _value_axis([_tame(v) for v in values if math.isfinite(v)] or [0])
+    x, y = _step_axis(steps), _value_axis([_clamped(v) for v in values if math.isfinite(v)] or [0])
     xs = [round(x.place(step), 1) for step in steps]
     lines, legend, data = [], [], []
     for index, (name, series) in enumerate(curves.series.items()):
@@ -63,20 +63,20 @@ def draw(curves: Curves) -> str:
 
 
 def _color(index: int, count: int) -> str:
-    """Distinct hues for a few series. Many are mostly layers in order, so they get a sweep."""
+    """Picks a series' colour: a distinct hue among a few, or a step of a gradient among many."""
     hue = _HUES[index] if count <= len(_HUES) else 300 - 275 * index / (count - 1)
     return f"oklch(0.66 0.15 {hue:.0f})"
 
 
-def _tame(value: float) -> float:
-    """Within a range where the arithmetic of an axis cannot overflow or underflow."""
+def _clamped(value: float) -> float:
+    """Clamps a value, so that the arithmetic of an axis cannot overflow or underflow."""
     return math.copysign(min(max(abs(float(value)), 1e-300), 1e300), value) if value else 0.0
 
 
 def _height(value: float | None, y: _Axis) -> float | None:
     if value is None:
         return None
-    return round(y.place(_tame(value)), 1) if math.isfinite(value) else _TOP - 12
+    return round(y.place(_clamped(value)), 1) if math.isfinite(value) else _TOP - 12
 
 
 def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[float | None]) -> str:
@@ -135,7 +135,7 @@ def _value_axis(values: Sequence[float]) -> _Axis:
 
 
 def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
-    """Zero, which a frozen leaf's change is, gets a rule of its own below the decades."""
+    """Makes a logarithmic axis. `with_zero` adds a line for zero below the lowest power of ten."""
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
     floor = _BOTTOM - 22 * with_zero
 
@@ -149,6 +149,6 @@ def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
 
 
 def _round_gap(span: float) -> float:
-    """1, 2 or 5 times a power of ten, such that about five of them cover `span`."""
+    """Picks 1, 2 or 5 times a power of ten, such that about five of them cover `span`."""
     power = 10.0 ** math.floor(math.log10(span / 6))
     return next(n * power for n in (1, 2, 5, 10) if n * power >= span / 6 or n == 10)

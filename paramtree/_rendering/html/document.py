@@ -7,21 +7,13 @@ from collections.abc import Sequence
 from importlib import resources
 
 from paramtree._core.units import percent, scaled
-from paramtree._rendering.blocks import (
-    Bars,
-    Block,
-    Curves,
-    Figure,
-    HeatMap,
-    Line,
-    Outline,
-)
+from paramtree._rendering.blocks import Bars, Block, Curves, Figure, HeatMap, Line, Outline
 from paramtree._rendering.html import curves, heat_map, outline, prose
 from paramtree._rendering.html.markup import bar, text, weight
 
 
 def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
-    """A whole file, whose policy lets nothing load or run but its own style and script."""
+    """Draws a whole page, whose policy lets nothing load or run but its own style and script."""
     style, script = _asset("page.css") + _style(), _script()
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
@@ -38,7 +30,7 @@ def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
 
 
 def fragment(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
-    """The same for a notebook's output, styled and scripted only within itself."""
+    """Draws a report as a notebook's output, whose style and script affect nothing else."""
     report = _report(blocks, figures, _script())
     return f"<style>{_style()}</style>{report}"
 

@@ -1,4 +1,4 @@
-"""The only ways for a report's strings into HTML, and the pieces that several views draw."""
+"""Escapes a report's strings for HTML, and draws the pieces that several figures share."""
 
 import html
 import json
@@ -13,7 +13,7 @@ _IN_ATTRIBUTE = {ord(character): f"\\u{ord(character):04x}" for character in "'&
 
 
 def text(raw: str) -> str:
-    r"""Escaped, and in ASCII, which survives being saved in any encoding.
+    r"""Escapes text for HTML, into ASCII, which survives being saved in any encoding.
 
     >>> print(text("<b>\x00\xe9"))
     &lt;b&gt;\x00&#233;
@@ -22,12 +22,12 @@ def text(raw: str) -> str:
 
 
 def breakable(name: str) -> str:
-    """A name as `text`, which a browser may wrap after each separator."""
+    """Escapes a name, and lets a browser wrap it after each separator."""
     return "<wbr>".join(map(text, re.split(r"(?<=[/._])(?=.)", name)))
 
 
 def payload(value: Any) -> str:
-    r"""An attribute that hands JSON to a script. Its strings must already be `printable`.
+    r"""Writes an attribute that hands JSON to a script. Its strings must be `printable`.
 
     >>> print(payload(["</script>"]))
     data-json='["\u003c/script\u003e"]'
@@ -37,7 +37,7 @@ def payload(value: Any) -> str:
 
 
 def weight(value: float) -> float:
-    """What a bar can show of a number."""
+    """Returns a number if it is positive and finite, and so has a bar, or else 0."""
     return float(value) if 0 < value < math.inf else 0.0
 
 

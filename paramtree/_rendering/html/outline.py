@@ -60,8 +60,8 @@ def draw(outline: Outline) -> str:
         "legend": {sign: printable(meaning) for sign, meaning in outline.legend.items()},
         "rows": [_record(row, cells[row], row in opened) for row in rows],
     }
-    still = _still(top, titles, cells, total)
-    return f'<div class="pt-outline" {payload(data)}>{still}</div>{_caption(outline.nodes)}'
+    table = _static_table(top, titles, cells, total)
+    return f'<div class="pt-outline" {payload(data)}>{table}</div>{_caption(outline.nodes)}'
 
 
 def _caption(nodes: Sequence[Node]) -> str:
@@ -159,7 +159,7 @@ def _cells(row: _Row, width: int) -> list[Cell]:
 
 
 def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
-    """A row as tree.js unpacks it."""
+    """Encodes a row as the list that tree.js unpacks."""
     node = row.node or Node("", (), 0)
     return [
         row.depth,
@@ -173,19 +173,19 @@ def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
         [_sortable(cell.value) for cell in cells],
         printable(node.status),
         [printable(name) for name in node.other_names],
-        *([_sketch(node.histogram)] if node.histogram and any(node.histogram.counts) else []),
+        *([_encoded(node.histogram)] if node.histogram and any(node.histogram.counts) else []),
     ]
 
 
 def _sortable(value: float | None) -> float | None:
-    """JSON has no NaN or Inf. They sort as the extremes, where people look for trouble."""
+    """Replaces NaN and Inf, which JSON lacks, with numbers that sort first or last."""
     if value is None or math.isfinite(value):
         return value if value is None else float(value)
     return -sys.float_info.max if value < 0 else sys.float_info.max
 
 
-def _sketch(histogram: Histogram) -> list[str]:
-    """Its ends, a digit for each bin's height, and what it is a sample of.
+def _encoded(histogram: Histogram) -> list[str]:
+    """Encodes a histogram as its ends, a digit for each bin's height, and a note on its sample.
 
     Only an empty bin is 0, so outliers show.
     """
@@ -199,10 +199,10 @@ def _sketch(histogram: Histogram) -> list[str]:
     return [figure(histogram.low), figure(histogram.high), heights, sample]
 
 
-def _still(
+def _static_table(
     top: Sequence[_Row], titles: Sequence[str], cells: dict[_Row, list[Cell]], total: float
 ) -> str:
-    """What is seen where scripts do not run. Names are whole, as styles may be gone too."""
+    """Draws the table that shows without scripts. Names are whole, as styles may be gone too."""
     shown = list(_walk(top, _opened(top, _ROWS_WITHOUT_SCRIPTS)))[:_ROWS_WITHOUT_SCRIPTS]
     head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share"))
     body = "".join(

@@ -74,7 +74,7 @@ def _table(table: Table) -> str:
         return draw_row(row, f'<div class="pt-full">{"<br>".join(_listed(row.full))}</div>')
 
     def with_rows(row: Row) -> str:
-        """Rows with cells open in the table's own columns, by a rule in the style sheet."""
+        """Draws a row that opens to show more rows, in the table's own columns."""
         if all(len(inner.cells) == 1 for inner in row.full):
             return with_list(row)
         rest = "".join(map(with_list, row.full))
