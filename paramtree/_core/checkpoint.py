@@ -119,20 +119,24 @@ class Checkpoint(Mapping[str, Leaf]):
         return names.nest([*self.leaves.items(), *self.strings.items()])
 
     def subtree(self, name: str) -> Self:
-        """Returns what lies under `name`, without that prefix. A lone leaf keeps its last key."""
+        """Returns the leaf `name` under its last key, or else what lies under that prefix."""
         name = name.strip("/")
+        origin = dataclasses.replace(self.origin, path=f"{self.origin.path}:{name}")
+        if name in self.leaves:  # Even if other names start with it, as bitsandbytes' do.
+            alone = {name.rpartition("/")[2]: self.leaves[name]}
+            return dataclasses.replace(
+                self, leaves=alone, strings={}, origin=origin, stored_tree=None
+            )
         slashed = any(leaf.startswith(f"{name}/") for leaf in self.leaves)
         prefix = name + ("/" if slashed else ".")
         leaves, strings = _under(self.leaves, prefix), _under(self.strings, prefix)
-        if not leaves and name in self.leaves:
-            leaves = {name.rpartition("/")[2]: self.leaves[name]}
         if not leaves:
             raise names.unknown_name(name, self.leaves, self.origin.path)
         return dataclasses.replace(
             self,
             leaves=leaves,
             strings=strings,
-            origin=dataclasses.replace(self.origin, path=f"{self.origin.path}:{name}"),
+            origin=origin,
             stored_tree=descend(self.stored_tree, prefix, len(leaves) + len(strings)),
         )
 

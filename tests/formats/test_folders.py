@@ -34,6 +34,13 @@ def write_zarr(folder, values=W):
     ).result()
 
 
+@pytest.mark.parametrize("inner", ["fc.weight.absmax", "fc.weight/absmax"])
+def test_a_colon_selects_a_leaf_even_if_other_names_start_with_it(tmp_path, inner):
+    np.savez(tmp_path / "w.npz", **{"fc.weight": np.ones(2), inner: np.zeros(1)})
+    with open_path(f"{tmp_path}/w.npz:fc.weight") as checkpoint:
+        assert {name: x.read().tolist() for name, x in checkpoint.items()} == {"fc.weight": [1, 1]}
+
+
 def test_a_colon_selects_a_subtree_unless_the_path_exists_as_written(tmp_path):
     np.savez(tmp_path / "a:b.npz", **{"p/x:0/w": W, "q": W})
     assert list(open_path(tmp_path / "a:b.npz")) == ["p/x:0/w", "q"]
