@@ -40,6 +40,7 @@ class Pairing:
         self.taken: dict[int, Node] = {}
         self.precision = rounding.narrowest([_precision(program, run), run.precision])
         self.tolerance = max(rounding.few_roundings(self.precision), rtol or 0)
+        self.rtol = rtol
         self.padding = Padding(run)
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}

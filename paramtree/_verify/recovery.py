@@ -167,9 +167,10 @@ def _groups(pairing: Pairing, suspects: Sequence[Suspect]) -> Iterator[Sequence[
 
 
 def _is_evident(pairing: Pairing, suspect: Suspect) -> bool:
-    """Whether a module's output differs from that of its counterpart, in no harmless way."""
+    """Whether a node differs from that of its counterpart, in no harmless way."""
     node, match, same_weights = suspect
-    if not (node.edge and match.value.edge and (same_weights or match.distance < 0.3)):
+    edges = node.edge and match.value.edge
+    if not (match.distance < 0.01 or (edges and (same_weights or match.distance < 0.3))):
         return False
     array = pairing.array(node)
     ours, theirs = Moments.of(array), match.value.moments

@@ -74,6 +74,9 @@ def with_noise(
         numbers = as_numbers(array)
         with np.errstate(all="ignore"):
             noisy = numbers + numbers * (size * noise(node.shape, node.index))
+        if node.op in ("erf", "erfc", "tanh", "logistic"):
+            # The other side may take these from a number near 1, as in GELU's `1 + erf`.
+            noisy = noisy + min(epsilon(precision), _SINGLE) * noise(node.shape, -node.index)
         # Masks and positions are exact.
         kept = ~(np.abs(numbers) < 1e30) if node.live else numbers == np.round(numbers)
         return jnp.asarray(np.where(kept, numbers, noisy).astype(node.dtype))

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from paramtree._verify import recovery
 from paramtree._verify.causes.case import Cause
+from paramtree._verify.causes.constants import stated_epsilon
 from paramtree._verify.causes.explain import explain
 from paramtree._verify.outputs import Output
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import PRODUCTS, Node, ancestors
 from paramtree._verify.recovery import Suspect
+from paramtree._verify.rounding import few_roundings
 from paramtree._verify.run import Moments, Value, as_numbers
 from paramtree._verify.twins import Match
 
@@ -79,6 +81,12 @@ class Walk:
         telling = node.op == "input" or Moments.of(array).telling
         found = pairing.closest(array, place.since) if telling else []
         if found and not self._is_unfinished(node, found[0]):
+            if cause := stated_epsilon(pairing, node, found[0]):
+                error = pairing.error(array, found[0])
+                self.divergences.append(Divergence(node, found[0].value, error, cause, True))
+                pairing.pin(node, found[0])
+                pairing.forget()
+                return [node]
             if twin := pairing.twin(node, found):
                 return self._accept(node, twin)
             if found[0].distance < 0.5:
@@ -162,7 +170,9 @@ class Walk:
         pairing = self._pairing
         for node, match, _ in wrong:
             error = pairing.error(pairing.array(node), match)
-            if pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
+            # Libraries' kernels differ by a few more roundings than the port's own code shows.
+            slight = error < 4 * min(pairing.tolerance, few_roundings("float32"))
+            if slight or pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
                 self.errors[node] = 0.0
             else:
                 cause = explain(pairing, node, match)

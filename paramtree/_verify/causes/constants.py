@@ -6,9 +6,11 @@ import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
+from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import Node
 from paramtree._verify.rounding import relative_error
 from paramtree._verify.run import as_numbers
+from paramtree._verify.twins import Match
 
 _EPSILONS = [10.0**-power for power in range(1, 13)]
 _ROLES = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}
@@ -31,6 +33,17 @@ def epsilon(case: Case) -> Cause | None:
                     f"The port's epsilon is {own:g}, and the reference's {new:g}{bound}.", user
                 )
     return None
+
+
+def stated_epsilon(pairing: Pairing, node: Node, match: Match) -> Cause | None:
+    """An epsilon other than that in the reference's code, even if its effect is rounding's size."""
+    theirs = [number for number in match.value.constants if 0 < number < 1e-3]
+    if not theirs or match.distance > pairing.tolerance * 100 or pairing.rtol:
+        return None
+    case = Case(pairing, node, match)
+    ours = [own for _, _, own in _constants(case) if 0 < own < 1e-3]
+    same = any(math.isclose(a, b, rel_tol=0.01) for a in ours for b in theirs)
+    return epsilon(case) if ours and not same else None
 
 
 def other_constant(case: Case) -> Cause | None:

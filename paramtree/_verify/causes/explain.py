@@ -95,7 +95,7 @@ def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
         yield f"The reference uses its input {quoted(ignored)} here, and the port does not."
     if unknown:
         names = quoted([weight.weight or "" for weight in unknown])
-        yield f"No weight of the reference has the values of {names}."
+        yield f"No whole weight of the reference has the values of {names}."
     if unused:
         yield f"The reference uses {quoted(unused)} here, and the port does not."
     if not (ignored or unknown or unused):
