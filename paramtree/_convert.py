@@ -12,8 +12,8 @@ from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._core.nesting import Tree, graft, only_leaves
-from paramtree._core.patterns import Patterns, select
+from paramtree._core.nesting import Tree, children, graft
+from paramtree._core.patterns import Patterns, check_and_compile_patterns, select
 from paramtree._core.units import plural
 from paramtree._core.views import Cropped
 from paramtree._formats.model_folder import ModelFolder
@@ -207,14 +207,33 @@ def _casts(leaves: Mapping[str, Leaf], dtype_name: str | None) -> dict[str, Cast
 def _assembled(
     request: Request, leaves: Mapping[str, Leaf], old_names: Mapping[str, str]
 ) -> Checkpoint:
-    """Makes the checkpoint to write. With `only`, it has nothing but the leaves."""
+    """Makes the checkpoint to write. With `only`, it has no strings."""
     try:
         nested = _nested(leaves, old_names, request.model, request.tree)
     except RecursionError:
         raise too_deep() from None
     if request.only is None:
         return Checkpoint(leaves, request.source.origin, request.model.strings, nested)
-    return Checkpoint(leaves, request.source.origin, {}, nested and only_leaves(nested))
+    only = check_and_compile_patterns(request.only)
+    return Checkpoint(leaves, request.source.origin, {}, nested and _pruned(nested, only))
+
+
+def _pruned(node: Tree, only: Sequence[re.Pattern[str]], prefix: str = "") -> Tree:
+    """Keeps a tree's leaves, and the empty nodes that `only` matches, as restoring it needs them.
+
+    A list that loses a child becomes a dict, so that the others keep their names.
+    """
+    kept: dict[Any, Any] = {}
+    for key, child in children(node):
+        name = f"{prefix}{key}"
+        if isinstance(child, Leaf):
+            kept[key] = child
+        elif child and isinstance(child, dict | list | tuple):
+            if inner := _pruned(child, only, f"{name}/"):
+                kept[key] = inner
+        elif not isinstance(child, str) and any(pattern.fullmatch(name) for pattern in only):
+            kept[key] = child
+    return kept if isinstance(node, dict) or len(kept) < len(node) else type(node)(kept.values())
 
 
 def _nested(

@@ -128,6 +128,16 @@ def test_save_takes_only(tmp_path):
     assert list(ocp.StandardCheckpointer().restore(tmp_path / "s")) == ["params"]
 
 
+def test_what_only_keeps_is_restored_into_the_same_tree(tmp_path):
+    params = {"layers": [normal(2), normal(3)], "bias": None}
+    kept = {"params": params, "opt": optax.adamw(1e-3).init(params)}
+    tree = {**kept, "ema": params, "cache": {}, "name": "run"}
+    pt.save(tmp_path / "s", tree, only=["params/.*", "opt/.*"])
+    assert_bits(ocp.StandardCheckpointer().restore(tmp_path / "s", kept), kept)
+    restored = ocp.StandardCheckpointer().restore(tmp_path / "s")
+    assert restored.keys() == kept.keys() and isinstance(restored["params"]["layers"], list)
+
+
 def test_notes_about_the_source_run_are_not_saved_with_its_weights(tmp_path):
     pt.save(tmp_path / "run/1", {"w": normal(2)})
     (tmp_path / "run/2.orbax-checkpoint-tmp-1").mkdir()

@@ -15,12 +15,14 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import file_names, runs, safetensors
 from paramtree._formats.metadata import carried_metadata, read_json
+from paramtree._formats.ties import broken_ties
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
 from paramtree._storage.paths import locator
 
 _DEFAULT_SHARD_BYTES = 5e9
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_PEFT_ROOT = "base_model.model."
 _SIDE_FILE = r"[^.].*\.(json|txt|model|jinja|tiktoken|spm|bpe|codes|vocab|py)|(LICENSE|NOTICE).*"
 _NOT_OF_THE_MODEL = r"trainer_state\.json|.*_results\.json"
 _SIDE_FOLDER = r"[0-9]+_\w+|additional_chat_templates"  # The first are Sentence Transformers'.
@@ -84,12 +86,25 @@ class ModelFolder:
             totals = {"total_size": sum(leaf.nbytes for leaf in checkpoint.values())}
             index = {"metadata": totals, "weight_map": weight_map}
             (destination / f"{self.stem}.safetensors.index.json").write_bytes(_as_json(index))
+        self._warn_of_what_will_not_load(checkpoint)
+
+    def _warn_of_what_will_not_load(self, checkpoint: Checkpoint) -> None:
         if not self.files:
             logs.log("The folder has no config.json. Pass a model's folder as `like` to copy one.")
         elif nested := [name for name in checkpoint if "/" in name]:
             logs.warn(
                 f"Transformers will not load names with '/', such as {quoted(nested, 1)}. "
                 "Pass the original folder as `like`, to have the names checked."
+            )
+        if self.config and (adapter := [x for x in checkpoint if x.startswith(_PEFT_ROOT)]):
+            logs.warn(
+                f"Transformers will ignore the adapter's leaves, such as {quoted(adapter, 1)}, and "
+                "load the base model. Put FoldLora() in the rules to add them to its weights."
+            )
+        if heads := broken_ties(checkpoint.leaves, self.config):
+            logs.warn(
+                f"{quoted(heads)} differs from the embedding, but config.json ties the two, so a "
+                "loader may put the embedding in its place. Set tie_word_embeddings to false there."
             )
 
     def foreign_entries(self, folder: Location) -> list[str]:

@@ -48,6 +48,16 @@ def tied_names(leaves: Mapping[str, Leaf], config: Mapping[str, Any], *, read: b
     return tied
 
 
+def broken_ties(leaves: Mapping[str, Leaf], config: Mapping[str, Any]) -> list[str]:
+    """Lists the heads that differ from the embedding, though the configuration ties the two."""
+    if not config.get("tie_word_embeddings"):
+        return []
+    shapes = [leaf.shape for name, leaf in leaves.items() if re.fullmatch(_EMBEDDING, name)]
+    heads = [x for x, leaf in leaves.items() if re.fullmatch(_HEAD, x) and leaf.shape in shapes]
+    tied = tied_names(leaves, config, read=True) if heads else []
+    return [name for name in heads if name not in tied]
+
+
 def _is_one(a: Leaf, b: Leaf) -> bool:
     return a is b or (a.identity is not None and a.identity == b.identity)
 

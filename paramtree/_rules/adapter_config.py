@@ -37,6 +37,12 @@ def variant(config: Config) -> str | None:
     return None
 
 
+def may_have_tied_head(config: Config) -> bool:
+    """Says whether the base is a language model with a head, by its task or else by its class."""
+    kind = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class")
+    return bool(re.search("LM|Generation", str(kind)))
+
+
 def scale_of(config: Config, module: str, rank: int) -> float:
     """Returns the factor of one module's update, whose factors have this rank."""
     stated, alpha = (

@@ -120,7 +120,7 @@ class _Folder:
     def may_be_tied(self, name: str, names: Collection[str]) -> bool:
         """Says whether a leaf is the token embedding of a language model that stores no head."""
         return (
-            str(self._config.get("task_type")).endswith("_LM")
+            adapter_config.may_have_tied_head(self._config)
             and not self._config.get("ensure_weight_tying")
             and bool(_TOKEN_EMBEDDING.search(name))
             and not any("lm_head" in other or "embed_out" in other for other in names)

@@ -211,3 +211,17 @@ def test_a_real_model_goes_back_like_its_repository(tmp_path):
     chat = [{"role": "user", "content": "Hello"}]
     copied = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert copied.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
+
+
+def test_a_head_that_left_its_tie_gives_a_warning(tmp_path):
+    original = folder(tmp_path / "original", TIED, tie_word_embeddings=True)
+    tuned = TIED | {"lm_head.weight": table + 1}
+    with pytest.warns(pt.ParamtreeWarning, match="Set tie_word_embeddings to false"):
+        pt.convert(tuned, tmp_path / "out", format="huggingface", like=original)
+    assert_bits(load_file(tmp_path / "out/model.safetensors"), tuned)
+
+
+def test_an_adapter_that_is_not_folded_gives_a_warning(tmp_path):
+    both = folder(tmp_path / "both", WEIGHTS | {"base_model.model.fc.lora_A.weight": normal(2, 4)})
+    with pytest.warns(pt.ParamtreeWarning, match=r"Put FoldLora\(\)"):
+        pt.convert(both, tmp_path / "out", format="huggingface")

@@ -222,10 +222,11 @@ def test_a_base_saved_without_its_outermost_key_is_found(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
-def test_changing_one_side_of_a_tie_gives_a_warning(tmp_path, option):
+@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
+def test_changing_one_side_of_a_tie_gives_a_warning(tmp_path, option, task):
     base = tiny("tied")
     base.save_pretrained(tmp_path / "base")
-    trained(base, tmp_path / "adapter", 0.2, task_type="CAUSAL_LM", **{option: ["embed_tokens"]})
+    trained(base, tmp_path / "adapter", 0.2, task_type=task, **{option: ["embed_tokens"]})
     with (
         pt.overlay(tmp_path / "base", tmp_path / "adapter") as both,
         pytest.warns(pt.ParamtreeWarning, match="tied"),
