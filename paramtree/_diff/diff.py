@@ -58,11 +58,11 @@ def diff(
     >>> [(leaf.name, leaf.status, leaf.rel_l2) for leaf in report.leaves]
     [('b', 'added', None), ('w', 'changed', 0.5)]
     """
-    if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
-        raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
     collective = values and is_collective(a, b)
     with contextlib.ExitStack() as stack:
         with together(collective):
+            if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
+                raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
             left, right = stack.enter_context(opened(a, "a")), stack.enter_context(opened(b, "b"))
             alignment = align(left, right, check_rules(rules))
             old, new = alignment.checked_leaves(), dict(alignment.wanted)
@@ -73,6 +73,7 @@ def diff(
                 need_values(old)
                 need_values(new)
         if collective:
+            require_agreement("tolerances", (float(atol), float(rtol)))
             _check_processes(old, new)
         leaves = _changes(old, new, Tolerance(atol, rtol) if values else None, alignment.bare)
     texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]

@@ -14,6 +14,7 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.masks import count_in_use
 from paramtree._core.names import natural_order, unknown_name
 from paramtree._core.patterns import Patterns
+from paramtree._core.processes import is_collective, require_agreement, together
 from paramtree._core.roles import collections_of
 from paramtree._overview.boxes import collection_of, spec_of
 from paramtree._overview.report import Overview
@@ -57,7 +58,8 @@ def overview(
     with (opened_by_all if stats else opened_with_tree)(source) as (whole, tree):
         whole = _weights(whole, tree)
         collections = collections_of(whole.leaves, whole.bare)
-        checkpoint, boxes = filtered(whole, only), tree.boxes() if tree else {}
+        checkpoint = _filtered_by_all(whole, only, bool(stats and tree and is_collective(source)))
+        boxes = tree.boxes() if tree else {}
         leaves = checkpoint.leaves
         values = scalar_values(leaves, every=stats)
         rows = [
@@ -76,6 +78,17 @@ def overview(
         filtered_from=None if only is None else len(whole),
         _abstract=sum(leaf.abstract for leaf in leaves.values()) if stats else 0,
     )
+
+
+def _filtered_by_all(whole: Checkpoint, only: Patterns | None, collective: bool) -> Checkpoint:
+    """Applies `only`. Processes that chose other shared arrays would mix their statistics."""
+    with together(collective):
+        checkpoint = filtered(whole, only)
+    if collective:
+        from paramtree._numerics.reductions import is_global
+
+        require_agreement("filters", sorted(n for n, x in checkpoint.items() if is_global(x)))
+    return checkpoint
 
 
 def check_depth(depth: int | None) -> None:

@@ -79,6 +79,14 @@ def main(port, rank, folder):
     for look in (pt.check, lambda tree: pt.overview(tree, stats=True)):
         with pytest.raises(pt.MismatchError, match="different names"):
             look({f"k{rank}": result["k"]})
+    twins = {"a": result["k"], "b": doubled["k"]}
+    with pytest.raises(pt.MismatchError, match="different filters"):
+        pt.overview(twins, stats=True, only="ab"[rank])
+    with pytest.raises(pt.ParamtreeError, match="matches no name"):
+        pt.overview(twins, stats=True, only="az"[rank])
+    for atol in (rank, -rank):
+        with pytest.raises(pt.ParamtreeError, match="olerances"):
+            pt.diff(twins, twins, atol=atol)
     assert pt.diff({**result, "shard": rank}, {**result, "shard": rank}).equal
     damaged = watched({"k": stored.T})
     damaged["k"].stamp = "one file, which the second process fails to read"
