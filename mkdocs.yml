@@ -4,6 +4,8 @@ site_description: Load, diff and inspect the parameter trees and checkpoints of 
 nav:
   - Introduction: index.md
   - Loading: loading.md
+  - Porting a model: porting.md
+  - Verifying a port: verify.md
   - Rules: rules.md
   - Quantized weights and LoRA: folding.md
   - Drafting rules: drafts.md

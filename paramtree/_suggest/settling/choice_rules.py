@@ -41,6 +41,7 @@ def write_choices(chosen: Mapping[str, Layers], stored: Collection[str]) -> Writ
     names = _Names(materials, stored)
     rows, maps = defaultdict(list), []
     repeats: Counter[str] = Counter()
+    weights = {names.of(xs[0][1].material): str(_options(*xs[0])) for xs in chosen.values()}
     for name, layers in chosen.items():
         sources = [names.of(choice.material) for _, choice in layers]
         options = _options(*layers[0])
@@ -49,7 +50,9 @@ def write_choices(chosen: Mapping[str, Layers], stored: Collection[str]) -> Writ
         else:
             repeats[sources[0]] += 1  # A tied leaf goes into two rules.
             last = name.rpartition("/")[2]
-            key = str(options), repeats[sources[0]], last in vocabulary.ROLES and last
+            # The leaves of a layer are grouped alike, so that one shorthand can cover them.
+            layer = weights.get(sources[0].rpartition(".")[0] + ".weight")
+            key = str(options), layer, repeats[sources[0]], last in vocabulary.ROLES and last
             rows[key].append(([sources[0], name], options))
     for group in rows.values():
         found = _generalised(((row, "") for row, _ in group), names.all)

@@ -139,12 +139,14 @@ class Prober:
         return self.ranking.assignments(probe.slots, *self.progress(probe, freed))
 
     def progress(self, probe: Probe, freed: Sequence[Slot] = ()) -> tuple[set[Stored], int]:
-        """Returns what is taken, and the index of the last twin that leads to a probe."""
+        """Returns what is taken, and where the reference used the last leaf before a probe."""
         taken = leaves_of(x for slot, x in self.trials.fixed.items() if slot not in freed)
         needs = self.trials.needs[probe.node]
-        earlier = (f for f in reversed(self.finds) if f.probe.node is not probe.node and f.twin)
-        last = next((f.twin for f in earlier if next(iter(f.weights)).bit & needs), None)
-        return set(taken), last.value.index if last else 0
+        earlier = (find for find in reversed(self.finds) if find.probe.node is not probe.node)
+        before = (x for find in earlier for slot, x in find.weights.items() if slot.bit & needs)
+        leaves = (leaf for choice in before for leaf in leaves_of([choice]))
+        uses = next(filter(None, (self._pool.uses.get(leaf.name) for leaf in leaves)), None)
+        return set(taken), uses[0].index if uses else 0
 
     def horizon(self) -> int:
         """The index of the first node that a revision could change."""

@@ -21,6 +21,8 @@ from paramtree._verify.program import Program
 from paramtree._verify.rounding import relative_error
 from paramtree._verify.run import Run
 
+_NEAR = 0.05
+"""A relative error that no wrong weight gives, but a small fault in the model's code may."""
 _MOST_DEAD_ENDS = 8
 """After this many kinds of layer that nothing mends, only likely choices are tried."""
 
@@ -97,6 +99,9 @@ class Search:
             rounds.append((probe, self.prober.assignments(probe)))
             if succeeds(*rounds[-1], 1):
                 return
+            # This is the place to judge it. Further on, a residual sum could hide the difference.
+            if finds and finds[-1].error < _NEAR and self.prober.same_operation(finds[-1]):
+                break
         if any(succeeds(*each, 8) for each in rounds) or not finds:
             return
         if any(succeeds(probe, self._nearer(probe, finds), 100) for probe, _ in rounds[:4]):
@@ -121,7 +126,7 @@ class Search:
         self._hopeless.add(kind)
         best = self.prober.best(finds)
         self._fix(best)
-        self.unsure.update(best.weights if best.error > 0.05 else ())
+        self.unsure.update(best.weights if best.error > _NEAR else ())
 
     def _nearer(self, probe: Probe, finds: Sequence[Find]) -> Iterator[Assignment]:
         """Varies one slot at a time of the closest choices in `finds`, which grows meanwhile."""
