@@ -36,7 +36,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return open_path(path)
 
 
-def load(path: Path) -> dict[Any, Any]:
+def load(path: Path | Checkpoint) -> dict[Any, Any]:
     """Reads a checkpoint's arrays into nested dicts of NumPy arrays.
 
     >>> import numpy as np
@@ -44,6 +44,8 @@ def load(path: Path) -> dict[Any, Any]:
     >>> load("w.npz")
     {'head': {'bias': array([1., 1.])}}
     """
+    if isinstance(path, Checkpoint):
+        return read_tree(path)
     with open_checkpoint(path) as checkpoint:
         return read_tree(checkpoint)
 

@@ -22,6 +22,7 @@ from paramtree._core.views import View
 from paramtree._numerics import decoding
 from paramtree._numerics.casts import Cast
 from paramtree._numerics.engine import BLOCK, buffer
+from paramtree._rules.adapters import adapters
 from paramtree._rules.alignment import align
 from paramtree._sources import need_values
 
@@ -55,6 +56,11 @@ def average(*sources: Any, weights: Iterable[float] | None = None) -> Checkpoint
         if counters:
             labels = quoted([label for label, _ in fold(counters)])
             logs.log(f"Counters and keys are not averaged, but are {parts[-1].origin}'s: {labels}.")
+        if found := adapters(first.leaves):
+            logs.warn(
+                f"LoRA factors such as {quoted([found[0].a])} are averaged one by one, which does "
+                "not average their products. For that, first convert each with FoldLora."
+            )
         leaves: dict[str, Leaf] = {}
         for name in first:
             inputs = [side[name] for side in sides]

@@ -45,6 +45,7 @@ def combined(
         item=items.pop() if len(items := {part.origin.item for part in parts}) == 1 else None,
         metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
         checksummed=all(part.origin.checksummed for part in parts),
+        base=parts[0].origin,
     )
     strings = {name: text for part in parts for name, text in part.strings.items()}
     nesting = graft(nesting, leaves) if nesting and strings == parts[0].strings else None

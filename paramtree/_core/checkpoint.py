@@ -37,6 +37,8 @@ class Origin:
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     checksummed: bool = False
     """Whether reading the values verifies them."""
+    base: "Origin | None" = None
+    """For an overlay or an average, where the first of its checkpoints was found."""
 
     def __str__(self) -> str:
         return self.path if self.step is None else f"{self.path} (step {self.step})"

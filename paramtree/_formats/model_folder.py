@@ -157,10 +157,12 @@ def _as_bytes(size: float | str) -> float:
 
 def _folder_of(origin: Origin) -> tuple[Location, str] | None:
     """Finds the model's folder that a checkpoint is in, and the name of its weights there."""
+    if origin.base:
+        return _folder_of(origin.base)
     if origin.format == IN_MEMORY:
         return None
     path = locator(origin.path, (_CONFIG, _ADAPTER_CONFIG))[0](origin.path)
-    if not (entry_type := path.entry_type()):  # A subtree, or several checkpoints combined.
+    if not (entry_type := path.entry_type()):  # A subtree.
         return None
     folder, weights = (path.parent, path.name) if entry_type == "file" else (path, origin.item)
     if origin.step is not None and entry_type == "directory" and weights not in path.entries():

@@ -37,6 +37,12 @@ def variant(config: Config) -> str | None:
     return None
 
 
+def fold_alike(a: Config, b: Config) -> bool:
+    """Says whether one adapter can be folded by the settings of another."""
+    keys = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "fan_in_fan_out")
+    return variant(a) == variant(b) and all((a.get(x) or 0) == (b.get(x) or 0) for x in keys)
+
+
 def may_have_tied_head(config: Config) -> bool:
     """Says whether the base is a language model with a head, by its task or else by its class."""
     kind = config.get("task_type") or (config.get("auto_mapping") or {}).get("base_model_class")

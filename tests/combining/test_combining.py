@@ -1,3 +1,4 @@
+import json
 import logging
 
 import jax
@@ -105,3 +106,47 @@ def test_task_arithmetic_and_overlays_on_the_command_line(tmp_path, monkeypatch)
     save_file({"v": b}, "v")
     assert main(["convert", "base", "all.safetensors", "--overlay", "a", "--overlay", "v"]) == 0
     assert_bits(load_file("all.safetensors"), {"w": a, "v": b})
+
+
+def hub_folder(path, weights, stem="model", **config):
+    path.mkdir()
+    save_file(weights, path / f"{stem}.safetensors")
+    (path / f"{stem.removesuffix('model')}config.json").write_text(json.dumps(config))
+    return path
+
+
+def adapter(path, layer, alpha):
+    factors = {f"base_model.model.{layer}.lora_{x}.weight": np.eye(2, dtype="f4") for x in "AB"}
+    return hub_folder(path, factors, "adapter_model", r=2, lora_alpha=alpha)
+
+
+def test_a_folder_gets_the_configuration_of_the_first_source(tmp_path):
+    base = hub_folder(tmp_path / "base", {"q.weight": np.zeros((2, 2), "f4")}, model_type="made-up")
+    with pt.overlay(base, adapter(tmp_path / "a", "q", 4)) as both:
+        pt.convert(both, tmp_path / "tuned", rules=[pt.FoldLora()], format="huggingface")
+    with pt.average(tmp_path / "tuned", base) as mean:
+        pt.save(tmp_path / "soup", mean, format="huggingface")
+        assert_bits(pt.load(mean), {"q.weight": np.eye(2, dtype="f4")})
+    assert json.loads((tmp_path / "soup/config.json").read_text()) == {"model_type": "made-up"}
+    assert not (tmp_path / "tuned/adapter_config.json").exists()
+
+
+def test_several_adapters_are_never_combined_wrongly_in_silence(tmp_path):
+    base = {f"{x}.weight": np.zeros((2, 2), "f4") for x in "qv"}
+    q, v = adapter(tmp_path / "q", "q", 4), adapter(tmp_path / "v", "v", 4)
+    with pt.overlay(base, q, v) as both:
+        folded = pt.merge_params(both, None, rules=[pt.FoldLora()])
+    assert_bits(folded, dict.fromkeys(base, 2 * np.eye(2, dtype="f4")))
+    with pytest.raises(pt.UsageError, match="different settings"):
+        pt.overlay(base, q, adapter(tmp_path / "stronger", "v", 8))
+    with pytest.warns(pt.ParamtreeWarning, match="rather than adding"):
+        pt.overlay(base, q, q).close()
+    with pytest.warns(pt.ParamtreeWarning, match="their products"):
+        pt.average(q, q, weights=[1, 1]).close()
+
+
+def test_a_float_weight_does_not_get_the_scales_of_the_codes_that_it_replaces():
+    layer = {"weight": np.ones((2, 2), ml_dtypes.float8_e4m3fn), "weight_scale_inv": np.float32(3)}
+    both = pt.overlay({"q": layer, "v": layer}, {"q": {"weight": normal(2, 2)}})
+    want = {"q": {"weight": normal(2, 2)}, "v": {"weight": np.full((2, 2), 3, "f4")}}
+    assert_bits(pt.merge_params(both, None, rules=[pt.Dequantize()]), want)
