@@ -134,7 +134,7 @@ def align(
         dropped=list(dict.fromkeys(rewriting.dropped)),
         resized=_renamed(resized, shown),
         problems=problems,
-        warnings=[*rewriting.warnings, *warnings],
+        warnings=[*dict.fromkeys(rewriting.warnings), *warnings],
     )
 
 

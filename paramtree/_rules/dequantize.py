@@ -68,6 +68,7 @@ class Dequantize(Folding):
         for group in quantized_weights(context.leaves):
             if self._selects(group.weight, group.codes):
                 make = functools.partial(self._make, group, context, config)
+                self._warn_if_moved_apart(context, group.needed)
                 yield Step(group.needed, make, group.activation_scales)
 
     def _make(self, group: Quantized, context: Context, config: Config) -> dict[str, Leaf]:

@@ -65,6 +65,7 @@ class FoldLora(Folding):
             parts = [x for update in updates for x in folder.parts(update, name)]
             if (updates or current != name) and self._selects(name, current, *parts):
                 make = functools.partial(folder.fold, name, current, updates)
+                self._warn_if_moved_apart(context, [current, *parts])
                 yield Step([current, *parts], make, replaced)
                 if (updates or replaced) and folder.may_be_tied(name, versions):
                     context.warn(

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from paramtree._core.leaf import Leaf
 from paramtree._core.patterns import Pattern, compile_pattern
+from paramtree._core.slicing import Taken
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.rules import Rule
 from paramtree._rules.whole_leaves import Recent
@@ -76,6 +77,16 @@ class Folding(Preparation):
     def _selects(self, *names: str) -> bool:
         """Says whether the pattern matches a weight's name, or that of one of its parts."""
         return any(map(compile_pattern(self.pattern).fullmatch, names))
+
+    def _warn_if_moved_apart(self, context: Context, parts: Sequence[str]) -> None:
+        """Warns if an earlier rule picked or reordered positions in one part and in no other."""
+        arrays = [name for name in parts if context.leaves[name].size > 1]
+        moved = [name for name in arrays if isinstance(context.leaves[name], Taken)]
+        if len(moved) == 1 < len(arrays):
+            context.warn(
+                "An earlier rule moves a weight's values, and not those of all the leaves that "
+                f"it is folded with, so they may no longer line up. Put {self} first."
+            )
 
     def why_unused(self, names: Collection[str]) -> str:
         under = "" if self.pattern == ".*" else " under such a name"

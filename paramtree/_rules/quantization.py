@@ -26,6 +26,8 @@ _UNSUPPORTED = {
     "{}_scale_2": "NVFP4",
     "{}_g_idx": "groups in activation order",
     "{}_scales": "MXFP4 or EETQ",
+    "{}_offset": "an offset beside its scale",
+    "pre_quant_scale": "smoothed inputs, as in SmoothQuant or AWQ",
     "_scale": "Quanto",
     "zero": "HQQ",
     "scales": "MLX, GPTQ or AWQ",

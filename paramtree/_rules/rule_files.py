@@ -12,6 +12,7 @@ from typing import Any
 import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
+from paramtree._core.urls import without_secrets
 from paramtree._rules.combining import Combine
 from paramtree._rules.dequantize import Dequantize
 from paramtree._rules.lora import FoldLora
@@ -71,7 +72,8 @@ def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         data = Path(path).expanduser().read_bytes()
     except FileNotFoundError:
-        raise MissingPathError(path, "there is no such rule file", "Check the path") from None
+        shown = without_secrets(path)
+        raise MissingPathError(shown, "there is no such rule file", "Check the path") from None
     except OSError as error:
         raise AccessError(f"{path}: {error.strerror}. Give a rule file that can be read.") from None
     try:

@@ -224,3 +224,27 @@ def test_blocks_quantized_by_transformers_match_its_own_dequantization(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config))
     want = fp8.Fp8Dequantize(None).convert({"weight": weight, "weight_scale_inv": scale})["weight"]
     assert_bits(pt.merge_params(tmp_path, None, rules=[Dequantize()]), {"fc.weight": want.numpy()})
+
+
+@pytest.mark.parametrize("key", ["weight_offset", "pre_quant_scale"])
+def test_a_scheme_that_needs_more_than_its_scale_is_refused(key):
+    stored = {"fc.weight": codes(4, 4), "fc.weight_scale": scales(4), f"fc.{key}": scales(4)}
+    with pytest.raises(pt.MismatchError, match="does not read"):
+        pt.merge_params(stored, None, rules=[Dequantize()])
+
+
+@pytest.mark.parametrize(
+    ("rule", "stored"),
+    [
+        (Dequantize(), {"weight": codes(2, 4), "weight_scale": scales(2)}),
+        (
+            pt.FoldLora(scale=1),
+            {"weight": normal(2, 4), "lora_A": normal(1, 4), "lora_B": normal(2, 1)},
+        ),
+    ],
+)
+def test_reordering_a_weight_before_it_is_folded_gives_a_warning(rule, stored):
+    with pytest.warns(pt.ParamtreeWarning, match="no longer line up"):
+        pt.merge_params(stored, None, rules=[pt.Take("weight", [1, 0]), rule])
+    early = pt.merge_params(stored, None, rules=[pt.Take("weight.*|lora_B", [1, 0]), rule])
+    assert_bits(early, pt.merge_params(stored, None, rules=[rule, pt.Take("weight", [1, 0])]))

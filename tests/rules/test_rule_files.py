@@ -171,3 +171,9 @@ def test_a_function_is_refused_before_the_file_is_touched(tmp_path):
     with pytest.raises(pt.UsageError, match="has a Python function"):
         pt.write_rules(path, [pt.Drop("a"), pt.Combine(["a", "b"], "c", np.add)])
     assert path.read_text() == "earlier"
+
+
+def test_a_url_is_no_rule_file_and_its_secrets_are_not_shown():
+    with pytest.raises(FileNotFoundError, match="no such rule file") as error:
+        pt.read_rules("https://ann:hunter2@127.0.0.1/rules.toml?signature=hunter2")
+    assert "hunter2" not in str(error.value)
