@@ -230,7 +230,9 @@ def _layouts(shape: Shape, wanted: Shape, from_torch: bool) -> list[tuple[float,
             # PyTorch has the outputs first, and JAX last.
             last = layout.order[layout.order.index(0) :] if layout.moves else ()
             usual = from_torch and last == tuple(range(len(last))) != ()
-            found.append((0.4 * jumps + 0.7 * cut - 0.6 * usual, layout))
+            convolution = usual and not cut and layout.order == (*range(2, len(shape)), 1, 0)
+            convolution &= len(shape) > 2
+            found.append((0.4 * jumps + 0.7 * cut - 0.6 * usual - 0.5 * convolution, layout))
     least = min((cost for cost, _ in found), default=0)
     return sorted((cost - least, layout) for cost, layout in found)[:_MOST_LAYOUTS]
 
