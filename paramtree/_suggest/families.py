@@ -108,7 +108,7 @@ class Family:
     @property
     def main_key(self) -> str:
         """What the main leaf is called, such as `weight` or `kernel`."""
-        return self.parts["main"].key if "main" in self.parts else ""
+        return self.parts["main"].key.removesuffix("_orig") if "main" in self.parts else ""
 
     def layer(self, fillers: Sequence[str]) -> str:
         """The name with these numbers or slots between its pieces."""

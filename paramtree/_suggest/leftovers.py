@@ -60,7 +60,7 @@ def lost_weights(stored: Mapping[str, Leaf], unused: Collection[str]) -> list[st
 
 def lost_siblings(stored: Mapping[str, Leaf], unused: Collection[str]) -> dict[str, Doubt]:
     """Doubts each stored leaf that is used, while a trained one in or under its layer is not."""
-    lost = lost_weights(stored, unused)
+    lost = [*lost_weights(stored, unused), *_weight_masks(stored, unused)]
     if not lost:
         return {}
     collections = find_collections(stored)
@@ -79,6 +79,17 @@ def lost_siblings(stored: Mapping[str, Leaf], unused: Collection[str]) -> dict[s
             doubt = Doubt(Reason.LOST_SIBLING, (quoted([name[len(layer) :].lstrip("/._")]),))
             doubts |= dict.fromkeys(layers.pop(layer), doubt)
     return doubts
+
+
+def _weight_masks(stored: Mapping[str, Leaf], unused: Collection[str]) -> list[str]:
+    """The bool leaves among `unused` that have the shape of a weight beside them, as in pruning."""
+
+    def place(name: str) -> tuple[object, ...]:
+        return *prefixes(name)[-1:], stored[name].shape
+
+    masks = [name for name in unused if stored[name].dtype_name == "bool" and stored[name].shape]
+    weights = {place(name) for name in stored.keys() - unused} if masks else ()
+    return natural_order(name for name in masks if place(name) in weights)
 
 
 def second_copy(stored: Mapping[str, Leaf], unused: Collection[str]) -> Wrapper | None:

@@ -1,8 +1,10 @@
 """Pairs the layers of two families, one of which may stack them on one or two axes."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
+from paramtree._suggest import vocabulary
 from paramtree._suggest.families import Family
 
 Pairs = Sequence[tuple[int, int]]
@@ -22,14 +24,38 @@ def pair_layers(stored: Family, model: Family, *, loose: bool) -> Iterator[Pairs
         yield [(at % ours, at % theirs) for at in range(max(ours, theirs))]
     else:
         # As with the experts of each block: one number picks the stack, and the other the place.
-        grid = grid_of((stored if ours > theirs else model).numbers)
-        for column, words in grid.items() if len(grid) == 2 else ():
-            if len(words) == min(ours, theirs):
-                stack = {word: at for at, word in enumerate(words)}
-                if ours > theirs:
-                    yield [(i, stack[numbers[column]]) for i, numbers in enumerate(stored.numbers)]
-                else:
-                    yield [(stack[numbers[column]], j) for j, numbers in enumerate(model.numbers)]
+        many, stacks = (stored, model) if ours > theirs else (model, stored)
+        for column, words in _stack_columns(many, stacks).items():
+            stack = {word: at for at, word in enumerate(words)}
+            pairs = [(at, stack[numbers[column]]) for at, numbers in enumerate(many.numbers)]
+            yield pairs if many is stored else [(j, i) for i, j in pairs]
+
+
+def _stack_columns(many: Family, stacks: Family) -> dict[int, list[str]]:
+    """Finds which of two numbers picks the stack, with its values.
+
+    If both have the right count, as with 8 blocks of 8 experts, the word before each decides, and
+    then its values. Both are returned if neither does.
+    """
+    grid = grid_of(many.numbers)
+    if len(grid) != 2:
+        return {}
+    theirs = {(_counted(stacks, at), *x) for at, x in grid_of(stacks.numbers).items()}
+    scores = {
+        at: max(
+            ((_counted(many, at) == word, words == values) for word, *values in theirs),
+            default=(False, False),
+        )
+        for at, words in grid.items()
+        if len(words) == len(stacks.numbers)
+    }
+    return {at: grid[at] for at, score in scores.items() if score == max(scores.values())}
+
+
+def _counted(family: Family, at: int) -> frozenset[str]:
+    """The meaningful words of the key that a number belongs to, or else the key itself."""
+    key = re.split(r"[/.]", family.pieces[at].rstrip("/._"))[-1].lower()
+    return vocabulary.words(key) or frozenset({re.sub(r"\A(h|blocks?|layers)\Z", "layer", key)})
 
 
 def grid_of(numbers: Sequence[tuple[str, ...]]) -> dict[int, list[str]]:

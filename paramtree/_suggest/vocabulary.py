@@ -102,6 +102,7 @@ FUSIONS = (
 
 ROLES = {
     **dict.fromkeys(["weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings"], "main"),
+    "weight_orig": "main",  # Before PyTorch's pruning or spectral norm.
     **dict.fromkeys(["bias", "b", "beta", "offset"], "bias"),
     **dict.fromkeys(["running_mean", "moving_mean", "mean", "~/mean_ema/average"], "mean"),
     **dict.fromkeys(["running_var", "moving_variance", "var", "~/var_ema/average"], "var"),

@@ -10,6 +10,7 @@ from flax import nnx
 from safetensors.numpy import save_file
 
 import paramtree as pt
+from tests.support import assert_bits
 
 
 @pytest.fixture
@@ -347,3 +348,34 @@ def test_a_peft_adapter_is_folded_with_the_scale_in_its_folder(r, tmp_path):
         assert not pt.suggest_rules(stored, model).unsure
         got = follow(stored, model)["up"]["kernel"]
     np.testing.assert_allclose(got, tuned.merge_and_unload()["up"].weight.detach().T, atol=1e-6)
+
+
+@pytest.mark.parametrize("inner", ["block", "expert"])
+def test_as_many_blocks_as_experts_are_told_apart_by_their_names(r, inner):
+    weights = r(3, 3, 6, 4)
+    stored = {f"layers.{i}.experts.{e}.up.weight": weights[i, e] for i, e in np.ndindex(3, 3)}
+    stacks = weights.transpose(0, 1, 3, 2) if inner == "block" else weights.transpose(1, 0, 3, 2)
+    want = {f"{inner}_{n}/up/kernel": stacks[n] for n in range(3)}
+    assert_bits(follow(stored, jax.tree.map(np.zeros_like, want)), want)
+
+
+def test_two_blocks_of_two_gains_are_told_apart_by_their_numbers(r):
+    gains = r(2, 2, 8)
+    stored = {f"h.{i}.layer_scale{j + 1}.gain": gains[i, j] for i, j in np.ndindex(2, 2)}
+    want = {f"blocks/ls{j + 1}/gamma": gains[:, j] for j in range(2)}
+    assert_bits(follow(stored, jax.tree.map(np.zeros_like, want)), want)
+
+
+@pytest.mark.parametrize("kind", ["spectral", "pruned", "masked"])
+@pytest.mark.parametrize("outputs", [6, 8])
+def test_a_weight_that_loses_what_modifies_it_is_unsure(r, kind, outputs):
+    weight, mask = r(outputs, 8), r(outputs, 8) > 0
+    layer = {
+        "spectral": {"weight_orig": weight, "weight_u": r(outputs), "weight_v": r(8)},
+        "pruned": {"weight_orig": weight, "weight_mask": mask.astype("f4")},
+        "masked": {"weight": weight, "mask": mask},
+    }[kind]
+    stored = {f"fc.{key}": x for key, x in layer.items()} | {"head.weight": r(2, outputs)}
+    model = {"fc/kernel": r(8, outputs), "head/kernel": r(outputs, 2)}
+    assert pt.suggest_rules(stored, model).unsure == ["fc/kernel"]
+    assert_bits(follow(stored, model)["fc/kernel"], weight.T)
