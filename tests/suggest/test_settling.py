@@ -244,3 +244,20 @@ def test_an_nnx_module_is_called_and_a_recording_will_do(tmp_path):
 def test_a_tree_that_cannot_be_called_asks_for_apply():
     with pytest.raises(pt.UsageError, match=r"apply=model\.apply"):
         pt.suggest_rules({"w": normal(2)}, {"w": normal(2)}, reference=abs, inputs=(normal(2),))
+
+
+def test_a_bias_that_the_stored_layer_lacks_is_left_alone():
+    layers = {"a": Layer.Linear(8, 8, bias=False), "b": Layer.Linear(8, 8), "c": Layer.Linear(8, 8)}
+    reference = Torch(lambda m, x: m.c(m.a(x).tanh() * m.b(x)), **layers)
+
+    def gated(x):
+        x = jnp.tanh(nn.Dense(8)(x)) * nn.Dense(8)(x)
+        return nn.Dense(8)(x)
+
+    port, x = Flax(gated), normal(4, 8)
+    variables, stored = port.init(jax.random.key(0), x), reference.state_dict()
+    found = pt.suggest_rules(stored, variables, reference=reference, inputs=(x,), apply=port.apply)
+    assert (found.unsure, found.unmatched) == ([], ["params/Dense_0/bias"])
+    merged = pt.merge_params(stored, variables, found.dont_load, rules=found.rules)
+    expected = reference(torch.asarray(x)).detach()
+    np.testing.assert_allclose(port.apply(merged, x), expected, atol=1e-5)

@@ -23,6 +23,9 @@ from paramtree._verify.layouts import Layout, layouts_between
 DRAFTED = "drafted"
 """Stands for the values that the draft from names gives a slot, however it makes them."""
 
+ZEROS = "zeros"
+"""Stands for a bias that the stored layer does not have."""
+
 _MOST_MATERIALS, _MOST_PARTS, _MOST_LAYOUTS = 24, 6, 12
 
 
@@ -71,6 +74,7 @@ class Ranking:
     def choices(self, slot: Slot, taken: Collection[Stored], since: int) -> list[tuple[float, Any]]:
         """Lists the choices for one slot with their costs, cheapest first."""
         found: list[tuple[float, Any]] = [(2.0, DRAFTED)] if slot.name in self._drafted else []
+        found += [(1.2, ZEROS)] if slot.role == "bias" else []
         used_up = {leaf.name for leaf in taken if leaf.cut is None}
         touched = {leaf.name for leaf in taken}
         ranks: dict[float, int] = {}

@@ -9,7 +9,7 @@ import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._core.names import NUMBER
-from paramtree._suggest.settling.candidates import Ranking, leaves_of
+from paramtree._suggest.settling.candidates import ZEROS, Ranking, leaves_of
 from paramtree._suggest.settling.choices import Choice
 from paramtree._suggest.settling.dead_ends import Reviser
 from paramtree._suggest.settling.pool import Pool
@@ -39,9 +39,9 @@ class Search:
         drafted: Mapping[str, Callable[[Slot], Array]],
     ) -> None:
         def make(slot: Slot, choice: Any) -> Array:
-            return (
-                choice.array(pool.read) if isinstance(choice, Choice) else drafted[slot.name](slot)
-            )
+            if isinstance(choice, Choice):
+                return choice.array(pool.read)
+            return np.zeros(slot.shape, np.float32) if choice == ZEROS else drafted[slot.name](slot)
 
         trials = Trials(program, slots, make)
         self.prober = Prober(program, run, trials, pool, Ranking(pool, drafted))
