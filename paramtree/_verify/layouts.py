@@ -31,6 +31,12 @@ class Layout(NamedTuple):
         """Whether it changes the order of the elements."""
         return self.order != tuple(sorted(self.order))
 
+    @property
+    def moves_one_axis(self) -> bool:
+        """Whether all axes but one keep their order, as from NCHW to NHWC."""
+        rests = ([axis for axis in self.order if axis != moved] for moved in self.order)
+        return any(rest == sorted(rest) for rest in rests)
+
 
 @functools.lru_cache(maxsize=1024)
 def sample_positions(size: int) -> Array:

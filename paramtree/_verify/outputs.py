@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from paramtree._core.dtypes import Array
 from paramtree._core.folding import fold
 from paramtree._core.names import quoted
@@ -11,7 +13,7 @@ from paramtree._verify import rounding
 from paramtree._verify.layouts import layouts_between
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import Node, ancestors, stream
-from paramtree._verify.run import as_numbers
+from paramtree._verify.run import Moments, Value, as_numbers
 from paramtree._verify.twins import Match, matches
 
 _SURELY_ROUNDING = 10
@@ -42,31 +44,54 @@ def plain_run(pairing: Pairing, advance: Callable[[int], None]) -> dict[str, Arr
 def pair_outputs(pairing: Pairing, arrays: dict[str, Array]) -> list[Output]:
     """Pairs outputs of the same size: those of the same name, and then the closest."""
     run, program = pairing.run, pairing.program
-    ours = [node.shape for node in program.inputs.values()]
-    theirs = [run.values[at].array.shape for at in run.inputs.values()]
-    same_layouts = all(shape in theirs or len(shape) < 2 for shape in ours) and not any(
-        len(shape) > 3 and len(set(shape[1:])) == 1 for shape in ours
-    )
     options: list[tuple[tuple[bool, float, int], Output]] = []
     for name, array in arrays.items():
         for other, value in run.outputs.items():
             if value.array.size != array.size:
                 continue
             (match,) = matches(array, [value])
-            # A transposed result is wrong, unless the shapes show that it is a convention.
-            if (same_layouts and value.array.shape == array.shape) or match.correlation < 0.4:
+            if match.correlation < 0.4 or not _is_convention(pairing, match):
                 match = match._replace(layout=layouts_between(value.array.shape, array.shape)[0][0])
             output = Output(name, program.outputs[name], array, other, match)
             distance = match.distance if match.distance < 0.5 else math.inf
             options.append(((name != other, distance, len(options)), output))
     paired: dict[str, Output] = {}
     for (renamed, distance, _), output in sorted(options, key=lambda option: option[0]):
-        # Extra outputs, such as a cache, may have the same size by chance.
         unrelated = renamed and math.isinf(distance) and len(arrays) != len(run.outputs)
         taken = any(output.reference_name == it.reference_name for it in paired.values())
-        if not (taken or (unrelated and paired)):
+        if not (taken or (unrelated and paired and _may_be_extra(pairing, output))):
             paired.setdefault(output.name, output)
     return [paired[name] for name in arrays if name in paired]
+
+
+def _is_convention(pairing: Pairing, match: Match) -> bool:
+    """Whether the shapes call for an output's order of axes. If not, it is wrongly transposed."""
+    shape, layout = match.value.array.shape, match.layout
+    if shape != layout.shape:
+        first = layouts_between(shape, layout.shape)[0][0]
+        regrouped = sorted(shape) != sorted(layout.shape)
+        return regrouped or layout.moves_one_axis or not first.moves_one_axis
+    # Equal shapes can hide a convention, but only one that the inputs may have too.
+    theirs = [pairing.run.values[at].array.shape for at in pairing.run.inputs.values()]
+    return layout.moves_one_axis and any(
+        1 < len(ours) <= len(shape)
+        and (ours not in theirs or (len(ours) > 3 and len(set(ours[1:])) == 1))
+        for ours in (node.shape for node in pairing.program.inputs.values())
+    )
+
+
+def _may_be_extra(pairing: Pairing, output: Output) -> bool:
+    """Whether an output, such as a cache, may have only its size in common with the reference's.
+
+    It must otherwise be compared, or right features would let wrong logits pass.
+    """
+    array = output.array
+    if array.shape != output.match.value.array.shape or array.size == 1 or not output.node.live:
+        return True
+    ours = Moments.of(array)
+    values = (value for value in pairing.run.values if value.array.size == array.size)
+    close = max(1e-4, 4 * pairing.tolerance)
+    return any(np.allclose(ours, it.moments, close, close * ours.rms) for it in values)
 
 
 def is_rounding(pairing: Pairing, output: Output, error: float) -> bool:
@@ -78,7 +103,7 @@ def is_rounding(pairing: Pairing, output: Output, error: float) -> bool:
 
 
 def notes(pairing: Pairing, arrays: dict[str, Array], paired: list[Output]) -> list[str]:
-    """Says what of the outputs was not compared."""
+    """Says what was not compared, and what makes the comparison weak."""
     theirs = {name: value.array for name, value in pairing.run.outputs.items()}
     sides = {
         "port": _listed(arrays, {it.name for it in paired}),
@@ -88,7 +113,17 @@ def notes(pairing: Pairing, arrays: dict[str, Array], paired: list[Output]) -> l
     if pairing.padding.mattered:
         masks = quoted(list(pairing.padding.masks))
         lines.append(f"They differ at positions that {masks} marks as padding, which are left out.")
+    given = [pairing.run.values[at] for at in pairing.run.inputs.values()]
+    if _are_constant(given):
+        lines.append("The inputs are constant, which hides many faults. Use real or random ones.")
+    elif _are_constant([it.match.value for it in paired]):
+        lines.append("The reference's outputs are constant, as after a weight of zeros.")
     return lines
+
+
+def _are_constant(values: list[Value]) -> bool:
+    arrays = [value.moments for value in values if value.array.size > 1]
+    return bool(arrays) and all(moments.low == moments.high for moments in arrays)
 
 
 def _listed(arrays: dict[str, Array], paired: set[str]) -> str:

@@ -7,13 +7,16 @@ if twins then follow, all that was wrong lies before it. `narrow` then moves it 
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from paramtree._verify import rounding
+from paramtree._verify.causes.case import Case
+from paramtree._verify.causes.weights import wrong_weights
 from paramtree._verify.pairing import Pairing, weights_of
 from paramtree._verify.program import PRODUCTS, Node, ancestors
 from paramtree._verify.run import Moments, Value, as_numbers
@@ -41,10 +44,10 @@ def recover(pairing: Pairing, lost: Node) -> list[Suspect]:
     return []
 
 
-def evident(pairing: Pairing, lost: Node, among: set[Value] | None = None) -> list[Suspect]:
+def evident(pairing: Pairing, lost: Node) -> list[Suspect]:
     """The first node before `lost` that is wrong on its face, for when faults follow each other."""
-    suspects = _likely(pairing, pairing.stretch(lost), among)
-    return list(itertools.islice((it for it in suspects if _is_evident(pairing, it)), 1))
+    stretch = pairing.stretch(lost)
+    return _first_evident(pairing, stretch, _likely(pairing, stretch))
 
 
 def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
@@ -61,7 +64,7 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         after = pairing.error(array, wrong.match)
         if after < before / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
-    return next(([it] for it in likely if _is_evident(pairing, it)), [wrong])
+    return _first_evident(pairing, earlier, likely, among) or [wrong]
 
 
 def hidden(pairing: Pairing, node: Node, twin: Match, near: Sequence[Suspect]) -> list[Suspect]:
@@ -166,6 +169,36 @@ def _groups(pairing: Pairing, suspects: Sequence[Suspect]) -> Iterator[Sequence[
     return (group[::-1] for group in itertools.islice(groups, _MOST_GROUPS))
 
 
+def _first_evident(
+    pairing: Pairing,
+    stretch: Sequence[Node],
+    likely: Iterable[Suspect],
+    among: set[Value] | None = None,
+) -> list[Suspect]:
+    kinds = _misloaded(pairing, stretch, among), (it for it in likely if _is_evident(pairing, it))
+    firsts = [suspect for kind in kinds for suspect in itertools.islice(kind, 1)]
+    return sorted(firsts, key=lambda it: it.node.index)[:1]
+
+
+def _misloaded(
+    pairing: Pairing, stretch: Sequence[Node], among: set[Value] | None
+) -> Iterator[Suspect]:
+    """The layers that lack the weights of the only layer that the reference has in their place."""
+    for node in (node for node in stretch if node.landmark and node.live):
+        own = pairing.stretch(node)
+        if sum(it.op in PRODUCTS for it in own) != 1 or any(it.landmark for it in own[:-1]):
+            continue
+        after = _free(pairing, node, _nearby(pairing, own), among)
+        layers = [v for v in after if [it for it in pairing.leading_to(v) if it.parameters] == [v]]
+        if len(layers) != 1 or layers[0] in _sharing_weights(pairing, own):
+            continue
+        # A related value may be right, with a scale or a norm folded into its weights.
+        if matches(pairing.array(node), layers)[0].correlation < 2 * _RELATED:
+            match = Match(layers[0], pairing.likely_layouts(layers[0], node)[0])
+            if wrong_weights(Case(pairing, node, match)):
+                yield Suspect(node, match)
+
+
 def _is_evident(pairing: Pairing, suspect: Suspect) -> bool:
     """Whether a node differs from that of its counterpart, in no harmless way."""
     node, match, same_weights = suspect
@@ -186,9 +219,9 @@ def _brings_twins_back(pairing: Pairing, suspect: Suspect) -> bool:
     start, match, _ = suspect
     arrays = {start: jnp.asarray(match.array(), start.dtype)}
     products, since, used = {start: 0}, {start: match.value.index}, {match.value}
-    # An elementwise function of any layout of a value has a twin. So unless the two are related,
-    # which shows the layout, a twin counts only once the array has met another.
-    tested = {start: match.correlation > _RELATED}
+    # An elementwise function of any layout of a value has a twin. So unless the two are related
+    # beyond chance, a twin counts only once the array has met another.
+    tested = {start: match.correlation > max(_RELATED, 4 / math.sqrt(start.size))}
     pending = [(user.index, user) for user in dict.fromkeys(start.users)]
     while pending and len(arrays) < _NODES_AHEAD:
         _, node = heapq.heappop(pending)

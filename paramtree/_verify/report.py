@@ -125,6 +125,11 @@ class Verification(Report):
         return [Outline("Modules", ["values that agree", "largest error"], nodes)] if nodes else []
 
 
+def module_name(label: str) -> str:
+    """A module's name for a sentence, where that of a Sequential's child would read as a number."""
+    return f"module {label}" if re.match(r"[\d{]", label) else label
+
+
 def _alike(faults: Iterable[Fault]) -> list[list[Fault]]:
     """Groups the faults that repeat in the layers of a model."""
     groups = collections.defaultdict(list)
@@ -144,7 +149,7 @@ def _fault_blocks(group: Sequence[Fault]) -> list[Block]:
     if first.error is not None:
         theirs = [fault.reference_module for fault in group if fault.reference_module]
         how = _off_by([fault.error or 0.0 for fault in group])
-        how += f" from {_labels(theirs, 1)}" * bool(theirs)
+        how += f" from {module_name(_labels(theirs, 1))}" if theirs else ""
     blocks: list[Block] = [Table("<<", [Row([where, how], "~")])]
     if first.line:
         blocks.append(Line(f"   {_source(first.line)}", "code"))

@@ -16,7 +16,7 @@ import numpy as np
 
 from paramtree._core.dtypes import Array
 from paramtree._verify.program import Node, stream
-from paramtree._verify.run import as_numbers, norm
+from paramtree._verify.run import MASKED, as_numbers, norm
 
 _SINGLE = float(np.finfo(np.float32).eps)
 MARGIN = 4
@@ -40,13 +40,14 @@ def few_roundings(dtype: str) -> float:
 
 
 def relative_error(array: Array, expected: Array) -> float:
-    """The L2 norm of the difference, over that of `expected`. Equal infinities do not count."""
+    """The L2 norm of the difference, over that of `expected`. Masked entries do not count."""
     if array.dtype.kind in "biu" or expected.dtype.kind in "biu":
         array, expected = array * 1.0, expected * 1.0
     with np.errstate(all="ignore"):
         distance, scale = norm(array - expected), norm(expected)
-        if not math.isfinite(distance + scale) or scale > 1e18:
-            aside = (array == expected) & ~(np.abs(expected) < 1e18)
+        masked = scale > -MASKED and expected.min() < MASKED
+        if masked or not math.isfinite(distance + scale) or scale > 1e18:
+            aside = (array == expected) & ((expected < MASKED) | (expected > 1e18))
             array, expected = (np.where(aside, 0, x).astype(np.float64) for x in (array, expected))
             distance, scale = norm(array - expected), norm(expected)
     if not math.isfinite(distance):

@@ -15,7 +15,7 @@ from paramtree._models.arguments import Inputs
 from paramtree._trees.flatten import named_leaves
 from paramtree._verify.layouts import sample_positions
 
-_MASKED = -9e3
+MASKED = -9e3
 """Attention masks add numbers below this, which then outweigh everything else in the array."""
 
 
@@ -43,7 +43,7 @@ class Moments(NamedTuple):
     @property
     def telling(self) -> bool:
         """Whether an equal array would mean anything. Constant and masked ones match too much."""
-        masked = self.low < _MASKED and self.low < -100 * self.high
+        masked = self.low < MASKED and self.low < -100 * self.high
         return math.isfinite(self.rms) and self.low < self.high and not masked
 
 

@@ -15,6 +15,8 @@ from paramtree._verify.run import Run, Value, norm
 _NEARBY = 200
 """How many of the values that follow from a value count as being near it."""
 _MOST_BY_NORM = 8
+_CHANCE = 0.25
+"""Four standard errors of a weak correlation, in a sample of 256."""
 
 
 class Match(NamedTuple):
@@ -51,7 +53,7 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
                 np.linalg.norm(rows - value.sample, axis=1) / scale, nan=np.inf
             )
             correlations = np.nan_to_num(standardized @ _standardized(value.sample))
-            best = distances.argmin() if distances.min() < 0.1 else np.abs(correlations).argmax()
+            best = int(distances.argmin()) if distances.min() < 0.1 else _likeliest(correlations)
             ratios = np.abs(rows[best] / value.sample - 1)[value.sample != 0]
             typical = (
                 np.sort(ratios)[ratios.size // 2] if distances[best] < 0.5 and ratios.size else 0
@@ -60,6 +62,16 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
                 Match(value, layouts[best], distances[best], abs(correlations[best]), typical)
             )
     return sorted(found, key=lambda it: (max(it.distance, it.typical), -it.value.index))
+
+
+def _likeliest(correlations: Array) -> int:
+    """The first layout that no other beats by more than the chance of the sample.
+
+    The means of the channels alone make an image resemble itself with height and width swapped.
+    """
+    strengths = np.abs(correlations)
+    chance = _CHANCE * max(1 - strengths.max() ** 2, 0)
+    return int(np.argmax(strengths >= strengths.max() - chance))
 
 
 def _standardized(samples: Array) -> Array:

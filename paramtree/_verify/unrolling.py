@@ -1,5 +1,6 @@
 """Turns a JAX model into a `Program`, by inlining its calls and unrolling its loops."""
 
+import collections
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -61,14 +62,13 @@ def unroll(model: PureModel, called: Any = None) -> Program:
     with jax.default_matmul_precision("highest"):  # Accelerators round more by default.
         trace = trace_model(model)
     builder = _Builder(trace)
-    names = {
-        id(leaf): name
-        for tree in (*model.state, model.params)
-        for name, leaf in named_leaves(tree).items()
-    }
+    names = collections.defaultdict(list)  # One array may be several leaves.
+    for tree in (model.params, *model.state):
+        for name, leaf in named_leaves(tree).items():
+            names[id(leaf)].append(name)
     given = {id(x): name for name, x in named_arrays(model.inputs, is_traced, called).items()}
     weights = [
-        builder.source("weight", leaf, weight=names.get(id(leaf), ""))
+        builder.source("weight", leaf, weight=(names[id(leaf)] or [""]).pop(0))
         for leaf in traced_leaves(model.params, model.state)
     ]
     arrays = traced_leaves(model.inputs)

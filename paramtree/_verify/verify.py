@@ -2,11 +2,16 @@
 
 import collections
 import dataclasses
+import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
+from paramtree._core.imports import is_instance
 from paramtree._core.names import prefixes
 from paramtree._core.progress import progress
 from paramtree._models.arguments import Inputs, taken_by
@@ -44,7 +49,7 @@ def verify(
         *inputs: The port's positional arguments. One small batch is enough.
         kwargs: Its keyword arguments, such as `{"train": False}`.
         method: What to run of the port instead of `__call__`: a name, or a function of the module
-            and the inputs. A name is also run of the reference, if that has such a method.
+            and the inputs. If the reference has a method of the same name, that is run too.
         reference_inputs: The reference's positional arguments, if they differ, as with NCHW images
             for NHWC. PyTorch gets arrays as tensors.
         reference_kwargs: The reference's keyword arguments. By default it gets those of `kwargs`
@@ -66,15 +71,20 @@ def verify(
         >>> report.ok, report.faults[0].cause
         (False, 'The port has SiLU, and the reference ReLU.')
     """
-    if rtol is not None and not (isinstance(rtol, int | float) and 0 <= rtol < 1):
+    if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 <= float(rtol) < 1):
         raise UsageError(f"rtol is a relative error from 0 up to 1, such as 1e-4, not {rtol!r}.")
     if is_pytorch(port):
         raise UsageError(
             "The port is the JAX model, and comes first: verify(port, torch_model, x)."
         )
     given = _inputs(inputs, kwargs)
+    if any(is_instance(leaf, "torch", "Tensor") for leaf in jax.tree.leaves(tuple(given))):
+        raise UsageError("The port takes arrays: pass x.numpy(). PyTorch gets them as tensors.")
     program = program_of(port, given, method)
-    shared = method if isinstance(method, str) and hasattr(type(reference), method) else None
+    if not program.outputs:
+        raise UsageError("The port returns no arrays, so there is nothing to compare.")
+    name = method if isinstance(method, str) else getattr(method, "__name__", "")
+    shared = name if name != "__call__" and hasattr(type(reference), name) else None
     run = reference_run(reference, given, reference_inputs, reference_kwargs, shared)
     return compare(program, run, rtol)
 
@@ -127,7 +137,12 @@ def reference_run(
     try:
         return capture(reference, _inputs(inputs.args if args is None else args, kwargs), method)
     except Exception as error:
-        if not isinstance(error, UsageError):
+        if "Tracer" in f"{type(error).__name__} {error}":
+            error.add_note(
+                "The reference was traced as a JAX function. Write NumPy code with jax.numpy, and "
+                "put PyTorch code in a torch.nn.Module."
+            )
+        elif not isinstance(error, UsageError):
             error.add_note(
                 "The reference raised this. If it takes other arguments than the port, such as "
                 "NCHW images for NHWC, pass them as reference_inputs and reference_kwargs."
@@ -156,6 +171,8 @@ def compare(program: Program, run: Run, rtol: float | None = None) -> Verificati
     modules = _agreements(walk)
     faulty = [node.module for it in found for node in (it.node, it.cause.node)]
     notes = outputs.notes(pairing, arrays, paired)
+    if not agree:
+        notes += _inputs_of_other_sizes(program, run)
     if not program.followed:
         notes.append("The calls of the port's modules could not be followed, so none is named.")
     return Verification(
@@ -174,6 +191,15 @@ def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Inputs:
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"Keyword arguments are given as a dict, not as {kwargs!r}.")
     return Inputs(tuple(args), dict(kwargs or {}))
+
+
+def _inputs_of_other_sizes(program: Program, run: Run) -> list[str]:
+    ours = [node.shape for node in program.inputs.values()]
+    theirs = [run.values[at].array.shape for at in run.inputs.values()]
+    if len(ours) != len(theirs) or sorted(map(math.prod, ours)) == sorted(map(math.prod, theirs)):
+        return []
+    shown = [", ".join(str(list(shape)) for shape in side) for side in (ours, theirs)]
+    return [f"The inputs differ in size: the port got {shown[0]}, and the reference {shown[1]}."]
 
 
 def _fault(divergence: Divergence) -> Fault:

@@ -53,11 +53,47 @@ def test_a_flatten_in_another_order():
     assert verify(port, mended(report, params, model), model).ok
 
 
+def test_same_padding_is_proved_where_the_image_resembles_its_transpose():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, 2, 1), torch.nn.Conv2d(8, 4, 1))
+    w = arrays(randomized(model))
+    model[0].bias.data = torch.linspace(-4, 4, 8)  # Most of each value is now its channel's mean.
+    params = {"layers_0": conv(arrays(model), "0"), "layers_1": conv(w, "1")}
+    port = nn.Sequential([nn.Conv(8, (3, 3), 2), nn.Conv(4, (1, 1))]).bind({"params": params})
+    for image in normal(6, 1, 8, 8, 3):
+        report = pt.verify(port, model, image, reference_inputs=image.transpose(0, 3, 1, 2))
+        (fault,) = report.faults
+        assert 'padding="SAME"' in fault.cause and "from module 0" in str(report)
+
+
+def test_an_output_may_move_its_channels_but_not_swap_height_and_width():
+    def port(x):
+        return nn.tanh(x).swapaxes(1, 2)
+
+    nchw = IMAGE.transpose(0, 3, 1, 2)
+    assert pt.verify(nn.tanh, torch.nn.Tanh(), IMAGE, reference_inputs=nchw)
+    assert not pt.verify(port, torch.nn.Tanh(), IMAGE, reference_inputs=nchw)
+
+
+def test_a_port_in_training_mode_is_named():
+    model, x = torch.nn.BatchNorm1d(8).eval(), normal(4, 8)
+    ones, zeros = np.ones(8, "float32"), np.zeros(8, "float32")
+    port = nn.BatchNorm(use_running_average=False).bind(
+        {"params": {"scale": ones, "bias": zeros}, "batch_stats": {"mean": zeros, "var": ones}},
+        mutable="batch_stats",
+    )
+    assert "use_running_average=True" in pt.verify(port, model, x).faults[0].cause
+
+
+def test_tensors_for_the_port_are_refused():
+    with pytest.raises(pt.UsageError, match="numpy"):
+        pt.verify(nn.tanh, torch.nn.Tanh(), torch.ones(3))
+
+
 def test_a_reference_in_training_mode_is_named_and_left_as_it_was():
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(8), torch.nn.Tanh(), torch.nn.Dropout())
     seed, x = torch.get_rng_state(), normal(4, 8)
     first, second = pt.verify(lambda x: nn.tanh(x / np.sqrt(1 + 1e-5)), model, x).faults
-    assert "training mode" in first.cause and "random numbers in 2" in second.cause
+    assert "training mode" in first.cause and "random numbers in module 2" in second.cause
     assert model.training and not model[0].running_mean.any()
     assert torch.equal(seed, torch.get_rng_state())
 

@@ -129,6 +129,56 @@ def test_outputs_are_paired_by_name_and_then_by_value():
     assert "Only the reference returns spread [4, 8]." in pt.verify(lambda x: x @ A, both, X).notes
 
 
+def test_right_features_do_not_let_wrong_logits_pass():
+    def everything(x):
+        return {"logits": reference(x), "features": jnp.tanh(x @ A), "loss": x.sum()}
+
+    def port(x):
+        h = jnp.tanh(x @ A)
+        return h, h @ B.T
+
+    assert "transposed" in only_fault(port, everything, X).cause
+    assert pt.verify(lambda x: (jnp.tanh(x @ A), x @ A), everything, X).ok
+
+
+def test_a_masked_logit_does_not_hide_the_others():
+    def masked(b):
+        return lambda x: (x @ b).at[:, 0].set(-1e9)
+
+    assert pt.verify(masked(B), masked(B), X).ok
+    assert pt.verify(masked(B.T), masked(B), X).error > 0.5
+
+
+def test_weak_or_unequal_inputs_are_noted():
+    assert "inputs are constant" in pt.verify(mlp(), reference, np.ones_like(X)).notes[0]
+    assert "outputs are constant" in pt.verify(mlp(b=0 * B), mlp(b=0 * B), X).notes[0]
+    assert "inputs differ in size" in str(pt.verify(mlp(), pt.record(reference, X), X[:2]))
+    assert "axes" in only_fault(mlp(), reference, A, reference_inputs=A.T).cause
+
+
+@pytest.mark.parametrize("a, b", [(B, A), (A + B, A - B)], ids=["swapped", "not loaded"])
+def test_wrong_weights_in_layers_that_follow_each_other(a, b):
+    faults = pt.verify(mlp(a, b), mlp(), X).faults
+    assert [(it.module, it.reference_module) for it in faults] == [("a", "a"), ("b", "b")]
+    assert "a/kernel" in faults[0].cause and "b/kernel" in faults[1].cause
+
+
+def test_one_array_in_two_leaves_has_both_names():
+    assert "'a/kernel'" in only_fault(mlp(B, B), mlp(), X).cause
+    assert "'b/kernel'" in only_fault(mlp(A, A), mlp(), X).cause
+
+
+def test_a_method_given_as_a_function_is_run_of_both():
+    class Coder(nn.Module):
+        def __call__(self, x):
+            return -x
+
+        def encode(self, x):
+            return jnp.tanh(x)
+
+    assert pt.verify(Coder().bind({}), Coder().bind({}), X, method=Coder.encode).ok
+
+
 def test_outputs_of_other_sizes_do_not_pass():
     report = pt.verify(lambda x: reference(x)[0], reference, X)
     assert not report.ok and report.error is None
@@ -157,8 +207,9 @@ def test_padded_positions_are_left_out():
         (lambda: pt.verify(mlp(), reference, jax.ShapeDtypeStruct((4, 8), "float32")), "values"),
         (lambda: pt.verify(mlp(), reference, X, rtol=-1), "rtol"),
         (lambda: pt.verify(reference, reference, X, method="encode"), "no methods"),
+        (lambda: pt.verify(lambda x: None, reference, X), "no arrays"),
     ],
-    ids=["unbound", "tree", "weights", "abstract", "rtol", "method"],
+    ids=["unbound", "tree", "weights", "abstract", "rtol", "method", "nothing"],
 )
 def test_bad_arguments(call, words):
     with pytest.raises(pt.UsageError, match=words):

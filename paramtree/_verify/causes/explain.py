@@ -8,8 +8,10 @@ import numpy as np
 from paramtree._core.names import quoted
 from paramtree._verify.causes import constants, operations, rotary, weights, wiring
 from paramtree._verify.causes.case import Case, Cause
+from paramtree._verify.layouts import layouts_between
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import Node
+from paramtree._verify.report import module_name
 from paramtree._verify.twins import Match
 
 
@@ -19,6 +21,7 @@ def explain(pairing: Pairing, node: Node, match: Match) -> Cause:
     # Where two changes would both do, the more particular comes first.
     kinds: list[Callable[[Case], Cause | None]] = [
         _other_inputs,
+        _transposed_input,
         _training,
         operations.activation,
         constants.epsilon,
@@ -47,7 +50,23 @@ def _other_inputs(case: Case) -> Cause | None:
     name = next(name for name, node in case.pairing.program.inputs.items() if node is case.node)
     how = constants.affine_change(case.array, case.expected, case.pairing.tolerance)
     detail = f": the reference's is the port's {how}" if how else ""
-    return Cause(f"The inputs differ, in {quoted([name])}{detail}.", case.node)
+    return Cause(f"The inputs differ, in {_input_name(name)}{detail}.", case.node)
+
+
+def _transposed_input(case: Case) -> Cause | None:
+    """An input that has the reference's elements, but with axes of the same length swapped."""
+    for name, node in case.pairing.program.inputs.items():
+        if node in case.anchors:
+            value, own = case.pairing.twins[node][:2]
+            for layout in layouts_between(value.array.shape, node.shape)[0][:2]:
+                if layout != own and case.mended_by({node: layout.apply(value.array)}):
+                    text = f"The inputs differ, in {_input_name(name)}: axes are in another order."
+                    return Cause(text, case.first_user(node))
+    return None
+
+
+def _input_name(name: str) -> str:
+    return f"argument {name}" if name.isdigit() else quoted([name])
 
 
 def _training(case: Case) -> Cause | None:
@@ -60,7 +79,7 @@ def _training(case: Case) -> Cause | None:
         text = "The port draws random numbers here. If that is dropout, make it deterministic."
         return Cause(text, met[0])
     if theirs := [value.module for value in case.theirs if value.random]:
-        where = f" in {theirs[0]}" * bool(theirs[0])
+        where = f" in {module_name(theirs[0])}" * bool(theirs[0])
         text = f"The reference draws random numbers{where}. If that is dropout, call its eval()."
         return Cause(text, case.last_computation)
     if case.pairing.run.training and any("batch_norm" in value.op for value in case.theirs):
@@ -68,6 +87,15 @@ def _training(case: Case) -> Cause | None:
             "The reference is in training mode, and uses the batch's statistics. Call its eval()."
         )
         return Cause(text, case.last_computation)
+    sums = [it for it in case.stretch if it.live and it.op == "reduce_sum" and len(it.shape) == 1]
+    over_batch = [it for it in sums if 0 in it.eqn.params["axes"]]
+    # The reference has two weights more, its stored mean and variance.
+    if len(over_batch) == 2 and len(case.parameters) >= len(case.weights) + 2:
+        text = (
+            "The port uses the batch's statistics, and the reference stored ones. If that is "
+            "BatchNorm, set use_running_average=True."
+        )
+        return Cause(text, over_batch[0])
     return None
 
 
@@ -86,7 +114,9 @@ def _unexplained(case: Case) -> Cause:
 
 
 def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
-    if not np.isfinite(case.array).all() and np.isfinite(case.expected).all():
+    if np.isnan(case.expected).any():
+        yield "The reference has NaN here, which nothing agrees with."
+    elif not np.isfinite(case.array).all() and np.isfinite(case.expected).all():
         yield "The port has NaN or infinity here, and the reference does not."
     inputs = case.pairing.run.inputs
     if ignored := [

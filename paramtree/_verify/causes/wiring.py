@@ -9,6 +9,7 @@ from paramtree._verify.causes.rules import rules_for
 from paramtree._verify.layouts import layouts_between
 from paramtree._verify.pairing import weights_of
 from paramtree._verify.program import REARRANGING, Node, ancestors
+from paramtree._verify.report import module_name
 from paramtree._verify.run import Value
 from paramtree._verify.twins import matches
 
@@ -75,7 +76,7 @@ def _reloading(case: Case, node: Node, value: Value) -> list[str]:
 
 def _named(value: Value) -> str:
     what = "the output of" if value.edge else f"one {value.op} in"
-    return f"{what} {value.module or 'the reference'}"
+    return f"{what} {module_name(value.module) or 'the reference'}"
 
 
 def missing_step(case: Case) -> Cause | None:
@@ -91,7 +92,7 @@ def missing_step(case: Case) -> Cause | None:
                 match = match._replace(layout=pairing.twins[anchor].layout)
             if not case.mended_by({anchor: match.array()}):
                 continue
-            where = f" in {value.module}" * bool(value.module)
+            where = f" in {module_name(value.module)}" * bool(value.module)
             if value.index in pairing.taken:
                 text = f"The reference uses the result of {value.op}{where}, and the port another."
             elif how := affine_change(own, match.array(), pairing.tolerance):
