@@ -11,9 +11,9 @@ from paramtree._verify.causes.explain import explain
 from paramtree._verify.outputs import Output
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import PRODUCTS, Node, ancestors
-from paramtree._verify.recovery import Suspect
 from paramtree._verify.rounding import few_roundings
 from paramtree._verify.run import Moments, Value, as_numbers
+from paramtree._verify.suspects import Suspect
 from paramtree._verify.twins import Match
 
 _PRODUCT = 16
