@@ -1,11 +1,16 @@
 """Plans the downloads for reading leaves, through whatever views they are made of."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from paramtree._core import regions
-from paramtree._core.downloads import Plan, Range
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
+
+if TYPE_CHECKING:
+    from paramtree._core.downloads import Plan, Range
 
 Reads = Iterable[tuple[Leaf, Region]]
 """The regions that one step of an operation reads, in order."""
@@ -13,6 +18,8 @@ Reads = Iterable[tuple[Leaf, Region]]
 
 def plan(steps: Iterable[Reads]) -> Plan:
     """Plans the downloads for some steps."""
+    from paramtree._core.downloads import Plan  # Slow to import, and a listing needs no plan.
+
     return Plan(map(ranges, steps))
 
 

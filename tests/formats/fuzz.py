@@ -24,7 +24,7 @@ from pathlib import Path
 import numpy as np
 
 from paramtree._core import regions
-from paramtree._core.errors import FormatError
+from paramtree._core.errors import FormatError, ParamtreeWarning
 from paramtree._formats.open_path import open_path
 from tests.formats.support import CORPUS
 
@@ -106,6 +106,7 @@ def read(path, tolerant):
 def main(seed, rounds, extra=None):
     rng, outcomes = random.Random(seed), collections.Counter()
     warnings.simplefilter("error")
+    warnings.simplefilter("ignore", ParamtreeWarning)  # It names what a result leaves out.
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     with tempfile.TemporaryDirectory() as folder:
         if extra:
