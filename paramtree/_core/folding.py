@@ -8,7 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from paramtree._core.names import NUMBER, last_key, modules_of, natural_key, natural_order, prefixes
+from paramtree._core.names import (
+    NUMBER,
+    last_key,
+    modules_of,
+    natural_key,
+    natural_order,
+    prefixes,
+    split_last,
+)
 
 _LONGEST_TAIL_LIST = 40
 _MOST_LONE_LABELS = 4
@@ -82,7 +90,7 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
     spare = modules_of(others)
     tails, outermost = defaultdict(list), {}
     for name in natural_order(names):
-        module = name[: max(name.rfind("/"), name.rfind(".")) + 1]
+        module = split_last(name)[0]
         if module not in outermost:
             outermost[module] = next((x for x in prefixes(name) if x not in spare), None)
         root = name if (found := outermost[module]) is None else found

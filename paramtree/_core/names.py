@@ -51,6 +51,21 @@ def last_key(name: str) -> str:
     return name[cut:] if cut >= 0 else ""
 
 
+def split_last(name: str) -> tuple[str, str]:
+    """Splits a name before its last key, leaving the separator with the start.
+
+    >>> split_last("params/h.0.weight"), split_last("step")
+    (('params/h.0.', 'weight'), ('', 'step'))
+    """
+    cut = max(name.rfind("/"), name.rfind(".")) + 1
+    return name[:cut], name[cut:]
+
+
+def parent_of(name: str) -> str:
+    """Returns the module that a name is in, which is empty at the top level."""
+    return split_last(name)[0][:-1]
+
+
 def modules_of(names: Iterable[str]) -> set[str]:
     """Returns the `prefixes` of all the names, without splitting any module twice."""
     modules: set[str] = set()
@@ -67,6 +82,12 @@ def at_depth(name: str, depth: int) -> str:
     ('params/h', 'step')
     """
     return [*prefixes(name), name][:depth][-1]
+
+
+def check_depth(depth: int | None) -> None:
+    """Refuses a user's `depth` that `at_depth` could not take."""
+    if depth is not None and depth < 1:
+        raise UsageError(f"A depth counts keys, so it is 1 or more, not {depth}.")
 
 
 def split_at_layer(name: str) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from paramtree._core.boxes import BareNames
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, prefixes
+from paramtree._core.names import natural_order, parent_of
 from paramtree._diff.similarity import NEAR, likely_pairs
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure
@@ -57,7 +57,7 @@ def _siblings(
     """Proposes pairs for the other leaves of a renamed module, such as a bias of zeros."""
 
     def parent(name: str) -> str:
-        return (prefixes(bare[name]) or [""])[-1]
+        return parent_of(bare[name])
 
     moves = dict.fromkeys((parent(a), parent(b)) for a, (b, _) in renames.items())
     ways = Counter(source for source, _ in moves)

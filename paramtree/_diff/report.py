@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.boxes import BareNames
 from paramtree._core.folding import Fold, fold
-from paramtree._core.names import prefixes
+from paramtree._core.names import prefixes, split_last
 from paramtree._core.units import figure, plural
 from paramtree._diff.figures import draw_figures
 from paramtree._diff.leaf_change import (
@@ -201,7 +200,7 @@ def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
         return (prefixes(bare[name]) or [name])[-1]
 
     def kind(name: str) -> str:
-        return re.split(r"[/.]", bare[name])[-1]
+        return split_last(bare[name])[1]
 
     yield _ranking("Moved most, by module", weights, module)
     yield _ranking("By kind of leaf", weights, kind)

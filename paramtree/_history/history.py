@@ -6,13 +6,13 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from paramtree._core.boxes import BareNames
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
+from paramtree._core.names import check_depth
 from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._formats.open_path import open_path
 from paramtree._history.leaf_states import Step, read_step
 from paramtree._history.report import History
 from paramtree._history.steps import as_run, chosen_steps, deleted_steps, title_of
 from paramtree._history.timeline import Timeline
-from paramtree._overview.overview import check_depth
 from paramtree._sources import Path
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from paramtree._core import dtypes
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
-from paramtree._core.names import quoted
+from paramtree._core.names import check_depth, quoted
 from paramtree._core.patterns import Patterns, select
 from paramtree._history.modules import modules_of
-from paramtree._overview.overview import check_depth
 from paramtree._sources import filtered, opened_with_tree
 
 _TOTAL = "total"

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.masks import count_in_use
-from paramtree._core.names import natural_order, unknown_name
+from paramtree._core.names import check_depth, natural_order, unknown_name
 from paramtree._core.patterns import Patterns
 from paramtree._core.processes import is_collective, require_agreement, together
 from paramtree._core.roles import collections_of
@@ -89,11 +88,6 @@ def _filtered_by_all(whole: Checkpoint, only: Patterns | None, collective: bool)
 
         require_agreement("filters", sorted(n for n, x in checkpoint.items() if is_global(x)))
     return checkpoint
-
-
-def check_depth(depth: int | None) -> None:
-    if depth is not None and depth < 1:
-        raise UsageError(f"A depth counts keys, so it is 1 or more, not {depth}.")
 
 
 def log_overview(

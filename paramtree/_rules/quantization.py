@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from paramtree._core import dtypes
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.names import quoted, split_last
 
 # In these tables, `{}` is the last key of the weight's name.
 _SCALES = ("{}_scale_inv", "{}_scale", "SCB", "scale_{}", "scale")
@@ -65,15 +65,9 @@ def quantized_weights(leaves: Mapping[str, Leaf]) -> list[Quantized]:
     suspects = [name for name, leaf in leaves.items() if _may_be_codes(name, leaf, leaves)]
     modules = defaultdict(list)
     for name in leaves if suspects else ():
-        modules[_split(name)[0]].append(name)
-    found = (_group(name, leaves, modules[_split(name)[0]]) for name in suspects)
+        modules[split_last(name)[0]].append(name)
+    found = (_group(name, leaves, modules[split_last(name)[0]]) for name in suspects)
     return [group for group in found if group]
-
-
-def _split(name: str) -> tuple[str, str]:
-    """Splits a name before its last key."""
-    at = max(name.rfind("."), name.rfind("/")) + 1
-    return name[:at], name[at:]
 
 
 def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
@@ -84,7 +78,7 @@ def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
     marked = f"{name}_scale_inv" in leaves or f"{name}.absmax" in leaves
     if leaf.itemsize > 1 and not (packed or marked):
         return False
-    return not _SCALE_LIKE.search(_split(name)[1])
+    return not _SCALE_LIKE.search(split_last(name)[1])
 
 
 @functools.lru_cache(maxsize=256)  # A mixture of experts asks 50,000 times for the same few.
@@ -93,7 +87,7 @@ def _keys(forms: tuple[str, ...], key: str) -> list[str]:
 
 
 def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Quantized | None:
-    module, key = _split(codes)
+    module, key = split_last(codes)
     key = key.removesuffix("_packed").removesuffix("_blocks")
 
     def present(*forms: str) -> list[str]:
@@ -108,8 +102,8 @@ def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Q
         zero_point = next(iter(present("{}_zero_point", "zero_point")), None)
         return Quantized(weight, codes, scales[0], zero_point, present(*_METADATA), activations)
     # Another weight's scales, in the same module, start with that weight's name.
-    others = tuple(x for x in siblings if x != codes and not _SCALE_LIKE.search(_split(x)[1]))
+    others = tuple(x for x in siblings if x != codes and not _SCALE_LIKE.search(split_last(x)[1]))
     for name in siblings:
-        if _SCALE_LIKE.search(_split(name)[1]) and not name.startswith((*others, *activations)):
+        if _SCALE_LIKE.search(split_last(name)[1]) and not name.startswith((*others, *activations)):
             return Quantized(weight, codes, name, unsupported=f"a scheme with {quoted([name])}")
     return None

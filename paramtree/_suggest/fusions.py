@@ -1,17 +1,17 @@
 """Finds the layers that one side keeps apart and the other in one array, such as `qkv`."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from paramtree._core.names import split_last
 from paramtree._suggest import vocabulary
 from paramtree._suggest.families import Family
 
 
 def own_key(family: Family) -> str:
     """The last key of the layers' name."""
-    return re.split(r"[/.]", family.pieces[-1])[-1]
+    return split_last(family.pieces[-1])[1]
 
 
 def find_siblings(families: Sequence[Family], members: Sequence[str]) -> Iterator[list[Family]]:

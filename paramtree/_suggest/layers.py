@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import prefixes
+from paramtree._core.names import prefixes, split_last
 from paramtree._core.regions import Shape
 from paramtree._suggest.optimizers import Quantity, quantities
 from paramtree._suggest.vocabulary import ROLES
@@ -89,8 +89,8 @@ def sample_modules(leaves: Mapping[str, Leaf]) -> tuple[list[str], dict[str, lis
     """
     contents = defaultdict(list)
     for name, leaf in leaves.items():
-        cut = max(name.rfind("/"), name.rfind(".")) + 1
-        contents[name[:cut]].append((name[cut:], leaf.shape, leaf.dtype_name))
+        module, key = split_last(name)
+        contents[module].append((key, leaf.shape, leaf.dtype_name))
     kinds = defaultdict(list)
     for module, found in contents.items():
         kinds[tuple(found) if len(contents) > _MOST_MODULES else module].append(module)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, prefixes, quoted
+from paramtree._core.names import natural_order, prefixes, quoted, split_last
 from paramtree._suggest import vocabulary
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.layers import find_collections, role_of, split_suffix
@@ -36,7 +36,7 @@ def state_kind(name: str) -> str | None:
     if not name.endswith(_STATE):
         return None
     if is_bookkeeping(name):
-        return re.split(r"[/.]", name)[-1]
+        return split_last(name)[1]
     layer, suffix = split_suffix(name)
     return "statistic" if layer and role_of(suffix) != "main" else None
 

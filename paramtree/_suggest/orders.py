@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from paramtree._core.names import last_key, natural_key
+from paramtree._core.names import last_key, natural_key, parent_of
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
 
@@ -27,8 +27,8 @@ def doubt_broken_orders(matches: Sequence[Candidate]) -> None:
     for match in numbered:
         i, j = match.pairs[0]
         stored, model = (
-            _sort(_module(match.stored.layers[i])),
-            _sort(_module(match.model.layers[j])),
+            _sort(parent_of(match.stored.layers[i])),
+            _sort(parent_of(match.model.layers[j])),
         )
         if (stored in ours or model in theirs) and match.doubt in (None, Reason.SHAPES_ONLY):
             match.doubt = Reason.ORDERS_DIFFER
@@ -41,16 +41,12 @@ def _irregular(pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
     """
     siblings, partners = defaultdict(list), defaultdict(set)
     for ours, theirs in sorted(pairs, key=lambda pair: natural_key(pair[0])):
-        module = _module(ours)
+        module = parent_of(ours)
         siblings[module, _sort(ours), _sort(theirs)].append(natural_key(theirs))
         if last_key(ours)[-1:].isdigit() and module != _sort(module):
             partners[_sort(module), last_key(ours)].add(_sort(theirs))
     yield from (_sort(key[0]) for key, others in siblings.items() if others != sorted(others))
     yield from (module for (module, _), others in partners.items() if len(others) > 1)
-
-
-def _module(layer: str) -> str:
-    return layer[: -len(last_key(layer))] if last_key(layer) else ""
 
 
 def _sort(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.names import quoted, split_last
 from paramtree._core.regions import Shape
 from paramtree._rules.adapters import adapters
 from paramtree._rules.combining import Combine
@@ -92,7 +92,7 @@ class Prepared:
             return
 
         def copies(name: str) -> list[tuple[str, int]]:
-            module = name[: max(name.rfind("/"), name.rfind(".")) + 1]
+            module = split_last(name)[0]
             return [(twin, len(module)) for twin in twins[module]]
 
         self.entries = {
