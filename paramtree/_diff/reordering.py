@@ -4,14 +4,12 @@ Each slice along each axis gets a 64-bit hash of its values and their places wit
 a sum, so blocks can be added in any order.
 """
 
-import contextlib
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
 from paramtree._core.dtypes import Array
-from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
 from paramtree._numerics import decoding
@@ -23,14 +21,7 @@ LONGEST_AXIS = 1 << 20
 
 def reordered_axes(pairs: Sequence[tuple[Leaf, Leaf]]) -> list[int | None]:
     """Returns for each pair of one shape the axis along which b is a reordered, or None."""
-    axes = []
-    tallies = walk(pairs, lambda index, _: _SliceHashes(pairs[index]), "Explaining")
-    with contextlib.closing(tallies):
-        for tally in tallies:
-            if isinstance(tally, FormatError):
-                raise tally
-            axes.append(tally.reordered_axis())
-    return axes
+    return walk(pairs, lambda at, _: _SliceHashes(pairs[at]), _SliceHashes.moved_axis, "Explaining")
 
 
 class _SliceHashes:
@@ -57,7 +48,7 @@ class _SliceHashes:
         for mine, theirs in zip(self._hashes, later._hashes, strict=True):
             mine += theirs
 
-    def reordered_axis(self) -> int | None:
+    def moved_axis(self) -> int | None:
         for axis, (a, b) in enumerate(self._hashes):
             if not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b)):
                 return axis

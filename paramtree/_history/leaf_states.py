@@ -1,11 +1,9 @@
 """Measures the leaves of one step, and compares them with the step before in the same read."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 from paramtree._core.dtypes import Array
-from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.regions import Region
 from paramtree._history.idleness import MOVED, Ratios, layer_counts
@@ -65,14 +63,13 @@ def _compare(
         ratios = Ratios(a, b, counts[name]) if watched else None
         return _Tallies(ChangeTally(a, b, span, Tolerance()), ratios)
 
-    found = {}
-    with contextlib.closing(walk(pairs, start, label)) as tallies:
-        for name, tally in zip(names, tallies, strict=True):
-            if isinstance(tally, FormatError):
-                raise tally
-            layers = tally.ratios.finish(updates) if tally.ratios else trained.get(name)
-            found[name] = tally.change.finish(), layers
-    return found
+    def finish(tally: _Tallies) -> tuple[Change, Array | None]:
+        return tally.change.finish(), tally.ratios.finish(updates) if tally.ratios else None
+
+    return {
+        name: (change, trained.get(name) if layers is None else layers)
+        for name, (change, layers) in zip(names, walk(pairs, start, finish, label), strict=True)
+    }
 
 
 class _Tallies(NamedTuple):

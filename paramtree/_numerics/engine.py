@@ -74,7 +74,7 @@ def is_buffer(values: Array) -> bool:
     return any(values.base is held.base for held in _buffers.made.values())
 
 
-def walk(
+def walk_or_damage(
     groups: Sequence[Sequence[Leaf]], start: Callable[[int, Region], TallyT], label: str
 ) -> Generator[TallyT | FormatError, None, None]:
     """Tallies each group of equally shaped leaves, and yields the tally or the damage met.
@@ -127,6 +127,24 @@ def walk(
                 yield total
         finally:
             stopped.set()
+
+
+def walk(
+    groups: Sequence[Sequence[Leaf]],
+    start: Callable[[int, Region], TallyT],
+    finish: Callable[[TallyT], T],
+    label: str,
+) -> list[T]:
+    """Tallies as `walk_or_damage` does, and returns `finish` of each tally. Damage raises."""
+    with contextlib.closing(walk_or_damage(groups, start, label)) as tallies:
+        return [finish(undamaged(tally)) for tally in tallies]
+
+
+def undamaged(result: T | FormatError) -> T:
+    """Returns a result, or raises the error that stands in its place."""
+    if isinstance(result, FormatError):
+        raise result
+    return result
 
 
 def _merge(total: Any, part: Any) -> Any:

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Generator, Sequence
-from typing import TypeVar
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.processes import together
 from paramtree._core.views import by_root
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
-from paramtree._numerics.engine import walk
+from paramtree._numerics.engine import undamaged, walk, walk_or_damage
 from paramtree._numerics.stats import Stats, StatsTally
-
-T = TypeVar("T")
 
 
 def measure_or_damage(
@@ -26,7 +23,7 @@ def measure_or_damage(
 
         done = {at: devices.measure(leaves[at]) for at in there}
     on_host = [[leaf] for at, leaf in enumerate(leaves) if at not in done]
-    tallies = walk(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
+    tallies = walk_or_damage(on_host, lambda index, _: StatsTally(on_host[index][0]), label)
     with contextlib.closing(tallies):
         for at in range(len(leaves)):
             if at in done:
@@ -40,11 +37,11 @@ def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, 
     """Yields each leaf's statistics, and raises at the first that is damaged."""
     with contextlib.closing(measure_or_damage(leaves, label)) as results:
         if not any(map(is_global, leaves)):
-            yield from map(_sound, results)
+            yield from map(undamaged, results)
             return
         gathered = [next(results)]  # Which does all the collective work.
         with together(True):
-            found = list(map(_sound, [*gathered, *results]))
+            found = list(map(undamaged, [*gathered, *results]))
     yield from found
 
 
@@ -57,16 +54,14 @@ def compare(
     each = [tolerances] * len(pairs) if isinstance(tolerances, Tolerance) else tolerances
     homes = [_home(*pair) for pair in pairs]
     on_host = [at for at in by_root([a for a, _ in pairs]) if homes[at] is None]
-    tallies = walk(
-        [pairs[at] for at in on_host],
-        lambda index, span: ChangeTally(*pairs[on_host[index]], span, each[on_host[index]]),
-        label,
-    )
-    with (
-        together(any(is_global(home) for home in homes if home is not None)),
-        contextlib.closing(tallies),
-    ):
-        changes = {on_host[index]: _sound(tally).finish() for index, tally in enumerate(tallies)}
+    with together(any(is_global(home) for home in homes if home is not None)):
+        found = walk(
+            [pairs[at] for at in on_host],
+            lambda index, span: ChangeTally(*pairs[on_host[index]], span, each[on_host[index]]),
+            ChangeTally.finish,
+            label,
+        )
+    changes = dict(zip(on_host, found, strict=True))
     for at, home in enumerate(homes):
         if home is not None:
             from paramtree._numerics import devices
@@ -92,9 +87,3 @@ def _home(a: Leaf, b: Leaf) -> Leaf | None:
     # Devices compute in 32 bits, which cannot hold an int32 beside a float exactly.
     exact = a.dtype_name == b.dtype_name or ("float" in a.dtype_name and "float" in b.dtype_name)
     return next((leaf for leaf in (a, b) if exact and on_devices(leaf)), None)
-
-
-def _sound(result: T | FormatError) -> T:
-    if isinstance(result, FormatError):
-        raise result
-    return result
