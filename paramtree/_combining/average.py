@@ -20,7 +20,7 @@ from paramtree._core.regions import Region
 from paramtree._core.roles import rng_names
 from paramtree._core.views import View
 from paramtree._numerics import decoding
-from paramtree._numerics.casts import Cast
+from paramtree._numerics.arithmetic import cast, common_dtype, working_dtype
 from paramtree._numerics.engine import BLOCK, buffer
 from paramtree._rules.adapters import adapters
 from paramtree._rules.alignment import align
@@ -110,15 +110,13 @@ def _is_counter(name: str, leaf: Leaf) -> bool:
 
 
 def _averaged(name: str, inputs: Sequence[Leaf], factors: Sequence[float]) -> Leaf:
-    names = {leaf.dtype_name for leaf in inputs}
     if any(dtypes.kind(x.dtype_name) in ("bool", "int") or x.itemsize == 1 for x in inputs):
         return _Common(name, inputs)
-    widest = np.result_type(np.float32, *(x.dtype_name for x in inputs if x.itemsize > 2))
-    result = names.pop() if len(names) == 1 else widest.name
+    widest, result = np.dtype(working_dtype(inputs, None)), common_dtype(inputs)
     # Past two terms, float32 would show its rounding, and move the leaves that all have in common.
     wide = np.result_type(widest, np.float64) if len(inputs) > 2 and widest == result else widest
-    total = _WeightedSum(inputs, factors, wide, result if widest == result else widest.name)
-    return total if total.dtype_name == result else Cast(total, result, name)
+    total = _WeightedSum(inputs, factors, wide, widest.name)
+    return cast(total, result, name)
 
 
 class _WeightedSum(View):

@@ -172,8 +172,7 @@ def _other_shape(a: Leaf, b: Leaf, tolerance: Tolerance) -> Iterator[_Hypothesis
     if not (a.size and b.size):
         return
     if a.size == b.size:
-        flat = views.SplitAxes(views.MergedAxes(a, [a.shape]), [b.shape])
-        yield _Hypothesis(Explanation("regrouped"), flat, b, tolerance)
+        yield _Hypothesis(Explanation("regrouped"), views.reshaped(a, b.shape), b, tolerance)
         for order in _orders(a, b):
             yield _Hypothesis(Explanation("transposed"), views.Transposed(a, order), b, tolerance)
     elif len(a.shape) == len(b.shape):

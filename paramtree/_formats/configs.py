@@ -10,7 +10,7 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._storage.location import Location, checked_relative
 
-_MODEL, _ADAPTER = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _PACKED = {
     "qweight": "qweight",  # GPTQ and AWQ.
     "weight_packed": "weight_packed",  # compressed-tensors.
@@ -22,8 +22,8 @@ _PACKED = {
 
 def named_weights(folder: Location) -> str | None:
     """Returns the file of weights that a model's configuration names, if it names one."""
-    name, file = None, folder / _MODEL
-    if _MODEL in folder.entries():
+    name, file = None, folder / CONFIG
+    if CONFIG in folder.entries():
         with contextlib.suppress(AccessError, FormatError):  # `notes` records the damage.
             name = read_json(file).get("transformers_weights")
     if name is None:
@@ -37,12 +37,12 @@ def named_weights(folder: Location) -> str | None:
 def notes(checkpoint: Checkpoint, file: Location, context: ReadContext) -> dict[str, Any]:
     """Returns what is needed to interpret the checkpoint that was read from `file`."""
     if file.name.startswith("adapter_model"):
-        config = _read(file.parent / _ADAPTER, context)
+        config = _read(file.parent / ADAPTER_CONFIG, context)
         return {"adapter_config": config} if config else {}
     found: dict[str, Any] = {}
     if count := _count_packed(checkpoint):
         found["packed"] = f"sizes count integers, not the weights packed in {plural(count, 'leaf')}"
-    match _read(file.parent / _MODEL, context):
+    match _read(file.parent / CONFIG, context):
         case {"quantization_config": dict(config)} | {
             "text_config": {"quantization_config": dict(config)}
         }:

@@ -14,6 +14,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._formats import file_names, runs, safetensors
+from paramtree._formats.configs import ADAPTER_CONFIG, CONFIG
 from paramtree._formats.metadata import carried_metadata, read_json
 from paramtree._formats.ties import broken_ties
 from paramtree._storage.destination import Destination
@@ -21,7 +22,6 @@ from paramtree._storage.location import Location
 from paramtree._storage.paths import locator
 
 _DEFAULT_SHARD_BYTES = 5e9
-_CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _PEFT_ROOT = "base_model.model."
 _SIDE_FILE = r"[^.].*\.(json|txt|model|jinja|tiktoken|spm|bpe|codes|vocab|py)|(LICENSE|NOTICE).*"
 _NOT_OF_THE_MODEL = r"trainer_state\.json|.*_results\.json"
@@ -56,8 +56,8 @@ class ModelFolder:
                 files |= {f"{name}/{x}": file for x, file in _side_files(folder / name).items()}
         if weights.startswith("adapter_model"):  # PEFT reads no shards.
             return cls(math.inf, files, stem="adapter_model")
-        files.pop(_ADAPTER_CONFIG, None)  # Transformers would look for the adapter's weights.
-        config = read_json(files[_CONFIG]) if _CONFIG in files else {}
+        files.pop(ADAPTER_CONFIG, None)  # Transformers would look for the adapter's weights.
+        config = read_json(files[CONFIG]) if CONFIG in files else {}
         stem = "diffusion_pytorch_model" if "_diffusers_version" in config else "model"
         return cls(limit, files, config, stem)
 
@@ -72,7 +72,7 @@ class ModelFolder:
         """Writes the folder. The file that Transformers looks for comes last."""
         config = _updated(self.config, checkpoint)
         for name, file in self.files.items():
-            if name == _CONFIG and config != self.config:
+            if name == CONFIG and config != self.config:
                 (destination / name).write_bytes(_as_json(config))
             else:
                 (destination / name).copy(file)
@@ -161,14 +161,14 @@ def _folder_of(origin: Origin) -> tuple[Location, str] | None:
         return _folder_of(origin.base)
     if origin.format == IN_MEMORY:
         return None
-    path = locator(origin.path, (_CONFIG, _ADAPTER_CONFIG))[0](origin.path)
+    path = locator(origin.path, (CONFIG, ADAPTER_CONFIG))[0](origin.path)
     if not (entry_type := path.entry_type()):  # A subtree.
         return None
     folder, weights = (path.parent, path.name) if entry_type == "file" else (path, origin.item)
     if origin.step is not None and entry_type == "directory" and weights not in path.entries():
         steps = (step for step in runs.find_steps(path) if step.entry_type == "directory")
         folder = next((step.location for step in steps if step.number == origin.step), path)
-    has_config = {_CONFIG, _ADAPTER_CONFIG} & folder.entries().keys()
+    has_config = {CONFIG, ADAPTER_CONFIG} & folder.entries().keys()
     return (folder, weights or "") if has_config else None
 
 

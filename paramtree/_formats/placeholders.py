@@ -6,16 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.nesting import ends
-from paramtree._core.regions import Region
-from paramtree._core.views import View
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._formats.shardings import Shardings
+from paramtree._numerics.packing import Reinterpreted
 from paramtree._storage.location import Location
 
 _PREFIXES = ("PLACEHOLDER://", "//GDAPlaceholder:")
@@ -30,16 +28,6 @@ class Placeholder:
     """Text to show instead if zarr has no such array. None means that its absence is damage."""
     bfloat16_as_bits: bool = False
     """Whether uint16 stands for bfloat16, as in T5X from before zarr had that dtype."""
-
-
-class _Bfloat16(View):
-    """A leaf of uint16, with its bits read as bfloat16."""
-
-    def __init__(self, bits: Leaf) -> None:
-        super().__init__([bits], bits.shape, "bfloat16")
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return self.input.fetch(region, scratch)
 
 
 class PartialList(dict[str, Any]):
@@ -112,7 +100,7 @@ def _open_arrays(
                 leaf.key_impl, values[placeholder.name] = impls.get(placeholder.name), leaf
                 leaf.find_sharding = functools.partial(shardings.of, placeholder.name)
                 if placeholder.bfloat16_as_bits and leaf.dtype_name == "uint16":
-                    values[placeholder.name] = _Bfloat16(leaf)
+                    values[placeholder.name] = Reinterpreted(leaf, "bfloat16")
             elif placeholder.if_absent:
                 values[placeholder.name] = placeholder.if_absent
             else:

@@ -3,13 +3,12 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from paramtree._core.folding import braces
 from paramtree._core.units import figure, plural
 from paramtree._rendering.blocks import Block, Curves, Figure, Line, Row, Table
 from paramtree._rendering.cuts import first_rows, in_full, weights_first, with_hint
-from paramtree._rendering.report import Report, plain
+from paramtree._rendering.report import Report
 
 _MOST_COLUMNS, _MOST_ROWS, _MOST_STACKS, _MOST_MODULES = 4, 6, 3, 30
 
@@ -73,9 +72,6 @@ class History(Report):
     """The steps that were deleted meanwhile. One that had been read by then is still in `steps`."""
     _frozen_until_broken: Sequence[str] = ()
     _all_rows: bool = False
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(plain(self))
 
     def _blocks(self) -> Sequence[Block]:
         steps = self.steps

@@ -18,9 +18,9 @@ class Report(abc.ABC):
 
     _WIDTH: ClassVar[int | None] = None
 
-    @abc.abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as strict JSON, in which a number that is not finite is None."""
+        return dict(plain(self))
 
     @abc.abstractmethod
     def _blocks(self) -> Sequence[Block]:

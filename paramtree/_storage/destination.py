@@ -9,6 +9,7 @@ from paramtree._core.errors import AccessError, OverwriteError, printable
 from paramtree._storage.location import Location
 
 _COPIED_AT_ONCE = 1 << 24
+_CHECK_THE_DISK = "Check the folder, its permissions and its free space, or write elsewhere"
 
 
 class FolderFormat(NamedTuple):
@@ -84,6 +85,6 @@ def exists(address: str) -> OverwriteError:
     )
 
 
-def unwritable(address: str, reason: object, fix: str) -> AccessError:
+def unwritable(address: str, reason: object, fix: str = _CHECK_THE_DISK) -> AccessError:
     """Makes the error for a disk or a server that failed."""
     return AccessError(printable(f"Could not write {address}: {reason}. {fix}."))

@@ -44,8 +44,7 @@ class LocalDestination(Destination):
         except OSError as error:
             if isinstance(error, ParamtreeError):
                 raise
-            fix = "Check the folder, its permissions and its free space, or write elsewhere"
-            raise unwritable(self.address, error.strerror or error, fix) from error
+            raise unwritable(self.address, error.strerror or error) from error
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(self._path / name)

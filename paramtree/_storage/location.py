@@ -2,9 +2,8 @@
 
 import abc
 import contextlib
-import os
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from paramtree._core.errors import AccessError
 from paramtree._core.names import natural_order
@@ -58,10 +57,6 @@ class Location(abc.ABC):
     @abc.abstractmethod
     def open(self) -> Blob:
         """Opens this file for reading."""
-
-    def kvstore(self) -> dict[str, Any]:
-        """Returns the spec with which TensorStore reads this directory, if it is on a disk."""
-        return {"driver": "file", "path": os.path.join(os.path.realpath(self.path), "")}
 
     def preload(self, names: Iterable[str]) -> None:  # noqa: B027
         """Says that these small files of this directory will be read, so a server is asked once.

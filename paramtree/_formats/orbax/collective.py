@@ -87,8 +87,7 @@ def _as_our_error(destination: Destination) -> Iterator[None]:
         raise
     except (OSError, ValueError) as error:
         reason = str(error).partition(" [")[0]  # What follows is TensorStore's spec and trace.
-        fix = "Check the folder, its permissions and its free space, or write elsewhere"
-        raise unwritable(destination.address, reason, fix) from error
+        raise unwritable(destination.address, reason) from error
 
 
 def _is_global(leaf: Leaf) -> bool:

@@ -4,6 +4,7 @@ The tree's structure is in `_METADATA`, in a msgpack file named `checkpoint`, or
 two. Its arrays are in zarr, each under its keys joined by dots.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -122,7 +123,7 @@ def _tree_from_orbax(folder: Location) -> Any:
     import orbax.checkpoint as ocp
 
     try:
-        path = folder.address if folder.remote else folder.kvstore()["path"]
+        path = folder.address if folder.remote else os.path.realpath(folder.path)
         described = ocp.PyTreeCheckpointer().metadata(path).item_metadata.tree
         return jax.tree.map(lambda leaf: Placeholder(leaf.name), described)
     except Exception as error:  # Orbax raises whatever the damage happens to cause.

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from paramtree._core import dtypes
+from paramtree._core.boxes import BOX
 from paramtree._core.leaf import Leaf
 from paramtree._formats import limits, numpy_types
 from paramtree._formats.leaves import StoredLeaf, c_strides, fortran_strides, number
@@ -140,7 +141,7 @@ def any_object(builder: Builder, record: Record) -> Node:
     if "_var_metadata" in state:
         for key in ("_raw_value", "raw_value", "value"):
             if key in state:
-                return {"value": builder.node(state[key])}
+                return {BOX: builder.node(state[key])}
     return builder.contents(record)
 
 
