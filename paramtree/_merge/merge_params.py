@@ -3,37 +3,31 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, overload
 
 from paramtree._core import logs
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.folding import fold
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
 from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching
 from paramtree._core.processes import (
     is_collective,
-    require_agreement,
-    require_same_values,
     together,
 )
-from paramtree._core.units import plural
+from paramtree._merge import checks
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.init_fn import trace_init
 from paramtree._merge.plan import Request, needing_init, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._merge.transfer import transfer
 from paramtree._numerics.casts import Cast
-from paramtree._numerics.changes import Tolerance
-from paramtree._numerics.reductions import compare, is_global
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.resizing import resize
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
 from paramtree._trees.arrays import as_leaf
-from paramtree._trees.model_tree import OpenTree, open_tree
+from paramtree._trees.model_tree import open_tree
 
 Tree = TypeVar("Tree")
 
@@ -164,7 +158,7 @@ def merge_params(
             need_values(leaves)
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         if shared:
-            _check_processes(plan, alignment, request, model)
+            checks.check_processes(plan, alignment, request, model)
         for warning in plan.warnings:
             logs.warn(warning)
         values = {name: value for program in programs for name, value in program().items()}
@@ -173,9 +167,9 @@ def merge_params(
             leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
         fetched = transfer(leaves, model, casts=casts, check_nan=check_nan, collective=shared)
         with together(shared):
-            _check_ties(plan, alignment, request.ties)
-            _check_values(plan, fetched.nan, fetched.inf)
-            _check_settings(plan, fetched.values, model)
+            checks.check_ties(plan, alignment, request.ties)
+            checks.check_values(plan, fetched.nan, fetched.inf)
+            checks.check_settings(plan, fetched.values, model)
     logs.log(str(plan))
     return model.rebuild(values | fetched.values)
 
@@ -198,54 +192,6 @@ def _options(
         match_dtype=match_dtype,
         can_init=init_fn is not None,
     )
-
-
-def _check_ties(plan: MergePlan, alignment: Alignment, ties: Mapping[str, str]) -> None:
-    """Raises if the checkpoint has two different values for an array that the model shares."""
-    made = alignment.made
-    for name, usual in ties.items():
-        if name in made and usual in plan.loaded:
-            a, b = made[usual], made[name]
-            if a.shape != b.shape or compare([(a, b)], Tolerance())[0].rows:
-                raise MismatchError(
-                    f"The model shares {quoted([usual, name])}, but {plan.checkpoint} has two "
-                    "values for them. Drop one with a rule.",
-                    plan,
-                )
-
-
-def _check_processes(
-    plan: MergePlan, alignment: Alignment, request: Request, model: OpenTree
-) -> None:
-    """Raises on all processes unless each would put the same values into the shared arrays."""
-    require_agreement("steps", request.source.origin.step)
-    stored = [alignment.sources[name] for name in plan.loaded]
-    require_agreement("leaves, rules or dtypes", (plan.loaded, stored, plan.casts, request.rules))
-    shared = [n for n in plan.loaded if model.placement(n).with_devices(n).spans_processes]
-    names = {stored for name in shared for stored in alignment.sources[name]}
-    leaves = {name: request.source[name] for name in names}
-    require_same_values({name: leaf for name, leaf in leaves.items() if not is_global(leaf)})
-
-
-def _check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str]) -> None:
-    """Raises for the leaves with NaN, and warns of those with Inf."""
-    if nan:
-        raise MismatchError(
-            f"{plan.checkpoint} has NaN in {_leaves(nan)}. Load an earlier step, keep them "
-            "at init with dont_load, or pass check_nan=False.",
-            plan,
-        )
-    if inf:
-        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}, as only a mask should.")
-
-
-def _check_settings(plan: MergePlan, values: Mapping[str, Any], model: OpenTree) -> None:
-    """Warns if the checkpoint overwrote a model's settings, such as a dropout rate."""
-    if changed := [n for n in model.settings() & values.keys() if values[n] != model.values[n]]:
-        logs.warn(
-            f"{plan.checkpoint} changes the model's settings in {_leaves(changed)}. "
-            "To keep your own, name them in dont_load."
-        )
 
 
 def _plan_without_model(source: Checkpoint, options: _Options) -> MergePlan:
@@ -276,7 +222,7 @@ def _without_model(loaded: Any, options: _Options, check_nan: bool) -> Any:
         if check_nan:
             found = transfer(leaves, tree, casts={}, check_nan=True, collective=False)
             if found.nan or found.inf:
-                _check_values(_plan_without_model(source, options), found.nan, found.inf)
+                checks.check_values(_plan_without_model(source, options), found.nan, found.inf)
     return result
 
 
@@ -301,7 +247,3 @@ def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None)
     like = alignment.wanted[name] if init is None else as_leaf(name, init)
     assert like is not None
     return resize(name, rule, stored, like)
-
-
-def _leaves(names: Sequence[str]) -> str:
-    return f"{plural(len(names), 'leaf')}: {quoted([found.label for found in fold(names)])}"

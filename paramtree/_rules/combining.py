@@ -9,10 +9,10 @@ from paramtree._core import dtypes
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._numerics.arithmetic import Affine, cast, common_dtype, rounded, working_dtype
+from paramtree._rules.arguments import choose
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.parts import Names, Parts, checked_names, require_all
 from paramtree._rules.preparation import Context, Preparation, Step
-from paramtree._rules.rules import choose
 from paramtree._rules.templates import no_source
 
 

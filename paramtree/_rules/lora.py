@@ -11,10 +11,10 @@ from paramtree._core.names import quoted
 from paramtree._numerics.arithmetic import Affine, is_wide_float, rounded
 from paramtree._rules import adapter_config
 from paramtree._rules.adapters import Adapter, BaseNames, adapters, is_from_peft, unwrapped
+from paramtree._rules.arguments import number
 from paramtree._rules.factors import Factors, add_product
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.preparation import Context, Folding, Step, refused
-from paramtree._rules.rules import number
 
 _VARIANT_LEAVES = {
     "lora_magnitude_vector": "DoRA",

@@ -11,8 +11,8 @@ import numpy as np
 from paramtree._core.errors import UsageError
 from paramtree._core.names import quoted
 from paramtree._rules import templates
+from paramtree._rules.arguments import expect
 from paramtree._rules.layouts import MisfitError
-from paramtree._rules.rules import expect
 from paramtree._rules.templates import Binding, Template
 
 Names = str | Sequence[str]

@@ -13,10 +13,11 @@ import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
 from paramtree._core.urls import without_secrets
+from paramtree._rules.arguments import choose
 from paramtree._rules.combining import Combine
 from paramtree._rules.dequantize import Dequantize
 from paramtree._rules.lora import FoldLora
-from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, check_rules, choose
+from paramtree._rules.rules import Drop, Map, Rename, Resize, Rule, check_rules
 from paramtree._rules.shorthands import Conv, Linear, Norm
 from paramtree._rules.slices import Concat, Split, Take
 from paramtree._rules.weight_norm import FoldWeightNorm

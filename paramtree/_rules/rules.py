@@ -3,15 +3,14 @@
 import dataclasses
 import functools
 import json
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar, Literal
 
 from paramtree._core.errors import UsageError, printable
-from paramtree._core.names import nearest, quoted
 from paramtree._core.patterns import Pattern, compile_pattern
 from paramtree._rules import layouts, templates
+from paramtree._rules.arguments import choose, expect, number
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -86,28 +85,6 @@ def python_string(text: str) -> str:
     if not text.isprintable() or '"' in text or text.endswith("\\"):
         return repr(text)
     return f'r"{text}"' if "\\" in text else json.dumps(text, ensure_ascii=False)
-
-
-def expect(value: object, kind: Any, name: str, wanted: str) -> None:
-    """Raises unless the argument `name` is of some type, which `wanted` describes."""
-    if not isinstance(value, kind):
-        raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
-
-
-def number(value: Any, name: str) -> float:
-    """Returns the argument `name` as a Python number, and raises unless it is a finite one."""
-    plain = value.item() if getattr(value, "shape", None) == () else value
-    if type(plain) not in (int, float) or not math.isfinite(plain):
-        raise UsageError(f"`{name}` must be a number, not {value!r}")
-    return cast(float, plain)
-
-
-def choose(word: object, choices: Iterable[str], what: str) -> None:
-    """Raises unless `word` is among the choices, and suggests the nearest."""
-    if word not in (choices := list(choices)):
-        near = nearest(str(word).lower(), choices, 1)
-        fix = f"Did you mean {quoted(near)}? " if near else ""
-        raise UsageError(f"{word!r} is no {what}", f"{fix}The choices are {quoted(choices, 20)}")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

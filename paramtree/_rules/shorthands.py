@@ -5,7 +5,8 @@ import functools
 from collections.abc import Mapping
 
 from paramtree._rules import layouts
-from paramtree._rules.rules import Map, Rule, expect, number
+from paramtree._rules.arguments import expect, number
+from paramtree._rules.rules import Map, Rule
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

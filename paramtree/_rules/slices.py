@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from paramtree._core.patterns import Pattern, compile_pattern, no_match
 from paramtree._core.slicing import Concatenated, Taken
 from paramtree._core.views import SplitAxes
 from paramtree._numerics.arithmetic import cast, common_dtype, is_wide_float
+from paramtree._rules.arguments import integer, integers
 from paramtree._rules.combining import Joining
 from paramtree._rules.layouts import MisfitError
 from paramtree._rules.parts import Names, Parts, checked_names
@@ -52,7 +52,7 @@ class Concat(Slicing, Joining):
     def _check(self) -> None:
         super()._check()
         sizes = None if self.sizes is None else _checked_sizes(self.sizes)
-        self._set(axis=_integer(self.axis, "axis"), sizes=sizes)
+        self._set(axis=integer(self.axis, "axis"), sizes=sizes)
 
     def _join(self, target: str, names: Sequence[str], context: Context) -> Leaf:
         leaves = [context.leaves[name] for name in names]
@@ -99,7 +99,7 @@ class Split(Slicing):
 
     def _check(self) -> None:
         self._set(targets=checked_names(self.targets, "targets"), sizes=_checked_sizes(self.sizes))
-        self._set(axis=_integer(self.axis, "axis"))
+        self._set(axis=integer(self.axis, "axis"))
         whole = self.parts.pairs[0][1]
         example = self.parts.split(whole.fill(dict.fromkeys(whole.slots, 0)), self._count)
         if len(example) != self._count:
@@ -159,12 +159,12 @@ class Take(Slicing):
         indices = self.indices
         if isinstance(indices, slice):
             ends = (indices.start, indices.stop, indices.step)
-            indices = slice(*(None if end is None else _integer(end, "indices") for end in ends))
+            indices = slice(*(None if end is None else integer(end, "indices") for end in ends))
             if indices.step == 0:
                 raise UsageError("the slice has a step of 0")
         elif not isinstance(indices, range):
-            indices = _integers(indices, "indices")
-        self._set(indices=indices, axis=_integer(self.axis, "axis"))
+            indices = integers(indices, "indices")
+        self._set(indices=indices, axis=integer(self.axis, "axis"))
 
     def steps(self, context: Context) -> Iterator[Step]:
         for name in filter(compile_pattern(self.pattern).fullmatch, context.leaves):
@@ -201,24 +201,8 @@ def _axis(axis: int, leaf: Leaf) -> int:
     return axis % len(shape)
 
 
-def _integer(value: Any, name: str) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise UsageError(f"`{name}` takes integers, not {value!r}")
-
-
-def _integers(value: Any, name: str) -> int | list[int]:
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple | range):
-        return [_integer(item, name) for item in value]
-    return _integer(value, name)
-
-
 def _checked_sizes(value: Any) -> int | list[int]:
-    sizes = _integers(value, "sizes")
+    sizes = integers(value, "sizes")
     listed = [sizes] if isinstance(sizes, int) else sizes
     if sizes in (0, -1, []) or min(listed) < -1 or listed.count(-1) > 1:
         raise UsageError(f"`sizes` cannot be {sizes}", "List the lengths, with at most one -1")
