@@ -8,13 +8,15 @@ from paramtree._core.names import at_depth, natural_order, prefixes, split_at_la
 from paramtree._core.roles import OPTIMIZER_STATE
 
 
-def modules_of(names: Collection[str], bare: BareNames, depth: int | None) -> dict[str, list[str]]:
+def group_by_module(
+    names: Collection[str], bare: BareNames, depth: int | None
+) -> dict[str, list[str]]:
     """Groups leaves by their numbered block or else their parent, or by their first `depth` keys.
 
     A module holds all that is under its name. So a leaf whose parent also has other modules in it
     is a module by itself.
 
-    >>> list(modules_of(["p/h_0/mlp/w", "p/head/w", "p/pos"], BareNames(), None))
+    >>> list(group_by_module(["p/h_0/mlp/w", "p/head/w", "p/pos"], BareNames(), None))
     ['p/h_0', 'p/head', 'p/pos']
     """
     homes = {name: _module(bare[name], depth) for name in names}

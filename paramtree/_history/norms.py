@@ -14,7 +14,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
 from paramtree._core.names import check_depth, quoted
 from paramtree._core.patterns import Patterns, select
-from paramtree._history.modules import modules_of
+from paramtree._history.modules import group_by_module
 from paramtree._sources import filtered, opened_with_tree
 
 _TOTAL = "total"
@@ -57,7 +57,7 @@ def norms(
                 array = values[name] if isinstance(values.get(name), jax.Array) else leaf.read()
                 squares[name] = _squares(array, by_layer=name in scanned)
     result, total = {}, jnp.zeros((), jnp.float32)
-    for module, names in modules_of(squares, whole.bare, depth).items():
+    for module, names in group_by_module(squares, whole.bare, depth).items():
         if module == _TOTAL:
             raise UsageError("A module is named 'total', as the sum is", "Pass {'params': tree}")
         own = _added([squares[name].sum() for name in names])

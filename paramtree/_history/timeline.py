@@ -13,7 +13,7 @@ from paramtree._core.names import natural_order
 from paramtree._core.roles import OPTIMIZER_STATE
 from paramtree._history.idleness import DECAYED, MOVED, SAME
 from paramtree._history.leaf_states import LeafState, Step
-from paramtree._history.modules import modules_of
+from paramtree._history.modules import group_by_module
 from paramtree._history.report import IdleLayers, ModuleHistory, Nonfinite, Spike
 from paramtree._history.spikes import spike_positions
 from paramtree._numerics.changes import Change
@@ -38,7 +38,7 @@ class Timeline:
         """Takes in the next step."""
         states = step.states
         if states.keys() != self.latest.keys():
-            self._members = modules_of(states, bare, self._depth)
+            self._members = group_by_module(states, bare, self._depth)
             self._changed |= states.keys() ^ self.latest.keys() if self.steps else set()
             self._weights |= {m for m, names in self._members.items() if _has_weights(step, names)}
         for name, state in states.items():

@@ -18,7 +18,7 @@ from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import Layer, find_layers, number_the_first
 from paramtree._suggest.optimizers import Quantity
 
-Grain = Literal["repeats", "kinds", "unrolled", "layers"]
+Granularity = Literal["repeats", "kinds", "unrolled", "layers"]
 """What makes a family: all repeats of a layer; those in blocks with the same contents; all but the
 innermost repeat, so that `fc1` and `fc2` are two; or one layer."""
 
@@ -158,25 +158,31 @@ class Grouping:
             key: _are_repeats([self._contents[key][number] for number in ranks])
             for key, ranks in self._ranks.items()
         }
-        self._cache: dict[tuple[int, Grain], list[Family]] = {}
+        self._cache: dict[tuple[int, Granularity], list[Family]] = {}
 
-    def families(self, names: Collection[str], grain: Grain = "repeats") -> list[Family]:
+    def families(
+        self, names: Collection[str], granularity: Granularity = "repeats"
+    ) -> list[Family]:
         """Groups these leaves. Each call must pass a subset of the last one's, as it is cached."""
-        key = len(names), grain if any(self._repeats.values()) else "repeats"
+        key = len(names), granularity if any(self._repeats.values()) else "repeats"
         if key not in self._cache:
-            self._cache[key] = [f for t in self._alike for f in self._families(t, names, grain)]
+            self._cache[key] = [
+                f for t in self._alike for f in self._families(t, names, granularity)
+            ]
         return self._cache[key]
 
     def _families(
-        self, texts: tuple[str, ...], names: Collection[str], grain: Grain
+        self, texts: tuple[str, ...], names: Collection[str], granularity: Granularity
     ) -> Iterable[Family]:
         varying = [at for at in range(len(texts) - 1) if self._repeats[texts[: at + 1]]]
         # The number of a layer within a block, as in `ln_2`, names it rather than repeats it.
         if len(varying) > 1 and not re.search(r"[/.].", "0".join(texts[varying[-1] + 1 :])):
             varying.pop()
-        varying = {"unrolled": varying[:-1], "layers": []}.get(grain, varying)
+        varying = {"unrolled": varying[:-1], "layers": []}.get(granularity, varying)
         fixed = [at for at in range(len(texts) - 1) if at not in varying]
-        blocks = self._contents[texts[: varying[0] + 1]] if varying and grain == "kinds" else None
+        blocks = (
+            self._contents[texts[: varying[0] + 1]] if varying and granularity == "kinds" else None
+        )
         groups = defaultdict(list)
         for numbers, (name, quantity, leaves) in self._alike[texts]:
             # In a `Sequential`, only the number of axes tells a norm from a linear layer.

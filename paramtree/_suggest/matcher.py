@@ -11,7 +11,7 @@ from paramtree._suggest.assignment import assign
 from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
-from paramtree._suggest.families import Family, Grain, Grouping, is_one_to_one
+from paramtree._suggest.families import Family, Granularity, Grouping, is_one_to_one
 from paramtree._suggest.fusions import fuse
 from paramtree._suggest.modules import Modules
 from paramtree._suggest.orders import doubt_broken_orders
@@ -26,8 +26,8 @@ _MOST_FAMILIES = 1000
 class _Pass(NamedTuple):
     """One attempt at the leaves that are left."""
 
-    stored: Grain = "repeats"
-    model: Grain = "repeats"
+    stored: Granularity = "repeats"
+    model: Granularity = "repeats"
     named_fusions: bool = True
     """Whether an array holds several layers only if its name says so."""
     loose: bool = False
