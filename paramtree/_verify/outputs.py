@@ -96,6 +96,8 @@ def _may_be_extra(pairing: Pairing, output: Output) -> bool:
 
 def is_rounding(pairing: Pairing, output: Output, error: float) -> bool:
     """Whether rounding in the whole model explains the error of an output."""
+    if output.array.dtype.kind in "biu":  # One wrong id among large ones is a tiny error.
+        return error == 0
     if error <= min(_SURELY_ROUNDING * rounding.few_roundings(pairing.precision), 0.01):
         return True
     nodes = ancestors([output.node], lambda node: node.weight is not None)

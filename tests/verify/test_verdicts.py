@@ -214,3 +214,9 @@ def test_padded_positions_are_left_out():
 def test_bad_arguments(call, words):
     with pytest.raises(pt.UsageError, match=words):
         call()
+
+
+def test_one_wrong_id_among_large_ones_does_not_pass():
+    ids = np.arange(1_000_000, 1_000_064)
+    assert pt.verify(lambda x: x + 1, lambda x: 1 + x, ids).ok
+    assert not pt.verify(lambda x: x + 1 + (x == ids[3]), lambda x: 1 + x, ids).ok
