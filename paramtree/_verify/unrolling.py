@@ -175,7 +175,10 @@ class _Builder:
         self.opaque.discard(self._trace.path(stack))
 
     def _scan(self, eqn: Any, inputs: list[Node], at: _Scope) -> list[Node]:
-        fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+        if "ft_in" in eqn.params:  # Newer JAX keeps the three groups of inputs as a tree.
+            fixed, carried, _ = (len(list(group)) for group in eqn.params["ft_in"].unpack())
+        else:
+            fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
         carry, sliced = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         results: dict[int, list[Node]] = {}
         for step in range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]:

@@ -210,9 +210,8 @@ def splash(q):
 
 
 def gpu_flash(q, causal=False):
-    from jax.experimental.pallas.ops.gpu.attention import mha
-
-    return mha(*[q.swapaxes(1, 2)] * 3, None, causal=causal)
+    ops = pytest.importorskip("jax.experimental.pallas.ops.gpu.attention")  # Gone in JAX 0.12.
+    return ops.mha(*[q.swapaxes(1, 2)] * 3, None, causal=causal)
 
 
 @pytest.mark.parametrize("attend", [tpu_flash, splash, gpu_flash, lambda q: gpu_flash(q, True)])
