@@ -41,11 +41,14 @@ def chosen_steps(run: Run, wanted: str | Container[int] | None) -> dict[int, str
             f"`steps` is a range, a list of steps or text like '1..9', not {wanted!r}."
         )
     found = dict(list_steps(run)) if isinstance(run, str) else _numbered(run)
-    if chosen := {step: path for step, path in found.items() if wanted is None or step in wanted}:
+    chosen = {step: path for step, path in found.items() if wanted is None or step in wanted}
+    listed = wanted if isinstance(wanted, list | tuple | set) else ()  # A range only has bounds.
+    absent = [str(step) for step in listed if step not in found]
+    if chosen and not absent:
         return chosen
+    lacking = f"no step {', '.join(absent[:5])}" if chosen else "none of those steps"
     raise UsageError(
-        f"{title_of(run)} has none of those steps",
-        f"Its steps go from {min(found)} to {max(found)}",
+        f"{title_of(run)} has {lacking}", f"Its steps go from {min(found)} to {max(found)}"
     )
 
 

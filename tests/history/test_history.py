@@ -197,7 +197,13 @@ def test_steps_are_chosen_by_a_range_or_by_their_paths(tmp_path):
     assert pt.history([paths[1], paths[0].rename(tmp_path / "final.npz")]).steps == [0, 1]
     with pytest.raises(FileNotFoundError, match="step_5"):
         pt.history(paths)
-    for steps, words in (("7..9", "from 20 to 200"), ("1-9", "100..500"), (5, "a range")):
+    wrong = (
+        ("7..9", "from 20 to 200"),
+        ([20, 30], "no step 30"),
+        ("1-9", "100..500"),
+        (5, "range"),
+    )
+    for steps, words in wrong:
         with pytest.raises(pt.UsageError, match=words):
             pt.history(tmp_path, steps=steps)
     with pytest.raises(pt.UsageError, match="list of"):
