@@ -61,7 +61,7 @@ class StoredLeaf(Leaf):
         )
 
     def ranges(self, region: Region) -> Iterable["Range"]:
-        for _, start, size in self._windows_of(region):
+        for _, start, size in self.windows_of(region):
             yield from self.blob.ranges(start, size)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
@@ -97,7 +97,7 @@ class StoredLeaf(Leaf):
 
     def _gather(self, out: Array, region: Region) -> Iterator[tuple[int, memoryview]]:
         """Yields the reads that put a region into `out`, where it is not contiguous in storage."""
-        first, windows = next(self._windows_of(region)), self._windows_of(region)
+        first, windows = next(self.windows_of(region)), self.windows_of(region)
         if self._c_order and out[first[0]].nbytes == first[2]:  # Then no window has gaps.
             rest = out.data.cast("B")
             for _, start, size in windows:
@@ -111,7 +111,7 @@ class StoredLeaf(Leaf):
             part = out[index]
             part[...] = np.ndarray(part.shape, out.dtype, bits, 0, strides[out.ndim - part.ndim :])
 
-    def _windows_of(self, region: Region) -> Iterator[tuple[tuple[Any, ...], int, int]]:
+    def windows_of(self, region: Region) -> Iterator[tuple[tuple[Any, ...], int, int]]:
         """Covers a region with reads of bounded size, which take in small gaps and skip large ones.
 
         Yields the index of each one's values, with the axes in storage order, its offset and size.

@@ -41,6 +41,12 @@ def write_small(root, kind):
     elif kind == "pt":
         torch = pytest.importorskip("torch")
         torch.save({name: torch.tensor(x) for name, x in SMALL.items()}, root / "small.pt")
+    elif kind == "distcp":
+        torch = pytest.importorskip("torch")
+        from torch.distributed import checkpoint
+
+        tensors = {name: torch.tensor(x) for name, x in SMALL.items()}
+        checkpoint.save(tensors, checkpoint_id=root / "small.distcp", no_dist=True)
     elif kind == "npz":
         np.savez(root / "small.npz", **SMALL)
     else:
@@ -48,8 +54,9 @@ def write_small(root, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "most"), [("safetensors", 1), ("npz", 1), ("pt", 2), ("orbax", 10)]
+    ("kind", "most"), [("safetensors", 1), ("npz", 1), ("pt", 2), ("distcp", 2), ("orbax", 10)]
 )
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_many_small_leaves_take_a_few_requests(site, kind, most):
     write_small(site.root, kind)
     checkpoint = pt.open_checkpoint(f"{site.url}/small.{kind}")

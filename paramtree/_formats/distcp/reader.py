@@ -6,10 +6,12 @@ import math
 import re
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from paramtree._core import dtypes, regions
 from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.downloads import Range
 from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
 from paramtree._core.leaf import Leaf
@@ -19,7 +21,7 @@ from paramtree._formats import other_items, pytorch, shards, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.distcp import description, layout
 from paramtree._formats.distcp.description import Archive, Entry, Tensor
-from paramtree._formats.leaves import allocate
+from paramtree._formats.leaves import StoredLeaf, allocate
 from paramtree._formats.trees import Node, from_tree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Joined, Span
@@ -124,6 +126,19 @@ class _Chunk:
             raise damage.corrupt(self.blob.path, "a chunk is not what .metadata says it is")
         return leaf.fetch(regions.relative(region, self.region), scratch)
 
+    def ranges(self, region: Region) -> Iterator[Range]:
+        """Lists the bytes that `fetch` will read, without opening the archive to find them.
+
+        The values lie in C order, among a zip's headers, which take the rest of the archive.
+        """
+        size, headers = self.blob.size, max(0, self.blob.size - self._nbytes())
+        if self._contents is None:
+            yield from self.blob.ranges(0, min(headers, size))
+            yield from self.blob.ranges(size - headers, headers)
+        values = StoredLeaf(self.blob, 0, regions.extent(self.region), self._dtype)
+        for _, start, count in values.windows_of(regions.relative(region, self.region)):
+            yield from self.blob.ranges(start, count + headers)
+
     def _nbytes(self) -> int:
         return math.prod(regions.extent(self.region)) * dtypes.CARRIERS[self._dtype].itemsize
 
@@ -137,6 +152,12 @@ class _Chunked(Leaf):
         if chunks and (request_bytes := chunks[0].blob.request_bytes):
             extent = regions.extent(chunks[0].region)
             self.grain = regions.tile_shape(extent, request_bytes // self.itemsize)
+            self.remote = True
+
+    def ranges(self, region: Region) -> Iterator[Range]:
+        for chunk in self.chunks:
+            if (both := regions.overlap(region, chunk.region)) is not None:
+                yield from chunk.ranges(both)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
