@@ -105,7 +105,7 @@ def convert(
         model = source  # What gives the result its nesting.
         if like is not None:
             model, tree = stack.enter_context(opened_with_tree(like, "`like`"))
-        folder = ModelFolder.like(model.origin, max_shard_size) if format == "huggingface" else None
+        folder = ModelFolder.like(model, max_shard_size) if format == "huggingface" else None
         request = Request(
             source=source, model=model, tree=tree, rules=rules, only=only, to_file=True, dtype=dtype
         )

@@ -45,7 +45,7 @@ def combined(
         item=items.pop() if len(items := {part.origin.item for part in parts}) == 1 else None,
         metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
         checksummed=all(part.origin.checksummed for part in parts),
-        base=parts[0].origin,
+        combined=True,
     )
     strings = {name: text for part in parts for name, text in part.strings.items()}
     nesting = graft(nesting, leaves) if nesting and strings == parts[0].strings else None
@@ -56,4 +56,5 @@ def combined(
         nesting,
         audit=lambda: [finding for part in parts for finding in part.audit()],
         close=stack.pop_all().close,
+        home=parts[0].home,
     )

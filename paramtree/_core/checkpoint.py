@@ -37,8 +37,15 @@ class Origin:
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     checksummed: bool = False
     """Whether reading the values verifies them."""
-    base: "Origin | None" = None
-    """For an overlay or an average, where the first of its checkpoints was found."""
+    subtree: str = ""
+    """The part that was opened, which `path` ends in."""
+    combined: bool = False
+    """Whether it is an overlay or an average, whose `path` describes it and cannot be opened."""
+
+    def inside(self, name: str) -> Self:
+        """Returns the origin of the subtree `name`."""
+        path = f"{self.path}{'/' if self.subtree else ':'}{name}"
+        return dataclasses.replace(self, path=path, subtree=f"{self.subtree}/{name}".lstrip("/"))
 
     def __str__(self) -> str:
         return self.path if self.step is None else f"{self.path} (step {self.step})"
@@ -61,6 +68,8 @@ class Checkpoint(Mapping[str, Leaf]):
     audit: Callable[[], Iterable[Finding]] = tuple
     """What `check` reports beyond the errors of reading each leaf. Called after those reads."""
     close: Callable[[], None] = lambda: None
+    home: tuple[Any, str] | None = None
+    """The `Location` of the folder that it is stored in, and the name of its file there, if any."""
 
     @classmethod
     def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
@@ -123,24 +132,22 @@ class Checkpoint(Mapping[str, Leaf]):
     def subtree(self, name: str) -> Self:
         """Returns the leaf `name` under its last key, or else what lies under that prefix."""
         name = name.strip("/")
-        origin = dataclasses.replace(self.origin, path=f"{self.origin.path}:{name}")
+        part = dataclasses.replace(self, origin=self.origin.inside(name), home=None)
         if name in self.leaves:  # Even if other names start with it, as bitsandbytes' do.
             alone = {name.rpartition("/")[2]: self.leaves[name]}
-            return dataclasses.replace(
-                self, leaves=alone, strings={}, origin=origin, stored_tree=None
-            )
+            return dataclasses.replace(part, leaves=alone, strings={}, stored_tree=None)
         slashed = any(leaf.startswith(f"{name}/") for leaf in self.leaves)
         prefix = name + ("/" if slashed else ".")
         leaves, strings = _under(self.leaves, prefix), _under(self.strings, prefix)
+        if not leaves and (strings or name in self.strings):
+            raise UnknownNameError(
+                f"{names.quoted([name])} holds only text, and no arrays. "
+                "`paramtree show` prints the text of the whole checkpoint."
+            )
         if not leaves:
             raise names.unknown_name(name, self.leaves, self.origin.path)
-        return dataclasses.replace(
-            self,
-            leaves=leaves,
-            strings=strings,
-            origin=origin,
-            stored_tree=descend(self.stored_tree, prefix, len(leaves) + len(strings)),
-        )
+        nesting = descend(self.stored_tree, prefix, len(leaves) + len(strings))
+        return dataclasses.replace(part, leaves=leaves, strings=strings, stored_tree=nesting)
 
 
 def _under(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ their first bytes, in `files.py`.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -51,7 +52,9 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
     """Reads what is at a path, without listing the run that it may be a step of."""
     for matches, reader in _TABLE:
         if matches(location):
-            return reader(location, context)
+            checkpoint = reader(location, context)
+            home = (location.parent, location.name) if _is_file(location) else (location, "")
+            return dataclasses.replace(checkpoint, home=checkpoint.home or home)
     if (names := location.subdirectories()) and partial.other_ranks(names[0], names):
         raise partial.unmerged(location.path, names)
     raise unreadable.no_checkpoint(location.path, location.entries())

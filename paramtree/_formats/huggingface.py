@@ -3,6 +3,7 @@
 A folder may hold the same weights in several formats, whole or in shards, beside other files.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
@@ -56,6 +57,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
         cause = f"{name} is read, and not the shards beside it, such as {quoted([min(rivals)])}"
         context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
+    checkpoint = dataclasses.replace(checkpoint, home=(folder, name))
     return other_items.with_unread(checkpoint, folder, {name, *read})
 
 

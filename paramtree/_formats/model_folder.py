@@ -9,17 +9,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from paramtree._core import dtypes, logs
-from paramtree._core.checkpoint import IN_MEMORY, Checkpoint, Origin
+from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
-from paramtree._formats import file_names, runs, safetensors
+from paramtree._formats import file_names, safetensors
 from paramtree._formats.configs import ADAPTER_CONFIG, CONFIG
 from paramtree._formats.metadata import carried_metadata, read_json
 from paramtree._formats.ties import broken_ties
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
-from paramtree._storage.paths import locator
 
 _DEFAULT_SHARD_BYTES = 5e9
 _PEFT_ROOT = "base_model.model."
@@ -44,12 +43,12 @@ class ModelFolder:
     """What the files of weights are called, which differs between the libraries."""
 
     @classmethod
-    def like(cls, original: Origin, max_shard_size: float | str | None) -> Self:
+    def like(cls, original: Checkpoint, max_shard_size: float | str | None) -> Self:
         """Imitates the folder that a checkpoint was read from, if that holds a configuration."""
         limit = _DEFAULT_SHARD_BYTES if max_shard_size is None else _as_bytes(max_shard_size)
-        if not (found := _folder_of(original)):
+        folder, weights = original.home or (None, "")
+        if not folder or folder.entries().keys().isdisjoint({CONFIG, ADAPTER_CONFIG}):
             return cls(limit)
-        folder, weights = found
         files = _side_files(folder)
         for name in folder.subdirectories():
             if re.fullmatch(_SIDE_FOLDER, name):
@@ -153,23 +152,6 @@ def _as_bytes(size: float | str) -> float:
     raise UsageError(
         f"max_shard_size is {size!r}. Give a number of bytes, or a size such as '5GB'."
     )
-
-
-def _folder_of(origin: Origin) -> tuple[Location, str] | None:
-    """Finds the model's folder that a checkpoint is in, and the name of its weights there."""
-    if origin.base:
-        return _folder_of(origin.base)
-    if origin.format == IN_MEMORY:
-        return None
-    path = locator(origin.path, (CONFIG, ADAPTER_CONFIG))[0](origin.path)
-    if not (entry_type := path.entry_type()):  # A subtree.
-        return None
-    folder, weights = (path.parent, path.name) if entry_type == "file" else (path, origin.item)
-    if origin.step is not None and entry_type == "directory" and weights not in path.entries():
-        steps = (step for step in runs.find_steps(path) if step.entry_type == "directory")
-        folder = next((step.location for step in steps if step.number == origin.step), path)
-    has_config = {CONFIG, ADAPTER_CONFIG} & folder.entries().keys()
-    return (folder, weights or "") if has_config else None
 
 
 def _side_files(folder: Location) -> dict[str, Location]:

@@ -154,10 +154,9 @@ def _alternatives(request: Request, wrapper: Wrapper | None) -> list[str]:
     origin = request.source.origin
     if request.rules or request.dont_load:
         return ["Add them after those that you gave."]
-    if wrapper is None or wrapper.model or origin.format == IN_MEMORY:
+    if wrapper is None or wrapper.model or origin.format == IN_MEMORY or origin.combined:
         return []
-    joint = "/" if re.search(r":[^/]", origin.path[2:]) else ":"
-    subtree = quoted([origin.path + joint + wrapper.stored[:-1]])
+    subtree = quoted([origin.inside(wrapper.stored[:-1]).path])
     return [f"Or open the subtree, {subtree}, in place of the Rename."]
 
 

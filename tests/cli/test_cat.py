@@ -55,3 +55,9 @@ def test_only_the_slice_is_read(monkeypatch):
     monkeypatch.setattr(cat, "open_checkpoint", lambda _: source)
     main(["cat", "c:w", "7,:8"])
     assert source["w"].elements_read == 8
+
+
+def test_stored_text_is_not_called_missing(tmp_path, capsys):
+    pt.save(tmp_path / "w.msgpack", {"w": normal(2), "note": "warm start"})
+    assert main(["cat", f"{tmp_path}/w.msgpack:note"]) == 2
+    assert "'note' holds only text" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import paramtree as pt
 from paramtree._cli.main import main
+from tests.storage import servers
 from tests.support import assert_bits, normal
 
 WEIGHTS = {f"layer.{i}.weight": normal(10, 25, seed=i) for i in range(5)}  # 1,000 bytes each.
@@ -71,6 +72,15 @@ def test_the_models_own_files_are_copied_and_no_others(like, tmp_path):
     assert names(out) == sorted([*kept, "config.json", "model.safetensors"])
     for name in [*kept, "config.json"]:
         assert (out / name).read_bytes() == (original / name).read_bytes()
+
+
+def test_a_folder_behind_a_login_gives_its_files(tmp_path):
+    folder(tmp_path / "private")
+    with servers.web_server(site := servers.Site(tmp_path)) as url:
+        like = url.replace("://", "://ann:secret@") + "/private"
+        pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", like=like)
+    assert names(tmp_path / "out") == ["config.json", "model.safetensors"]
+    assert {request.authorization for request in site.log} == {"Basic YW5uOnNlY3JldA=="}
 
 
 def test_the_config_follows_the_weights(tmp_path):
