@@ -63,39 +63,42 @@ def graft(tree: Tree, leaves: Mapping[str, Leaf]) -> Tree:
     Lists, empty nodes and keys with slashes survive, so the library that wrote it still restores
     it. A new name is split on `/`. A node that has lost all its leaves goes.
     """
-    new, nodes = dict(leaves), {}
-
-    def opened(old: Tree, prefix: str) -> _Node:
-        nodes[prefix] = node = _Node()
-        node.kind = dict if isinstance(old, dict) else type(old)
-        for key, child in children(old):
-            if isinstance(child, dict | list | tuple):
-                node[key] = opened(child, f"{prefix}{key}/")
-            elif not isinstance(child, Leaf):
-                node[key] = child
-            elif f"{prefix}{key}" in new:
-                node[key] = new.pop(f"{prefix}{key}")
-            else:
-                node.lost = True
-        return node
-
-    def put(name: str, child: Any) -> None:
-        parent, slash, key = name.rpartition("/")
-        if parent + slash not in nodes:
-            nodes[parent + slash] = _Node()
-            put(parent, nodes[parent + slash])
-        node = nodes[parent + slash]
-        at = int(key) if node.kind is not dict and key.isdecimal() else key
-        taken = node.get(at)
-        if taken is not None and (not isinstance(taken, _Node) or any(ends(taken))):
-            raise UsageError(f"{quoted([name])} would name two things. Rename one of them.")
-        node[at] = child
-
-    root = opened(tree, "")
+    new, nodes = dict(leaves), dict[str, _Node]()
+    root = _opened(tree, "", new, nodes)
     for name, leaf in new.items():
-        put(name, leaf)
+        _put(name, leaf, nodes)
     result: Tree = _closed(root)
     return result
+
+
+def _opened(old: Tree, prefix: str, new: dict[str, Leaf], nodes: dict[str, _Node]) -> _Node:
+    """Turns containers into `nodes`, by prefix. Takes out of `new` the leaves that have a place."""
+    nodes[prefix] = node = _Node()
+    node.kind = dict if isinstance(old, dict) else type(old)
+    for key, child in children(old):
+        if isinstance(child, dict | list | tuple):
+            node[key] = _opened(child, f"{prefix}{key}/", new, nodes)
+        elif not isinstance(child, Leaf):
+            node[key] = child
+        elif f"{prefix}{key}" in new:
+            node[key] = new.pop(f"{prefix}{key}")
+        else:
+            node.lost = True
+    return node
+
+
+def _put(name: str, child: Any, nodes: dict[str, _Node]) -> None:
+    """Adds a child by its name, with any nodes that are missing above it."""
+    parent, slash, key = name.rpartition("/")
+    if parent + slash not in nodes:
+        nodes[parent + slash] = _Node()
+        _put(parent, nodes[parent + slash], nodes)
+    node = nodes[parent + slash]
+    at = int(key) if node.kind is not dict and key.isdecimal() else key
+    taken = node.get(at)
+    if taken is not None and (not isinstance(taken, _Node) or any(ends(taken))):
+        raise UsageError(f"{quoted([name])} would name two things. Rename one of them.")
+    node[at] = child
 
 
 def _closed(node: _Node) -> Any:

@@ -228,20 +228,22 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
 
     packer, tree = msgpack.Packer(), checkpoint.tree()
     upcoming = read_ahead([end for _, end in ends(tree) if isinstance(end, Leaf)])
-
-    def encode(node: Any) -> _Pieces:
-        if isinstance(node, Leaf):
-            yield from _encode_array(node, stream(next(upcoming), destination, advance), packer)
-        elif isinstance(node, dict | list | tuple):  # A state dict has only dicts, keyed by text.
-            yield packer.pack_map_header(len(node))
-            for key, child in children(node):
-                yield packer.pack(str(key))
-                yield from encode(child)
-        else:
-            yield packer.pack(node)
-
+    data = (stream(leaf, destination, advance) for leaf in upcoming)
     with destination.create() as file:
-        write_pieces(file, encode(tree))
+        write_pieces(file, _encode(tree, data, packer))
+
+
+def _encode(node: Any, data: Iterator[Iterable[memoryview]], packer: Any) -> _Pieces:
+    """Yields a tree's encoding. `data` gives the bytes of its leaves, in order."""
+    if isinstance(node, Leaf):
+        yield from _encode_array(node, next(data), packer)
+    elif isinstance(node, dict | list | tuple):  # A state dict has only dicts, keyed by text.
+        yield packer.pack_map_header(len(node))
+        for key, child in children(node):
+            yield packer.pack(str(key))
+            yield from _encode(child, data, packer)
+    else:
+        yield packer.pack(node)
 
 
 def _encode_array(leaf: Leaf, data: Iterable[memoryview], packer: Any) -> _Pieces:

@@ -8,15 +8,18 @@ import jax
 
 def named_outputs(result: Any, is_array: Callable[[Any], bool]) -> dict[str, Any]:
     """The arrays in a pytree, and in plain objects in it, such as a dataclass of outputs."""
+    return dict(_arrays("", result, is_array, frozenset()))
 
-    def visit(name: str, node: Any, within: frozenset[int]) -> Iterator[tuple[str, Any]]:
-        if is_array(node):
-            yield name, node
-        elif id(node) not in within:
-            for key, child in _children(node):
-                yield from visit(f"{name}/{key}" if name else str(key), child, within | {id(node)})
 
-    return dict(visit("", result, frozenset()))
+def _arrays(
+    name: str, node: Any, is_array: Callable[[Any], bool], within: frozenset[int]
+) -> Iterator[tuple[str, Any]]:
+    if is_array(node):
+        yield name, node
+    elif id(node) not in within:
+        for key, child in _children(node):
+            inner = f"{name}/{key}" if name else str(key)
+            yield from _arrays(inner, child, is_array, within | {id(node)})
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:

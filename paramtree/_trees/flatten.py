@@ -71,31 +71,39 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
     """Returns every leaf of a pytree by name, in JAX's order. `is_leaf` goes by a node's class."""
-    found: dict[str, Any] = {}
-    leaf_types: set[type] = set()
+    walk = _Walk(tree, is_leaf)
+    try:
+        walk.visit("", tree)
+    except RecursionError:
+        raise TooDeepError(
+            "The tree is nested hundreds of levels deep, or holds itself. Flatten it."
+        ) from None
+    return walk.found
 
-    def visit(name: str, node: Any) -> None:
-        whole = type(node) is not dict and is_leaf(node)
+
+class _Walk:
+    """Collects a tree's leaves by name."""
+
+    def __init__(self, tree: Any, is_leaf: Callable[[Any], bool]) -> None:
+        self.found: dict[str, Any] = {}
+        self._tree, self._is_leaf = tree, is_leaf
+        self._leaf_types: set[type] = set()
+
+    def visit(self, name: str, node: Any) -> None:
+        found, leaf_types = self.found, self._leaf_types
+        whole = type(node) is not dict and self._is_leaf(node)
         if not whole and (children := named_children(node, name)) is not None:
             for child_name, child in children:
                 if type(child) in leaf_types and child_name not in found:
                     found[child_name] = child
                 else:
-                    visit(child_name, child)
+                    self.visit(child_name, child)
         elif name in found:
-            first, second, *_ = _paths(tree, "", (), name)
+            first, second, *_ = _paths(self._tree, "", (), name)
             raise name_clash(name, first, second)
         else:
             found[name] = node
             leaf_types.add(type(node))
-
-    try:
-        visit("", tree)
-    except RecursionError:
-        raise TooDeepError(
-            "The tree is nested hundreds of levels deep, or holds itself. Flatten it."
-        ) from None
-    return found
 
 
 def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:

@@ -58,22 +58,21 @@ class OpenTree:
 
     def as_stored(self) -> Checkpoint:
         """Returns the same leaves in order, nested and named as Flax and Orbax store them."""
-
-        def stored(name: str, node: Any) -> Any:
-            node = node.tree() if isinstance(node, Checkpoint) else node
-            if (children := named_children(node, name)) is None:
-                if isinstance(node, np.ndarray) and name not in self.checkpoint:
-                    raise UsageError(f"{quoted([name])} is an array of text. Make it a list.")
-                return node if isinstance(node, str) else self.checkpoint.leaves.get(name)
-            ends = [stored(*child) for child in children]
-            if node is None or type(node) in (list, tuple):
-                return node and type(node)(ends)
-            return dict(zip((key for key, _ in branches(node) or ()), ends, strict=True))
-
-        root = stored("", self._states)
+        root = self._stored("", self._states)
         if not isinstance(root, dict | list | tuple):
             raise UsageError("A lone array has no name to be saved under. Put it in a dict.")
         return Checkpoint.from_tree(root, self.checkpoint.origin)
+
+    def _stored(self, name: str, node: Any) -> Any:
+        node = node.tree() if isinstance(node, Checkpoint) else node
+        if (children := named_children(node, name)) is None:
+            if isinstance(node, np.ndarray) and name not in self.checkpoint:
+                raise UsageError(f"{quoted([name])} is an array of text. Make it a list.")
+            return node if isinstance(node, str) else self.checkpoint.leaves.get(name)
+        ends = [self._stored(*child) for child in children]
+        if node is None or type(node) in (list, tuple):
+            return node and type(node)(ends)
+        return dict(zip((key for key, _ in branches(node) or ()), ends, strict=True))
 
     def settings(self) -> set[str]:
         """Finds the Python numbers that Equinox modules hold, such as a dropout rate."""

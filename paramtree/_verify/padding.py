@@ -1,6 +1,5 @@
 """Leaves out the positions that an attention mask marks as padding, since they hold anything."""
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,15 +21,14 @@ class Padding:
         }
         self.mattered = False
         """Whether two arrays have differed at padded positions alone."""
-        self._masks_for = functools.cache(lambda shape: list(self._spread(shape)))
 
     def applies(self, shape: Shape) -> bool:
-        return bool(self._masks_for(shape))
+        return any(True for _ in self._spread(shape))
 
     def error(self, array: Array, expected: Array, tolerance: float) -> float:
         """The relative error, without the padding if most of the error is there."""
         whole = relative_error(array, expected)
-        for real in self._masks_for(array.shape) if whole > tolerance else ():
+        for real in self._spread(array.shape) if whole > tolerance else ():
             error = relative_error(np.where(real, array, 0), np.where(real, expected, 0))
             if error < whole / 3:
                 self.mattered = True

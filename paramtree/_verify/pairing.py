@@ -1,6 +1,5 @@
 """The state of a comparison: which nodes of a port have a twin among the reference's values."""
 
-import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -44,7 +43,7 @@ class Pairing:
         self.padding = Padding(run)
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}
-        self.parameters_in = functools.cache(self._parameters_in)
+        self._parameters: dict[Node, list[Parameter]] = {}
 
     def array(self, node: Node) -> Array:
         return as_numbers(self.values[node])
@@ -145,13 +144,17 @@ class Pairing:
         seen = [self._layouts[shapes]] if shapes in self._layouts else []
         return list(dict.fromkeys([*seen, *layouts_between(*shapes)[0]]))
 
-    def _parameters_in(self, weight: Node) -> list[Parameter]:
+    def parameters_in(self, weight: Node) -> list[Parameter]:
         """The reference's parameters that have the same elements as a weight of the port."""
         if not (weight.is_float and weight.size):
             return []
-        moments, epsilon = Moments.of(read_weight(weight)), rounding.epsilon(self.precision)
-        every = self.run.parameters.values()
-        return [it for it in every if it.is_like(weight.size, moments, epsilon)]
+        if weight not in self._parameters:
+            moments, epsilon = Moments.of(read_weight(weight)), rounding.epsilon(self.precision)
+            every = self.run.parameters.values()
+            self._parameters[weight] = [
+                p for p in every if p.is_like(weight.size, moments, epsilon)
+            ]
+        return self._parameters[weight]
 
 
 def _precision(program: Program, run: Run) -> str:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -47,7 +48,15 @@ class Node:
     """Whether a module returns it."""
     landmark: bool = False
     """Whether another implementation is likely to compute it too. Only these are compared."""
-    users: list["Node"] = dataclasses.field(default_factory=list)
+    _users: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
+
+    @property
+    def users(self) -> list["Node"]:
+        """The nodes of its program that take it as an input, in order."""
+        return [user() for user in self._users]
+
+    def add_user(self, node: "Node") -> None:
+        self._users.append(weakref.ref(node))  # A cycle would keep the weights after the call.
 
     @property
     def size(self) -> int:
@@ -162,7 +171,7 @@ class Evaluation:
 
     def release(self, position: int) -> None:
         """Drops the arrays that no node after this index needs."""
-        done = [n for n in self._cache if (n.users[-1] if n.users else n).index < position]
+        done = [n for n in self._cache if (n.users or [n])[-1].index < position]
         for node in done:
             del self._cache[node]
 

@@ -78,7 +78,7 @@ def unroll(model: PureModel, called: Any = None) -> Program:
     nodes = ancestors(results)
     for node in nodes:
         for source in node.inputs:
-            source.users.append(node)
+            source.add_user(node)
     mark_landmarks(nodes, results)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
     named: dict[str, Node] = {}

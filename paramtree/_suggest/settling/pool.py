@@ -7,7 +7,6 @@ from typing import Any
 
 from rapidfuzz import fuzz
 
-from paramtree._core.dtypes import Array
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import NUMBER
 from paramtree._verify.rounding import epsilon
@@ -18,7 +17,8 @@ class Pool:
     """The stored leaves, each with the reference's parameter that has the same values."""
 
     def __init__(self, leaves: Mapping[str, Leaf], run: Run) -> None:
-        self.leaves, self.read = leaves, functools.lru_cache(32)(self._read)
+        self.leaves = leaves
+        self.read = functools.lru_cache(32)(lambda name: as_numbers(leaves[name].read()))
         self.parameters = self._tie(run)
         made: dict[str, list[Value]] = {}
         for value in run.values:
@@ -26,9 +26,6 @@ class Pool:
                 made.setdefault(name, []).append(value)
         self.uses = {name: made[found] for name, found in self.parameters.items() if found in made}
         """The reference's values that each leaf went into."""
-
-    def _read(self, name: str) -> Array:
-        return as_numbers(self.leaves[name].read())
 
     def _tie(self, run: Run) -> dict[str, str]:
         """Ties by value, as a library may rename weights as it loads them. Names break ties."""
