@@ -18,8 +18,6 @@ _MOST_LINES = 28
 _MOST_LABELS = 3
 _MOST_RULES = 4
 _LONGEST_CODE = 100
-_PARTICULARS = re.compile(r"'[^']*'|\S+[./]\w\S*|\d+")
-"""The names and numbers in a sentence, which change from layer to layer."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +39,8 @@ class Fault:
     """Rules that load the weights rightly from the reference's, if that mends it."""
     facts: Sequence[str] = ()
     """What is known of it when there is no cause."""
+    _kind: str | None = dataclasses.field(default=None, repr=False)
+    """Equal for faults that one line makes for the same reason."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,10 +134,7 @@ def _alike(faults: Iterable[Fault]) -> list[list[Fault]]:
     """Groups the faults that repeat in the layers of a model."""
     groups = collections.defaultdict(list)
     for fault in faults:
-        words = [fault.cause] if fault.cause else [fault.module, *fault.facts]
-        groups[
-            fault.line, fault.step is None, *(_PARTICULARS.sub("", text) for text in words)
-        ].append(fault)
+        groups[fault.line, fault.step is None, fault._kind].append(fault)
     return list(groups.values())
 
 

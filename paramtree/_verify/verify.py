@@ -12,7 +12,7 @@ import jax
 from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
 from paramtree._core.imports import is_instance
-from paramtree._core.names import prefixes
+from paramtree._core.names import NUMBER, prefixes
 from paramtree._core.progress import progress
 from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
@@ -208,18 +208,25 @@ def _fault(divergence: Divergence) -> Fault:
     line = str(node.site) if node.site else None
     module = node.module if cause.module is None else cause.module
     theirs = value.module if value else None
-    return Fault(module, node.step, line, theirs, error, cause.text, cause.rules, cause.facts)
+    kind = cause.kind or cause.text or NUMBER.sub("", module)
+    return Fault(module, node.step, line, theirs, error, cause.text, cause.rules, cause.facts, kind)
 
 
 def _distinct(faults: Iterable[Fault]) -> list[Fault]:
     """Joins faults that are one mistake, as when a line is wrong for both queries and keys."""
     first: dict[tuple[Any, ...], Fault] = {}
     for fault in faults:
-        known = first.setdefault(key := (fault.module, fault.step, fault.line, fault.cause), fault)
+        key = fault.module, fault.step, fault.line, fault.cause, _layer(fault.reference_module)
+        known = first.setdefault(key, fault)
         first[key] = dataclasses.replace(
             known, rules=list(dict.fromkeys([*known.rules, *fault.rules]))
         )
     return list(first.values())
+
+
+def _layer(module: str | None) -> tuple[str, ...]:
+    """The numbers in a module's name. They tell layers apart if the port has no modules for them."""
+    return tuple(NUMBER.findall(module or ""))
 
 
 def _agreements(walk: Walk) -> dict[str, Agreement]:

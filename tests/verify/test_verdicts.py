@@ -220,3 +220,16 @@ def test_one_wrong_id_among_large_ones_does_not_pass():
     ids = np.arange(1_000_000, 1_000_064)
     assert pt.verify(lambda x: x + 1, lambda x: 1 + x, ids).ok
     assert not pt.verify(lambda x: x + 1 + (x == ids[3]), lambda x: 1 + x, ids).ok
+
+
+def test_a_port_without_modules_has_a_fault_for_each_layer_of_the_reference():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.silu(x @ A)
+
+    report = pt.verify(
+        lambda x: nn.relu(nn.relu(x @ A) @ A), nn.Sequential([Block(), Block()]).bind({}), X
+    )
+    assert [fault.reference_module for fault in report.faults] == ["layers_0", "layers_1"]
+    assert "layers_{0,1}" in str(report)

@@ -22,6 +22,8 @@ class Cause(NamedTuple):
     facts: Sequence[str] = ()
     module: str | None = None
     """The module, if it is not the node's."""
+    kind: str | None = None
+    """What the same mistake in another layer would share, if `text` is about this layer alone."""
 
 
 class Case:

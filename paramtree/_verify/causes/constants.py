@@ -54,8 +54,9 @@ def other_constant(case: Case) -> Cause | None:
         if not own or abs(own) > 1e9 or (new := _fitted(case, constant, own)) is None:
             continue
         if any(source.live for source in user.inputs) and user.op in _ROLES:
-            text = f"The port {_ROLES[user.op]} {own:.6g}, and the reference's scale needs {new:g}."
-            return Cause(text if user.op in ("mul", "div") else text.replace("'s scale", ""), user)
+            theirs = "the reference's scale" if user.op in ("mul", "div") else "the reference"
+            text = f"The port {_ROLES[user.op]} {own:.6g}, and {theirs} needs {new:g}."
+            return Cause(text, user, kind="constant")
         role = (
             "base"
             if user.op in ("pow", "log") and user.inputs[0].origin is constant
@@ -70,7 +71,9 @@ def scale_or_shift(case: Case) -> Cause | None:
     if how := affine_change(
         case.array, case.expected, max(case.pairing.tolerance, case.error / 1e3)
     ):
-        return Cause(f"The reference's value is the port's {how}.", case.last_computation)
+        return Cause(
+            f"The reference's value is the port's {how}.", case.last_computation, kind="scale"
+        )
     return None
 
 

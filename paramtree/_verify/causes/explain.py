@@ -81,7 +81,7 @@ def _training(case: Case) -> Cause | None:
     if theirs := [value.module for value in case.theirs if value.random]:
         where = f" in {module_name(theirs[0])}" * bool(theirs[0])
         text = f"The reference draws random numbers{where}. If that is dropout, call its eval()."
-        return Cause(text, case.last_computation)
+        return Cause(text, case.last_computation, kind="random reference")
     if case.pairing.run.training and any("batch_norm" in value.op for value in case.theirs):
         text = (
             "The reference is in training mode, and uses the batch's statistics. Call its eval()."

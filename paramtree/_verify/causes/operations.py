@@ -81,9 +81,8 @@ def padding(case: Case) -> Cause | None:
             if case.mended_by({node: functools.partial(bind, node.eqn, 0, padding=new)}):
                 ours, theirs = (_spatial(node, it) for it in (own, new))
                 same = ' as padding="SAME" does,' * any(high == low + 1 for low, high in own)
-                return Cause(
-                    f"The port's padding is {ours},{same} and the reference's {theirs}.", node
-                )
+                text = f"The port's padding is {ours},{same} and the reference's {theirs}."
+                return Cause(text, node, kind="padding")
         plain = set(node.eqn.params.get("lhs_dilation", ())) == {1}
         for mode in ("reflect", "edge", "wrap") if plain else ():
             if min(map(min, own), default=-1) >= 0 and case.mended_by({node: _padded(node, mode)}):

@@ -17,12 +17,15 @@ from paramtree._verify.run import Moments, Parameter
 
 _MOST_LAYOUTS, _MOST_WEIGHTS = 24, 8
 _WIDEST_HEAD = 256
+_SCALED = "needs a constant scale of "
 
 
 class _Change(NamedTuple):
     array: Array
     text: str
     regrouping: Regrouping | None = None
+    particulars: str = ""
+    """The names or numbers that complete `text`, and differ from layer to layer."""
 
 
 def wrong_weights(case: Case) -> Cause | None:
@@ -59,8 +62,8 @@ def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
     (first, change), *others = made.items()
     name = quoted([first.weight]) if first.weight else f"The weight of shape {list(first.shape)}"
     more = [weight.weight for weight, _ in others if weight.weight]
-    text = f"{name} {change.text}." + f" Likewise {quoted(more)}." * bool(more)
-    return Cause(text, case.first_user(first), rules)
+    text = f"{name} {change.text}{change.particulars}." + f" Likewise {quoted(more)}." * bool(more)
+    return Cause(text, case.first_user(first), rules, kind=change.text)
 
 
 def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_Change]:
@@ -71,15 +74,16 @@ def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_C
     for parameter in (it for it in case.parameters if math.prod(it.shape) == weight.size):
         if (array := _values_of(case, parameter)) is None:
             continue
-        text = f"does not have the values of the reference's {parameter.name}"
+        text, which = "does not have the values of the reference's ", parameter.name
         if parameter in held:
-            text = "is transposed"
+            text, which = "is transposed", ""
         elif held and held[0].moments.deviation:
-            text = f"is swapped: it has the reference's {held[0].name}, and needs {parameter.name}"
+            text = "is swapped: it has the reference's "
+            which = f"{held[0].name}, and needs {parameter.name}"
         elif own.any() and _is_multiple(Moments.of(own), parameter.moments, case):
-            text = f"needs a constant scale of {parameter.moments.rms / Moments.of(own).rms:.4g}"
+            text, which = _SCALED, f"{parameter.moments.rms / Moments.of(own).rms:.4g}"
         for layout in layouts_between(array.shape, weight.shape)[0][:_MOST_LAYOUTS]:
-            yield _Change(layout.apply(array), text)
+            yield _Change(layout.apply(array), text, particulars=which)
     if axes := window_axes(weight):
         yield _Change(np.flip(own, axes), "needs its window flipped")
         channels = [axis for axis in range(own.ndim) if axis not in axes]
@@ -136,8 +140,6 @@ def scaled_weight(case: Case) -> Cause | None:
     for factor in roundings(scale):
         arrays = {weight: array * factor for weight, array in own.items()}
         if case.mended_by(arrays):
-            made = {
-                it: _Change(x, f"needs a constant scale of {factor:g}") for it, x in arrays.items()
-            }
+            made = {it: _Change(x, _SCALED, particulars=f"{factor:g}") for it, x in arrays.items()}
             return _cause(case, _needed(case, made))
     return None

@@ -32,7 +32,7 @@ def crossed(case: Case) -> Cause | None:
                     text = f"It has {_named(twin.value)}, and needs another"
                 pairs = [(anchor, sibling), *([(other, twin.value)] if other else [])]
                 rules = [rule for node, value in pairs for rule in _reloading(case, node, value)]
-                return Cause(f"{text}: the two are swapped.", anchor, rules)
+                return Cause(f"{text}: the two are swapped.", anchor, rules, kind="crossed")
     return None
 
 
@@ -101,7 +101,7 @@ def missing_step(case: Case) -> Cause | None:
                 what = activation_between(own, match.array(), pairing.tolerance) or value.op
                 text = f"The reference first applies {what}{where}, and the port does not."
             user = case.first_user(anchor)
-            return Cause(text, user, module=_common_module(anchor, user))
+            return Cause(text, user, module=_common_module(anchor, user), kind=f"no {value.op}")
     return None
 
 
@@ -133,8 +133,6 @@ def axis_order(case: Case) -> Cause | None:
             for layout in layouts_between(value.shape, node.shape)[0][: 2 * _MOST_TRIED]:
                 if case.mended_by({node: layout.apply(value)}):
                     shapes = f"{list(node.origin.shape)} becomes {list(node.shape)}"
-                    return Cause(
-                        f"The axes are in the wrong order where {shapes}: a transpose mends it.",
-                        node,
-                    )
+                    text = f"The axes are in the wrong order where {shapes}: a transpose mends it."
+                    return Cause(text, node, kind="axis order")
     return None
