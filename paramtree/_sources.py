@@ -116,9 +116,7 @@ def opened_by_all(
             if collective:
                 need_values({name: x for name, x in checkpoint.items() if not x.abstract})
         if collective:
-            from paramtree._numerics.reductions import is_global
-
-            shared = sorted((name, x.form()) for name, x in checkpoint.items() if is_global(x))
+            shared = sorted((name, x.form()) for name, x in checkpoint.items() if x.is_global())
             require_agreement("names, shapes or dtypes", shared)
         yield checkpoint, tree
 

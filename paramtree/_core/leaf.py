@@ -88,6 +88,10 @@ class Leaf(abc.ABC):
         """Returns the values as a `jax.Array` if they are on an accelerator or in shards."""
         return None
 
+    def is_global(self) -> bool:
+        """Says whether other processes hold some of the values."""
+        return (array := self.device_array()) is not None and not array.is_fully_addressable
+
     def reuse(self, placement: Any) -> Any:
         """Returns the leaf as an array with a `Placement`, or None if it would have to be read."""
         return None

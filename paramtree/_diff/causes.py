@@ -16,7 +16,7 @@ from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
 from paramtree._numerics.arithmetic import Affine
 from paramtree._numerics.casts import Cast, float_limits
 from paramtree._numerics.changes import Change, Tolerance
-from paramtree._numerics.reductions import compare, is_global, measure
+from paramtree._numerics.reductions import compare, measure
 
 _RELATED = 0.9
 """The cosine above which a leaf of another shape is taken for the same weights."""
@@ -55,7 +55,7 @@ def explain(
         elif change and not change.rows and not change.max_abs:
             if a.dtype_name != b.dtype_name:
                 found[name] = Explanation("cast")
-        elif not (is_global(a) or is_global(b)):
+        elif not (a.is_global() or b.is_global()):
             raised = _same_shape(a, b, change) if change else _other_shape(a, b, tolerance)
             trials += [(name, hypothesis) for hypothesis in raised]
     tests = compare([(h.a, h.b) for _, h in trials], [h.tolerance for _, h in trials], "Explaining")
@@ -116,7 +116,7 @@ def _keeps_its_norm(a: Leaf, b: Leaf, change: Change) -> bool:
 
 def _may_be_reordered(a: Leaf, b: Leaf, change: Change) -> bool:
     """Says whether a change is worth a second read, which slight training is not."""
-    if change.nonfinite or not change.rows or is_global(a) or is_global(b):
+    if change.nonfinite or not change.rows or a.is_global() or b.is_global():
         return False
     if "complex" in a.dtype_name + b.dtype_name or max(a.shape, default=0) > LONGEST_AXIS:
         return False

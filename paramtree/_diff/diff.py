@@ -21,7 +21,7 @@ from paramtree._diff.leaf_change import LeafChange, Status
 from paramtree._diff.renames import find_renames
 from paramtree._diff.report import Diff
 from paramtree._numerics.changes import Change, Tolerance
-from paramtree._numerics.reductions import compare, is_global
+from paramtree._numerics.reductions import compare
 from paramtree._rules.alignment import align
 from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import need_values, opened
@@ -116,11 +116,11 @@ def _check_processes(old: Mapping[str, Leaf], new: Mapping[str, Leaf]) -> None:
     A pair of which neither side is shared, such as a host's own data position, may differ.
     """
     for ours, theirs in ((old, new), (new, old)):
-        forms = sorted((name, leaf.form(), is_global(leaf)) for name, leaf in ours.items())
+        forms = sorted((name, leaf.form(), leaf.is_global()) for name, leaf in ours.items())
         require_agreement("names, shapes or dtypes", forms)
-        own = {name: leaf for name, leaf in ours.items() if not is_global(leaf)}
+        own = {name: leaf for name, leaf in ours.items() if not leaf.is_global()}
         require_same_values(
-            {n: x for n, x in own.items() if n not in theirs or is_global(theirs[n])}
+            {n: x for n, x in own.items() if n not in theirs or theirs[n].is_global()}
         )
 
 

@@ -37,7 +37,7 @@ def write(
     format = _choose_format(os.fspath(path), destination, format)
     writable.require_readable(checkpoint)
     if spread := collective.spread_names(checkpoint):
-        if _FOLDERS.get(format) != "orbax" or destination.address.startswith("s3:"):
+        if _FOLDERS.get(format) != "orbax" or not collective.can_reach(destination):
             raise UsageError(
                 f"No process holds all of {quoted(spread)}, so only Orbax can write it, to a "
                 "shared file system or to gs://. Save it there, then convert it from one process."

@@ -15,7 +15,7 @@ from paramtree._core.units import plural
 from paramtree._merge.plan import Request
 from paramtree._merge.report import MergePlan
 from paramtree._numerics.changes import Tolerance
-from paramtree._numerics.reductions import compare, is_global
+from paramtree._numerics.reductions import compare
 from paramtree._rules.alignment import Alignment
 from paramtree._trees.model_tree import OpenTree
 
@@ -44,7 +44,7 @@ def check_processes(
     shared = [n for n in plan.loaded if model.placement(n).with_devices(n).spans_processes]
     names = {stored for name in shared for stored in alignment.sources[name]}
     leaves = {name: request.source[name] for name in names}
-    require_same_values({name: leaf for name, leaf in leaves.items() if not is_global(leaf)})
+    require_same_values({name: leaf for name, leaf in leaves.items() if not leaf.is_global()})
 
 
 def check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str]) -> None:

@@ -75,7 +75,7 @@ def transfer(
             placement = placement.replicated()
         if placement.layout is not None and placement.sharding is not None:
             ordered[name] = placement
-        if name in casts and reductions.is_global(leaf):
+        if name in casts and leaf.is_global():
             value, flushed[name] = _cast_on_devices(name, leaf, casts[name])
             value = placement.move(value)
         elif name in casts:

@@ -36,7 +36,7 @@ def measure_or_damage(
 def measure(leaves: Sequence[Leaf], label: str = "Reading") -> Generator[Stats, None, None]:
     """Yields each leaf's statistics, and raises at the first that is damaged."""
     with contextlib.closing(measure_or_damage(leaves, label)) as results:
-        if not any(map(is_global, leaves)):
+        if not any(leaf.is_global() for leaf in leaves):
             yield from map(undamaged, results)
             return
         gathered = [next(results)]  # Which does all the collective work.
@@ -54,7 +54,7 @@ def compare(
     each = [tolerances] * len(pairs) if isinstance(tolerances, Tolerance) else tolerances
     homes = [_home(*pair) for pair in pairs]
     on_host = [at for at in by_root([a for a, _ in pairs]) if homes[at] is None]
-    with together(any(is_global(home) for home in homes if home is not None)):
+    with together(any(home.is_global() for home in homes if home is not None)):
         found = walk(
             [pairs[at] for at in on_host],
             lambda index, span: ChangeTally(*pairs[on_host[index]], span, each[on_host[index]]),
@@ -75,15 +75,10 @@ def on_devices(leaf: Leaf) -> bool:
     return leaf.device_array() is not None
 
 
-def is_global(leaf: Leaf) -> bool:
-    """Says whether other processes hold some of the values."""
-    return (array := leaf.device_array()) is not None and not array.is_fully_addressable
-
-
 def _home(a: Leaf, b: Leaf) -> Leaf | None:
     """Picks the side on whose devices to compare a pair, or None for the host."""
-    if is_global(a) or is_global(b):
-        return a if is_global(a) else b
+    if a.is_global() or b.is_global():
+        return a if a.is_global() else b
     # Devices compute in 32 bits, which cannot hold an int32 beside a float exactly.
     exact = a.dtype_name == b.dtype_name or ("float" in a.dtype_name and "float" in b.dtype_name)
     return next((leaf for leaf in (a, b) if exact and on_devices(leaf)), None)

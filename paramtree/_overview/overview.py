@@ -84,9 +84,7 @@ def _filtered_by_all(whole: Checkpoint, only: Patterns | None, collective: bool)
     with together(collective):
         checkpoint = filtered(whole, only)
     if collective:
-        from paramtree._numerics.reductions import is_global
-
-        require_agreement("filters", sorted(n for n, x in checkpoint.items() if is_global(x)))
+        require_agreement("filters", sorted(n for n, x in checkpoint.items() if x.is_global()))
     return checkpoint
 
 

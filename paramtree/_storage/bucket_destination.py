@@ -63,9 +63,8 @@ class BucketDestination(Destination):
                 file.close()
         except BaseException:
             file.closed = True  # Or fsspec would publish the part it has, when it is collected.
-            if self.address.startswith("s3:"):  # S3 bills for the parts. GCS lets them expire.
-                with contextlib.suppress(Exception):
-                    file.discard()
+            with contextlib.suppress(Exception):
+                self._client.abandon(file)
             raise
 
     def temporary_file(self) -> IO[bytes]:

@@ -25,7 +25,7 @@ def spread_names(checkpoint: Checkpoint) -> list[str]:
     """Lists the leaves that no process holds whole. All processes get the same answer."""
 
     def is_spread(leaf: Leaf) -> bool:
-        if not _is_global(leaf):
+        if not leaf.is_global():
             return False
         held = defaultdict(set)
         for device, index in leaf.sharding().devices_indices_map(leaf.form()[0]).items():
@@ -33,6 +33,11 @@ def spread_names(checkpoint: Checkpoint) -> list[str]:
         return set().union(*held.values()) not in held.values()
 
     return [name for name, leaf in checkpoint.items() if is_spread(leaf)]
+
+
+def can_reach(destination: Destination) -> bool:
+    """Says whether Orbax's own writer can write there."""
+    return not destination.address.startswith("s3:")
 
 
 def write(
@@ -47,11 +52,11 @@ def write(
 
     with together(True):
         save = saves.plan(destination, checkpoint, as_step=as_step, overwrite=overwrite)
-    forms = [(name, leaf.form(), _is_global(leaf)) for name, leaf in checkpoint.items()]
+    forms = [(name, leaf.form(), leaf.is_global()) for name, leaf in checkpoint.items()]
     require_agreement("destinations", (destination.address, list(save.trees)))
     require_agreement("names, shapes, dtypes or strings", (forms, checkpoint.strings))
     # Only process 0 writes what each has a copy of, so a copy that differs would be lost.
-    require_same_values({name: x for name, x in checkpoint.items() if not _is_global(x)})
+    require_same_values({name: x for name, x in checkpoint.items() if not x.is_global()})
     handler = ocp.PyTreeCheckpointHandler()
     with contextlib.closing(handler), contextlib.ExitStack() as staging:
         with together(True):
@@ -90,10 +95,6 @@ def _as_our_error(destination: Destination) -> Iterator[None]:
         raise unwritable(destination.address, reason) from error
 
 
-def _is_global(leaf: Leaf) -> bool:
-    return not getattr(leaf.sharding(), "is_fully_addressable", True)
-
-
 def _arrays(checkpoint: Checkpoint) -> Any:
     """Returns a tree as Orbax takes it in a job: JAX arrays that span processes, or NumPy's."""
     jax = sys.modules["jax"]
@@ -104,7 +105,7 @@ def _arrays(checkpoint: Checkpoint) -> Any:
     def array(leaf: Leaf | str) -> Any:
         if isinstance(leaf, str):
             return leaf
-        if _is_global(leaf):
+        if leaf.is_global():
             data = leaf.device_array()
         elif leaf.key_impl:  # Only a jax.Array is restored as a typed key.
             data = jax.make_array_from_callback(leaf.shape, everywhere, leaf.read)

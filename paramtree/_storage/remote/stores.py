@@ -35,6 +35,9 @@ class Store(Client):
         """Returns the user's value for an option that is a dict, to which we add."""
         return dict(fsspec.config.apply_config(self._filesystem, {}).get(option) or {})
 
+    def abandon(self, upload: Any) -> None:
+        """Gives up a file that is partly written. By default its parts are left to expire."""
+
     def entry_type(self, url: str) -> EntryType:
         return _entry_type(self.fs.info(url))
 
@@ -84,6 +87,9 @@ class S3(Store):
         fs = super()._make(config_kwargs=settings, **options)
         fs.s3.meta.events.register_first("needs-retry.s3", wait_as_asked)
         return fs
+
+    def abandon(self, upload: Any) -> None:
+        upload.discard()  # S3 would keep the parts, and bill for them.
 
     def open(self, url: str) -> Blob:
         file = self.fs.open(url, "rb", cache_type="none")
