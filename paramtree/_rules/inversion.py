@@ -85,11 +85,13 @@ def _reverse_map(rule: Map, target: str, optional: bool) -> Map:
 
 def _reverse_slicing(rule: Slicing) -> Slicing:
     if isinstance(rule, Split):
-        return Concat(rule.targets, rule.source, rule.axis, rule.sizes, optional=rule.optional)
+        joined = Concat(rule.targets, rule.source, rule.axis, rule.sizes, groups=rule.groups)
+        return dataclasses.replace(joined, optional=rule.optional)
     if isinstance(rule, Concat):
         if rule.sizes is None:
             raise _refusal(rule, "Give it `sizes`, the lengths of its parts")
-        return Split(rule.target, rule.sources, rule.sizes, rule.axis, optional=rule.optional)
+        cut = Split(rule.target, rule.sources, rule.sizes, rule.axis, groups=rule.groups)
+        return dataclasses.replace(cut, optional=rule.optional)
     assert isinstance(rule, Take)
     indices = rule.indices
     if indices != slice(None, None, -1):

@@ -43,7 +43,7 @@ class Rule:
 
     def arguments(self) -> dict[str, Any]:
         """Returns the arguments that differ from their defaults."""
-        fields = sorted(dataclasses.fields(self), key=lambda field: field.type is bool)
+        fields = sorted(dataclasses.fields(self), key=lambda x: (x.type is bool, x.kw_only))
         given = ((field, getattr(self, field.name)) for field in fields)
         return {
             field.name: _pattern_text(value)

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from paramtree._core.errors import UsageError
 from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
@@ -32,7 +34,30 @@ class Slicing(Preparation):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Concat(Slicing, Joining):
+class Fusing(Slicing):
+    """A rule between a fused leaf and its parts."""
+
+    groups: int = dataclasses.field(default=1, kw_only=True)
+    """How many groups the fused axis has, each with its share of every part, such as heads."""
+
+    def _check_groups(self) -> None:
+        self._set(groups=integer(self.groups, "groups"))
+        if self.groups < 1:
+            raise UsageError(f"`groups` cannot be {self.groups}", "Give the number of heads, or 1")
+
+    def _places(self, lengths: Sequence[int]) -> list[Sequence[int]]:
+        """Lists the positions of each part on the fused axis."""
+        if any(length % self.groups for length in lengths):
+            raise MisfitError(f"the lengths {lengths} do not each make {self.groups} equal groups")
+        ends = [0, *itertools.accumulate(length // self.groups for length in lengths)]
+        shares = [range(*span) for span in itertools.pairwise(ends)]
+        if self.groups == 1:
+            return [*shares]
+        return [[g * ends[-1] + at for g in range(self.groups) for at in share] for share in shares]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Concat(Fusing, Joining):
     """Joins stored leaves end to end along an axis. It is the inverse of `Split`.
 
     Args:
@@ -41,6 +66,7 @@ class Concat(Slicing, Joining):
         target: The name of the result.
         axis: The axis to join along. The parts may differ in their lengths on it.
         sizes: Those lengths, as `Split` takes them. They are checked. `invert_rules` needs them.
+        groups: Interleaves the parts in this many groups, as `Split` takes them.
 
     >>> Concat(["h.{i}.gate.weight", "h.{i}.up.weight"], "h.{i}.gate_up.weight")
     Concat(["h.{i}.gate.weight", "h.{i}.up.weight"], "h.{i}.gate_up.weight")
@@ -53,6 +79,7 @@ class Concat(Slicing, Joining):
         super()._check()
         sizes = None if self.sizes is None else _checked_sizes(self.sizes)
         self._set(axis=integer(self.axis, "axis"), sizes=sizes)
+        self._check_groups()
 
     def _join(self, target: str, names: Sequence[str], context: Context) -> Leaf:
         leaves = [context.leaves[name] for name in names]
@@ -74,11 +101,14 @@ class Concat(Slicing, Joining):
                 f"the parts have the lengths {lengths}, which is not what `sizes` says"
             )
         dtype_name = common_dtype(leaves)
-        return Concatenated([cast(leaf, dtype_name) for leaf in leaves], axis)
+        joined = Concatenated([cast(leaf, dtype_name) for leaf in leaves], axis)
+        if self.groups == 1:
+            return joined
+        return Taken(joined, np.argsort(np.concatenate(self._places(lengths))).tolist(), axis)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Split(Slicing):
+class Split(Fusing):
     """Cuts a stored leaf into parts along an axis. It is the inverse of `Concat`.
 
     Args:
@@ -87,6 +117,8 @@ class Split(Slicing):
         sizes: The length of each part, of which one may be -1 for the rest. Or the number of
             parts, if they are equal.
         axis: The axis to cut along.
+        groups: How many groups the axis has, each with its share of every part. If query, key and
+            value are interleaved by head, it is the number of key heads.
 
     >>> Split("h.{i}.qkv.weight", "h.{i}.{t:q,k,v}.weight", [64, 16, 16])
     Split("h.{i}.qkv.weight", "h.{i}.{t:q,k,v}.weight", sizes=[64, 16, 16])
@@ -100,6 +132,7 @@ class Split(Slicing):
     def _check(self) -> None:
         self._set(targets=checked_names(self.targets, "targets"), sizes=_checked_sizes(self.sizes))
         self._set(axis=integer(self.axis, "axis"))
+        self._check_groups()
         whole = self.parts.pairs[0][1]
         example = self.parts.split(whole.fill(dict.fromkeys(whole.slots, 0)), self._count)
         if len(example) != self._count:
@@ -122,12 +155,8 @@ class Split(Slicing):
             axis, targets = _axis(self.axis, leaf), self.parts.split(name, self._count)
             if len(set(targets)) < len(targets):
                 raise MisfitError("two of the targets have one name")
-            ends = itertools.pairwise(
-                [0, *itertools.accumulate(_lengths(self.sizes, leaf.shape[axis]))]
-            )
-            return {
-                x: Taken(leaf, range(*span), axis) for x, span in zip(targets, ends, strict=True)
-            }
+            places = self._places(_lengths(self.sizes, leaf.shape[axis]))
+            return {x: Taken(leaf, at, axis) for x, at in zip(targets, places, strict=True)}
 
         for name in filter(self.parts.pairs[0][1].regex.fullmatch, context.leaves):
             yield Step([name], functools.partial(make, name))

@@ -137,7 +137,7 @@ NEW_RULES = [
     pt.FoldWeightNorm("conv.*", optional=True),
     pt.Combine(("a", "b"), "c", "sum"),
     pt.Concat("{r}/w", "w", 1, 2, after_maps=True),
-    pt.Split("qk", ["q", "k"], np.array([4, -1])),
+    pt.Split("qk", ["q", "k"], np.array([4, -1]), groups=2),
     pt.Take("a", 0),
     pt.Take("b", np.array([1, 0])),
     pt.Take("c", range(1, 9), -1),

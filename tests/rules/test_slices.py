@@ -29,6 +29,16 @@ def test_concat_and_split_agree_with_numpy(data, shape, sizes, dtype):
     assert_reads(data, whole, [Split("w", "p{k}", sizes, axis)], parts)
 
 
+@given(st.data(), st.integers(1, 3), st.lists(st.integers(1, 3), min_size=1, max_size=3))
+def test_parts_may_be_interleaved_in_groups(data, groups, shares):
+    by_group = [normal(5, groups, share, seed=at) for at, share in enumerate(shares)]
+    parts = {f"p{at}": part.reshape(5, -1) for at, part in enumerate(by_group)}
+    whole = {"w": np.concatenate(by_group, 2).reshape(5, -1)}
+    split = Split("w", list(parts), [groups * share for share in shares], 1, groups=groups)
+    assert_reads(data, whole, [split], parts)
+    assert_reads(data, parts, pt.invert_rules([split]), whole)
+
+
 @given(st.data(), shapes)
 def test_take_agrees_with_numpy(data, shape):
     axis = data.draw(axes(shape))
@@ -240,6 +250,7 @@ def test_typed_keys_stay_keys(tmp_path, rules, pick):
         (Split("b", ["x", "y"], [1, 1]), "adds up to 2"),
         (Split("b", ["x", "y"], 2), "2 equal parts"),
         (Split("b", ["x", "y"], 2, axis=2), "no axis 2"),
+        (Split("b", ["x", "y"], [2, 1], groups=2), "2 equal groups"),
         (Take("a|b", 2), r"'a'.* no index 2"),
         (Take("a", slice(5, None)), "pick none"),
         (Combine(["a", "b"], "w", "sum"), "is not that of 'b'"),
