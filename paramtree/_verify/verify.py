@@ -225,7 +225,7 @@ def _distinct(faults: Iterable[Fault]) -> list[Fault]:
 
 
 def _layer(module: str | None) -> tuple[str, ...]:
-    """The numbers in a module's name. They tell layers apart if the port has no modules for them."""
+    """The numbers in a module's name, which tell layers apart if the port has no modules."""
     return tuple(NUMBER.findall(module or ""))
 
 

@@ -261,3 +261,54 @@ def test_a_bias_that_the_stored_layer_lacks_is_left_alone():
     merged = pt.merge_params(stored, variables, found.dont_load, rules=found.rules)
     expected = reference(torch.asarray(x)).detach()
     np.testing.assert_allclose(port.apply(merged, x), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_query_key_and_value_that_are_interleaved_by_head(fused):
+    def run(m, x):
+        q, k, v = m.qkv(x).unflatten(-1, (4, -1)).transpose(1, 2).chunk(3, -1)
+        return m.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def port(x):
+        parts = jnp.split(nn.Dense(72)(x), 3, -1) if fused else [nn.Dense(24)(x) for _ in "qkv"]
+        heads = nn.dot_product_attention(*(part.reshape(2, 5, 4, 6) for part in parts))
+        return nn.Dense(24)(heads.reshape(x.shape))
+
+    reference = Torch(run, qkv=Layer.Linear(24, 72), out=Layer.Linear(24, 24))
+    assert_settles(Flax(port), reference, normal(2, 5, 24), most_rules=6)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_experts_that_only_the_reference_routes_tokens_to(joined):
+    def run(m, x):
+        weights, chosen = m.router(x).softmax(-1).topk(2)
+        out = torch.zeros_like(x)
+        for at in range(5):
+            rows, rank = torch.where(chosen == at)
+            if joined:
+                y = F.linear(F.linear(x[rows], m.up[at]).relu(), m.down[at])
+            else:
+                y = m.experts[at](x[rows])
+            out[rows] += y * weights[rows, rank, None]
+        return out
+
+    class Port(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            weights, chosen = jax.lax.top_k(nn.softmax(nn.Dense(5)(x)), 2)
+            gates = (nn.one_hot(chosen, 5) * weights[..., None]).sum(1)
+            kiwi = self.param("kiwi", nn.initializers.zeros, (5, 8, 12))
+            date = self.param("date", nn.initializers.zeros, (5, 12, 8))
+            return jnp.einsum("te,tef,efd->td", gates, nn.relu(x @ kiwi).swapaxes(0, 1), date)
+
+    def expert():
+        return Layer.Sequential(
+            Layer.Linear(8, 12, False), Layer.ReLU(), Layer.Linear(12, 8, False)
+        )
+
+    layers = {"experts": Layer.ModuleList(expert() for _ in range(5))}
+    if joined:
+        layers = {"up": Layer.Parameter(torch.empty(5, 12, 8))}
+        layers["down"] = Layer.Parameter(torch.empty(5, 8, 12))
+    reference = Torch(run, router=Layer.Linear(8, 5), **layers)
+    assert_settles(Port(), reference, normal(14, 8), most_rules=5)

@@ -9,13 +9,14 @@ import heapq
 import itertools
 import math
 import re
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.names import NUMBER
 from paramtree._core.regions import Shape
 from paramtree._suggest import vocabulary
-from paramtree._suggest.settling.choices import Choice, Combined, Material, Stored, Swap
+from paramtree._suggest.settling.choices import Choice, Combined, Cut, Material, Stack, Stored, Swap
 from paramtree._suggest.settling.pool import Pool
 from paramtree._suggest.settling.slots import Slot
 from paramtree._verify.layouts import Layout, layouts_between
@@ -37,10 +38,8 @@ class Ranking:
         self._habits: set[Hashable] = set()
         self.block_orders: list[tuple[int, ...]] = []
         """Orders of gates that proved right, and that a layer's other weights will need too."""
-        last = math.inf
-        firsts = {name: uses[0].index for name, uses in pool.uses.items()}
-        self._order = sorted(pool.leaves, key=lambda name: firsts.get(name, last))
-        self._first_use = {name: firsts.get(name, last) for name in self._order}
+        self._first_use = pool.first_uses()
+        self._order = sorted(pool.leaves, key=self._first_use.__getitem__)
         stored = (Stored(name, pool.leaves[name].shape) for name in self._order if "bias" in name)
         pairs = itertools.pairwise(leaf for leaf in stored if len(leaf.shape) == 1)
         self.sums = {a.name: Combined((a, b)) for a, b in pairs if a.shape == b.shape}
@@ -90,7 +89,11 @@ class Ranking:
             )
             roles = {slot.role, vocabulary.ROLES.get(_key(leaves[0].name))}
             cost = base + 0.8 * math.log2(1 + rank) + 1.5 * reused + 0.4 * (len(roles - {None}) > 1)
-            materials.append((cost, material))
+            # Of two stacks of matrices, one that only needs its axes moved is far likelier.
+            stacks = len(material.shape) == len(slot.shape) == 3
+            materials.append(
+                (cost + (stacks and sorted(material.shape) != sorted(slot.shape)), material)
+            )
         for cost, material in heapq.nsmallest(_MOST_MATERIALS, materials, key=lambda x: x[0]):
             for extra, choice in self._arrangements(slot, material):
                 habitual = sum(habit in self._habits for habit in _habits(slot, choice))
@@ -120,8 +123,12 @@ class Ranking:
                 uses = self._pool.uses.get(whole.leaves[0].name)
                 may_stack = uses is None or len(uses) >= whole.shape[0]
                 may_fuse = _is_vector(whole.shape) != slot.is_matrix or len(slot.shape) > 2
-                cuts = enumerate(_cuts(whole.shape, slot.size, may_stack, may_fuse))
-                yield from ((cost + 0.3 + 0.02 * at, whole.part(*cut)) for at, cut in cuts)
+                cuts = enumerate(_cuts(whole.shape, slot.size, may_stack, may_fuse, slot.heads))
+                for at, cut in cuts:
+                    yield cost + 0.3 + 0.02 * at + 0.4 * (cut.groups > 1), whole.part(cut)
+        for family in _families(free) if len(slot.shape) > 2 else ():
+            if sorted((len(family), *family[0].shape)) == sorted(slot.shape):
+                yield 0, Stack(family, 0)
         for rank in {len(leaf.shape) for leaf in free} - {0}:
             row = [x for x in free if len(x.shape) == rank and math.prod(x.shape) < slot.size]
             for at, count, axis in itertools.product(range(len(row)), (2, 3, 4), {0, rank - 1}):
@@ -134,7 +141,8 @@ class Ranking:
         """Yields each layout of a material, and what else often differs between frameworks."""
         shape = material.shape
         from_torch = "weight" in _key(material.leaves[0].name)
-        for cost, layout in _layouts(shape, slot.shape, from_torch):
+        axes = material.axes if isinstance(material, Stack) else shape
+        for cost, layout in _layouts(axes, slot.shape, from_torch):
             plain = Choice(material, layout)
             variants = [(0.0, plain)]
             if _is_vector(shape):
@@ -151,17 +159,20 @@ class Ranking:
             yield from ((cost + extra, x) for extra, x in variants if not x.swap or x.pattern())
 
 
-def reordered(choice: Choice, axis: int, order: Sequence[int]) -> Choice | None:
-    """Puts the equal blocks of a stored axis, such as the gates of an LSTM, in another order."""
+def reordered(choice: Choice, axis: int, order: Sequence[int], groups: int = 1) -> Choice | None:
+    """Puts the equal blocks of a stored axis, such as the gates of an LSTM, in another order.
+
+    With `groups`, the stored blocks are interleaved, and those of the result are not.
+    """
     material = choice.material
     step, odd = divmod(material.shape[axis], len(order))
     if isinstance(material, Combined) and material.axis is not None:
-        fits = material.axis == axis and len(material.parts) == len(order)
+        fits = material.axis == axis and len(material.parts) == len(order) and groups == 1
         parts = tuple(material.parts[at] for at in order) if fits else ()
-    elif odd or any(leaf.cut for leaf in material.leaves):
+    elif odd or step % groups or any(leaf.cut for leaf in material.leaves):
         parts = ()
     else:
-        parts = tuple(material.part(axis, at * step, (at + 1) * step) for at in order)
+        parts = tuple(material.part(Cut(axis, at * step, (at + 1) * step, groups)) for at in order)
     return dataclasses.replace(choice, material=Combined(parts, axis)) if parts else None
 
 
@@ -171,8 +182,10 @@ def leaves_of(choices: Iterable[Any]) -> list[Stored]:
 
 
 def overlapping(choices: Iterable[Any]) -> bool:
+    """Says whether choices read a part twice, or cut one leaf in two ways."""
     leaves = leaves_of(choices)
-    return len(set(leaves)) < len(leaves)
+    ways = {(leaf.name, leaf.cut.axis, leaf.cut.groups) for leaf in leaves if leaf.cut}
+    return len(set(leaves)) < len(leaves) or len({name for name, *_ in ways}) < len(ways)
 
 
 def _key(name: str) -> str:
@@ -190,6 +203,7 @@ def _habits(slot: Slot, choice: Any) -> list[Hashable]:
         choice.flip,
         choice.swap,
         choice.offset,
+        (cut := choice.material.leaves[0].cut) and cut.groups,
     )
     return [(*keys, _key(stored)), (*keys, how), (slot.name, NUMBER.sub("", stored), how)]
 
@@ -199,10 +213,13 @@ def _is_vector(shape: Shape) -> bool:
 
 
 @functools.cache
-def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool) -> list[tuple[int, int, int]]:
-    """Finds the parts of a fused or stacked leaf that have some size."""
+def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool, heads: Shape) -> list[Cut]:
+    """Finds the parts of a fused or stacked leaf that have some size.
+
+    Parts that are interleaved in one of these numbers of `heads` come last.
+    """
     cuts = []
-    for axis in dict.fromkeys([0, len(shape) - 1]):
+    for axis in dict.fromkeys([0, len(shape) - 1, *([1] if len(shape) == 3 else [])]):
         length, rest = shape[axis], math.prod(shape) // shape[axis]
         step, odd = divmod(size, rest)
         if odd or not step or (step == 1 and axis):
@@ -212,8 +229,28 @@ def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool) -> list[tupl
             # A fused query may be wider than its key and value, which then come last.
             even = length % step == 0 and (stacked or length <= _MOST_PARTS * step)
             starts = [*(range(0, length, step) if even else [0]), length - 2 * step, length - step]
-            cuts += [(axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
-    return cuts
+            cuts += [Cut(axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
+    return cuts + [
+        cut._replace(groups=count)
+        for count, cut in itertools.product(heads, cuts)
+        if math.gcd(cut.start, cut.stop, shape[cut.axis]) % count == 0
+    ]
+
+
+def _families(leaves: Iterable[Stored]) -> list[tuple[Stored, ...]]:
+    """Finds the matrices whose names differ only in their last number, as those of experts do."""
+    families = defaultdict(list)
+    for leaf in leaves:
+        if len(leaf.shape) == 2 and (numbers := list(NUMBER.finditer(leaf.name))):
+            # A number in the layer's own key, as in `w1`, may be part of what the matrix is.
+            for number in numbers[-2:]:
+                around = leaf.name[: number.start()], leaf.name[number.end() :], leaf.shape
+                families[around].append((int(number[0]), leaf))
+    return [
+        tuple(dict(sorted(found, key=lambda x: x[0])).values())
+        for found in families.values()
+        if len(found) > 1
+    ]
 
 
 def _squeezed(shape: Shape) -> list[int]:

@@ -141,13 +141,18 @@ class _Names:
 
     def rules(self) -> list[Rule]:
         splits = (
-            ([name, *map(self.of, parts)], (cut[0], tuple(x.shape[cut[0]] for x in parts)))
+            (
+                [name, *map(self.of, parts)],
+                (cut.axis, cut.groups, tuple(x.shape[cut.axis] for x in parts)),
+            )
             for name, parts in self._parts.items()
             if (cut := parts[0].cut)
         )
         rules: list[Rule] = [
-            Split(source, targets, len(sizes) if len(set(sizes)) == 1 else list(sizes), axis)
-            for (source, *targets), (axis, sizes) in _generalised(splits, self.all)
+            Split(
+                source, targets, len(sizes) if len(set(sizes)) == 1 else sizes, axis, groups=groups
+            )
+            for (source, *targets), (axis, groups, sizes) in _generalised(splits, self.all)
         ]
         joins = (
             ([*map(self.of, each.parts), self.of(each)], (each.axis, _lengths(each)))
@@ -179,9 +184,9 @@ def _partition(uses: Collection[Stored]) -> list[Stored]:
     cuts = [use.cut for use in uses if use.cut]
     if not cuts:
         return [whole]
-    axis = cuts[0][0]
-    edges = sorted({0, whole.shape[axis], *(edge for cut in cuts for edge in cut[1:])})
-    parts = [whole.part(axis, *span) for span in itertools.pairwise(edges)]
+    first = cuts[0]
+    edges = sorted({0, whole.shape[first.axis], *(at for x in cuts for at in (x.start, x.stop))})
+    parts = [whole.part(first._replace(start=a, stop=b)) for a, b in itertools.pairwise(edges)]
     return parts if set(uses) <= set(parts) else []
 
 

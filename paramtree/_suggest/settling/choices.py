@@ -8,42 +8,51 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.dtypes import Array
-from paramtree._core.regions import Shape
+from paramtree._core.regions import Shape, replaced
 from paramtree._verify.layouts import Layout
 
 Read = Callable[[str], Array]
 """Gives the values of a stored leaf."""
 
 
+class Cut(NamedTuple):
+    """A part of one axis. With `groups`, as in `Split`, each group holds its share of the part."""
+
+    axis: int
+    start: int
+    stop: int
+    groups: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A stored leaf, or with `cut` its part from a start to a stop along one axis."""
+    """A stored leaf, or with `cut` a part of it."""
 
     name: str
     whole: Shape
-    cut: tuple[int, int, int] | None = None
-    """The axis, the start and the stop."""
+    cut: Cut | None = None
 
     @property
     def shape(self) -> Shape:
         if self.cut is None:
             return self.whole
-        axis, start, stop = self.cut
-        return (*self.whole[:axis], stop - start, *self.whole[axis + 1 :])
+        return replaced(self.whole, self.cut.axis, self.cut.stop - self.cut.start)
 
     @property
     def leaves(self) -> tuple["Stored", ...]:
         return (self,)
 
-    def part(self, axis: int, start: int, stop: int) -> "Stored":
+    def part(self, cut: Cut) -> "Stored":
         """Returns a part of a whole leaf."""
-        return Stored(self.name, self.whole, (axis, start, stop))
+        return Stored(self.name, self.whole, cut)
 
     def array(self, read: Read) -> Array:
         if self.cut is None:
             return read(self.name)
-        axis, start, stop = self.cut
-        return read(self.name)[(*[slice(None)] * axis, slice(start, stop))]
+        axis, start, stop, groups = self.cut
+        grouped = read(self.name).reshape(*self.whole[:axis], groups, -1, *self.whole[axis + 1 :])
+        share = slice(start // groups, stop // groups)
+        return grouped[(*[slice(None)] * (axis + 1), share)].reshape(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +73,22 @@ class Combined:
     def leaves(self) -> tuple[Stored, ...]:
         return tuple(leaf for part in self.parts for leaf in part.leaves)
 
-    def part(self, axis: int, start: int, stop: int) -> "Combined":
+    def part(self, cut: Cut) -> "Combined":
         """Returns a part of a sum."""
-        return Combined(tuple(part.part(axis, start, stop) for part in self.parts))
+        return Combined(tuple(part.part(cut) for part in self.parts))
 
     def array(self, read: Read) -> Array:
         arrays = [part.array(read) for part in self.parts]
         return np.asarray(sum(arrays)) if self.axis is None else np.concatenate(arrays, self.axis)
+
+
+class Stack(Combined):
+    """Matrices of one shape, such as experts, which are joined on their first axis."""
+
+    @property
+    def axes(self) -> Shape:
+        """The shape with the matrices on an axis of their own."""
+        return len(self.parts), *self.parts[0].shape
 
 
 Material = Stored | Combined

@@ -8,7 +8,7 @@ from typing import Any
 from rapidfuzz import fuzz
 
 from paramtree._core.leaf import Leaf
-from paramtree._core.names import NUMBER
+from paramtree._core.names import NUMBER, prefixes
 from paramtree._verify.rounding import epsilon
 from paramtree._verify.run import Moments, Run, Value, as_numbers
 
@@ -26,6 +26,22 @@ class Pool:
                 made.setdefault(name, []).append(value)
         self.uses = {name: made[found] for name, found in self.parameters.items() if found in made}
         """The reference's values that each leaf went into."""
+
+    def first_uses(self) -> dict[str, float]:
+        """Says at which of its values the reference first uses each leaf.
+
+        A leaf that was changed on loading, as experts are joined, goes with its closest module.
+        """
+        firsts = {name: uses[0].index for name, uses in self.uses.items()}
+        modules: dict[str, float] = {}
+        for name in sorted(firsts, key=firsts.__getitem__, reverse=True):
+            modules |= dict.fromkeys(prefixes(name), firsts[name])
+
+        def estimate(name: str) -> float:
+            known = [x for x in prefixes(name) if x in modules and NUMBER.search(x)]
+            return modules[max(known, key=len)] if known else math.inf
+
+        return {name: firsts.get(name, estimate(name)) for name in self.leaves}
 
     def _tie(self, run: Run) -> dict[str, str]:
         """Ties by value, as a library may rename weights as it loads them. Names break ties."""

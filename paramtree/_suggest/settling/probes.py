@@ -96,15 +96,15 @@ class Prober:
         before, after = (self.trials.array(node, {slot: seed}) for seed in (0, 1))
         return not np.array_equal(before, after, equal_nan=True)
 
-    def probes(self, slot: Slot, unchosen: Sequence[Slot]) -> Iterator[Probe]:
-        """Yields the nodes that a slot affects, until it would enter a second product."""
-        multiplied: set[Node] = set()
+    def probes(self, slot: Slot, unchosen: Sequence[Slot], products: int = 1) -> Iterator[Probe]:
+        """Yields the nodes that a slot affects through at most so many products."""
+        passed: dict[Node, int] = {}
 
         def follow(node: Node, user: Node) -> bool:
-            if node in multiplied and user.op in PRODUCTS:
-                return False
-            multiplied.update([user] if node in multiplied or user.op in PRODUCTS else ())
-            return True
+            count = passed.get(node, 0) + (user.op in PRODUCTS)
+            if count <= products:
+                passed[user] = count
+            return count <= products
 
         def probes() -> Iterator[Probe]:
             for node in itertools.islice(descendants(slot.nodes, follow), MOST_NODES):

@@ -70,6 +70,9 @@ def revisions(
         for count in sorted(cuts & {2, 3, 4}):
             for order in list(itertools.permutations(range(int(count))))[1:]:
                 yield Revision((i, "blocks", order), slots, _blocks(order), order)
+            for heads in lengths:
+                edit = _blocks(tuple(range(int(count))), heads)
+                yield Revision((i, "interleaved", count, heads), slots, edit)
 
 
 def _swap(a: int, b: int) -> Edit:
@@ -98,10 +101,10 @@ def _summed(sums: Mapping[str, Combined]) -> Edit:
         leaf = choice.material
         if not (isinstance(leaf, Stored) and (both := sums.get(leaf.name))):
             return choice
-        return dataclasses.replace(choice, material=both.part(*leaf.cut) if leaf.cut else both)
+        return dataclasses.replace(choice, material=both.part(leaf.cut) if leaf.cut else both)
 
     return edit
 
 
-def _blocks(order: tuple[int, ...]) -> Edit:
-    return lambda choice, axis: reordered(choice, axis, order)
+def _blocks(order: tuple[int, ...], groups: int = 1) -> Edit:
+    return lambda choice, axis: reordered(choice, axis, order, groups)

@@ -102,7 +102,18 @@ class Search:
             # This is the place to judge it. Further on, a residual sum could hide the difference.
             if finds and finds[-1].error < _NEAR and self.prober.same_operation(finds[-1]):
                 break
-        if any(succeeds(*each, 8) for each in rounds) or not finds:
+        if any(succeeds(*each, 8) for each in rounds):
+            return
+        # The two may go separate ways for longer, as when only one routes tokens to experts.
+        if all(find.error > 0.5 for find in finds) and len(self._hopeless) < _MOST_DEAD_ENDS:
+            tried, count = {probe.node for probe, _ in rounds}, len(finds)
+            further = (x for x in self.prober.probes(slot, self._open, 3) if x.node not in tried)
+            if any(
+                succeeds(x, self.prober.assignments(x), 32) for x in itertools.islice(further, 4)
+            ):
+                return
+            del finds[count:]
+        if not finds:
             return
         if any(succeeds(probe, self._nearer(probe, finds), 100) for probe, _ in rounds[:4]):
             return

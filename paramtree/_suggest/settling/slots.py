@@ -37,6 +37,13 @@ class Slot:
         steps = itertools.islice(descendants(self.nodes), 12)
         return {node.op for node in steps if self.entry and node.index <= self.entry.index}
 
+    @functools.cached_property
+    def heads(self) -> Shape:
+        """The lengths that may count heads: those before the last in the arrays that follow it."""
+        following = itertools.islice(descendants(self.nodes), 40)
+        shapes = (node.shape for node in following if node.live and len(node.shape) > 3)
+        return tuple(dict.fromkeys(n for shape in shapes for n in shape[-2:0:-1] if n > 1))[:3]
+
     @property
     def is_matrix(self) -> bool:
         """Whether it goes into a product, or is a table to look rows up in."""

@@ -76,7 +76,7 @@ def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_C
             continue
         text, which = "does not have the values of the reference's ", parameter.name
         if parameter in held:
-            text, which = "is transposed", ""
+            text, which = "is transposed" if own.squeeze().ndim > 1 else "is in another order", ""
         elif held and held[0].moments.deviation:
             text = "is swapped: it has the reference's "
             which = f"{held[0].name}, and needs {parameter.name}"
