@@ -120,7 +120,7 @@ rule = [
     { kind = "fold_weight_norm", pattern = "conv.*", optional = true },
     { kind = "combine", sources = ["a", "b"], target = "c", function = "sum" },
     { kind = "concat", sources = "{r}/w", target = "w", axis = 1, sizes = 2, after_maps = true },
-    { kind = "split", source = "qk", targets = ["q", "k"], sizes = [4, -1] },
+    { kind = "split", source = "qk", targets = ["q", "k"], sizes = [4, -1], groups = 2 },
     { kind = "take", pattern = "a", indices = 0 },
     { kind = "take", pattern = "b", indices = [1, 0] },
     { kind = "take", pattern = "c", indices = { start = 1, stop = 9 }, axis = -1 },

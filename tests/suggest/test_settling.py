@@ -263,18 +263,23 @@ def test_a_bias_that_the_stored_layer_lacks_is_left_alone():
     np.testing.assert_allclose(port.apply(merged, x), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_query_key_and_value_that_are_interleaved_by_head(fused):
+@pytest.mark.parametrize("key_heads, fused", [(6, False), (6, True), (2, False)])
+def test_query_key_and_value_that_are_interleaved_by_head(key_heads, fused):
+    widths = [24, 4 * key_heads, 4 * key_heads]
+
     def run(m, x):
-        q, k, v = m.qkv(x).unflatten(-1, (4, -1)).transpose(1, 2).chunk(3, -1)
-        return m.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        groups = m.qkv(x).unflatten(-1, (key_heads, -1))
+        parts = groups.split([width // key_heads for width in widths], -1)
+        q, k, v = (part.reshape(2, 5, -1, 4).transpose(1, 2) for part in parts)
+        heads = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        return m.out(heads.transpose(1, 2).flatten(2))
 
     def port(x):
-        parts = jnp.split(nn.Dense(72)(x), 3, -1) if fused else [nn.Dense(24)(x) for _ in "qkv"]
-        heads = nn.dot_product_attention(*(part.reshape(2, 5, 4, 6) for part in parts))
+        parts = jnp.split(nn.Dense(72)(x), 3, -1) if fused else [nn.Dense(n)(x) for n in widths]
+        heads = jax.nn.dot_product_attention(*(part.reshape(2, 5, -1, 4) for part in parts))
         return nn.Dense(24)(heads.reshape(x.shape))
 
-    reference = Torch(run, qkv=Layer.Linear(24, 72), out=Layer.Linear(24, 24))
+    reference = Torch(run, qkv=Layer.Linear(24, sum(widths)), out=Layer.Linear(24, 24))
     assert_settles(Flax(port), reference, normal(2, 5, 24), most_rules=6)
 
 

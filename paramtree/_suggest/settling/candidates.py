@@ -230,9 +230,11 @@ def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool, heads: Shape
             even = length % step == 0 and (stacked or length <= _MOST_PARTS * step)
             starts = [*(range(0, length, step) if even else [0]), length - 2 * step, length - step]
             cuts += [Cut(axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
+    # A query that is wider than its key has several heads in each group.
+    shared = [n // k for n in heads[:1] for k in range(2, n // 2 + 1) if n % k == 0]
     return cuts + [
         cut._replace(groups=count)
-        for count, cut in itertools.product(heads, cuts)
+        for count, cut in itertools.product(dict.fromkeys([*heads, *shared]), cuts)
         if math.gcd(cut.start, cut.stop, shape[cut.axis]) % count == 0
     ]
 
