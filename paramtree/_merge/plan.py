@@ -154,13 +154,12 @@ def _codes_for_weights(
     request: Request, loaded: Sequence[str], alignment: Alignment
 ) -> tuple[list[str], list[str]]:
     """Finds the float leaves of the model that would get quantized codes, without their scales."""
-    floats = [
-        name
-        for name in loaded
-        if is_wide_float(like := alignment.wanted[name])
-        or (request.dtype and dtypes.kind(like.dtype_name) == "float")
-    ]
-    return check_codes(request.source, {name: alignment.given[name] for name in loaded}, floats)
+
+    def is_float(name: str) -> bool:
+        like = alignment.wanted[name]
+        return dtypes.kind(like.dtype_name) == "float" if request.dtype else is_wide_float(like)
+
+    return check_codes(request.source, {name: alignment.given[name] for name in loaded}, is_float)
 
 
 def _undivided(model: OpenTree, any_shape: Collection[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Keeps quantized codes from being taken for weights."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from paramtree._core import dtypes, logs
 from paramtree._core.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ _WEIGHT = re.compile(r"(.*[./])?(weight|kernel|embedding)")
 
 
 def check_codes(
-    source: Checkpoint, results: Mapping[str, Entry], floats: Collection[str]
+    source: Checkpoint, results: Mapping[str, Entry], is_float: Callable[[str], bool]
 ) -> tuple[list[str], list[str]]:
     """Returns the problems and the warnings about codes that would stand in for float weights.
 
@@ -27,22 +27,21 @@ def check_codes(
     Args:
         source: The checkpoint, before any rule.
         results: Everything that will be loaded or written.
-        floats: The names of the results that will be taken for floats.
+        is_float: Says whether a result will be taken for floats.
     """
-    if not floats:
-        return [], []
-    bare = source.bare
-    groups = quantized_weights({bare[name]: leaf for name, leaf in source.leaves.items()})
+    bare, leaves = source.bare, source.leaves
+    groups = quantized_weights({bare[name]: x for name, x in leaves.items()} if bare else leaves)
+    lone = {name for name, leaf in leaves.items() if _looks_like_codes(source, name, leaf)}
     by_codes = {group.codes: group for group in groups}
     used = {bare[name] for entry in results.values() for name in entry.stored} if groups else ()
     wrong, doubtful = {}, {}
-    for name in floats:
+    for name in filter(is_float, results) if groups or lone else ():
         entry = results[name]
         own = {bare[stored] for stored in entry.stored} if groups else ()
         for stored in entry.stored:
             group = by_codes.get(bare[stored])
             if group is None:
-                if _looks_like_codes(source, bare[stored], source[stored]):
+                if stored in lone:
                     doubtful[name] = "The checkpoint has no scales for them"
             elif group.scale not in used and not _computes(entry):
                 wrong[name] = group
@@ -76,17 +75,17 @@ def refuse_cast_codes(
     `given` is what the rules made, if there are any, and `names` those of it that are written.
     """
     results = {x: Entry(source[x], (x,)) if given is None else given[x] for x in names}
-    for problem in check_codes(source, results, names)[0]:
+    for problem in check_codes(source, results, lambda _: True)[0]:
         raise MismatchError(problem)
-    cast = [x for x in names if dtypes.kind(results[x].leaf.dtype_name) == "float"]
+    cast = {x for x in names if dtypes.kind(results[x].leaf.dtype_name) == "float"}
     if dtypes.CARRIERS[dtype_name].itemsize > 1:
-        for warning in check_codes(source, results, cast)[1]:
+        for warning in check_codes(source, results, cast.__contains__)[1]:
             logs.warn(warning)
 
 
 def _looks_like_codes(source: Checkpoint, name: str, leaf: Leaf) -> bool:
     """Says whether a leaf with no scale beside it has probably lost one. Plain FP8 needs none."""
-    if leaf.itemsize > 1 or len(leaf.shape) < 2 or not _WEIGHT.fullmatch(name):
+    if len(leaf.shape) < 2 or leaf.itemsize > 1 or not _WEIGHT.fullmatch(source.bare[name]):
         return False
     return dtypes.kind(leaf.dtype_name) == "int" or "quantization_config" in source.origin.metadata
 
