@@ -17,7 +17,7 @@ from paramtree._core.patterns import Patterns, check_and_compile_patterns, selec
 from paramtree._core.units import plural
 from paramtree._core.views import Cropped
 from paramtree._formats.model_folder import ModelFolder
-from paramtree._formats.ties import tied_names
+from paramtree._formats.ties import broken_ties, tied_names
 from paramtree._formats.writable import too_deep
 from paramtree._formats.write import write
 from paramtree._merge.fixes import make_plan
@@ -141,10 +141,11 @@ def _rewritten(
 
 def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     """Returns the leaves to write: those of `like`, with the source's values."""
-    tied = _ties_of_either_side(request, folder) if folder else []
-    excused = [re.compile(re.escape(name)) for name in tied]
+    tied, untied = _ties(request, folder) if folder else ([], [])
+    excused = [re.compile(re.escape(name)) for name in [*tied, *untied]]
     plan, alignment = make_plan(dataclasses.replace(request, dont_load=excused))
-    plan = dataclasses.replace(plan, reasons={**plan.reasons, **dict.fromkeys(tied, "it is tied")})
+    reasons = dict.fromkeys(tied, "it is tied") | dict.fromkeys(untied, "it is written apart")
+    plan = dataclasses.replace(plan, reasons={**plan.reasons, **reasons})
     if not plan.ok:
         raise MismatchError(str(plan), plan)
     for warning in plan.warnings:
@@ -152,7 +153,8 @@ def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     logs.log(str(plan))
     wanted, made = alignment.wanted, alignment.made
     leaves = dict(wanted) | {name: _keyed_like(made[name], wanted[name]) for name in plan.loaded}
-    leaves = _chosen(dict(zip(request.model, leaves.values(), strict=True)), request.only)
+    leaves = dict(zip(request.model, leaves.values(), strict=True))
+    leaves = _chosen(leaves | {name: made[name] for name in untied}, request.only)
     for name in (name for name, leaf in leaves.items() if leaf.abstract and name not in tied):
         raise UsageError(
             f"The source lacks {quoted([name])}, and `like` has no value for it. "
@@ -161,17 +163,21 @@ def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     return _without(leaves, tied)
 
 
-def _ties_of_either_side(request: Request, folder: ModelFolder) -> list[str]:
-    """Lists the extra names of ties in the source or `like`, unless the other has them untied."""
+def _ties(request: Request, folder: ModelFolder) -> tuple[list[str], list[str]]:
+    """Lists the extra names of ties in the source or `like`, unless the other has them untied.
+
+    Then lists the heads that `like` lacks because it ties them, but that were trained apart.
+    """
     made, model = plan_leaves(request)[1].made, request.model.leaves
     # A tie is left out only if its other name is written.
     kept = _chosen({**made, **model}, request.only)
     theirs = tied_names({x: model[x] for x in model if x in kept}, folder.config, read=False)
     ours = tied_names({x: made[x] for x in made if x in kept}, folder.config, read=True)
-    return [
+    tied = [
         *(name for name in ours if name in theirs or name not in model),
         *(name for name in theirs if name not in made),
     ]
+    return tied, [name for name in broken_ties(made, folder.config) if name not in model]
 
 
 def _keyed_like(leaf: Leaf, like: Leaf) -> Leaf:
@@ -212,10 +218,10 @@ def _assembled(
         nested = _nested(leaves, old_names, request.model, request.tree)
     except RecursionError:
         raise too_deep() from None
-    if request.only is None:
-        return Checkpoint(leaves, request.source.origin, request.model.strings, nested)
-    only = check_and_compile_patterns(request.only)
-    return Checkpoint(leaves, request.source.origin, {}, nested and _pruned(nested, only))
+    source, strings = request.source, request.model.strings
+    if request.only is not None:
+        strings, nested = {}, nested and _pruned(nested, check_and_compile_patterns(request.only))
+    return Checkpoint(leaves, source.origin, strings, nested, home=source.home)
 
 
 def _pruned(node: Tree, only: Sequence[re.Pattern[str]], prefix: str = "") -> Tree:
@@ -249,8 +255,9 @@ def _nested(
     spelling, boxes, named = dict(zip(model, stored, strict=True)), stored.bare, {}
     for name, leaf in leaves.items():
         old = old_names.get(name, name)
-        if name in (old, boxes.get(spelling[old])):
-            named[spelling[old]] = leaf
+        spelled = spelling.get(old, old)
+        if name in (old, boxes.get(spelled)):
+            named[spelled] = leaf
         else:
-            named[in_a_box(name) if spelling[old] in boxes else name] = leaf
+            named[in_a_box(name) if spelled in boxes else name] = leaf
     return graft(stored.stored_tree, named)

@@ -22,7 +22,10 @@ from paramtree._storage.location import Location
 
 _DEFAULT_SHARD_BYTES = 5e9
 _PEFT_ROOT = "base_model.model."
-_SIDE_FILE = r"[^.].*\.(json|txt|model|jinja|tiktoken|spm|bpe|codes|vocab|py)|(LICENSE|NOTICE).*"
+_SIDE_FILE = (
+    r"[^.].*\.(json|txt|model(\.v\w+)?|jinja|tiktoken|spm|bpe|codes|vocab|py)"
+    r"|(?i:licen[cs]e|notice|use_policy).*"
+)
 _NOT_OF_THE_MODEL = r"trainer_state\.json|.*_results\.json"
 _SIDE_FOLDER = r"[0-9]+_\w+|additional_chat_templates"  # The first are Sentence Transformers'.
 _OWN_WEIGHTS = r"(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?"
@@ -105,6 +108,11 @@ class ModelFolder:
                 f"{quoted(heads)} differs from the embedding, but config.json ties the two, so a "
                 "loader may put the embedding in its place. Set tie_word_embeddings to false there."
             )
+
+    def writes(self, name: str) -> bool:
+        """Says whether the folder may get an entry of this name."""
+        copied = (path.partition("/")[0] for path in self.files)
+        return name in copied or bool(re.fullmatch(self.stem + _OWN_WEIGHTS, name))
 
     def foreign_entries(self, folder: Location) -> list[str]:
         """Lists what a folder holds besides the weights and the files that are written anew."""

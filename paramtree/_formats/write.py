@@ -62,14 +62,17 @@ def _write_alone(
     fill: Callable[[Destination, Checkpoint, Callable[[int], None]], None]
     if format in _FILES:
         _FILES[format].check_writable(checkpoint)
-        fill, foreign_entries = _FILES[format].write, saves.foreign_entries
+        fill = _FILES[format].write
+        folders = FolderFormat(layout.DRAFT_SUFFIX, saves.foreign_entries, lambda _: False)
     elif format == "huggingface":
         model_folder.check_writable(checkpoint)
-        fill, foreign_entries = model_folder.write, model_folder.foreign_entries
+        fill = model_folder.write
+        folders = FolderFormat(
+            layout.DRAFT_SUFFIX, model_folder.foreign_entries, model_folder.writes
+        )
     else:
         save = saves.plan(destination, checkpoint, as_step=format != "orbax", overwrite=overwrite)
-        fill, foreign_entries = lambda to, _, advance: save.write(to, advance), save.foreign_entries
-    folders = FolderFormat(layout.DRAFT_SUFFIX, foreign_entries)
+        fill, folders = lambda to, _, advance: save.write(to, advance), save.folder_format
     total = sum(leaf.nbytes for leaf in checkpoint.values())
     with (
         destination.staged(folders, folder=format in _FOLDERS, overwrite=overwrite) as draft,

@@ -14,6 +14,7 @@ from typing import IO, Any, Self, cast
 
 from paramtree._core import logs
 from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
+from paramtree._core.names import quoted
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.location import Location
@@ -26,8 +27,11 @@ _PART_BYTES = 1 << 26  # S3 takes 10,000 parts, so a file can have 670 GB.
 class BucketDestination(Destination):
     """A file or a folder to write in a bucket."""
 
-    def __init__(self, url: str, client: Store, may_replace: bool = True) -> None:
-        self.address, self._client, self._may_replace = url.rstrip("/"), client, may_replace
+    def __init__(
+        self, url: str, client: Store, may_publish: Callable[[], None] = lambda: None
+    ) -> None:
+        """`may_publish` is called just before any file here appears, and raises if it must not."""
+        self.address, self._client, self._may_publish = url.rstrip("/"), client, may_publish
 
     def existing_folder(self) -> None:
         return None
@@ -44,12 +48,14 @@ class BucketDestination(Destination):
             raise exists(self.address)
         if found and (found == "directory") != folder:
             raise self._irreplaceable()
-        claim = f"unfinished{folder_format.draft_suffix}-"
-        with self._claimed(claim, overwrite) if folder else contextlib.nullcontext():
-            yield type(self)(self.address, self._client, overwrite)
+        if folder:
+            with self._claimed(folder_format, overwrite) as require_claim:
+                yield type(self)(self.address, self._client, require_claim)
+        else:  # Writing can take hours, in which another file may appear.
+            yield self if overwrite else type(self)(self.address, self._client, self._require_free)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.address}/{name}", self._client)
+        return type(self)(f"{self.address}/{name}", self._client, self._may_publish)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -57,8 +63,7 @@ class BucketDestination(Destination):
             file = self._client.fs.open(self.address, "wb", block_size=_PART_BYTES)
         try:
             yield cast(IO[bytes], _Upload(file, self._as_our_error))
-            if not self._may_replace and self._look().entry_type():  # Writing can take hours.
-                raise exists(self.address)
+            self._may_publish()
             with self._as_our_error():
                 file.close()
         except BaseException:
@@ -71,16 +76,24 @@ class BucketDestination(Destination):
         return tempfile.TemporaryFile()
 
     @contextlib.contextmanager
-    def _claimed(self, prefix: str, overwrite: bool) -> Iterator[None]:
-        """Claims this folder for the block, and empties it again if the block fails."""
-        names = self._names()
-        if any(name.startswith(prefix) for name in names):
+    def _claimed(self, format: FolderFormat, overwrite: bool) -> Iterator[Callable[[], None]]:
+        """Claims this folder for the block, and deletes what was written if the block fails.
+
+        Gives a function that raises if another writer has since taken the folder over.
+        """
+        prefix, names = f"unfinished{format.draft_suffix}-", self._names()
+        if claims := [name for name in names if name.startswith(prefix)]:
+            if others := [name for name in names if not (name in claims or format.writes(name))]:
+                raise OverwriteError(
+                    f"{printable(self.address)} holds {quoted(others)} beside an unfinished "
+                    "checkpoint, so it is never replaced. Choose a new path."
+                )
             if not overwrite:
                 raise OverwriteError(
                     f"{printable(self.address)} holds an unfinished checkpoint. If its writer has "
                     "ended, replace it with overwrite=True (--overwrite on the command line)."
                 )
-            self._empty(last=prefix)
+            self._clear(format, claims)
         elif names:
             raise self._irreplaceable()
         claim = prefix + os.urandom(4).hex()
@@ -89,18 +102,30 @@ class BucketDestination(Destination):
         if self._names() != [claim]:
             (self / claim)._delete()
             raise self._taken()
+
+        def require_claim() -> None:
+            self._client.fs.invalidate_cache()
+            with self._as_our_error():
+                try:
+                    self._client.fs.info(f"{self.address}/{claim}")
+                except FileNotFoundError:
+                    raise self._taken() from None
+
         try:
-            yield
+            yield require_claim
         except BaseException:
             try:
                 if claim in self._names():
-                    self._empty(last=prefix)
+                    self._clear(format, [claim])
             except ParamtreeError:
                 logs.log(f"{self.address} is left unfinished. Delete it, or overwrite it.", None)
             raise
-        if claim not in self._names():
-            raise self._taken()
+        require_claim()
         (self / claim)._delete()
+
+    def _require_free(self) -> None:
+        if self._look().entry_type():
+            raise exists(self.address)
 
     def _look(self) -> Location:
         """Returns this path to be read, with nothing remembered from an earlier look."""
@@ -111,17 +136,17 @@ class BucketDestination(Destination):
         here = self._look()
         return list(here.entries()) if here.entry_type() == "directory" else []
 
-    def _empty(self, last: str) -> None:
-        """Deletes all in this folder. Names that start with `last` go last, in case this fails."""
+    def _clear(self, format: FolderFormat, claims: list[str]) -> None:
+        """Deletes what a writer has left in this folder. The claims go last, in case this fails."""
 
         def files(folder: Location, prefix: str) -> Iterator[str]:
             for name, entry_type in folder.entries().items():
                 inner = prefix + name
                 yield from [inner] if entry_type == "file" else files(folder / name, f"{inner}/")
 
-        names = list(files(self._look(), ""))
-        for is_last in (False, True):
-            batch = [self / name for name in names if name.startswith(last) == is_last]
+        written = [name for name in files(self._look(), "") if format.writes(name.split("/")[0])]
+        for names in (written, claims):
+            batch = [self / name for name in names]
             for _, outcome in concurrently(BucketDestination._delete, batch, remote=True):
                 outcome()
 
@@ -138,6 +163,7 @@ class BucketDestination(Destination):
             raise
         except Exception as error:
             reason = str(error).partition("\n")[0][:300] or type(error).__name__
+            reason = "it was not found" if isinstance(error, FileNotFoundError) else reason
             fix = f"Check the connection, and that the bucket exists. {self._client.login}"
             raise unwritable(self.address, reason.rstrip("."), fix) from error
 

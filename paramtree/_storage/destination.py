@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import IO, NamedTuple, Self
 
 from paramtree._core.errors import AccessError, OverwriteError, printable
+from paramtree._core.urls import without_secrets
 from paramtree._storage.location import Location
 
 _COPIED_AT_ONCE = 1 << 24
@@ -20,6 +21,9 @@ class FolderFormat(NamedTuple):
 
     foreign_entries: Callable[[Location], list[str]]
     """Lists what would be lost with a folder. If there is anything, it is never replaced."""
+
+    writes: Callable[[str], bool]
+    """Says whether the writer makes an entry of this name in its folder. No other is cleared up."""
 
 
 class Destination(abc.ABC):
@@ -87,4 +91,4 @@ def exists(address: str) -> OverwriteError:
 
 def unwritable(address: str, reason: object, fix: str = _CHECK_THE_DISK) -> AccessError:
     """Makes the error for a disk or a server that failed."""
-    return AccessError(printable(f"Could not write {address}: {reason}. {fix}."))
+    return AccessError(printable(f"Could not write {without_secrets(address)}: {reason}. {fix}."))

@@ -42,11 +42,8 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
         known = "Give a local path, or a gs://, s3://, hf:// or https:// address"
         cause = f"{without_secrets(text)}: paramtree does not read {scheme}:// paths"
         raise UsageError(printable(cause), known)
-    if not scheme.startswith("http") and (shown := without_secrets(text)).startswith(
-        f"{url[1]}://***@"
-    ):
-        fix = "Put the credentials in the environment, or in fsspec's configuration"
-        raise UsageError(printable(f"{shown}: {scheme}:// paths take no login"), fix)
+    if not scheme.startswith("http"):
+        _refuse_login(text, scheme)
     from paramtree._storage.remote import client, stores
 
     try:
@@ -67,6 +64,12 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
     return lambda path: client.RemotePath(path, server), url.end()
 
 
+def _refuse_login(text: str, scheme: str) -> None:
+    if (shown := without_secrets(text)).startswith("://***@", len(scheme)):
+        fix = "Put the credentials in the environment, or in fsspec's configuration"
+        raise UsageError(printable(f"{shown}: {scheme}:// paths take no login"), fix)
+
+
 def destination_for(text: str) -> Destination:
     """Returns the destination that a path or a bucket's URL names. Nothing is created yet."""
     from paramtree._storage.local_destination import LocalDestination
@@ -85,6 +88,7 @@ def destination_for(text: str) -> Destination:
             f"{shown} is a URL, and of those only gs:// and s3:// are written to. "
             "Write to a local path, then upload the result."
         )
+    _refuse_login(text, scheme)
     if not text[url.end() :].strip("/"):
         raise UsageError(f"{shown} is a whole bucket. Name the file or the folder to write in it.")
     from paramtree._storage.bucket_destination import BucketDestination

@@ -64,6 +64,7 @@ def test_the_models_own_files_are_copied_and_no_others(like, tmp_path):
     (tmp_path / "run").mkdir()
     original = folder(tmp_path / "run/checkpoint-5", torch_dtype="float32")
     kept = ["1_Pooling/config.json", "LICENSE", "merges.txt", "spiece.model", "tokenizer.json"]
+    kept += ["tokenizer.model.v3", "licence.md"]
     others = ["pytorch_model.bin.index.json", "trainer_state.json", "optimizer.pt", "onnx/a.json"]
     for name in [*kept, *others]:
         (original / name).parent.mkdir(exist_ok=True)
@@ -223,8 +224,9 @@ def test_a_real_model_goes_back_like_its_repository(tmp_path):
     assert copied.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
 
 
-def test_a_head_that_left_its_tie_gives_a_warning(tmp_path):
-    original = folder(tmp_path / "original", TIED, tie_word_embeddings=True)
+@pytest.mark.parametrize("stored", [TIED, {"model.embed_tokens.weight": table}])
+def test_a_head_that_left_its_tie_gives_a_warning(stored, tmp_path):
+    original = folder(tmp_path / "original", stored, tie_word_embeddings=True)
     tuned = TIED | {"lm_head.weight": table + 1}
     with pytest.warns(pt.ParamtreeWarning, match="Set tie_word_embeddings to false"):
         pt.convert(tuned, tmp_path / "out", format="huggingface", like=original)

@@ -54,9 +54,19 @@ def test_both_managers_restore_a_step(item, tmp_path):
 
 def test_a_step_keeps_its_items_names_in_a_new_run(run, tmp_path):
     pt.convert(run / "100", tmp_path / "both/1", format="orbax-step")
-    assert_bits(dict(v0_restore(tmp_path / "both", 1)), {"params": PARAMS, "opt": OPT})
+    restored = dict(v0_restore(tmp_path / "both", 1))
+    assert_bits([restored["params"], restored["opt"]], [PARAMS, OPT])
+    assert restored["data"] == {"offset": 7}
+    assert ocp.CheckpointManager(tmp_path / "both").metadata(1).metrics == {"loss": 0.5}
+    pt.convert(run, tmp_path / "part/1", format="orbax-step", only="params/.*")
+    assert set(v0_restore(tmp_path / "part", 1).keys()) - {"metrics"} == {"params", "data"}
     pt.convert(run / "100/params", tmp_path / "one/1", format="orbax-step")
     assert_bits(dict(v0_restore(tmp_path / "one", 1)), {"params": PARAMS})
+
+
+def test_the_item_that_managers_reserve_is_refused(tmp_path):
+    with pytest.raises(pt.UsageError, match="'metrics'"):
+        pt.save(tmp_path / "5", {"params": PARAMS, "metrics": OPT}, format="orbax-step")
 
 
 def test_a_plain_save_under_a_number_stays_a_lone_tree(tmp_path):

@@ -155,6 +155,44 @@ def test_what_appears_during_the_write_is_not_replaced(url):
     assert_bits(pt.load(f"{url}/folder"), {"w": np.ones(2, "float32")})
 
 
+def test_an_old_claim_does_not_let_other_checkpoints_be_deleted(bucket, url, tmp_path):
+    pt.save(f"{url}/100", OLD)
+    bucket.put(f"{tmp_path.name}/unfinished.orbax-checkpoint-tmp-00", b"")
+    with pytest.raises(pt.OverwriteError, match="holds '100' beside"):
+        pt.save(url, NEW, overwrite=True)
+    assert_bits(pt.load(f"{url}/100"), OLD)
+
+
+def test_a_failed_write_deletes_only_its_own_files(url):
+    def save_inside_and_fail():
+        pt.save(f"{url}/w.npz", OLD)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        pt.save(url, {"a": LARGE, "b": During(save_inside_and_fail)})
+    assert [key.rpartition("/")[2] for key in filesystem(url).find(url)] == ["w.npz"]
+
+
+@pytest.mark.parametrize("options", [{}, {"format": "huggingface", "max_shard_size": 1}])
+def test_a_writer_that_was_replaced_leaves_the_new_checkpoint_alone(url, options):
+    new = {name: normal(2, seed=at) for at, name in enumerate("abc")}
+    successor = During(lambda: pt.convert(new, url, overwrite=True, **options))
+    with pytest.raises(pt.OverwriteError, match="Another program"):
+        pt.convert({"a": np.ones(2), "b": successor, "c": np.ones(2)}, url, **options)
+    assert_bits(pt.load(url), new)
+
+
+def test_a_login_in_a_destination_is_refused_and_not_shown(url):
+    with pytest.raises(pt.UsageError, match="take no login") as raised:
+        pt.save(url.replace("://", "://KEY:s3cr3t@") + "/w.npz", NEW)
+    assert "s3cr3t" not in str(raised.value)
+
+
+def test_a_file_opens_with_a_slash_after_its_name(url):
+    pt.save(f"{url}/w.npz", NEW)
+    assert_bits(pt.load(f"{url}/w.npz/"), NEW)
+
+
 def test_a_missing_bucket_is_a_short_error(bucket):
     with pytest.raises(pt.AccessError, match="that the bucket exists"):
         pt.save(f"{bucket.url}-absent/folder", NEW)

@@ -15,8 +15,8 @@ from paramtree._core.leaf import Leaf
 from paramtree._core.names import quoted
 from paramtree._core.processes import require_agreement, require_same_values, together
 from paramtree._formats.metadata import carried_metadata
-from paramtree._formats.orbax import layout, saves
-from paramtree._storage.destination import Destination, FolderFormat, unwritable
+from paramtree._formats.orbax import saves
+from paramtree._storage.destination import Destination, unwritable
 
 _LONGEST_ADDRESS_BYTES = 4096
 
@@ -60,8 +60,7 @@ def write(
     handler = ocp.PyTreeCheckpointHandler()
     with contextlib.closing(handler), contextlib.ExitStack() as staging:
         with together(True):
-            folders = FolderFormat(layout.DRAFT_SUFFIX, save.foreign_entries)
-            staged = destination.staged(folders, folder=True, overwrite=overwrite)
+            staged = destination.staged(save.folder_format, folder=True, overwrite=overwrite)
             draft = None if logs.process_index() else staging.enter_context(staged)
         folder = epath.Path(_from_first_process(draft.address if draft else ""))
         with together(True):

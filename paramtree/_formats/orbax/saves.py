@@ -16,7 +16,7 @@ from paramtree._core.nesting import children
 from paramtree._formats.metadata import read_json
 from paramtree._formats.orbax import layout, writer
 from paramtree._formats.trees import with_origin
-from paramtree._storage.destination import Destination
+from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.location import Location
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
@@ -31,7 +31,10 @@ class Save:
     """The trees by their items' names. A lone tree, which is in the folder itself, has ""."""
 
     old_step: Location | None = None
-    """The step that is replaced. All that it holds besides its trees is kept."""
+    """The step that is replaced, or else copied. All that it holds besides its trees is kept."""
+
+    replaces: bool = False
+    """Whether `old_step` is at the destination."""
 
     started: int = dataclasses.field(default_factory=time.time_ns)
 
@@ -49,22 +52,35 @@ class Save:
             "commit_timestamp_nsecs": time.time_ns(),
         }
         if old := self.old_step:
-            for name in old.entries().keys() - {
-                *self.trees,
-                layout.SAVE_METADATA,
-                layout.COMMITTED,
-            }:
+            for name in self._kept:
                 (destination / name).copy(old / name)
             # Managers choose the steps to delete by their times and metrics, so those stay.
             before = read_json(old / layout.SAVE_METADATA)
             handlers = dict.fromkeys(self.trees, _HANDLER) | (before.get("item_handlers") or {})
-            record |= before | {"item_handlers": handlers}
+            items = [name for name in handlers if name in (*self.trees, *self._kept)]
+            record |= before | {"item_handlers": {name: handlers[name] for name in items}}
         (destination / layout.SAVE_METADATA).write_bytes(json.dumps(record).encode())
         (destination / layout.COMMITTED).write_bytes(b"Checkpoint commit was successful")
 
-    def foreign_entries(self, folder: Location) -> list[str]:
+    @functools.cached_property
+    def _kept(self) -> set[str]:
+        """The entries of the old step that are copied as they are."""
+        if not (old := self.old_step):
+            return set()
+        written = {*self.trees, *_tree_items(old), layout.SAVE_METADATA, layout.COMMITTED}
+        return old.entries().keys() - written
+
+    @property
+    def folder_format(self) -> FolderFormat:
+        """What storage needs to know of the folder."""
+        return FolderFormat(layout.DRAFT_SUFFIX, self._foreign_entries, self._writes)
+
+    def _writes(self, name: str) -> bool:
+        return name in self.trees or name in self._kept or layout.is_own_entry(name)
+
+    def _foreign_entries(self, folder: Location) -> list[str]:
         """Lists what would be lost if this save replaced a folder."""
-        if not self.old_step:
+        if not self.replaces:
             return foreign_entries(folder)
         items = _tree_items(folder)
         return [f"{item}/{name}" for item in items for name in foreign_entries(folder / item)]
@@ -94,14 +110,18 @@ def plan(
         writer.check_writable(tree)
     if "" in trees and os.path.basename(destination.address).isdecimal():
         _mention_steps()
-    if not (replaced and old_items):
+    if replaced and old_items:
+        _require_items(old := replaced, old_items, trees)
+        logs.log(f"{old.path} stays a manager's step, with new values in {quoted(list(trees))}.")
+    elif as_step and checkpoint.home and not origin.combined and _tree_items(checkpoint.home[0]):
+        old = checkpoint.home[0]
+    else:
         return Save(trees)
-    _require_items(replaced, old_items, trees)
-    # The step's JSON items were read as metadata. They stay where they are, and not in each tree.
-    kept = {*replaced.subdirectories(), "metrics"} - trees.keys()
+    # The step's JSON items were read as metadata. They stay items, and are not put in each tree.
+    kept = {*old.subdirectories(), "metrics"} - trees.keys()
     metadata = {key: value for key, value in origin.metadata.items() if key not in kept}
-    logs.log(f"{replaced.path} stays a manager's step, with new values in {quoted(list(trees))}.")
-    return Save({item: with_origin(x, metadata=metadata) for item, x in trees.items()}, replaced)
+    trees = {item: with_origin(tree, metadata=metadata) for item, tree in trees.items()}
+    return Save(trees, old, replaces=old is replaced)
 
 
 def foreign_entries(folder: Location) -> list[str]:
@@ -145,5 +165,9 @@ def _split(checkpoint: Checkpoint) -> dict[str, Checkpoint]:
         raise UsageError(
             f"The top-level keys of a step are its items, which {quoted(odd)} cannot be: an item "
             "is a subtree of arrays, with a plain name. Save {'state': tree}, or {'default': tree}."
+        )
+    if "metrics" in nodes:
+        raise UsageError(
+            "Orbax's managers keep the item 'metrics' for themselves. Rename that key."
         )
     return {item: Checkpoint.from_tree(node, checkpoint.origin) for item, node in nodes.items()}

@@ -136,7 +136,7 @@ class Gcs(Store):
         info = self.fs.info(url)
         if _entry_type(info) != "file":
             raise FileNotFoundError(url)
-        address = f"{self.fs.url(url)}&generation={info['generation']}"
+        address = f"{self.fs.url(url.rstrip('/'))}&generation={info['generation']}"
 
         def fetch(start: int, stop: int) -> Any:
             # Older releases' cat_file ignores `generation`, and would mix in a replaced object.
