@@ -22,6 +22,7 @@ from paramtree._formats.writable import too_deep
 from paramtree._formats.write import write
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.plan import Request, plan_leaves
+from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._numerics.casts import Cast, float_name, warn_of_flushes
 from paramtree._rules.alignment import align
 from paramtree._rules.raw_codes import refuse_cast_codes
@@ -141,10 +142,12 @@ def _rewritten(
 
 def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     """Returns the leaves to write: those of `like`, with the source's values."""
-    tied, untied = _ties(request, folder) if folder else ([], [])
+    made = plan_leaves(request)[1].made if folder else {}
+    tied = _ties_of_either_side(request, made, folder) if folder else []
+    untied = _untied_heads(request, made, folder) if folder else []
     excused = [re.compile(re.escape(name)) for name in [*tied, *untied]]
     plan, alignment = make_plan(dataclasses.replace(request, dont_load=excused))
-    reasons = dict.fromkeys(tied, "it is tied") | dict.fromkeys(untied, "it is written apart")
+    reasons = dict.fromkeys(tied, "it is tied") | dict.fromkeys(untied, "it is no longer tied")
     plan = dataclasses.replace(plan, reasons={**plan.reasons, **reasons})
     if not plan.ok:
         raise MismatchError(str(plan), plan)
@@ -163,21 +166,25 @@ def _fitted(request: Request, folder: ModelFolder | None) -> dict[str, Leaf]:
     return _without(leaves, tied)
 
 
-def _ties(request: Request, folder: ModelFolder) -> tuple[list[str], list[str]]:
-    """Lists the extra names of ties in the source or `like`, unless the other has them untied.
-
-    Then lists the heads that `like` lacks because it ties them, but that were trained apart.
-    """
-    made, model = plan_leaves(request)[1].made, request.model.leaves
+def _ties_of_either_side(
+    request: Request, made: Mapping[str, Leaf], folder: ModelFolder
+) -> list[str]:
+    """Lists the extra names of ties in the source or `like`, unless the other has them untied."""
+    model = request.model.leaves
     # A tie is left out only if its other name is written.
     kept = _chosen({**made, **model}, request.only)
     theirs = tied_names({x: model[x] for x in model if x in kept}, folder.config, read=False)
     ours = tied_names({x: made[x] for x in made if x in kept}, folder.config, read=True)
-    tied = [
+    return [
         *(name for name in ours if name in theirs or name not in model),
         *(name for name in theirs if name not in made),
     ]
-    return tied, [name for name in broken_ties(made, folder.config) if name not in model]
+
+
+def _untied_heads(request: Request, made: Mapping[str, Leaf], folder: ModelFolder) -> list[str]:
+    """Lists the heads that `like` lacks as it ties them, but that have weights of their own."""
+    heads = broken_ties(made, folder.config)
+    return [name for name in heads if name not in request.model and is_wide_float(made[name])]
 
 
 def _keyed_like(leaf: Leaf, like: Leaf) -> Leaf:
@@ -221,7 +228,7 @@ def _assembled(
     source, strings = request.source, request.model.strings
     if request.only is not None:
         strings, nested = {}, nested and _pruned(nested, check_and_compile_patterns(request.only))
-    return Checkpoint(leaves, source.origin, strings, nested, home=source.home)
+    return Checkpoint(leaves, source.origin, strings, nested, stored_in=source.stored_in)
 
 
 def _pruned(node: Tree, only: Sequence[re.Pattern[str]], prefix: str = "") -> Tree:

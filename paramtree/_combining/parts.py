@@ -56,5 +56,5 @@ def combined(
         nesting,
         audit=lambda: [finding for part in parts for finding in part.audit()],
         close=stack.pop_all().close,
-        home=parts[0].home,
+        stored_in=parts[0].stored_in,
     )

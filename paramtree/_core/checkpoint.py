@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from paramtree._core import names
 from paramtree._core.boxes import BareNames, bare_names
@@ -13,6 +13,13 @@ from paramtree._core.nesting import Tree, descend, ends
 
 IN_MEMORY = "tree"
 """The `Origin.format` of a tree in memory."""
+
+
+class StoredIn(NamedTuple):
+    """The `Location` of a checkpoint's folder, and its file there, if it is only one."""
+
+    folder: Any
+    file: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +75,7 @@ class Checkpoint(Mapping[str, Leaf]):
     audit: Callable[[], Iterable[Finding]] = tuple
     """What `check` reports beyond the errors of reading each leaf. Called after those reads."""
     close: Callable[[], None] = lambda: None
-    home: tuple[Any, str] | None = None
-    """The `Location` of the folder that it is stored in, and the name of its file there, if any."""
+    stored_in: StoredIn | None = None
 
     @classmethod
     def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
@@ -132,7 +138,7 @@ class Checkpoint(Mapping[str, Leaf]):
     def subtree(self, name: str) -> Self:
         """Returns the leaf `name` under its last key, or else what lies under that prefix."""
         name = name.strip("/")
-        part = dataclasses.replace(self, origin=self.origin.inside(name), home=None)
+        part = dataclasses.replace(self, origin=self.origin.inside(name), stored_in=None)
         if name in self.leaves:  # Even if other names start with it, as bitsandbytes' do.
             alone = {name.rpartition("/")[2]: self.leaves[name]}
             return dataclasses.replace(part, leaves=alone, strings={}, stored_tree=None)

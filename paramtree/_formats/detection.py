@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.checkpoint import Checkpoint, StoredIn
 from paramtree._core.errors import AccessError
 from paramtree._formats import big_vision, huggingface, other_items, partial, runs, unreadable
 from paramtree._formats.context import ReadContext
@@ -53,8 +53,12 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
     for matches, reader in _TABLE:
         if matches(location):
             checkpoint = reader(location, context)
-            home = (location.parent, location.name) if _is_file(location) else (location, "")
-            return dataclasses.replace(checkpoint, home=checkpoint.home or home)
+            here = (
+                StoredIn(location.parent, location.name)
+                if _is_file(location)
+                else StoredIn(location)
+            )
+            return dataclasses.replace(checkpoint, stored_in=checkpoint.stored_in or here)
     if (names := location.subdirectories()) and partial.other_ranks(names[0], names):
         raise partial.unmerged(location.path, names)
     raise unreadable.no_checkpoint(location.path, location.entries())

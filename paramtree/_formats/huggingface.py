@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
 
-from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.checkpoint import Checkpoint, StoredIn
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names import natural_order, quoted
 from paramtree._formats import configs, file_names, files, other_items, partial, shards
@@ -57,7 +57,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
         cause = f"{name} is read, and not the shards beside it, such as {quoted([min(rivals)])}"
         context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
-    checkpoint = dataclasses.replace(checkpoint, home=(folder, name))
+    checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
     return other_items.with_unread(checkpoint, folder, {name, *read})
 
 

@@ -49,7 +49,7 @@ class ModelFolder:
     def like(cls, original: Checkpoint, max_shard_size: float | str | None) -> Self:
         """Imitates the folder that a checkpoint was read from, if that holds a configuration."""
         limit = _DEFAULT_SHARD_BYTES if max_shard_size is None else _as_bytes(max_shard_size)
-        folder, weights = original.home or (None, "")
+        folder, weights = original.stored_in or (None, "")
         if not folder or folder.entries().keys().isdisjoint({CONFIG, ADAPTER_CONFIG}):
             return cls(limit)
         files = _side_files(folder)

@@ -28,10 +28,14 @@ class BucketDestination(Destination):
     """A file or a folder to write in a bucket."""
 
     def __init__(
-        self, url: str, client: Store, may_publish: Callable[[], None] = lambda: None
+        self, url: str, client: Store, before_publishing: Callable[[], None] = lambda: None
     ) -> None:
-        """`may_publish` is called just before any file here appears, and raises if it must not."""
-        self.address, self._client, self._may_publish = url.rstrip("/"), client, may_publish
+        """`before_publishing` is called just before a file here appears, and raises to stop it."""
+        self.address, self._client, self._before_publishing = (
+            url.rstrip("/"),
+            client,
+            before_publishing,
+        )
 
     def existing_folder(self) -> None:
         return None
@@ -55,7 +59,7 @@ class BucketDestination(Destination):
             yield self if overwrite else type(self)(self.address, self._client, self._require_free)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.address}/{name}", self._client, self._may_publish)
+        return type(self)(f"{self.address}/{name}", self._client, self._before_publishing)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[IO[bytes]]:
@@ -63,7 +67,7 @@ class BucketDestination(Destination):
             file = self._client.fs.open(self.address, "wb", block_size=_PART_BYTES)
         try:
             yield cast(IO[bytes], _Upload(file, self._as_our_error))
-            self._may_publish()
+            self._before_publishing()
             with self._as_our_error():
                 file.close()
         except BaseException:
@@ -93,13 +97,15 @@ class BucketDestination(Destination):
                     f"{printable(self.address)} holds an unfinished checkpoint. If its writer has "
                     "ended, replace it with overwrite=True (--overwrite on the command line)."
                 )
-            self._clear(format, claims)
         elif names:
             raise self._irreplaceable()
         claim = prefix + os.urandom(4).hex()
         (self / claim).write_bytes(b"")
+        if claims:  # An old writer that still runs must lose its claim before it loses its files.
+            self._delete_all(claims)
+            self._clear(format)
         # Listings are consistent, so of two writers that start together, at least one sees both.
-        if self._names() != [claim]:
+        if [name for name in self._names() if not claims or name.startswith(prefix)] != [claim]:
             (self / claim)._delete()
             raise self._taken()
 
@@ -116,7 +122,8 @@ class BucketDestination(Destination):
         except BaseException:
             try:
                 if claim in self._names():
-                    self._clear(format, [claim])
+                    self._clear(format)
+                    (self / claim)._delete()
             except ParamtreeError:
                 logs.log(f"{self.address} is left unfinished. Delete it, or overwrite it.", None)
             raise
@@ -136,19 +143,20 @@ class BucketDestination(Destination):
         here = self._look()
         return list(here.entries()) if here.entry_type() == "directory" else []
 
-    def _clear(self, format: FolderFormat, claims: list[str]) -> None:
-        """Deletes what a writer has left in this folder. The claims go last, in case this fails."""
+    def _clear(self, format: FolderFormat) -> None:
+        """Deletes the files that a writer has left in this folder, but no claim."""
 
         def files(folder: Location, prefix: str) -> Iterator[str]:
             for name, entry_type in folder.entries().items():
                 inner = prefix + name
                 yield from [inner] if entry_type == "file" else files(folder / name, f"{inner}/")
 
-        written = [name for name in files(self._look(), "") if format.writes(name.split("/")[0])]
-        for names in (written, claims):
-            batch = [self / name for name in names]
-            for _, outcome in concurrently(BucketDestination._delete, batch, remote=True):
-                outcome()
+        self._delete_all([x for x in files(self._look(), "") if format.writes(x.split("/")[0])])
+
+    def _delete_all(self, names: list[str]) -> None:
+        files = [self / name for name in names]
+        for _, outcome in concurrently(BucketDestination._delete, files, remote=True):
+            outcome()
 
     def _delete(self) -> None:
         with self._as_our_error(), contextlib.suppress(FileNotFoundError):

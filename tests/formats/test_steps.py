@@ -64,6 +64,18 @@ def test_a_step_keeps_its_items_names_in_a_new_run(run, tmp_path):
     assert_bits(dict(v0_restore(tmp_path / "one", 1)), {"params": PARAMS})
 
 
+def test_a_step_over_another_says_what_it_does_not_get(run, tmp_path):
+    pt.save(tmp_path / "other/5", {"params": OPT, "opt": OPT}, format="orbax-step")
+    with pytest.warns(pt.ParamtreeWarning, match="does not get the source's 'data'"):
+        pt.convert(run, tmp_path / "other/5", overwrite=True)
+
+
+def test_a_file_inside_a_step_is_not_taken_for_the_step(run, tmp_path):
+    pt.save(run / "100/ema.msgpack", {"ema": PARAMS})
+    pt.convert(run / "100/ema.msgpack", tmp_path / "new/1", format="orbax-step")
+    assert [path.name for path in (tmp_path / "new/1").iterdir() if path.is_dir()] == ["ema"]
+
+
 def test_the_item_that_managers_reserve_is_refused(tmp_path):
     with pytest.raises(pt.UsageError, match="'metrics'"):
         pt.save(tmp_path / "5", {"params": PARAMS, "metrics": OPT}, format="orbax-step")

@@ -65,10 +65,7 @@ class Save:
     @functools.cached_property
     def _kept(self) -> set[str]:
         """The entries of the old step that are copied as they are."""
-        if not (old := self.old_step):
-            return set()
-        written = {*self.trees, *_tree_items(old), layout.SAVE_METADATA, layout.COMMITTED}
-        return old.entries().keys() - written
+        return set(_besides_trees(self.old_step) if self.old_step else ()) - self.trees.keys()
 
     @property
     def folder_format(self) -> FolderFormat:
@@ -110,11 +107,15 @@ def plan(
         writer.check_writable(tree)
     if "" in trees and os.path.basename(destination.address).isdecimal():
         _mention_steps()
+    source = _step_of(checkpoint)
     if replaced and old_items:
         _require_items(old := replaced, old_items, trees)
+        if source and os.path.realpath(source.path) != os.path.realpath(old.path):
+            _warn_of_two_runs(old, source)
         logs.log(f"{old.path} stays a manager's step, with new values in {quoted(list(trees))}.")
-    elif as_step and checkpoint.home and not origin.combined and _tree_items(checkpoint.home[0]):
-        old = checkpoint.home[0]
+    elif as_step and source:
+        if copied := _besides_trees(old := source):
+            logs.log(f"The step's {quoted(copied)} are copied as they are, with no rule or cast.")
     else:
         return Save(trees)
     # The step's JSON items were read as metadata. They stay items, and are not put in each tree.
@@ -122,6 +123,27 @@ def plan(
     metadata = {key: value for key, value in origin.metadata.items() if key not in kept}
     trees = {item: with_origin(tree, metadata=metadata) for item, tree in trees.items()}
     return Save(trees, old, replaces=old is replaced)
+
+
+def _step_of(checkpoint: Checkpoint) -> Location | None:
+    """Returns the manager's step that a checkpoint is the whole of, if it is one."""
+    place = checkpoint.stored_in
+    whole = place and not place.file and not checkpoint.origin.combined
+    return place.folder if place and whole and _tree_items(place.folder) else None
+
+
+def _besides_trees(step: Location) -> list[str]:
+    """Lists a step's JSON items, its metrics, and any files that were put in it."""
+    own = {*_tree_items(step), layout.SAVE_METADATA, layout.COMMITTED}
+    return sorted(step.entries().keys() - own)
+
+
+def _warn_of_two_runs(replaced: Location, source: Location) -> None:
+    if theirs := _besides_trees(source):
+        logs.warn(
+            f"{printable(replaced.path)} gets the source's trees, but keeps all else that it has, "
+            f"and does not get the source's {quoted(theirs)}. To copy a whole step, use a new path."
+        )
 
 
 def foreign_entries(folder: Location) -> list[str]:

@@ -126,9 +126,9 @@ class Ranking:
                 cuts = enumerate(_cuts(whole.shape, slot.size, may_stack, may_fuse, slot.heads))
                 for at, cut in cuts:
                     yield cost + 0.3 + 0.02 * at + 0.4 * (cut.groups > 1), whole.part(cut)
-        for family in _families(free) if len(slot.shape) > 2 else ():
-            if sorted((len(family), *family[0].shape)) == sorted(slot.shape):
-                yield 0, Stack(family, 0)
+        for matrices in _numbered_matrices(free) if len(slot.shape) > 2 else ():
+            if sorted((len(matrices), *matrices[0].shape)) == sorted(slot.shape):
+                yield 0, Stack(matrices, 0)
         for rank in {len(leaf.shape) for leaf in free} - {0}:
             row = [x for x in free if len(x.shape) == rank and math.prod(x.shape) < slot.size]
             for at, count, axis in itertools.product(range(len(row)), (2, 3, 4), {0, rank - 1}):
@@ -239,18 +239,18 @@ def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool, heads: Shape
     ]
 
 
-def _families(leaves: Iterable[Stored]) -> list[tuple[Stored, ...]]:
-    """Finds the matrices whose names differ only in their last number, as those of experts do."""
-    families = defaultdict(list)
+def _numbered_matrices(leaves: Iterable[Stored]) -> list[tuple[Stored, ...]]:
+    """Finds the sets of matrices whose names differ in just one number, as those of experts do."""
+    sets = defaultdict(list)
     for leaf in leaves:
         if len(leaf.shape) == 2 and (numbers := list(NUMBER.finditer(leaf.name))):
-            # A number in the layer's own key, as in `w1`, may be part of what the matrix is.
+            # It is the last number, or the one before a key such as `w1`.
             for number in numbers[-2:]:
                 around = leaf.name[: number.start()], leaf.name[number.end() :], leaf.shape
-                families[around].append((int(number[0]), leaf))
+                sets[around].append((int(number[0]), leaf))
     return [
         tuple(dict(sorted(found, key=lambda x: x[0])).values())
-        for found in families.values()
+        for found in sets.values()
         if len(found) > 1
     ]
 

@@ -17,12 +17,14 @@ from paramtree._suggest.settling.probes import MOST_NODES, Find, Probe, Prober
 from paramtree._suggest.settling.revisions import Assignment
 from paramtree._suggest.settling.slots import Slot, descendants
 from paramtree._suggest.settling.trials import Trials
-from paramtree._verify.program import Program
+from paramtree._verify.program import Node, Program
 from paramtree._verify.rounding import relative_error
 from paramtree._verify.run import Run
 
 _NEAR = 0.05
 """A relative error that no wrong weight gives, but a small fault in the model's code may."""
+_UNRELATED = 0.5
+"""A relative error beyond which two values have nothing to do with each other."""
 _MOST_DEAD_ENDS = 8
 """After this many kinds of layer that nothing mends, only likely choices are tried."""
 
@@ -104,15 +106,9 @@ class Search:
                 break
         if any(succeeds(*each, 8) for each in rounds):
             return
-        # The two may go separate ways for longer, as when only one routes tokens to experts.
-        if all(find.error > 0.5 for find in finds) and len(self._hopeless) < _MOST_DEAD_ENDS:
-            tried, count = {probe.node for probe, _ in rounds}, len(finds)
-            further = (x for x in self.prober.probes(slot, self._open, 3) if x.node not in tried)
-            if any(
-                succeeds(x, self.prober.assignments(x), 32) for x in itertools.islice(further, 4)
-            ):
-                return
-            del finds[count:]
+        unrelated = all(find.error > _UNRELATED for find in finds)
+        if unrelated and self._settles_further_on(slot, {probe.node for probe, _ in rounds}):
+            return
         if not finds:
             return
         if any(succeeds(probe, self._nearer(probe, finds), 100) for probe, _ in rounds[:4]):
@@ -139,6 +135,23 @@ class Search:
         self._fix(best)
         self.unsure.update(best.weights if best.error > _NEAR else ())
 
+    def _settles_further_on(self, slot: Slot, tried: set[Node]) -> bool:
+        """Tries the likeliest choices at the first few probes beyond the next product.
+
+        The model and the reference may part for that long, as when one routes tokens to experts.
+        """
+        if len(self._hopeless) >= _MOST_DEAD_ENDS:
+            return False
+        probes = self.prober.probes(slot, self._open, products=3)
+        finds = (
+            self.prober.compare(probe, weights)
+            for probe in itertools.islice((x for x in probes if x.node not in tried), 4)
+            for weights in itertools.islice(
+                self.prober.assignments(probe), min(32, probe.affordable)
+            )
+        )
+        return any(self.prober.agrees(find) and self._accept(find) for find in finds)
+
     def _nearer(self, probe: Probe, finds: Sequence[Find]) -> Iterator[Assignment]:
         """Varies one slot at a time of the closest choices in `finds`, which grows meanwhile."""
         progress = self.prober.progress(probe)
@@ -148,9 +161,11 @@ class Search:
             start: dict[Slot, Any] = {}
             for find in sorted(finds, key=lambda find: (find.probe is probe, -find.error)):
                 start |= (
-                    find.weights if find.error < 0.5 or not start.keys() >= {*find.weights} else {}
+                    find.weights
+                    if find.error < _UNRELATED or not start.keys() >= {*find.weights}
+                    else {}
                 )
-            if min(find.error for find in finds) > 0.5 or not start.keys() >= options.keys():
+            if min(find.error for find in finds) > _UNRELATED or not start.keys() >= options.keys():
                 return
             for _, choice in options[slot]:
                 weights = {each: choice if each is slot else start[each] for each in probe.slots}
