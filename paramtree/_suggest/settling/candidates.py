@@ -9,7 +9,6 @@ import heapq
 import itertools
 import math
 import re
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from paramtree._core.names import NUMBER
 from paramtree._core.regions import Shape
 from paramtree._suggest import vocabulary
 from paramtree._suggest.settling.choices import Choice, Combined, Cut, Material, Stack, Stored, Swap
+from paramtree._suggest.settling.materials import is_vector, materials_for
 from paramtree._suggest.settling.pool import Pool
 from paramtree._suggest.settling.slots import Slot
 from paramtree._verify.layouts import Layout, layouts_between
@@ -27,7 +27,7 @@ DRAFTED = "drafted"
 ZEROS = "zeros"
 """Stands for a bias that the stored layer does not have."""
 
-_MOST_MATERIALS, _MOST_PARTS, _MOST_LAYOUTS = 24, 6, 12
+_MOST_MATERIALS, _MOST_LAYOUTS = 24, 12
 
 
 class Ranking:
@@ -39,8 +39,9 @@ class Ranking:
         self.block_orders: list[tuple[int, ...]] = []
         """Orders of gates that proved right, and that a layer's other weights will need too."""
         self._first_use = pool.first_uses()
-        self._order = sorted(pool.leaves, key=self._first_use.__getitem__)
-        stored = (Stored(name, pool.leaves[name].shape) for name in self._order if "bias" in name)
+        order = sorted(pool.leaves, key=self._first_use.__getitem__)
+        self._leaves = [Stored(name, pool.leaves[name].shape) for name in order]
+        stored = (leaf for leaf in self._leaves if "bias" in leaf.name)
         pairs = itertools.pairwise(leaf for leaf in stored if len(leaf.shape) == 1)
         self.sums = {a.name: Combined((a, b)) for a, b in pairs if a.shape == b.shape}
         """Each bias plus the next one. PyTorch's recurrent layers have two where one will do."""
@@ -79,7 +80,7 @@ class Ranking:
         ranks: dict[float, int] = {}
         materials = []
         for base, material in sorted(
-            self._materials(slot, used_up),
+            materials_for(slot, self._leaves, self.sums, used_up, self._pool),
             key=lambda item: self._urgency(item[1], taken, touched, since),
         ):
             leaves = material.leaves
@@ -108,35 +109,6 @@ class Ranking:
         use = self._first_use[first.name]
         return first in taken, use < since and first.name not in touched, abs(use - since)
 
-    def _materials(self, slot: Slot, used_up: set[str]) -> Iterator[tuple[float, Material]]:
-        """Yields all that has the slot's size: leaves, their parts, sums and concatenations."""
-        leaves = [Stored(name, self._pool.leaves[name].shape) for name in self._order]
-        free = [leaf for leaf in leaves if leaf.name not in used_up]
-        wholes: list[tuple[float, Material]] = [(0, leaf) for leaf in leaves]
-        wholes += [(0.5, both) for name, both in self.sums.items() if name not in used_up]
-        for cost, whole in wholes:
-            size = math.prod(whole.shape)
-            if size == slot.size:
-                yield cost + 2 * (_is_vector(whole.shape) == slot.is_matrix), whole
-            elif size > slot.size and whole.leaves[0].name not in used_up:
-                # The reference takes a stack a layer at a time, and a plain matrix all at once.
-                uses = self._pool.uses.get(whole.leaves[0].name)
-                may_stack = uses is None or len(uses) >= whole.shape[0]
-                may_fuse = _is_vector(whole.shape) != slot.is_matrix or len(slot.shape) > 2
-                cuts = enumerate(_cuts(whole.shape, slot.size, may_stack, may_fuse, slot.heads))
-                for at, cut in cuts:
-                    yield cost + 0.3 + 0.02 * at + 0.4 * (cut.groups > 1), whole.part(cut)
-        for matrices in _numbered_matrices(free) if len(slot.shape) > 2 else ():
-            if sorted((len(matrices), *matrices[0].shape)) == sorted(slot.shape):
-                yield 0, Stack(matrices, 0)
-        for rank in {len(leaf.shape) for leaf in free} - {0}:
-            row = [x for x in free if len(x.shape) == rank and math.prod(x.shape) < slot.size]
-            for at, count, axis in itertools.product(range(len(row)), (2, 3, 4), {0, rank - 1}):
-                parts = tuple(row[at : at + count])
-                fits = len(parts) == count and sum(math.prod(x.shape) for x in parts) == slot.size
-                if fits and len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1:
-                    yield 0.7 + 0.1 * axis + 0.05 * (4 - count), Combined(parts, axis)
-
     def _arrangements(self, slot: Slot, material: Material) -> Iterator[tuple[float, Choice]]:
         """Yields each layout of a material, and what else often differs between frameworks."""
         shape = material.shape
@@ -145,7 +117,7 @@ class Ranking:
         for cost, layout in _layouts(axes, slot.shape, from_torch):
             plain = Choice(material, layout)
             variants = [(0.0, plain)]
-            if _is_vector(shape):
+            if is_vector(shape):
                 variants += [(1.1, Choice(material, layout, offset=n)) for n in (-1, 1)]
             elif len(shape) > 2:
                 window = range(2, len(shape)) if from_torch else range(len(shape) - 2)
@@ -206,53 +178,6 @@ def _habits(slot: Slot, choice: Any) -> list[Hashable]:
         (cut := choice.material.leaves[0].cut) and cut.groups,
     )
     return [(*keys, _key(stored)), (*keys, how), (slot.name, NUMBER.sub("", stored), how)]
-
-
-def _is_vector(shape: Shape) -> bool:
-    return math.prod(shape) == max(shape, default=1)
-
-
-@functools.cache
-def _cuts(shape: Shape, size: int, may_stack: bool, may_fuse: bool, heads: Shape) -> list[Cut]:
-    """Finds the parts of a fused or stacked leaf that have some size.
-
-    Parts that are interleaved in one of these numbers of `heads` come last.
-    """
-    cuts = []
-    for axis in dict.fromkeys([0, len(shape) - 1, *([1] if len(shape) == 3 else [])]):
-        length, rest = shape[axis], math.prod(shape) // shape[axis]
-        step, odd = divmod(size, rest)
-        if odd or not step or (step == 1 and axis):
-            continue
-        stacked = may_stack and step == 1 and length <= 256
-        if stacked or (may_fuse and step > 1 and length <= 12 * step):
-            # A fused query may be wider than its key and value, which then come last.
-            even = length % step == 0 and (stacked or length <= _MOST_PARTS * step)
-            starts = [*(range(0, length, step) if even else [0]), length - 2 * step, length - step]
-            cuts += [Cut(axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
-    # A query that is wider than its key has several heads in each group.
-    shared = [n // k for n in heads[:1] for k in range(2, n // 2 + 1) if n % k == 0]
-    return cuts + [
-        cut._replace(groups=count)
-        for count, cut in itertools.product(dict.fromkeys([*heads, *shared]), cuts)
-        if math.gcd(cut.start, cut.stop, shape[cut.axis]) % count == 0
-    ]
-
-
-def _numbered_matrices(leaves: Iterable[Stored]) -> list[tuple[Stored, ...]]:
-    """Finds the sets of matrices whose names differ in just one number, as those of experts do."""
-    sets = defaultdict(list)
-    for leaf in leaves:
-        if len(leaf.shape) == 2 and (numbers := list(NUMBER.finditer(leaf.name))):
-            # It is the last number, or the one before a key such as `w1`.
-            for number in numbers[-2:]:
-                around = leaf.name[: number.start()], leaf.name[number.end() :], leaf.shape
-                sets[around].append((int(number[0]), leaf))
-    return [
-        tuple(dict(sorted(found, key=lambda x: x[0])).values())
-        for found in sets.values()
-        if len(found) > 1
-    ]
 
 
 def _squeezed(shape: Shape) -> list[int]:
