@@ -132,8 +132,14 @@ class Gcs(Store):
         settings = {"request_class": ProxiedRequest, "trace_configs": [trace]}
         return super()._make(session_kwargs=settings | self._configured("session_kwargs"))
 
+    def entry_type(self, url: str) -> EntryType:
+        found = super().entry_type(url)
+        # Older releases take a file with a slash after its name for an empty directory.
+        is_empty = found == "directory" and url.endswith("/") and not self.entries(url)
+        return super().entry_type(url.rstrip("/")) if is_empty else found
+
     def open(self, url: str) -> Blob:
-        info = self.fs.info(url)
+        info = self.fs.info(url.rstrip("/"))
         if _entry_type(info) != "file":
             raise FileNotFoundError(url)
         address = f"{self.fs.url(url.rstrip('/'))}&generation={info['generation']}"
