@@ -103,6 +103,9 @@ def _results():
         "history()": pt.history("diverged"),
         "suggest_rules()": pt.suggest_rules("a.npz", model),
         "plan_merge()": pt.plan_merge("a.npz", model),
+        "verify()": pt.verify(
+            lambda x: 2 * x @ x, lambda x: x @ x, np.eye(4, dtype=np.float32) + 1
+        ),
         "summarize()": pt.summarize(lambda x: (x @ x).sum(), np.ones((2, 2), np.float32)),
     }
 

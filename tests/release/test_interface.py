@@ -1,4 +1,4 @@
-"""A program written against release 0.1.0 keeps working: the interface only grows."""
+"""A program written against a release keeps working: the interface only grows."""
 
 import contextlib
 import json
@@ -8,7 +8,10 @@ import pytest
 
 from tests.release import interface
 
-RELEASED = json.loads((Path(__file__).parent / "0.1.0/interface.json").read_text())
+
+@pytest.fixture(params=["0.1.0", "fe428bf"])
+def released(request):
+    return json.loads((Path(__file__).parent / request.param / "interface.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -19,18 +22,18 @@ def current(tmp_path_factory):
 
 
 @pytest.mark.parametrize("part", ["names", "bases", "json", "flags"])
-def test_nothing_is_gone(current, part):
-    gone = {key: set(old) - set(current[part].get(key, ())) for key, old in RELEASED[part].items()}
+def test_nothing_is_gone(released, current, part):
+    gone = {key: set(old) - set(current[part].get(key, ())) for key, old in released[part].items()}
     assert not {key: lost for key, lost in gone.items() if lost}
 
 
-def test_each_command_exits_as_it_did(current):
-    assert {key: current["status"][key] for key in RELEASED["status"]} == RELEASED["status"]
+def test_each_command_exits_as_it_did(released, current):
+    assert {key: current["status"][key] for key in released["status"]} == released["status"]
 
 
-def test_each_call_still_works(current):
+def test_each_call_still_works(released, current):
     now = current["signatures"]
-    broken = {key: breaks(old, now.get(key)) for key, old in RELEASED["signatures"].items()}
+    broken = {key: breaks(old, now.get(key)) for key, old in released["signatures"].items()}
     assert not {key: reasons for key, reasons in broken.items() if reasons}
 
 

@@ -1,6 +1,7 @@
 """Writes what the tests pin, with the release itself. What it has written is never changed.
 
-`0.1.0/` comes from commit aff742e. With this folder copied into a checkout of it:
+`0.1.0/` comes from commit aff742e, and `fe428bf/` from that commit. With this folder copied into a
+checkout of a release:
 
     python -m tests.release.write NEW_FOLDER
 """
@@ -13,9 +14,10 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 
 import paramtree as pt
-from tests.release import interface
+from tests.release import interface, models
 from tests.release.values import ARRAYS, FILES, NOTE, SCALARS
 
 # Reachable, but made and used only by the package itself, and not in its manual.
@@ -37,11 +39,26 @@ def write_checkpoints(folder):
 
 
 def write_rules(folder):
-    """Writes the rules of `every_rule.toml` as the release spells a drafted file."""
-    from paramtree._alignment.rule_files import to_toml
+    """Writes the typed rules as the release spells them."""
+    typed = Path(__file__).with_name("every_rule_2.toml")
+    pt.write_rules(folder / "rules.toml", pt.read_rules(typed))
 
-    text = to_toml(pt.read_rules(Path(__file__).with_name("every_rule.toml")))
-    (folder / "rules.toml").write_text(text, encoding="utf-8")
+
+def write_step(folder):
+    items = {"params": pt.tree_unflatten(ARRAYS.items()), "progress": SCALARS}
+    pt.save(folder / "run/7", items, format="orbax-step")
+
+
+def write_model_folder(folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        models.llama().save_pretrained(scratch)
+        pt.convert(scratch, folder / "llama", format="huggingface", max_shard_size=1500)
+    np.save(folder / "llama_logits.npy", models.llama_logits(models.llama()))
+
+
+def write_recordings(folder):
+    pt.save(folder / "torch_run.safetensors", pt.record(models.torch_mlp(), models.X))
+    pt.save(folder / "jax_run.npz", pt.record(models.mlp(), models.X))
 
 
 def is_promised(path):
@@ -72,4 +89,7 @@ if __name__ == "__main__":
     folder.mkdir()
     write_checkpoints(folder)
     write_rules(folder)
+    write_step(folder)
+    write_model_folder(folder)
+    write_recordings(folder)
     write_interface(folder)
