@@ -6,19 +6,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from paramtree._core import dtypes
-from paramtree._core.checkpoint import IN_MEMORY, Finding
 from paramtree._core.errors import FormatError, MissingPathError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Finding
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import natural_order
 from paramtree._core.units import figure, percent, plural, scaled
-from paramtree._core.urls import without_secrets
 from paramtree._numerics.reductions import measure_or_damage
 from paramtree._numerics.stats import Stats
 from paramtree._rendering.blocks import Block, Line
 from paramtree._rendering.cuts import weights_first, with_hint
 from paramtree._rendering.report import Report, plain
 from paramtree._sources import need_values, opened_by_all
+from paramtree._storage.urls import without_secrets
 
 _FLOAT16_OVERFLOW = 65520
 _SHORTEST_TAIL, _TAIL_SHARE, _LONG_TAIL = 64, 0.1, 1 << 20

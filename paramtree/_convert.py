@@ -6,27 +6,28 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from paramtree._core import dtypes, logs
-from paramtree._core.boxes import in_a_box
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.nesting import Tree, children, graft
-from paramtree._core.patterns import Patterns, check_and_compile_patterns, select
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import Tree, children, graft
+from paramtree._core.leaves.views import Cropped
+from paramtree._core.names.boxes import in_a_box
+from paramtree._core.names.names import quoted
+from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, select
+from paramtree._core.runtime import logs
 from paramtree._core.units import plural
-from paramtree._core.views import Cropped
-from paramtree._formats.model_folder import ModelFolder
-from paramtree._formats.ties import broken_ties, tied_names
-from paramtree._formats.writable import too_deep
+from paramtree._formats.huggingface.ties import broken_ties, tied_names
+from paramtree._formats.huggingface.writer import ModelFolder
 from paramtree._formats.write import write
+from paramtree._formats.writing.writable import too_deep
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._numerics.casts import Cast, float_name, warn_of_flushes
 from paramtree._rules.alignment import align
+from paramtree._rules.basic.rules import Rule, check_rules
 from paramtree._rules.raw_codes import refuse_cast_codes
-from paramtree._rules.rules import Rule, check_rules
 from paramtree._sources import Path, is_path, need_values, opened_with_tree
 
 if TYPE_CHECKING:

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.nesting import children, only_leaves
-from paramtree._core.patterns import Patterns, select
-from paramtree._core.processes import is_collective, require_agreement, together
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import children, only_leaves
+from paramtree._core.names.patterns import Patterns, select
+from paramtree._core.runtime.processes import is_collective, require_agreement, together
 from paramtree._formats.open_path import open_path
 
 if TYPE_CHECKING:

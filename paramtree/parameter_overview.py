@@ -9,9 +9,9 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from paramtree._core import logs
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import Leaf
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.runtime import logs
 from paramtree._numerics.reductions import measure
 from paramtree._numerics.stats import Stats
 from paramtree._sources import opened, opened_by_all, opened_with_tree

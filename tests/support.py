@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import paramtree as pt
-from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.leaf import HeldLeaf
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import HeldLeaf
 
 
 def normal(*shape, seed=0, dtype="float32"):

@@ -152,7 +152,7 @@ def test_the_deepest_nesting_that_is_written_reads_back(tmp_path, suffix, monkey
             end = {"k": end}
         return end
 
-    monkeypatch.setattr("paramtree._formats.msgpack._CHUNK_BYTES", 8)
+    monkeypatch.setattr("paramtree._formats.files.msgpack._CHUNK_BYTES", 8)
     pt.save(tmp_path / f"deep{suffix}", nested(96, normal(4)))
     assert_bits(pt.load(tmp_path / f"deep{suffix}"), nested(96, normal(4)))
     trees = [nested(depth, normal(4)) for depth in (97, 600, 5000)]

@@ -123,14 +123,14 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 def shown(message: str) -> str:
     """Escapes the control characters in a line of a message, and hides the secrets of its URLs."""
     from paramtree._core.errors import printable
-    from paramtree._core.urls import without_secrets
+    from paramtree._storage.urls import without_secrets
 
     url = r"[\w+.-]+://[^\s']*[^\s':,.]"
     return printable(re.sub(url, lambda found: without_secrets(found[0]), message))
 
 
 def _refuse(program: str, message: str, typed: str, choices: Iterable[str]) -> NoReturn:
-    from paramtree._core.names import nearest
+    from paramtree._core.names.names import nearest
 
     near = nearest(typed, choices, 1)
     fix = f"Did you mean '{near[0]}'?" if near else f"See '{program} --help'."

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paramtree._cli.output import width_of
-from paramtree._core import dtypes, regions
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.regions import Shape
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import natural_order, quoted
 from paramtree._core.units import plural
 from paramtree._sources import open_checkpoint
 

@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from paramtree._combining.parts import combined, open_parts
-from paramtree._core import dtypes, logs, regions
-from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.folding import fold
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.regions import Region
-from paramtree._core.roles import rng_names
-from paramtree._core.views import View
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.leaves.roles import rng_names
+from paramtree._core.leaves.views import View
+from paramtree._core.names.folding import fold
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._core.runtime import logs
 from paramtree._numerics import decoding
 from paramtree._numerics.arithmetic import cast, common_dtype, working_dtype
 from paramtree._numerics.engine import BLOCK, buffer
-from paramtree._rules.adapters import adapters
 from paramtree._rules.alignment import align
+from paramtree._rules.folding.adapters import adapters
 from paramtree._sources import need_values
 
 _COUNTER = re.compile(r"(.*[/._])?(count|steps?|epochs?|iter(ation)?s?|num_batches_tracked)")

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paramtree._combining.parts import combined, open_parts
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.folding import fold
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.folding import fold
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
 from paramtree._core.units import plural
 from paramtree._numerics.arithmetic import is_wide_float
-from paramtree._rules import adapter_config
 from paramtree._rules.alignment import align
-from paramtree._rules.quantization import quantized_weights
+from paramtree._rules.folding import adapter_config
+from paramtree._rules.folding.quantization import quantized_weights
 
 _ONE_AT_A_TIME = (
     "To apply both, convert the base and one with FoldLora, and lay the other over that."

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.nesting import graft
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import graft
 from paramtree._sources import is_path, opened_with_tree
 
 

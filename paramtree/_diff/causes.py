@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from paramtree._core import dtypes, views
-from paramtree._core.leaf import Leaf
+from paramtree._core.leaves import dtypes, views
+from paramtree._core.leaves.leaf import Leaf
 from paramtree._diff.leaf_change import Cause
 from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
 from paramtree._numerics.arithmetic import Affine

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from paramtree._core.boxes import BareNames
 from paramtree._core.errors import NotSameError, UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_key, natural_order
-from paramtree._core.patterns import Patterns, select
-from paramtree._core.processes import (
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import natural_key, natural_order
+from paramtree._core.names.patterns import Patterns, select
+from paramtree._core.runtime.processes import (
     is_collective,
     require_agreement,
     require_same_values,
@@ -23,7 +23,7 @@ from paramtree._diff.report import Diff
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare
 from paramtree._rules.alignment import align
-from paramtree._rules.rules import Rule, check_rules
+from paramtree._rules.basic.rules import Rule, check_rules
 from paramtree._sources import need_values, opened
 
 

@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from paramtree._core.boxes import BareNames
-from paramtree._core.names import common_start, natural_order, prefixes, split_at_layer
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import common_start, natural_order, prefixes, split_at_layer
 from paramtree._core.units import figure
 from paramtree._diff.leaf_change import SIGNS, LeafChange, edit, figures, pooled, remarks
 from paramtree._rendering.blocks import Cell, Figure, Heat, HeatMap, Node, Outline, Sign

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.units import figure
 from paramtree._rendering.blocks import Sign
 

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.boxes import BareNames
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, parent_of
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import natural_order, parent_of
 from paramtree._diff.similarity import NEAR, likely_pairs
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from paramtree._core.boxes import BareNames
-from paramtree._core.folding import Fold, fold
-from paramtree._core.names import prefixes, split_last
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.folding import Fold, fold
+from paramtree._core.names.names import prefixes, split_last
 from paramtree._core.units import figure, plural
 from paramtree._diff.figures import draw_figures
 from paramtree._diff.leaf_change import (

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._core.names import natural_order
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.names.names import natural_order
 
 NEAR = 0.5
 """The largest RMS difference of related leaves, in standard deviations. Unrelated ones have 1.4."""

@@ -2,8 +2,8 @@
 
 import re
 
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._formats import limits, other_items, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.trees import with_origin

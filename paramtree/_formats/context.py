@@ -6,9 +6,9 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Finding
 from paramtree._core.errors import FormatError
+from paramtree._core.leaves.checkpoint import Finding
+from paramtree._core.runtime import logs
 from paramtree._formats import unreadable
 from paramtree._storage.blobs import Blob
 from paramtree._storage.location import Location

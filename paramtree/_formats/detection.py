@@ -9,12 +9,13 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from paramtree._core.checkpoint import Checkpoint, StoredIn
 from paramtree._core.errors import AccessError
-from paramtree._formats import big_vision, huggingface, other_items, partial, runs, unreadable
+from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
+from paramtree._formats import big_vision, other_items, partial, runs, unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.distcp import layout as distcp
+from paramtree._formats.huggingface import reader as huggingface
 from paramtree._formats.orbax import layout
+from paramtree._formats.torch.distcp import layout as distcp
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import Location
 
@@ -116,7 +117,7 @@ def _read_orbax(folder: Location, context: ReadContext) -> Checkpoint:
 
 def _read_distcp(location: Location, context: ReadContext) -> Checkpoint:
     """Reads a distributed checkpoint whole, given its folder or any one of its files."""
-    from paramtree._formats.distcp import reader
+    from paramtree._formats.torch.distcp import reader
 
     return reader.read(location.parent if _is_file(location) else location, context)
 

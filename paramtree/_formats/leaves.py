@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paramtree._core import dtypes, regions
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import HeldLeaf, Leaf
-from paramtree._core.regions import Region, Shape
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
+from paramtree._core.leaves.regions import Region, Shape
 from paramtree._storage.blobs import Blob
 
 if TYPE_CHECKING:
-    from paramtree._core.downloads import Range
+    from paramtree._storage.downloads import Range
 
 _WINDOW_BYTES = 1 << 22
 _PAGE_BYTES = 1 << 12  # A shorter gap is cheaper to read than to step over.
@@ -147,7 +147,7 @@ def fetching(leaf: Leaf, region: Region) -> contextlib.AbstractContextManager[ob
     """Downloads the ranges of a region several at once, for a read that no operation planned."""
     if not leaf.remote:
         return contextlib.nullcontext()
-    from paramtree._core import downloads
+    from paramtree._storage import downloads
 
     return downloads.fetching(leaf.ranges(region))
 

@@ -2,8 +2,8 @@
 
 import math
 
-from paramtree._core import dtypes
-from paramtree._core.regions import Shape
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.regions import Shape
 from paramtree._storage import damage
 
 LEAVES = damage.Limit(10_000_000, "leaves")

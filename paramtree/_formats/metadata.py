@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint
+from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._formats import unreadable
 from paramtree._formats.trees import with_origin
 from paramtree._storage import damage

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
-from paramtree._core import dtypes
 from paramtree._core.errors import FormatError
-from paramtree._core.regions import Shape
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.regions import Shape
 from paramtree._formats import unreadable
 
 _DTYPES = {

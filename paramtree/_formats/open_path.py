@@ -5,16 +5,16 @@ import dataclasses
 import os
 import re
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
-from paramtree._core.names import nearest, quoted
-from paramtree._core.urls import without_secrets
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import nearest, quoted
 from paramtree._formats import big_vision, detection, file_names, runs
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import limit_depth
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import DeniedError, Location
 from paramtree._storage.paths import locator
+from paramtree._storage.urls import without_secrets
 
 
 def open_path(

@@ -2,8 +2,8 @@
 
 from collections.abc import Container
 
-from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.names import natural_order
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import natural_order
 from paramtree._formats import file_names
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import Location

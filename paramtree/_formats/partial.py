@@ -8,9 +8,9 @@ import contextlib
 import re
 from collections.abc import Iterable, Iterator
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.names import natural_order, quoted
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import natural_order, quoted
 from paramtree._formats import file_names, shards
 from paramtree._formats.context import ReadContext
 from paramtree._storage.location import Location

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.nesting import ends
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import ends
+from paramtree._core.names.names import quoted
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
 from paramtree._formats.shardings import Shardings

@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.names import natural_order, quoted
-from paramtree._formats import big_vision, file_names, files, huggingface, other_items, unreadable
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._formats import big_vision, file_names, other_items, unreadable
+from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
-from paramtree._formats.distcp import layout as distcp
+from paramtree._formats.huggingface import reader as huggingface
 from paramtree._formats.metadata import read_json, with_notes
 from paramtree._formats.orbax import layout
+from paramtree._formats.torch.distcp import layout as distcp
 from paramtree._formats.trees import with_origin
 from paramtree._storage.location import EntryType, Location
 

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from paramtree._core.errors import ParamtreeError
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
 from paramtree._formats.metadata import read_json
 from paramtree._storage.location import Location
 

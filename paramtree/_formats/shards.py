@@ -7,11 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Finding, Origin
 from paramtree._core.errors import FormatError, MissingPathError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._formats import files, limits
+from paramtree._core.leaves.checkpoint import Checkpoint, Finding, Origin
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
+from paramtree._formats import limits
+from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
 from paramtree._formats.file_names import ShardName, parse_shard
 from paramtree._formats.metadata import parse_object

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError, UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.nesting import Tree, children
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import Tree, children
 from paramtree._formats import limits
 
 Node = Tree | Leaf | str | None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from paramtree._core.errors import FormatError
-from paramtree._core.names import natural_order, quoted
+from paramtree._core.names.names import natural_order, quoted
 from paramtree._storage import damage
 
 _RESAVE = "Save the weights as safetensors with the library that wrote them"

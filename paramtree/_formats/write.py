@@ -5,15 +5,17 @@ import os
 import re
 from collections.abc import Callable
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError, printable
-from paramtree._core.names import quoted
-from paramtree._core.progress import progress
-from paramtree._formats import election, msgpack, npz, safetensors, writable
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
+from paramtree._core.runtime.progress import progress
+from paramtree._formats.files import msgpack, npz, safetensors
+from paramtree._formats.huggingface.writer import ModelFolder
 from paramtree._formats.metadata import carried_metadata, source_metadata
-from paramtree._formats.model_folder import ModelFolder
 from paramtree._formats.orbax import collective, layout, saves
+from paramtree._formats.writing import single_writer as election
+from paramtree._formats.writing import writable
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.paths import destination_for
 

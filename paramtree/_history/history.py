@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 
-from paramtree._core.boxes import BareNames
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import check_depth
-from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching, select
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import check_depth
+from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, matching, select
 from paramtree._formats.open_path import open_path
 from paramtree._history.leaf_states import Step, read_step
 from paramtree._history.report import History

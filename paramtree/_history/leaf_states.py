@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from paramtree._core.dtypes import Array
-from paramtree._core.leaf import Leaf
-from paramtree._core.regions import Region
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
 from paramtree._history.idleness import MOVED, Ratios, layer_counts
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
 from paramtree._numerics.engine import walk

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection
 
-from paramtree._core.boxes import BareNames
-from paramtree._core.names import at_depth, natural_order, prefixes, split_at_layer
-from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import at_depth, natural_order, prefixes, split_at_layer
 
 
 def group_by_module(

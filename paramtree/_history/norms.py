@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._core import dtypes
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.names import check_depth, quoted
-from paramtree._core.patterns import Patterns, select
+from paramtree._core.leaves import dtypes
+from paramtree._core.names.names import check_depth, quoted
+from paramtree._core.names.patterns import Patterns, select
+from paramtree._core.runtime.imports import is_instance
 from paramtree._history.modules import group_by_module
 from paramtree._sources import filtered, opened_with_tree
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from paramtree._core.folding import braces
+from paramtree._core.names.folding import braces
 from paramtree._core.units import figure, plural
 from paramtree._rendering.blocks import Block, Curves, Figure, Line, Row, Table
 from paramtree._rendering.cuts import first_rows, in_full, weights_first, with_hint

@@ -5,10 +5,10 @@ import re
 from collections.abc import Container, Iterable, Sequence
 
 from paramtree._core.errors import FormatError, MissingPathError, UsageError
-from paramtree._core.names import NUMBER
-from paramtree._core.urls import without_secrets
+from paramtree._core.names.names import NUMBER
 from paramtree._formats.open_path import list_steps, open_path
 from paramtree._sources import Path, is_path
+from paramtree._storage.urls import without_secrets
 
 Run = str | list[str]
 """A run's directory, or the paths of its checkpoints."""

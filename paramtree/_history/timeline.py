@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from paramtree._core import dtypes
-from paramtree._core.boxes import BareNames
-from paramtree._core.dtypes import Array
-from paramtree._core.names import natural_order
-from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import natural_order
 from paramtree._history.idleness import DECAYED, MOVED, SAME
 from paramtree._history.leaf_states import LeafState, Step
 from paramtree._history.modules import group_by_module

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paramtree._core import logs
 from paramtree._core.errors import MismatchError
-from paramtree._core.folding import fold
-from paramtree._core.names import quoted
-from paramtree._core.processes import (
+from paramtree._core.names.folding import fold
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
+from paramtree._core.runtime.processes import (
     require_agreement,
     require_same_values,
 )

@@ -5,15 +5,15 @@ import math
 import re
 from collections.abc import Sequence
 
-from paramtree._core.checkpoint import IN_MEMORY
-from paramtree._core.names import quoted
-from paramtree._core.patterns import check_and_compile_patterns, compile_pattern, matching
+from paramtree._core.leaves.checkpoint import IN_MEMORY
+from paramtree._core.names.names import quoted
+from paramtree._core.names.patterns import check_and_compile_patterns, compile_pattern, matching
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rendering.blocks import Line
 from paramtree._rules.alignment import Alignment
-from paramtree._rules.rules import Drop, Resize, Rule, python_string
-from paramtree._rules.shorthands import maps_of
+from paramtree._rules.basic.rules import Drop, Resize, Rule, python_string
+from paramtree._rules.basic.shorthands import maps_of
 from paramtree._suggest.report import Suggestion
 from paramtree._suggest.suggest_rules import draft_for, summarise
 from paramtree._suggest.wrappers import Wrapper

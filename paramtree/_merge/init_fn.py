@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from paramtree._core.errors import MismatchError
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
 from paramtree._trees.model_tree import OpenTree, open_tree
 
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, overload
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.patterns import Patterns, check_and_compile_patterns, matching
-from paramtree._core.processes import (
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, matching
+from paramtree._core.runtime import logs
+from paramtree._core.runtime.processes import (
     is_collective,
     together,
 )
@@ -23,8 +23,8 @@ from paramtree._merge.report import MergePlan
 from paramtree._merge.transfer import transfer
 from paramtree._numerics.casts import Cast
 from paramtree._rules.alignment import Alignment, align
-from paramtree._rules.resizing import resize
-from paramtree._rules.rules import Rule, check_rules
+from paramtree._rules.basic.resizing import resize
+from paramtree._rules.basic.rules import Rule, check_rules
 from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.model_tree import open_tree

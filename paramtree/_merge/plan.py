@@ -5,19 +5,19 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from paramtree._core import dtypes
-from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.patterns import Patterns, matching, no_match, select
-from paramtree._core.roles import rng_names
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.roles import rng_names
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._core.names.patterns import Patterns, matching, no_match, select
 from paramtree._merge.report import Dtypes, MergePlan, Shapes
 from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._numerics.casts import widest_float
 from paramtree._rules.alignment import Alignment, align
+from paramtree._rules.basic.rules import Rule
+from paramtree._rules.basic.shorthands import maps_of
 from paramtree._rules.raw_codes import check_codes
-from paramtree._rules.rules import Rule
-from paramtree._rules.shorthands import maps_of
 from paramtree._trees.model_tree import OpenTree
 
 

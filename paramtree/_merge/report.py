@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.folding import Fold, fold
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.folding import Fold, fold
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Sign, Table
 from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows

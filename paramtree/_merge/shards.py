@@ -6,13 +6,13 @@ would download the matrix once for each device.
 
 from collections.abc import Sequence
 
-from paramtree._core import dtypes, regions
-from paramtree._core.downloads import REQUEST_BYTES
-from paramtree._core.dtypes import Array
-from paramtree._core.leaf import Leaf
-from paramtree._core.read_ahead import ranges
-from paramtree._core.regions import Region
-from paramtree._core.views import View
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.leaves.views import View
+from paramtree._storage.downloads import REQUEST_BYTES
+from paramtree._storage.read_ahead import ranges
 
 
 def for_shards(leaf: Leaf, shards: Sequence[Region]) -> Leaf:

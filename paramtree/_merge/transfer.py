@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._core.jax_versions import enable_x64, x64_enabled
-from paramtree._core.leaf import HeldLeaf, Leaf
-from paramtree._core.names import natural_order
-from paramtree._core.processes import together
-from paramtree._core.progress import progress
-from paramtree._core.read_ahead import Reads
-from paramtree._core.views import by_root
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
+from paramtree._core.leaves.views import by_root
+from paramtree._core.names.names import natural_order
+from paramtree._core.runtime.jax_versions import enable_x64, x64_enabled
+from paramtree._core.runtime.processes import together
+from paramtree._core.runtime.progress import progress
 from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
 from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
+from paramtree._storage.read_ahead import Reads
 from paramtree._trees.arrays import JaxLeaf
 from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._core import names
 from paramtree._core.errors import UsageError
+from paramtree._core.names import names
 
 Method = str | Callable[..., Any] | None
 """A method's name, a function of the module and its inputs, or None for `__call__`."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
+from paramtree._core.runtime.imports import is_instance
 from paramtree._models import equinox, haiku, linen, nnx
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.pure_model import PureModel

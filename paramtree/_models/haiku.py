@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from paramtree._core.errors import UsageError
-from paramtree._core.names import prefixes
+from paramtree._core.names.names import prefixes
 from paramtree._models.arguments import Inputs, Method, new_key
 from paramtree._models.calls import Recorder
 from paramtree._models.pure_model import PureModel, trace_function

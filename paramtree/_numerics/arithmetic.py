@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paramtree._core import dtypes, regions
-from paramtree._core.dtypes import Array
-from paramtree._core.leaf import Leaf
-from paramtree._core.regions import Region, Shape
-from paramtree._core.views import Read, View, slabs_of
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region, Shape
+from paramtree._core.leaves.views import Read, View, slabs_of
 from paramtree._numerics import decoding
 from paramtree._numerics.casts import Cast
 

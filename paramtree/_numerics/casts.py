@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._core import dtypes, logs, regions
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.folding import fold
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import nearest, quoted
-from paramtree._core.regions import Region
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.leaves.views import View, slabs_of
+from paramtree._core.names.folding import fold
+from paramtree._core.names.names import nearest, quoted
+from paramtree._core.runtime import logs
 from paramtree._core.units import percent
-from paramtree._core.views import View, slabs_of
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import BLOCK
 

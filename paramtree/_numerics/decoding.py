@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
-from paramtree._core import dtypes
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.dtypes import Array
 from paramtree._numerics.engine import buffer
 
 SMALL = 1 << 10

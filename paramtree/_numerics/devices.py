@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._core import dtypes
-from paramtree._core.jax_versions import auto_axes, enable_x64, set_mesh, x64_enabled
-from paramtree._core.leaf import Leaf
-from paramtree._core.processes import together
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.runtime.jax_versions import auto_axes, enable_x64, set_mesh, x64_enabled
+from paramtree._core.runtime.processes import together
 from paramtree._numerics.changes import Change, Tolerance, unit_for
 from paramtree._numerics.stats import Stats, lattice
 

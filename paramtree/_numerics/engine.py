@@ -18,14 +18,14 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from paramtree._core import regions
-from paramtree._core.dtypes import Array, aligned_empty
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import SLAB_BYTES, Leaf
-from paramtree._core.progress import progress
-from paramtree._core.read_ahead import Reads, plan, whole_reads
-from paramtree._core.regions import Region, Shape
-from paramtree._core.threads import Threads
+from paramtree._core.leaves import regions
+from paramtree._core.leaves.dtypes import Array, aligned_empty
+from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
+from paramtree._core.leaves.regions import Region, Shape
+from paramtree._core.runtime.progress import progress
+from paramtree._core.runtime.threads import Threads
+from paramtree._storage.read_ahead import Reads, plan, whole_reads
 
 BLOCK = 1 << 19
 """Elements in a block: 2 MB of float32. Smaller ones fit a cache better, but queue for the GIL."""

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from paramtree._core import regions
-from paramtree._core.dtypes import Array
-from paramtree._core.leaf import Leaf
-from paramtree._core.regions import Region, Shape
-from paramtree._core.views import Read, View
+from paramtree._core.leaves import regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region, Shape
+from paramtree._core.leaves.views import Read, View
 
 
 class Reinterpreted(View):

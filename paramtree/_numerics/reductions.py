@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Generator, Sequence
 
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import Leaf
-from paramtree._core.processes import together
-from paramtree._core.views import by_root
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.views import by_root
+from paramtree._core.runtime.processes import together
 from paramtree._numerics.changes import Change, ChangeTally, Tolerance
 from paramtree._numerics.engine import undamaged, walk, walk_or_damage
 from paramtree._numerics.stats import Stats, StatsTally

@@ -7,9 +7,9 @@ from typing import Self
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._core.leaf import Leaf
-from paramtree._core.regions import Region, Shape
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region, Shape
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import buffer
 

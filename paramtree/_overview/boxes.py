@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from paramtree._core.imports import is_instance
+from paramtree._core.runtime.imports import is_instance
 
 _COLLECTIONS = {"Param": "params", "BatchStat": "batch_stats", "Cache": "cache"}
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")  # NNX has renamed it twice.

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paramtree._core.checkpoint import Checkpoint
-from paramtree._core.leaf import Leaf
-from paramtree._core.masks import count_in_use
-from paramtree._core.names import check_depth, natural_order, unknown_name
-from paramtree._core.patterns import Patterns
-from paramtree._core.processes import is_collective, require_agreement, together
-from paramtree._core.roles import collections_of
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.masks import count_in_use
+from paramtree._core.leaves.roles import collections_of
+from paramtree._core.names.names import check_depth, natural_order, unknown_name
+from paramtree._core.names.patterns import Patterns
+from paramtree._core.runtime.processes import is_collective, require_agreement, together
 from paramtree._overview.boxes import collection_of, spec_of
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
@@ -104,7 +104,7 @@ def log_overview(
 
     >>> log_overview({"w": np.ones(3)}, msg="Initial parameters")
     """
-    from paramtree._core import logs
+    from paramtree._core.runtime import logs
 
     text = str(overview(source, stats=stats, depth=depth, only=only, fold=fold))
     logs.log(text if msg is None else f"{msg}\n{text}", process)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from paramtree._core import folding
-from paramtree._core.checkpoint import IN_MEMORY, Origin
-from paramtree._core.names import at_depth
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Origin
+from paramtree._core.names import folding
+from paramtree._core.names.names import at_depth
 from paramtree._core.units import plural, scaled
 from paramtree._overview import tables
 from paramtree._overview.rows import LeafRow, Statistics, Total

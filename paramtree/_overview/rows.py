@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
 from paramtree._rendering.blocks import Histogram
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 
 from paramtree._core.errors import ParamtreeError
-from paramtree._core.leaf import Leaf
+from paramtree._core.leaves.leaf import Leaf
 
 _MOST_LOCAL, _MOST_REMOTE = 256, 4
 _COUNTER = re.compile(r"step|epoch|iter|count", re.IGNORECASE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import OPTIMIZER_STATE
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
 from paramtree._rendering.name_lists import name_rows

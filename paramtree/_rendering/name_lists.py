@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from paramtree._core.folding import Fold, fold_subtrees
+from paramtree._core.names.folding import Fold, fold_subtrees
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Row, Sign
 

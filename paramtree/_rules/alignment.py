@@ -6,20 +6,20 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypeVar
 
-from paramtree._core import logs
-from paramtree._core.boxes import BareNames
-from paramtree._core.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.errors import MismatchError, printable
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.patterns import compile_pattern, matching, no_match
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.untyped import typed_like
+from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._core.names.patterns import compile_pattern, matching, no_match
+from paramtree._core.runtime import logs
 from paramtree._core.units import plural
-from paramtree._core.untyped import typed_like
 from paramtree._numerics.casts import widened
-from paramtree._rules.layouts import MisfitError
-from paramtree._rules.resizing import Resized, resize
+from paramtree._rules.basic.layouts import MisfitError
+from paramtree._rules.basic.resizing import Resized, resize
+from paramtree._rules.basic.rules import Resize, Rule
 from paramtree._rules.rewriting import Entry, Failure, Rewriting
-from paramtree._rules.rules import Resize, Rule
 
 _MOST_PROBLEMS = 3
 

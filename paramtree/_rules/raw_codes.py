@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 
-from paramtree._core import dtypes, logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import MismatchError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._rules.combining import Combine
-from paramtree._rules.quantization import quantized_weights
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._core.runtime import logs
+from paramtree._rules.basic.combining import Combine
+from paramtree._rules.basic.shorthands import maps_of
+from paramtree._rules.folding.quantization import quantized_weights
 from paramtree._rules.rewriting import Entry
-from paramtree._rules.shorthands import maps_of
 
 _WEIGHT = re.compile(r"(.*[./])?(weight|kernel|embedding)")
 

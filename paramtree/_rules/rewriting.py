@@ -5,18 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, quoted
-from paramtree._core.patterns import compile_pattern, no_match
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._core.names.patterns import compile_pattern, no_match
 from paramtree._core.units import plural
-from paramtree._rules.layouts import MisfitError
-from paramtree._rules.mapping import apply_map
-from paramtree._rules.preparation import Context, Preparation
-from paramtree._rules.rules import Drop, Rename, Resize, Rule
-from paramtree._rules.shorthands import maps_of
-from paramtree._rules.slices import Slicing
-from paramtree._rules.templates import no_source
-from paramtree._rules.whole_leaves import Recent
+from paramtree._rules.basic.layouts import MisfitError
+from paramtree._rules.basic.mapping import apply_map
+from paramtree._rules.basic.preparation import Context, Preparation
+from paramtree._rules.basic.rules import Drop, Rename, Resize, Rule
+from paramtree._rules.basic.shorthands import maps_of
+from paramtree._rules.basic.slices import Slicing
+from paramtree._rules.basic.templates import no_source
+from paramtree._rules.basic.whole_leaves import Recent
 
 _TOO_LATE = "it matches only what an earlier Map has read or made. Put it before that Map."
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._storage import damage
 
 if TYPE_CHECKING:
-    from paramtree._core.downloads import Range
+    from paramtree._storage.downloads import Range
 
 _DECODED_AT_ONCE = 1 << 22
 

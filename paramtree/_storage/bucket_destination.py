@@ -12,9 +12,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Self, cast
 
-from paramtree._core import logs
 from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.location import Location

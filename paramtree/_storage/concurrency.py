@@ -18,8 +18,8 @@ def concurrently(
     if not remote:
         yield from ((item, functools.partial(work, item)) for item in items)
         return
-    from paramtree._core.downloads import CONNECTIONS
-    from paramtree._core.threads import Threads
+    from paramtree._core.runtime.threads import Threads
+    from paramtree._storage.downloads import CONNECTIONS
 
     with Threads(CONNECTIONS) as threads:
         for item, future in [(item, threads.submit(work, item)) for item in items]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import IO, NamedTuple, Self
 
 from paramtree._core.errors import AccessError, OverwriteError, printable
-from paramtree._core.urls import without_secrets
 from paramtree._storage.location import Location
+from paramtree._storage.urls import without_secrets
 
 _COPIED_AT_ONCE = 1 << 24
 _CHECK_THE_DISK = "Check the folder, its permissions and its free space, or write elsewhere"

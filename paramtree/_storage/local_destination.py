@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Self
 
-from paramtree._core import logs
 from paramtree._core.errors import OverwriteError, ParamtreeError, printable
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
 from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.local import LocalPath
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from typing import Literal, Self
 
 from paramtree._core.errors import AccessError
-from paramtree._core.names import natural_order
-from paramtree._core.urls import without_secrets
+from paramtree._core.names.names import natural_order
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
+from paramtree._storage.urls import without_secrets
 
 EntryType = Literal["file", "directory"]
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Sequence
 
 from paramtree._core.errors import MissingPackageError, UsageError, printable
-from paramtree._core.names import quoted
-from paramtree._core.urls import without_secrets
+from paramtree._core.names.names import quoted
 from paramtree._storage.destination import Destination
 from paramtree._storage.local import LocalPath
 from paramtree._storage.location import Location
+from paramtree._storage.urls import without_secrets
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://[^/]*")
 _URL_THROUGH_PATHLIB = re.compile(r"(gs|s3|hf|https?):/")  # Path() drops one of the two slashes.

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from zlib_ng import zlib_ng
 
 from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.checksums import RunningCrc
 
 if TYPE_CHECKING:
-    from paramtree._core.downloads import Range
+    from paramtree._storage.downloads import Range
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _USUAL_PADDING = 256

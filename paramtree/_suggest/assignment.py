@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from paramtree._core.names import prefixes
+from paramtree._core.names.names import prefixes
 from paramtree._suggest import vocabulary
 from paramtree._suggest.candidate_layouts import is_usually_transposed
 from paramtree._suggest.candidates import Candidate

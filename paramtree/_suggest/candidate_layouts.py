@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from paramtree._core.regions import Shape
-from paramtree._rules.layouts import REST, Layout, Side
+from paramtree._core.leaves.regions import Shape
+from paramtree._rules.basic.layouts import REST, Layout, Side
 from paramtree._suggest.families import Family, Part
 from paramtree._suggest.stacks import Pairs, grid_of, stacked_numbers
 

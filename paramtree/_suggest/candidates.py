@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
 from paramtree._suggest.candidate_layouts import Fit
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.families import Family

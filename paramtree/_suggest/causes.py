@@ -1,6 +1,6 @@
 """Says in sentences how a checkpoint and a model differ."""
 
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
 from paramtree._suggest.candidate_layouts import crosses_frameworks
 from paramtree._suggest.draft import Draft
 

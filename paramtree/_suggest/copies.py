@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 
-from paramtree._core.names import last_key, natural_order, quoted
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import last_key, natural_order, quoted
 from paramtree._suggest import vocabulary
 from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.doubts import Doubt, Reason

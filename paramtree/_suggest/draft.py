@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import natural_order
+from paramtree._rules.basic.rules import Drop, Rule
 from paramtree._rules.rewriting import Entry, Rewriting
-from paramtree._rules.rules import Drop, Rule
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.copies import find_copies, link
 from paramtree._suggest.doubts import Doubt, Reason

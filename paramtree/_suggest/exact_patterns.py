@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from paramtree._core.names import NUMBER, last_key, modules_of, natural_order, prefixes
+from paramtree._core.names.names import NUMBER, last_key, modules_of, natural_order, prefixes
 
 _MOST_ROOTS = 32
 

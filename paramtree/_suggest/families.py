@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from paramtree._core.names import NUMBER, natural_key
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import NUMBER, natural_key
 from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import Layer, find_layers, number_the_first
 from paramtree._suggest.optimizers import Quantity

@@ -4,7 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from paramtree._core.names import split_last
+from paramtree._core.names.names import split_last
 from paramtree._suggest import vocabulary
 from paramtree._suggest.families import Family
 

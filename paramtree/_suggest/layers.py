@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import prefixes, split_last
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import prefixes, split_last
 from paramtree._suggest.optimizers import Quantity, quantities
 from paramtree._suggest.vocabulary import ROLES
 

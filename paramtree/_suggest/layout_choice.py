@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
 from paramtree._suggest.candidate_layouts import (
     Fit,
     crosses_frameworks,

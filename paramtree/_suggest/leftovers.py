@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order, prefixes, quoted, split_last
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import natural_order, prefixes, quoted, split_last
 from paramtree._suggest import vocabulary
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.layers import find_collections, role_of, split_suffix

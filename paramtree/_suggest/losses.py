@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import prefixes
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import prefixes
 from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import role_of, split_suffix
 from paramtree._suggest.leftovers import is_bookkeeping, is_trained, lost_weights, second_copy

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
 from paramtree._suggest import vocabulary
 from paramtree._suggest.assignment import assign
 from paramtree._suggest.candidate_layouts import find_fits

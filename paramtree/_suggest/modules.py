@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from paramtree._core.names import prefixes
+from paramtree._core.names.names import prefixes
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.matches import Match
 

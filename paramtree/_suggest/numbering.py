@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from paramtree._core.names import NUMBER
-from paramtree._core.regions import Shape
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import NUMBER
 
 _Context = tuple[str, ...]
 """The texts that come before a number in a name."""

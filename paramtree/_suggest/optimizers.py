@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from paramtree._core.regions import Shape
-from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.leaves.roles import OPTIMIZER_STATE
 
 _WRAPPERS = r"(?:(?:\d+|inner_states[/.][^/]+|\w*state)[/.])*"
 _FIELD = re.compile(rf"{_WRAPPERS}([^/.]+)[/.]?")

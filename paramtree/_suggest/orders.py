@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from paramtree._core.names import last_key, natural_key, parent_of
+from paramtree._core.names.names import last_key, natural_key, parent_of
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.doubts import Reason
 

@@ -7,18 +7,18 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted, split_last
-from paramtree._core.regions import Shape
-from paramtree._rules.adapters import adapters
-from paramtree._rules.combining import Combine
-from paramtree._rules.dequantize import Dequantize
-from paramtree._rules.lora import FoldLora
-from paramtree._rules.quantization import quantized_weights
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import quoted, split_last
+from paramtree._rules.basic.combining import Combine
+from paramtree._rules.basic.rules import Rename, Rule
+from paramtree._rules.basic.slices import Take
+from paramtree._rules.folding.adapters import adapters
+from paramtree._rules.folding.dequantize import Dequantize
+from paramtree._rules.folding.lora import FoldLora
+from paramtree._rules.folding.quantization import quantized_weights
+from paramtree._rules.folding.weight_norm import FoldWeightNorm, normed_weights
 from paramtree._rules.rewriting import Entry, Rewriting
-from paramtree._rules.rules import Rename, Rule
-from paramtree._rules.slices import Take
-from paramtree._rules.weight_norm import FoldWeightNorm, normed_weights
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import escape, exact_patterns
 from paramtree._suggest.layers import sample_modules, split_suffix

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paramtree._core.errors import printable
-from paramtree._core.folding import fold_subtrees
-from paramtree._core.names import natural_order
+from paramtree._core.names.folding import fold_subtrees
+from paramtree._core.names.names import natural_order
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line
 from paramtree._rendering.report import Report, plain
-from paramtree._rules.rule_files import to_toml
-from paramtree._rules.rules import Rule, python_string
+from paramtree._rules.basic.rules import Rule, python_string
+from paramtree._rules.writing.rule_files import to_toml
 from paramtree._suggest.doubts import RUN_BOTH
 from paramtree._suggest.losses import Loss
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from paramtree._core.names import natural_order
-from paramtree._core.regions import Shape
-from paramtree._rules.resizing import grid_prefixes
-from paramtree._rules.rules import Resize
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import natural_order
+from paramtree._rules.basic.resizing import grid_prefixes
+from paramtree._rules.basic.rules import Resize
 from paramtree._suggest import vocabulary
 from paramtree._suggest.exact_patterns import escape
 from paramtree._suggest.optimizers import find_field

@@ -8,11 +8,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.names import common_start, last_key
-from paramtree._rules import templates
-from paramtree._rules.layouts import REST, Layout, Side
-from paramtree._rules.rules import Map, Rename, Rule
-from paramtree._rules.shorthands import Conv, Linear, Norm, Shorthand
+from paramtree._core.names.names import common_start, last_key
+from paramtree._rules.basic import templates
+from paramtree._rules.basic.layouts import REST, Layout, Side
+from paramtree._rules.basic.rules import Map, Rename, Rule
+from paramtree._rules.basic.shorthands import Conv, Linear, Norm, Shorthand
 from paramtree._suggest.candidate_layouts import (
     CONVOLUTION,
     DECONVOLUTION,

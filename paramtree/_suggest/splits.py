@@ -5,9 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from paramtree._core.regions import Shape
-from paramtree._rules.rules import Rule
-from paramtree._rules.slices import Concat, Split
+from paramtree._core.leaves.regions import Shape
+from paramtree._rules.basic.rules import Rule
+from paramtree._rules.basic.slices import Concat, Split
 from paramtree._suggest import vocabulary
 from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.doubts import Doubt, Reason

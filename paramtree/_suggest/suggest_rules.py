@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import natural_order
-from paramtree._core.roles import rng_names
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.roles import rng_names
+from paramtree._core.names.names import natural_order
 from paramtree._rules.alignment import Alignment, align
 from paramtree._sources import opened, opened_with_tree
 from paramtree._suggest.causes import causes_of
@@ -59,8 +59,8 @@ def suggest_rules(
         drafter = functools.partial(_from_names, settings=tree.settings() if tree else set())
         if reference is None:
             return drafter(checkpoint, target)
-        from paramtree._suggest.settling.runnable import RunnableModel
-        from paramtree._suggest.settling.settle import settle
+        from paramtree._solve.runnable import RunnableModel
+        from paramtree._solve.settle import settle
 
         model = RunnableModel(tree, apply, inputs)
         return settle(checkpoint, model, drafter, reference, reference_inputs)

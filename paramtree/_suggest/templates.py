@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from paramtree._core.folding import braces
+from paramtree._core.names.folding import braces
 from paramtree._suggest.families import Family, is_one_to_one
 from paramtree._suggest.matches import Match
 from paramtree._suggest.stacks import Pairs, grid_of, stacked_numbers

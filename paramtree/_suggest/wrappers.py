@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from paramtree._core.names import NUMBER, prefixes
-from paramtree._core.regions import Shape
-from paramtree._rules.rules import Rename
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._rules.basic.rules import Rename
 from paramtree._suggest import vocabulary
 from paramtree._suggest.exact_patterns import escape
 from paramtree._suggest.optimizers import find_field

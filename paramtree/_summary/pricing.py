@@ -5,9 +5,9 @@ import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core import patterns
 from paramtree._core.errors import UsageError
-from paramtree._core.names import quoted
+from paramtree._core.names import patterns
+from paramtree._core.names.names import quoted
 from paramtree._summary.notes import module_label
 from paramtree._summary.work import Work
 

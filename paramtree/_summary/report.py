@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from paramtree._core.names import unknown_name
+from paramtree._core.names.names import unknown_name
 from paramtree._rendering.blocks import Block, Figure, Line
 from paramtree._rendering.report import Report, plain
 from paramtree._summary import view

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
-from paramtree._core.masks import count_in_use
-from paramtree._core.names import quoted, unknown_name
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.masks import count_in_use
+from paramtree._core.names.names import quoted, unknown_name
 from paramtree._models.arrays import is_array
 
 ByName = Mapping[str, Any]

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from paramtree._core.errors import UsageError
-from paramtree._core.names import quoted
-from paramtree._core.patterns import Patterns
+from paramtree._core.names.names import quoted
+from paramtree._core.names.patterns import Patterns
 from paramtree._core.units import plural
 from paramtree._models import function
 from paramtree._models.arguments import Inputs, Method

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from paramtree._core.folding import fold
+from paramtree._core.names.folding import fold
 from paramtree._summary.notes import module_label
 from paramtree._summary.records import (
     Costs,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from paramtree._core.folding import fold
+from paramtree._core.names.folding import fold
 from paramtree._core.units import percent, plural, scaled
 from paramtree._models.arrays import ArraySpec
 from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table

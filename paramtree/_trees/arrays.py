@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._core import dtypes, regions
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.regions import Region
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime.imports import is_instance
 
 
 class HostLeaf(Leaf):

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from paramtree._core.boxes import BOX
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.names import name_clash
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.boxes import BOX
+from paramtree._core.names.names import name_clash
+from paramtree._core.runtime.imports import is_instance
 
 _KEY = operator.itemgetter(0)
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paramtree._core.checkpoint import IN_MEMORY, Checkpoint, Origin
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint, Origin
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime.imports import is_instance
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.flatten import TooDeepError, branches, named_children, named_leaves, structure
 from paramtree._trees.opaque import hides_arrays, not_a_tree

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime.imports import is_instance
 
 
 def hides_arrays(value: Any) -> bool:

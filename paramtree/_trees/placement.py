@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jax.experimental.layout import Format
 
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
-from paramtree._core.jax_versions import current_mesh, layout_of
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.regions import Region, Shape, part, whole
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region, Shape, part, whole
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime.jax_versions import current_mesh, layout_of
 from paramtree._trees.arrays import bounds
 
 

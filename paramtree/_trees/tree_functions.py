@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._core import logs
 from paramtree._core.errors import UsageError
-from paramtree._core.names import nest, quoted, unknown_name
-from paramtree._core.patterns import Pattern, Patterns, check_and_compile_patterns, compile_pattern
+from paramtree._core.names.names import nest, quoted, unknown_name
+from paramtree._core.names.patterns import (
+    Pattern,
+    Patterns,
+    check_and_compile_patterns,
+    compile_pattern,
+)
+from paramtree._core.runtime import logs
 from paramtree._trees.flatten import (
     branches,
     is_box,

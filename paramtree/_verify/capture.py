@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method
 from paramtree._verify.program import REARRANGING, Evaluation, Node, Program, stream

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 
 Shape = tuple[int, ...]
 _SAMPLES = 256

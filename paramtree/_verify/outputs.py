@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._core.folding import fold
-from paramtree._core.names import quoted
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.names.folding import fold
+from paramtree._core.names.names import quoted
 from paramtree._verify import rounding
 from paramtree._verify.layouts import layouts_between
 from paramtree._verify.pairing import Pairing

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify.layouts import Shape
 from paramtree._verify.rounding import relative_error
 from paramtree._verify.run import Run

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify import rounding
 from paramtree._verify.capture import precision_of, read_weight
 from paramtree._verify.layouts import Layout, Shape, layouts_between

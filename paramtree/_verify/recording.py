@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import FormatError, UsageError
+from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._sources import opened
 from paramtree._verify.run import Moments, Parameter, Run, Value
 

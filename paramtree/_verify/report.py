@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from paramtree._core.folding import braces, fold
+from paramtree._core.names.folding import braces, fold
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Table
 from paramtree._rendering.report import Report, plain

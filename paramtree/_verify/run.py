@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._models.arguments import Inputs
 from paramtree._trees.flatten import named_leaves
 from paramtree._verify.layouts import sample_positions

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify.layouts import Layout, layouts_between
 from paramtree._verify.run import Run, Value, norm
 

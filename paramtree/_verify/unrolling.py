@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._core.imports import is_instance
+from paramtree._core.runtime.imports import is_instance
 from paramtree._models import closures, function
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.bodies import body_of, inner_jaxprs

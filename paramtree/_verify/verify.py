@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.imports import is_instance
-from paramtree._core.names import NUMBER, prefixes
-from paramtree._core.progress import progress
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._core.runtime.imports import is_instance
+from paramtree._core.runtime.progress import progress
 from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
 from paramtree._sources import is_path

@@ -199,7 +199,9 @@ def test_cat_shows_a_terminal_only_a_corner_of_a_large_leaf():
 
 
 def test_long_work_shows_a_progress_bar_only_on_a_terminal():
-    code = "import paramtree as pt, paramtree._core.progress as p; p._PATIENCE_SECONDS = 0; "
+    code = (
+        "import paramtree as pt, paramtree._core.runtime.progress as p; p._PATIENCE_SECONDS = 0; "
+    )
     arguments = [sys.executable, "-c", f"{code}pt.check({A!r})"]
     assert "Checking" in on_terminal(arguments)
     assert subprocess.run(arguments, capture_output=True, check=True).stderr == b""

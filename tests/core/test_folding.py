@@ -4,9 +4,9 @@ import subprocess
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paramtree._core.boxes import bare_names
-from paramtree._core.folding import fold, fold_subtrees
-from paramtree._core.names import natural_order
+from paramtree._core.names.boxes import bare_names
+from paramtree._core.names.folding import fold, fold_subtrees
+from paramtree._core.names.names import natural_order
 
 names = st.sets(
     st.builds(

@@ -23,8 +23,8 @@ from pathlib import Path
 
 import numpy as np
 
-from paramtree._core import regions
 from paramtree._core.errors import FormatError, ParamtreeWarning
+from paramtree._core.leaves import regions
 from paramtree._formats.open_path import open_path
 from tests.formats.support import CORPUS
 

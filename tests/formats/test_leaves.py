@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from paramtree._core import regions
 from paramtree._core.errors import FormatError
+from paramtree._core.leaves import regions
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._formats.open_path import open_path
 from paramtree._storage.blobs import Memory

@@ -15,8 +15,8 @@ import pytest
 from flax import nnx
 
 from paramtree._core.errors import FormatError
+from paramtree._formats.files.pickle import machine
 from paramtree._formats.open_path import open_path
-from paramtree._formats.pickle import machine
 from tests.formats.support import bits, read_bits
 
 W = np.arange(6, dtype=np.float32).reshape(2, 3)

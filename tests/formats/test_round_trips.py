@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from paramtree._core import dtypes
+from paramtree._core.leaves import dtypes
 from paramtree._formats.open_path import open_path
 from tests.formats.support import bits
 

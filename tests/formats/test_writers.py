@@ -19,13 +19,15 @@ from flax.training.train_state import TrainState
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from paramtree._core import dtypes, leaf, logs, regions
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import HeldLeaf, Leaf
-from paramtree._formats import msgpack, streaming
+from paramtree._core.leaves import dtypes, leaf, regions
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
+from paramtree._core.runtime import logs
+from paramtree._formats.files import msgpack
 from paramtree._formats.orbax import writer as orbax
 from paramtree._formats.write import write
+from paramtree._formats.writing import streaming
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
 

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import paramtree as pt
-from paramtree._core.jax_versions import set_mesh
+from paramtree._core.runtime.jax_versions import set_mesh
 from tests.support import blocks, filled, normal
 
 

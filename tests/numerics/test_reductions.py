@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import paramtree as pt
-from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.jax_versions import enable_x64
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.runtime.jax_versions import enable_x64
 from paramtree._numerics import engine
 from tests.support import WatchedLeaf, normal
 

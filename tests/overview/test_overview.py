@@ -15,7 +15,7 @@ from flax.training.train_state import TrainState
 
 import paramtree as pt
 from paramtree import parameter_overview
-from paramtree._core.jax_versions import set_mesh
+from paramtree._core.runtime.jax_versions import set_mesh
 from tests.formats.support import CORPUS, case_path
 from tests.support import blocks, filled, normal, watched
 

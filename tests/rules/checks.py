@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 import paramtree as pt
-from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.views import View
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.views import View
 from paramtree._rules.alignment import align
 from tests.support import WatchedLeaf, normal
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paramtree as pt
-from paramtree._core import regions, views
+from paramtree._core.leaves import regions, views
 from paramtree._numerics.casts import Cast
 from tests.rules.checks import checkpoint, codes, made, scales
 from tests.support import assert_bits, normal

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from paramtree._rules.rule_files import to_toml
+from paramtree._rules.writing.rule_files import to_toml
 
 VERSION_1 = r"""version = 1
 

@@ -24,8 +24,8 @@ CHILD = """
 import json, sys
 import fsspec.config, numpy as np
 fsspec.config.conf.update(json.loads(sys.argv[1]))
-from paramtree._core.checkpoint import Checkpoint, Origin
-from paramtree._core.leaf import HeldLeaf
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import HeldLeaf
 from paramtree._formats.write import write
 
 class Stall(HeldLeaf):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from paramtree._core.errors import AccessError, FormatError, OverwriteError, UsageError
-from paramtree._core.leaf import HeldLeaf
+from paramtree._core.leaves.leaf import HeldLeaf
 from paramtree._formats.write import write
 from paramtree._storage import local_destination
 from tests.formats.support import CORPUS
@@ -22,9 +22,9 @@ OLD, NEW = checkpoint({"w": ONES}), checkpoint({"w": 2 * ONES})
 CHILD = """
 import resource, sys
 import numpy as np
-from paramtree._core.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import AccessError
-from paramtree._core.leaf import HeldLeaf
+from paramtree._core.leaves.leaf import HeldLeaf
 from paramtree._formats.write import write
 
 path, format, fate = sys.argv[1:]

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 import paramtree as pt
-from paramtree._core import downloads, read_ahead
 from paramtree._formats.zarr import served
+from paramtree._storage import downloads, read_ahead
 from paramtree._storage.paths import locator
 from paramtree._storage.remote.file import RemoteFile
 from tests.storage import servers

@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 import paramtree as pt
-from paramtree._core.urls import without_secrets
+from paramtree._storage.urls import without_secrets
 from tests.storage import servers
 
 SECRET = "s3cr3t"

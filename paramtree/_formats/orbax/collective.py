@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.processes import require_agreement, require_same_values, together
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
+from paramtree._core.runtime.processes import require_agreement, require_same_values, together
 from paramtree._formats.metadata import carried_metadata
 from paramtree._formats.orbax import saves
 from paramtree._storage.destination import Destination, unwritable

@@ -7,8 +7,8 @@ each commit, which Google Cloud Storage allows only once a second.
 
 from typing import Any
 
-from paramtree._core.leaf import SLAB_BYTES
-from paramtree._formats.streaming import Background
+from paramtree._core.leaves.leaf import SLAB_BYTES
+from paramtree._formats.writing.streaming import Background
 from paramtree._storage.destination import Destination
 
 _VALUES, _INDEX = "d/values-", "d/index-"

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.names import quoted
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.names.names import quoted
 from paramtree._formats import other_items, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import parse, read_json

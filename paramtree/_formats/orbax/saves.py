@@ -8,11 +8,11 @@ import re
 import time
 from collections.abc import Callable, Collection
 
-from paramtree._core import logs
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import OverwriteError, UsageError, printable
-from paramtree._core.names import quoted
-from paramtree._core.nesting import children
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.nesting import children
+from paramtree._core.names.names import quoted
+from paramtree._core.runtime import logs
 from paramtree._formats.metadata import read_json
 from paramtree._formats.orbax import layout, writer
 from paramtree._formats.trees import with_origin

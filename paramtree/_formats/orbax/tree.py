@@ -8,11 +8,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from paramtree._core.checkpoint import Checkpoint, Origin
 from paramtree._core.errors import FormatError
-from paramtree._core.names import quoted
-from paramtree._formats import files, limits, msgpack, other_items, placeholders
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.names.names import quoted
+from paramtree._formats import limits, other_items, placeholders
+from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
+from paramtree._formats.files import msgpack
 from paramtree._formats.metadata import read_json
 from paramtree._formats.orbax import layout
 from paramtree._formats.placeholders import PartialList, Placeholder

@@ -10,19 +10,19 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from paramtree._core import dtypes, regions
-from paramtree._core.checkpoint import Checkpoint
 from paramtree._core.errors import UsageError
-from paramtree._core.leaf import SLAB_BYTES, Leaf
-from paramtree._core.nesting import Tree
-from paramtree._core.read_ahead import read_ahead
-from paramtree._core.regions import Shape
-from paramtree._formats import writable
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
+from paramtree._core.leaves.nesting import Tree
+from paramtree._core.leaves.regions import Shape
 from paramtree._formats.metadata import carried_metadata
 from paramtree._formats.orbax import layout
 from paramtree._formats.orbax.database import Database
-from paramtree._formats.streaming import Background
+from paramtree._formats.writing import writable
+from paramtree._formats.writing.streaming import Background
 from paramtree._storage.destination import Destination
+from paramtree._storage.read_ahead import read_ahead
 
 _NOT_IN_ZARR = {"float8_e4m3", "float6_e2m3fn", "float6_e3m2fn", "int1", "uint1", "uint2", "uint4"}
 _EMPTY_TYPES: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple", type(None): "None"}

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorstore as ts
 
-from paramtree._core import dtypes, regions
-from paramtree._core.downloads import Range
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import FormatError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
-from paramtree._core.regions import Region
+from paramtree._core.leaves import dtypes, regions
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.names.names import quoted
 from paramtree._core.units import scaled
 from paramtree._formats.context import digest
 from paramtree._formats.leaves import allocate, fetching
 from paramtree._formats.zarr import served
 from paramtree._formats.zarr.failures import translating_errors
 from paramtree._formats.zarr.spec import ArraySpec
+from paramtree._storage.downloads import Range
 from paramtree._storage.local import Snapshot
 
 _LARGEST_PLANNED_CHUNK = 1 << 34

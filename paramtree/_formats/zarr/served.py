@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 import tensorstore as ts
 
-from paramtree._core.downloads import Range, Source
 from paramtree._core.errors import MissingPathError
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
+from paramtree._storage.downloads import Range, Source
 from paramtree._storage.location import Location, checked_relative
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paramtree._core.regions import Region, Shape
+from paramtree._core.leaves.regions import Region, Shape
 from paramtree._formats import limits, numpy_types
 from paramtree._formats.metadata import parse_object
 from paramtree._storage import damage

@@ -8,8 +8,8 @@ from typing import Any
 import tensorstore as ts
 
 from paramtree._core.errors import FormatError, MissingPathError
-from paramtree._core.leaf import Leaf
-from paramtree._core.names import quoted
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.zarr import served
 from paramtree._formats.zarr.arrays import LocalArray, ServedArray, StoredArray

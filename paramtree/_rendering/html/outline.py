@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paramtree._core.errors import printable
-from paramtree._core.names import NUMBER, prefixes
+from paramtree._core.names.names import NUMBER, prefixes
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._rendering.blocks import Cell, Histogram, Node, Outline
 from paramtree._rendering.html.markup import bar, payload, text, weight

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Self, TypeVar
 
-from paramtree._core import logs
 from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
-from paramtree._core.urls import without_secrets
+from paramtree._core.runtime import logs
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import DeniedError, EntryType, Location
 from paramtree._storage.remote import retries
+from paramtree._storage.urls import without_secrets
 
 T = TypeVar("T")
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from paramtree._core.downloads import REQUEST_BYTES, Fill, Range, Source
 from paramtree._core.errors import MissingPathError
-from paramtree._core.urls import without_secrets
 from paramtree._storage.blobs import Blob
+from paramtree._storage.downloads import REQUEST_BYTES, Fill, Range, Source
 from paramtree._storage.remote.client import Client, changed
 from paramtree._storage.remote.short_reads import SHORTEST_REQUEST, ShortReads
+from paramtree._storage.urls import without_secrets
 
 
 class RemoteFile(Blob):

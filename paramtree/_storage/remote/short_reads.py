@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from paramtree._core.downloads import Fill
+from paramtree._storage.downloads import Fill
 
 SHORTEST_REQUEST = 1 << 15
 _LONGEST_BLOCK, _BLOCKS_KEPT = 1 << 20, 64

@@ -8,8 +8,8 @@ from typing import Any
 
 import fsspec.config
 
-from paramtree._core.downloads import CONNECTIONS, Fill
 from paramtree._storage.blobs import Blob
+from paramtree._storage.downloads import CONNECTIONS, Fill
 from paramtree._storage.location import EntryType
 from paramtree._storage.remote import retries
 from paramtree._storage.remote.client import Client, require_count

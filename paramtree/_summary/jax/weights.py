@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from paramtree._core import patterns
 from paramtree._core.errors import UsageError
-from paramtree._core.names import prefixes
-from paramtree._core.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.names import patterns
+from paramtree._core.names.names import prefixes
 from paramtree._summary.sizes import ByName
 
 _OPT_STATE = re.compile(r"(^|/)opt_state/")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify.pairing import Pairing, weights_of
 from paramtree._verify.program import Node
 from paramtree._verify.run import Parameter

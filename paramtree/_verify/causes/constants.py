@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
 from paramtree._verify.pairing import Pairing
 from paramtree._verify.program import Node

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from paramtree._core.names import quoted
+from paramtree._core.names.names import quoted
 from paramtree._verify.causes import constants, operations, rotary, weights, wiring
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.layouts import layouts_between

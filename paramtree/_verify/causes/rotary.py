@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from paramtree._core.dtypes import Array
+from paramtree._core.leaves.dtypes import Array
 from paramtree._verify.capture import read_weight
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.rules import Regrouping, rules_for

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._rules.rules import Map
+from paramtree._core.leaves.dtypes import Array
+from paramtree._rules.basic.rules import Map
 from paramtree._verify import rounding
 from paramtree._verify.causes.case import fitted_line, roundings
 from paramtree._verify.layouts import Layout, Shape, layouts_between

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._core.dtypes import Array
-from paramtree._core.names import quoted
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.names.names import quoted
 from paramtree._verify.capture import read_weight
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
 from paramtree._verify.causes.rules import Regrouping, rules_for, window_axes

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from paramtree._core.dtypes import Array
 from paramtree._core.errors import UsageError
+from paramtree._core.leaves.dtypes import Array
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.outputs import named_outputs
 from paramtree._models.pytorch.observer import Observer, as_tensors

@@ -1,0 +1,1 @@
+"""Leaves, lazy views of them, and the checkpoints that hold them."""

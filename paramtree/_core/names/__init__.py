@@ -1,0 +1,1 @@
+"""The names of leaves: splitting, selecting and folding them."""

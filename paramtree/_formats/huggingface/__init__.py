@@ -1,0 +1,1 @@
+"""Model folders, as the Hugging Face libraries read and write them."""

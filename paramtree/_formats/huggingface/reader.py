@@ -1,0 +1,127 @@
+"""Reads a file of weights, or the model in a folder as the Hugging Face libraries write it.
+
+A folder may hold the same weights in several formats, whole or in shards, beside other files.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NoReturn
+
+from paramtree._core.errors import FormatError, ParamtreeError
+from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._formats import file_names, other_items, partial, shards
+from paramtree._formats import table as files
+from paramtree._formats.context import ReadContext
+from paramtree._formats.file_names import preference, unsharded
+from paramtree._formats.huggingface import configs
+from paramtree._formats.metadata import with_notes
+from paramtree._formats.trees import with_origin
+from paramtree._storage.location import Location
+
+FILES = tuple(
+    name + suffix
+    for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
+    for suffix in ("", ".index.json")
+)
+"""The most common names of a model's weights."""
+
+
+def is_model(folder: Location) -> bool:
+    """Whether a folder has weights under a standard name, or one that its configuration gives."""
+    standard = any(map(file_names.is_standard, weight_files(folder)))
+    return standard or configs.named_weights(folder) is not None
+
+
+def pipeline_models(folder: Location) -> list[str]:
+    """Lists the subfolders that hold the models of a Diffusers pipeline, if the folder is one."""
+    names = folder.subdirectories() if "model_index.json" in folder.entries() else []
+    return [f"{name}/" for name in names if weight_files(folder / name)]
+
+
+def refuse_pipeline(folder: Location, context: ReadContext) -> NoReturn:
+    """Raises the error that lists a pipeline's models, and any loose weights beside them."""
+    choices = quoted([*pipeline_models(folder), *weight_files(folder)], 10)
+    cause = f"the directory is a Diffusers pipeline, with weights in {choices}"
+    raise FormatError(folder.path, cause, "Give the path of one")
+
+
+def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
+    """Reads the model in a folder, and records what else may hold arrays in the origin."""
+    name = configs.named_weights(folder) or _choose_model(folder)
+    shard = file_names.parse_shard(name)
+    listing = shards.numbered(shard, folder) if shard else {}
+    checkpoint, read = _read(folder / name, listing, context)
+    if rivals := [
+        x for x in folder.entries() if file_names.parse_shard(x) and unsharded(x) == name
+    ]:
+        cause = f"{name} is read, and not the shards beside it, such as {quoted([min(rivals)])}"
+        context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
+    checkpoint = with_origin(checkpoint, path=folder.path, item=name)
+    checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
+    return other_items.with_unread(checkpoint, folder, {name, *read})
+
+
+def read_file(location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a file of weights in any format. An index, or a split GGUF's first file, opens all."""
+    return _read(location, _gguf_parts(location), context)[0]
+
+
+def weight_files(folder: Location) -> list[str]:
+    """Lists a folder's files of weights. A model counts once: whole, by its index or by a shard."""
+    all_files = (name for name, entry in folder.entries().items() if entry == "file")
+    forms = defaultdict(list)
+    for name in natural_order(filter(file_names.is_weights, all_files)):
+        forms[unsharded(name)].append(name)
+    found = []
+    for whole, names in forms.items():
+        indexes = [name for name in names if file_names.is_index(name)]
+        found += [whole] if whole in names else indexes or file_names.one_for_each_set(names)
+    return found
+
+
+def _read(
+    file: Location, listing: shards.Listing, context: ReadContext
+) -> tuple[Checkpoint, Collection[str]]:
+    """Reads a file, or the shards of `listing` if there are several. Returns their names too."""
+    if len(listing) > 1:
+        checkpoint = shards.read(file.parent, listing, file.path, {}, context)
+    elif files.identify(blob := context.open(file)) == "json":
+        listing, metadata = shards.parse_index(blob)
+        checkpoint = shards.read(file.parent, listing, blob.path, metadata, context)
+    else:
+        checkpoint = files.read_weights(blob, file, context)
+        partial.warn_if_partial(checkpoint, file, context)
+    if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
+        checkpoint = with_notes(checkpoint, configs.notes(checkpoint, file, context))
+    return checkpoint, listing.keys()
+
+
+def _gguf_parts(file: Location) -> shards.Listing:
+    """Lists the parts of a split GGUF, if this is its first and the others are all there."""
+    shard = file_names.parse_shard(file.name)
+    if not shard or int(shard.digits) != 1 or not shard.after.endswith(".gguf"):
+        return {}
+    listing = shards.numbered(shard, file.parent)
+    try:
+        return listing if all((file.parent / name).entry_type() for name in listing) else {}
+    except ParamtreeError:  # A signed URL gives access to one file only.
+        return {}
+
+
+def _choose_model(folder: Location) -> str:
+    """Picks the model's file in a folder, in the preferred format. Two models are an error."""
+    names = weight_files(folder)
+    standard = [name for name in names if file_names.is_standard(name)]
+    whole = [name for name in standard if not name.startswith("adapter_")]
+    choices = whole or standard or names
+    rank = min(map(preference, choices))
+    best = [name for name in choices if preference(name) == rank]
+    stems = {unsharded(name).rpartition(".")[0] for name in choices}
+    if len(best) == 1 and (standard or len(stems) == 1):
+        return best[0]
+    if partial.other_ranks(best[0], choices):
+        raise partial.unmerged(folder.path, choices)
+    cause = f"the directory holds several checkpoints: {quoted(choices, 5)}"
+    raise FormatError(folder.path, cause, "Give the path of one")

@@ -1,0 +1,89 @@
+"""Reads what `torch.save` writes, without importing PyTorch.
+
+That is a pickle of tensors, with their storages beside it in a zip or, before 1.6, after it.
+"""
+
+from typing import NamedTuple
+
+from paramtree._core.errors import FormatError
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.names.names import quoted
+from paramtree._formats import unreadable
+from paramtree._formats.context import ReadContext
+from paramtree._formats.files.pickle import legacy, tensors
+from paramtree._formats.files.pickle.builder import Builder
+from paramtree._formats.files.pickle.machine import Machine
+from paramtree._formats.trees import Node, from_tree, with_origin
+from paramtree._storage import damage, zips
+from paramtree._storage.blobs import Blob, Span
+from paramtree._storage.cursor import Cursor
+from paramtree._storage.location import Location
+
+
+class Contents(NamedTuple):
+    """What one zip archive holds."""
+
+    tree: Node
+    checksummed: bool
+    constants: Node
+    """The tensors that are part of a TorchScript module's code, or None."""
+
+
+def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
+    """Reads a PyTorch file in either the zip format or the older one."""
+    return (_read_zip if blob.read(0, 2) == b"PK" else _read_legacy)(blob, context)
+
+
+def _read_legacy(blob: Blob, context: ReadContext) -> Checkpoint:
+    machine = Machine(Cursor(blob))
+    loaded, spans = legacy.load(machine)
+    with context.tolerating_damage():
+        blob.require(machine.cursor.position)
+    tree = Builder(machine, tensors.handlers(lambda storage: spans[storage.key])).node(loaded)
+    return from_tree(tree, Origin(blob.path, "pytorch"))
+
+
+def _read_zip(blob: Blob, context: ReadContext) -> Checkpoint:
+    tree, checksummed, constants = read_archive(blob, context)
+    origin = Origin(blob.path, "pytorch", checksummed=checksummed)
+    checkpoint = from_tree(tree, origin)
+    if not constants:
+        return checkpoint
+    if not checkpoint.leaves:  # Freezing a module turns all its weights into constants.
+        return from_tree({"constants": constants}, origin)
+    return with_origin(checkpoint, other_items=("constants.pkl",))
+
+
+def read_archive(blob: Blob, context: ReadContext) -> Contents:
+    """Reads the object in a zip that `torch.save` or `torch.jit.save` wrote."""
+    members = zips.members(blob)
+    pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
+    if len(pickles) != 1:
+        raise unreadable.other_zip(blob.path)
+    folder = pickles[0].removesuffix("data.pkl")
+    order = members.get(f"{folder}byteorder")
+    big_endian = order is not None and order.read(0, min(order.size, 6)) == b"big"
+
+    def load(part: str) -> Node:
+        """Reads the pickle `part`, whose storages are in the folder of that name."""
+
+        def locate(storage: tensors.Storage) -> Span | FormatError:
+            member = members.get(name := f"{folder}{part}/{storage.key}")
+            if member is not None and member.size >= storage.size:
+                return Span(member, 0, member.size)
+            error = damage.corrupt(blob.path, f"the storage {quoted([name])} is missing or short")
+            if not context.tolerant:
+                raise error
+            return error
+
+        if (pickled := members.get(f"{folder}{part}.pkl")) is None:
+            return None
+        machine = Machine(Cursor(pickled))
+        loaded = machine.load()
+        pickled.verify_rest()
+        return Builder(machine, tensors.handlers(locate, big_endian)).node(loaded)
+
+    contents = Contents(load("data"), members[pickles[0]].checksummed, load("constants"))
+    # A storage that its tensors cover only in part is not verified by reading them.
+    context.verifications += [member.verify_rest for member in members.values()]
+    return contents

@@ -1,0 +1,1 @@
+"""The rules that rename, reshape, cut and join leaves."""

@@ -1,0 +1,49 @@
+"""Checks the arguments of rules, with errors that name the argument."""
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, cast
+
+from paramtree._core.errors import UsageError
+from paramtree._core.names.names import nearest, quoted
+
+
+def expect(value: object, kind: Any, name: str, wanted: str) -> None:
+    """Raises unless the argument `name` is of some type, which `wanted` describes."""
+    if not isinstance(value, kind):
+        raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
+
+
+def number(value: Any, name: str) -> float:
+    """Returns the argument `name` as a Python number, and raises unless it is a finite one."""
+    plain = value.item() if getattr(value, "shape", None) == () else value
+    if type(plain) not in (int, float) or not math.isfinite(plain):
+        raise UsageError(f"`{name}` must be a number, not {value!r}")
+    return cast(float, plain)
+
+
+def choose(word: object, choices: Iterable[str], what: str) -> None:
+    """Raises unless `word` is among the choices, and suggests the nearest."""
+    if word not in (choices := list(choices)):
+        near = nearest(str(word).lower(), choices, 1)
+        fix = f"Did you mean {quoted(near)}? " if near else ""
+        raise UsageError(f"{word!r} is no {what}", f"{fix}The choices are {quoted(choices, 20)}")
+
+
+def integer(value: Any, name: str) -> int:
+    """Returns the argument `name` as a Python integer, or raises."""
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise UsageError(f"`{name}` takes integers, not {value!r}")
+
+
+def integers(value: Any, name: str) -> int | list[int]:
+    """Returns the argument `name` as an integer or a list of them, or raises."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple | range):
+        return [integer(item, name) for item in value]
+    return integer(value, name)

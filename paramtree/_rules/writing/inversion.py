@@ -1,0 +1,187 @@
+"""Turns rules around, to map a model's weights back to the checkpoint's layout."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from paramtree._core.errors import UsageError
+from paramtree._core.names.patterns import compile_pattern
+from paramtree._rules.basic.rules import Drop, Map, Rename, Resize, Rule, check_rules
+from paramtree._rules.basic.shorthands import maps_of
+from paramtree._rules.basic.slices import Concat, Slicing, Split, Take
+from paramtree._rules.basic.templates import ANY, Binding, Template
+
+_LITERAL = r"\\[^0-9A-Za-z]|[^\\()\[\]{}.*+?|^$]"
+_INSIDE = r"\\.|\[(?:\\.|[^\]\\])+\]|[^\\()\[]"
+_GROUP = rf"\((?:\?P<\w+>|(?!\?))((?:{_INSIDE}|\(\?:(?:{_INSIDE})*\))*)\)"
+_REFERENCE = re.compile(r"\\([1-9][0-9]?)|\\g<(\w+)>")
+_PROBED_NUMBERS = 200
+_BY_HAND = "Leave it out, or write its inverse yourself"
+
+
+def invert_rules(rules: Rule | Iterable[Rule]) -> list[Rule]:
+    """Returns the rules that undo `rules`, to write a model's weights in the old layout.
+
+    Drops are skipped. Where one stored leaf went to several of the model's, the first goes back.
+
+    Args:
+        rules: Rules that lose nothing. Any other, such as a `Resize`, raises a `UsageError`.
+
+    >>> invert_rules([Map("h.{i}.weight", "blocks/kernel", "o n -> i n o")])
+    [Map("blocks/kernel", "h.{i}.weight", "i n o -> o n")]
+    """
+    rules = check_rules(rules)
+    for at, rule in enumerate(rules):
+        if isinstance(rule, Slicing) and rule.after_maps:
+            if any(map(maps_of, rules[at:])):
+                raise _refusal(rule, "It has maps both before and after it")
+            return _invert(rules[at:]) + _invert(rules[:at])
+    return _invert(rules)
+
+
+def _invert(rules: Sequence[Rule]) -> list[Rule]:
+    """Undoes the maps, and then the rules that came before them, last first."""
+    maps: list[Rule] = []
+    undoing: list[Rename | Slicing] = []
+    seen: dict[str, Map] = {}
+    for rule in rules:
+        if isinstance(rule, Rename):
+            undoing.insert(0, _reverse(rule))
+        elif isinstance(rule, Slicing):
+            undoing.insert(0, _reverse_slicing(rule))
+            for names in (single.names[0] for single in seen.values()):
+                if any(_reads(undoing[0], names.fill(b)) for b in _probes(names)):
+                    raise _refusal(rule, "It matches what an earlier Map has read. Narrow it")
+        elif not (isinstance(rule, Drop) or maps_of(rule)):
+            what = "Resizing loses values" if isinstance(rule, Resize) else "It loses its inputs"
+            raise _refusal(rule, f"{what}. {_BY_HAND}")
+        for single in maps_of(rule):
+            if callable(single.layout) or not single.scale:
+                what = "It has a function" if single.scale else "Its scale is 0"
+                raise _refusal(rule, f"{what}. {_BY_HAND}")
+            if single.source in seen:
+                maps.append(Drop(single.names[1].regex.pattern, optional=True))
+                continue
+            seen[single.source] = single
+            target = _stored_template(single, undoing)
+            maps.append(_reverse_map(single, target, single.optional or rule.optional))
+    # The maps may leave a rename nothing to do.
+    return maps + [
+        dataclasses.replace(rule, optional=bool(maps))
+        if isinstance(rule, Rename)
+        else dataclasses.replace(rule, after_maps=bool(maps))
+        for rule in undoing
+    ]
+
+
+def _reverse_map(rule: Map, target: str, optional: bool) -> Map:
+    sides = reversed(str(rule.layout).split("->"))
+    layout = " -> ".join(side.strip() for side in sides) if rule.layout else None
+    scale, offset = 1 / rule.scale, -rule.offset / rule.scale
+    return Map(
+        rule.target, target, layout, rule.sizes, scale, offset, flip=rule.flip, optional=optional
+    )
+
+
+def _reverse_slicing(rule: Slicing) -> Slicing:
+    if isinstance(rule, Split):
+        joined = Concat(rule.targets, rule.source, rule.axis, rule.sizes, groups=rule.groups)
+        return dataclasses.replace(joined, optional=rule.optional)
+    if isinstance(rule, Concat):
+        if rule.sizes is None:
+            raise _refusal(rule, "Give it `sizes`, the lengths of its parts")
+        cut = Split(rule.target, rule.sources, rule.sizes, rule.axis, groups=rule.groups)
+        return dataclasses.replace(cut, optional=rule.optional)
+    assert isinstance(rule, Take)
+    indices = rule.indices
+    if indices != slice(None, None, -1):
+        # Indices from 0 up that change no order are only of use to cut an axis short.
+        order = [] if isinstance(indices, int | slice) else list(indices)
+        if sorted(order) != list(range(len(order))) or sorted(order) == order:
+            raise _refusal(rule, f"It does more than reorder. {_BY_HAND}")
+        indices = sorted(order, key=order.__getitem__)
+    return Take(rule.pattern, indices, rule.axis, optional=rule.optional)
+
+
+def _reads(rule: Rule, name: str) -> bool:
+    """Says whether a rule that joins, cuts or reorders would read a leaf of this name."""
+    if isinstance(rule, Concat | Split):
+        return any(pair[isinstance(rule, Split)].regex.fullmatch(name) for pair in rule.parts.pairs)
+    return isinstance(rule, Take) and bool(compile_pattern(rule.pattern).fullmatch(name))
+
+
+def _refusal(rule: Rule, why: str) -> UsageError:
+    return UsageError(f"{rule} cannot be inverted. {why}.")
+
+
+def _reverse(rule: Rename) -> Rename:
+    """Inverts a rename made of literal text and groups, each of which is used once."""
+    pattern = compile_pattern(rule.pattern)
+    text = re.sub(r"^\^|(?<!\\)\$$", "", pattern.pattern)
+    tokens = list(re.finditer(f"{_LITERAL}|{_GROUP}", text))
+    groups = [token[1] for token in tokens if token[1] is not None]
+    pieces = _REFERENCE.split(rule.replacement)
+    used = [
+        pattern.groupindex.get(name) or int(number or name)
+        for number, name in zip(pieces[1::3], pieces[2::3], strict=True)
+    ]
+    if "".join(token[0] for token in tokens) != text or pattern.flags != re.UNICODE:
+        raise _refusal(rule, r"Put all that varies in groups, and write a plain dot as \.")
+    if sorted(used) != list(range(1, len(groups) + 1)) or "\\" in "".join(pieces[::3]):
+        raise _refusal(rule, "Its replacement must use each group exactly once")
+    literals = [re.escape(literal) for literal in pieces[::3]]
+    back = "".join(f"{lit}({groups[n - 1]})" for lit, n in zip(literals, used, strict=False))
+    places = iter(used.index(n) + 1 for n in range(1, len(groups) + 1))
+    replacement = "".join(
+        token[0][-1].replace("\\", r"\\") if token[1] is None else rf"\g<{next(places)}>"
+        for token in tokens
+    )
+    return Rename(back + literals[-1], re.sub(r"\\g<(\d)>(?!\d)", r"\\\1", replacement))
+
+
+def _stored_template(rule: Map, undoing: Sequence[Rule]) -> str:
+    """Undoes earlier renames in a map's source, as none would apply to the inverse's result."""
+    source = rule.names[0]
+    # The renames before a rule that made the source are undone after that rule is.
+    example = source.fill(dict.fromkeys(source.slots, 0))
+    renames: list[Rename] = []
+    for step in undoing:
+        if isinstance(step, Rename):
+            renames.append(step)
+        elif _reads(step, _undo(example, renames)[0]):
+            break
+    if not any(isinstance(step, Rename) for step in undoing):
+        return rule.source
+    marks = {slot: f"90817{at}26354" for at, slot in enumerate(source.slots)}
+    marked, hits = _undo(Template(source.pieces, dict.fromkeys(marks)).fill(marks), renames)
+    text = marked
+    for slot, mark in marks.items():
+        words = source.slots[slot]
+        text = text.replace(mark, f"{{{slot}:{','.join(words)}}}" if words else f"{{{slot}}}")
+    result = Map(text, rule.source).names[0] if all(m in marked for m in marks.values()) else None
+    if (
+        result is None
+        or (ANY in marks and hits < len(renames))
+        or any(_undo(source.fill(b), undoing)[0] != result.fill(b) for b in _probes(source))
+    ):
+        raise _refusal(rule, "An earlier Rename changes only some of its names. Use Maps alone")
+    return text
+
+
+def _undo(name: str, rules: Sequence[Rule]) -> tuple[str, int]:
+    """Renames a name until some other rule reads it, and counts the renames that matched."""
+    hits = 0
+    for rule in rules:
+        if _reads(rule, name):
+            break
+        if isinstance(rule, Rename) and (match := compile_pattern(rule.pattern).fullmatch(name)):
+            name, hits = match.expand(rule.replacement), hits + 1
+    return name, hits
+
+
+def _probes(template: Template) -> Iterator[Binding]:
+    """Yields sample values for a template's slots, to test a claim about all its names."""
+    yield (first := dict.fromkeys(template.slots, 0))
+    for slot, words in template.slots.items():
+        for value in range(1, len(words) if words else _PROBED_NUMBERS):
+            yield {**first, slot: value}
