@@ -21,6 +21,7 @@ from ._core.leaves.checkpoint import Checkpoint as Checkpoint
 from ._core.leaves.checkpoint import Finding as Finding
 from ._core.leaves.checkpoint import Origin as Origin
 from ._core.leaves.leaf import Leaf as Leaf
+from ._core.names.patterns import all_but as all_but
 from ._core.names.patterns import check_and_compile_patterns as check_and_compile_patterns
 from ._diff.diff import assert_same as assert_same
 from ._diff.diff import diff as diff

@@ -125,7 +125,7 @@ def filtered(checkpoint: Checkpoint, only: Patterns | None) -> Checkpoint:
     """Keeps the leaves and strings that `only` matches."""
     if only is None:
         return checkpoint
-    chosen = select(checkpoint.leaves.keys() | checkpoint.strings.keys(), only)
+    chosen = select(checkpoint.leaves.keys() | checkpoint.strings.keys(), only, checkpoint)
     strings = {name: text for name, text in checkpoint.strings.items() if name in chosen}
     leaves = {name: leaf for name, leaf in checkpoint.leaves.items() if name in chosen}
     return dataclasses.replace(checkpoint, leaves=leaves, strings=strings, stored_tree=None)

@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from paramtree._core.errors import MismatchError
+from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import quoted
-from paramtree._core.runtime import logs
-from paramtree._core.runtime.processes import (
-    require_agreement,
-    require_same_values,
-)
+from paramtree._core.runtime.processes import require_agreement, require_same_values
 from paramtree._core.units import plural
 from paramtree._merge.plan import Request
 from paramtree._merge.report import MergePlan
@@ -47,24 +46,42 @@ def check_processes(
     require_same_values({name: leaf for name, leaf in leaves.items() if not leaf.is_global()})
 
 
-def check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str]) -> None:
-    """Raises for the leaves with NaN, and warns of those with Inf."""
-    if nan:
-        raise MismatchError(
-            f"{plan.checkpoint} has NaN in {_leaves(nan)}. Load an earlier step, keep them "
-            "at init with dont_load, or pass check_nan=False.",
-            plan,
-        )
-    if inf:
-        logs.warn(f"{plan.checkpoint} has Inf in {_leaves(inf)}, as only a mask should.")
+def check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str], resuming: bool) -> None:
+    """Raises for the leaves that hold NaN or Inf."""
+    ways = "Load an earlier step, keep them at init with dont_load, or pass check_nan=False."
+    if resuming:
+        ways = "Resume from an earlier step, or start them anew with dont_load."
+    for what, names in (("NaN", nan), ("Inf", inf)):
+        if names:
+            raise MismatchError(f"{plan.checkpoint} has {what} in {_leaves(names)}. {ways}", plan)
+
+
+def has_own_infinities(leaf: Leaf, like: Leaf | None) -> bool:
+    """Says whether a leaf's infinities are no sign of divergence.
+
+    They are not in an additive mask, which holds only 0 and -Inf, nor where the model's own leaf
+    `like` has the same ones, as the best loss so far does at init.
+    """
+    if leaf.is_global():
+        return False
+    values = leaf.read()
+    if np.all((values == 0) | (values == -np.inf)) and np.any(values == 0):
+        return True
+    if like is None or like.abstract or like.is_global() or like.shape != leaf.shape:
+        return False
+    infinite = np.isinf(values)
+    return bool(np.all(values[infinite] == like.read()[infinite]))
 
 
 def check_settings(plan: MergePlan, values: Mapping[str, Any], model: OpenTree) -> None:
-    """Warns if the checkpoint overwrote a model's settings, such as a dropout rate."""
-    if changed := [n for n in model.settings() & values.keys() if values[n] != model.values[n]]:
-        logs.warn(
-            f"{plan.checkpoint} changes the model's settings in {_leaves(changed)}. "
-            "To keep your own, name them in dont_load."
+    """Raises if the checkpoint would overwrite a model's settings, such as a dropout rate."""
+    names = sorted(n for n in model.settings() & values.keys() if values[n] != model.values[n])
+    if names:
+        raise MismatchError(
+            f"{plan.checkpoint} would change the model's settings in {_leaves(names)}, the first "
+            f"from {model.values[names[0]]} to {values[names[0]]}. Keep your own by naming them "
+            "in dont_load, or build the model with the stored ones.",
+            plan,
         )
 
 

@@ -2,19 +2,15 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypedDict, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, matching
+from paramtree._core.names.patterns import Patterns, as_regexes, matching
 from paramtree._core.runtime import logs
-from paramtree._core.runtime.processes import (
-    is_collective,
-    together,
-)
+from paramtree._core.runtime.processes import is_collective, together
 from paramtree._merge import checks
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.init_fn import trace_init
@@ -27,17 +23,9 @@ from paramtree._rules.basic.resizing import resize
 from paramtree._rules.basic.rules import Rule, check_rules
 from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
 from paramtree._trees.arrays import as_leaf
-from paramtree._trees.model_tree import open_tree
+from paramtree._trees.model_tree import OpenTree, open_tree
 
 Tree = TypeVar("Tree")
-
-
-class _Options(TypedDict):
-    rules: list[Rule]
-    dont_load: list[re.Pattern[str]]
-    any_shape: list[re.Pattern[str]]
-    match_dtype: bool
-    can_init: bool
 
 
 def plan_merge(
@@ -60,18 +48,14 @@ def plan_merge(
     >>> plan.ok, plan.loaded, plan.missing
     (False, ['w'], ['b'])
     """
-    options = _options(
-        rules=rules,
-        dont_load=dont_load,
-        any_shape=any_shape,
-        match_dtype=match_dtype,
-        init_fn=init_fn,
-    )
-    with opened(loaded) as source:
-        if inited is None:
-            return _plan_without_model(source, options)
-        with opened_with_tree(inited, "the model") as (model, tree):
-            return make_plan(Request(source=source, model=model, tree=tree, **options))[0]
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(opened(loaded))
+        model, tree = source, None
+        if inited is not None:
+            model, tree = stack.enter_context(opened_with_tree(inited, "the model"))
+        request = make_request(source, model, tree, rules, dont_load, any_shape, init_fn)
+        request = dataclasses.replace(request, match_dtype=match_dtype)
+        return _plan_without_model(request) if inited is None else make_plan(request)[0]
 
 
 @overload
@@ -121,28 +105,23 @@ def merge_params(
       loaded: A checkpoint's path or URL, an open checkpoint, or a tree.
       inited: The model's tree, which may be abstract. The result has its containers, boxes and
         shardings. With None, the result is `loaded` after the rules.
-      dont_load: Patterns for the leaves that stay at init, or that only one side has.
+      dont_load: Regexes or NNX filters for the leaves that stay at init, or that only one side has.
       match_dtype: Whether to cast to the model's dtypes, rather than keep the checkpoint's.
       rules: How the checkpoint's leaves become the model's.
       any_shape: Patterns for the leaves to take in whatever shape they have.
       init_fn: Returns the whole initialised tree. Needed if abstract leaves stay at init, and
         traced, so that only those are computed.
-      check_nan: Whether a NaN in what is loaded is an error, and an infinity a warning.
+      check_nan: Whether NaN or Inf in what is loaded is an error. A mask's Inf never is.
 
     >>> import numpy as np
     >>> stored = {"body": np.ones(2), "head": np.ones(9)}
     >>> merge_params(stored, {"body": np.zeros(2), "head": np.zeros(3)}, dont_load="head")
     {'body': array([1., 1.]), 'head': array([0., 0., 0.])}
     """
-    options = _options(
-        rules=rules,
-        dont_load=dont_load,
-        any_shape=any_shape,
-        match_dtype=match_dtype,
-        init_fn=init_fn,
-    )
     if inited is None:
-        return _without_model(loaded, options, check_nan)
+        with opened(loaded) as source:
+            request = make_request(source, source, None, rules, dont_load, any_shape, init_fn)
+            return _without_model(loaded, request, check_nan)
     if not is_tree(inited):
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
     shared = is_collective(inited)
@@ -150,79 +129,112 @@ def merge_params(
         with together(shared):
             model = open_tree(inited, "the model")
             source = stack.enter_context(opened(loaded))
-            request = Request(source=source, model=model.checkpoint, tree=model, **options)
-            plan, alignment = make_plan(request)
-            if not plan.ok:
-                raise MismatchError(str(plan), plan)
-            leaves = {name: alignment.made[name] for name in plan.loaded}
-            need_values(leaves)
+            request = make_request(
+                source, model.checkpoint, model, rules, dont_load, any_shape, init_fn
+            )
+            request = dataclasses.replace(request, match_dtype=match_dtype)
+            plan, alignment = fitting_plan(request)
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         if shared:
             checks.check_processes(plan, alignment, request, model)
-        for warning in plan.warnings:
-            logs.warn(warning)
-        values = {name: value for program in programs for name, value in program().items()}
-        casts = {name: cast.result for name, cast in plan.casts.items()}
-        for name in plan.resized:
-            leaves[name] = _resized(name, alignment, values.get(name), casts.pop(name, None))
-        fetched = transfer(leaves, model, casts=casts, check_nan=check_nan, collective=shared)
-        with together(shared):
-            checks.check_ties(plan, alignment, request.ties)
-            checks.check_values(plan, fetched.nan, fetched.inf)
-            checks.check_settings(plan, fetched.values, model)
+        inits = {name: value for program in programs for name, value in program().items()}
+        values = carry_out(plan, alignment, request, inits, check_nan=check_nan, shared=shared)
     logs.log(str(plan))
-    return model.rebuild(values | fetched.values)
+    return model.rebuild(values)
 
 
-def _options(
-    *,
+def make_request(
+    source: Checkpoint,
+    model: Checkpoint,
+    tree: OpenTree | None,
     rules: Rule | Iterable[Rule],
     dont_load: Patterns | None,
     any_shape: Patterns,
-    match_dtype: bool,
     init_fn: Callable[[], Any] | None,
-) -> _Options:
-    """Checks the user's options, and returns them as a `Request` takes them."""
+) -> Request:
+    """Checks the user's options, and turns their patterns into regexes."""
     if init_fn is not None and not callable(init_fn):
         raise UsageError("init_fn is a function, such as lambda: model.init(key, x).")
-    return _Options(
+    names = model.keys() | source.keys() if dont_load or any_shape else set()
+    return Request(
+        source=source,
+        model=model,
+        tree=tree,
         rules=check_rules(rules),
-        dont_load=check_and_compile_patterns(dont_load or ()),
-        any_shape=check_and_compile_patterns(any_shape or ()),
-        match_dtype=match_dtype,
+        dont_load=as_regexes(dont_load or (), names, model, source),
+        any_shape=as_regexes(any_shape or (), names, model, source),
         can_init=init_fn is not None,
     )
 
 
-def _plan_without_model(source: Checkpoint, options: _Options) -> MergePlan:
+def fitting_plan(request: Request) -> tuple[MergePlan, Alignment]:
+    """Plans a merge, and raises unless it fits and has values to load."""
+    plan, alignment = make_plan(request)
+    if not plan.ok:
+        raise MismatchError(str(plan), plan)
+    need_values({name: alignment.made[name] for name in plan.loaded})
+    for warning in plan.warnings:
+        logs.warn(warning)
+    return plan, alignment
+
+
+def carry_out(
+    plan: MergePlan,
+    alignment: Alignment,
+    request: Request,
+    inits: dict[str, Any],
+    *,
+    check_nan: bool,
+    shared: bool,
+) -> dict[str, Any]:
+    """Loads and checks what a plan says, and returns the model's new values by name.
+
+    `inits` are the values of the abstract leaves that stay at init, wholly or in part.
+    """
+    assert request.tree is not None
+    leaves = {name: alignment.made[name] for name in plan.loaded}
+    casts = {name: cast.result for name, cast in plan.casts.items()}
+    for name in plan.resized:
+        leaves[name] = resized_with(inits.get(name), name, alignment, casts.pop(name, None))
+    found = transfer(leaves, request.tree, casts=casts, check_nan=check_nan, collective=shared)
+    with together(shared):
+        inf = [n for n in found.inf if not checks.has_own_infinities(leaves[n], request.model[n])]
+        checks.check_ties(plan, alignment, request.ties)
+        checks.check_values(plan, found.nan, inf, request.resuming)
+        checks.check_settings(plan, found.values, request.tree)
+    return inits | found.values
+
+
+def _plan_without_model(request: Request) -> MergePlan:
     """Plans a merge into whatever the rules make, so that only the rules can be at fault."""
-    alignment = align(source, None, options["rules"])
-    model = Checkpoint(alignment.made, source.origin)
-    plan, _ = plan_leaves(Request(source=source, model=model, tree=None, **options))
+    alignment = align(request.source, None, request.rules)
+    model = Checkpoint(alignment.made, request.source.origin)
+    plan, _ = plan_leaves(dataclasses.replace(request, model=model))
     problems = [*alignment.problems, *alignment.failures(alignment.failed)]
     return dataclasses.replace(plan, problems=problems)
 
 
-def _without_model(loaded: Any, options: _Options, check_nan: bool) -> Any:
+def _without_model(loaded: Any, request: Request, check_nan: bool) -> Any:
     """Returns the checkpoint after the rules. A tree without rules is returned as it is."""
-    with opened(loaded) as source:
-        result = loaded
-        if options["rules"]:
-            leaves = align(source, None, options["rules"]).checked_leaves()
-            result = read_tree(Checkpoint(leaves, source.origin))
-            if is_tree(loaded):
-                result = _with_typed_keys(result, leaves)
-        elif not is_tree(loaded):
-            result = read_tree(source)
+    source, result = request.source, loaded
+    if request.rules:
+        leaves = align(source, None, request.rules).checked_leaves()
+        result = read_tree(Checkpoint(leaves, source.origin))
+        if is_tree(loaded):
+            result = _with_typed_keys(result, leaves)
+    elif not is_tree(loaded):
+        result = read_tree(source)
+    tree = open_tree(result)
+    if any(isinstance(value, Leaf) for value in tree.values.values()):
+        result = tree.rebuild({})
         tree = open_tree(result)
-        if any(isinstance(value, Leaf) for value in tree.values.values()):
-            tree = open_tree(result := tree.rebuild({}))
-        excused = matching(options["dont_load"], tree.checkpoint)
+    if check_nan:
+        excused = matching(request.dont_load, tree.checkpoint)
         leaves = {n: x for n, x in tree.checkpoint.items() if not (x.abstract or n in excused)}
-        if check_nan:
-            found = transfer(leaves, tree, casts={}, check_nan=True, collective=False)
-            if found.nan or found.inf:
-                checks.check_values(_plan_without_model(source, options), found.nan, found.inf)
+        found = transfer(leaves, tree, casts={}, check_nan=True, collective=False)
+        inf = [name for name in found.inf if not checks.has_own_infinities(leaves[name], None)]
+        if found.nan or inf:
+            checks.check_values(_plan_without_model(request), found.nan, inf, resuming=False)
     return result
 
 
@@ -238,7 +250,7 @@ def _with_typed_keys(arrays: Any, leaves: Mapping[str, Leaf]) -> Any:
     )
 
 
-def _resized(name: str, alignment: Alignment, init: Any, dtype_name: str | None) -> Leaf:
+def resized_with(init: Any, name: str, alignment: Alignment, dtype_name: str | None) -> Leaf:
     """Resizes a leaf with the real init values, after any cast, so that those stay exact."""
     rule, resized = alignment.resized[name]
     stored = resized.input

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.leaves.roles import rng_names
-from paramtree._core.names.names import natural_order, quoted
-from paramtree._core.names.patterns import Patterns, matching, no_match, select
+from paramtree._core.leaves.roles import optimizer_prefix, rng_names
+from paramtree._core.names.names import natural_order, quoted, split_last
+from paramtree._core.names.patterns import Patterns, matching, near_miss, no_match, select
 from paramtree._merge.report import Dtypes, MergePlan, Shapes
 from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._numerics.casts import widest_float
@@ -38,7 +38,8 @@ class Request:
     only: Patterns | None = None
     to_file: bool = False
     """Whether the result is written out, rather than placed where the model's arrays are."""
-
+    resuming: bool = False
+    """Whether a run goes on, and so must its RNG streams."""
     dtype: str | None = None
     """The float dtype that a file is written in."""
 
@@ -70,8 +71,12 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         precision=request.precision,
     ).with_ties(request.ties)
     given, wanted, leaves = alignment.sources, alignment.wanted, alignment.made
-    reasons, warnings = _excuses(request, alignment)
+    reasons, idle_patterns = _skip_reasons(request, alignment)
+    slips, warnings = _unused_patterns(idle_patterns, reasons, alignment)
     any_shape = matching(request.any_shape, wanted)
+    for pattern in request.any_shape:
+        if not matching([pattern], wanted):  # Then every shape must fit, so nothing is lost.
+            warnings.append(f"any_shape {no_match(pattern, wanted)}")
     loaded, missing, shapes = [], [], {}
     mismatched: list[str] = []
     for name in natural_order(wanted):
@@ -89,7 +94,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     shapes |= {name: Shapes(wanted[name].shape, x.input.shape) for name, (_, x) in resized.items()}
     kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
-    problems = [*alignment.problems, *alignment.failures([*mismatched, *unexpected])]
+    problems = [*alignment.problems, *slips, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
     codes, doubts = _codes_for_weights(request, loaded, alignment)
     problems, warnings = problems + codes, warnings + doubts
@@ -118,7 +123,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         resized={name: rule.describe() for name, (rule, _) in resized.items()},
         casts=casts,
         problems=problems,
-        warnings=[*warnings, *alignment.warnings],
+        warnings=warnings,
         _other_dtypes=others,
         _leaf_shapes={
             n: x.shape for side in (request.source, leaves, wanted) for n, x in side.items()
@@ -185,37 +190,85 @@ def needing_init(kept: Iterable[str], resized: Iterable[str], alignment: Alignme
     return [name for name in [*kept, *grown] if name in wanted and wanted[name].abstract]
 
 
-def _excuses(request: Request, alignment: Alignment) -> tuple[dict[str, str], list[str]]:
-    """Says why each kept or skipped leaf need not load, and warns of unused patterns."""
+def _skip_reasons(
+    request: Request, alignment: Alignment
+) -> tuple[dict[str, str], list[re.Pattern[str]]]:
+    """Says why each kept or skipped leaf need not load, and lists the idle `dont_load` patterns."""
     given, wanted, leaves = alignment.sources, alignment.wanted, alignment.made
-    lacking = {name: wanted[name] for name in wanted.keys() - given.keys()}
     reasons = dict.fromkeys(request.source.strings, "it is text")
     reasons |= dict.fromkeys(request.not_arrays, "it is no array")
     reasons = {name: why for name, why in reasons.items() if name not in wanted}
     reasons |= {
         name: f"it is tied to {usual}" for name, usual in request.ties.items() if name in given
     }
-    if lacking:
-        settings = request.tree.settings() if request.tree else set()
-        reasons |= dict.fromkeys(settings & lacking.keys(), "it is a setting, not a weight")
-        reasons |= dict.fromkeys(
-            rng_names(wanted, alignment.bare) & lacking.keys(), "it is RNG state"
-        )
-    if extra := given.keys() - wanted.keys():
-        reasons |= dict.fromkeys(rng_names(leaves, alignment.bare) & extra, "it is RNG state")
-    names, warnings = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
+    settings = request.tree.settings() if request.tree else set()
+    reasons |= dict.fromkeys(settings - given.keys(), "it is a setting, not a weight")
+    reasons |= _rng_reasons(request, alignment)
+    if request.only is None and not request.dont_load:
+        return reasons, []
+    names, idle = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
     if request.only is not None:
-        reasons |= dict.fromkeys(
-            names - select(names, request.only) - request.ties.keys(), "`only` leaves it out"
-        )
+        chosen = select(names, request.only, request.source, request.model)
+        reasons |= dict.fromkeys(names - chosen - request.ties.keys(), "`only` leaves it out")
     for pattern in request.dont_load:
         if not (found := matching([pattern], names)):
-            warnings.append(f"dont_load {no_match(pattern, names)}")
+            idle.append(pattern)
         for name in {request.ties.get(name, name) for name in found} - reasons.keys():
             fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
             reasons[name] = "dont_load says" + (", though it would have fitted" if fitted else "")
-    idle = [pattern for pattern in request.any_shape if not matching([pattern], wanted)]
-    return reasons, warnings + [f"any_shape {no_match(pattern, wanted)}" for pattern in idle]
+    return reasons, idle
+
+
+def _rng_reasons(request: Request, alignment: Alignment) -> dict[str, str]:
+    """Excuses the RNG state that only one side has, and the streams that keep the model's seed."""
+    wanted, made, bare = alignment.wanted, alignment.made, alignment.bare
+    ours = rng_names(wanted, bare)
+    lacking = ours - alignment.sources.keys()
+    extra = rng_names({name: x for name, x in made.items() if name not in wanted}, bare)
+    if request.resuming and lacking and extra:  # The streams have moved, and need a rule.
+        return {}
+    reasons = dict.fromkeys(lacking | extra, "it is RNG state")
+    counts = {bare[name] for name in ours if split_last(bare[name])[1] == "count"}
+    streams = {name for name in ours - lacking if f"{split_last(bare[name])[0]}count" in counts}
+    if streams and _starts_a_run(request, streams, wanted):
+        reasons |= dict.fromkeys(streams, "the model has its own seed (resume continues a run's)")
+    return reasons
+
+
+def _starts_a_run(request: Request, streams: set[str], wanted: Mapping[str, Leaf]) -> bool:
+    """Says whether weights alone go into a model whose RNG streams have been seeded."""
+    if request.to_file or request.resuming or wanted.keys() <= streams:
+        return False
+    if any(optimizer_prefix(name) or split_last(name)[1] == "step" for name in wanted):
+        return False
+    return request.can_init or not any(wanted[name].abstract for name in streams)
+
+
+def _unused_patterns(
+    patterns: Sequence[re.Pattern[str]], reasons: Collection[str], alignment: Alignment
+) -> tuple[list[str], list[str]]:
+    """Returns the problems and the warnings about `dont_load` patterns that match nothing.
+
+    It is a problem if a pattern nearly matches a leaf that would load, or matches its old name.
+    """
+    problems, warnings = [], []
+    for pattern in patterns:
+        names = alignment.sources.keys() | alignment.wanted.keys()
+        renamed = natural_order(
+            name
+            for name, stored in alignment.sources.items()
+            if name not in reasons and matching([pattern], stored)
+        )
+        if renamed:
+            problems.append(
+                f"dont_load {quoted([pattern.pattern])} matches only stored names, and goes by "
+                f"those after the rules. Name {quoted(renamed)}, or remove the pattern."
+            )
+        elif near_miss(pattern, names)[1].difference(reasons):
+            problems.append(f"dont_load {no_match(pattern, names)} Correct it, or remove it.")
+        else:
+            warnings.append(f"dont_load {no_match(pattern, names)}")
+    return problems, warnings
 
 
 def _dtypes(

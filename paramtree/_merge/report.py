@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import Fold, fold
@@ -13,7 +13,9 @@ from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline
 from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
 from paramtree._rules.alignment import first_problems
-from paramtree._suggest.report import Suggestion
+
+if TYPE_CHECKING:
+    from paramtree._suggest.report import Suggestion
 
 
 class Shapes(NamedTuple):
@@ -61,7 +63,7 @@ class MergePlan(Report):
     problems: list[str]
     """What is wrong beyond names and shapes."""
     warnings: list[str]
-    suggestion: Suggestion | None = None
+    suggestion: "Suggestion | None" = None
     """What to add to the rules and to `dont_load`, when names or shapes do not fit."""
     _other_dtypes: Mapping[str, Dtypes] = dataclasses.field(default_factory=dict)
     _leaf_shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)

@@ -71,39 +71,49 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
 
 def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
     """Returns every leaf of a pytree by name, in JAX's order. `is_leaf` goes by a node's class."""
-    walk = _Walk(tree, is_leaf)
-    try:
-        walk.visit("", tree)
-    except RecursionError:
-        raise TooDeepError(
-            "The tree is nested hundreds of levels deep, or holds itself. Flatten it."
-        ) from None
-    return walk.found
+    return Walk(tree, is_leaf).found
 
 
-class _Walk:
-    """Collects a tree's leaves by name."""
+class Walk:
+    """One pass over a tree.
 
-    def __init__(self, tree: Any, is_leaf: Callable[[Any], bool]) -> None:
+    Attributes:
+        found: The leaves by name.
+        containers: The classes of the nodes above them, other than `dict`.
+        stopped: Whether `is_leaf` took any node for a leaf.
+    """
+
+    def __init__(self, tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> None:
         self.found: dict[str, Any] = {}
+        self.containers: set[type] = set()
+        self.stopped = False
         self._tree, self._is_leaf = tree, is_leaf
         self._leaf_types: set[type] = set()
+        try:
+            self._visit("", tree)
+        except RecursionError:
+            raise TooDeepError(
+                "The tree is nested hundreds of levels deep, or holds itself. Flatten it."
+            ) from None
 
-    def visit(self, name: str, node: Any) -> None:
+    def _visit(self, name: str, node: Any) -> None:
         found, leaf_types = self.found, self._leaf_types
         whole = type(node) is not dict and self._is_leaf(node)
         if not whole and (children := named_children(node, name)) is not None:
+            if type(node) is not dict:
+                self.containers.add(type(node))
             for child_name, child in children:
                 if type(child) in leaf_types and child_name not in found:
                     found[child_name] = child
                 else:
-                    self.visit(child_name, child)
+                    self._visit(child_name, child)
         elif name in found:
             first, second, *_ = _paths(self._tree, "", (), name)
             raise name_clash(name, first, second)
         else:
             found[name] = node
             leaf_types.add(type(node))
+            self.stopped |= whole
 
 
 def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime.imports import is_instance
 from paramtree._trees.arrays import as_leaf
-from paramtree._trees.flatten import TooDeepError, branches, named_children, named_leaves, structure
+from paramtree._trees.flatten import (
+    TooDeepError,
+    Walk,
+    branches,
+    named_children,
+    named_leaves,
+    structure,
+)
 from paramtree._trees.opaque import hides_arrays, not_a_tree
 
 if TYPE_CHECKING:
@@ -79,7 +86,7 @@ class OpenTree:
         if "equinox" not in sys.modules:
             return set()
         numbers = {name for name, value in self.values.items() if type(value) in (bool, int, float)}
-        return numbers & self._inside("equinox", "Module").keys() if numbers else numbers
+        return numbers & _inside(self._states, "equinox", "Module").keys() if numbers else numbers
 
     def ties(self) -> dict[str, str]:
         """Maps each extra name of an array that NNX modules share to the name that is stored."""
@@ -95,19 +102,42 @@ class OpenTree:
 
     def boxes(self) -> dict[str, Any]:
         """Maps the leaves in Flax's boxes, such as NNX variables, to those boxes."""
-        return self._inside("flax.core.meta", "Partitioned") | self._inside("flax.nnx", "Variable")
+        linen = _inside(self._states, "flax.core.meta", "Partitioned")
+        return linen | _inside(self._states, "flax.nnx", "Variable")
 
-    def _inside(self, module: str, kind: str) -> dict[str, Any]:
-        """Maps the leaves that lie within a node of some class to the outermost such node."""
-        found, trail = {}, [("", self._states, None)] if module in sys.modules else []
-        while trail:
-            name, node, holder = trail.pop()
-            holder = node if holder is None and is_instance(node, module, kind) else holder
-            if (children := named_children(node, name)) is not None:
-                trail += [(*child, holder) for child in children]
-            elif holder is not None:
-                found[name] = holder
-        return found
+
+def _inside(tree: Any, module: str, kind: str) -> dict[str, Any]:
+    """Maps the leaves that lie within a node of some class to the outermost such node."""
+    found, trail = {}, [("", tree, None)] if module in sys.modules else []
+    while trail:
+        name, node, holder = trail.pop()
+        holder = node if holder is None and is_instance(node, module, kind) else holder
+        if (children := named_children(node, name)) is not None:
+            trail += [(*child, holder) for child in children]
+        elif holder is not None:
+            found[name] = holder
+    return found
+
+
+class Variables:
+    """The NNX variables of any pytree, for filters to pick from."""
+
+    def __init__(self, tree: Any) -> None:
+        self._tree = tree
+
+    @property
+    def pick(self) -> Callable[[Any], set[str]] | None:
+        return self.picked if _inside(self._tree, "flax.nnx", "Variable") else None
+
+    def picked(self, wanted: Any) -> set[str]:
+        """Finds the leaves that a filter picks. It sees each one's path and its variable."""
+        predicate = sys.modules["flax.nnx"].filterlib.to_predicate(wanted)
+        nodes = named_leaves(self._tree) | _inside(self._tree, "flax.nnx", "Variable")
+
+        def path(name: str) -> tuple[int | str, ...]:
+            return tuple(int(key) if key.isdecimal() else key for key in name.split("/"))
+
+        return {name for name, node in nodes.items() if predicate(path(name), node)}
 
 
 def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
@@ -116,10 +146,11 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
         tree = tree.state_dict()
     if isinstance(tree, Mapping) and branches(tree) is None:
         tree = dict(tree)
-    states, values = tree, named_leaves(tree, _is_nnx)
-    if any(map(_is_nnx, {type(value): value for value in values.values()}.values())):
+    states, walk = tree, Walk(tree, _is_nnx)
+    if walk.stopped:
         states = _expose_states(tree)
-        values = named_leaves(states)
+        walk = Walk(states)
+    values = walk.found
     leaves: dict[str, Leaf] = {}
     strings = {}
     for name, value in values.items():
@@ -134,7 +165,14 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
             f"Got a {type(tree).__name__} of paths or other text, with no arrays. Pass one path, "
             "or open several as one: overlay(a, b), or {'x': open_checkpoint(a), 'y': ...}."
         )
-    return OpenTree(Checkpoint(leaves, Origin(label, IN_MEMORY), strings), values, tree, states)
+    has_variables = any(map(_is_variable_type, walk.containers))
+    pick = Variables(states).picked if has_variables else None
+    checkpoint = Checkpoint(leaves, Origin(label, IN_MEMORY), strings, pick=pick)
+    return OpenTree(checkpoint, values, tree, states)
+
+
+def _is_variable_type(kind: type) -> bool:
+    return "flax.nnx" in sys.modules and issubclass(kind, sys.modules["flax.nnx"].Variable)
 
 
 def _is_nnx(node: Any) -> bool:

@@ -11,8 +11,9 @@ from paramtree._core.names.names import nest, quoted, unknown_name
 from paramtree._core.names.patterns import (
     Pattern,
     Patterns,
-    check_and_compile_patterns,
+    as_regexes,
     compile_pattern,
+    listed,
 )
 from paramtree._core.runtime import logs
 from paramtree._trees.flatten import (
@@ -22,6 +23,7 @@ from paramtree._trees.flatten import (
     named_leaves,
     tree_flatten_with_names,
 )
+from paramtree._trees.model_tree import Variables
 
 
 def tree_unflatten(names_and_vals: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,7 +66,7 @@ def tree_map_with_names(f: Callable[..., Any], tree: Any, *rest: Any) -> Any:
 def tree_map_with_regex(
     f: Callable[[Any, Any], Any],
     tree: Any,
-    regex_rules: Iterable[tuple[Pattern, Any]],
+    regex_rules: Iterable[tuple[Patterns, Any]],
     not_f: Callable[[Any], Any] = lambda x: x,
     name: str | None = None,
 ) -> Any:
@@ -76,7 +78,8 @@ def tree_map_with_regex(
     {'b': 1, 'w': 10}
     """
     pairs = regex_rules.items() if isinstance(regex_rules, Mapping) else regex_rules
-    rules = [(compile_pattern(pattern), arg) for pattern, arg in pairs]
+    names, variables = named_leaves(tree), Variables(tree)
+    rules = [(x, arg) for pattern, arg in pairs for x in as_regexes(pattern, names, variables)]
 
     def apply(leaf_name: str, leaf: Any) -> Any:
         for pattern, arg in rules:
@@ -97,15 +100,18 @@ def make_mask_trees(tree: Any, patterns: Patterns, *, log: str | None = None) ->
     >>> make_mask_trees({"b": 0, "w": 0}, ["w", ".*"])
     [{'b': False, 'w': True}, {'b': True, 'w': False}]
     """
-    compiled = check_and_compile_patterns(patterns)
     named, treedef = tree_flatten_with_names(tree)
-    winners = []
-    for name, _ in named:
-        winner = next((i for i, pattern in enumerate(compiled) if pattern.fullmatch(name)), None)
-        if log is not None and winner is not None:
-            logs.log(f"{log}: {name} matches {compiled[winner].pattern}")
-        winners.append(winner)
-    return [treedef.unflatten([won == i for won in winners]) for i in range(len(compiled))]
+    free, masks = dict(named), []
+    for pattern in listed(patterns):
+        regexes = as_regexes([pattern], dict(named), Variables(tree))
+        won = [name for name in free if any(regex.fullmatch(name) for regex in regexes)]
+        for name in won:
+            del free[name]
+            if log is not None:
+                logs.log(f"{log}: {name} matches {getattr(pattern, 'pattern', pattern)}")
+        chosen = set(won)
+        masks.append(treedef.unflatten([name in chosen for name, _ in named]))
+    return masks
 
 
 def tree_get(tree: Any, name: str) -> Any:

@@ -1,5 +1,7 @@
 import json
 import pickle
+import subprocess
+import sys
 
 import equinox as eqx
 import flax.linen as nn
@@ -52,7 +54,7 @@ MODELS = {
     "lists": lambda seed: {"l": [normal(2, seed=seed), (normal(3, seed=seed), None)]},
     "boxed": lambda seed: {"w": nn.Partitioned(jnp.array(normal(2, seed=seed)), ("x",))},
     "train state": train_state,
-    "nnx state": lambda seed: nnx.state(Net(seed)),
+    "nnx state": lambda seed: nnx.state(Net(seed), nnx.Param),
 }
 
 
@@ -170,8 +172,26 @@ def test_the_report_stays_short_for_thousands_of_unrelated_names():
 def test_a_misspelt_dont_load_gets_the_nearest_pattern():
     stored, model = filled(blocks(1, classes=1000)), filled(blocks(1))
     assert "did you mean 'head/.*'" in refusal(stored, model, "haed/.*")
-    with pytest.warns(pt.ParamtreeWarning, match=r"did you mean 'head/\.\*'"):
-        pt.merge_params(model, model, "haed/.*")
+
+
+@pytest.mark.parametrize(
+    "slip",
+    ["haed/.*", "head", "head/*", "Head/.*", "params/head", r"head\.kernel", ".*/head/.*", "bias"],
+)
+def test_a_dont_load_that_nearly_matches_is_an_error(slip):
+    model = filled(blocks(1))
+    assert "did you mean" in refusal(model, model, slip)
+
+
+def test_a_dont_load_for_a_stored_name_is_an_error():
+    stored, model = filled({"w": (2,), "out": (2,)}), filled({"w": (2,), "cls": (2,)})
+    assert "Name 'cls'" in refusal(stored, model, "out", rules=pt.Rename("out", "cls"))
+
+
+def test_a_dont_load_for_a_layer_that_neither_side_has_only_warns():
+    model = filled(blocks(1))
+    with pytest.warns(pt.ParamtreeWarning, match="'cls' matches no name"):
+        assert_bits(pt.merge_params(model, filled(blocks(1), 1), "cls"), model)
 
 
 def test_what_stays_at_init_is_logged_and_not_read(caplog):
@@ -206,7 +226,7 @@ def test_any_shape_takes_a_leaf_as_it_is_and_no_model_gives_the_checkpoint(tmp_p
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2", "complex64"])
 @pytest.mark.parametrize("size", [3, 5000])
 @pytest.mark.parametrize("source", [dict, watched, jax.device_put])
-def test_nan_is_an_error_and_inf_a_warning(dtype, size, source):
+def test_nan_and_inf_are_errors(dtype, size, source):
     def tree(value):
         values = np.ones(size, jnp.dtype(dtype))
         values[-1] = value
@@ -214,8 +234,16 @@ def test_nan_is_an_error_and_inf_a_warning(dtype, size, source):
 
     assert "NaN in 1 leaf: 'w'" in refusal(source(tree(-np.nan)), tree(0))
     assert np.isnan(pt.merge_params(source(tree(np.nan)), tree(0), check_nan=False)["w"][-1])
-    with pytest.warns(pt.ParamtreeWarning, match="Inf in 1 leaf"):
-        pt.merge_params(source(tree(-np.inf)), tree(0))
+    assert "Inf in 1 leaf: 'w'" in refusal(source(tree(-np.inf)), tree(0))
+    assert "Inf in 1 leaf: 'w'" in refusal(source(tree(np.inf)), None)
+
+
+def test_a_mask_and_the_models_own_infinities_load():
+    stored = {"mask": np.triu(np.full((3, 3), -np.inf), 1), "best": np.array([np.inf, 2.0])}
+    model = {"mask": np.zeros((3, 3)), "best": np.full(2, np.inf)}
+    assert_bits(pt.merge_params(stored, model), stored)
+    assert "Inf in 1 leaf: 'best'" in refusal(stored, model | {"best": np.zeros(2)})
+    assert "Inf in 1 leaf: 'mask'" in refusal(stored | {"mask": np.full((3, 3), -np.inf)}, model)
 
 
 def test_dtypes_are_the_checkpoints_unless_matched_and_casts_are_in_the_plan():
@@ -280,15 +308,37 @@ def test_what_a_module_shares_loads_under_either_name_or_both():
     second = {name: x for name, x in both.items() if not name.startswith("layers/0")}
     for stored in (both, second):
         assert_bits(pt.merge_params(stored, Net(1)).shared, Net(0).shared)
-    assert pt.plan_merge(both, Net(1), "shared/bias").kept == ["layers/0/bias"]
+    assert "layers/0/bias" in pt.plan_merge(both, Net(1), "shared/bias").kept
     assert "two values" in refusal(both | {"shared/bias": jnp.ones(4)}, Net(1))
     assert "tied to layers/0/kernel" in str(pt.overview(Net(0)))
 
 
 def test_equinox_settings_are_not_counted_nor_changed_unseen():
     assert pt.count_params(mlp(0)) == 2 * (3 * 3 + 3) - 3
-    with pytest.warns(pt.ParamtreeWarning, match="settings in 1 leaf: 'layers/1/inference'"):
-        pt.merge_params(eqx.nn.inference_mode(mlp(0)), mlp(1))
+    stored = eqx.nn.inference_mode(mlp(0))
+    assert "settings in 1 leaf: 'layers/1/inference'" in refusal(stored, mlp(1))
+    assert eqx.tree_equal(pt.merge_params(stored, mlp(1), ".*/inference"), mlp(0))
+
+
+def test_weights_alone_leave_the_models_seed_and_a_whole_state_does_not(tmp_path):
+    def key(model):
+        return model.drop.rngs.key[...]
+
+    path = orbax(tmp_path, nnx.state(Net(0)))
+    assert key(Net(0)) != key(Net(1)) == key(pt.merge_params(path, Net(1)))
+    abstract = nnx.eval_shape(lambda: Net(1))
+    assert key(pt.merge_params(path, abstract, init_fn=lambda: Net(1))) == key(Net(1))
+    assert key(pt.merge_params(path, abstract)) == key(Net(0))
+    whole = pt.merge_params({"model": Net(0), "step": 5}, {"model": Net(1), "step": 0})
+    assert key(whole["model"]) == key(Net(0))
+
+
+def test_a_merge_that_fits_imports_no_drafting_code():
+    code = (
+        "import sys, paramtree as pt; pt.merge_params({'w': 1.0}, {'w': 2.0});"
+        "print([x for x in sys.modules if '._suggest' in x or '._solve' in x])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 def test_packed_weights_in_a_layer_named_key_are_no_rng_state():

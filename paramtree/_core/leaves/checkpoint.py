@@ -76,6 +76,10 @@ class Checkpoint(Mapping[str, Leaf]):
     """What `check` reports beyond the errors of reading each leaf. Called after those reads."""
     close: Callable[[], None] = lambda: None
     stored_in: StoredIn | None = None
+    layers: tuple["Checkpoint", ...] = ()
+    """The checkpoints that an overlay is made of, from its base up."""
+    pick: Callable[[Any], set[str]] | None = None
+    """Finds the leaves that an NNX filter picks, in a tree that has NNX variables."""
 
     @classmethod
     def from_tree(cls, tree: Tree, origin: Origin, **fields: Any) -> Self:
@@ -138,7 +142,8 @@ class Checkpoint(Mapping[str, Leaf]):
     def subtree(self, name: str) -> Self:
         """Returns the leaf `name` under its last key, or else what lies under that prefix."""
         name = name.strip("/")
-        part = dataclasses.replace(self, origin=self.origin.inside(name), stored_in=None)
+        origin = self.origin.inside(name)
+        part = dataclasses.replace(self, origin=origin, stored_in=None, layers=(), pick=None)
         if name in self.leaves:  # Even if other names start with it, as bitsandbytes' do.
             alone = {name.rpartition("/")[2]: self.leaves[name]}
             return dataclasses.replace(part, leaves=alone, strings={}, stored_tree=None)

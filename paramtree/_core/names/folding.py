@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from paramtree._core.names.names import (
     NUMBER,
+    family_of,
     last_key,
     modules_of,
     natural_key,
@@ -144,7 +145,7 @@ def _few_labels(names: Sequence[str]) -> list[str] | None:
     """Folds names into labels, but gives up early if there are too many to list."""
     seen = set()
     for name in names:
-        seen.add(NUMBER.sub("0", name))
+        seen.add(family_of(name))
         if len(seen) > _MOST_LONE_LABELS and sum(map(len, seen)) > 2 * _LONGEST_TAIL_LIST:
             return None
     return [found.label for found in fold(names)]

@@ -32,6 +32,15 @@ def natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=natural_key)
 
 
+def family_of(name: str) -> str:
+    """Returns what the names of one leaf in all repeated layers share.
+
+    >>> family_of("block_11/ln2/scale")
+    'block_#/ln#/scale'
+    """
+    return NUMBER.sub("#", name)
+
+
 def prefixes(name: str) -> list[str]:
     """Lists the modules around a leaf, outermost first. Dots nest as slashes do.
 
@@ -107,11 +116,11 @@ def common_start(names: Sequence[str]) -> str:
     return min(names)[: [*(a == b for a, b in pairs), False].index(False)]
 
 
-def nearest(word: str, choices: Iterable[str], limit: int = 3) -> list[str]:
-    """Returns the choices that `word` could be a misspelling of, best first."""
+def nearest(word: str, choices: Iterable[str], limit: int = 3, least: int = 50) -> list[str]:
+    """Returns the choices that are at `least` so like `word`, out of 100, best first."""
     from rapidfuzz import fuzz, process  # Only errors pay for this import.
 
-    found = process.extract(word, list(choices), scorer=fuzz.ratio, limit=limit, score_cutoff=50)
+    found = process.extract(word, list(choices), scorer=fuzz.ratio, limit=limit, score_cutoff=least)
     return [choice for choice, _, _ in found]
 
 
@@ -121,8 +130,17 @@ def quoted(names: Sequence[str], limit: int = 3) -> str:
     >>> quoted(["a", "b", "c", "d"], limit=2)
     "'a', 'b' and 2 more"
     """
-    shown = ", ".join(f"'{printable(name)}'" for name in names[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
+    return and_more([f"'{printable(name)}'" for name in names[:limit]], limit, len(names))
+
+
+def and_more(texts: Sequence[str], limit: int = 3, total: int | None = None) -> str:
+    """Lists the first few texts, and counts the rest of them or of a larger `total`.
+
+    >>> and_more(["a", "b", "c"], limit=2)
+    'a, b and 1 more'
+    """
+    shown, rest = ", ".join(texts[:limit]), (total or len(texts)) - limit
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
 
 
 def unknown_name(name: str, names: Iterable[str], where: str) -> UnknownNameError:
