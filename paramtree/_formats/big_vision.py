@@ -4,9 +4,9 @@ import re
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
-from paramtree._formats import limits, other_items, unreadable
+from paramtree._formats import limits, unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.trees import with_origin
+from paramtree._formats.metadata import with_origin, with_unread
 from paramtree._storage import damage
 from paramtree._storage.location import Location
 
@@ -50,7 +50,7 @@ def read_latest(pointer: Location, context: ReadContext) -> Checkpoint:
 
 def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     """Reads one save, in which each subdirectory is an array."""
-    from paramtree._formats import zarr
+    from paramtree._formats.zarr.store import Store
 
     entries, names = folder.entries(), folder.subdirectories()
     limits.LEAVES.check(len(names), folder.path)
@@ -59,11 +59,11 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     if "_sharding" in entries or ("." in (joined := "".join(names)) and "~" not in joined):
         cause = "these are Orbax's arrays, without the _METADATA or `checkpoint` file of their tree"
         raise FormatError(folder.path, cause, "Copy the whole directory again")
-    store, leaves = zarr.Store(folder), {}
+    store, leaves = Store(folder), {}
     for storage, outcome in store.open(names):
         with context.tolerating_damage(name := storage.replace("~", "/")):
             if (leaf := outcome()) is None:
                 raise store.missing(storage)
             leaves[name] = leaf
     checkpoint = Checkpoint(leaves, Origin(folder.path, "big_vision"))
-    return other_items.with_unread(checkpoint, folder, set(names))
+    return with_unread(checkpoint, folder, set(names))

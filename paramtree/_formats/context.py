@@ -6,8 +6,9 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from paramtree._core.errors import FormatError
+from paramtree._core.errors import FormatError, MissingPathError
 from paramtree._core.leaves.checkpoint import Finding
+from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
 from paramtree._formats import unreadable
 from paramtree._storage.blobs import Blob
@@ -37,6 +38,14 @@ class ReadContext:
         """Opens a file, which stays open until the checkpoint is closed."""
         self._blobs.append(location.open())
         return self._blobs[-1]
+
+    def open_shard(self, location: Location, names: list[str]) -> Blob:
+        """Opens a shard's file. If it is missing, the error says that `names` are lost with it."""
+        try:
+            return self.open(location)
+        except MissingPathError:
+            cause = "this shard is missing" + (f", and with it {quoted(names)}" if names else "")
+            raise FormatError(location.path, cause, "Download or copy the whole folder") from None
 
     def stamp(self) -> str | None:
         """Returns a digest of the open files' versions, or None if any has none."""

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator
 
 from paramtree._core.errors import AccessError
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
-from paramtree._formats import big_vision, other_items, partial, runs, unreadable
+from paramtree._formats import big_vision, file_names, parts, runs, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.huggingface import reader as huggingface
+from paramtree._formats.metadata import with_origin, with_unread
 from paramtree._formats.orbax import layout
-from paramtree._formats.torch.distcp import layout as distcp
-from paramtree._formats.trees import with_origin
 from paramtree._storage.location import Location
 
 KNOWN_FILES = (
@@ -24,7 +23,7 @@ KNOWN_FILES = (
     "default/_METADATA",
     "state/_METADATA",
     *huggingface.FILES,
-    distcp.METADATA,
+    ".metadata",
 )
 """The files to look for in a directory that a web server does not list."""
 
@@ -60,8 +59,8 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
                 else StoredIn(location)
             )
             return dataclasses.replace(checkpoint, stored_in=checkpoint.stored_in or here)
-    if (names := location.subdirectories()) and partial.other_ranks(names[0], names):
-        raise partial.unmerged(location.path, names)
+    if (names := location.subdirectories()) and parts.other_ranks(names[0], names):
+        raise parts.unmerged(location.path, names)
     raise unreadable.no_checkpoint(location.path, location.entries())
 
 
@@ -74,7 +73,7 @@ def _is_pointer(location: Location) -> bool:
 
 
 def _is_distcp_file(location: Location) -> bool:
-    return distcp.is_own_file(location.name) and _is_file(location)
+    return file_names.is_distcp_file(location.name) and _is_file(location)
 
 
 def _has_one_pointer(folder: Location) -> bool:
@@ -117,16 +116,16 @@ def _read_orbax(folder: Location, context: ReadContext) -> Checkpoint:
 
 def _read_distcp(location: Location, context: ReadContext) -> Checkpoint:
     """Reads a distributed checkpoint whole, given its folder or any one of its files."""
-    from paramtree._formats.torch.distcp import reader
+    from paramtree._formats.torch import distcp
 
-    return reader.read(location.parent if _is_file(location) else location, context)
+    return distcp.read(location.parent if _is_file(location) else location, context)
 
 
 def _read_pointed(run: Location, context: ReadContext) -> Checkpoint:
     (pointer,) = big_vision.pointers(run)
     stem = pointer.name.removesuffix("LAST")
     saves = {name for name in run.entries() if name.startswith(stem)}
-    return other_items.with_unread(big_vision.read_latest(pointer, context), run, saves)
+    return with_unread(big_vision.read_latest(pointer, context), run, saves)
 
 
 _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext], Checkpoint]]] = [
@@ -135,7 +134,7 @@ _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext
     (_is_file, huggingface.read_file),
     (layout.has_own_files, _read_orbax),
     (huggingface.is_model, huggingface.read_folder),
-    (distcp.is_checkpoint, _read_distcp),
+    (file_names.is_distcp, _read_distcp),
     (_has_one_pointer, _read_pointed),
     (_is_run, functools.partial(runs.read_latest, read_step=read_alone)),
     (huggingface.pipeline_models, huggingface.refuse_pipeline),

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from paramtree._storage.location import Location
+
 _SUFFIXES = (
     *(".safetensors", ".msgpack", ".flax", ".npz", ".eqx", ".bin", ".pt", ".pth", ".ckpt"),
     *(".pth.tar", ".gguf", ".pkl", ".pickle", ".npy"),
@@ -90,3 +92,14 @@ def may_hold_arrays(name: str) -> bool:
     if unsharded(name).endswith(_SUFFIXES + _OTHER_ARRAYS):
         return True
     return not re.search(r"\.[A-Za-z]\w*$|^[A-Z_]+$", name)  # Such as `a.json` and `LICENSE`.
+
+
+def is_distcp_file(name: str) -> bool:
+    """Whether a file with this name belongs to one of PyTorch's distributed checkpoints."""
+    return name.endswith(".distcp") or bool(re.fullmatch(r"(__[0-9]+)?\.metadata", name))
+
+
+def is_distcp(folder: Location) -> bool:
+    """Whether a folder holds a distributed checkpoint, finished or not."""
+    only_metadata = folder.entries() == {".metadata": "file"}  # Other programs use this name too.
+    return only_metadata or any(name.endswith(".distcp") for name in folder.entries())

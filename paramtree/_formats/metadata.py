@@ -1,12 +1,13 @@
-"""Parses the JSON that describes a checkpoint, and decides which metadata a copy keeps."""
+"""Parses the JSON that describes a checkpoint, adds to its origin, and says what a copy keeps."""
 
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from paramtree._core.leaves.checkpoint import Checkpoint
-from paramtree._formats import unreadable
-from paramtree._formats.trees import with_origin
+from paramtree._core.names.names import natural_order
+from paramtree._formats import file_names, unreadable
 from paramtree._storage import damage
 from paramtree._storage.location import Location
 
@@ -53,7 +54,7 @@ def parse(text: bytes, path: str, header: bool = False) -> Any:
         return found
 
     try:
-        return json.loads(text.decode(), object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique)
     except (ValueError, RecursionError):
         error = None if header else unreadable.wrong_content(path, text[:512])
         raise error or damage.corrupt(path, f"{what} is truncated, or is not valid JSON") from None
@@ -85,3 +86,29 @@ def carried_metadata(format: str, checkpoint: Checkpoint) -> dict[str, Any]:
         return {}
     items = source_metadata(checkpoint).items()
     return {key: value for key, value in items if format == "orbax" or isinstance(value, str)}
+
+
+def with_origin(checkpoint: Checkpoint, **fields: Any) -> Checkpoint:
+    """Returns a copy of a checkpoint with some fields of its origin replaced."""
+    return dataclasses.replace(checkpoint, origin=dataclasses.replace(checkpoint.origin, **fields))
+
+
+def with_unread(checkpoint: Checkpoint, folder: Location, read: Container[str]) -> Checkpoint:
+    """Adds to the origin's other items each entry of a folder that may hold arrays, but `read`.
+
+    A set of shards is named once: by its index, or else by its first shard.
+    """
+    unread = natural_order(
+        name
+        for name, entry in folder.entries().items()
+        if name not in read and name[0] != "."
+        if entry == "directory" or file_names.may_hold_arrays(name)
+    )
+    indexed = {file_names.unsharded(name) for name in unread if file_names.is_index(name)}
+    named = [
+        name
+        for name in file_names.one_for_each_set(unread)
+        if not (file_names.parse_shard(name) and file_names.unsharded(name) in indexed)
+    ]
+    items = dict.fromkeys([*checkpoint.origin.other_items, *named])
+    return with_origin(checkpoint, other_items=tuple(items))

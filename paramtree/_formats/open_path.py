@@ -10,8 +10,7 @@ from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import nearest, quoted
 from paramtree._formats import big_vision, detection, file_names, runs
 from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import limit_depth
-from paramtree._formats.trees import with_origin
+from paramtree._formats.metadata import limit_depth, with_origin
 from paramtree._storage.location import DeniedError, Location
 from paramtree._storage.paths import locator
 from paramtree._storage.urls import without_secrets

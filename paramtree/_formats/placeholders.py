@@ -83,10 +83,10 @@ def _open_arrays(
     context: ReadContext,
 ) -> dict[str, Leaf | str]:
     """Opens the zarr array of each placeholder, and returns them by their stored names."""
-    from paramtree._formats import zarr
+    from paramtree._formats.zarr.store import Store
 
     in_database = {"manifest.ocdbt", "ocdbt.process_0"} & folder.entries().keys()
-    store = zarr.Store(
+    store = Store(
         folder,
         ocdbt=bool(in_database or options.get("use_ocdbt")),
         complete=bool(options.get("store_array_data_equal_to_fill_value")),

@@ -9,14 +9,12 @@ from typing import NamedTuple
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats import big_vision, file_names, other_items, unreadable
+from paramtree._formats import big_vision, file_names, unreadable
 from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
 from paramtree._formats.huggingface import reader as huggingface
-from paramtree._formats.metadata import read_json, with_notes
+from paramtree._formats.metadata import read_json, with_notes, with_origin, with_unread
 from paramtree._formats.orbax import layout
-from paramtree._formats.torch.distcp import layout as distcp
-from paramtree._formats.trees import with_origin
 from paramtree._storage.location import EntryType, Location
 
 _NUMBERED = r"(.*?)([0-9]{1,18})(?:-tmp)?((?:\.[a-z]+)*)"
@@ -120,7 +118,7 @@ def read_latest(
     if (inner := checkpoint.origin.step) is not None:  # The origin has room for one run's steps.
         entries = latest.location.entries()
         read = {name for name in entries if (found := _parse(name)) and found[1] == inner}
-        checkpoint = other_items.with_unread(checkpoint, latest.location, read)
+        checkpoint = with_unread(checkpoint, latest.location, read)
     checkpoint = with_origin(
         with_notes(checkpoint, noted),
         path=run.path,
@@ -131,13 +129,14 @@ def read_latest(
     named = {step.location.name for step in finished if step.number != latest.number}
     named |= {location.name for location in (latest.location, *interrupted)}
     own = {"metadata", *(f"{name}_gda" for name in named)}
-    return other_items.with_unread(checkpoint, run, named | own)
+    return with_unread(checkpoint, run, named | own)
 
 
 def _awaits_weights(step: Location) -> bool:
     """Whether a step that is saved in place has no weights yet, or only its first shards."""
     only_text = all(name[0] == "." or name.endswith((".json", ".md")) for name in step.entries())
-    if only_text or distcp.is_unfinished(step):
+    has_metadata = any(name.endswith(".metadata") for name in step.entries())
+    if only_text or (file_names.is_distcp(step) and not has_metadata):
         return True
     shards = map(file_names.parse_shard, huggingface.weight_files(step))  # None with an index.
     return any(

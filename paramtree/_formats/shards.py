@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._core.errors import FormatError, MissingPathError
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Finding, Origin
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
@@ -79,15 +79,6 @@ def read(
     return Checkpoint(leaves, origin, strings)
 
 
-def open_file(location: Location, names: list[str], context: ReadContext) -> Blob:
-    """Opens a shard's file. If it is missing, the error says that `names` are lost with it."""
-    try:
-        return context.open(location)
-    except MissingPathError:
-        cause = "this shard is missing" + (f", and with it {quoted(names)}" if names else "")
-        raise FormatError(location.path, cause, "Download or copy the whole folder") from None
-
-
 def _warn_if_some_are_unlisted(listing: Listing, path: str, context: ReadContext) -> None:
     """Warns if the numbers in the shards' names show that an index leaves some out."""
     sets = Counter(x._replace(digits="") for x in map(parse_shard, listing) if x)
@@ -102,7 +93,7 @@ def _open(folder: Location, listing: Listing, context: ReadContext) -> dict[str,
 
     def read_shard(file: str) -> Checkpoint:
         location, names = folder / file, listing[file]
-        shard = files.read_weights(open_file(location, names, context), location, context)
+        shard = files.read_weights(context.open_shard(location, names), location, context)
         if lacking := [name for name in names if name not in shard and name not in shard.strings]:
             cause = f"this shard lacks {quoted(lacking)}, which the index puts in it"
             context.report(FormatError(location.path, cause, damage.AGAIN))

@@ -18,7 +18,7 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._formats import limits, placeholders, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, number
-from paramtree._formats.trees import from_tree
+from paramtree._formats.limits import checked_tree
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import stream, write_pieces
 from paramtree._storage import damage
@@ -64,7 +64,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
         tree = placeholders.resolve(
             tree, beside if beside.entry_type() else location.parent, {}, context
         )
-    return from_tree(tree, Origin(blob.path, "msgpack"))
+    return checked_tree(tree, Origin(blob.path, "msgpack"))
 
 
 def read_tree(blob: Blob, context: ReadContext) -> Any:

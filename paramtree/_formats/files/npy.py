@@ -12,8 +12,8 @@ from paramtree._core.units import plural
 from paramtree._formats import limits, numpy_types
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
+from paramtree._formats.limits import Node, checked_tree
 from paramtree._formats.metadata import parse_object, with_notes
-from paramtree._formats.trees import Node, from_tree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.cursor import Cursor
@@ -35,9 +35,9 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
             records.append(read_record(cursor, str(len(records))))
         blob.require(cursor.position)
     if len(records) == 1 and not line and not location.name.endswith(".eqx"):
-        return with_untyped_noted(from_tree(records[0], Origin(blob.path, "npy")))
+        return with_untyped_noted(checked_tree(records[0], Origin(blob.path, "npy")))
     tree = {str(position): record for position, record in enumerate(records)}
-    return with_untyped_noted(from_tree(tree, Origin(blob.path, "equinox", metadata=metadata)))
+    return with_untyped_noted(checked_tree(tree, Origin(blob.path, "equinox", metadata=metadata)))
 
 
 def json_line(blob: Blob) -> bytes:

@@ -15,7 +15,7 @@ from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files import npy
-from paramtree._formats.trees import Node, from_tree
+from paramtree._formats.limits import Node, checked_tree
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import stream
 from paramtree._storage import damage, zips
@@ -57,7 +57,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
             context.warn(FormatError(blob.path, f"{skipped.cause} and leaves out", skipped.fix))
     context.verifications += [member.verify_rest for member in members.values()]
     checksummed = all(member.checksummed for member in members.values())
-    checkpoint = from_tree(records, Origin(blob.path, "npz", checksummed=checksummed))
+    checkpoint = checked_tree(records, Origin(blob.path, "npz", checksummed=checksummed))
     return dataclasses.replace(npy.with_untyped_noted(checkpoint), stored_tree=None)
 
 

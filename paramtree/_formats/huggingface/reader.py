@@ -11,13 +11,12 @@ from typing import NoReturn
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats import file_names, other_items, partial, shards
+from paramtree._formats import file_names, parts, shards
 from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
 from paramtree._formats.file_names import preference, unsharded
 from paramtree._formats.huggingface import configs
-from paramtree._formats.metadata import with_notes
-from paramtree._formats.trees import with_origin
+from paramtree._formats.metadata import with_notes, with_origin, with_unread
 from paramtree._storage.location import Location
 
 FILES = tuple(
@@ -60,7 +59,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
         context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
     checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
-    return other_items.with_unread(checkpoint, folder, {name, *read})
+    return with_unread(checkpoint, folder, {name, *read})
 
 
 def read_file(location: Location, context: ReadContext) -> Checkpoint:
@@ -92,7 +91,7 @@ def _read(
         checkpoint = shards.read(file.parent, listing, blob.path, metadata, context)
     else:
         checkpoint = files.read_weights(blob, file, context)
-        partial.warn_if_partial(checkpoint, file, context)
+        parts.warn_if_partial(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
         checkpoint = with_notes(checkpoint, configs.notes(checkpoint, file, context))
     return checkpoint, listing.keys()
@@ -121,7 +120,7 @@ def _choose_model(folder: Location) -> str:
     stems = {unsharded(name).rpartition(".")[0] for name in choices}
     if len(best) == 1 and (standard or len(stems) == 1):
         return best[0]
-    if partial.other_ranks(best[0], choices):
-        raise partial.unmerged(folder.path, choices)
+    if parts.other_ranks(best[0], choices):
+        raise parts.unmerged(folder.path, choices)
     cause = f"the directory holds several checkpoints: {quoted(choices, 5)}"
     raise FormatError(folder.path, cause, "Give the path of one")

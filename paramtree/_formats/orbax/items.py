@@ -6,12 +6,12 @@ from typing import Any
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.names.names import quoted
-from paramtree._formats import other_items, unreadable
+from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import parse, read_json
+from paramtree._formats.limits import checked_tree
+from paramtree._formats.metadata import parse, read_json, with_origin, with_unread
 from paramtree._formats.orbax import layout
 from paramtree._formats.orbax.tree import read_tree
-from paramtree._formats.trees import from_tree, with_origin
 from paramtree._storage.location import Location
 
 
@@ -98,9 +98,9 @@ def _read_items(folder: Location, context: ReadContext) -> Checkpoint:
         ((item, checkpoint),) = trees.items()
         checkpoint = dataclasses.replace(checkpoint, origin=dataclasses.replace(origin, item=item))
     else:
-        checkpoint = from_tree({item: tree.tree() for item, tree in trees.items()}, origin)
+        checkpoint = checked_tree({item: tree.tree() for item, tree in trees.items()}, origin)
     read = {*folder.subdirectories(), *filter(layout.is_own_entry, folder.entries())}
-    return other_items.with_unread(checkpoint, folder, read)
+    return with_unread(checkpoint, folder, read)
 
 
 def _json_item(folder: Location) -> Any:

@@ -13,9 +13,8 @@ from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.nesting import children
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
-from paramtree._formats.metadata import read_json
+from paramtree._formats.metadata import read_json, with_origin
 from paramtree._formats.orbax import layout, writer
-from paramtree._formats.trees import with_origin
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.location import Location
 

@@ -11,14 +11,14 @@ from typing import Any
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.names.names import quoted
-from paramtree._formats import limits, other_items, placeholders
+from paramtree._formats import limits, placeholders
 from paramtree._formats import table as files
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files import msgpack
-from paramtree._formats.metadata import read_json
+from paramtree._formats.limits import checked_tree
+from paramtree._formats.metadata import read_json, with_unread
 from paramtree._formats.orbax import layout
 from paramtree._formats.placeholders import PartialList, Placeholder
-from paramtree._formats.trees import from_tree
 from paramtree._storage import damage
 from paramtree._storage.location import Location
 
@@ -55,11 +55,9 @@ def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
         raise FormatError(folder.path, cause, "Copy the whole directory again")
     custom = header.get("custom_metadata")
     origin = Origin(folder.path, "orbax", metadata=custom if isinstance(custom, dict) else {})
-    checkpoint = from_tree(placeholders.resolve(tree, folder, header, context), origin)
+    checkpoint = checked_tree(placeholders.resolve(tree, folder, header, context), origin)
     arrays = {found.name.partition("/")[0] for _, found in placeholders.find(tree)}
-    return other_items.with_unread(
-        checkpoint, folder, {*arrays, *filter(layout.is_own_entry, entries)}
-    )
+    return with_unread(checkpoint, folder, {*arrays, *filter(layout.is_own_entry, entries)})
 
 
 def _described_tree(described: dict[str, Any], inline: Any, path: str) -> Any:

@@ -10,10 +10,11 @@ from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.files.pickle import legacy, tensors
+from paramtree._formats.files.pickle import reader, tensors
 from paramtree._formats.files.pickle.builder import Builder
 from paramtree._formats.files.pickle.machine import Machine
-from paramtree._formats.trees import Node, from_tree, with_origin
+from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.metadata import with_origin
 from paramtree._storage import damage, zips
 from paramtree._storage.blobs import Blob, Span
 from paramtree._storage.cursor import Cursor
@@ -36,21 +37,21 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
 
 def _read_legacy(blob: Blob, context: ReadContext) -> Checkpoint:
     machine = Machine(Cursor(blob))
-    loaded, spans = legacy.load(machine)
+    loaded, spans = reader.load_legacy(machine)
     with context.tolerating_damage():
         blob.require(machine.cursor.position)
     tree = Builder(machine, tensors.handlers(lambda storage: spans[storage.key])).node(loaded)
-    return from_tree(tree, Origin(blob.path, "pytorch"))
+    return checked_tree(tree, Origin(blob.path, "pytorch"))
 
 
 def _read_zip(blob: Blob, context: ReadContext) -> Checkpoint:
     tree, checksummed, constants = read_archive(blob, context)
     origin = Origin(blob.path, "pytorch", checksummed=checksummed)
-    checkpoint = from_tree(tree, origin)
+    checkpoint = checked_tree(tree, origin)
     if not constants:
         return checkpoint
     if not checkpoint.leaves:  # Freezing a module turns all its weights into constants.
-        return from_tree({"constants": constants}, origin)
+        return checked_tree({"constants": constants}, origin)
     return with_origin(checkpoint, other_items=("constants.pkl",))
 
 

@@ -1,16 +1,24 @@
-"""The leaves for zarr arrays, on a disk and on a server."""
+"""The leaves for zarr arrays, on a disk and on a server, and their errors."""
 
 import abc
+import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorstore as ts
 
-from paramtree._core.errors import FormatError
+from paramtree._core.errors import (
+    AccessError,
+    FormatError,
+    MissingPathError,
+    ParamtreeError,
+    printable,
+)
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
@@ -20,11 +28,13 @@ from paramtree._core.units import scaled
 from paramtree._formats.context import digest
 from paramtree._formats.leaves import allocate, fetching
 from paramtree._formats.zarr import served
-from paramtree._formats.zarr.failures import translating_errors
 from paramtree._formats.zarr.spec import ArraySpec
 from paramtree._storage.downloads import Range
 from paramtree._storage.local import Snapshot
 
+WHOLE_FOLDER = "Copy the whole directory again, or use another step"
+_DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
+_FAILED = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "RESOURCE_EXHAUSTED")
 _LARGEST_PLANNED_CHUNK = 1 << 34
 
 
@@ -131,3 +141,33 @@ class ServedArray(_ZarrLeaf):
             for key, part in self._stored.spec.chunks(region):
                 kvstore = served.in_memory({key: self._values.read(self._stored.prefix + key)})
                 _copy(self._open(kvstore), part, regions.part(out, regions.relative(part, region)))
+
+
+@contextlib.contextmanager
+def translating_errors(folder: str, what: str) -> Iterator[None]:
+    """Turns TensorStore's errors into ours. `what` names the part of `folder` that is read."""
+    try:
+        yield
+    except MissingPathError:
+        raise _lost_file(folder, what) from None
+    except (ValueError, IndexError, OverflowError, RuntimeError) as error:
+        raise _failure(error, folder, what) from None
+
+
+def _failure(error: Exception, folder: str, what: str) -> ParamtreeError:
+    """Tells damage from failed access by the status code in the text of TensorStore's error."""
+    text = re.sub(r"(?s) \[(source locations|tensorstore_spec|\w+=).*", "", str(error))
+    code, last = text.partition(":")[0], text.rpartition(": ")[2][:200]
+    if code in _DENIED:
+        fix = "Check your permissions and credentials"
+        return AccessError(printable(f"{folder}: reading {what} is not allowed. {fix}."))
+    if code in _FAILED:
+        return AccessError(printable(f"{folder}: reading {what} failed ({last}). Try again."))
+    if code == "NOT_FOUND":
+        return _lost_file(folder, what)
+    cause = f"the data of {what} is truncated, damaged or missing ({last})"
+    return FormatError(folder, cause, WHOLE_FOLDER)
+
+
+def _lost_file(folder: str, what: str) -> FormatError:
+    return FormatError(folder, f"a chunk or a data file of {what} is missing", WHOLE_FOLDER)

@@ -12,8 +12,13 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.zarr import served
-from paramtree._formats.zarr.arrays import LocalArray, ServedArray, StoredArray
-from paramtree._formats.zarr.failures import WHOLE_FOLDER, translating_errors
+from paramtree._formats.zarr.arrays import (
+    WHOLE_FOLDER,
+    LocalArray,
+    ServedArray,
+    StoredArray,
+    translating_errors,
+)
 from paramtree._formats.zarr.spec import ArraySpec, parse_spec
 from paramtree._storage import damage
 from paramtree._storage.concurrency import concurrently

@@ -11,7 +11,7 @@ from paramtree._formats.files.pickle import values
 from paramtree._formats.files.pickle.builder import Builder, Handler
 from paramtree._formats.files.pickle.machine import DICT, Global, Record
 from paramtree._formats.leaves import StoredLeaf, c_strides, fortran_strides, number
-from paramtree._formats.trees import Node
+from paramtree._formats.limits import Node
 
 
 def _reconstruct(builder: Builder, record: Record) -> Node:

@@ -7,7 +7,7 @@ from paramtree._formats import limits
 from paramtree._formats.files.pickle import values
 from paramtree._formats.files.pickle.machine import DICT, LIST, Global, Machine, Record
 from paramtree._formats.leaves import number
-from paramtree._formats.trees import Node
+from paramtree._formats.limits import Node
 from paramtree._storage import damage
 
 Handler = Callable[["Builder", Record], Node]

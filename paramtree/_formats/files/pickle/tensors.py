@@ -18,7 +18,7 @@ from paramtree._formats.files.pickle import arrays, values
 from paramtree._formats.files.pickle.builder import Builder, Handler
 from paramtree._formats.files.pickle.machine import PERSISTENT, Global, Record
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate
-from paramtree._formats.trees import Node
+from paramtree._formats.limits import Node
 from paramtree._storage import damage
 from paramtree._storage.blobs import Span
 

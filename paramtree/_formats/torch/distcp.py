@@ -1,9 +1,13 @@
-"""Opens a distributed checkpoint as whole tensors. A chunk's archive is opened when it is read."""
+"""Reads what `torch.distributed.checkpoint` writes as whole tensors, without importing PyTorch.
+
+Each process writes `.distcp` files, which are `torch.save` archives end to end: one for each chunk
+of a tensor, and one for each other value. The pickle `.metadata`, written last, locates them. A
+chunk's archive is opened when it is read.
+"""
 
 import dataclasses
 import functools
 import math
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,13 +20,14 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
 from paramtree._core.names.names import quoted
-from paramtree._formats import other_items, shards, unreadable
+from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, allocate
+from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.metadata import with_unread
+from paramtree._formats.torch import distcp_metadata
 from paramtree._formats.torch import saved as pytorch
-from paramtree._formats.torch.distcp import description, layout
-from paramtree._formats.torch.distcp.description import Archive, Entry, Tensor
-from paramtree._formats.trees import Node, from_tree
+from paramtree._formats.torch.distcp_metadata import Archive, Entry, Tensor
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Joined, Span
 from paramtree._storage.concurrency import concurrently
@@ -32,14 +37,14 @@ from paramtree._storage.location import Location
 
 def read(folder: Location, context: ReadContext) -> Checkpoint:
     """Reads the checkpoint in a folder, nested as the state dict that was saved."""
-    entries = description.parse(_open_metadata(folder, context))
+    entries = distcp_metadata.parse(_open_metadata(folder, context))
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for entry in entries:
         for archive in _archives(entry):
             names[archive.file][entry.name] = None
     blobs = {}
     for file, opened in concurrently(
-        lambda file: shards.open_file(folder / file, [*names[file]], context), names, folder.remote
+        lambda file: context.open_shard(folder / file, [*names[file]]), names, folder.remote
     ):
         with context.tolerating_damage():
             blobs[file] = opened()
@@ -49,16 +54,16 @@ def read(folder: Location, context: ReadContext) -> Checkpoint:
     for entry, built in concurrently(build, present, folder.remote):
         with context.tolerating_damage("/".join(map(str, entry.keys))):
             _insert(tree, entry, built(), folder.path)
-    checkpoint = from_tree(tree, Origin(folder.path, "pytorch"))
+    checkpoint = checked_tree(tree, Origin(folder.path, "pytorch"))
     checksummed = _is_checksummed(checkpoint, context)
     origin = dataclasses.replace(checkpoint.origin, checksummed=checksummed)
-    return other_items.with_unread(dataclasses.replace(checkpoint, origin=origin), folder, names)
+    return with_unread(dataclasses.replace(checkpoint, origin=origin), folder, names)
 
 
 def _open_metadata(folder: Location, context: ReadContext) -> Blob:
-    if (file := folder / layout.METADATA).entry_type():
-        return context.open(file)
-    if any(re.fullmatch(layout.RANK_METADATA, name) for name in folder.entries()):
+    if ".metadata" in folder.entries():
+        return context.open(folder / ".metadata")
+    if any(name.endswith(".metadata") for name in folder.entries()):
         what = "a distributed checkpoint that each process saved alone (use_collectives=False)"
         raise unreadable.unsupported(folder.path, what)
     cause = "its .distcp files cannot be read without the hidden file .metadata, which is missing"
