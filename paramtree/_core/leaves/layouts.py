@@ -23,6 +23,16 @@ class Layout(NamedTuple):
     order: tuple[int, ...]
     shape: Shape
 
+    @classmethod
+    def of_axes(cls, shape: Shape, order: Sequence[int]) -> "Layout":
+        """The layout that transposes whole axes."""
+        return cls(shape, tuple(order), tuple(shape[axis] for axis in order))
+
+    @classmethod
+    def reshaping(cls, shape: Shape) -> "Layout":
+        """The layout that keeps the order of the elements, and gives them this shape."""
+        return cls.of_axes(shape, range(len(shape)))
+
     def apply(self, array: Array) -> Array:
         return array.reshape(self.split).transpose(self.order).reshape(self.shape)
 
