@@ -46,18 +46,21 @@ _RAW_KEY = re.compile(
 )
 _RAW_KEY_LENGTHS = ((2,), (4,))
 """The last axis of the data of a threefry key, and of an rbg key."""
-_COUNTER = re.compile(r"(^|[/._])(count(er)?|steps?|epochs?|iter(ation)?s?|num_batches_tracked)$")
+_COUNT = r"(count(er)?|steps?|epochs?|iter(ation)?s?)$"
+_WHOLE_COUNTER = re.compile(rf"(^|[/._]){_COUNT}")
+_FLOAT_COUNTER = re.compile(rf"(^|[/.])((global|train|num|current)_)?{_COUNT}")
+"""PyTorch's optimizers count in floats, but a float such as `log_step` is trained."""
+_NORM_COUNTERS = ("num_batches_tracked", "_ema/counter")
+_KERAS_METRICS = "metrics/"
 _COMPUTED = (
     *("position_ids", "token_type_ids", "position_index", "inv_freq", "rope.freqs", "_ema/hidden"),
     *("masked_bias", "attn_mask", "causal_mask", "cos_cached", "sin_cached", "_extra_state"),
 )
-_LOGGED = re.compile(
-    r"(?<![a-z])(loss|lr|learning_rate|epoch|step|acc(uracy)?|metrics?|best)(?![a-z])"
-)
+_LOGGED = re.compile(r"(?<![a-z])(loss|lr|learning_rate|acc(uracy)?|metrics?|best)(?![a-z])")
 
 
 def role_of(name: str, leaf: Leaf | None = None) -> Role:
-    """Says what a leaf is for. Without the leaf, it cannot tell counters or PRNG keys.
+    """Says what a leaf is for. Without the leaf, it misses PRNG keys and most counters.
 
     >>> [role_of(name).name for name in ("optimizer/target/w", "optimizer/vars/2", "bn/mean")]
     ['PARAMETER', 'OPTIMIZER', 'STATE']
@@ -65,11 +68,13 @@ def role_of(name: str, leaf: Leaf | None = None) -> Role:
     name = name.removesuffix(f"/{BOX}")
     if leaf is not None and _is_rng(name, leaf):
         return Role.RNG
-    if leaf is not None and _is_counter(name, leaf):
+    if name.endswith(_NORM_COUNTERS) or (leaf is not None and _is_counter(name, leaf)):
         return Role.COUNTER
     if optimizer_prefix(name):
         return Role.OPTIMIZER
-    if name.endswith(_COMPUTED) or (leaf is not None and _is_constant(name, leaf)):
+    if name.endswith(_COMPUTED) or name.startswith(_KERAS_METRICS):
+        return Role.CONSTANT
+    if leaf is not None and _is_constant(name, leaf):
         return Role.CONSTANT
     if _STATISTIC.search(name) or _named_collection(name) not in (None, "params"):
         return Role.STATE
@@ -82,6 +87,8 @@ def optimizer_prefix(name: str) -> str:
     >>> optimizer_prefix("state/opt_state/0/mu/w"), optimizer_prefix("params/w")
     ('state/opt_state', '')
     """
+    if "opt" not in name.lower() and "param_states" not in name:
+        return ""  # Much quicker than the search.
     found = OPTIMIZER_STATE.search(name)
     return name[: found.end() - 1] if found else ""
 
@@ -112,7 +119,8 @@ def collections_of(leaves: Mapping[str, Leaf], bare: BareNames) -> dict[str, str
             return said
         if _STATISTIC.search(bare[name]):
             return "batch_stats"
-        if not leaf.shape and ("float" not in leaf.dtype_name or has_params):
+        is_number = not leaf.shape and ("float" not in leaf.dtype_name or has_params)
+        if is_number or name.startswith(_KERAS_METRICS):
             return "other"
         if not has_params or _OPTIMIZERS_WEIGHTS.match(name):
             return "params"
@@ -136,10 +144,11 @@ def _is_rng(name: str, leaf: Leaf) -> bool:
 
 
 def _is_counter(name: str, leaf: Leaf) -> bool:
-    """Whether it is a whole number or is named as a count, which PyTorch keeps in floats."""
+    """Whether it is a whole number, or is named as a count."""
     if "int" in leaf.dtype_name:
-        return not leaf.shape or bool(_COUNTER.search(name))
-    return not leaf.shape and bool(_COUNTER.search(name)) and _named_collection(name) != "params"
+        return not leaf.shape or bool(_WHOLE_COUNTER.search(name))
+    is_named = not leaf.shape and bool(_FLOAT_COUNTER.search(name))
+    return is_named and _named_collection(name) != "params"
 
 
 def _is_constant(name: str, leaf: Leaf) -> bool:
