@@ -14,8 +14,12 @@ TRANSPOSE = Layout((("o",), ("n",)), (("n",), ("o",)))
 CONVOLUTION = Layout((("o",), ("n",), (REST,)), ((REST,), ("n",), ("o",)))
 DECONVOLUTION = Layout((("n",), ("o",), (REST,)), ((REST,), ("n",), ("o",)))
 """From PyTorch's transposed convolution to Flax's default one. It also flips the window."""
+SWAPPED = Layout((("n",), ("o",), (REST,)), (("o",), ("n",), (REST,)))
+"""Between PyTorch's transposed convolution and Equinox's. It also flips the window."""
+DEPTHWISE = Layout((("n", "o"), (), (REST,)), ((REST,), ("n",), ("o",)))
+"""From PyTorch's depthwise convolution to Keras's, which has `o` outputs for each input."""
 
-_KERNELS = ("kernel", "w")
+_KERNELS = ("kernel", "w", "depthwise_kernel")
 
 _Layouts = Iterator[tuple[Layout, bool | None]]
 """Layouts, each with whether it transposes a matrix."""
@@ -44,6 +48,12 @@ def crosses_frameworks(stored: Family, model: Family) -> bool:
     return "weight" in words and not words.isdisjoint(_KERNELS)
 
 
+def is_respelled(stored: Family, model: Family) -> bool:
+    """Whether one side has PyTorch's `.weight`, and the other Equinox's `/weight`."""
+    suffixes = {side.parts["main"].suffix for side in (stored, model) if "main" in side.parts}
+    return suffixes == {".weight", "/weight"}
+
+
 def is_usually_transposed(stored: Family, model: Family) -> bool:
     """Whether just one side calls a matrix `weight`, as PyTorch does, and it is no embedding."""
     torch = [family.main_key == "weight" for family in (stored, model)]
@@ -63,7 +73,7 @@ def upsamples(stored: Family, model: Family) -> bool:
 
 
 def flips(layout: Layout) -> bool:
-    return DECONVOLUTION in (layout, Layout(layout.right, layout.left))
+    return layout == SWAPPED or DECONVOLUTION in (layout, Layout(layout.right, layout.left))
 
 
 def find_fits(stored: Family, model: Family, pairs: Pairs) -> Iterator[Fit]:
@@ -146,9 +156,30 @@ def _layouts(ours: Shape, theirs: Shape, role: str, stored: Family, model: Famil
         yield from _fused_layouts(ours, theirs, role, stored, model)
     else:
         yield from _plain_layouts(ours, theirs, role, crossing=crossing, name_axes=False)
-        fits = crossing and len(ours) > 2 and (*ours[2:], *ours[:2]) == theirs
-        if fits and upsamples(stored, model):
-            yield DECONVOLUTION, None
+        if role == "main" and len(ours) == len(theirs) > 2:
+            yield from ((x, None) for x in _rare_convolutions(ours, theirs, stored, model))
+
+
+def _rare_convolutions(
+    ours: Shape, theirs: Shape, stored: Family, model: Family
+) -> Iterator[Layout]:
+    """Yields the layouts of transposed and depthwise convolutions, if a word suggests them.
+
+    Without such a word, a decoder's kernel would fit its mirror image in the encoder.
+    """
+    first, second, *window = ours
+    crossing = crosses_frameworks(stored, model)
+    if upsamples(stored, model):
+        if crossing and (*window, first, second) == theirs:
+            yield DECONVOLUTION
+        if is_respelled(stored, model) and (second, first, *window) == theirs:
+            yield SWAPPED
+    if "depthwise" in stored.words | model.words:
+        inputs, outputs = theirs[-2:]
+        if crossing and ours == (inputs * outputs, 1, *theirs[:-2]) and inputs > 1:
+            yield DEPTHWISE
+        if not crossing and theirs == (*ours[:-2], 1, ours[-2] * ours[-1]) and 1 not in ours[-2:]:
+            yield Layout(DEPTHWISE.right, ((REST,), (), ("n", "o")))
 
 
 def _fused_layouts(ours: Shape, theirs: Shape, role: str, whole: Family, parts: Family) -> _Layouts:

@@ -42,6 +42,8 @@ class Candidate(Match):
         if reason == Reason.SEVERAL_LAYERS:
             named = sorted(self.rivals, key=lambda family: family.order)
             reason = reason if len(named) > 1 else Reason.SEVERAL_PLACES
+        elif reason == Reason.ROTARY:
+            return Doubt(reason, (quoted([self.stored.title]), quoted([self.model.title])))
         elif reason in (Reason.FUSED_ORDER, Reason.NORM_OFFSET):
             named = list(self.rivals)
         return Doubt(reason, details=(quoted([family.title for family in named], 4),))

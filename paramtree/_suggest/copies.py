@@ -1,8 +1,9 @@
-"""Fills leaves from a stored one that already fills another: tied tables, and step counts."""
+"""Fills single leaves that no family has placed: namesakes, tied tables, and step counts."""
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import last_key, natural_order, quoted
@@ -10,7 +11,7 @@ from paramtree._suggest import vocabulary
 from paramtree._suggest.candidate_layouts import find_fits
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.families import Grouping
-from paramtree._suggest.layers import split_suffix
+from paramtree._suggest.layers import part_of, split_suffix
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
 from paramtree._suggest.optimizers import find_field, quantities
@@ -36,6 +37,10 @@ def find_copies(
             if len(names := found.model_names()) == 1:
                 yield from ((x, None) for x in link(source, stored, names[0], empty))
                 del empty[names[0]]
+    for source, name in _namesakes(unused, empty):
+        if name in empty and (found := link(source, stored, name, empty)):
+            yield found[0], None
+            del empty[name]
     # A stored leaf of the same size that has found no place is more likely the leaf's own.
     spare = {math.prod(stored[name]) for name in unused}
     tables = [n for n in stored if empty and _meaning(n, stored[n]) & _TIEABLE]
@@ -53,6 +58,36 @@ def find_copies(
         doubt = Doubt(Reason.COUNT, details=(quoted([source]),))
         for name in wanted:
             yield from ((x, doubt) for x in link(source, stored, name, empty))
+
+
+def _namesakes(stored: Iterable[str], model: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pairs the biases and statistics whose names are the same, but for punctuation and a prefix.
+
+    Their layers did not match, as when the model has a head's bias and ties its weight.
+    """
+    ours, theirs = _spellings(stored), _spellings(model)
+    our_ends, their_ends = _ends(ours), _ends(theirs)
+    for keys in sorted(ours.keys() | theirs.keys()):
+        if len(our_ends[keys]) == len(their_ends[keys]) == 1:
+            yield our_ends[keys][0], their_ends[keys][0]
+
+
+def _spellings(names: Iterable[str]) -> dict[tuple[str, ...], str]:
+    """The names of biases and statistics, by their words and numbers."""
+    found = {}
+    for name in names:
+        layer, suffix = split_suffix(name)
+        if layer and part_of(suffix) != "main" and not find_field(name):
+            found[*re.findall(r"[^/._]+", layer.lower()), part_of(suffix)] = name
+    return found
+
+
+def _ends(spellings: Mapping[tuple[str, ...], str]) -> dict[tuple[str, ...], list[str]]:
+    ends = defaultdict(list)
+    for keys, name in spellings.items():
+        for start in range(len(keys) - 1):
+            ends[keys[start:]].append(name)
+    return ends
 
 
 def _meaning(name: str, shape: Shape) -> frozenset[str]:

@@ -10,9 +10,10 @@ class Reason(enum.Enum):
     """The kinds of doubt. Each value completes "Unsure, as ...", and a `Doubt` fills its gaps."""
 
     # About the whole checkpoint.
-    SECOND_COPY = "{} is a second set of the weights in {}"
+    SECOND_COPY = "{} is a second set of the weights, by its shapes, and may be the one to load"
     OTHER_PART = "{} sounds like another part than {}, which may have nothing stored"
     REPLICAS = "the {} copies on the first axis are taken for pmap's, not for an ensemble"
+    DEPTH = "{} blocks are stored and the model has {}, so the first of each are paired"
     # About the stored layer.
     SEVERAL_LAYERS = "{} fit alike, and could be swapped"
     SEVERAL_PLACES = "{} fits another of the model's layers as well"
@@ -37,10 +38,12 @@ class Reason(enum.Enum):
     INTERLEAVED = "query, key and value may be interleaved by head, or lie end to end"
     FUSED_ORDER = "{} is taken to hold its parts end to end, but they may be swapped or interleaved"
     SPLIT_ORDER = "an axis is split or merged as (h d), which may be (d h)"
-    ROTARY = "a 'wq' usually rotates neighbouring rows and a 'q_proj' halves, which needs a reorder"
+    ROTARY = "{} and {} often differ in the order of their rotary rows, in pairs or in halves"
     TRANSPOSED_CONVOLUTION = "a transposed convolution may need its window flipped, or not"
+    RARE_CONVOLUTION = "{} fits only as a depthwise or transposed convolution"
     FLATTEN_ORDER = "it may meet a flattened feature map, which is (c h w) in PyTorch, not (h w c)"
     RESIZED = "it is resized from {}, and its rows may mean something else"
+    NEW_MOMENTS = "its new part starts at 0 beside an old count, so early updates are too large"
     CLASS_TOKEN = "{} loses its first rows as class tokens, though they may be the last"
 
 
@@ -48,6 +51,8 @@ _REMEDIES = {
     Reason.SECOND_COPY: "Open the one that you mean as a subtree.",
     Reason.OTHER_PART: "Check that this is the right checkpoint.",
     Reason.REPLICAS: "Check that the copies are equal.",
+    Reason.DEPTH: "Check that the blocks were added or removed at the end.",
+    Reason.NEW_MOMENTS: "Restore a train state with pt.resume, which starts them well.",
     Reason.LOST_SIBLING: "Give the model a place for it, or fold it in with Combine.",
     Reason.TIED: "The original's configuration says, as in tie_word_embeddings.",
     Reason.COUNT: "To restart the schedule, name it in dont_load.",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -9,23 +10,26 @@ from typing import Any
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import natural_order
-from paramtree._rules.basic.rules import Drop, Rule
+from paramtree._core.names.names import natural_order, quoted
+from paramtree._rules.basic.rules import Drop, Resize, Rule
 from paramtree._rules.rewriting import Entry, Rewriting
+from paramtree._suggest import vocabulary
 from paramtree._suggest.candidates import Candidate
 from paramtree._suggest.copies import find_copies, link
+from paramtree._suggest.depths import Depths, find_depths
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import exact_patterns
+from paramtree._suggest.layers import is_trained, state_kind
 from paramtree._suggest.layout_choice import choose_layouts
-from paramtree._suggest.leftovers import lost_siblings, state_kind, wrapper_doubt
+from paramtree._suggest.losses import lost_siblings
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
 from paramtree._suggest.numbering import renumbered
-from paramtree._suggest.optimizers import quantities
+from paramtree._suggest.optimizers import find_field, quantities
 from paramtree._suggest.preparations import Prepared, prepare
 from paramtree._suggest.resizes import Resizing, find_resizes
 from paramtree._suggest.rule_writer import general_rules, literal_rules
-from paramtree._suggest.wrappers import Wrapper, find_wrapper, unwrap
+from paramtree._suggest.wrappers import Wrapper, find_wrapper, second_sets, unwrap
 
 _TEMPLATE_SYNTAX = re.compile(r"[{},\n]")
 _MOST_LAYERS_TRIED = 256
@@ -38,14 +42,16 @@ _MOST_TRIALS = 5_000_000
 class Draft:
     """The choices that fill a model's leaves, and the rules that follow from them.
 
-    `stored` has the checkpoint's leaves once they are `prepared`. In `same`, `matches` and
-    `resizes`, these have the names that the wrapper's rule gives them.
+    `stored` has the checkpoint's leaves once they are `prepared`. In `same` and `matches`, these
+    have the names that the wrapper's rule gives them.
     """
 
     prepared: Prepared
     model: Mapping[str, Leaf]
     spare: Collection[str]
     """Further stored names, which no rule may drop."""
+    aside: Mapping[str, Leaf]
+    """The stored leaves that took no part: second sets, and blocks beyond the model's last."""
     wrapper: Wrapper | None
     same: set[str]
     """The model's leaves that are stored under their own name."""
@@ -63,7 +69,10 @@ class Draft:
         self.unmatched = natural_order(self.model.keys() - self.filled)
         self.unused = self.stored.keys() - {self.original[name] for name in used}
         behind = {name for unused in self.unused for name in entries[unused].stored}
-        self.dropped = natural_order(behind.union(self.prepared.dropped))
+        self.lost = behind.union(self.aside)
+        self.dropped = natural_order(self.lost.union(self.prepared.dropped))
+        self.resized = {name: x for name, x in self.resizes.items() if name in self.filled}
+        self.size = sum(leaf.size for leaf in self._used.values())
 
     @functools.cached_property
     def sources(self) -> dict[str, set[str]]:
@@ -76,19 +85,14 @@ class Draft:
                         sources[name].update(old)
         return dict(sources)
 
-    @functools.cached_property
-    def resized(self) -> dict[str, str]:
-        """For each leaf of the model that is resized, the stored one."""
-        sources = self.sources if self.resizes else {}
-        return {name: old for name in sources for old in sources[name] if old in self.resizes}
-
     def growth(self) -> list[int]:
-        """How many elements each table gains that is cut or padded, rather than resampled."""
-        return [
-            self.model[name].size - self._used[old].size
-            for name, old in self.resized.items()
-            if self.resizes[old].rule.mode == "overlap"
+        """How many elements each weight gains that is padded or cut, rather than resampled."""
+        gains = [
+            self.model[name].size - math.prod(resizing.shape)
+            for name, resizing in self.resized.items()
+            if resizing.rule.mode == "overlap" and is_trained(name, self.model[name])
         ]
+        return gains + [-size for size in self.prepared.cut_off]
 
     def rules(self) -> list[Rule]:
         """Writes general rules if a trial shows that they work, and else literal ones."""
@@ -100,11 +104,24 @@ class Draft:
         tried = general_rules(self.matches, self._used, self.filled, shared, renames=not last)
         general = next(filter(self._work, tried), None) if self.matches else []
         maps = literal_rules(self.matches, shared) if general is None else general
+        stored = [*self.aside, *self.prepared.given, *self.spare]
+        early = exact_patterns(self.aside, stored)
         return [
+            *map(Drop, early),
             *self.prepared.rules,
             *map(Drop, exact_patterns(self.unused, [*self.stored, *self.spare])),
             *([*maps, *outer] if last else [*outer, *maps]),
-            *(self.resizes[self.resized[n]].rule_for(n) for n in natural_order(self.resized)),
+            *self._resize_rules(),
+        ]
+
+    def _resize_rules(self) -> list[Resize]:
+        names = defaultdict(list)
+        for name, resizing in self.resized.items():
+            names[resizing.rule].append(name)
+        return [
+            dataclasses.replace(rule, pattern=pattern)
+            for rule in names
+            for pattern in exact_patterns(names[rule], self.model)
         ]
 
     def _work(self, rules: Sequence[Rule]) -> bool:
@@ -139,48 +156,103 @@ def make_draft(
     model: Mapping[str, Leaf],
     *,
     spare: Collection[str] = (),
-    metadata: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, Any],
+    transposed: Collection[str] = (),
 ) -> Draft:
-    """Makes the likeliest choice for each leaf."""
-    prepared = prepare(stored, model, spare=spare, metadata=metadata or {})
-    shapes, theirs = prepared.shapes, {name: leaf.shape for name, leaf in model.items()}
+    """Makes the likeliest choice for each leaf.
+
+    `transposed` has the model's layers that are known to be transposed convolutions.
+    """
+    ours, theirs = _shapes(stored), _shapes(model)
+    seconds = tuple(second_sets(ours, theirs))
+    ours = {name: shape for name, shape in ours.items() if not name.startswith(seconds)}
+
+    def attempt(depths: Depths) -> Draft:
+        kept = {name: stored[name] for name in ours if name not in depths.surplus}
+        wanted = {name: shape for name, shape in theirs.items() if name not in depths.new}
+        wanted |= {name: resizing.shape for name, resizing in depths.resizes.items()}
+        prepared = prepare(kept, model, wanted, cuts=depths.cuts, spare=spare, metadata=metadata)
+        aside = {name: leaf for name, leaf in stored.items() if name not in kept}
+        return _choose(prepared, model, wanted, depths, spare, aside, transposed)
+
+    draft = attempt(Depths())
+    if draft.unused and (depths := find_depths(ours, theirs)).doubts:
+        draft = max(draft, attempt(depths), key=lambda option: option.size)
+    if doubt := _whole_doubt(seconds, draft.wrapper):
+        draft.doubts = dict.fromkeys(natural_order(draft.filled), doubt) | draft.doubts
+    return draft
+
+
+def _shapes(leaves: Mapping[str, Leaf]) -> dict[str, Shape]:
+    return {name: leaf.shape for name, leaf in leaves.items()}
+
+
+def _whole_doubt(seconds: Sequence[str], wrapper: Wrapper | None) -> Doubt | None:
+    """Doubts the part of a checkpoint that was chosen, if another would do or it sounds wrong."""
+    if seconds:
+        return Doubt(Reason.SECOND_COPY, (quoted(natural_order(seconds), 1),))
+    if wrapper and vocabulary.contradict(*map(vocabulary.words, wrapper)):
+        return Doubt(Reason.OTHER_PART, (quoted([wrapper.stored]), quoted([wrapper.model])))
+    return None
+
+
+def _choose(
+    prepared: Prepared,
+    model: Mapping[str, Leaf],
+    theirs: dict[str, Shape],
+    depths: Depths,
+    spare: Collection[str],
+    aside: Mapping[str, Leaf],
+    transposed: Collection[str],
+) -> Draft:
+    shapes = prepared.shapes
     wrapper = find_wrapper(shapes, theirs)
     ours = {name: shapes[old] for name, old in unwrap(shapes, wrapper).items()}
     shifted, uneven = renumbered(ours, theirs)
     our_state, their_state = quantities(ours), quantities(theirs)
     namesakes = {n for n in ours.keys() & theirs.keys() if our_state.get(n) == their_state.get(n)}
     namesakes -= shifted
-    resizes = find_resizes(ours, theirs, done={n for n in namesakes if ours[n] == theirs[n]})
-    ours |= {name: resizing.shape for name, resizing in resizes.items()}
+    done = {name for name in namesakes if ours[name] == theirs[name]}
+    resizes = depths.resizes | find_resizes(_without(ours, done), _without(theirs, done))
+    theirs |= {name: resizing.shape for name, resizing in resizes.items()}
     same = {name for name in namesakes if ours[name] == theirs[name]}
-    same, candidates = _match(ours, theirs, same)
-    draft = Draft(prepared, model, spare, wrapper, same, candidates, resizes)
+    same, candidates = _match(ours, theirs, same, transposed)
+    draft = Draft(prepared, model, spare, aside, wrapper, same, candidates, resizes)
     draft = _with_copies(draft, ours, theirs)
-    doubts = dict.fromkeys(
+    doubts = {name: doubt for name, doubt in depths.doubts.items() if name in draft.filled}
+    for name, resizing in draft.resized.items():
+        grows = resizing.rule.mode == "overlap" and model[name].size > math.prod(resizing.shape)
+        doubts[name] = Doubt(Reason.NEW_MOMENTS) if grows and find_field(name) else resizing.doubt
+    doubts |= dict.fromkeys(
         natural_order(same & uneven - our_state.keys()), Doubt(Reason.NUMBERS_DIFFER)
     )
-    sparse = 2 * len(draft.filled) < len(model)
+    sparse = 2 * len(draft.filled) < len(theirs)
     for match in candidates:
         if doubt := match.as_doubt(
             Reason.MOSTLY_UNMATCHED if sparse and not match.same_name else None
         ):
             doubts |= dict.fromkeys(match.doubted_names(), doubt)
     draft.doubts = doubts | _stored_doubts(draft) | draft.doubts
-    if doubt := wrapper_doubt(wrapper, draft.stored, draft.unused):
-        draft.doubts = dict.fromkeys(natural_order(draft.filled), doubt) | draft.doubts
     return draft
 
 
+def _without(shapes: Mapping[str, Shape], names: Collection[str]) -> dict[str, Shape]:
+    return {name: shape for name, shape in shapes.items() if name not in names}
+
+
 def _match(
-    ours: Mapping[str, Shape], theirs: Mapping[str, Shape], same: set[str]
+    ours: Mapping[str, Shape],
+    theirs: Mapping[str, Shape],
+    same: set[str],
+    transposed: Collection[str],
 ) -> tuple[set[str], list[Candidate]]:
     """Matches the leaves that are not the `same`. Returns those that still are, and the matches."""
     stored, model = _matchable(ours, theirs), _matchable(theirs, ours)
-    matches = match_families(stored, model, done=same)
+    matches = match_families(stored, model, done=same, transposed=transposed)
     if any(m.stored.main_key == m.model.main_key and m.is_transposed() for m in matches):
         # Then an equal name and shape no longer show that a square matrix is right as it is.
         same = same - {name for name in same & stored.keys() if len(ours[name]) == 2}
-        matches = match_families(stored, model, done=same)
+        matches = match_families(stored, model, done=same, transposed=transposed)
     choose_layouts(matches)
     return same, matches
 
@@ -199,7 +271,7 @@ def _with_copies(draft: Draft, ours: Mapping[str, Shape], theirs: Mapping[str, S
     """Fills what it can of the rest with stored leaves that are read a second time."""
     if not draft.unmatched:
         return draft
-    stored, empty = _matchable(ours, ()), _matchable({n: theirs[n] for n in draft.unmatched}, ())
+    stored, empty = _matchable(ours, ()), _matchable(_without(theirs, draft.filled), ())
     renamed = {old: name for name, old in draft.original.items() if name in stored}
     aliases = {
         alias: renamed[name]
@@ -220,15 +292,12 @@ def _with_copies(draft: Draft, ours: Mapping[str, Shape], theirs: Mapping[str, S
 
 
 def _stored_doubts(draft: Draft) -> dict[str, Doubt]:
-    """Doubts the leaves whose stored ones are resized, prepared on a guess, or lose a sibling."""
+    """Doubts the leaves whose stored ones are prepared on a guess, or lose a sibling."""
     entries, guessed = draft.prepared.entries, draft.prepared.doubts
     doubts = lost_siblings(draft.stored, draft.unused)
     for name, entry in entries.items() if guessed else ():
         if found := [guessed[old] for old in entry.stored if old in guessed]:
             doubts[name] = found[0]
-    for name in draft.resizes:
-        shape = draft.stored[draft.original[name]].shape
-        doubts.setdefault(draft.original[name], Doubt(Reason.RESIZED, details=(str(shape),)))
     return {
         name: doubts[old]
         for name, sources in (draft.sources.items() if doubts else ())

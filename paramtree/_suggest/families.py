@@ -55,6 +55,8 @@ class Family:
     """The words that `{t}` in the last piece stands for, when the other side has them as one."""
     quantity: Quantity | None = None
     """What it holds, if it is optimizer state."""
+    implied: frozenset[str] = frozenset()
+    """Words that it is known or supposed to deserve, though its name lacks them."""
 
     @functools.cached_property
     def path(self) -> tuple[object, ...]:
@@ -79,8 +81,8 @@ class Family:
     @functools.cached_property
     def words(self) -> frozenset[str]:
         """The meaningful words of the whole name, and the ranks."""
-        words = vocabulary.words(self.label) | self.ranks
-        return words | {"embed"} if self.main_key.startswith("embedding") else words
+        said = vocabulary.words(self.main_key) & {"embed", "depthwise"}
+        return vocabulary.words(self.label) | self.ranks | self.implied | said
 
     @functools.cached_property
     def own_words(self) -> frozenset[str]:

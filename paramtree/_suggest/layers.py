@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Shape
+from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.names import prefixes, split_last
-from paramtree._suggest.optimizers import Quantity, quantities
+from paramtree._suggest.optimizers import Quantity, find_field, quantities
 from paramtree._suggest.vocabulary import ROLES
 
 _HAIKU_STATE = "/~/"
@@ -40,8 +41,21 @@ def split_suffix(name: str) -> tuple[str, str]:
     return name[:cut], name[cut:]
 
 
-def role_of(suffix: str) -> str:
+def part_of(suffix: str) -> str:
     return ROLES.get(suffix.lstrip("/._"), "main")
+
+
+def is_trained(name: str, leaf: Leaf) -> bool:
+    """Whether a leaf holds weights or statistics, which only training could give back."""
+    return role_of(name, leaf) in (Role.PARAMETER, Role.STATE) and not find_field(name)
+
+
+def state_kind(name: str) -> str | None:
+    """Says which statistic or counter a leaf is, if it is one. A layer may match without these."""
+    if role_of(name) in (Role.CONSTANT, Role.COUNTER):
+        return split_last(name)[1]
+    layer, suffix = split_suffix(name)
+    return "statistic" if layer and part_of(suffix) in ("mean", "var") else None
 
 
 def find_layers(shapes: Mapping[str, Shape]) -> list[Layer]:
@@ -53,7 +67,7 @@ def find_layers(shapes: Mapping[str, Shape]) -> list[Layer]:
         scope, quantity = state.get(name, ("", None))
         collection = scope or next(filter(name.startswith, collections))
         layer, suffix = split_suffix(name[len(collection) :])
-        role = role_of(suffix)
+        role = part_of(suffix)
         if (scope, layer) in layers and role in layers[scope, layer].leaves:
             layer, suffix, role = layer + suffix, "", "main"
         found = layers.setdefault((scope, layer), Layer(layer, quantity, {}))
@@ -73,7 +87,7 @@ def find_collections(names: Collection[str]) -> list[str]:
     ends = tuple(key for key, role in ROLES.items() if role == "mean")
     means = (split_suffix(name) for name in names if name.endswith(ends))
     if layer := min((layer for layer, suffix in means if suffix), default=""):
-        scales = [x for x, end in map(split_suffix, names) if end and role_of(end) == "main"]
+        scales = [x for x, end in map(split_suffix, names) if end and part_of(end) == "main"]
         for outer in ["", *(f"{p}/" for p in prefixes(layer) if layer[len(p)] == "/")]:
             tail = layer[len(outer) :]
             if others := [x.removesuffix(tail) for x in scales if f"/{x}".endswith(f"/{tail}")]:

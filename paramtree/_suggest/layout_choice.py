@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._suggest.candidate_layouts import (
+    DEPTHWISE,
     Fit,
     crosses_frameworks,
     flips,
+    is_respelled,
     is_usually_transposed,
     shares_layout,
     upsamples,
@@ -41,10 +43,9 @@ def choose_layouts(matches: Sequence[Candidate]) -> None:
             match.doubt = match.doubt or Reason.SQUARE_AMONG_TRANSPOSED
         elif match in alike and (len(turned) == 1 or not match.same_name):
             match.doubt = match.doubt or Reason.UNEXPECTED_TRANSPOSE
-    for match in crossing:
+    for match in matches:
         says = "transposed" in match.stored.words | match.model.words
         match.narrow(sorted(match.fits, key=lambda fit: _flips(fit) != says))
-    for match in matches:
         match.doubt = match.doubt or _doubt_by_convention(match)
     _doubt_feature_maps(crossing)
     _doubt_norm_offsets(matches)
@@ -94,6 +95,7 @@ def _doubt_by_convention(match: Candidate) -> Reason | None:
     stored, model = match.stored, match.model
     words = stored.words | model.words
     groups = [g for x in match.fit.layouts.values() for g in (*x.left, *x.right) if len(g) > 1]
+    groups = [group for group in groups if group not in DEPTHWISE.left]
     if groups and "interleaved" in words:
         return Reason.INTERLEAVED
     fused = stored.fused or model.fused
@@ -103,9 +105,10 @@ def _doubt_by_convention(match: Candidate) -> Reason | None:
         return Reason.FUSED_ORDER
     if groups and not fused and ("qkv" in words or words.isdisjoint(_ATTENTION)):
         return Reason.SPLIT_ORDER
-    if sorted(own_key(side)[:2] for side in (stored, model)) in (["q_", "wq"], ["k_", "wk"]):
+    if _rotary_orders_may_differ(own_key(stored), own_key(model)):
         return Reason.ROTARY
-    kernels = _kernel_shapes(match) if crosses_frameworks(stored, model) else []
+    crossing = crosses_frameworks(stored, model) or is_respelled(stored, model)
+    kernels = _kernel_shapes(match) if crossing and "main" in match.fit.layouts else []
     if kernels and len(kernels[0]) > 2 and match.fit.transposed is None:
         # A transposed kernel has its channels the other way round, and mostly an even window.
         ambiguous = any(s[-1] == s[-2] and s[0] % 2 == 0 for s in kernels)
@@ -116,11 +119,23 @@ def _doubt_by_convention(match: Candidate) -> Reason | None:
     return None
 
 
+def _rotary_orders_may_differ(ours: str, theirs: str) -> bool:
+    """Whether the names of a query or a key belong to conventions that order its rows differently.
+
+    A `wq` rotates neighbouring rows, and a `q_proj` halves. GGUF's `attn_q` is reordered for some
+    architectures and not for others, so it is sure only as itself.
+    """
+    keys = {ours, theirs}
+    if len(keys) == 2 and keys & {"attn_q", "attn_k", "attn_qkv"}:
+        return True
+    return any(f"w{x}" in keys and any(key.startswith(f"{x}_") for key in keys) for x in "qk")
+
+
 def _doubt_norm_offsets(matches: Sequence[Candidate]) -> None:
     """Doubts the norms of a port whose one side has the names that go with `1 + scale`."""
     for match in matches:
         marked = [x for x in (match.stored, match.model) if _ADDS_ONE.search(x.label)]
-        if marked and match.stored.main_key != match.model.main_key:
+        if len(marked) == 1 or (marked and match.stored.main_key != match.model.main_key):
             for norm in matches:
                 if "norm" in norm.stored.words and not norm.doubt:
                     norm.doubt, norm.rivals = Reason.NORM_OFFSET, marked[:1]

@@ -1,5 +1,6 @@
 """Finds the stored families that could fill each of the model's, in ever looser passes."""
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +22,7 @@ _MOST_RIVALS = 64
 """Among more families of one size than this, only an equal name is evidence."""
 _MOST_FAMILIES = 1000
 """More would take long, and give more rules than anyone would read."""
+_RARE = frozenset({"transposed", "depthwise"})
 
 
 class _Pass(NamedTuple):
@@ -30,6 +32,8 @@ class _Pass(NamedTuple):
     model: Granularity = "repeats"
     named_fusions: bool = True
     """Whether an array holds several layers only if its name says so."""
+    implied: frozenset[str] = frozenset()
+    """Words that the model's layers are supposed to deserve, which allow rarer layouts."""
     loose: bool = False
     """Whether families may match though one has more layers, or a bias that the other lacks."""
 
@@ -40,19 +44,26 @@ _PASSES = (
     _Pass(model="unrolled"),
     _Pass("kinds", "kinds"),
     _Pass(named_fusions=False),
+    _Pass(implied=_RARE),
     _Pass(loose=True),
     _Pass("unrolled", "unrolled"),
     _Pass("layers", "layers"),
+    _Pass("layers", "layers", implied=_RARE),
     _Pass("layers", "layers", loose=True),
 )
 
 
 def match_families(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, done: Collection[str] = ()
+    stored: Mapping[str, Shape],
+    model: Mapping[str, Shape],
+    *,
+    done: Collection[str] = (),
+    transposed: Collection[str] = (),
 ) -> list[Candidate]:
     """Matches the two sides' leaves, family by family, from the strictest pass to the loosest.
 
-    The leaves in `done` need no match, but still show how the layers are numbered.
+    The leaves in `done` need no match, but still show how the layers are numbered. The model's
+    leaves in `transposed` are known to be those of transposed convolutions.
     """
     ours, theirs = set(stored).difference(done), set(model).difference(done)
     if not (ours and theirs):
@@ -70,6 +81,7 @@ def match_families(
         right = model_grouping.families(theirs, attempt.model)
         if min(len(left), len(right)) > _MOST_FAMILIES:
             continue
+        right = [_with_words(family, attempt.implied, transposed) for family in right]
         named = attempt.named_fusions
         left, right = fuse(left, right, named=named), fuse(right, left, named=named)
         found = _candidates(left, right, loose=attempt.loose)
@@ -77,6 +89,8 @@ def match_families(
         for match in assign(found, modules, left + right, trust_ranks=trust, guess_alone=alone):
             if attempt.loose:
                 match.doubt = Reason.CONTENTS_DIFFER
+            elif attempt.implied and not match.same_name:
+                match.doubt = match.doubt or Reason.RARE_CONVOLUTION
             elif match.doubt in (None, Reason.SHAPES_ONLY):
                 match.doubt = _objection(match) or match.doubt
             ours.difference_update(match.stored_names())
@@ -91,6 +105,14 @@ def match_families(
             if match.doubt == Reason.SHAPES_ONLY and alone:
                 match.doubt = None
     return matches
+
+
+def _with_words(family: Family, implied: frozenset[str], transposed: Collection[str]) -> Family:
+    """Adds the words that a family of convolutions is supposed or known to deserve."""
+    if transposed and any(name in transposed for name in family.all_names(family.parts, [-1])):
+        implied |= {"transposed"}
+    is_convolution = implied and len(family.shapes[0]) > 2
+    return dataclasses.replace(family, implied=implied) if is_convolution else family
 
 
 def _objection(match: Candidate) -> Reason | None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import optimizer_prefix
 
 _WRAPPERS = r"(?:(?:\d+|inner_states[/.][^/]+|\w*state)[/.])*"
 _FIELD = re.compile(rf"{_WRAPPERS}([^/.]+)[/.]?")
@@ -14,8 +14,6 @@ _UNNAMED = re.compile(
     rf"(?:\w+/)??(?=\d|inner_){_WRAPPERS}(mu|nu|trace|sum_of_squares|count)(?:/|$)"
 )
 """Optax's state where no key says `opt_state`."""
-_WEIGHTS = ("target", "params", "model")
-"""What an optimizer that holds the weights calls them."""
 
 
 class Quantity(NamedTuple):
@@ -32,10 +30,8 @@ def find_field(name: str) -> re.Match[str] | None:
     >>> find_field("opt_state/inner_state/0/mu/fc/kernel")[1], find_field("optimizer/target/w")
     ('mu', None)
     """
-    if "opt" not in name.lower() or not (outer := OPTIMIZER_STATE.search(name)):
-        return _UNNAMED.match(name)
-    found = _FIELD.match(name, outer.end())
-    return None if found and found[1] in _WEIGHTS else found
+    outer = optimizer_prefix(name)
+    return _FIELD.match(name, len(outer) + 1) if outer else _UNNAMED.match(name)
 
 
 def quantities(shapes: Mapping[str, Shape]) -> dict[str, tuple[str, Quantity]]:

@@ -21,9 +21,9 @@ from paramtree._rules.folding.weight_norm import FoldWeightNorm, normed_weights
 from paramtree._rules.rewriting import Entry, Rewriting
 from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.exact_patterns import escape, exact_patterns
-from paramtree._suggest.layers import sample_modules, split_suffix
+from paramtree._suggest.layers import is_trained, sample_modules, split_suffix
 from paramtree._suggest.optimizers import find_field
-from paramtree._suggest.resizes import changed_tables, class_tokens, is_grid
+from paramtree._suggest.resizes import changed_tables, class_tokens
 from paramtree._suggest.splits import find_splits
 
 _RECURRENT = re.compile(r"(.*[/.]|)(weight|bias)_(ih|hh)((?:_l\d+)?(?:_reverse)?)")
@@ -50,6 +50,11 @@ class Prepared:
     """By stored name."""
     dropped: list[str] = dataclasses.field(default_factory=list)
     """What the rules make needless."""
+    cut_off: list[int] = dataclasses.field(default_factory=list)
+    """How many trained elements each shortened stack loses."""
+
+    def __post_init__(self) -> None:
+        self.given = list(self.entries)
 
     @property
     def leaves(self) -> dict[str, Leaf]:
@@ -108,13 +113,22 @@ class Prepared:
 def prepare(
     stored: Mapping[str, Leaf],
     model: Mapping[str, Leaf],
+    wanted: Mapping[str, Shape],
     *,
+    cuts: Iterable[tuple[Collection[str], int, int]],
     spare: Collection[str],
     metadata: Mapping[str, Any],
 ) -> Prepared:
-    """Folds, joins and cuts the stored leaves that the model keeps in another form."""
+    """Folds, joins and cuts the stored leaves that the model keeps in another form.
+
+    `wanted` has the shapes that the model is matched by, and `cuts` the stacks to shorten.
+    """
     prepared = Prepared({name: Entry(leaf, (name,)) for name, leaf in stored.items()}, metadata)
-    wanted = {name: leaf.shape for name, leaf in model.items()}
+    for names, axis, length in cuts:
+        pattern = "|".join(exact_patterns(names, [*stored, *spare]))
+        prepared.apply([_Proposal([Take(pattern, range(length), axis)])])
+        trained = (name for name in names if is_trained(name, stored[name]))
+        prepared.cut_off += [stored[n].size - prepared.entries[n].leaf.size for n in trained]
     prepared.apply(_replicas(prepared.shapes, wanted, spare))
     if not quantized_weights({name: model[name] for name in sample_modules(model)[0]}):
         prepared.dequantize()
@@ -185,8 +199,8 @@ def _recurrent_cells(
 
 def _class_tokens(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Iterator[_Proposal]:
     """Takes the rows of class tokens off a grid of positions, if the model's has none."""
-    for name, new, positions in changed_tables(stored, model):
-        shape = stored[name]
-        if positions and is_grid(shape, new) and (count := class_tokens(shape[-2], new)):
-            rule = Take(escape(name), range(count, shape[-2]), axis=len(shape) - 2)
-            yield _Proposal([rule], doubt=Doubt(Reason.CLASS_TOKEN, details=(quoted([name]),)))
+    grids = {table.stored: table for table in changed_tables(stored, model) if table.is_grid}
+    for name, table in grids.items():
+        if count := class_tokens(table.old, table.new):
+            rule = Take(escape(name), range(count, table.old), axis=len(stored[name]) - 2)
+            yield _Proposal([rule], doubt=Doubt(Reason.CLASS_TOKEN, (quoted([name]),)))

@@ -1,9 +1,12 @@
-"""Finds the embedding tables whose length has changed, and the `Resize` for each."""
+"""Finds the embedding tables whose length has changed, and the `Resize` for each.
 
-import dataclasses
+A leaf of the model that is to be resized is matched by the shape that it would have had without
+the change. So the matching needs to know nothing of it, whatever else has changed too.
+"""
+
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
@@ -11,58 +14,123 @@ from paramtree._core.names.names import natural_order
 from paramtree._rules.basic.resizing import grid_prefixes
 from paramtree._rules.basic.rules import Resize
 from paramtree._suggest import vocabulary
-from paramtree._suggest.exact_patterns import escape
+from paramtree._suggest.doubts import Doubt, Reason
 from paramtree._suggest.optimizers import find_field
 
-_TABLE = re.compile("pos(?!t)|emb|wte|wpe|shared.weight|tok")
+OVERLAP = Resize("", "overlap")
+
+_MAY_BE_A_TABLE = re.compile("pos(?!t)|emb|wte|wpe|shared.weight|tok|rel|rpe")
 _MOST_CLASS_TOKENS = 8
 
 
 class Resizing(NamedTuple):
-    """The shape that a stored leaf is matched by, and the rule that gives it that shape."""
+    """The shape that a leaf of the model is matched by, and the rule that then fits it."""
 
     shape: Shape
     rule: Resize
+    """Its pattern is still empty."""
+    doubt: Doubt
 
-    def rule_for(self, name: str) -> Resize:
-        return dataclasses.replace(self.rule, pattern=escape(name))
+
+class ChangedTable(NamedTuple):
+    """A stored table, and one of the model's that has another length."""
+
+    stored: str
+    model: str
+    old: int
+    new: int
+    has_positions: bool
+    is_relative: bool
+    """Whether its rows are distances, so that the middle row means the same in both."""
+    is_grid: bool
+    """Whether the positions seem to be an image's."""
+
+
+def find_resizes(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> dict[str, Resizing]:
+    """Says how to resize each of the model's tables, and the leaves as long as a vocabulary."""
+    resizes, old_lengths = {}, {}
+
+    def resize(name: str, shape: Shape, rule: Resize) -> None:
+        resizes[name] = Resizing(shape, rule, Doubt(Reason.RESIZED, (str(shape),)))
+
+    for table in changed_tables(stored, model):
+        if rule := _rule_for(table):
+            *batch, _, width = model[table.model]
+            resize(table.model, (*batch, table.old, width), rule)
+        if not table.has_positions:
+            old_lengths[table.new] = table.old
+    if old_lengths:
+        given = {tuple(sorted(shape)) for shape in stored.values()}
+        for name, shape in model.items():
+            before = tuple(old_lengths.get(length, length) for length in shape)
+            is_new = name not in resizes and tuple(sorted(shape)) not in given
+            if is_new and len(shape) <= 2 and tuple(sorted(before)) in given:
+                resize(name, before, OVERLAP)
+    return resizes
+
+
+def _rule_for(table: ChangedTable) -> Resize | None:
+    """The rule under which a table's rows keep their meaning, if there is one."""
+    prefixes = grid_prefixes(table.old, table.new)
+    # Bicubic resampling overshoots, which could make a second moment negative.
+    method = "bilinear" if find_field(table.model) else "bicubic"
+    if table.is_relative:
+        # A window of w by w has (2w - 1)^2 distances. An overlap would move the middle row.
+        is_window = 0 in prefixes and table.old % 2 == table.new % 2 == 1
+        return Resize("", "grid", 0, method) if is_window else None
+    if table.is_grid and prefixes:
+        return Resize("", "grid", prefixes[0], method)
+    if table.is_grid and class_tokens(table.new, table.old):
+        return None  # An overlap would move every position by the new tokens.
+    return OVERLAP
 
 
 def changed_tables(
     stored: Mapping[str, Shape], model: Mapping[str, Shape]
-) -> Iterator[tuple[str, int, bool]]:
-    """Yields each stored table that is longer or shorter in the model.
-
-    With it come the new length, and whether it holds positions.
-    """
+) -> Iterator[ChangedTable]:
+    """Yields each of the model's tables with the stored ones that it may be, if those agree."""
     theirs = _tables(model)
     ours = _tables(stored) if theirs else {}
-    ours, theirs = (
-        {n: x for n, x in a.items() if (n in b and b[n] != x) or x not in b.values()}
-        for a, b in ((ours, theirs), (theirs, ours))
-    )
-    for old, (_, width) in ours.items():
-        words = vocabulary.words(old)
-        found = [old] if old in theirs else list(theirs.keys() - stored.keys())
-        found = [new for new in found if not vocabulary.contradict(words, vocabulary.words(new))]
-        if len(found) > 1 or len(ours) > 1:
-            found = [new for new in found if ("pos" in words) == ("pos" in vocabulary.words(new))]
-        if len(found) == 1 and theirs[found[0]][1] == width:
-            yield old, theirs[found[0]][0], "pos" in words | vocabulary.words(found[0])
+    ours, theirs = _changed(ours, theirs), _changed(theirs, ours)
+    has_patches = bool(theirs) and any("patch" in name.lower() for name in (*stored, *model))
+    for name, (new, width) in theirs.items():
+        words = vocabulary.words(name)
+        found = [name] if name in ours else natural_order(ours.keys() - model.keys())
+        found = [
+            old
+            for old in found
+            if ours[old][1] == width and not vocabulary.contradict(words, vocabulary.words(old))
+        ]
+        if len(found) > 1 or len(theirs) > 1:
+            found = [old for old in found if ("pos" in words) == ("pos" in vocabulary.words(old))]
+        if len({ours[old] for old in found}) != 1:
+            continue
+        for old in found:
+            said, length = words | vocabulary.words(old), ours[old][0]
+            # The positions of a text have no batch axis or class token.
+            has_token = any(n - math.isqrt(n) ** 2 == 1 for n in (length, new))
+            is_image = len(stored[old]) > 2 or has_token or (has_patches and "text" not in said)
+            positions, relative = bool(said & {"pos", "relative"}), "relative" in said
+            is_grid = positions and is_image and not relative
+            yield ChangedTable(old, name, length, new, positions, relative, is_grid)
 
 
 def _tables(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """The length and the width of each embedding table."""
     found = {}
-    for name in natural_order(name for name in shapes if _TABLE.search(name.lower())):
+    for name in natural_order(name for name in shapes if _MAY_BE_A_TABLE.search(name.lower())):
         shape, words = shapes[name], vocabulary.words(name)
-        if len(shape) > 1 and math.prod(shape[:-2]) == 1 and not find_field(name):
-            embeds = len(shape) == 2 and (
-                words & {"embed", "token"} or words == {"shared", "weight"}
-            )
-            if "pos" in words or (embeds and words.isdisjoint({"kernel", "head"})):
-                found[name] = shape[-2:]
+        is_positions = "pos" in words and (math.prod(shape[:-2]) == 1 or "relative" in words)
+        is_matrix = len(shape) == 2 and (vocabulary.is_table(name) or "relative" in words)
+        if len(shape) > 1 and (is_positions or is_matrix):
+            found[name] = shape[-2:]
     return found
+
+
+def _changed(ours: Mapping[str, Shape], theirs: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Our tables whose namesake has another shape, or whose shape no table of theirs has."""
+    shapes = set(theirs.values())
+    return {n: s for n, s in ours.items() if theirs.get(n, s) != s or s not in shapes}
 
 
 def class_tokens(old: int, new: int) -> int:
@@ -73,33 +141,3 @@ def class_tokens(old: int, new: int) -> int:
     """
     extra = old - math.isqrt(old) ** 2
     return extra if math.isqrt(new) ** 2 == new and extra <= _MOST_CLASS_TOKENS else 0
-
-
-def is_grid(shape: Shape, new: int) -> bool:
-    """Whether positions may be an image's. Those of a text have no batch axis or class token."""
-    return len(shape) > 2 or any(n - math.isqrt(n) ** 2 == 1 for n in (shape[0], new))
-
-
-def find_resizes(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, done: Collection[str]
-) -> dict[str, Resizing]:
-    """Says how to resize each stored table that is not `done`, and the head of a vocabulary."""
-    stored, model = ({n: s for n, s in side.items() if n not in done} for side in (stored, model))
-    resizes, lengths = {}, {}
-    for name, new, positions in changed_tables(stored, model):
-        *batch, old, width = stored[name]
-        rule = Resize("", "overlap")
-        if not positions:
-            lengths[old] = new
-        elif is_grid(stored[name], new) and (prefixes := grid_prefixes(old, new)):
-            rule = Resize("", "grid", prefixes[0])
-        elif is_grid(stored[name], new) and class_tokens(new, old):
-            continue  # An overlap would move every position by the new tokens.
-        resizes[name] = Resizing((*batch, new, width), rule)
-    wanted = {tuple(sorted(shape)) for shape in model.values()} if lengths else set()
-    for name, shape in stored.items() if lengths else ():
-        if name not in resizes and len(shape) <= 2 and tuple(sorted(shape)) not in wanted:
-            grown = tuple(lengths.get(length, length) for length in shape)
-            if tuple(sorted(grown)) in wanted and not find_field(name):
-                resizes[name] = Resizing(grown, Resize("", "overlap"))
-    return resizes

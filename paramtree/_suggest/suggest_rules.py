@@ -110,8 +110,7 @@ def summarise(draft: Draft, alignment: Alignment, misfits: Collection[str] = ())
     model = {bare[name]: leaf for name, leaf in alignment.wanted.items()}
     others = [bare[name] for name in misfits]
     unmatched = natural_order([*draft.unmatched, *others])
-    behind = (draft.prepared.entries[name].stored for name in draft.unused)
-    dropped = {name for names in behind for name in names}.union(stored.keys() & others)
+    dropped = draft.lost.union(stored.keys() & others)
     guesses = defaultdict(list)
     for name, doubt in draft.doubts.items():
         guesses[str(doubt), doubt.remedy].append(with_box[name])

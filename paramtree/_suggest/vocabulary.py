@@ -3,6 +3,8 @@
 import functools
 import re
 
+from paramtree._core.leaves.roles import MEAN_KEYS, VARIANCE_KEYS
+
 _PHRASES = {
     r"query_?key_?value": "qkv interleaved",
     r"(in_proj|c_attn|to_qkv|w_?qkv|qkv)(_proj)?": "qkv",
@@ -20,6 +22,7 @@ _PHRASES = {
     r"mask_token": "mask",
     r"token_type": "type",
     r"conv_?(transposed?|t)|(de|up_?|t)conv": "conv transposed",
+    r"depth_?wise(_?conv)?|dw_?conv|conv_?dw|dw": "conv depthwise",
     r"down_?sample|short_?cut": "shortcut",
     r"ln_f": "final norm",
     r"wte": "token embed",
@@ -56,6 +59,7 @@ _SYNONYMS = {
     "text": "txt",
     "patch": "patches",
     "final": "last",
+    "relative": "rel rpe distance",
 }
 _CANONICAL = {word: name for name, words in _SYNONYMS.items() for word in words.split()}
 _MEANINGLESS = (
@@ -87,7 +91,7 @@ _AKIN = (
     {"patch", "embed", "stem", "init", "input"},
 )
 """Words that different authors use for one layer, though they do not mean the same."""
-_SHOWN_BY_SHAPE = ("norm", "conv")
+_SHOWN_BY_SHAPE = ("norm", "conv", "depthwise")
 _RUNNING_ORDER = "embed input attn query key value cross postattn mlp gate up out down post final"
 
 FUSIONS = (
@@ -103,9 +107,10 @@ FUSIONS = (
 ROLES = {
     **dict.fromkeys(["weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings"], "main"),
     "weight_orig": "main",  # Before PyTorch's pruning or spectral norm.
+    "depthwise_kernel": "main",
     **dict.fromkeys(["bias", "b", "beta", "offset"], "bias"),
-    **dict.fromkeys(["running_mean", "moving_mean", "mean", "~/mean_ema/average"], "mean"),
-    **dict.fromkeys(["running_var", "moving_variance", "var", "~/var_ema/average"], "var"),
+    **dict.fromkeys(MEAN_KEYS, "mean"),
+    **dict.fromkeys(VARIANCE_KEYS, "var"),
     **{f"~/{a}_ema/{b}": f"{a} {b}" for a in ("mean", "var") for b in ("hidden", "counter")},
     "num_batches_tracked": "batches",
 }
@@ -145,3 +150,10 @@ def contradict(a: frozenset[str], b: frozenset[str]) -> bool:
 def running_order(meaning: frozenset[str]) -> list[int]:
     """Where these words usually come in a model. It pairs layers that nothing else tells apart."""
     return [at for at, word in enumerate(_RUNNING_ORDER.split()) if word in meaning]
+
+
+def is_table(name: str) -> bool:
+    """Whether a matrix is named as an embedding, rather than as a layer that works on one."""
+    said = words(name)
+    is_shared = name.endswith("shared.weight")
+    return bool(said & {"embed", "token"} or is_shared) and said.isdisjoint({"kernel", "head"})

@@ -1,19 +1,24 @@
-"""Finds an outer prefix, such as `params/`, in which a checkpoint and a model differ."""
+"""Finds the part of a checkpoint that holds the model: its outer prefix, and which of two sets."""
 
+import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._core.names.names import NUMBER, natural_key, prefixes
 from paramtree._rules.basic.rules import Rename
 from paramtree._suggest import vocabulary
 from paramtree._suggest.exact_patterns import escape
+from paramtree._suggest.layers import state_kind
 from paramtree._suggest.optimizers import find_field
 
 _DEEPEST = 4
 _SAMPLE = 256
 _MOST_PREFIXES = 16
+_FULL_SET = 0.6
+"""The share of a model's elements that a module must hold, so that two of it have no room."""
 
 
 class Wrapper(NamedTuple):
@@ -21,8 +26,6 @@ class Wrapper(NamedTuple):
 
     stored: str
     model: str
-    rival: "Wrapper | None" = None
-    """Another stored prefix that holds the same leaves."""
 
     def rule(self) -> Rename:
         return Rename(f"{escape(self.stored)}(.*)", self.model.replace("\\", r"\\") + r"\1")
@@ -38,31 +41,61 @@ def unwrap(stored: Collection[str], wrapper: Wrapper | None) -> dict[str, str]:
         return {name: name for name in stored}
     old, new = wrapper.stored, wrapper.model
     outside = {name: name for name in stored if not name.startswith(old)}
-    if wrapper.rival or len(outside) >= len(stored) / 2:
+    if len(outside) >= len(stored) / 2:
         statistics = old.removesuffix("params/") + "batch_stats/"
         outside = {name: name for name in outside if name.startswith(statistics)}
     return outside | {new + name[len(old) :]: name for name in stored if name.startswith(old)}
 
 
-def find_wrapper(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, partial: bool = False
-) -> Wrapper | None:
+def second_sets(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> list[str]:
+    """Finds the prefixes under which the model's weights are stored again, as in a moving average.
+
+    It goes by shapes, since some libraries respell or number the names of such a copy. The set that
+    stays is no moving average, and has the fewest keys that the model lacks.
+    """
+    sizes = [math.prod(shape) for name, shape in model.items() if not find_field(name)]
+    room = _FULL_SET * sum(sizes)
+    if sum(map(math.prod, stored.values())) <= 2 * room:
+        return []
+    weights = {n: s for n, s in stored.items() if s and not (find_field(n) or state_kind(n))}
+    modules = defaultdict(list)
+    for name in weights:
+        for prefix in _outer_prefixes(name)[1:]:
+            modules[prefix].append(name)
+    known = {key for name in model for key in re.split("[/.]", name)}
+    wants_ema = any("ema" in vocabulary.words(key) for key in known)
+    unwanted = {}
+    for prefix, names in modules.items():
+        held = [math.prod(weights[name]) for name in names]
+        is_one_layer = len(names) <= 2 and not prefixes(names[0][len(prefix) :])
+        if sum(held) > room and not is_one_layer and not set(held).isdisjoint(sizes):
+            is_ema = "ema" in vocabulary.words(prefix) and not wants_ema
+            foreign = {key for name in names for key in re.split("[/.]", name)} - known
+            outermost = sum(held), -len(prefixes(prefix))
+            unwanted[prefix] = is_ema, len(foreign), outermost, natural_key(prefix)
+    found: list[str] = []
+    left = Counter(weights.values())
+    for prefix in sorted(unwanted, key=unwanted.__getitem__, reverse=True):
+        shapes = Counter(weights[name] for name in modules[prefix])
+        overlaps = any(prefix.startswith(other) or other.startswith(prefix) for other in found)
+        if shapes + shapes <= left and not overlaps:
+            found.append(prefix)
+            left -= shapes
+    return found
+
+
+def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
     """Finds the change of prefix under which at least half of the model's names are stored.
 
-    It first ignores the numbers in names, since the layers may be renumbered as well. With
-    `partial`, the model may have names outside its prefix.
+    It first ignores the numbers in names, since the layers may be renumbered as well.
     """
-    if partial:
-        return _find(stored, model, partial=True)
     ours, theirs = ({NUMBER.sub("0", n): s for n, s in side.items()} for side in (stored, model))
     found = _find(ours, theirs)
-    numbered = found and NUMBER.search(found.stored + found.model + (found.rival or found).stored)
+    numbered = found and NUMBER.search(found.stored + found.model)
     return found if found and not numbered else _find(stored, model)
 
 
-def _find(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], partial: bool = False
-) -> Wrapper | None:
+def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | None:
     sample = list(model)[:: max(1, len(model) // _SAMPLE)]
     already = sum(name in stored for name in sample)
     if 2 * already > len(sample):
@@ -86,21 +119,11 @@ def _find(
         if count > already
         and 2 * count >= len(sample)
         and NUMBER.sub("", old) != NUMBER.sub("", new)
-        and (partial or not old or all(name.startswith(new) for name in sample))
+        and (not old or all(name.startswith(new) for name in sample))
         and _shapes_agree(stored, model, old, new)
     ]
-    if not fitting:
-        return None
-    fitting.sort(key=lambda p: (-votes[p], "ema" in vocabulary.words(p[0]), len("".join(p))))
-    best = fitting[0]
-    rivals = [
-        Wrapper(old, new)
-        for old, new in fitting[1:]
-        if old
-        and votes[old, new] == votes[best]
-        and not (old.startswith(best[0]) and new.endswith(old[len(best[0]) :]))
-    ]
-    return Wrapper(*best, rivals[0] if rivals else None)
+    fitting.sort(key=lambda pair: (-votes[pair], len("".join(pair))))
+    return Wrapper(*fitting[0]) if fitting else None
 
 
 def _field(name: str) -> str | None:

@@ -1,0 +1,126 @@
+"""Finds the blocks that one side repeats more often than the other.
+
+Blocks are numbered, as `h.0` to `h.11`, or scanned, so that their leaves share an axis. Two sets of
+blocks are the same if one block of each holds as many elements, which no renaming, transposing or
+fusing changes. The side with more is then cut down to the other's count, and matched as usual.
+"""
+
+import dataclasses
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import parent_of, prefixes
+from paramtree._suggest import vocabulary
+from paramtree._suggest.doubts import Doubt, Reason
+from paramtree._suggest.layers import number_the_first
+from paramtree._suggest.optimizers import find_field
+from paramtree._suggest.resizes import OVERLAP, Resizing
+
+_BLOCK_NUMBER = re.compile(r"\d+(?=[/.])")
+_SAYS_SCANNED = re.compile("layers|block|scan|stack", re.IGNORECASE)
+
+
+@dataclasses.dataclass
+class Depths:
+    """How to give both sides' blocks the same count. The first blocks of each correspond."""
+
+    surplus: set[str] = dataclasses.field(default_factory=set)
+    """The leaves of the stored blocks that the model has no room for."""
+    new: set[str] = dataclasses.field(default_factory=set)
+    """The leaves of the model's blocks that have nothing stored."""
+    cuts: list[tuple[Sequence[str], int, int]] = dataclasses.field(default_factory=list)
+    """The leaves of each stored stack to shorten, with its axis and its new length."""
+    resizes: dict[str, Resizing] = dataclasses.field(default_factory=dict)
+    """For the model's stacks."""
+    doubts: dict[str, Doubt] = dataclasses.field(default_factory=dict)
+
+
+class _Blocks(NamedTuple):
+    """The repeats of one block."""
+
+    module: str
+    names: Sequence[Sequence[str]]
+    """The leaves of each repeat. In a stack, all repeats have the same."""
+    axis: int | None
+    """The axis of the repeats, if they are stacked."""
+    sizes: Counter[int]
+    """The sizes of the last repeat's leaves."""
+
+    def is_like(self, other: "_Blocks") -> bool:
+        """Whether a repeat of each has as many elements, or most leaves have the same sizes."""
+        if vocabulary.contradict(vocabulary.words(self.module), vocabulary.words(other.module)):
+            return False
+        fields = [find_field(side.names[0][0]) for side in (self, other)]
+        if len({found[1] if found else None for found in fields}) > 1:
+            return False
+        ours, theirs = self.sizes, other.sizes
+        most = 2 * (ours & theirs).total() > max(ours.total(), theirs.total())
+        return most or sum(ours.elements()) == sum(theirs.elements())
+
+
+def find_depths(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Depths:
+    """Pairs the model's blocks with stored ones, and evens out those that differ in count."""
+    depths, unpaired = Depths(), [*_stacks(stored), *_numbered(stored)]
+    for theirs in (*_stacks(model), *_numbered(model)):
+        alike = [ours for ours in unpaired if ours.is_like(theirs)]
+        if not alike or theirs.names[0][0] in depths.doubts:
+            continue
+        words, new = vocabulary.words(theirs.module), len(theirs.names)
+        ours = min(
+            alike, key=lambda x: (len(vocabulary.words(x.module) ^ words), len(x.names) != new)
+        )
+        unpaired.remove(ours)
+        old = len(ours.names)
+        if old == new:
+            continue
+        doubt = Doubt(Reason.DEPTH, (str(old), str(new)))
+        depths.doubts |= dict.fromkeys(set().union(*theirs.names), doubt)
+        if theirs.axis is not None:
+            for name in theirs.names[0]:
+                shape = (*model[name][: theirs.axis], old, *model[name][theirs.axis + 1 :])
+                depths.resizes[name] = Resizing(shape, OVERLAP, doubt)
+        elif old < new:
+            depths.new.update(*theirs.names[old:])
+        elif ours.axis is None:
+            depths.surplus.update(*ours.names[new:])
+        else:
+            depths.cuts.append((ours.names[0], ours.axis, new))
+    return depths
+
+
+def _numbered(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
+    """Yields each run of modules whose names differ only in their last number."""
+    respelled = number_the_first(shapes)
+    runs: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name in shapes:
+        for number in _BLOCK_NUMBER.finditer(respelled.get(name, name)):
+            runs[number.string[: number.start()]][int(number[0])].append(name)
+    for module, run in runs.items():
+        if len(run) > 1:
+            names = [run[number] for number in sorted(run)]
+            yield _Blocks(module, names, None, Counter(math.prod(shapes[n]) for n in names[-1]))
+
+
+def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
+    """Yields the outermost modules whose leaves all have one length on axis 0, or on axis 1."""
+    modules = defaultdict(list)
+    for name in shapes:
+        for module in ("", *prefixes(name)):
+            modules[module].append(name)
+    stacked: set[str] = set()
+    for module, names in modules.items():
+        ranks = {len(shapes[name]) for name in names}
+        # One convolution is no stack, though its kernel has three axes or more.
+        has_layers = len(set(map(parent_of, names))) > 1 or _SAYS_SCANNED.search(module)
+        if names[0] in stacked or min(ranks) < 2 or max(ranks) < 3 or not has_layers:
+            continue
+        for axis in (0, 1):
+            count = shapes[names[0]][axis]
+            if count and all(shapes[name][axis] == count for name in names):
+                stacked.update(names)
+                sizes = Counter(math.prod(shapes[name]) // count for name in names)
+                yield _Blocks(module, [names] * count, axis, sizes)
