@@ -1,26 +1,31 @@
 """Finds and words the fix for a checkpoint that does not fit a model."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from paramtree._core.leaves.checkpoint import IN_MEMORY
 from paramtree._core.names.names import quoted
-from paramtree._core.names.patterns import check_and_compile_patterns, compile_pattern, matching
+from paramtree._core.names.patterns import as_regexes, compile_pattern, matching
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rendering.blocks import Line
 from paramtree._rules.alignment import Alignment
 from paramtree._rules.basic.rules import Drop, Resize, Rule, python_string
 from paramtree._rules.basic.shorthands import maps_of
-from paramtree._suggest.report import Suggestion
-from paramtree._suggest.suggest_rules import draft_for, summarise
-from paramtree._suggest.wrappers import Wrapper
+
+if TYPE_CHECKING:
+    from paramtree._suggest.report import Suggestion
+    from paramtree._suggest.wrappers import Wrapper
 
 _MOST_RULES, _MOST_LINES, _MOST_DOUBTS = 40, 20, 3
 _MOST_LEAVES_TRIED = 20_000
 _LONGEST_PATTERNS = 400
+_CATCH = "catch this error as `error`"
 _CHECK = "check that they are what you mean:"
 
 
@@ -36,6 +41,8 @@ def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
 
 def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
     """Drafts the rules that are missing, and offers them if the plan then fits."""
+    from paramtree._suggest.suggest_rules import draft_for, summarise
+
     given, wanted = alignment.given, alignment.wanted
     # A rule added at the end cannot touch what a Map has made.
     mapped = {n for n, e in given.items() if maps_of(e.rule) or isinstance(e.rule, Resize)}
@@ -99,14 +106,18 @@ def _first_doubts(suggestion: Suggestion) -> list[Line]:
 
 def _rules_argument(rules: Sequence[Rule], lines: int) -> list[Line]:
     """Writes `rules=` in at most so many lines, which are valid Python as they stand."""
-    texts, indent = list(map(repr, rules)), ",\n         "
+    if not rules:
+        return []
+    texts, indent = [f"pt.{rule}" for rule in rules], ",\n         "
+    whole = f"  rules=[{indent.join(texts)}],"
     if len(rules) > _MOST_RULES:
-        whole = f"  rules=[{indent.join(texts)}],"
-        short = f"  rules=error.plan.suggestion.rules,  # {len(rules):,} rules"
+        short = f"  rules=error.plan.suggestion.rules,  # For all {len(rules):,}, {_CATCH}"
         return [Line(short, "code", whole)]
-    step = math.ceil(len(rules) / lines) or 1
-    rows = [", ".join(texts[at : at + step]) for at in range(0, len(texts), step)]
-    return [Line(text, "code") for text in f"  rules=[{indent.join(rows)}],".split("\n") if rules]
+    # A screen may need several rules on a line. A page, which shows `full`, has one on each.
+    step = math.ceil(len(rules) / lines)
+    rows = [texts[at : at + step] for at in range(0, len(texts), step)]
+    shown = f"  rules=[{indent.join(map(', '.join, rows))}],".split("\n")
+    return [Line(text, "code", text.replace("), pt.", f"){indent}pt.")) for text in shown]
 
 
 def _excuses_argument(patterns: Sequence[str], request: Request) -> list[Line]:
@@ -114,14 +125,26 @@ def _excuses_argument(patterns: Sequence[str], request: Request) -> list[Line]:
     if not patterns:
         return []
     if request.to_file:
-        kept = [p.pattern for p in check_and_compile_patterns(request.only or ".*")]
+        kept = as_regexes(request.only or ".*", request.model, request.source, request.model)
         without = f"(?!({'|'.join(patterns)})$)"
-        only = [without + (f"({pattern})" if "|" in pattern else pattern) for pattern in kept]
+        only = [without + _grouped(pattern.pattern) for pattern in kept]
         return [Line(f"  only=[{', '.join(map(python_string, only))}]  # Leaves them out.", "code")]
     whole = f"  dont_load=[{', '.join(map(python_string, patterns))}]"
     if len(whole) > _LONGEST_PATTERNS:
-        return [Line("  dont_load=error.plan.suggestion.dont_load", "code", whole)]
+        return [
+            Line(
+                f"  dont_load=error.plan.suggestion.dont_load  # To get it, {_CATCH}", "code", whole
+            )
+        ]
     return [Line(whole, "code")]
+
+
+def _grouped(pattern: str) -> str:
+    """Writes a regex so that it can follow another: its choices and its flags stay its own."""
+    flags = re.match(r"\(\?([aimsx]+)\)", pattern)
+    if flags:
+        return f"(?{flags[1]}:{pattern[flags.end() :]})"
+    return f"({pattern})" if "|" in pattern else pattern
 
 
 def _without_needless_drops(suggestion: Suggestion) -> Suggestion:

@@ -14,7 +14,7 @@ FITS = "These would make it fit"
 def pasted(message):
     """The keyword arguments in a message's code lines."""
     code = "\n".join(re.findall(r"^  (?:\w+=|       \w).*", message, re.MULTILINE))
-    return eval(f"dict(\n{code}\n)", {name: getattr(pt, name) for name in pt.__all__})
+    return eval(f"dict(\n{code}\n)", {"pt": pt})
 
 
 def test_dropping_what_was_never_trained_is_no_loss():
@@ -70,7 +70,7 @@ BODY = {f"b{i}/kernel": (5, 5) for i in range(3)}
         (
             BODY | {"embed/embedding": (15, 5)},
             BODY | {"embed/embedding": (12, 5)},
-            "A table has another length in the model. This discards 10.0% of the",
+            "A table or a stack has another length in the model. This discards 10.0% of the",
         ),
         (
             BODY | {"opt_state/0/mu/w": (2,)},
