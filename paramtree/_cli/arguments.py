@@ -1,6 +1,7 @@
 """The command line's grammar and help."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Iterable
@@ -11,6 +12,17 @@ from paramtree import __version__
 _EPILOG = """\
 A checkpoint is a file, a directory or a URL, and may end in :sub/tree.
 Exit status: 0 fine or equal, 1 differences or errors found, 2 could not do it."""
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""give a JSON object in quotes, as '{"key": 1}'""")
+    return value
+
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--stats": {"action": "store_true", "help": "add mean, std, min and max (reads the values)"},
@@ -27,6 +39,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--no-values": {"action": "store_true", "help": "compare only names, shapes and dtypes"},
     "--all": {"action": "store_true", "help": "print every row, rather than a summary"},
     "--steps": {"metavar": "A..B", "help": "read only these steps; either end may be left out"},
+    "--against": {
+        "metavar": "RUN",
+        "nargs": "+",
+        "help": "another run, to find the first step at which the two differ",
+    },
     "RUN...": {"metavar": "RUN", "nargs": "+", "help": "a run's directory, or its checkpoints"},
     "LEAF": {"metavar": "CKPT:LEAF"},
     "INDEX": {"metavar": "INDEX", "nargs": "?", "help": "integers and slices, such as 0,:8"},
@@ -51,11 +68,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "the most weights in a huggingface shard: bytes, or a size such as 5GB",
     },
+    "--config": {
+        "type": _json_object,
+        "metavar": "JSON",
+        "help": """keys to change in a huggingface config.json, as '{"vocab_size": 50304}'""",
+    },
+    "GIT...": {"metavar": "ARG", "nargs": "+", "help": "what git passes to an external diff"},
     "SRC...": {"metavar": "SRC", "nargs": "+"},
     "--overwrite": {"action": "store_true", "help": "replace DST if it exists"},
     "--json": {"action": "store_true", "help": "print the report as JSON"},
     "--html": {"metavar": "FILE", "help": "also write the report as a self-contained page"},
 }
+_WRITING = "--dtype --only --format --config --max-shard-size --overwrite"
 _COMMANDS = {
     "show": (
         "list a checkpoint's leaves",
@@ -79,23 +103,28 @@ _COMMANDS = {
     ),
     "history": (
         "follow the weights through a run's steps",
-        "RUN... --steps --depth --only --all --json --html",
+        "RUN... --against --steps --depth --only --all --json --html",
         "history run/ --steps 1000..2000 --html run.html",
     ),
     "convert": (
         "write a checkpoint in another format, naming or dtype",
-        "SRC DST --overlay --rules --like --dtype --only --format --max-shard-size --overwrite",
+        f"SRC DST --overlay --rules --like {_WRITING}",
         "convert run/:params model.safetensors --dtype bfloat16",
     ),
     "average": (
         "write the average, or a weighted sum, of checkpoints",
-        "DST SRC... --weights --dtype --only --format --max-shard-size --overwrite",
+        f"DST SRC... --weights {_WRITING}",
         "average soup.safetensors run/1000:params run/2000:params",
     ),
     "suggest": (
         "draft the rule file that turns SRC's leaves into LIKE's",
         "SRC LIKE --json --html",
         "suggest model.safetensors init/ > rules.toml",
+    ),
+    "git-diff": (
+        "explain a changed checkpoint to git, as the command of a diff driver",
+        "GIT...",
+        "git-diff  # In git's config, as diff.paramtree.command",
     ),
     "demo": ("train a small model, and do the three jobs on it", "", "demo"),
 }
@@ -107,8 +136,10 @@ class _Parser(argparse.ArgumentParser):
         _refuse(self.prog, message, typed[1] if typed else "", _COMMANDS)
 
 
-def parse(argv: list[str] | None) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     """Parses a command line, or exits with what was probably meant."""
+    if argv[:1] == ["git-diff"] and argv[2:]:
+        argv = [argv[0], "--", *argv[1:]]  # A file's name may look like a flag.
     args, extra = parser().parse_known_args(argv)
     if args.command == "cat" and args.index is None and extra and re.match(r"-\d", extra[0]):
         args.index = extra.pop(0)  # To argparse, -3: looks like a flag.

@@ -18,6 +18,7 @@ from paramtree._cli.arguments import parse, shown
 from paramtree._core.errors import ParamtreeError
 
 _FINE, _FOUND, _FAILED, _INTERRUPTED = 0, 1, 2, 130
+_WRITING = ("like", "dtype", "only", "format", "config", "max_shard_size", "overwrite")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -33,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
-            return _run(parse(argv))
+            return _run(parse(sys.argv[1:] if argv is None else argv))
     except (KeyboardInterrupt, Exception) as error:
         # An extension module that is interrupted while it loads raises some other error.
         if interrupts or isinstance(error, KeyboardInterrupt):
@@ -103,9 +104,9 @@ def _quiet_if_unread() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _writing_options(args: argparse.Namespace) -> dict[str, Any]:
-    keys = ("like", "dtype", "only", "format", "max_shard_size", "overwrite")
-    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
+def _given(args: argparse.Namespace, *keys: str) -> dict[str, Any]:
+    """Returns those of some arguments that the command has and the user gave."""
+    return {key: getattr(args, key) for key in keys if getattr(args, key, None) is not None}
 
 
 def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
@@ -113,10 +114,10 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
     rules = pt.read_rules(args.rules) if getattr(args, "rules", None) is not None else []
     match args.command:
         case "show":
-            options = {key: getattr(args, key) for key in ("stats", "depth", "only", "fold")}
+            options = _given(args, "stats", "depth", "only", "fold")
             return pt.overview(args.ckpt, **options), True
         case "diff":
-            options = {key: getattr(args, key) for key in ("only", "atol", "rtol")}
+            options = _given(args, "only", "atol", "rtol")
             options |= {"values": not args.no_values, "all_rows": args.all}
             changes = pt.diff(args.a, args.b, rules=rules, **options)
             return changes, changes.equal
@@ -124,27 +125,37 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             findings = pt.check(args.ckpt)
             return findings, findings.ok
         case "history":
-            options = {key: getattr(args, key) for key in ("depth", "only", "steps")}
+            options = _given(args, "depth", "only", "steps", "against")
             paths = args.run if len(args.run) > 1 else args.run[0]
             run = pt.history(paths, all_rows=args.all, **options)
-            return run, run.first_nonfinite is None and not run.damaged
+            parted = args.against is not None and run.to_dict()["first_difference"] is not None
+            return run, run.first_nonfinite is None and not run.damaged and not parted
         case "suggest":
-            return pt.suggest_rules(args.src, args.like), True
+            draft = pt.suggest_rules(args.src, args.like)
+            useless = draft._loss is not None and draft._loss.is_total
+            if useless:
+                _complain(f"no weight of {args.src} fits {args.like}. Check both paths.")
+            return draft, not useless
         case "convert":
             with (
                 pt.overlay(args.src, *args.overlay)
                 if args.overlay
                 else contextlib.nullcontext(args.src) as source
             ):
-                pt.convert(source, args.dst, rules=rules, **_writing_options(args))
+                pt.convert(source, args.dst, rules=rules, **_given(args, *_WRITING))
         case "average":
             with pt.average(*args.src, weights=args.weights) as source:
-                pt.convert(source, args.dst, **_writing_options(args))
+                pt.convert(source, args.dst, **_given(args, *_WRITING))
         case "cat":
             from paramtree._cli.cat import cat
 
             with _quiet_if_unread():
                 cat(args.leaf, args.index)
+        case "git-diff":
+            from paramtree._cli.git_driver import explain_change
+
+            with _quiet_if_unread():
+                print(explain_change(args.git))
         case "demo":
             from paramtree._cli import demo
 

@@ -3,6 +3,8 @@ import json
 import os
 import pty
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -207,15 +209,6 @@ def test_long_work_shows_a_progress_bar_only_on_a_terminal():
     assert subprocess.run(arguments, capture_output=True, check=True).stderr == b""
 
 
-def test_the_documented_git_recipe_works(monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "diff.md").read_text()
-    (recipe,) = re.findall(r"```sh\n(echo '\*\.safetensors.*?)```", page, re.DOTALL)
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    script = f"set -e; git init -q\n{recipe}git add {A}; git diff --cached; cp {B} {A}; git diff"
-    out = subprocess.check_output(["bash", "-c", script], text=True)
-    assert "Total: " in out and " + block_2" in out
-
-
 def test_the_demo_does_the_three_jobs(capsys):
     assert main(["demo"]) == 0
     out = capsys.readouterr().out
@@ -235,3 +228,40 @@ def test_a_sign_stays_with_a_name_that_is_longer_than_the_line():
     name = "model.diffusion_model.input_blocks.0.1.transformer_blocks.0.attn2.to_out.0.weight"
     lines = to_text(pt.diff({name: 1.0}, {name: np.nan})._blocks(), width=80).splitlines()
     assert lines[2:4] == [f" ~ {name.removesuffix('weight')}", "       weight"]
+
+
+def test_suggest_fails_if_no_weight_would_load(capsys):
+    np.savez("a.npz", x=normal(3, 5), step=7)
+    np.savez("b.npz", y=normal(7, 2), step=0)
+    assert main(["suggest", "a.npz", "b.npz"]) == 1
+    assert "no weight of a.npz fits b.npz" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["vocab_size=3", "[3]", "{'a': 1}"])
+def test_a_config_that_is_no_json_object_is_refused(text, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["convert", A, "out", "--config", text])
+    assert "JSON object" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_git_shows_each_file_by_its_name_and_goes_on_past_a_damaged_one():
+    def git(*words):
+        return subprocess.check_output(["git", *words], text=True)
+
+    page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    (recipe,) = re.findall(r"```sh\n(echo '\*\.safetensors.*?)```", page, re.DOTALL)
+    git("init")
+    subprocess.run(["sh", "-ec", recipe.replace("paramtree git", f"{shlex.join(COMMAND)} git")])
+    for name in ("-damaged", "gone", "my weights"):
+        shutil.copy(A, f"{name}.safetensors")
+    git("add", ".")
+    Path("-damaged.safetensors").write_bytes(Path(B).read_bytes()[:-9])
+    Path("gone.safetensors").unlink()
+    shutil.copy(B, "my weights.safetensors")
+    damaged, gone, changed = re.split(r"(?m)^(?:Changed|Removed): ", git("diff"))[1:]
+    assert "b/-damaged.safetensors: " in damaged
+    assert "a/gone.safetensors" in gone and "head/kernel" in gone
+    assert "b/my weights.safetensors" in changed and "block_2" in changed
+    assert "git-blob" not in damaged + gone + changed
+    assert "b/gone.safetensors" in git("diff", "--cached").partition("Added: gone")[2]
