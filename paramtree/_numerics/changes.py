@@ -13,6 +13,7 @@ from paramtree._numerics import decoding
 from paramtree._numerics.engine import buffer, is_buffer
 
 MOST_RANGES = 8
+_SAMPLE_SIZE = 32
 
 
 def unit_for(largest: float) -> float:
@@ -49,6 +50,8 @@ class Change:
     """How many indices of the first axis have an element beyond the tolerance."""
     ranges: list[tuple[int, int]] | None = dataclasses.field(default_factory=list)
     """Those indices as (start, stop), or None when the ranges are many."""
+    sample: tuple[Array, ...] = ()
+    """A few values of a, and those of b at the same places, to try a guess on without a read."""
 
     @property
     def relative(self) -> float:
@@ -107,6 +110,9 @@ class ChangeTally:
     def add(self, region: Region, *blocks: Array) -> None:
         a = decoding.numbers(blocks[0], self._dtypes[0], "a")
         b = decoding.numbers(blocks[1], self._dtypes[1], "b")
+        if not self._change.sample:
+            stride = a.size // _SAMPLE_SIZE | 1
+            self._change.sample = a[::stride].copy(), b[::stride].copy()
         start, count = (region[0].start - self._first_row, len(blocks[0])) if region else (0, 1)
         rows = self._rows[start : start + count]
         quick = a.dtype == b.dtype == np.float32 and a.size >= decoding.SMALL

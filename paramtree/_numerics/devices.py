@@ -1,11 +1,15 @@
-"""Reduces arrays on their own devices, into the records that the block engine fills.
+"""Reduces arrays that are on accelerators, or spread over processes.
 
-JAX compiles a reduction once for each distinct shape, dtype and sharding, so the repeated layers
-of a model share one. Only a few numbers for each leaf come back to the host.
+JAX compiles a reduction for each distinct shape, dtype and sharding, which takes as long as copying
+hundreds of megabytes. So only the shapes that hold that much are reduced on their devices, and send
+back a few numbers for each leaf. All others are copied to the host in batches, for the block
+engine. The number of compilations is thus bounded by the bytes, however many shapes there are.
 """
 
 import functools
 import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +17,63 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.leaves import dtypes
-from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
 from paramtree._core.runtime.jax_versions import auto_axes, enable_x64, set_mesh, x64_enabled
 from paramtree._core.runtime.processes import together
 from paramtree._numerics.changes import Change, Tolerance, unit_for
 from paramtree._numerics.stats import Stats, lattice
 
+WORTH_COMPILING = 1 << 28
+"""The bytes, over all leaves of one shape, from which compiling is quicker than copying."""
+
+_BATCH_BYTES = 1 << 28
 _LARGEST_COUNT = 2**31 - 1
+
+
+def divide(groups: Mapping[int, Sequence[Leaf]]) -> tuple[list[int], list[list[int]]]:
+    """Divides groups of leaves into those to reduce on devices, and batches to copy to the host.
+
+    Arrays that span processes have batches of their own, which are the same in every process.
+    """
+    by_form: dict[Hashable, list[int]] = defaultdict(list)
+    for at, leaves in groups.items():
+        by_form[tuple((x.form(), x.is_global(), _sharding(x)) for x in leaves)].append(at)
+    large: list[int] = []
+    batches: dict[tuple[bool, int], list[int]] = defaultdict(list)
+    copied: dict[bool, int] = defaultdict(int)
+    for members in by_form.values():
+        leaves = groups[members[0]]
+        size = len(members) * sum(leaf.nbytes for leaf in leaves)
+        shared = [_sharding(leaf) for leaf in leaves if leaf.is_global()]
+        if size >= WORTH_COMPILING or not all(hasattr(sharding, "mesh") for sharding in shared):
+            large += members
+        else:
+            copied[bool(shared)] += size
+            batches[bool(shared), copied[bool(shared)] // _BATCH_BYTES] += members
+    return large, list(batches.values())
+
+
+def copied_to_host(leaves: Sequence[Leaf]) -> list[Leaf]:
+    """Replaces the leaves that are on devices with copies. Only gathering takes a compilation."""
+    arrays: dict[int, Any] = {}
+    by_mesh: dict[Any, list[int]] = defaultdict(list)
+    for at, leaf in enumerate(leaves):
+        array = leaf.device_array()
+        if leaf.is_global():
+            by_mesh[array.sharding.mesh].append(at)
+        elif array is not None:
+            # JAX keeps an array's host copy for as long as the array, so ask through an alias.
+            shards = [shard.data for shard in array.addressable_shards]
+            arrays[at] = jax.make_array_from_single_device_arrays(
+                array.shape, array.sharding, shards
+            )
+    values = jax.device_get(arrays)
+    for members in by_mesh.values():
+        shared = [leaves[at] for at in members]
+        with _precision(*shared):
+            gathered = _run(_gather, *(in_device_memory(leaf.device_array()) for leaf in shared))
+        values.update(zip(members, gathered["arrays"], strict=True))
+    return [HeldLeaf(values[at]) if at in values else leaf for at, leaf in enumerate(leaves)]
 
 
 def measure(leaf: Leaf) -> Stats:
@@ -51,6 +105,7 @@ def compare(a: Leaf, b: Leaf, like: Leaf, tolerance: Tolerance) -> Change:
         nonfinite=_total(got["nonfinite"]),
         new_nan=_total(got["new_nan"]),
         new_inf=_total(got["new_inf"]),
+        sample=tuple(side.reshape(-1) for side in got["sample"]),
     )
     unit = unit_for(max(float(scale) for scale, _ in got["norms"]))
     norm_a, norm_b, distance = (float(scale) / unit * float(norm) for scale, norm in got["norms"])
@@ -63,6 +118,11 @@ def in_device_memory(array: Any) -> Any:
     """Copies an array that is offloaded to the host onto its devices, which can then compute."""
     sharding = _for_computing(array.sharding)
     return array if sharding is array.sharding else jax.device_put(array, sharding)
+
+
+def _sharding(leaf: Leaf) -> Any:
+    array = leaf.device_array()
+    return None if array is None else array.sharding
 
 
 def _for_computing(sharding: Any) -> Any:
@@ -131,6 +191,10 @@ def _scale(sizes: Any) -> Any:
     return jnp.ldexp(jnp.ones((), sizes.dtype), exponent)
 
 
+def _gather(*arrays: Any) -> dict[str, Any]:
+    return {"arrays": [jnp.copy(array) for array in arrays]}
+
+
 def _measure(raw: Any) -> dict[str, Any]:
     x = abs(raw) if jnp.iscomplexobj(raw) else _widened(raw)
     exact = dtypes.kind(raw.dtype.name) == "int" and raw.dtype.itemsize >= 4
@@ -188,4 +252,5 @@ def _compare(a: Any, b: Any, atol: Any, rtol: Any) -> dict[str, Any]:
         "new_nan": new_nan,
         "new_inf": new_inf,
         "rows": _by_row(beyond | unmatched),
+        "sample": [side[lattice(x.shape)] for side in (x, y)],
     }

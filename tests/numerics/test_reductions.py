@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import paramtree as pt
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.runtime.jax_versions import enable_x64
-from paramtree._numerics import engine
+from paramtree._numerics import devices, engine, reductions
 from tests.support import WatchedLeaf, normal
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
@@ -24,9 +24,23 @@ def sharded(values, axis_type=AxisType.Auto):
         return jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))
 
 
-@pytest.fixture(params=["host", "devices"])
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Makes the CPU's devices count as accelerators."""
+    monkeypatch.setattr(reductions, "HOST_PLATFORM", "none")
+
+
+@pytest.fixture
+def large(accelerator, monkeypatch):
+    """Makes every array worth a compilation."""
+    monkeypatch.setattr(devices, "WORTH_COMPILING", 0)
+
+
+@pytest.fixture(params=["host", "shards", "accelerator", "large"])
 def place(request):
-    return sharded if request.param == "devices" else np.asarray
+    if request.param in ("accelerator", "large"):
+        request.getfixturevalue(request.param)
+    return np.asarray if request.param == "host" else sharded
 
 
 def stats(values):
@@ -166,17 +180,33 @@ def test_a_chunk_is_read_whole_and_once():
     ]
 
 
-def test_explicit_axes_and_a_stored_counterpart_work_on_devices():
+def test_explicit_axes_and_a_stored_counterpart_work_on_devices(large):
     a, b = normal(8, 6) + 1, normal(8, 6, seed=1)
     assert_statistics(stats(sharded(a, AxisType.Explicit)), a)
     assert_change(change(sharded(a, AxisType.Explicit), WatchedLeaf(b)), a, b)
 
 
-def test_repeated_layers_share_one_compilation(caplog):
-    tree = [sharded(normal(12, 7, seed=seed)) for seed in range(10)]
+def test_shards_on_the_cpu_take_no_compilation(caplog):
+    tree = [sharded(normal(4 * rows, 7)) for rows in range(1, 18)]
     with jax.log_compiles():
         pt.overview(tree, stats=True)
-    assert caplog.text.count("Compiling") == 1
+        pt.assert_same(tree, tree)
+    assert "Compiling" not in caplog.text
+
+
+def test_on_accelerators_only_a_shape_with_many_bytes_is_compiled(accelerator, monkeypatch, caplog):
+    layers = [normal(40, 7, seed=seed) for seed in range(10)]
+    values = layers + [normal(4 * rows, 3) + 1 for rows in range(1, 18)]
+    tree = [sharded(x) for x in values]
+    monkeypatch.setattr(devices, "WORTH_COMPILING", sum(x.nbytes for x in layers))
+    monkeypatch.setattr(devices, "_BATCH_BYTES", 2000)
+    with jax.log_compiles():
+        rows = pt.overview(tree, stats=True).to_dict()["leaves"]
+        changes = pt.diff(tree, [x + at for at, x in enumerate(values)]).leaves
+    assert caplog.text.count("Compiling") == 2
+    for at, x in enumerate(values):
+        assert_statistics(rows[at], x)
+        assert changes[at].max_abs == pytest.approx(at, rel=1e-5)
 
 
 def test_a_deleted_array_is_named():
