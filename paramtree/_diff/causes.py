@@ -9,8 +9,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from paramtree._core.leaves import dtypes, views
-from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
 from paramtree._diff.leaf_change import Cause
 from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
 from paramtree._numerics.arithmetic import Affine
@@ -24,6 +26,15 @@ _RELATED = 0.9
 _MOST_ORDERS, _MOST_AXES = 4, 6
 _SMALL = 1 << 14
 
+_NARROW_FLOATS = {
+    "float32": 2.0**-23,
+    "float16": 2.0**-10,
+    "bfloat16": 2.0**-7,
+    "float8_e4m3fn": 2.0**-3,
+    "float8_e5m2": 2.0**-2,
+}
+"""The dtypes that weights pass through, with their relative spacing."""
+
 
 class Explanation(NamedTuple):
     """The proven cause of a change."""
@@ -32,6 +43,7 @@ class Explanation(NamedTuple):
     factor: float | None = None
     offset: float | None = None
     axis: int | None = None
+    through: str | None = None
     change: Change | None = None
     """For leaves of different shapes, their change once lined up."""
 
@@ -136,6 +148,7 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
         yield _Hypothesis(Explanation("cast"), Cast(a, b.dtype_name), b, Tolerance())
     if not change.rows or a.size < 2:
         return
+    yield from _roundings(a, b, change)
     if change.norm_a and change.norm_b:
         factor = change.cosine * change.norm_b / change.norm_a
         gap = abs(factor - 1)
@@ -150,6 +163,30 @@ def _same_shape(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
         a, b = _rounded_alike(a, b)
         for order in _orders(a, b):
             yield _Hypothesis(Explanation("transposed"), views.Transposed(a, order), b, Tolerance())
+
+
+def _roundings(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
+    """Yields the narrower dtypes that one side may have gone through to become the other.
+
+    Slight training moves weights as little, so the sample must agree before anything is read.
+    """
+    eps = _epsilon(a, b)
+    ways: list[tuple[Cause, Leaf, Leaf, int]] = [("rounded", a, b, 0), ("unrounded", b, a, 1)]
+    for kind, exact, rounded, side in ways:
+        before, after = change.sample[side], change.sample[1 - side]
+        if not eps or (exact.itemsize < 8 and _has_low_bits(after)):
+            continue
+        for name, spacing in _NARROW_FLOATS.items():
+            if spacing <= eps or change.distance > spacing * change.norm_a:
+                continue
+            if np.array_equal(Cast(HeldLeaf(before), name).read().astype(after.dtype), after):
+                guess = Cast(Cast(exact, name), rounded.dtype_name)
+                yield _Hypothesis(Explanation(kind, through=name), guess, rounded, Tolerance())
+
+
+def _has_low_bits(values: dtypes.Array) -> bool:
+    """Says whether float32 values have digits that no narrower dtype holds, as trained ones do."""
+    return values.dtype == np.float32 and bool((values.view(np.uint32) & 0xFF).any())
 
 
 def _shift(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:

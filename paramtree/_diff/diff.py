@@ -20,8 +20,10 @@ from paramtree._diff.causes import Explanation, explain
 from paramtree._diff.leaf_change import LeafChange, Status
 from paramtree._diff.renames import find_renames
 from paramtree._diff.report import Diff
+from paramtree._diff.texts import compare_texts, stored_texts
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare
+from paramtree._rendering.shardings import split_of
 from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Rule, check_rules
 from paramtree._sources import need_values, opened
@@ -41,7 +43,7 @@ def diff(
     """Compares two checkpoints or trees, leaf by leaf.
 
     A leaf is the same when its dtype is, and each element has |b - a| <= atol + rtol |a|. NaN
-    equals NaN in the same place.
+    equals NaN in the same place. Strings and JSON items are compared too, and shardings are listed.
 
     Args:
         a: The old side: a path, a URL, an open checkpoint or a tree.
@@ -64,10 +66,15 @@ def diff(
             if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
                 raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
             left, right = stack.enter_context(opened(a, "a")), stack.enter_context(opened(b, "b"))
-            alignment = align(left, right, check_rules(rules))
+            rules = check_rules(rules)
+            alignment = align(left, right, rules)
             old, new = alignment.checked_leaves(), dict(alignment.wanted)
+            texts = [stored_texts(side).keys() for side in (left, right)]
+            # Rules cannot rename or drop text, so under them it is compared where the names meet.
+            text_names = texts[0] & texts[1] if rules else texts[0] | texts[1]
             if only is not None:
-                chosen = select(old.keys() | new.keys(), only)
+                chosen = select(old.keys() | new.keys() | text_names, only)
+                text_names &= chosen
                 old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
             if values:
                 need_values(old)
@@ -76,14 +83,15 @@ def diff(
             require_agreement("tolerances", (float(atol), float(rtol)))
             _check_processes(old, new)
         leaves = _changes(old, new, Tolerance(atol, rtol) if values else None, alignment.bare)
-    texts = [name for name, text in left.strings.items() if right.strings.get(name, text) != text]
+    changed_texts = compare_texts(left, right, text_names)
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
     return Diff(
         a=str(left.origin),
         b=str(right.origin),
         leaves=leaves,
         values=values,
-        changed_strings=texts,
+        changed_strings=[text.name for text in changed_texts if text.counts],
+        metadata={text.name: (text.old, text.new) for text in changed_texts},
         dropped=alignment.dropped,
         resized=list(alignment.resized),
         _all_rows=all_rows,
@@ -153,6 +161,15 @@ def _changes(
     ]
 
 
+def _sharding(leaf: Leaf) -> str:
+    """Describes how a leaf is cut among devices, or gives nothing if its kind has no sharding."""
+    sharding = leaf.sharding()
+    if sharding is None:
+        return "not sharded" if leaf.find_sharding else ""
+    split = split_of(sharding, leaf.form()[0])
+    return str(split) if split.pieces else "not sharded"
+
+
 def _row(
     name: str,
     pair: Sequence[Leaf],
@@ -169,9 +186,12 @@ def _row(
     elif a.dtype_name != b.dtype_name or (change and change.rows):
         status = "changed"
     row = LeafChange(name, status, new_name, a.shape, b.shape, a.dtype_name, b.dtype_name)
+    sharding, new_sharding = _sharding(a), _sharding(b)
+    if sharding and new_sharding and sharding != new_sharding:
+        row = row._replace(sharding=sharding, new_sharding=new_sharding)
     if explanation:
-        kind, factor, offset, axis, lined_up = explanation
-        row = row._replace(kind=kind, factor=factor, offset=offset, axis=axis)
+        *fields, lined_up = explanation
+        row = row._replace(**dict(zip(explanation._fields, fields, strict=False)))
         change = change or lined_up
     if change is None:
         return row

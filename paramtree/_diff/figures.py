@@ -7,7 +7,16 @@ from collections.abc import Mapping, Sequence
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import common_start, natural_order, prefixes, split_at_layer
 from paramtree._core.units import figure
-from paramtree._diff.leaf_change import SIGNS, LeafChange, edit, figures, pooled, remarks
+from paramtree._diff.leaf_change import (
+    SIGNS,
+    LeafChange,
+    edit,
+    figures,
+    is_optimizers,
+    pooled,
+    remarks,
+    resharding,
+)
 from paramtree._rendering.blocks import Cell, Figure, Heat, HeatMap, Node, Outline, Sign
 
 _MOST_CELLS = 20_000
@@ -23,6 +32,7 @@ def _heat_maps(leaves: Sequence[LeafChange], bare: BareNames) -> list[HeatMap]:
     """Lays the compared leaves out by layer and kind. The others follow, worst first."""
     cells = {split_at_layer(bare[leaf.name]): leaf for leaf in leaves}
     compared = [key for key, leaf in cells.items() if leaf.rel_l2 is not None and leaf.shape]
+    compared = [key for key in compared if not is_optimizers(cells[key])] or compared
     repeated = [key for key in compared if key[0][-1:].isdigit()]
     placed = repeated if len({layer for layer, _ in repeated}) > 1 else compared
     layers, kinds = (natural_order({key[side] for key in placed}) for side in (0, 1))
@@ -53,10 +63,10 @@ def _heat(leaf: LeafChange) -> Heat:
     return "was zero" if leaf.was_zero else leaf.rel_l2
 
 
-def _badness(leaf: LeafChange) -> tuple[bool, bool, float]:
+def _badness(leaf: LeafChange) -> tuple[bool, bool, bool, float]:
     heat = _heat(leaf)
     size = heat if isinstance(heat, float) else 0.0
-    return math.isnan(size), heat != 0, size
+    return math.isnan(size), heat != 0, not is_optimizers(leaf), size
 
 
 def _outline(leaves: Sequence[LeafChange]) -> Outline:
@@ -69,6 +79,8 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
         numbers = zip(figures(leaf), (relative, leaf.max_abs, leaf.cosine), strict=True)
         new_names = [] if leaf.new_name is None else [leaf.new_name]
         said = [*(f"now {edit(leaf.name, name)[1]}" for name in new_names), remarks(leaf)]
+        if leaf.sharding:
+            said.append(resharding(leaf))
         cells = [
             *(Cell(*pair) for pair in numbers),
             Cell(", ".join(filter(None, said)) or leaf.status),
@@ -83,6 +95,6 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
         relative = pooled(compared) if compared else None
         was_zero = relative == math.inf and all(leaf.norm == 0 for leaf in compared)
         cells = [Cell("") if was_zero else Cell(figure(relative), relative), Cell(""), Cell("")]
-        cells.append(Cell("was all zeros" * was_zero))
+        cells.append(Cell("was all zeros" if was_zero else ""))
         nodes.append(Node(prefix, cells, sum(map(size, inside[prefix])), is_total=True))
     return Outline("Leaves", ["rel L2", "max abs", "cosine", "status"], nodes, legend=_LEGEND)

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
+from paramtree._core.leaves.roles import optimizer_prefix
 from paramtree._core.units import figure
 from paramtree._rendering.blocks import Sign
 
 Status = Literal["same", "changed", "reshaped", "removed", "added", "renamed"]
 Cause = Literal[
     "cast",
+    "rounded",
+    "unrounded",
     "transposed",
     "regrouped",
     "reordered",
@@ -61,6 +64,11 @@ class LeafChange(NamedTuple):
     """For `shifted`, b - a."""
     axis: int | None = None
     """For `reordered`, the axis along which b has a's slices in another order."""
+    through: str | None = None
+    """For `rounded`, the narrower dtype that a went through to make b. For `unrounded`, b did."""
+    sharding: str | None = None
+    new_sharding: str | None = None
+    """How a and b are cut among devices, if that differs. It has no bearing on the status."""
 
     @property
     def was_zero(self) -> bool:
@@ -73,13 +81,20 @@ class LeafChange(NamedTuple):
         return self.cosine is None and bool(self.norm and self.distance)
 
 
+def is_optimizers(leaf: LeafChange) -> bool:
+    """Says whether a leaf belongs to an optimizer, which ranks it after the model's."""
+    return bool(optimizer_prefix(leaf.name))
+
+
 def remarks(leaf: LeafChange) -> str:
     """Describes what sets a change apart from ordinary training, such as a cast."""
     said = []
     if leaf.status == "reshaped":
         said.append(f"{leaf.shape} -> {leaf.new_shape}")
     if leaf.dtype and leaf.new_dtype and leaf.dtype != leaf.new_dtype:
-        said.append(f"{'only a cast, ' * (leaf.kind == 'cast')}{leaf.dtype} -> {leaf.new_dtype}")
+        if leaf.kind == "cast":
+            said.append("only a cast")
+        said.append(f"{leaf.dtype} -> {leaf.new_dtype}")
     if leaf.was_zero:
         said.append("was all zeros")
     elif leaf.is_zero:
@@ -101,10 +116,19 @@ def remarks(leaf: LeafChange) -> str:
     return ", ".join(said)
 
 
+def resharding(leaf: LeafChange) -> str:
+    """Describes how a leaf's sharding changed."""
+    return f"{leaf.sharding} -> {leaf.new_sharding}"
+
+
 def _cause(leaf: LeafChange) -> str:
     match leaf.kind:
         case None:
             return "had NaN or Inf" if math.isnan(leaf.distance or 0) else ""
+        case "rounded":
+            return f"went through {leaf.through}"
+        case "unrounded":
+            return f"the first side went through {leaf.through}"
         case "scaled":
             return f"scaled by {leaf.factor:.6g}"
         case "shifted":

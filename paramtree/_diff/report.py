@@ -1,14 +1,16 @@
 """A diff's report, on one screen: what broke, what is new or gone, what moved, what did not."""
 
 import dataclasses
+import json
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from paramtree._core.leaves.roles import optimizer_prefix
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.folding import Fold, fold
-from paramtree._core.names.names import prefixes, split_last
+from paramtree._core.names.names import common_start, prefixes, split_last
 from paramtree._core.units import figure, plural
 from paramtree._diff.figures import draw_figures
 from paramtree._diff.leaf_change import (
@@ -18,12 +20,21 @@ from paramtree._diff.leaf_change import (
     LeafChange,
     edit,
     figures,
+    is_optimizers,
     pooled,
     remarks,
+    resharding,
 )
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
-from paramtree._rendering.cuts import first_rows, in_full, weights_first, with_hint
-from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
+from paramtree._rendering.cuts import (
+    count_cell,
+    first_rows,
+    folded_rows,
+    in_full,
+    name_rows,
+    weights_first,
+    with_hint,
+)
 from paramtree._rendering.report import Report, plain
 
 
@@ -37,17 +48,19 @@ class Diff(Report):
     values: bool
     """Whether values were compared, or only names, shapes and dtypes."""
     changed_strings: Sequence[str] = ()
-    """Stored text that differs. It does not count against `equal`."""
+    """The strings and the fields of JSON items that differ, and so make `equal` false."""
     dropped: Sequence[str] = ()
     resized: Sequence[str] = ()
     """What rules dropped from a, and resized, before the comparison."""
+    metadata: Mapping[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    """The old and the new value of each of `changed_strings`, and of incidental fields too."""
     _all_rows: bool = False
     _bare: BareNames = dataclasses.field(default_factory=BareNames)
 
     @property
     def equal(self) -> bool:
-        """Whether there are leaves, and every one is the same."""
-        return bool(self.leaves) and all(leaf.status == "same" for leaf in self.leaves)
+        """Whether there are leaves, every one is the same, and so is the stored text."""
+        return _has_same_leaves(self) and not self.changed_strings
 
     @property
     def counts(self) -> dict[str, int]:
@@ -68,40 +81,71 @@ class Diff(Report):
 
 
 _MOST_ROWS, _FEW_CHANGES = 5, 12
+_LONGEST_VALUE = 36
 _FIGURES = ["rel L2", "max abs", "cosine"]
 _BROKEN: dict[Cause, str] = {"nan": "NaN", "inf": "Inf"}
 _SLIPS = ("shifted", "reordered", "transposed")
 """The changes that training does not make, and a faulty conversion does."""
 
 
+def _has_same_leaves(diff: Diff) -> bool:
+    return bool(diff.leaves) and all(leaf.status == "same" for leaf in diff.leaves)
+
+
 def _lay_out(diff: Diff) -> list[Block]:
     result: list[Block] = [Line(_headline(diff))]
     if diff._all_rows:
         result += [*_broken(diff), _leaf_table(diff.leaves)]
-    elif not diff.equal:
+    elif not _has_same_leaves(diff):
         result += _story(diff)
     if not diff.values:
         result.append(Line("Only names, shapes and dtypes were compared, not values."))
-    for title, names in (
-        ("Stored text differs", diff.changed_strings),
-        ("Dropped by a rule", diff.dropped),
-        ("Resized by a rule", diff.resized),
-    ):
+    texts = {name: diff.metadata[name] for name in diff.changed_strings}
+    result += _section("Stored text differs", text_table(texts))
+    incidental = {name: pair for name, pair in diff.metadata.items() if name not in texts}
+    result += _section("Other metadata, which does not count", text_table(incidental))
+    resharded = [leaf for leaf in diff.leaves if leaf.sharding]
+    result += _section("Sharded differently", _explained(resharded, resharding))
+    for title, names in (("Dropped by a rule", diff.dropped), ("Resized by a rule", diff.resized)):
         result += _section(title, Table("<<", name_rows("~", names, (), _MOST_ROWS)))
     hint = "For every leaf: paramtree diff --all, or pt.diff(..., all_rows=True)."
     return in_full(result) if diff._all_rows else with_hint(result, hint)
 
 
 def _headline(diff: Diff) -> str:
-    sides = f"{diff.a} -> {diff.b}"
+    sides, leaves = f"{diff.a} -> {diff.b}", plural(len(diff.leaves), "leaf")
     if not diff.leaves:
         return f"{sides}: nothing was compared, as no leaf is left on either side."
     if diff.equal:
-        return f"{sides}: no differences in {plural(len(diff.leaves), 'leaf')}."
+        return f"{sides}: no differences in {leaves}."
+    if _has_same_leaves(diff):
+        return f"{sides}: the stored text differs, beside {leaves} with no change."
     counts = ", ".join(f"{count:,} {status}" for status, count in diff.counts.items() if count)
     kinds = Counter(leaf.kind for leaf in diff.leaves)
     broken = [f"{kinds[kind]:,} newly {word}" for kind, word in _BROKEN.items() if kinds[kind]]
-    return f"{sides}: {' and '.join(broken)}{', among ' * bool(broken)}{counts}."
+    if broken:
+        return f"{sides}: {' and '.join(broken)}, among {counts}."
+    return f"{sides}: {counts}."
+
+
+def text_table(texts: Mapping[str, Sequence[Any]]) -> Table:
+    """Tabulates strings and fields of JSON by name, each with its old and its new value."""
+    rows = []
+    for name, (old, new) in texts.items():
+        a, b = ("none" if x is None else json.dumps(x, ensure_ascii=False) for x in (old, new))
+        if max(len(a), len(b)) <= _LONGEST_VALUE:
+            rows.append(Row([name, f"{a} -> {b}"], "~"))
+            continue
+        start = max(0, len(common_start([a, b])) - _LONGEST_VALUE // 3)
+        shortened = " -> ".join(_excerpt(text, start) for text in (a, b))
+        rows.append(Row([name, shortened], "~", [Row([f"{name}: {a} -> {b}"], "~")]))
+    return Table("<<", first_rows(rows, _MOST_ROWS + 1))
+
+
+def _excerpt(text: str, start: int) -> str:
+    before = "..." if start else ""
+    after = "..." if len(text) > start + _LONGEST_VALUE else ""
+    return before + text[start : start + _LONGEST_VALUE] + after
 
 
 def _broken(diff: Diff) -> Iterator[Block]:
@@ -118,13 +162,17 @@ def _section(title: str, table: Table) -> list[Block]:
 
 def _story(diff: Diff) -> Iterator[Block]:
     """Lays out the differences: NaN and Inf, lone leaves, renames, shapes, then values."""
-    yield from (broken := list(_broken(diff)))
+    broken = list(_broken(diff))
+    yield from broken
     named: dict[str, list[str]] = defaultdict(list)
     for leaf in diff.leaves:
         named[leaf.status].append(leaf.name)
     leaves = {leaf.name: leaf for leaf in diff.leaves}
-    lone = name_rows("-", named["removed"], leaves.keys() - set(named["added"]), _MOST_ROWS)
-    lone += name_rows("+", named["added"], leaves.keys() - set(named["removed"]), _MOST_ROWS)
+    removed, added = named["removed"], named["added"]
+    lone = [
+        *weights_first("-", removed, leaves.keys() - set(added), _MOST_ROWS).rows,
+        *weights_first("+", added, leaves.keys() - set(removed), _MOST_ROWS).rows,
+    ]
     yield from _section("On one side only", Table("<<", lone)) if broken else [Table("<<", lone)]
     renamed, reshaped, changed = (
         [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
@@ -138,7 +186,7 @@ def _story(diff: Diff) -> Iterator[Block]:
     if not diff.values:
         yield from _section("Changed", _explained(changed))
     elif 0 < len(moved) <= _FEW_CHANGES:
-        yield _leaf_table(sorted(moved, key=lambda leaf: leaf.kind not in _SLIPS))
+        yield _leaf_table(sorted(moved, key=lambda x: (is_optimizers(x), x.kind not in _SLIPS)))
     elif moved:
         slips = [leaf for leaf in moved if leaf.kind in _SLIPS]
         yield from _section("Shifted or in another order", _explained(slips))
@@ -156,25 +204,28 @@ def _renames(renamed: Sequence[LeafChange]) -> Table:
     for old, name in new.items():
         by_edit[edit(old, name)].append(old)
     rows = []
-    for (before, after), names in sorted(by_edit.items(), key=lambda item: -len(item[1])):
+    ranked = sorted(by_edit.items(), key=lambda x: (all(map(optimizer_prefix, x[1])), -len(x[1])))
+    for (before, after), names in ranked:
         if len(names) == 1:
             before, after = names[0], new[names[0]]
         rows.append(Fold(f"{before} -> {after}", names))
     return Table("<<", folded_rows("~", rows, _MOST_ROWS, count_cell))
 
 
-def _explained(leaves: Sequence[LeafChange]) -> Table:
-    """Tabulates leaves by their remarks."""
-    said = {leaf.name: remarks(leaf) for leaf in leaves}
+def _explained(
+    leaves: Sequence[LeafChange], describe: Callable[[LeafChange], str] = remarks
+) -> Table:
+    """Tabulates leaves by what is said of them, with an optimizer's after the others."""
+    said = {leaf.name: describe(leaf) for leaf in leaves}
     by_remark = defaultdict(list)
     for name, remark in said.items():
-        by_remark[remark].append(name)
+        by_remark[remark, bool(optimizer_prefix(name))].append(name)
     folds = []
     for names in by_remark.values():
         found = fold(names)
         folds += found if len(found) <= 2 else [Fold(f"{found[0].label} and others", names)]
     zeroed = {leaf.name for leaf in leaves if leaf.is_zero}
-    folds.sort(key=lambda found: found.names[0] not in zeroed)
+    folds.sort(key=lambda x: (bool(optimizer_prefix(x.names[0])), x.names[0] not in zeroed))
     rows = folded_rows("~", folds, _MOST_ROWS + 1, lambda f: [said[f.names[0]], *count_cell(f)])
     return Table("<<<", rows)
 
@@ -189,9 +240,17 @@ def _leaf_table(leaves: Sequence[LeafChange]) -> Table:
 
 
 def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
-    """Sums up many changes: the largest, then rankings by module and by kind of leaf."""
+    """Sums up many changes: the largest, then rankings by module and by kind of leaf.
+
+    An optimizer's moments move far more than weights do, so they are summed up apart, afterwards.
+    """
     # Counters would drown the weights, and what starts at zero has no relative change.
-    weights = [leaf for leaf in moved if leaf.shape and math.isfinite(leaf.distance or 0)]
+    arrays = [leaf for leaf in moved if leaf.shape and math.isfinite(leaf.distance or 0)]
+    arrays = [leaf for leaf in arrays if leaf.dtype != "uint32"] or arrays  # So would PRNG keys.
+    moments = [leaf for leaf in arrays if is_optimizers(leaf)]
+    weights = [leaf for leaf in arrays if not is_optimizers(leaf)]
+    if not weights:
+        weights, moments = moments, []
     if ranked := [leaf for leaf in weights if math.isfinite(leaf.rel_l2 or 0)]:
         top = max(ranked, key=lambda leaf: leaf.rel_l2 or 0)
         yield Line(f"The largest relative change is {figure(top.rel_l2)}, in {top.name}.")
@@ -204,6 +263,7 @@ def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
 
     yield _ranking("Moved most, by module", weights, module)
     yield _ranking("By kind of leaf", weights, kind)
+    yield _ranking("Optimizer state", moments, optimizer_prefix)
 
 
 def _ranking(title: str, leaves: Sequence[LeafChange], group: Callable[[str], str]) -> Table:

@@ -1,11 +1,14 @@
-"""Shortens long tables. The last row then holds the rest, for a page or `all_rows` to show."""
+"""Shortens long tables and lists of names, the same in every report.
 
-from collections.abc import Collection, Iterable, Sequence
+The last row then holds the rest, for a page or `all_rows` to show.
+"""
 
-from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from paramtree._core.leaves.roles import optimizer_prefix
+from paramtree._core.names.folding import Fold, fold_subtrees
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
-from paramtree._rendering.name_lists import name_rows
 
 
 def first_rows(rows: Sequence[Row], most: int) -> list[Row]:
@@ -16,9 +19,38 @@ def first_rows(rows: Sequence[Row], most: int) -> list[Row]:
     return [*rows[: most - 1], Row([f"... and {len(rest):,} more"], rest[0].sign, rest)]
 
 
+def folded_rows(
+    sign: Sign, folds: Sequence[Fold], most: int, cells: Callable[[Fold], Sequence[str]]
+) -> list[Row]:
+    """Makes a row for each fold, up to `most`. The last then stands for the rest."""
+
+    def row(found: Fold) -> Row:
+        names = [Row([name]) for name in found.names if name != found.label]
+        return Row([found.label, *cells(found)], sign, names if len(found.names) > 1 else ())
+
+    rows = [row(found) for found in folds]
+    if len(rows) <= most:
+        return rows
+    rest = sum(len(found.names) for found in folds[most - 1 :])
+    return [
+        *rows[: most - 1],
+        Row([f"... and {plural(rest, 'more leaf')}"], sign, rows[most - 1 :]),
+    ]
+
+
+def count_cell(found: Fold) -> list[str]:
+    """Makes the cell that says how many leaves a row stands for."""
+    return [plural(len(found.names), "leaf") if len(found.names) > 1 else ""]
+
+
+def name_rows(sign: Sign, names: Collection[str], within: Iterable[str], most: int) -> list[Row]:
+    """Makes rows that list names, with one row for each whole subtree of `within`."""
+    return folded_rows(sign, fold_subtrees(names, within, most) if names else [], most, count_cell)
+
+
 def weights_first(sign: Sign, names: Collection[str], within: Collection[str], most: int) -> Table:
     """Lists leaves as `name_rows` does. Beside weights, an optimizer's state gets only one row."""
-    optimizer = set(filter(OPTIMIZER_STATE.search, names))
+    optimizer = set(filter(optimizer_prefix, names))
     rows, others = (name_rows(sign, x, within, most) for x in (set(names) - optimizer, optimizer))
     if rows and others:
         others = [Row([f"... and {plural(len(optimizer), 'leaf')} of the optimizer"], sign, others)]

@@ -4,6 +4,7 @@ import threading
 import jax
 import ml_dtypes
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import paramtree as pt
@@ -233,7 +234,90 @@ def test_the_assertion_fails_with_the_report():
 
 def test_empty_leaves_and_differing_text():
     report = pt.diff({"e": np.ones((0, 3)), "s": "x"}, {"e": np.ones((0, 3)), "s": "y"})
-    assert report.equal and "Stored text differs:\n ~ s" in str(report)
+    assert not report.equal and 'Stored text differs:\n ~ s  "x" -> "y"' in str(report)
+
+
+@pytest.mark.parametrize("suffix", [".msgpack", ".safetensors", ""])
+def test_stored_strings_count_in_every_format(tmp_path, suffix):
+    gelu, relu, bare = (tmp_path / f"{name}{suffix}" for name in ("gelu", "relu", "bare"))
+    tree = {"w": normal(3)}
+    pt.save(bare, tree)
+    pt.save(gelu, tree | {"activation": "gelu"})
+    pt.save(relu, tree | {"activation": "relu"})
+    with pytest.raises(AssertionError, match='activation  "gelu" -> "relu"'):
+        pt.assert_same(gelu, relu)
+    pt.assert_same(gelu, relu, only="w")
+    pt.assert_same(tree | {"activation": "gelu"}, gelu)
+    assert pt.diff(tree | {"activation": "gelu"}, bare).changed_strings == ["activation"]
+
+
+def test_json_items_are_compared_by_field(tmp_path):
+    def save(name, config, loss=1.0):
+        items = {"state": ocp.args.StandardSave({"p": {"w": normal(3)}})}
+        items |= {"cfg": ocp.args.JsonSave(config), "metrics": ocp.args.JsonSave({"loss": loss})}
+        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
+            checkpointer.save(tmp_path / name, args=ocp.args.Composite(**items))
+        return tmp_path / name
+
+    config = {"data": {"seed": 0, "files": ["x" * 50]}, "clip": float("nan")}
+    a = save("a", config)
+    b = save("b", config | {"data": {"seed": 1, "files": ["x" * 50, "y"]}, "rope": True})
+    report = pt.diff(a, b)
+    assert report.changed_strings == ["cfg/data/files", "cfg/data/seed", "cfg/rope"]
+    assert report.to_dict()["metadata"]["cfg/data/seed"] == [0, 1] and not report.equal
+    assert 'xxx", "y"]' in str(report)
+    pt.assert_same(f"{a}:p", f"{b}:p")
+    pt.assert_same(a, {"p": {"w": normal(3)}})
+    logged = pt.diff(a, save("c", config, loss=2.0))
+    assert logged.equal and "metrics/loss  1.0 -> 2.0" in str(logged)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "narrow"),
+    [
+        ("float32", "bfloat16"),
+        ("float32", "float16"),
+        ("float64", "float32"),
+        ("bfloat16", "float8_e4m3fn"),
+        ("float16", "bfloat16"),
+    ],
+)
+def test_weights_that_went_through_a_narrower_dtype(dtype, narrow):
+    exact = normal(64, 48, dtype=dtype)
+    exact[0] = 0
+    rounded = exact.astype(narrow).astype(dtype)
+    assert only(exact, rounded).kind == "rounded" and only(rounded, exact).kind == "unrounded"
+    assert only(exact, rounded).through == only(rounded, exact).through == narrow
+    assert f"went through {narrow}" in str(pt.diff({"w": exact}, {"w": rounded}))
+    rounded[-1, -1] *= 1.25
+    assert only(exact, rounded).kind is None
+
+
+def test_a_changed_sharding_is_listed_and_is_no_difference(tmp_path):
+    def placed(mesh_shape, *spec):
+        mesh = jax.sharding.Mesh(np.reshape(jax.devices(), mesh_shape), ("x", "y"))
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+        return {"w": jax.device_put(normal(8, 4), sharding)}
+
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "a", placed((4, 1), "x"))
+    assert "Sharded" not in str(pt.diff(tmp_path / "a", placed((4, 1), "x", None)))
+    assert "Sharded" not in str(pt.diff(tmp_path / "a", {"w": normal(8, 4)}))
+    report = pt.diff(tmp_path / "a", placed((2, 2), "x"))
+    assert report.equal and "w  P('x') in 4 pieces -> P('x') in 2 pieces" in str(report)
+    assert pt.diff(tmp_path / "a", placed((4, 1))).leaves[0].new_sharding == "not sharded"
+
+
+@pytest.mark.parametrize("layers", [2, 20])
+def test_parameters_rank_before_optimizer_state(layers):
+    def state(seed):
+        old = {f"block_{i}": {"w": normal(4, 4, seed=i)} for i in range(layers)}
+        params = jax.tree.map(lambda w: w + 1e-3 * normal(4, 4, seed=seed), old)
+        moments = jax.tree.map(lambda _: normal(4, 4, seed=seed), old)
+        return {"opt_state": {"mu": moments}, "params": params}
+
+    text = str(pt.diff(state(100), state(101)))
+    assert text.index("params/") < text.index("opt_state")
 
 
 def test_damage_stops_the_threads(tmp_path):
