@@ -1,14 +1,18 @@
 """Follows the weights through the steps of a run."""
 
 import contextlib
+import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
-from paramtree._core.errors import FormatError
+from paramtree._core.errors import FormatError, UsageError
+from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import check_depth
 from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, matching, select
+from paramtree._diff.texts import compare_texts, stored_texts
 from paramtree._formats.open_path import open_path
+from paramtree._history.against import Divergence
 from paramtree._history.leaf_states import Step, read_step
 from paramtree._history.report import History
 from paramtree._history.steps import as_run, chosen_steps, deleted_steps, title_of
@@ -16,9 +20,17 @@ from paramtree._history.timeline import Timeline
 from paramtree._sources import Path
 
 
+class _Errors(NamedTuple):
+    """Why steps could not be read, in the run and in the one that it is compared with."""
+
+    run: dict[int, FormatError]
+    other: dict[int, FormatError]
+
+
 def history(
     run_dir: Path | Iterable[Path],
     *,
+    against: Path | Iterable[Path] | None = None,
     depth: int | None = None,
     only: Patterns | None = None,
     steps: str | Container[int] | None = None,
@@ -29,6 +41,8 @@ def history(
     Args:
         run_dir: The directory that holds the steps, or a list of checkpoints' paths. Those are
             numbered by the number in which they differ, or else from 0 in the order given.
+        against: Another run. The report then also has the first step at which the two differ, and
+            how the gap grows. Only the steps that both have are read.
         depth: How many keys of a name make a module. By default a leaf's module is the numbered
             block that it is in, or else its parent.
         only: Patterns for the leaves to follow.
@@ -39,74 +53,135 @@ def history(
     >>> import numpy as np
     >>> import paramtree as pt
     >>> for step in (1, 2):
-    ...     pt.save(f"run/step_{step}.npz", {"body": np.ones(4), "head": np.full(4, step)})
+    ...     pt.save(f"run/step_{step}.npz", {"body": np.ones(4), "head": np.full(4, step / 2)})
+    ...     pt.save(f"rerun/step_{step}.npz", {"body": np.ones(4), "head": np.full(4, 0.5)})
     >>> history("run").frozen
     ['body']
+    >>> history("run", against="rerun").first_difference
+    FirstDifference(step=2, leaves=['head'], metadata={})
     """
     check_depth(depth)
-    run = as_run(run_dir)
-    paths = chosen_steps(run, steps)
-    errors: dict[int, FormatError] = {}
-    timeline, names = Timeline(depth), set[str]()
-    for step, bare in _walk(paths, only, errors):
-        timeline.add(step, bare)
+    patterns = check_and_compile_patterns("(?s).*" if only is None else only)
+    run, other = as_run(run_dir), None if against is None else as_run(against)
+    paths, other_paths, unshared = chosen_steps(run, steps), {}, []
+    if other is not None:
+        other_paths = chosen_steps(other, steps)
+        unshared = sorted(paths.keys() ^ other_paths.keys())
+        paths = _shared_steps(paths, other_paths, title_of(run), title_of(other))
+    errors, timeline, divergence = _Errors({}, {}), Timeline(depth), Divergence()
+    names, seen = set[str](), set[str]()
+    for step, checkpoint, rival in _walk(paths, other_paths, patterns, errors):
+        timeline.add(step, checkpoint.bare)
         names.update(step.leaves)
+        seen.update(checkpoint)
+        if rival is not None:
+            fields = stored_texts(checkpoint).keys() | stored_texts(rival).keys()
+            texts = compare_texts(checkpoint, rival, matching(patterns, fields))
+            divergence.add(step, _chosen(rival, patterns), texts, timeline)
+            seen.update(rival, fields)
+    if not timeline.steps:
+        raise next(iter(errors.run.values()))
+    if other is not None and errors.other.keys() >= set(timeline.steps):
+        raise next(iter(errors.other.values()))
+    select(seen, patterns)  # A pattern must match in some step.
     # Only now is a manager likely to have finished deleting what it had begun to.
-    deleted = deleted_steps(run, {step: paths[step] for step in errors})
+    deleted = deleted_steps(run, {step: paths[step] for step in errors.run})
     modules, sound = timeline.modules(), {*deleted, *timeline.steps}
+    comparison = None
+    if other is not None:
+        damaged = {step: str(error) for step, error in errors.other.items()}
+        comparison = divergence.comparison(title_of(other), timeline.steps, unshared, damaged)
     return History(
         path=title_of(run),
         steps=timeline.steps,
         modules=modules,
         frozen=timeline.frozen(),
         first_nonfinite=timeline.first_nonfinite(),
-        damaged={step: str(error) for step, error in errors.items() if step not in sound},
+        damaged={step: str(error) for step, error in errors.run.items() if step not in sound},
         _names=list(names),
         spikes=timeline.spikes(modules),
         only_decayed=timeline.only_decayed(),
         idle_layers=timeline.idle_layers(),
         deleted=deleted,
+        first_difference=divergence.first_difference(),
+        against=comparison,
         _frozen_until_broken=timeline.frozen_until_broken(),
+        _uncounted=timeline.uncounted,
         _all_rows=all_rows,
     )
 
 
+def _shared_steps(
+    paths: Mapping[int, str], other_paths: Mapping[int, str], title: str, other_title: str
+) -> dict[int, str]:
+    shared = {step: path for step, path in paths.items() if step in other_paths}
+    if not shared:
+        raise UsageError(
+            f"{title} has steps {min(paths)} to {max(paths)}, and {other_title} has "
+            f"{min(other_paths)} to {max(other_paths)}, with none in common",
+            "To compare two different steps, use diff",
+        )
+    return shared
+
+
+def _chosen(checkpoint: Checkpoint | None, patterns: list[re.Pattern[str]]) -> dict[str, Leaf]:
+    if checkpoint is None:
+        return {}
+    chosen = matching(patterns, checkpoint)
+    return {name: leaf for name, leaf in checkpoint.items() if name in chosen}
+
+
 def _walk(
-    paths: Mapping[int, str], only: Patterns | None, errors: dict[int, FormatError]
-) -> Iterator[tuple[Step, BareNames]]:
-    """Yields each readable step, with two open at a time, and puts the others in `errors`."""
-    patterns = check_and_compile_patterns("(?s).*" if only is None else only)
+    paths: Mapping[int, str],
+    other_paths: Mapping[int, str],
+    patterns: list[re.Pattern[str]],
+    errors: _Errors,
+) -> Iterator[tuple[Step, Checkpoint, Checkpoint | None]]:
+    """Yields each readable step with its checkpoint, and the other run's if that is readable.
+
+    A step stays open until the next has been compared with it.
+    """
     step: Step | None = None
-    seen: set[str] = set()
     with contextlib.ExitStack() as previous:
         for number, path in paths.items():
             with contextlib.ExitStack() as current:
+                rival = None
+                try:
+                    if number in other_paths:
+                        rival = current.enter_context(open_path(other_paths[number], listed=True))
+                except FormatError as error:
+                    errors.other[number] = error
                 try:
                     checkpoint = current.enter_context(open_path(path, listed=True))
-                    chosen = matching(patterns, checkpoint)
-                    leaves = {name: leaf for name, leaf in checkpoint.items() if name in chosen}
-                    step = _read(number, leaves, step, errors)
+                    leaves, others = _chosen(checkpoint, patterns), _chosen(rival, patterns)
+                    step = _read(number, leaves, step, others, errors)
                 except FormatError as error:
-                    errors[number] = error
+                    errors.run[number] = error
                     continue
                 previous.close()
                 previous.push(current.pop_all())
-            seen.update(checkpoint)
-            yield step, checkpoint.bare
-    if step is None:
-        raise next(iter(errors.values()))
-    select(seen, patterns)  # A pattern must match in some step.
+            yield step, checkpoint, None if number in errors.other else rival
 
 
 def _read(
-    number: int, leaves: Mapping[str, Leaf], before: Step | None, errors: dict[int, FormatError]
+    number: int,
+    leaves: Mapping[str, Leaf],
+    before: Step | None,
+    others: Mapping[str, Leaf],
+    errors: _Errors,
 ) -> Step:
-    """Reads a step. If it fails only beside the step before, the error is put down to that one."""
+    """Reads a step. If it fails only beside the step before or the other run's, that is blamed."""
     try:
-        return read_step(number, leaves, before)
+        return read_step(number, leaves, before, others)
     except FormatError as error:
-        if before is None:
+        if before is not None:
+            step = _read(number, leaves, None, others, errors)
+            if others and number in errors.other:  # That may have been the only cause.
+                return _read(number, leaves, before, {}, errors)
+            errors.run[before.number] = error
+            return step
+        if not others:
             raise
-        alone = read_step(number, leaves, None)
-        errors[before.number] = error
-        return alone
+        step = read_step(number, leaves, None, {})
+        errors.other[number] = error
+        return step

@@ -1,11 +1,30 @@
 """Groups leaves into the modules that `history` and `norms` give figures for."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.roles import Role, optimizer_prefix, role_of
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import at_depth, natural_order, prefixes, split_at_layer
+
+
+def counted_in_norms(leaves: Mapping[str, Leaf]) -> list[str]:
+    """Picks the leaves that have a magnitude: floats, and signed codes of quantized weights.
+
+    One PRNG key, count of steps or table of positions would drown all else in its module, as a
+    hyperparameter would an optimizer's moments.
+    """
+
+    def counts(name: str, leaf: Leaf) -> bool:
+        role = role_of(name, leaf)
+        if role is Role.COUNTER or (role is Role.OPTIMIZER and not leaf.shape):
+            return False
+        is_code = leaf.dtype_name in ("int8", "int4")
+        return is_code or dtypes.kind(leaf.dtype_name) in ("float", "complex")
+
+    return [name for name, leaf in leaves.items() if counts(name, leaf)]
 
 
 def group_by_module(
@@ -30,6 +49,4 @@ def group_by_module(
 def _module(name: str, depth: int | None) -> str:
     if depth:
         return at_depth(name, depth)
-    if optimizer := OPTIMIZER_STATE.search(name):
-        return name[: optimizer.end() - 1]
-    return split_at_layer(name)[0] or name
+    return optimizer_prefix(name) or split_at_layer(name)[0] or name

@@ -14,7 +14,7 @@ from paramtree._core.leaves import dtypes
 from paramtree._core.names.names import check_depth, quoted
 from paramtree._core.names.patterns import Patterns, select
 from paramtree._core.runtime.imports import is_instance
-from paramtree._history.modules import group_by_module
+from paramtree._history.modules import counted_in_norms, group_by_module
 from paramtree._sources import filtered, opened_with_tree
 
 _TOTAL = "total"
@@ -30,7 +30,7 @@ def norms(
     """Computes the L2 norm of each module of some parameters, gradients or updates.
 
     It works under `jit` and with any sharding. Squares are summed in float32, or in float64 for
-    float64 leaves. Integers and PRNG keys are left out.
+    float64 leaves. Integers, PRNG keys, counters and an optimizer's scalars are left out.
 
     Args:
         tree: A tree or a module, or else a checkpoint.
@@ -52,8 +52,9 @@ def norms(
         scanned = set() if stacked is None else select(whole, stacked)
         values, settings = (opened.values, opened.settings()) if opened else ({}, set())
         squares = {}
-        for name, leaf in filtered(whole, only).items():
-            if dtypes.kind(leaf.dtype_name) in ("float", "complex") and name not in settings:
+        for name in counted_in_norms(filtered(whole, only)):
+            leaf = whole[name]
+            if dtypes.kind(leaf.dtype_name) != "int" and name not in settings:
                 array = values[name] if isinstance(values.get(name), jax.Array) else leaf.read()
                 squares[name] = _squares(array, by_layer=name in scanned)
     result, total = {}, jnp.zeros((), jnp.float32)

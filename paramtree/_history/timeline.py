@@ -2,18 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import Role, optimizer_prefix, role_of
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order
 from paramtree._history.idleness import DECAYED, MOVED, SAME
 from paramtree._history.leaf_states import LeafState, Step
-from paramtree._history.modules import group_by_module
+from paramtree._history.modules import counted_in_norms, group_by_module
 from paramtree._history.report import IdleLayers, ModuleHistory, Nonfinite, Spike
 from paramtree._history.spikes import spike_positions
 from paramtree._numerics.changes import Change
@@ -25,12 +25,16 @@ class Timeline:
     def __init__(self, depth: int | None) -> None:
         self.steps: list[int] = []
         self.latest: Mapping[str, LeafState] = {}
+        self.members: dict[str, list[str]] = {}
+        """The leaves that count in each module of the latest step."""
+        self.uncounted: set[str] = set()
+        """The leaves that are in no module, such as counters and PRNG keys."""
         self._depth = depth
         self._figures: dict[str, dict[int, tuple[float, float | None]]] = defaultdict(dict)
         self._weights: set[str] = set()
-        self._members: dict[str, list[str]] = {}
         self._compared: set[str] = set()
         self._changed: set[str] = set()
+        self._masks: set[str] = set()
         self._first_bad: dict[str, int] = {}
         self._layers: dict[str, Array] = {}
 
@@ -38,14 +42,16 @@ class Timeline:
         """Takes in the next step."""
         states = step.states
         if states.keys() != self.latest.keys():
-            self._members = group_by_module(states, bare, self._depth)
+            counted = counted_in_norms(step.leaves) or list(states)
+            self.members = group_by_module(counted, bare, self._depth)
+            self.uncounted |= states.keys() - set(counted)
             self._changed |= states.keys() ^ self.latest.keys() if self.steps else set()
-            self._weights |= {m for m, names in self._members.items() if _has_weights(step, names)}
+            self._weights |= {m for m, names in self.members.items() if _has_weights(step, names)}
         for name, state in states.items():
             self._follow(name, state, step.number)
-            if state.inf == step.leaves[name].size > 0 and step.leaves[name].shape[1:]:
-                self._changed.add(name)  # A matrix with nothing but Inf is no mask.
-        for module, names in self._members.items():
+            if state.inf and _may_be_a_mask(name, step):
+                self._masks.add(name)
+        for module, names in self.members.items():
             self._figures[module][step.number] = self._pooled(names, states)
         self.steps.append(step.number)
         self.latest = states
@@ -69,24 +75,23 @@ class Timeline:
             self._layers[name] = np.maximum(known, layers) if same_shape else np.array([MOVED])
 
     def _is_broken(self, name: str) -> bool:
-        """Says whether a leaf has had NaN or Inf. An Inf in a leaf that never moves is a mask."""
-        return name in self._first_bad and (name in self._changed or name not in self._compared)
+        """Says whether a leaf has had NaN or Inf, other than as a mask that never changes."""
+        return name in self._first_bad and (name in self._changed or name not in self._masks)
 
     def _pooled(
         self, names: Sequence[str], states: Mapping[str, LeafState]
     ) -> tuple[float, float | None]:
         """Returns the norm and the relative movement of several leaves, taken as one vector."""
-        moves = Change()
-        changes = [change for name in names if (change := states[name].change)]
-        for change in changes:
-            moves.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
-        movement = moves.relative if changes else None
+        movement = relative_change(states[name].change for name in names)
         nan = any(states[name].nan for name in names)
-        if nan or any(states[name].inf and name in self._changed for name in names):
-            norm, movement = math.nan if nan else math.inf, None
-        else:
-            norm = math.hypot(*(states[name].norm for name in names))
-        return norm, math.nan if any(change.nonfinite for change in changes) else movement
+        if nan or any(states[name].inf and self._is_broken(name) for name in names):
+            has_just_broken = movement is not None and math.isnan(movement)
+            return math.nan if nan else math.inf, math.nan if has_just_broken else None
+        return math.hypot(*(states[name].norm for name in names)), movement
+
+    def weight_modules(self) -> list[str]:
+        """Lists the latest step's modules that have weights, or if none has, all of them."""
+        return [module for module in self.members if module in self._weights or not self._weights]
 
     def modules(self) -> dict[str, ModuleHistory]:
         """Returns each module's figures at every step."""
@@ -115,7 +120,7 @@ class Timeline:
 
     def frozen(self) -> list[str]:
         """Lists the leaves that are the same in every step."""
-        return natural_order(self._compared - self._changed)
+        return natural_order(n for n in self._compared - self._changed if not self._is_broken(n))
 
     def frozen_until_broken(self) -> list[str]:
         """Lists the leaves whose only change was to get NaN or Inf."""
@@ -128,16 +133,32 @@ class Timeline:
 
     def idle_layers(self) -> dict[str, IdleLayers]:
         """Finds the stacks of which only some layers trained."""
-        return {
-            name: IdleLayers(
-                len(layers), *(np.flatnonzero(layers == x).tolist() for x in (SAME, DECAYED))
-            )
-            for name in natural_order(self._layers)
-            if (layers := self._layers[name]).min() < layers.max() == MOVED
-        }
+        found = {}
+        for name in natural_order(self._layers):
+            layers = self._layers[name]
+            if layers.min() < layers.max() == MOVED:
+                idle = (np.flatnonzero(layers == x).tolist() for x in (SAME, DECAYED))
+                found[name] = IdleLayers(len(layers), *idle)
+        return found
+
+
+def relative_change(changes: Iterable[Change | None]) -> float | None:
+    """Pools some leaves' changes, as one vector. It is None if no leaf was compared."""
+    pool, known = Change(), [change for change in changes if change]
+    for change in known:
+        pool.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
+    if any(change.nonfinite for change in known):
+        return math.nan
+    return pool.relative if known else None
 
 
 def _has_weights(step: Step, names: Sequence[str]) -> bool:
     """Says whether any of these leaves is an array of floats, and not an optimizer's."""
-    leaves = (step.leaves[name] for name in names if not OPTIMIZER_STATE.search(name))
+    leaves = (step.leaves[name] for name in names if not optimizer_prefix(name))
     return any(leaf.shape and dtypes.kind(leaf.dtype_name) == "float" for leaf in leaves)
+
+
+def _may_be_a_mask(name: str, step: Step) -> bool:
+    """Says whether a leaf's Inf is no accident: it is a constant, or all the rest is zero."""
+    leaf, state = step.leaves[name], step.states[name]
+    return role_of(name, leaf) is Role.CONSTANT or (state.norm == 0 and state.inf < leaf.size)

@@ -12,7 +12,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._formats.open_path import open_path
-from tests.support import filled, flat, normal
+from tests.support import filled, flat, normal, watched
 
 W = normal(4, 4)
 
@@ -242,3 +242,115 @@ def test_weights_that_were_infinite_from_the_first_step_are_no_mask(tmp_path):
     report = pt.history(tmp_path)
     assert report.to_dict()["first_nonfinite"] == {"step": 1, "names": ["w"]}
     assert (report.frozen, report.modules["w"].norm) == (["best_loss"], [np.inf, np.inf])
+
+
+def test_weights_with_an_inf_that_never_changes_are_no_mask(tmp_path):
+    save_run(tmp_path, {step: {"w": np.float32([1, np.inf, 3]), "v": W * step} for step in (1, 2)})
+    report = pt.history(tmp_path)
+    assert report.first_nonfinite.names == ["w"] and not report.ok
+
+
+def test_keys_counters_and_hyperparameters_are_in_no_norm(tmp_path):
+    def state(step):
+        block = {"w": W * step, "rngs": {"key": np.uint32([7, 2**31]), "count": np.uint32(step)}}
+        block |= {"position_ids": np.arange(512), "dropout": np.uint32([3, 2**30])}
+        moments = {"count": np.int32(10**5 + step), "b2": np.float32(0.999), "nu": W * 1e-6 * step}
+        torch_style = {"state": {"0": {"step": np.float32(10**5 + step), "exp_avg": W * step}}}
+        return {"block_0": block, "opt_state": moments, "optimizer": torch_style, "step": step}
+
+    save_run(tmp_path, {step: state(step) for step in (1, 2)})
+    report = pt.history(tmp_path)
+    expected = {"block_0": 2, "opt_state": 2e-6, "optimizer": 2}
+    expected = {module: scale * np.linalg.norm(W) for module, scale in expected.items()}
+    assert {name: x.norm[-1] for name, x in report.modules.items()} == pytest.approx(expected)
+    assert [x.movement[-1] for x in report.modules.values()] == pytest.approx([1] * 3)
+    assert "block_0/rngs/key" in report.frozen
+    norms = {name: float(x) for name, x in pt.norms(state(2)).items() if name != "total"}
+    assert norms == pytest.approx(expected)
+    assert pt.history(tmp_path, only="step").modules["step"].norm == [1, 2]
+
+
+def two_runs(folder, steps=range(1, 7)):
+    """Runs whose keys part at step 3, and whose heads then drift apart, twice as far each step."""
+    for name, seed in (("a", 0), ("b", 1)):
+        for step in steps:
+            drift = 1e-3 * 2**step * seed * (step > 3)
+            params = {"body": {"w": W * step}, "head": {"w": W * np.float32(1 + drift)}}
+            tree = {"params": params, "rng": np.uint32([step, seed * (step > 2)])}
+            pt.save(folder / name / f"{step}.safetensors", tree)
+    return folder / "a", folder / "b"
+
+
+def test_two_runs_part_at_a_step_and_the_gap_grows(tmp_path):
+    a, b = two_runs(tmp_path)
+    report = pt.history(a, against=b)
+    result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert result["first_difference"] == {"step": 3, "leaves": ["rng"], "metadata": {}}
+    gaps = [0, 0, 0, 0.016, 0.032, 0.064]
+    assert result["against"]["modules"] == {
+        "params/body": [0] * 6,
+        "params/head": pytest.approx(gaps, rel=1e-4),
+    }
+    assert result["against"]["gap"][-1] == pytest.approx(0.064 / 37**0.5, rel=1e-4)
+    assert report.modules == pt.history(a).modules and not report.ok
+    assert "first differ at step 3; their leaves are the same at step 2." in str(report)
+    assert "Gap to" in report.to_html() and "gap" in str(pt.history(a, against=b, all_rows=True))
+    weights = pt.history(a, against=b, only="params/.*").first_difference
+    assert (weights.step, weights.leaves) == (4, ["params/head/w"])
+    same = pt.history(a, against=b, steps="..2")
+    assert same.ok and same.first_difference is None and "same at the 2 steps" in str(same)
+
+
+def test_a_comparison_reads_the_other_run_once_and_no_step_that_one_lacks(tmp_path, monkeypatch):
+    a, b = two_runs(tmp_path)
+    (a / "1.safetensors").unlink()
+    (b / "6.safetensors").unlink()
+    opened = {}
+
+    def open_watched(path, **options):
+        opened[os.path.relpath(path, tmp_path)[:3]] = checkpoint = watched(pt.load(path))
+        return checkpoint
+
+    monkeypatch.setattr("paramtree._history.history.open_path", open_watched)
+    assert pt.history(a, against=b).against.unshared == [1, 6]
+    reads = {path: x["params/head/w"].elements_read // W.size for path, x in opened.items()}
+    assert reads == {f"b/{n}": 1 for n in range(2, 6)} | {"a/2": 2, "a/3": 2, "a/4": 2, "a/5": 1}
+
+
+def test_json_items_that_differ_between_runs_are_given_with_their_step(tmp_path):
+    for name, seed in (("a", 0), ("b", 1)):
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            for step in (1, 2, 3):
+                state = ocp.args.StandardSave({"w": W + seed * (step > 2)})
+                data = ocp.args.JsonSave({"epoch": 0, "position": 8 * step + seed * (step > 1)})
+                manager.save(step, args=ocp.args.Composite(state=state, data=data))
+    report = pt.history(tmp_path / "a", against=tmp_path / "b")
+    first = {"step": 3, "leaves": ["w"], "metadata": {"data/position": [24, 25]}}
+    assert report.to_dict()["first_difference"] == first
+    assert "first differs at step 2:\n ~ data/position  16 -> 17" in str(report)
+    early = pt.history(tmp_path / "a", against=tmp_path / "b", steps="..2").first_difference
+    assert (early.step, early.leaves) == (2, [])
+
+
+@pytest.mark.parametrize("change", [{"v": W}, {"w": W[:2]}, {"w": W.astype("f8")}])
+def test_another_name_shape_or_dtype_is_a_difference_between_runs(tmp_path, change):
+    pt.save(tmp_path / "a/1.npz", {"w": W})
+    pt.save(tmp_path / "b/1.npz", {"w": W} | change)
+    assert pt.history(tmp_path / "a", against=tmp_path / "b").first_difference.leaves == [*change]
+
+
+def test_damage_in_the_other_run_is_put_down_to_it(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        paths = save_run(tmp_path / name, {step: {"w": W * step} for step in (1, 2, 3, 4)})
+    paths[1].write_bytes(paths[1].read_bytes().replace((W * 2).tobytes(), W.tobytes()))
+    paths[2].write_bytes(b"PK\x03\x04")
+    report = pt.history(tmp_path / "a", against=tmp_path / "b")
+    assert (report.against.steps, list(report.against.damaged)) == ([1, 4], [2, 3])
+    assert report.modules == pt.history(tmp_path / "a").modules
+    assert not report.ok and not report.damaged and "Step 2 was not compared" in str(report)
+    with pytest.raises(pt.FormatError, match="step_2"):
+        pt.history(tmp_path / "a", against=tmp_path / "b", steps="2..3")
+    pt.save(tmp_path / "c/9.npz", {"w": W})
+    with pytest.raises(pt.UsageError, match="none in common"):
+        pt.history(tmp_path / "a", against=tmp_path / "c")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.errors import UsageError
-from paramtree._core.leaves.roles import OPTIMIZER_STATE
+from paramtree._core.leaves.roles import optimizer_prefix
 from paramtree._core.names import patterns
 from paramtree._core.names.names import prefixes
 from paramtree._summary.sizes import ByName
@@ -62,7 +62,7 @@ def _is_optimizer(key: str, names: Collection[str], arrays: ByName, idle: Collec
         return False  # A scalar, such as the count of steps, may be read for a random key.
     # A layer that the loss does not use is idle too, but it has a name and is a lesser part.
     is_large = size(names) >= size(arrays.keys() - set(idle) - set(names))
-    return is_large or key.isdigit() or bool(OPTIMIZER_STATE.match(f"{key}/"))
+    return is_large or key.isdigit() or bool(optimizer_prefix(f"{key}/"))
 
 
 def find_frozen(params: Mapping[str, str], frozen: patterns.Patterns) -> set[str]:
