@@ -73,7 +73,7 @@ def diff(
             # Rules cannot rename or drop text, so under them it is compared where the names meet.
             text_names = texts[0] & texts[1] if rules else texts[0] | texts[1]
             if only is not None:
-                chosen = select(old.keys() | new.keys() | text_names, only)
+                chosen = select(old.keys() | new.keys() | text_names, only, left, right)
                 text_names &= chosen
                 old, new = ({n: x for n, x in side.items() if n in chosen} for side in (old, new))
             if values:

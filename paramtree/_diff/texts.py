@@ -45,7 +45,7 @@ def compare_texts(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> list[
         for name, _ in _flattened({key: side[key] for key in shared.difference(_CONFIGS)})
     }
     found = []
-    for name in natural_order(names):
+    for name in natural_order((old.keys() | new.keys()).intersection(names)):
         in_both = name in old and name in new
         if in_both and (old[name] == new[name] or repr(old[name]) == repr(new[name])):  # For NaN.
             continue

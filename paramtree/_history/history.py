@@ -1,7 +1,6 @@
 """Follows the weights through the steps of a run."""
 
 import contextlib
-import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import check_depth
-from paramtree._core.names.patterns import Patterns, check_and_compile_patterns, matching, select
+from paramtree._core.names.patterns import Patterns, as_regexes, listed, matching, select
 from paramtree._diff.texts import compare_texts, stored_texts
 from paramtree._formats.open_path import open_path
 from paramtree._history.against import Divergence
@@ -61,7 +60,7 @@ def history(
     FirstDifference(step=2, leaves=['head'], metadata={})
     """
     check_depth(depth)
-    patterns = check_and_compile_patterns("(?s).*" if only is None else only)
+    patterns = ["(?s).*"] if only is None else listed(only)
     run, other = as_run(run_dir), None if against is None else as_run(against)
     paths, other_paths, unshared = chosen_steps(run, steps), {}, []
     if other is not None:
@@ -70,15 +69,12 @@ def history(
         paths = _shared_steps(paths, other_paths, title_of(run), title_of(other))
     errors, timeline, divergence = _Errors({}, {}), Timeline(depth), Divergence()
     names, seen = set[str](), set[str]()
-    for step, checkpoint, rival in _walk(paths, other_paths, patterns, errors):
+    for step, checkpoint, rival, chosen in _walk(paths, other_paths, patterns, errors, seen):
         timeline.add(step, checkpoint.bare)
         names.update(step.leaves)
-        seen.update(checkpoint)
         if rival is not None:
-            fields = stored_texts(checkpoint).keys() | stored_texts(rival).keys()
-            texts = compare_texts(checkpoint, rival, matching(patterns, fields))
-            divergence.add(step, _chosen(rival, patterns), texts, timeline)
-            seen.update(rival, fields)
+            texts = compare_texts(checkpoint, rival, chosen)
+            divergence.add(step, _picked(rival, chosen), texts, timeline)
     if not timeline.steps:
         raise next(iter(errors.run.values()))
     if other is not None and errors.other.keys() >= set(timeline.steps):
@@ -124,22 +120,20 @@ def _shared_steps(
     return shared
 
 
-def _chosen(checkpoint: Checkpoint | None, patterns: list[re.Pattern[str]]) -> dict[str, Leaf]:
-    if checkpoint is None:
-        return {}
-    chosen = matching(patterns, checkpoint)
-    return {name: leaf for name, leaf in checkpoint.items() if name in chosen}
+def _picked(checkpoint: Checkpoint | None, chosen: Container[str]) -> dict[str, Leaf]:
+    return {name: leaf for name, leaf in (checkpoint or {}).items() if name in chosen}
 
 
 def _walk(
     paths: Mapping[int, str],
     other_paths: Mapping[int, str],
-    patterns: list[re.Pattern[str]],
+    patterns: Patterns,
     errors: _Errors,
-) -> Iterator[tuple[Step, Checkpoint, Checkpoint | None]]:
-    """Yields each readable step with its checkpoint, and the other run's if that is readable.
+    seen: set[str],
+) -> Iterator[tuple[Step, Checkpoint, Checkpoint | None, set[str]]]:
+    """Yields each readable step, with its checkpoint, the other run's, and the names that match.
 
-    A step stays open until the next has been compared with it.
+    A step stays open until the next has been compared with it. `seen` collects all the names.
     """
     step: Step | None = None
     with contextlib.ExitStack() as previous:
@@ -153,14 +147,19 @@ def _walk(
                     errors.other[number] = error
                 try:
                     checkpoint = current.enter_context(open_path(path, listed=True))
-                    leaves, others = _chosen(checkpoint, patterns), _chosen(rival, patterns)
+                    names = {*checkpoint}
+                    if rival is not None:
+                        names.update(rival, stored_texts(checkpoint), stored_texts(rival))
+                    seen.update(names)
+                    chosen = matching(as_regexes(patterns, names), names)
+                    leaves, others = _picked(checkpoint, chosen), _picked(rival, chosen)
                     step = _read(number, leaves, step, others, errors)
                 except FormatError as error:
                     errors.run[number] = error
                     continue
                 previous.close()
                 previous.push(current.pop_all())
-            yield step, checkpoint, None if number in errors.other else rival
+            yield step, checkpoint, None if number in errors.other else rival, chosen
 
 
 def _read(

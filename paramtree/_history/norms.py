@@ -49,7 +49,7 @@ def norms(
     """
     check_depth(depth)
     with opened_with_tree(_without_float0(tree)) as (whole, opened):
-        scanned = set() if stacked is None else select(whole, stacked)
+        scanned = set() if stacked is None else select(whole, stacked, whole)
         values, settings = (opened.values, opened.settings()) if opened else ({}, set())
         squares = {}
         for name in counted_in_norms(filtered(whole, only)):

@@ -1,13 +1,16 @@
 """Lists and counts what a checkpoint or a tree holds."""
 
+import contextlib
 import dataclasses
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from paramtree._core.errors import ParamtreeError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.masks import count_in_use
@@ -15,10 +18,9 @@ from paramtree._core.leaves.roles import collections_of
 from paramtree._core.names.names import check_depth, natural_order, unknown_name
 from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.processes import is_collective, require_agreement, together
-from paramtree._overview.boxes import collection_of, spec_of
+from paramtree._overview.placement import placed
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
-from paramtree._overview.scalars import scalar_values
 from paramtree._rendering.blocks import Histogram
 from paramtree._sources import filtered, need_values, opened, opened_by_all, opened_with_tree
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from paramtree._trees.model_tree import OpenTree
 
 _BINS = 24
+_MOST_LOCAL_SCALARS, _MOST_REMOTE_SCALARS = 256, 4
+_COUNTER = re.compile(r"step|epoch|iter|count", re.IGNORECASE)
 
 
 def overview(
@@ -60,11 +64,9 @@ def overview(
         checkpoint = _filtered_by_all(whole, only, bool(stats and tree and is_collective(source)))
         boxes = tree.boxes() if tree else {}
         leaves = checkpoint.leaves
-        values = scalar_values(leaves, every=stats)
-        rows = [
-            _described(row, leaves[row.name], boxes.get(row.name), values.get(row.name))
-            for row in _rows(leaves, collections)
-        ]
+        rows = [placed(x, leaves[x.name], boxes.get(x.name)) for x in _rows(leaves, collections)]
+        values = _scalar_values(leaves, every=stats)
+        rows = [x._replace(value=values[x.name]) if x.name in values else x for x in rows]
         if stats:
             rows = _with_stats(rows, leaves)
     return Overview(
@@ -159,20 +161,20 @@ def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterato
         yield row if owner == name else row._replace(alias_of=owner)
 
 
-def _described(row: LeafRow, leaf: Leaf, box: Any, value: complex | None) -> LeafRow:
-    """Adds to a row its value, what its box says, and its sharding, which overrules the box's."""
-    if value is not None:
-        row = row._replace(value=value)
-    if box is not None:
-        spec, collection = spec_of(box), collection_of(box) or row.collection
-        row = row._replace(collection=collection, sharding=f"P{spec}" if spec else None)
-    sharding = leaf.sharding()
-    if sharding is None or sharding.num_devices <= 1:
-        return row
-    held = leaf.nbytes * math.prod(sharding.shard_shape(row.shape)) // max(1, row.size)
-    text = f"P{tuple(sharding.spec)}" if hasattr(sharding, "spec") else type(sharding).__name__
-    text = "replicated" if sharding.is_fully_replicated else text
-    return row._replace(sharding=text, bytes_per_device=held)
+def _scalar_values(leaves: Mapping[str, Leaf], every: bool) -> dict[str, complex]:
+    """Reads the scalars, or if they are many and not `every` is wanted, only some counters.
+
+    A scalar that cannot be read is left out, since a listing must work on a damaged checkpoint.
+    """
+    names = [name for name, leaf in leaves.items() if not leaf.shape and not leaf.abstract]
+    is_remote = any(leaves[name].remote for name in names)
+    if len(names) > (_MOST_REMOTE_SCALARS if is_remote else _MOST_LOCAL_SCALARS) and not every:
+        names = sorted(filter(_COUNTER.search, names), key=len)[:_MOST_REMOTE_SCALARS]
+    values = {}
+    for name in names:
+        with contextlib.suppress(ParamtreeError):
+            values[name] = leaves[name].read().item()
+    return values
 
 
 def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow]:
@@ -181,16 +183,11 @@ def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow
     wanted = {row.name: leaves[row.name] for row in rows if row.alias_of is None}
     wanted = {name: leaf for name, leaf in wanted.items() if not (leaf.key_impl or leaf.abstract)}
     need_values(wanted)
-    found = {
-        name: (Statistics.of(stats), _histogram(stats))
+    found: dict[str, dict[str, Any]] = {
+        name: {"stats": Statistics.of(stats), "histogram": _histogram(stats)}
         for name, stats in zip(wanted, measure([*wanted.values()]), strict=True)
     }
-    return [
-        row._replace(stats=got[0], histogram=got[1])
-        if (got := found.get(row.alias_of or row.name))
-        else row
-        for row in rows
-    ]
+    return [row._replace(**found.get(row.alias_of or row.name, {})) for row in rows]
 
 
 def _histogram(stats: "Stats") -> Histogram | None:

@@ -1,14 +1,46 @@
-"""Reads what Flax's boxes say about their arrays: the variable's type, and its sharding."""
+"""Says where a leaf belongs: its collection, by its Flax box, and how it is cut among devices."""
 
+import sys
 from typing import Any
 
+from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.runtime.imports import is_instance
+from paramtree._overview.rows import LeafRow
+from paramtree._rendering.shardings import Split, mesh_axes, split_of, split_on_mesh
 
 _COLLECTIONS = {"Param": "params", "BatchStat": "batch_stats", "Cache": "cache"}
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")  # NNX has renamed it twice.
 
 
-def collection_of(box: Any) -> str | None:
+def placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
+    """Adds to a row what its box says, and its sharding, which overrules the box's."""
+    spec = None if box is None else _spec_of(box)
+    if box is not None:
+        collection = _collection_of(box) or row.collection
+        row = row._replace(collection=collection, sharding=f"P{spec}" if spec else None)
+    split, sharding = None, leaf.sharding()
+    if sharding is not None and sharding.num_devices > 1:
+        split = split_of(sharding, row.shape)
+    if spec and leaf.abstract and not (split and split.pieces):
+        split = _on_current_mesh(spec) or split
+    if split is None:
+        return row
+    held = leaf.nbytes * split.piece_size(row.shape) // max(1, row.size)
+    misfit = split.misfit(row.shape) or None
+    return row._replace(
+        sharding=split.name, bytes_per_device=held, devices=split.devices, misfit=misfit
+    )
+
+
+def _on_current_mesh(spec: tuple[Any, ...]) -> Split | None:
+    """Finds how the mesh that is set would cut an array, if it has the axes that a box names."""
+    mesh = sys.modules["jax"].sharding.get_abstract_mesh()
+    if not mesh or mesh.empty or not set(mesh_axes(spec)) <= set(mesh.shape):
+        return None
+    return split_on_mesh(spec, mesh.shape)
+
+
+def _collection_of(box: Any) -> str | None:
     """Names an NNX variable's type as Linen would. A subclass, like LoRAParam, keeps its name."""
     if not is_instance(box, "flax.nnx", "Variable"):
         return None
@@ -16,10 +48,11 @@ def collection_of(box: Any) -> str | None:
         return "rngs"
     if is_instance(box, "flax.nnx", "OptState"):
         return "opt_state"
-    return _COLLECTIONS.get(name := type(box).__name__, name)
+    name = type(box).__name__
+    return _COLLECTIONS.get(name, name)
 
 
-def spec_of(box: Any) -> tuple[Any, ...] | None:
+def _spec_of(box: Any) -> tuple[Any, ...] | None:
     """Returns the mesh or logical axes along which a box asks for its array to be split."""
     if is_instance(box, "flax.core.meta", "Partitioned"):
         return tuple(box.names)

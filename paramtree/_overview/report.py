@@ -1,6 +1,7 @@
 """The report of an overview, and its layout."""
 
 import dataclasses
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,11 @@ from paramtree._core.units import plural, scaled
 from paramtree._overview import tables
 from paramtree._overview.rows import LeafRow, Statistics, Total
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
-from paramtree._rendering.cuts import weights_first
+from paramtree._rendering.cuts import first_rows, weights_first
 from paramtree._rendering.report import Report, plain
+
+_ARCHITECTURE_KEYS = ("architecture", "general.architecture")
+"""Where the metadata has it: from a config.json, and in GGUF."""
 
 _ORIGIN_KEYS = ("path", "format", "step", "item", "other_steps", "other_items", "metadata")
 
@@ -41,12 +45,17 @@ class Overview(Report):
     @property
     def by_dtype(self) -> dict[str, Total]:
         """The totals for each dtype."""
-        return _totals(self.leaves, lambda row: row.dtype)
+        return {key: Total.of(rows) for key, rows in _grouped(self.leaves, _dtype).items()}
 
     @property
     def by_collection(self) -> dict[str, Total]:
         """The totals for parameters, optimizer state and each other collection."""
-        return _totals(self.leaves, lambda row: row.collection)
+        return {key: Total.of(rows) for key, rows in _grouped(self.leaves, _collection).items()}
+
+    @property
+    def bytes_per_device(self) -> int:
+        """The bytes that one device holds. A leaf that is not sharded counts whole."""
+        return tables.bytes_per_device(self.leaves)
 
     def groups(self) -> dict[str, list[LeafRow]]:
         """Returns the leaves behind each row of the table, after `depth` and `fold`."""
@@ -77,6 +86,7 @@ class Overview(Report):
             "strings": self.strings,
             "leaves": [leaf(row) for row in self.leaves],
             "total": self.total._asdict(),
+            "bytes_per_device": self.bytes_per_device,
             "by_dtype": {key: total._asdict() for key, total in self.by_dtype.items()},
             "by_collection": {key: total._asdict() for key, total in self.by_collection.items()},
         }
@@ -91,12 +101,15 @@ class Overview(Report):
         return [tables.outline(self.leaves, self.has_stats)]
 
 
-def _totals(rows: Iterable[LeafRow], key: Callable[[LeafRow], str]) -> dict[str, Total]:
+_dtype, _collection = operator.attrgetter("dtype"), operator.attrgetter("collection")
+
+
+def _grouped(rows: Iterable[LeafRow], key: Callable[[LeafRow], str]) -> dict[str, list[LeafRow]]:
+    """Groups rows, with the parameters first and then the largest."""
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
-    totals = {name: Total.of(members) for name, members in groups.items()}
-    return dict(sorted(totals.items(), key=lambda item: (item[0] != "params", -item[1].bytes)))
+    return dict(sorted(groups.items(), key=lambda x: (x[0] != "params", -Total.of(x[1]).bytes)))
 
 
 _LONGEST_TEXT, _MOST_TEXTS, _MOST_STEPS, _MOST_BROKEN = 100, 12, 12, 5
@@ -104,9 +117,7 @@ _LONGEST_TEXT, _MOST_TEXTS, _MOST_STEPS, _MOST_BROKEN = 100, 12, 12, 5
 
 def _lay_out(overview: Overview) -> Iterator[Block]:
     total, origin, leaves = overview.total, overview.origin, overview.leaves
-    where = [origin.format] if origin.format != IN_MEMORY else []
-    where += [f"{key} {v}" for key in ("step", "item") if (v := getattr(origin, key)) is not None]
-    title = f"{origin.path} ({', '.join(where)})" if where else "Parameters"
+    title = _title(origin)
     count = plural(total.leaves, "leaf")
     if overview.filtered_from is not None:
         count = f"{total.leaves:,} of {plural(overview.filtered_from, 'leaf')}"
@@ -117,21 +128,40 @@ def _lay_out(overview: Overview) -> Iterator[Block]:
         grouped = bool(overview.depth or overview.fold)
         yield tables.table(overview.groups(), overview.has_stats, text_only=not grouped)
     amount = f"{plural(total.size, 'element')} in {scaled(total.bytes, 'B')}"
-    if any(row.bytes_per_device is not None for row in leaves):
-        amount += f", {scaled(tables.bytes_per_device(leaves), 'B')} per device"
+    devices = max((row.devices or 0 for row in leaves), default=0)
+    if devices:
+        amount += f", {scaled(overview.bytes_per_device, 'B')} per device on {devices:,} devices"
     yield Line(f"Total: {amount}", "heading")
-    for title, totals in (("dtype", overview.by_dtype), ("collection", overview.by_collection)):
-        if len(totals) > 1:
-            rows = [Row([f"  {key}", *tables.amounts(part, total)]) for key, part in totals.items()]
-            yield Table("<>>>>", rows, [f"By {title}", "leaves", "size", "bytes", "share"])
+    for title, key in (("dtype", _dtype), ("collection", _collection)):
+        groups = _grouped(leaves, key)
+        if len(groups) > 1:
+            yield tables.breakdown(f"By {title}", groups, total)
+
+
+def _title(origin: Origin) -> str:
+    if origin.format == IN_MEMORY:
+        return "Parameters"
+    named = [origin.metadata.get(key) for key in _ARCHITECTURE_KEYS]
+    about = [name for name in named if isinstance(name, str) and len(name) <= _LONGEST_TEXT]
+    about.append(origin.format)
+    if origin.step is not None:
+        about.append(f"step {origin.step}")
+    if origin.item is not None:
+        about.append(f"item {origin.item}")
+    return f"{origin.path} ({', '.join(about)})"
 
 
 def _warnings(overview: Overview) -> Iterator[Block]:
-    """Names the leaves with NaN or Inf, and says why statistics are blank if they are."""
+    """Names the leaves with NaN or Inf or an unfit sharding, and says why statistics are blank."""
     rows = overview.leaves
     if broken := [row.name for row in rows if row.is_broken]:
         yield Line(f"NaN or Inf in {plural(len(broken), 'leaf')}:", "error")
         yield weights_first("~", broken, [row.name for row in rows], _MOST_BROKEN)
+    if misfits := {row.name: row.misfit for row in rows if row.misfit}:
+        yield Line(f"The sharding does not divide {plural(len(misfits), 'leaf')}:", "error")
+        folds = folding.fold(misfits, misfits.get)
+        listed = [Row([label, misfits[names[0]]], "~") for label, names in folds]
+        yield Table("<<", first_rows(listed, _MOST_BROKEN))
     if overview._abstract:
         yield Line(
             f"No statistics for {plural(overview._abstract, 'abstract leaf')}: under jit or "
@@ -143,14 +173,21 @@ def _warnings(overview: Overview) -> Iterator[Block]:
 def _about(overview: Overview) -> Iterator[Line]:
     """Yields the lines on other steps and items, metadata and strings."""
     origin = overview.origin
-    if len(steps := [str(step) for step in origin.other_steps]) > _MOST_STEPS:
+    steps = [str(step) for step in origin.other_steps]
+    if len(steps) > _MOST_STEPS:
         some = ", ".join([*steps[:2], "...", *steps[-3:]])
         yield Line(f"Other steps: {some} ({len(steps):,} in all)", full=", ".join(steps))
     elif steps:
         yield Line(f"Other steps: {', '.join(steps)}")
     if origin.other_items:
         yield Line(f"Other items: {', '.join(origin.other_items)}")
-    yield from _texts("Metadata", origin.metadata)
+    title = _title(origin)
+    metadata = {
+        key: value
+        for key, value in origin.metadata.items()
+        if key not in _ARCHITECTURE_KEYS or str(value) not in title
+    }
+    yield from _texts("Metadata", metadata)
     yield from _texts("String", overview.strings)
 
 

@@ -65,6 +65,9 @@ class LeafRow(NamedTuple):
     """Of an even sample of the values."""
     value: complex | None = None
     """A scalar's value, if it was read."""
+    devices: int | None = None
+    misfit: str | None = None
+    """Why its sharding cannot cut it evenly. `bytes_per_device` is then the largest piece's."""
 
     @property
     def is_broken(self) -> bool:

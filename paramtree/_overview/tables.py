@@ -16,7 +16,16 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
     """Makes a row for each group of leaves."""
     every = [row for leaves in groups.values() for row in leaves]
     total, placed = Total.of(every), _placement_columns(every)
-    header = ["name", "shape", "dtype", "size", "bytes", "share", *placed, *_FIGURES * has_stats]
+    header = [
+        "name",
+        "shape",
+        "dtype",
+        "size",
+        "bytes",
+        "share",
+        *placed,
+        *(_FIGURES if has_stats else ()),
+    ]
     rows = []
     for name, leaves in groups.items():
         shape = _one({str(row.shape) for row in leaves})
@@ -24,7 +33,7 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
             shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
         dtype = _one({row.dtype for row in leaves})
         stats = Statistics.pooled(leaves) if has_stats else _NO_STATS
-        cells = [name, shape, dtype, *amounts(Total.of(leaves), total)[1:]]
+        cells = [name, shape, dtype, *_amounts(Total.of(leaves), total)[1:]]
         if placed:
             sharding = _one({row.sharding or "" for row in leaves})
             cells += [sharding, scaled(bytes_per_device(leaves), "B")][: len(placed)]
@@ -39,7 +48,7 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
 
 def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
     """Makes a node for each leaf."""
-    placed, figures = _placement_columns(rows), (*_FIGURES, "norm") * has_stats
+    placed, figures = _placement_columns(rows), (*_FIGURES, "norm") if has_stats else ()
 
     def cells(row: LeafRow) -> Iterable[Cell]:
         own, held = Total.of([row]), row.bytes_per_device or row.bytes
@@ -47,7 +56,7 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
         yield Cell(scaled(own.bytes, "B"), own.bytes)
         yield from [Cell(row.sharding or ""), Cell(scaled(held, "B"), held)][: len(placed)]
         stats = row.stats or _NO_STATS
-        yield from (Cell(figure(value := getattr(stats, key)), value) for key in figures)
+        yield from (Cell(figure(getattr(stats, key)), getattr(stats, key)) for key in figures)
         yield Cell(_remarks([row], stats))
 
     nodes = [
@@ -56,20 +65,39 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
             list(cells(row)),
             Total.of([row]).bytes,
             histogram=row.histogram,
-            status="NaN or Inf" if row.is_broken else row.collection,
+            status=_status(row),
         )
         for row in rows
     ]
     return Outline("Leaves", ["shape", "dtype", "size", "bytes", *placed, *figures, ""], nodes, "B")
 
 
-def amounts(part: Total, total: Total) -> list[str]:
+def _status(row: LeafRow) -> str:
+    if row.is_broken:
+        return "NaN or Inf"
+    return "Not divided" if row.misfit else row.collection
+
+
+def breakdown(title: str, groups: Mapping[str, Sequence[LeafRow]], total: Total) -> Table:
+    """Makes a row of totals for each group, such as a dtype."""
+    header = [title, "leaves", "size", "bytes", "share"]
+    if any(row.devices for rows in groups.values() for row in rows):
+        header.append("per device")
+    rows = [
+        [f"  {key}", *_amounts(Total.of(leaves), total), scaled(bytes_per_device(leaves), "B")]
+        for key, leaves in groups.items()
+    ]
+    return Table("<" + ">" * (len(header) - 1), [Row(row[: len(header)]) for row in rows], header)
+
+
+def _amounts(part: Total, total: Total) -> list[str]:
     """Writes a part's leaves, elements, bytes and share."""
     share = percent(part.size, total.size)
     return [f"{part.leaves:,}", f"{part.size:,}", scaled(part.bytes, "B"), share]
 
 
 def bytes_per_device(rows: Iterable[LeafRow]) -> int:
+    """Adds up what one device holds of these leaves."""
     return sum(row.bytes_per_device or row.bytes for row in rows if row.alias_of is None)
 
 

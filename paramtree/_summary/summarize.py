@@ -23,6 +23,7 @@ from paramtree._summary.sizes import ByName, Size, count_elements
 from paramtree._summary.totals import add_up
 from paramtree._summary.work import ModelWork
 from paramtree._trees.flatten import named_leaves
+from paramtree._trees.model_tree import Variables
 
 _ONE_ARGUMENT = (
     "The function's one argument is taken as its parameters. "
@@ -67,8 +68,8 @@ def summarize(
         mask: A tree with some or all of the parameters' names. Zeros mark pruned parameters.
         trip_counts: How often `while` loops run: one number, or a dict from a regex of module
             paths to a number.
-        frozen: The parameters that get no gradient, such as `"backbone"`: one regex or several, of
-            their names or their modules' paths. The backward pass then leaves out what they need.
+        frozen: The parameters that get no gradient, such as `"backbone"`: patterns of their names
+            or their modules' paths, or NNX filters. The backward pass leaves out what they need.
 
     Returns:
         A report that prints as a table. `summary[path]` has the figures of one module.
@@ -129,7 +130,7 @@ def _count_jax(
     arrays = named_leaves(pure.params)
     traced = [name for name, leaf in arrays.items() if is_traced(leaf)]
     weights = sort_train_state(arrays) if takes_tree else Weights({n: n for n in arrays}, [])
-    fixed = find_frozen(weights.params, frozen) if frozen else set()
+    fixed = find_frozen(weights.params, frozen, Variables(pure.params)) if frozen else set()
     trained = [at for at, name in enumerate(traced) if name in weights.params and name not in fixed]
     may_step = not module or method is not None
     work, idle = count_passes(pure, pricing, trained, backward=backward, may_step=may_step)

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from flax import nnx
 
 import paramtree as pt
 from tests.support import blocks, filled, flat, normal, watched
@@ -354,3 +355,10 @@ def test_nan_and_inf_lead_in_a_leaf_of_another_shape(reshape, bad, word):
 def test_a_mask_that_grows_is_not_newly_infinite():
     small, large = (np.triu(np.full((n, n), -np.inf), 1) for n in (4, 6))
     assert only(small, large).kind == "resized"
+
+
+def test_only_takes_nnx_filters():
+    a, b = (nnx.LoRALinear(4, 4, lora_rank=2, rngs=nnx.Rngs(0)) for _ in "ab")
+    b.lora.lora_b[...] += 1
+    pt.assert_same(a, b, only=pt.all_but(nnx.LoRAParam))
+    assert pt.diff(a, b, only=nnx.LoRAParam).counts["changed"] == 1

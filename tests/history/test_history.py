@@ -295,7 +295,7 @@ def test_two_runs_part_at_a_step_and_the_gap_grows(tmp_path):
     assert report.modules == pt.history(a).modules and not report.ok
     assert "first differ at step 3; their leaves are the same at step 2." in str(report)
     assert "Gap to" in report.to_html() and "gap" in str(pt.history(a, against=b, all_rows=True))
-    weights = pt.history(a, against=b, only="params/.*").first_difference
+    weights = pt.history(a, against=b, only=pt.all_but("rng")).first_difference
     assert (weights.step, weights.leaves) == (4, ["params/head/w"])
     same = pt.history(a, against=b, steps="..2")
     assert same.ok and same.first_difference is None and "same at the 2 steps" in str(same)

@@ -205,3 +205,29 @@ def test_the_stand_in_is_right_in_half_precision(caplog):
     values = (0.135 * normal(1000, 500)).astype(jnp.bfloat16)
     parameter_overview.log_parameter_overview({"w": values}, msg="Mine")
     assert "Mine\n+--" in caplog.text and "| 0.135 |" in caplog.text
+
+
+def test_an_abstract_mesh_gives_each_devices_bytes_and_names_what_it_does_not_divide():
+    mesh = jax.sharding.AbstractMesh((8, 2), ("fsdp", "tp"))
+
+    def abstract(shape, *spec):
+        return jax.ShapeDtypeStruct(shape, "f4", sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    params = {"wte": abstract((1001, 64), "fsdp", "tp"), "up": abstract((64, 32), ("fsdp", "tp"))}
+    report = pt.overview({"params": params, "opt_state": {"mu": abstract((64, 32))}})
+    assert [row.bytes_per_device for row in report.leaves] == [8192, 512, 126 * 32 * 4]
+    assert report.to_dict()["bytes_per_device"] == 8192 + 512 + 126 * 32 * 4
+    assert "24.8 kB per device on 16 devices" in str(report)
+    assert " ~ params/wte  P('fsdp', 'tp') cuts axis 0 of (1001, 64) in 8: pad it to 1008" in str(
+        report
+    )
+    assert [row.name for row in report.leaves if row.misfit] == ["params/wte"]
+
+
+def test_the_mesh_that_is_set_cuts_abstract_boxes():
+    init = nn.with_partitioning(nn.initializers.zeros, ("fsdp", None))
+    shapes = jax.eval_shape(nn.Dense(4, kernel_init=init).init, jax.random.key(0), np.ones((1, 16)))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("fsdp",))):
+        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 2 * 4 * 4
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("data",))):
+        assert "per device" not in str(pt.overview(shapes))

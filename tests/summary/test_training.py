@@ -238,3 +238,18 @@ def test_resizing_has_no_macs_in_either_pass(method):
     small, large = 8 * 8 * 256, 32 * 32 * 256
     assert macs(summary) == (small + large, small + 2 * large, 0)
     assert "resize" in [op.name for op in summary.operations]
+
+
+def test_frozen_takes_nnx_filters_and_all_but():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(8, 8, rngs=rngs), nnx.LoRALinear(8, 4, lora_rank=2, rngs=rngs)
+    )
+
+    def backward_macs(frozen):
+        return pt.summarize(model, jnp.ones((1, 8)), frozen=frozen).total.backward_macs
+
+    factors = 8 * 2 + 2 * (2 * 4)
+    assert backward_macs(pt.all_but(nnx.LoRAParam)) == factors
+    assert backward_macs(nnx.Not(nnx.LoRAParam)) == factors
+    assert backward_macs(pt.all_but("layers/1")) == factors + 8 * 4

@@ -1,7 +1,6 @@
 """Sorts a model's arrays into parameters and state, and finds the parameters that are frozen."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -11,8 +10,6 @@ from paramtree._core.leaves.roles import optimizer_prefix
 from paramtree._core.names import patterns
 from paramtree._core.names.names import prefixes
 from paramtree._summary.sizes import ByName
-
-_OPT_STATE = re.compile(r"(^|/)opt_state/")
 
 
 class Weights(NamedTuple):
@@ -45,7 +42,7 @@ def sort_train_state(arrays: ByName, idle: Collection[str] = ()) -> Weights:
         if not (only and all(only.values()) and (spare or "params" in parts)):
             break
         params, idle = only, ()
-    nested = {name: arrays[name] for name in params if _OPT_STATE.search(name)}
+    nested = {name: arrays[name] for name in params if "opt_state" in optimizer_prefix(name)}
     return Weights({k: v for k, v in params.items() if k not in nested}, [*state, nested])
 
 
@@ -65,7 +62,9 @@ def _is_optimizer(key: str, names: Collection[str], arrays: ByName, idle: Collec
     return is_large or key.isdigit() or bool(optimizer_prefix(f"{key}/"))
 
 
-def find_frozen(params: Mapping[str, str], frozen: patterns.Patterns) -> set[str]:
+def find_frozen(
+    params: Mapping[str, str], frozen: patterns.Patterns, variables: patterns.Filterable
+) -> set[str]:
     """The given names of the parameters that `frozen` matches, by their name or their module's."""
     # The first spelling that matches decides: "(?!head).*" would also match "params/head/bias".
     spellings: list[dict[str, Sequence[str]]] = [
@@ -75,12 +74,19 @@ def find_frozen(params: Mapping[str, str], frozen: patterns.Patterns) -> set[str
         {given: [*prefixes(given), *prefixes(f"params/{name}")] for given, name in params.items()},
     ]
     found: set[str] = set()
-    for pattern in patterns.check_and_compile_patterns(frozen):
-        for spelling in spellings:
-            matched = {k for k, names in spelling.items() if any(map(pattern.fullmatch, names))}
-            if matched:
-                found |= matched
-                break
+    for given in patterns.listed(frozen):
+        if isinstance(given, patterns.AllBut):
+            found |= params.keys() - find_frozen(params, given.patterns, variables)
+        elif callable(given):
+            found |= patterns.select(params, given, variables)
         else:
-            raise UsageError(f"In frozen, {patterns.no_match(pattern, [*params.values()])}")
+            (pattern,) = patterns.check_and_compile_patterns(given)
+            matches = (
+                {key for key, names in spelling.items() if any(map(pattern.fullmatch, names))}
+                for spelling in spellings
+            )
+            matched = next(filter(None, matches), None)
+            if matched is None:
+                raise UsageError(f"In frozen, {patterns.no_match(pattern, [*params.values()])}")
+            found |= matched
     return found
