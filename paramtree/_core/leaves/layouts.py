@@ -36,6 +36,22 @@ class Layout(NamedTuple):
     def apply(self, array: Array) -> Array:
         return array.reshape(self.split).transpose(self.order).reshape(self.shape)
 
+    def simplified(self) -> "Layout":
+        """The same layout with the fewest axes, which all equal layouts share.
+
+        >>> Layout((2, 3, 1, 4), (3, 2, 0, 1), (4, 6)).simplified()
+        Layout(split=(6, 4), order=(1, 0), shape=(4, 6))
+        """
+        axes = [axis for axis, length in enumerate(self.split) if length != 1]
+        runs: list[list[int]] = []
+        for place in (axes.index(axis) for axis in self.order if axis in axes):
+            if runs and runs[-1][-1] == place - 1:
+                runs[-1].append(place)
+            else:
+                runs.append([place])
+        split = (math.prod(self.split[axes[place]] for place in run) for run in sorted(runs))
+        return Layout(tuple(split), tuple(map(sorted(runs).index, runs)), self.shape)
+
     @property
     def moves(self) -> bool:
         """Whether it changes the order of the elements."""
