@@ -9,10 +9,12 @@ from typing import Literal
 from paramtree._core.errors import FormatError, MissingPathError
 from paramtree._core.leaves.checkpoint import Finding
 from paramtree._core.names.names import quoted
-from paramtree._core.runtime import logs
 from paramtree._formats import unreadable
 from paramtree._storage.blobs import Blob
-from paramtree._storage.location import Location
+from paramtree._storage.location import DeniedError, Location
+
+PART = "::part"
+"""Ends a path to say that a part of a checkpoint is what is wanted."""
 
 
 def digest(*versions: str) -> str:
@@ -28,7 +30,11 @@ class ReadContext:
     and the readers go on with what is left.
     """
 
-    tolerant: bool
+    tolerant: bool = False
+    allow_part: bool = False
+    """Whether the user knows, or will be shown, that what is read is not the whole."""
+    parts: list[str] = dataclasses.field(default_factory=list)
+    """The signs of that."""
     findings: list[Finding] = dataclasses.field(default_factory=list)
     verifications: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     """Checks that are too slow for opening, left to `audit`. One that fails raises FormatError."""
@@ -58,11 +64,13 @@ class ReadContext:
             raise error
         self.findings.append(Finding(name, "error", str(error)))
 
-    def warn(self, error: FormatError) -> None:
-        """Warns of something that does not stop the reading, and records it for the audit."""
-        self.findings.append(Finding("", "warning", str(error)))
-        if not self.tolerant:
-            logs.warn(str(error))
+    def report_part(self, path: str, cause: str, fix: str) -> None:
+        """Reports that what is being read is not the whole, unless that is allowed."""
+        if self.allow_part:
+            self.parts.append(cause)
+        else:
+            fix = f"{fix}. To open just the part, add {PART} to the path"
+            self.report(FormatError(path, cause, fix))
 
     @contextlib.contextmanager
     def tolerating_damage(self, name: str = "") -> Iterator[None]:
@@ -71,6 +79,14 @@ class ReadContext:
             yield
         except FormatError as error:
             self.report(error, name)
+
+    @contextlib.contextmanager
+    def skipping_unsupported(self) -> Iterator[None]:
+        """Reports a value of a type that we do not read, without which the rest is only a part."""
+        try:
+            yield
+        except unreadable.UnsupportedError as error:
+            self.report_part(error.path, error.cause, error.fix)
 
     def note_unfinished(self, path: str, severity: Literal["error", "warning"]) -> None:
         """Records for the audit that a run has a save that was not finished."""
@@ -88,3 +104,11 @@ class ReadContext:
     def close(self) -> None:
         for blob in self._blobs:
             blob.close()
+
+
+def beside_the_path() -> contextlib.AbstractContextManager[None]:
+    """Leaves a block that looks around the user's path, if nothing is there or we may not look.
+
+    A signed URL gives access to one file only. Any other failure is raised, as it proves nothing.
+    """
+    return contextlib.suppress(MissingPathError, DeniedError)

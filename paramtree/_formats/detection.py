@@ -1,18 +1,16 @@
 """Decides what a path is (a file, an Orbax save, a model's folder, a run, ...), and reads it.
 
 `_TABLE`, at the end, has the tests in order, each with its reader. Files are then told apart by
-their first bytes, in `files.py`.
+their first bytes, in `table.py`.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
-from paramtree._core.errors import AccessError
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
-from paramtree._formats import big_vision, file_names, parts, runs, unreadable
-from paramtree._formats.context import ReadContext
+from paramtree._formats import big_vision, file_names, parts, runs, tensorflow, unreadable
+from paramtree._formats.context import ReadContext, beside_the_path
 from paramtree._formats.huggingface import reader as huggingface
 from paramtree._formats.metadata import with_origin, with_unread
 from paramtree._formats.orbax import layout
@@ -53,13 +51,14 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
     for matches, reader in _TABLE:
         if matches(location):
             checkpoint = reader(location, context)
-            here = (
-                StoredIn(location.parent, location.name)
-                if _is_file(location)
-                else StoredIn(location)
-            )
+            here = StoredIn(location)
+            if _is_file(location):
+                here = StoredIn(location.parent, location.name)
+            else:
+                parts.report_passed_over(checkpoint, location, context)
             return dataclasses.replace(checkpoint, stored_in=checkpoint.stored_in or here)
-    if (names := location.subdirectories()) and parts.other_ranks(names[0], names):
+    names = location.subdirectories()
+    if names and parts.other_ranks(names[0], names):
         raise parts.unmerged(location.path, names)
     raise unreadable.no_checkpoint(location.path, location.entries())
 
@@ -89,7 +88,7 @@ def _is_run(folder: Location) -> bool:
         return False
     # big_vision keeps its latest npz under the name that the earlier ones add their steps to.
     latest = steps[-1].location.name.rpartition("-")[0]
-    return latest not in folder.entries() or latest not in huggingface.weight_files(folder)
+    return latest not in folder.entries() or latest not in file_names.weight_files(folder)
 
 
 def _has_orbax_items(folder: Location) -> bool:
@@ -103,8 +102,9 @@ def _has_orbax_items(folder: Location) -> bool:
 def _first_subdirectories(folder: Location, count: int) -> Iterator[Location]:
     """Yields a few subdirectories to look into, skipping those that we may not list."""
     for name in folder.subdirectories()[:count]:
-        with contextlib.suppress(AccessError):
-            (child := folder / name).entries()
+        with beside_the_path():
+            child = folder / name
+            child.entries()
             yield child
 
 
@@ -131,6 +131,7 @@ def _read_pointed(run: Location, context: ReadContext) -> Checkpoint:
 _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext], Checkpoint]]] = [
     (_is_pointer, big_vision.read_latest),
     (_is_distcp_file, _read_distcp),
+    (tensorflow.is_own_file, tensorflow.refuse),
     (_is_file, huggingface.read_file),
     (layout.has_own_files, _read_orbax),
     (huggingface.is_model, huggingface.read_folder),
@@ -138,9 +139,10 @@ _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext
     (_has_one_pointer, _read_pointed),
     (_is_run, functools.partial(runs.read_latest, read_step=read_alone)),
     (huggingface.pipeline_models, huggingface.refuse_pipeline),
+    (tensorflow.saves_in, tensorflow.refuse),
     (layout.is_tree, _read_orbax),
     (_has_zarr_arrays, big_vision.read_folder),
     (_has_orbax_items, _read_orbax),
-    (huggingface.weight_files, huggingface.read_folder),
+    (file_names.weight_files, huggingface.read_folder),
 ]
 """What a path can be: a test, and the reader for paths that pass it. The first match wins."""

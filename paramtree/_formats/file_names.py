@@ -1,20 +1,22 @@
-"""What a file's name says: whether it holds weights, and whether it is a shard or an index."""
+"""What names say: which of a folder's files hold weights, and which are shards or indexes."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from paramtree._core.names.names import natural_order
+from paramtree._formats.table import FORMATS
 from paramtree._storage.location import Location
 
-_SUFFIXES = (
-    *(".safetensors", ".msgpack", ".flax", ".npz", ".eqx", ".bin", ".pt", ".pth", ".ckpt"),
-    *(".pth.tar", ".gguf", ".pkl", ".pickle", ".npy"),
+_SUFFIXES = tuple(suffix for format in FORMATS.values() for suffix in format.suffixes)
+_OTHER_ARRAYS = (".distcp", ".tflite", ".pb", ".ot", ".joblib", ".index")
+_STANDARD = r"((diffusion_)?(flax_|pytorch_)?|adapter_|tf_)model(\.weights)?\.[a-z0-9]+"
+_NOT_WEIGHTS = (
+    r"\.|(training_args|optimizer|optim|scheduler|scaler|sampler|rng_state|random_states"
+    r"|custom_checkpoint|tokenizer|vocab)([-_]\d+)?\."
 )
-"""The suffixes of files of weights, in order of preference."""
-
-_OTHER_ARRAYS = (".distcp", ".h5", ".hdf5", ".keras", ".onnx", ".tflite", ".pb", ".ot", ".joblib")
-_STANDARD = r"((diffusion_)?(flax_|pytorch_)?|adapter_)model\.[a-z]+"
-_NOT_WEIGHTS = r"\.|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\."
+KERAS_SHARD, KERAS_INDEX = r"_[0-9]{5}\.weights\.h5$", ".weights.json"
 _SHARD = r"(?s)(|.*[^0-9])([0-9]{1,6})([-_]of[-_]([0-9]{1,6})(?![0-9]))(.*)"
 _NOT_A_SHARD = r"(?i)(epoch|step|iter|fold|seed|trial|run)[-_.=]?$"
 # A variant, such as `fp16`, has been put both before and after `index`.
@@ -46,7 +48,9 @@ def parse_shard(name: str) -> ShardName | None:
 
 def is_index(name: str) -> bool:
     """Whether this is the name of a JSON index of shards."""
-    return name.endswith(".json") and bool(re.fullmatch(_INDEX, name))
+    if not name.endswith(".json"):
+        return False
+    return name.endswith(KERAS_INDEX) or bool(re.fullmatch(_INDEX, name))
 
 
 def unsharded(name: str) -> str:
@@ -55,6 +59,8 @@ def unsharded(name: str) -> str:
     >>> unsharded("model-1-of-2.fp16.bin"), unsharded("model.bin.index.fp16.json")
     ('model.fp16.bin', 'model.fp16.bin')
     """
+    if name.endswith(KERAS_INDEX):
+        return name.removesuffix(".json") + ".h5"
     if is_index(name):
         return re.sub(_INDEX, r"\1\3\4\2", name)
     if shard := parse_shard(name):
@@ -83,15 +89,32 @@ def is_weights(name: str) -> bool:
 
 
 def is_standard(name: str) -> bool:
-    """Whether this is a name that Transformers, Diffusers or PEFT give a model's weights."""
+    """Whether this is a name that Transformers, Diffusers, PEFT or Keras give a model's weights."""
     return bool(re.fullmatch(_STANDARD, unsharded(name)))
 
 
 def may_hold_arrays(name: str) -> bool:
     """Whether a file's name suggests arrays of any kind. Flax's files have no suffix."""
-    if unsharded(name).endswith(_SUFFIXES + _OTHER_ARRAYS):
-        return True
-    return not re.search(r"\.[A-Za-z]\w*$|^[A-Z_]+$", name)  # Such as `a.json` and `LICENSE`.
+    return unsharded(name).endswith(_SUFFIXES + _OTHER_ARRAYS) or not has_suffix(name)
+
+
+def has_suffix(name: str) -> bool:
+    """Whether a file's name says what kind it is, as `a.json` and `LICENSE` do."""
+    return bool(re.search(r"\.[A-Za-z]\w*$|^[A-Z_]+$", name))
+
+
+def weight_files(folder: Location) -> list[str]:
+    """Lists a folder's files of weights. A model counts once: whole, by its index or by a shard."""
+    all_files = [name for name, entry in folder.entries().items() if entry == "file"]
+    forms = defaultdict(list)
+    for name in natural_order(filter(is_weights, all_files)):
+        keras_index = re.sub(KERAS_SHARD, KERAS_INDEX, name)
+        forms[unsharded(keras_index if keras_index in folder.entries() else name)].append(name)
+    found = []
+    for whole, names in forms.items():
+        indexes = [name for name in names if is_index(name)]
+        found += [whole] if whole in names else indexes or one_for_each_set(names)
+    return found
 
 
 def is_distcp_file(name: str) -> bool:

@@ -15,7 +15,7 @@ from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import HeldLeaf, Leaf
 from paramtree._core.leaves.regions import Region, Shape
-from paramtree._storage.blobs import Blob
+from paramtree._storage.blobs import Blob, Decoded, Span
 
 if TYPE_CHECKING:
     from paramtree._storage.downloads import Range
@@ -168,6 +168,12 @@ def number(value: complex) -> Leaf | str:
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
         return hex(value)
     return HeldLeaf(np.array(value))
+
+
+def unpacked(span: Span, bits: int) -> Blob:
+    """Returns a blob with a byte for each 2-bit or 4-bit value of a span. Low bits come first."""
+    shifts, mask = range(0, 8, bits), (1 << bits) - 1
+    return Decoded(span, 1, len(shifts), lambda x: np.hstack([(x >> n) & mask for n in shifts]))
 
 
 def allocate(shape: Shape, carrier: np.dtype[np.generic], scratch: Array | None) -> Array:

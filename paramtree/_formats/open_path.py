@@ -8,28 +8,38 @@ import re
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import nearest, quoted
-from paramtree._formats import big_vision, detection, file_names, runs
-from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import limit_depth, with_origin
+from paramtree._formats import big_vision, detection, file_names, runs, tensorflow
+from paramtree._formats.context import PART, ReadContext
+from paramtree._formats.metadata import limit_depth, with_notes, with_origin
 from paramtree._storage.location import DeniedError, Location
 from paramtree._storage.paths import locator
 from paramtree._storage.urls import without_secrets
 
 
 def open_path(
-    path: str | os.PathLike[str], *, tolerant: bool = False, listed: bool = False
+    path: str | os.PathLike[str],
+    *,
+    tolerant: bool = False,
+    listed: bool = False,
+    allow_part: bool = False,
 ) -> Checkpoint:
     """Opens a file, a directory or a URL, which may end in `:sub/tree`. Reads only metadata.
 
     With `tolerant`, damage is not an error as long as something can still be read. It is recorded
     instead, and `Checkpoint.audit` reports it. `listed` is for a path from `list_steps`: its run is
-    not listed again, so the origin names no steps.
+    not listed again, so the origin names no steps. With `allow_part`, or if the path ends in
+    `::part`, what is not the whole opens too, and the note `part` in its metadata says so.
     """
     location, subtree = _split_subtree(os.fspath(path))
-    context = ReadContext(tolerant)
+    asks_for_part = f":{subtree}:".startswith(f"{PART}:")
+    if asks_for_part:
+        subtree = subtree[len(PART) :]
+    context = ReadContext(tolerant, allow_part or asks_for_part)
     try:
         checkpoint = (detection.read_alone if listed else detection.read)(location, context)
         checkpoint = with_origin(checkpoint, metadata=limit_depth(dict(checkpoint.origin.metadata)))
+        if context.parts:
+            checkpoint = with_notes(checkpoint, {"part": context.parts[0]})
         _stamp(checkpoint, context.stamp())
         checkpoint = dataclasses.replace(checkpoint, audit=context.audit, close=context.close)
         return _select(checkpoint, subtree, context) if subtree else checkpoint
@@ -44,13 +54,12 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
     These paths keep a URL's secrets, and so must not be shown.
     """
     location, subtree = _split_subtree(os.fspath(run))
-    found = runs.find_steps(location) if location.entry_type() == "directory" else []
+    found = runs.finished_steps(location) if location.entry_type() == "directory" else []
     suffix = f":{subtree}" if subtree else ""
-    paths = {
-        step.number: step.location.address + suffix for step in found if step.is_finished(found[0])
-    }
+    paths = {step.number: step.location.address + suffix for step in found}
     if not paths:
-        cause = "none of its steps is finished" if found else "it holds no numbered checkpoints"
+        has_steps = location.entry_type() == "directory" and runs.find_steps(location)
+        cause = "none of its steps is finished" if has_steps else "it holds no numbered checkpoints"
         raise FormatError(location.path, cause, "Give the directory that holds a run's steps")
     return list(paths.items())
 
@@ -89,16 +98,17 @@ def _split_subtree(text: str) -> tuple[Location, str]:
         # that ignores the query would say that the whole exists.
         cuts = sorted(cut for cut in cuts if cut > max(query, text.rfind("&")))
     denial = None
-    for pointer in (False, True):
+    # big_vision and TensorFlow name a checkpoint by what the names of its files start with.
+    for suffix in ("", big_vision.POINTER, tensorflow.INDEX):
         for cut in cuts:
             location = locate(text[:cut])
-            if pointer:
-                location = location.parent / f"{location.name}{big_vision.POINTER}"
+            if suffix:
+                location = location.parent / (location.name + suffix)
             try:
                 if location.entry_type():
                     return location, text[cut + 1 :].strip("/")
             except DeniedError as error:
-                denial = denial if pointer else error
+                denial = denial if suffix else error
     raise denial or _missing([locate(text[:cut]) for cut in sorted(cuts)])
 
 
@@ -110,7 +120,7 @@ def _missing(candidates: list[Location]) -> MissingPathError:
     """
     for location in candidates:
         fix, near = location.if_missing, []
-        with contextlib.suppress(ParamtreeError):  # The parent may be missing or not ours to list.
+        with contextlib.suppress(ParamtreeError):  # Only the wording depends on the listing.
             near = nearest(location.name, location.parent.entries(), 1)
         if near:
             fix = f"Did you mean {quoted([(location.parent / near[0]).path])}?"

@@ -1,18 +1,22 @@
-"""Warns when a file that was opened alone is only a part of a checkpoint.
+"""Finds the signs that what was read is not the whole: one shard, or one of a folder's weights.
 
-Its name, its contents or the files beside it can show that. It still opens, since looking at one
-part is often what the user wants.
+Each is an error, unless the path ends in `::part`. For a file, its name, its contents or the files
+beside it can show that. For a folder, each entry that was not read must hold no weights, or be a
+known copy of those that were.
 """
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 
-from paramtree._core.errors import FormatError, ParamtreeError
-from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.errors import FormatError, MissingPackageError
+from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats import file_names, shards
-from paramtree._formats.context import ReadContext
+from paramtree._formats import file_names, runs, shards, table
+from paramtree._formats.context import PART, ReadContext, beside_the_path
+from paramtree._formats.orbax import layout
+from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import Location
 
 _MERGE = "For the whole model, merge the parts with the library that wrote them"
@@ -29,21 +33,51 @@ _RANK = (
 )
 # How verl and DeepSeek put the number of processes in each one's file.
 _WORLD = r"world_size_([0-9]+)_rank_[0-9]|model[0-9]+-mp([0-9]+)"
+_PADDED_NUMBER = r"^[a-z_]+-[0-9]{5}\.[a-z]+$"  # As a shard's, but with no total.
 # What remains of a DTensor or a ShardedTensor that a file does not hold whole.
 _PIECE = r"(/1)?/(_local_tensor|shards_metadata/1/shard_offsets/0)$"
 
+# What publishers put beside a model: the same weights for another library, or in another precision.
+_VARIANT = r"[-_.](b?fp?(16|32)|non_ema)(?=\.)"
+_COPY = (
+    r"(diffusion_)?(pytorch_|flax_|tf_)model(_fsdp)?\.\w+|(model|consolidated)\.safetensors"
+    r"|consolidated\.[0-9]+\.pth|(optimizer|pytorch_model_fsdp)_0"
+    r"|onnx|openvino|original|metal|coreml|gguf"
+)
+_EXPORTS = (".gguf", ".onnx", ".tflite", ".ot")
+_DATA = (".npy", ".pkl", ".pickle")  # In a subfolder, these are samples or logs.
+_LATER_STEP = r"(?i)last|latest|final|checkpoint|ckpt|step|epoch|iter|^[0-9]"
 
-def warn_if_partial(checkpoint: Checkpoint, file: Location, context: ReadContext) -> None:
-    """Warns, and records for the audit, if the checkpoint in a file is part of a larger one."""
+
+def report_if_part(checkpoint: Checkpoint, file: Location, context: ReadContext) -> None:
+    """Reports it if the checkpoint in a file is part of a larger one."""
     for cause, fix in _signs(checkpoint, file):
-        context.warn(FormatError(file.path, f"this is only part of a checkpoint: {cause}", fix))
+        context.report_part(file.path, f"this is only part of a checkpoint: {cause}", fix)
         return
+
+
+def report_passed_over(checkpoint: Checkpoint, folder: Location, context: ReadContext) -> None:
+    """Reports the weights in a folder that the checkpoint which was read from it does not have."""
+    origin = checkpoint.origin
+    unread = [name for name in origin.other_items if name.partition("/")[0] in folder.entries()]
+    found = concurrently(lambda x: _is_passed_over(folder / x, checkpoint), unread, folder.remote)
+    others = [name for name, is_passed_over in found if is_passed_over()]
+    if not others:
+        return
+    read = quoted([origin.item]) if origin.item else "its own arrays"
+    if origin.step is not None:
+        read = f"step {origin.step}"
+    fix = "Give the path of one, or join several with paramtree.overlay"
+    if any(name.startswith("adapter_model") for name in others):
+        fix = "To apply the adapter, join the two files with paramtree.overlay, and use FoldLora()"
+    cause = f"besides {read}, the directory holds weights in {quoted(others, 10)}"
+    context.report_part(folder.path, cause, fix)
 
 
 def unmerged(path: str, names: list[str]) -> FormatError:
     """Makes the error for a folder of parts, which do not say how they fit together."""
     cause = f"the directory holds a part from each process: {quoted(names, 5)}"
-    return FormatError(path, cause, f"{_MERGE}. One of them opens only its own part")
+    return FormatError(path, cause, f"{_MERGE}. To open one of them, add {PART} to its path")
 
 
 def other_ranks(name: str, beside: Iterable[str]) -> list[str]:
@@ -71,17 +105,74 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
     # Megatron gives each rank a directory.
     for place in (file, file.parent) if "rank" in file.parent.name else (file,):
         if re.search(_RANK, place.name):
-            with contextlib.suppress(ParamtreeError):  # The parent may not be ours to list.
+            with beside_the_path():
                 if others := other_ranks(place.name, place.parent.entries()):
                     yield f"other processes saved {quoted(others)}", _MERGE
         if re.search(r"(consolidated\.|mp_rank_)0[0-9]*[1-9]", place.name):
             yield "its name shows that it is not the first process's", _MERGE
     if (world := re.search(_WORLD, file.name)) and (count := int(world[1] or world[2])) > 1:
         yield f"its name shows that it is one of {count} processes' files", _MERGE
-    if origin.format in _INDEXES and not file_names.is_standard(file.name):
-        with contextlib.suppress(ParamtreeError):  # Most files have no index beside them.
-            index = file.parent / _INDEXES[origin.format]
-            with contextlib.closing(index.open()) as blob:
+    with beside_the_path():
+        if re.search(_PADDED_NUMBER, file.name) and runs.are_shards(runs.series_of(file)):
+            yield "the numbered files beside it hold other leaves", runs.JOIN_SHARDS
+    index_name = None if file_names.is_standard(file.name) else _INDEXES.get(origin.format)
+    if origin.format == "keras" and re.search(file_names.KERAS_SHARD, file.name):
+        index_name = re.sub(file_names.KERAS_SHARD, file_names.KERAS_INDEX, file.name)
+    with beside_the_path():
+        if index_name and (file.parent / index_name).entry_type() == "file":
+            with contextlib.closing((file.parent / index_name).open()) as blob:
                 listing, _ = shards.parse_index(blob)
             if file.name in listing and len(listing) > 1:
-                yield f"{index.name} lists it among {len(listing)} shards", _OPEN_ALL
+                yield f"{index_name} lists it among {len(listing)} shards", _OPEN_ALL
+
+
+def _is_passed_over(entry: Location, checkpoint: Checkpoint) -> bool:
+    """Whether an entry that was not read holds weights, other than a copy or an earlier step."""
+    name, in_run = entry.name, checkpoint.origin.step is not None
+    folder, file = checkpoint.stored_in or StoredIn(entry.parent)
+    read = {os.path.realpath(place.path) for place in (folder, folder / file)}
+    if not entry.remote and os.path.realpath(entry.path) in read:  # A link, such as `latest`.
+        return False
+    if in_run and "best" in name and not re.search("[0-9]", name):  # A copy of one of its steps.
+        return False
+    if entry.entry_type() != "directory":
+        is_beside = file and (folder / name).path == entry.path
+        return not (is_beside and _is_copy(entry, file, checkpoint)) and _holds_arrays(entry)
+    if in_run:
+        return bool(re.search(_LATER_STEP, name)) and _holds_weights(entry)
+    return not re.fullmatch(_COPY, name) and _holds_weights(entry) and not runs.is_step(entry)
+
+
+def _is_copy(file: Location, read: str, checkpoint: Checkpoint) -> bool:
+    """Whether a file is the one named `read` in another format, precision or step."""
+    name, read = re.sub(_VARIANT, "", file_names.unsharded(file.name)), file_names.unsharded(read)
+    if re.fullmatch(rf"{re.escape(read)}(-[0-9]+)?", name):  # big_vision adds an earlier step.
+        return True
+    is_export = name.endswith(_EXPORTS)
+    is_model = file_names.is_standard(read) and not read.startswith("adapter_")
+    # Beside a file with a standard name, another is read only if the configuration names it.
+    if (is_model or name == "model.safetensors") and (is_export or re.fullmatch(_COPY, name)):
+        return True
+    if name.rpartition(".")[0] == read.rpartition(".")[0]:
+        with contextlib.suppress(FormatError):
+            return is_export or table.shapes_in(file).keys() == checkpoint.keys()
+    return False
+
+
+def _holds_arrays(file: Location) -> bool:
+    """Whether a file holds more than settings. If it cannot be read, its name decides."""
+    is_weights = file_names.is_weights(file.name)
+    if is_weights or not file_names.has_suffix(file.name):
+        with contextlib.suppress(FormatError, MissingPackageError), beside_the_path():
+            return any(table.shapes_in(file).values())
+    return is_weights or file.name.endswith((".tflite", ".index", ".distcp"))
+
+
+def _holds_weights(folder: Location) -> bool:
+    """Whether a subfolder is a checkpoint, or has a file that is one."""
+    with beside_the_path():  # Such as lost+found.
+        if layout.has_own_files(folder) or file_names.is_distcp(folder):
+            return True
+        names = file_names.weight_files(folder)
+        return any(_holds_arrays(folder / x) for x in names if not x.endswith(_DATA))
+    return False

@@ -24,8 +24,8 @@ class Placeholder:
     """Stands in a tree for the array or string that is stored under `name`."""
 
     name: str
-    if_absent: str | None = None
-    """Text to show instead if zarr has no such array. None means that its absence is damage."""
+    foreign_type: str | None = None
+    """The value's type, if a handler other than Orbax's saved it, and so zarr may not have it."""
     bfloat16_as_bits: bool = False
     """Whether uint16 stands for bfloat16, as in T5X from before zarr had that dtype."""
 
@@ -101,8 +101,11 @@ def _open_arrays(
                 leaf.find_sharding = functools.partial(shardings.of, placeholder.name)
                 if placeholder.bfloat16_as_bits and leaf.dtype_name == "uint16":
                     values[placeholder.name] = Reinterpreted(leaf, "bfloat16")
-            elif placeholder.if_absent:
-                values[placeholder.name] = placeholder.if_absent
+            elif placeholder.foreign_type:
+                what = f"{placeholder.foreign_type}, which only its own Orbax handler can read"
+                cause = f"{quoted([name])} is {what}"
+                context.report_part(folder.path, cause, "Restore it with Orbax")
+                values[placeholder.name] = f"<{what}>"
             else:
                 raise store.missing(placeholder.name)
     return values

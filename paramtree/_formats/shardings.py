@@ -7,7 +7,7 @@ import json
 import math
 from typing import NamedTuple
 
-from paramtree._core.errors import ParamtreeError
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.regions import Shape
 from paramtree._formats.metadata import read_json
 from paramtree._storage.location import Location
@@ -48,7 +48,7 @@ class Shardings:
 
     @functools.cached_property
     def _texts(self) -> dict[str, object]:
-        with contextlib.suppress(ParamtreeError):
+        with contextlib.suppress(FormatError):
             return read_json(self._file) if self._file else {}
         return {}
 

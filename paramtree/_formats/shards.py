@@ -11,8 +11,7 @@ from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Finding, Origin
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
-from paramtree._formats import limits
-from paramtree._formats import table as files
+from paramtree._formats import limits, table
 from paramtree._formats.context import ReadContext
 from paramtree._formats.file_names import ShardName, parse_shard
 from paramtree._formats.metadata import parse_object
@@ -33,8 +32,9 @@ def parse_index(blob: Blob) -> tuple[Listing, dict[str, Any]]:
         raise FormatError(blob.path, cause, "Give the file of weights, or its folder")
     limits.LEAVES.check(len(weight_map), blob.path)
     listing = defaultdict(list)
-    for name, file in weight_map.items():
-        listing[checked_relative(file, blob.path)].append(name)
+    for name, files in weight_map.items():
+        for file in files if isinstance(files, list) else [files]:  # Keras may split a layer.
+            listing[checked_relative(file, blob.path)].append(name)
     metadata = index.get("metadata")
     return listing, metadata if isinstance(metadata, dict) else {}
 
@@ -52,7 +52,7 @@ def read(
 ) -> Checkpoint:
     """Reads the shards in a folder as one checkpoint, whose origin has `path` and `metadata`."""
     shards = _open(folder, listing, context)
-    _warn_if_some_are_unlisted(listing, path, context)
+    _report_unlisted(listing, path, context)
     owners = {name: file for file, names in listing.items() for name in names}
     leaves: dict[str, Leaf] = {}
     strings: dict[str, str] = {}
@@ -79,13 +79,20 @@ def read(
     return Checkpoint(leaves, origin, strings)
 
 
-def _warn_if_some_are_unlisted(listing: Listing, path: str, context: ReadContext) -> None:
-    """Warns if the numbers in the shards' names show that an index leaves some out."""
+def read_keras(index: Location, listing: Listing, context: ReadContext) -> Checkpoint:
+    """Reads Keras's shards. Their names are known only from all of them together."""
+    blobs = [context.open_shard(index.parent / file, listing[file]) for file in sorted(listing)]
+    checkpoint: Checkpoint = table.reader("hdf5", index.path).read_files(blobs, index, context)
+    return checkpoint
+
+
+def _report_unlisted(listing: Listing, path: str, context: ReadContext) -> None:
+    """Reports it if the numbers in the shards' names show that an index leaves some out."""
     sets = Counter(x._replace(digits="") for x in map(parse_shard, listing) if x)
     for shard, count in sets.items():
         if count < shard.total:
             cause = f"this is only part of a checkpoint: it lists {count} of {shard.total} shards"
-            context.warn(FormatError(path, cause, "If the others are needed, restore the index"))
+            context.report_part(path, cause, "Restore the index")
 
 
 def _open(folder: Location, listing: Listing, context: ReadContext) -> dict[str, Checkpoint]:
@@ -93,7 +100,7 @@ def _open(folder: Location, listing: Listing, context: ReadContext) -> dict[str,
 
     def read_shard(file: str) -> Checkpoint:
         location, names = folder / file, listing[file]
-        shard = files.read_weights(context.open_shard(location, names), location, context)
+        shard = table.read_weights(context.open_shard(location, names), location, context)
         if lacking := [name for name in names if name not in shard and name not in shard.strings]:
             cause = f"this shard lacks {quoted(lacking)}, which the index puts in it"
             context.report(FormatError(location.path, cause, damage.AGAIN))

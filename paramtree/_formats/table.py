@@ -1,7 +1,11 @@
-"""Tells which format a file is in by its first bytes, and calls the reader for that format."""
+"""The formats that are one file: how each starts, what it is called, and what reads it."""
 
+import importlib
 import re
+from types import ModuleType
+from typing import NamedTuple
 
+from paramtree._core.errors import MissingPackageError, printable
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
@@ -9,57 +13,85 @@ from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.location import Location
 
-_TORCH_ZIP = rb"PK\x03\x04.{26}(?![^\0]*(\.npy|\Z))[^/\0]*/"  # In a folder, and not an array.
+
+class Format(NamedTuple):
+    """One row of the table."""
+
+    module: str
+    """The module that has its `read(blob, location, context)`. It is imported on first use."""
+    suffixes: list[str]
+    """They show which files of a folder are weights. Its first bytes say how one is read."""
+    starts: list[bytes]
+    """Patterns for those first bytes."""
+    package: str = ""
+    """The optional package that the module imports."""
+
+
+_ZIP = rb"PK\x03\x04.{26}"  # The first member's name follows.
+_TORCH_ZIP = _ZIP + rb"(?![^\0]*(\.npy|\Z))[^/\0]*/"  # In a folder, and not an array.
 _TORCH_LEGACY = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P"
+_KERAS_ZIP = _ZIP + rb"(metadata\.json|config\.json|model\.weights\.h5)(?!\.npy)"
 _MSGPACK_MAP = rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xcc-\xd3\xd9\xda]"
 _MSGPACK_LIST = rb"([\x91-\x9f]|\xdc..)[\x80-\x9f\xc7-\xc9\xd8\xde]"
 _MSGPACK_EXTENSION = rb"(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03\x04]"
+_PICKLE = [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"]
+_ONNX = rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]"  # Its version, then a field up to the graph.
 
-_SIGNATURES = {
-    "safetensors": [rb"(?!\0{4}).{4}\0{4}\s*\{"],
-    "pytorch": [_TORCH_ZIP, _TORCH_LEGACY],
-    "npz": [rb"PK\x03\x04", rb"PK\x05\x06"],
-    "npy": [rb"\x93NUMPY"],
-    "gguf": [rb"GGUF"],
-    "pickle": [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"],
-    "msgpack": [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION],
-    "json": [rb"\s*\{"],
+FORMATS = {
+    "safetensors": Format("files.safetensors", [".safetensors"], [rb"(?!\0{4}).{4}\0{4}\s*\{"]),
+    "msgpack": Format(
+        "files.msgpack", [".msgpack", ".flax"], [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION]
+    ),
+    "pytorch": Format(
+        "torch.saved", [".bin", ".pt", ".pth", ".ckpt", ".pth.tar"], [_TORCH_ZIP, _TORCH_LEGACY]
+    ),
+    "keras": Format("files.keras", [".keras"], [_KERAS_ZIP], "h5py"),
+    "hdf5": Format("files.keras", [".h5", ".hdf5"], [rb"(.{512})?\x89HDF\r\n"], "h5py"),
+    "npz": Format("files.npz", [".npz"], [rb"PK\x03\x04", rb"PK\x05\x06"]),
+    "npy": Format("files.npy", [".eqx", ".npy"], [rb"\x93NUMPY"]),
+    "gguf": Format("files.gguf", [".gguf"], [rb"GGUF"]),
+    "pickle": Format("files.pickle.reader", [".pkl", ".pickle"], _PICKLE),
+    "onnx": Format("files.onnx", [".onnx"], [_ONNX], "onnx"),
 }
-"""How the files of each format start. The first match wins."""
+"""The first row that matches a file wins, as does the first of a model's copies in a folder."""
 
 
 def identify(blob: Blob) -> str:
-    """Returns the name of a file's format, or raises an error that says what it is instead."""
+    """Returns the name of a file's format, or "json". Else the error says what the file is."""
     head = blob.head()
-    for format, starts in _SIGNATURES.items():
-        if any(re.match(start, head, re.DOTALL) for start in starts):
-            return "npy" if format == "json" and _is_equinox(blob) else format
+    for name, format in FORMATS.items():
+        if any(re.match(start, head, re.DOTALL) for start in format.starts):
+            return name
+    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
+        return "npy" if reader("npy", blob.path).json_line(blob) else "json"
     raise unreadable.wrong_content(blob.path, head) or unreadable.unrecognised(blob.path, head)
 
 
-def _is_equinox(blob: Blob) -> bool:
-    from paramtree._formats.files import npy
-
-    return bool(npy.json_line(blob))
-
-
 def read_weights(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
-    """Reads a file of weights. Only its own reader is imported, which keeps start-up short."""
-    match identify(blob):
-        case "safetensors":
-            from paramtree._formats.files.safetensors import read
-        case "pytorch":
-            from paramtree._formats.torch.saved import read
-        case "npz":
-            from paramtree._formats.files.npz import read
-        case "npy":
-            from paramtree._formats.files.npy import read
-        case "gguf":
-            from paramtree._formats.files.gguf import read
-        case "pickle":
-            from paramtree._formats.files.pickle.reader import read
-        case "msgpack":
-            from paramtree._formats.files.msgpack import read
-        case _:
-            raise damage.corrupt(blob.path, "it is JSON, and should be a shard")
-    return read(blob, location, context)
+    """Reads a file of weights in any of the formats."""
+    name = identify(blob)
+    if name == "json":
+        raise damage.corrupt(blob.path, "it is JSON, and should be a shard")
+    checkpoint: Checkpoint = reader(name, blob.path).read(blob, location, context)
+    return checkpoint
+
+
+def shapes_in(file: Location) -> dict[str, tuple[int, ...]]:
+    """Lists the leaves of a file that is not the one being opened, to see what it is."""
+    context = ReadContext(allow_part=True)
+    try:
+        leaves = read_weights(context.open(file), file, context)
+        return {name: leaf.shape for name, leaf in leaves.items()}
+    finally:
+        context.close()
+
+
+def reader(name: str, path: str) -> ModuleType:
+    module, _, _, package = FORMATS[name]
+    try:
+        return importlib.import_module(f"paramtree._formats.{module}")
+    except ModuleNotFoundError as error:
+        if error.name != package:
+            raise
+        message = f"{path}: reading this format needs {package}. Run: pip install {package}"
+        raise MissingPackageError(printable(message)) from None

@@ -22,8 +22,8 @@ _WRONG_CONTENT = (
     ),
     (rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed archive", _UNPACK),
     (rb"(?s).{257}ustar", "a tar archive", _UNPACK),
-    (rb"\x89HDF", "HDF5, which paramtree does not read", _RESAVE),
-    (rb"model_checkpoint_path:", "TensorFlow's, which paramtree does not read", _RESAVE),
+    (rb"model_checkpoint_path:", "TensorFlow's list of checkpoints", "Give the path of its folder"),
+    (rb"(?s).{4}TFL3", "a TFLite model", "Rename it to end in .tflite"),
 )
 
 
@@ -33,7 +33,7 @@ class UnsupportedError(FormatError):
 
 def other_zip(path: str) -> FormatError:
     """Makes the error for a zip archive that is not a checkpoint."""
-    cause = "the file is a zip archive, but neither an npz nor a PyTorch checkpoint"
+    cause = "the file is a zip archive, but not an npz, a PyTorch checkpoint or a Keras model"
     return FormatError(path, cause, _UNPACK)
 
 
@@ -79,5 +79,5 @@ def unrecognised(path: str, head: bytes) -> FormatError:
     return FormatError(
         path,
         f"the file is not a checkpoint in a known format (it starts with {head[:16]!r})",
-        "Give an Orbax, safetensors, npz, npy, msgpack, PyTorch, pickle, GGUF or Equinox file",
+        "Give safetensors, npz, npy, msgpack, PyTorch, pickle, Keras, ONNX, GGUF or Equinox",
     )

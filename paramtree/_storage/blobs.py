@@ -5,9 +5,10 @@ Because they share this interface, one class of leaf (`StoredLeaf`) reads arrays
 
 import abc
 import bisect
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -160,3 +161,29 @@ class Decoded(Blob):
             self._span.blob.read_into(start, blocks.data.cast("B"))
             buffer[:count] = self._decode(blocks).data.cast("B")[within : within + count]
             offset, buffer = offset + count, buffer[count:]
+
+
+class BlobFile(io.RawIOBase):
+    """Wraps a blob as the seekable file that `zipfile` and h5py need."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._blob.size)[whence]
+        if position < 0:
+            raise OSError("A seek before the start of the file.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(0, self._blob.size - self._position)
+        count = left if size is None or size < 0 else min(size, left)
+        damage.METADATA_LIMIT.check(count, self._blob.path)
+        self._position += count
+        return self._blob.read(self._position - count, count) if count else b""
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        memoryview(buffer)[: len(data)] = data
+        return len(data)

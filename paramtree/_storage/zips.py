@@ -3,7 +3,6 @@
 `zipfile` parses the archive's directory. Its own readers cannot read by range from many threads.
 """
 
-import io
 import struct
 import threading
 import zipfile
@@ -15,7 +14,7 @@ from zlib_ng import zlib_ng
 from paramtree._core.errors import FormatError, ParamtreeError
 from paramtree._core.names.names import quoted
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob
+from paramtree._storage.blobs import Blob, BlobFile
 from paramtree._storage.checksums import RunningCrc
 
 if TYPE_CHECKING:
@@ -159,31 +158,10 @@ def _member(archive: Blob, info: zipfile.ZipInfo, checksummed: bool) -> Member:
 
 def _directory(archive: Blob) -> list[zipfile.ZipInfo]:
     try:
-        with zipfile.ZipFile(_Stream(archive)) as opened:
+        with zipfile.ZipFile(BlobFile(archive)) as opened:
             return opened.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
         if isinstance(error.__context__, ParamtreeError):  # zipfile hides every OSError.
             raise error.__context__ from None
         cause = "the file is truncated or damaged: the directory that ends a zip cannot be read"
         raise FormatError(archive.path, cause, damage.AGAIN) from None
-
-
-class _Stream(io.RawIOBase):
-    """Wraps a blob as the seekable file that `zipfile` needs."""
-
-    def __init__(self, blob: Blob) -> None:
-        self._blob, self._position = blob, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._blob.size)[whence]
-        if position < 0:
-            raise OSError("A seek before the start of the file.")
-        self._position = position
-        return position
-
-    def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._blob.size - self._position)
-        count = left if size is None or size < 0 else min(size, left)
-        damage.METADATA_LIMIT.check(count, self._blob.path)
-        self._position += count
-        return self._blob.read(self._position - count, count) if count else b""

@@ -58,7 +58,7 @@ def test_damage_names_the_file_the_cause_and_a_safe_fix(tmp_path, file, cause):
     ("content", "cause"),
     [
         (gzip.compress(b"weights", mtime=0), "compressed archive"),
-        (b"\x89HDF\r\n\x1a\n" + bytes(99), "HDF5"),
+        (b"\x89HDF\r\n\x1a\n" + bytes(99), "truncated or damaged: h5py"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a checkpoint in a known format"),
         (b'{"hidden_size": 768}', "JSON, but"),
         (b"\x1b[2J and more text", r"\\x1b\[2J"),
@@ -75,7 +75,7 @@ def test_other_kinds_of_file_are_told_what_they_are(tmp_path, content, cause):
 def test_a_zip_of_something_else_is_told_so(tmp_path, member):
     with zipfile.ZipFile(tmp_path / "w.zip", "w") as archive:
         archive.writestr(member, "text")
-    with pytest.raises(FormatError, match="neither an npz nor a PyTorch"):
+    with pytest.raises(FormatError, match="not an npz, a PyTorch"):
         open_path(tmp_path / "w.zip")
 
 

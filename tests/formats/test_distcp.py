@@ -129,8 +129,9 @@ def test_four_bit_floats_are_counted_singly(tmp_path):
 
 @pytest.mark.parametrize("name", ["rows.weight", "columns", "sharded_tensor", "summand"])
 def test_one_processs_piece_of_a_tensor_does_not_pass_for_it(saved, name):
-    with pytest.warns(pt.ParamtreeWarning, match="one process's piece of 'w'"):
-        assert "w" not in pt.open_checkpoint(saved / name / "b.pt")
+    with pytest.raises(pt.FormatError, match="one process's piece of 'w'"):
+        pt.open_checkpoint(saved / name / "b.pt")
+    assert "w" not in pt.open_checkpoint(saved / name / "b.pt::part")
     assert "only part of a checkpoint" in str(pt.check(saved / name / "b.pt"))
 
 

@@ -98,14 +98,12 @@ def test_times_are_read_as_text(tmp_path, save):
     assert strings == {"at": "2024-05-06T07:08\nNaT", "took": "3 seconds"}
 
 
-def test_a_record_array_in_an_npz_is_left_out_with_a_warning(tmp_path):
+def test_a_record_array_in_an_npz_is_left_out_only_on_request(tmp_path):
     log = np.zeros(2, [("step", "i4"), ("loss", "f4")])
     np.savez(tmp_path / "w.npz", w=W, log=log)
-    with pytest.warns(pt.ParamtreeWarning, match="'log' of dtype 'a record'.*leaves out"):
-        assert read_bits(tmp_path / "w.npz") == {"w": bits(W)}
-    np.savez(tmp_path / "w.npz", log=log)
-    with pytest.raises(FormatError, match="'log' of dtype 'a record'"):
+    with pytest.raises(FormatError, match=r"'log' of dtype 'a record'.*::part"):
         open_path(tmp_path / "w.npz")
+    assert read_bits(tmp_path / "w.npz::part") == {"w": bits(W)}
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz])

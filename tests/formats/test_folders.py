@@ -1,4 +1,5 @@
 import json
+import pickle
 import shutil
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import tensorstore as ts
 from flax.serialization import msgpack_serialize
 from safetensors.numpy import save_file
 
+import paramtree as pt
 from paramtree._core.errors import FormatError, MissingPathError, UnknownNameError, UsageError
 from paramtree._formats.open_path import list_steps, open_path
 from tests.formats.support import CORPUS, bits, copy_case, problems, read_bits
@@ -20,11 +22,11 @@ def put(folder, *names):
     """Files whose one leaf tells which of them was opened."""
     for position, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        save_file({"which": np.array(position)}, folder / name)
+        save_file({"which": np.array([position])}, folder / name)
 
 
 def which(path):
-    return int(open_path(path)["which"].read())
+    return open_path(path)["which"].read().item()
 
 
 def write_zarr(folder, values=W):
@@ -249,12 +251,14 @@ def test_a_step_without_all_its_weights_yet_is_unfinished(tmp_path, written):
     assert [step for step, _ in list_steps(tmp_path)] == [5]
 
 
-def test_a_trainers_step_is_finished_once_it_has_the_trainers_state(tmp_path):
+def test_a_step_with_all_its_weights_is_the_last_whoever_wrote_it(tmp_path):
     put(tmp_path, "checkpoint-5/model.safetensors", "checkpoint-10/model.safetensors")
-    (tmp_path / "checkpoint-5/trainer_state.json").write_text("{}")
-    assert open_path(tmp_path).origin.step == 5
+    for mark in ("trainer_state.json", "commit_success.txt"):
+        (tmp_path / "checkpoint-5" / mark).write_text("{}")
+        assert open_path(tmp_path).origin.step == 10
+        assert [step for step, _ in list_steps(tmp_path)] == [5, 10]
+    (tmp_path / "checkpoint-5/commit_success.txt").unlink()
     (tmp_path / "checkpoint-10/trainer_state.json").write_text("{}")
-    assert open_path(tmp_path).origin.step == 10
     (tmp_path / "checkpoint-10/model.safetensors").unlink()
     with pytest.raises(FormatError, match="checkpoint-10: the directory holds no checkpoint"):
         open_path(tmp_path)
@@ -279,7 +283,8 @@ def test_flax_takes_any_prefix_but_seeds_are_not_steps(tmp_path, monkeypatch, or
 def test_a_pipeline_is_not_the_lora_that_lies_in_it(tmp_path):
     models = [f"{name}/diffusion_pytorch_model.safetensors" for name in ("unet", "vae")]
     put(tmp_path, "pytorch_lora_weights.safetensors", *models)
-    assert open_path(tmp_path).origin.other_items == ("unet", "vae")
+    with pytest.raises(FormatError, match="weights in 'unet', 'vae'"):
+        open_path(tmp_path)
     (tmp_path / "model_index.json").write_text("{}")
     with pytest.raises(FormatError, match="pipeline, with weights in 'unet/', 'vae/', 'pytorch_lo"):
         open_path(tmp_path)
@@ -291,4 +296,72 @@ def test_the_configuration_may_name_the_file_of_weights(tmp_path):
     assert which(tmp_path) == 1 and open_path(tmp_path).origin.other_items == ("model.safetensors",)
     (tmp_path / "tuned.safetensors").unlink()
     with pytest.raises(FormatError, match=r"'tuned\.safetensors', which is missing"):
+        open_path(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("read", "other"),
+    [
+        ("model.safetensors", "adapter_model.safetensors"),
+        ("model.safetensors", "model_1.safetensors"),
+        ("model.safetensors", "model.ema.safetensors"),
+        ("model.safetensors", "mm_projector.bin"),
+        ("model.safetensors", "2_Dense/model.safetensors"),
+        ("adapter_model.safetensors", "non_lora_trainables.bin"),
+        ("model.pt", "state.pt"),
+        ("model.pt", "step_7.pt"),
+        ("step_7.pt", "last.pt"),
+        ("step_7.pt", "step_9_best.pt"),
+        ("model_7.pt", "ema_7.pt"),
+        ("checkpoint-7/model.safetensors", "checkpoint-final/model.safetensors"),
+    ],
+)
+def test_weights_beside_the_ones_that_would_be_read_are_not_passed_over(tmp_path, read, other):
+    put(tmp_path, read, other)
+    with pytest.raises(FormatError, match=f"holds weights in '{other.partition('/')[0]}'"):
+        open_path(tmp_path)
+    assert not pt.check(tmp_path).ok
+    assert (which(f"{tmp_path}::part"), which(tmp_path / other)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "model.safetensors consolidated.safetensors original/consolidated.00.pth onnx/model.onnx",
+        "model.safetensors tf_model.h5 rust_model.ot 64.tflite q4.gguf model.bf16.safetensors",
+        "model.safetensors optimizer.bin random_states_0.pkl samples/0.npy checkpoint-5/model.pt",
+        "net.safetensors net.pth net.onnx",
+        "step_9.pt step_7.pt best.pt export/model.safetensors",
+    ],
+)
+def test_copies_and_a_trainers_state_do_not_keep_a_folder_from_opening(tmp_path, names):
+    put(tmp_path, *names.split())
+    assert which(tmp_path) == 0
+
+
+def test_settings_and_a_link_to_the_last_step_are_not_other_weights(tmp_path):
+    put(tmp_path, "5/model.safetensors", "7/model.safetensors")
+    (tmp_path / "latest").symlink_to("7")
+    (tmp_path / "7/args.pkl").write_bytes(pickle.dumps({"lr": 0.1, "sizes": [2, 3]}))
+    (tmp_path / "7/notes").write_text("Trained for a day.")
+    assert which(tmp_path) == 1
+
+
+def test_files_of_one_name_with_different_leaves_are_not_copies(tmp_path):
+    put(tmp_path, "net.safetensors")
+    np.savez(tmp_path / "net.npz", head=W)
+    with pytest.raises(FormatError, match=r"weights in 'net\.npz'"):
+        open_path(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (("epoch_1_step_90.pt", "epoch_2_step_10.pt"), "different orders"),
+        (("model_0.pt", "model_1.pt"), "a part from each process"),
+    ],
+)
+def test_numbers_that_may_not_order_the_steps_choose_none(tmp_path, names, cause):
+    put(tmp_path, *names)
+    with pytest.raises(FormatError, match=cause):
         open_path(tmp_path)

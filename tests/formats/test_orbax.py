@@ -176,6 +176,8 @@ def test_a_step_written_in_place_is_unfinished_until_it_is_committed(tmp_path):
         open_path(run / "10/default")
     (run / "10/_CHECKPOINT_METADATA").unlink()  # As before Orbax kept this record.
     assert [step for step, _ in list_steps(run)] == [2, 9]
+    with pytest.raises(FormatError, match=r"'10' lacks the commit_success\.txt"):
+        open_path(run)
 
 
 def test_a_record_with_no_key_for_the_commit_is_finished(tmp_path):
@@ -205,7 +207,9 @@ def test_a_value_of_a_custom_handler_is_named_and_not_called_lost(tmp_path):
     with pytest.raises(FormatError, match="'when' is missing"):
         open_path(path)
     (path / "_METADATA").write_text((path / "_METADATA").read_text().replace('"string"', '"date"'))
-    assert open_path(path).strings["when"].startswith("<date, ")
+    with pytest.raises(FormatError, match="'when' is date, which only its own"):
+        open_path(path)
+    assert open_path(f"{path}::part").strings["when"].startswith("<date, ")
 
 
 def test_a_layout_that_only_the_installed_orbax_knows_is_read_through_it(tmp_path, monkeypatch):

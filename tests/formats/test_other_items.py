@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-import warnings
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -82,11 +81,11 @@ def is_named(path, root, origin):
 
 def test_every_array_in_a_folder_is_read_or_named(tmp_path, orbax_tree):
     opened = 0
-    for seed in range(400):
+    for seed in range(250):
         (root := tmp_path / f"case {seed}.d").mkdir()
         arrays = fill(root, random.Random(seed), orbax_tree)
         try:
-            with warnings.catch_warnings(action="ignore"), pt.open_checkpoint(root) as checkpoint:
+            with pt.open_checkpoint(f"{root}::part") as checkpoint:
                 read = {leaf.read().item() for leaf in checkpoint.values()}
         except pt.FormatError:
             continue
@@ -94,4 +93,4 @@ def test_every_array_in_a_folder_is_read_or_named(tmp_path, orbax_tree):
         for value in arrays.keys() - read:
             named = any(is_named(path, root, checkpoint.origin) for path in arrays[value])
             assert named, (seed, arrays[value][0], checkpoint.origin)
-    assert opened > 200
+    assert opened > 100

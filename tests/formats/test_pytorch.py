@@ -80,6 +80,13 @@ def test_a_frozen_module_gives_the_constants_that_its_weights_became(tmp_path):
     assert {*read_bits(tmp_path / "w.pt").values()} == {*expected(module.state_dict()).values()}
 
 
+def test_a_traced_module_gives_the_tensors_that_it_closed_over(tmp_path):
+    table, module = torch.arange(3.0), torch.nn.Linear(2, 3)
+    module.register_forward_hook(lambda _, x, y: y + table)
+    torch.jit.trace(module, torch.ones(2)).save(tmp_path / "w.pt")
+    assert read_bits(tmp_path / "w.pt") == expected({**module.state_dict(), "constants/0": table})
+
+
 def test_pairs_of_four_bit_floats_read_as_they_do_from_safetensors(tmp_path):
     from safetensors.torch import save_file
 

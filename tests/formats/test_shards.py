@@ -9,7 +9,6 @@ from safetensors.numpy import save_file
 import paramtree as pt
 from tests.formats.support import bits, read_bits
 
-pytestmark = pytest.mark.filterwarnings("error::paramtree.ParamtreeWarning")
 W = np.arange(64, dtype=np.float32).reshape(2, 32)
 
 
@@ -25,10 +24,12 @@ def write_shards(folder, files, index=None):
 
 
 def assert_is_a_part(path, names, sign):
-    with pytest.warns(pt.ParamtreeWarning, match=f"only part of a checkpoint.*{sign}"):
-        assert list(pt.open_checkpoint(path)) == names
+    with pytest.raises(pt.FormatError, match=f"only part of a checkpoint.*{sign}.*::part"):
+        pt.open_checkpoint(path)
     (finding,) = pt.check(path).findings
-    assert finding.severity == "warning" and "only part" in finding.message
+    assert finding.severity == "error" and "only part" in finding.message
+    with pt.open_checkpoint(f"{path}::part") as part:
+        assert list(part) == names and sign in part.origin.metadata["part"]
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -114,7 +115,7 @@ def test_the_first_file_of_a_split_gguf_opens_every_part(tmp_path):
         "model-rank-{}-part-0.safetensors",
     ],
 )
-def test_one_processs_file_opens_with_a_warning_and_its_folder_does_not(tmp_path, name):
+def test_one_processs_file_is_a_part_and_its_folder_does_not_open(tmp_path, name):
     write_shards(tmp_path, files := [name.format(rank) for rank in (0, 1)])
     assert_is_a_part(tmp_path / files[0], ["w0"], "other processes saved")
     with pytest.raises(pt.FormatError, match=r"a part from each process.*merge the parts"):
@@ -156,10 +157,31 @@ def test_an_index_that_leaves_out_a_numbered_shard_is_a_part(tmp_path):
     assert_is_a_part(tmp_path, ["w0", "w1"], "2 of 3 shards")
 
 
-def test_a_whole_file_beside_shards_of_its_name_is_read_with_a_warning(tmp_path):
+def test_a_whole_file_beside_shards_of_its_name_is_not_chosen(tmp_path):
     files = [f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
     write_shards(tmp_path, files, "model.safetensors.index.json")
     save_file({"old": W}, tmp_path / "model.safetensors")
-    with pytest.warns(pt.ParamtreeWarning, match="not the shards beside it"):
-        assert list(pt.load(tmp_path)) == ["old"]
-    assert [finding.severity for finding in pt.check(tmp_path).findings] == ["warning"]
+    with pytest.raises(pt.FormatError, match=r"both model\.safetensors and shards"):
+        pt.load(tmp_path)
+    assert list(pt.load(tmp_path / "model.safetensors")) == ["old"]
+    assert list(pt.load(tmp_path / "model.safetensors.index.json")) == ["w0", "w1"]
+
+
+def test_a_part_can_be_cut_to_a_subtree_and_its_copy_is_whole(tmp_path):
+    save_file({"a/w": W, "b/w": -W}, shard := tmp_path / "model-1-of-2.safetensors")
+    assert read_bits(f"{shard}::part:b") == {"w": bits(-W)}
+    pt.convert(f"{shard}::part", tmp_path / "copy.safetensors")
+    assert not pt.open_checkpoint(tmp_path / "copy.safetensors").origin.metadata
+
+
+@pytest.mark.parametrize("name", ["model-0000{}.safetensors", "{}.bin", "checkpoint_{}.pt"])
+def test_numbered_files_with_different_leaves_are_not_steps(tmp_path, name):
+    write_shards(tmp_path, [name.format(number) for number in (1, 2, 3)])
+    for use in (pt.load, pt.history):
+        with pytest.raises(pt.FormatError, match="shards and not steps"):
+            use(tmp_path)
+
+
+def test_a_shard_with_no_total_is_known_by_the_leaves_beside_it(tmp_path):
+    write_shards(tmp_path, files := ["model-00001.safetensors", "model-00002.safetensors"])
+    assert_is_a_part(tmp_path / files[0], ["w0"], "hold other leaves")

@@ -7,10 +7,8 @@ from typing import IO
 
 import numpy as np
 
-from paramtree._core.errors import FormatError
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
-from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
@@ -40,21 +38,14 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     members = zips.members(blob)
     if members and not any(name.endswith(_SUFFIX) for name in members):
         raise unreadable.other_zip(blob.path)
-    records, unsupported = {}, []
+    records = {}
     for member, outcome in concurrently(_read_member, members.values(), location.remote):
         name = member.name.removesuffix(_SUFFIX)
         with context.tolerating_damage(name):
             if name in records:
                 raise damage.corrupt(blob.path, f"two members are named {quoted([name])}")
-            try:
+            with context.skipping_unsupported():
                 records[name] = outcome()
-            except unreadable.UnsupportedError as error:
-                unsupported.append(error)
-    for skipped in unsupported:  # A record array beside the weights need not cost them.
-        if not any(isinstance(record, Leaf) for record in records.values()):
-            context.report(skipped)
-        else:
-            context.warn(FormatError(blob.path, f"{skipped.cause} and leaves out", skipped.fix))
     context.verifications += [member.verify_rest for member in members.values()]
     checksummed = all(member.checksummed for member in members.values())
     checkpoint = checked_tree(records, Origin(blob.path, "npz", checksummed=checksummed))

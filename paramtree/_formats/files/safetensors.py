@@ -6,8 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
@@ -15,12 +13,12 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._formats import limits, unreadable
 from paramtree._formats.context import ReadContext
-from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf
+from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, unpacked
 from paramtree._formats.metadata import carried_metadata, parse_object
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import stream, write_pieces
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob, Decoded, Span
+from paramtree._storage.blobs import Blob, Span
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
 from paramtree._storage.read_ahead import read_ahead
@@ -90,13 +88,8 @@ def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
         )
     if bits == 4:
         span = Span(blob, data_start + start, stop - start)
-        return StoredLeaf(nibbles(span), 0, shape, dtype)
+        return StoredLeaf(unpacked(span, 4), 0, shape, dtype)
     return StoredLeaf(blob, data_start + start, shape, dtype)
-
-
-def nibbles(span: Span) -> Blob:
-    """Returns a blob with a byte for each 4-bit value of a span. The low half comes first."""
-    return Decoded(span, 1, 2, lambda packed: np.concatenate([packed & 15, packed >> 4], axis=1))
 
 
 def check_writable(checkpoint: Checkpoint) -> None:

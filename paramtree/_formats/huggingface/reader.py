@@ -4,27 +4,27 @@ A folder may hold the same weights in several formats, whole or in shards, besid
 """
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Collection
 from typing import NoReturn
 
-from paramtree._core.errors import FormatError, ParamtreeError
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
-from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats import file_names, parts, shards
-from paramtree._formats import table as files
-from paramtree._formats.context import ReadContext
-from paramtree._formats.file_names import preference, unsharded
+from paramtree._core.names.names import quoted
+from paramtree._formats import file_names, parts, shards, table
+from paramtree._formats.context import ReadContext, beside_the_path
+from paramtree._formats.file_names import preference, unsharded, weight_files
 from paramtree._formats.huggingface import configs
 from paramtree._formats.metadata import with_notes, with_origin, with_unread
 from paramtree._storage.location import Location
 
-FILES = tuple(
-    name + suffix
-    for name in ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
-    for suffix in ("", ".index.json")
+_USUAL = ("model.safetensors", "flax_model.msgpack", "pytorch_model.bin")
+FILES = (
+    *_USUAL,
+    *(f"{name}.index.json" for name in _USUAL),
+    "adapter_model.safetensors",
+    configs.CONFIG,
 )
-"""The most common names of a model's weights."""
+"""The most common names of a model's weights, and of the files that change which are read."""
 
 
 def is_model(folder: Location) -> bool:
@@ -52,11 +52,11 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     shard = file_names.parse_shard(name)
     listing = shards.numbered(shard, folder) if shard else {}
     checkpoint, read = _read(folder / name, listing, context)
-    if rivals := [
-        x for x in folder.entries() if file_names.parse_shard(x) and unsharded(x) == name
-    ]:
-        cause = f"{name} is read, and not the shards beside it, such as {quoted([min(rivals)])}"
-        context.warn(FormatError(folder.path, cause, "One may be left from an earlier save"))
+    rivals = [x for x in folder.entries() if file_names.parse_shard(x) and unsharded(x) == name]
+    if rivals:
+        cause = f"the directory holds both {name} and shards such as {quoted([min(rivals)])}"
+        fix = "One may be from an earlier save: give the path of the file, or of the index"
+        context.report_part(folder.path, cause, fix)
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
     checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
     return with_unread(checkpoint, folder, {name, *read})
@@ -67,31 +67,21 @@ def read_file(location: Location, context: ReadContext) -> Checkpoint:
     return _read(location, _gguf_parts(location), context)[0]
 
 
-def weight_files(folder: Location) -> list[str]:
-    """Lists a folder's files of weights. A model counts once: whole, by its index or by a shard."""
-    all_files = (name for name, entry in folder.entries().items() if entry == "file")
-    forms = defaultdict(list)
-    for name in natural_order(filter(file_names.is_weights, all_files)):
-        forms[unsharded(name)].append(name)
-    found = []
-    for whole, names in forms.items():
-        indexes = [name for name in names if file_names.is_index(name)]
-        found += [whole] if whole in names else indexes or file_names.one_for_each_set(names)
-    return found
-
-
 def _read(
     file: Location, listing: shards.Listing, context: ReadContext
 ) -> tuple[Checkpoint, Collection[str]]:
     """Reads a file, or the shards of `listing` if there are several. Returns their names too."""
     if len(listing) > 1:
         checkpoint = shards.read(file.parent, listing, file.path, {}, context)
-    elif files.identify(blob := context.open(file)) == "json":
+    elif table.identify(blob := context.open(file)) == "json":
         listing, metadata = shards.parse_index(blob)
-        checkpoint = shards.read(file.parent, listing, blob.path, metadata, context)
+        if file.name.endswith(file_names.KERAS_INDEX):
+            checkpoint = shards.read_keras(file, listing, context)
+        else:
+            checkpoint = shards.read(file.parent, listing, blob.path, metadata, context)
     else:
-        checkpoint = files.read_weights(blob, file, context)
-        parts.warn_if_partial(checkpoint, file, context)
+        checkpoint = table.read_weights(blob, file, context)
+        parts.report_if_part(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
         checkpoint = with_notes(checkpoint, configs.notes(checkpoint, file, context))
     return checkpoint, listing.keys()
@@ -103,10 +93,10 @@ def _gguf_parts(file: Location) -> shards.Listing:
     if not shard or int(shard.digits) != 1 or not shard.after.endswith(".gguf"):
         return {}
     listing = shards.numbered(shard, file.parent)
-    try:
-        return listing if all((file.parent / name).entry_type() for name in listing) else {}
-    except ParamtreeError:  # A signed URL gives access to one file only.
-        return {}
+    with beside_the_path():
+        if all((file.parent / name).entry_type() for name in listing):
+            return listing
+    return {}
 
 
 def _choose_model(folder: Location) -> str:

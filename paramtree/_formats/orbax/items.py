@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
-from paramtree._core.errors import FormatError, ParamtreeError
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
-from paramtree._formats.context import ReadContext
+from paramtree._formats.context import ReadContext, beside_the_path
 from paramtree._formats.limits import checked_tree
 from paramtree._formats.metadata import parse, read_json, with_origin, with_unread
 from paramtree._formats.orbax import layout
@@ -30,16 +30,12 @@ def enclosing_save(item: Location, context: ReadContext) -> Location | None:
     if layout.is_save(item):
         return None
     step = item.parent
-    try:
-        if not layout.is_save(step) and not (
-            item.name == "default" or layout.is_temporary(step.name)
-        ):
-            return None
-    except ParamtreeError:  # The parent may not be ours to list.
-        return None
-    if not layout.is_finished(step) and layout.is_finished(item):
-        context.report(unreadable.unfinished(step.path))
-    return step
+    with beside_the_path():
+        is_item = layout.is_save(step) or item.name == "default" or layout.is_temporary(step.name)
+        if is_item and not layout.is_finished(step) and layout.is_finished(item):
+            context.report(unreadable.unfinished(step.path))
+        return step if is_item else None
+    return None
 
 
 def _save_metadata(folder: Location, context: ReadContext) -> dict[str, Any]:

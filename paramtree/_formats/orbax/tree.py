@@ -11,8 +11,7 @@ from typing import Any
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.names.names import quoted
-from paramtree._formats import limits, placeholders
-from paramtree._formats import table as files
+from paramtree._formats import limits, placeholders, table
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files import msgpack
 from paramtree._formats.limits import checked_tree
@@ -42,7 +41,7 @@ def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
     tree = None
     if entries.get("checkpoint") == "file":
         blob = context.open(folder / "checkpoint")
-        if files.identify(blob) != "msgpack":
+        if table.identify(blob) != "msgpack":
             cause = "it is not the msgpack file that Orbax writes"
             raise FormatError(blob.path, cause, "Give this file's own path")
         tree = placeholders.mark(msgpack.read_tree(blob, context))
@@ -100,8 +99,8 @@ def _value(keys: list[str], value_type: str, skipped: bool, inline: Any, path: s
     if skipped:
         cause = f"{quoted(['/'.join(keys)])} belongs in the file `checkpoint`, and is not there"
         raise FormatError(path, cause, "Copy the whole directory again")
-    foreign = f"<{value_type}, which only its own Orbax handler can read>"
-    return Placeholder(".".join(keys), None if value_type in _ORBAXS_OWN_TYPES else foreign)
+    foreign = None if value_type in _ORBAXS_OWN_TYPES else value_type
+    return Placeholder(".".join(keys), foreign)
 
 
 def _look_up(node: Any, keys: list[str]) -> Any:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import children
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
@@ -14,7 +16,6 @@ from paramtree._formats.files.pickle import reader, tensors
 from paramtree._formats.files.pickle.builder import Builder
 from paramtree._formats.files.pickle.machine import Machine
 from paramtree._formats.limits import Node, checked_tree
-from paramtree._formats.metadata import with_origin
 from paramtree._storage import damage, zips
 from paramtree._storage.blobs import Blob, Span
 from paramtree._storage.cursor import Cursor
@@ -47,12 +48,11 @@ def _read_legacy(blob: Blob, context: ReadContext) -> Checkpoint:
 def _read_zip(blob: Blob, context: ReadContext) -> Checkpoint:
     tree, checksummed, constants = read_archive(blob, context)
     origin = Origin(blob.path, "pytorch", checksummed=checksummed)
-    checkpoint = checked_tree(tree, origin)
-    if not constants:
-        return checkpoint
-    if not checkpoint.leaves:  # Freezing a module turns all its weights into constants.
-        return checked_tree({"constants": constants}, origin)
-    return with_origin(checkpoint, other_items=("constants.pkl",))
+    # Freezing a module turns its weights into constants, as tracing does any that it closes over.
+    arrays = constants if isinstance(constants, tuple) else ()
+    if isinstance(tree, dict | tuple) and any(isinstance(x, Leaf) and x.shape for x in arrays):
+        tree = {**dict(children(tree)), "constants": constants}
+    return checked_tree(tree, origin)
 
 
 def read_archive(blob: Blob, context: ReadContext) -> Contents:

@@ -4,14 +4,17 @@ TensorStore has clients of its own. But they take a chunk over one connection ho
 and know nothing of fsspec's credentials, of redirects or of the Hugging Face cache.
 """
 
+import functools
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import tensorstore as ts
 
 from paramtree._core.errors import MissingPathError
+from paramtree._formats.context import beside_the_path
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
@@ -22,14 +25,14 @@ from paramtree._storage.location import Location, checked_relative
 class _File:
     """A file whose reads can be planned before it is opened, and so before its size is known."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, opener: Callable[[], Blob]) -> None:
         self.source = Source(self._download)
-        self._location, self._lock = location, threading.Lock()
+        self._opener, self._lock = opener, threading.Lock()
         self._blob: Blob | None = None
 
     def open(self) -> Blob:
         with self._lock:
-            self._blob = self._blob or self._location.open()
+            self._blob = self._blob or self._opener()
             return self._blob
 
     def read(self, offset: int, count: int) -> bytearray:
@@ -67,7 +70,50 @@ class Folder:
 
     def _file(self, name: str) -> _File:
         location = self._folder / checked_relative(name, self._folder.path)
-        return self._files.setdefault(name, _File(location))
+        return self._files.setdefault(name, _File(functools.partial(self._open, location)))
+
+    def _open(self, file: Location) -> Blob:
+        return file.open()
+
+
+class Rewritable(Folder):
+    """Plain zarr, in which a later save gives other values to the same keys.
+
+    Once open, a file is read in one version. To show that all are of one save, each opening is
+    followed by a look at some *witnesses* that were opened before it: Orbax's record of the save
+    (or else an array's metadata), the first chunk and the latest. Openings that overlap share one
+    look.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(folder)
+        self._lock, self._looked_at = threading.Lock(), 0.0
+        self._witnesses: dict[str, Blob] = {}
+        record = "_CHECKPOINT_METADATA"
+        with beside_the_path():
+            save = folder if record in folder.entries() else folder.parent
+            self._witnesses["record"] = (save / record).open()
+
+    def _open(self, file: Location) -> Blob:
+        try:
+            blob = file.open()
+        finally:  # A chunk that is gone must not pass for one of zeros.
+            self._look(time.monotonic())
+        with self._lock:
+            if file.name in (".zarray", "zarr.json"):
+                self._witnesses.setdefault("record", blob)
+            else:
+                self._witnesses.setdefault("first chunk", blob)
+                self._witnesses["latest chunk"] = blob
+        return blob
+
+    def _look(self, since: float) -> None:
+        with self._lock:
+            if self._looked_at <= since:
+                now, blobs = time.monotonic(), set(self._witnesses.values())
+                for _, outcome in concurrently(lambda x: x.require_unchanged(), blobs, remote=True):
+                    outcome()
+                self._looked_at = now
 
 
 class _Reference(NamedTuple):

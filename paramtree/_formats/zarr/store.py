@@ -111,7 +111,7 @@ class _Server:
     """A store whose values we download. It is a database if it has a `manifest`."""
 
     def __init__(self, folder: Location, manifest: bytes | None) -> None:
-        self._values = served.Database(folder, manifest) if manifest else served.Folder(folder)
+        self._values = served.Database(folder, manifest) if manifest else served.Rewritable(folder)
 
     def start_reads(self, prefixes: Collection[str], file: str) -> _Reads:
         return dict(concurrently(lambda x: self._values.read(x + file), prefixes, remote=True))

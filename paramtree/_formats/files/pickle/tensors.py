@@ -13,11 +13,10 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
 from paramtree._core.leaves.views import MergedAxes, View
 from paramtree._formats import limits, unreadable
-from paramtree._formats.files import safetensors
 from paramtree._formats.files.pickle import arrays, values
 from paramtree._formats.files.pickle.builder import Builder, Handler
 from paramtree._formats.files.pickle.machine import PERSISTENT, Global, Record
-from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate
+from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate, unpacked
 from paramtree._formats.limits import Node
 from paramtree._storage import damage
 from paramtree._storage.blobs import Span
@@ -132,8 +131,8 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     result: Leaf = leaf
     if typed and args[6].name == FLOAT4_PAIRS:  # PyTorch counts bytes, and we count values.
         doubled = [*(2 * stride for stride in strides), 1]
-        unpacked, at = safetensors.nibbles(span), 2 * (offset - span.offset)
-        pairs = StoredLeaf(unpacked, at, (*shape, 2), dtype, doubled)
+        nibbles, at = unpacked(span, 4), 2 * (offset - span.offset)
+        pairs = StoredLeaf(nibbles, at, (*shape, 2), dtype, doubled)
         result = MergedAxes(pairs, [*((length,) for length in shape[:-1]), (*shape[-1:], 2)])
     if leaf.size:
         result.identity = path, stored.key, offset, shape, tuple(strides), dtype
