@@ -142,13 +142,17 @@ class History(Report):
         return [*blocks, Line(hint)] if steps[1 + _MOST_COLUMNS :] else with_hint(blocks, hint)
 
     def _figures(self) -> Sequence[Figure]:
+        movement = {name: module.movement for name, module in self.modules.items()}
+        norm = {name: module.norm for name, module in self.modules.items()}
+        crosses = "NaN or Inf, or a change from all zeros"
         figures = [
-            Curves(title, self.steps, {name: getattr(c, key) for name, c in self.modules.items()})
-            for key, title in (("movement", "Movement since the step before"), ("norm", "Norm"))
+            Curves("Movement since the step before", self.steps, movement, crosses=crosses),
+            Curves("Norm", self.steps, norm),
         ]
         if self.against:
-            gaps = {_ALL_WEIGHTS: self.against.gap, **self.against.modules}
-            figures.insert(0, Curves(f"Gap to {self.against.path}", self.steps, gaps))
+            gaps = {**self.against.modules, _ALL_WEIGHTS: self.against.gap}
+            title = f"Gap to {self.against.path}"
+            figures.insert(0, Curves(title, self.steps, gaps, crosses=crosses))
         return figures
 
 

@@ -21,6 +21,8 @@ class Line(NamedTuple):
     full: str = ""
     """What `text` abbreviates, in any number of lines. On a page, a sentence opens to show it, and
     code is replaced by it."""
+    link: str = ""
+    """The name of an outline's node, which a page then leads to from here."""
 
 
 class Row(NamedTuple):
@@ -30,6 +32,8 @@ class Row(NamedTuple):
     sign: Sign = ""
     full: Sequence["Row"] = ()
     """The rows that this one stands for, as "and 13 more" does. On a page it opens to show them."""
+    link: str = ""
+    """The name of an outline's node to lead to. By default it is the first cell, if that is one."""
 
 
 class Table(NamedTuple):
@@ -82,7 +86,8 @@ class Node(NamedTuple):
 class Outline(NamedTuple):
     """Names as a collapsible tree, with search, sorting and a bar for each weight.
 
-    A subtree that has no node of its own weighs the sum of its children.
+    A subtree that has no node of its own weighs the sum of its children. If all weights are 0,
+    there are no bars and no shares.
     """
 
     title: str
@@ -117,6 +122,12 @@ class Curves(NamedTuple):
     title: str
     steps: Sequence[int]
     series: Mapping[str, Sequence[float | None]]
+    axis: str = "step"
+    """What the steps count."""
+    names: Sequence[str] = ()
+    """A name for each step, if they have any. Its points lead to that node of the outline."""
+    crosses: str = "NaN or Inf"
+    """What the values that are not finite mean."""
 
 
 class Bars(NamedTuple):

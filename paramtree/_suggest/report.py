@@ -111,7 +111,9 @@ class Suggestion(Report):
             Line(f"# {note.text}", "code", note.full and f"# {printable(note.full)}")
             for note in self._notes()
         ]
-        return [Line(headline), *notes, *(Line(text, "code") for text in code)]
+        # A page shows `full`, and what is copied from it must run with only `pt` imported.
+        pasted = [Line(text, "code", text.replace("    ", "    pt.", 1)) for text in code]
+        return [Line(headline), *notes, *pasted]
 
 
 def _listing(start: str, names: Sequence[str], within: Sequence[str], end: str = "") -> list[Line]:

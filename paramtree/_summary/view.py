@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from paramtree._core.names.folding import fold
-from paramtree._core.units import percent, plural, scaled
+from paramtree._core.names.names import and_more
+from paramtree._core.units import percent, scaled
 from paramtree._models.arrays import ArraySpec
 from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table
 from paramtree._summary.notes import module_label
@@ -12,7 +13,7 @@ from paramtree._summary.records import Counts, ModuleSummary, OperationSummary, 
 
 Children = Mapping[str | None, Sequence[ModuleSummary]]
 
-_OPERATIONS_SHOWN = 5
+_OPERATIONS_SHOWN, _PLACES_SHOWN = 5, 3
 _NAME_AND_TYPE = 38
 _CONVENTION = (
     "MACs are the multiply-adds of matrix products and convolutions. FLOPs are 2 x MACs plus "
@@ -40,9 +41,14 @@ def figures(
     """What only the HTML page has: a tree of the modules, and bars of where the FLOPs go."""
     header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
     backward = modules[0].backward_macs is not None
-    header += ["backward FLOPs", "recomputed FLOPs", "saved"] if backward else []
+    header += ["bwd FLOPs", "recomputed", "saved"] if backward else []
     nodes = [
-        Node(module.path, _figure_cells(module)[: len(header)], module.flops)
+        Node(
+            module.path,
+            _figure_cells(module)[: len(header)],
+            module.flops,
+            other_names=[module.type],
+        )
         for module in [modules[0], *_descendants(depth, _children(modules), "")]
     ]
     by_type: dict[str, float] = defaultdict(int)
@@ -57,8 +63,9 @@ def figures(
 
 
 def _figure_cells(module: ModuleSummary) -> list[Cell]:
-    counts = (module.calls, module.params, module.state, module.macs, module.flops)
-    counts += (module.backward_flops, module.recomputed_flops)  # type: ignore[assignment]
+    calls = module.calls if module.calls > 1 else None
+    counts = [calls, module.params, module.state, module.macs, module.flops]
+    counts += [module.backward_flops, module.recomputed_flops]
     return [
         *map(Cell, (module.type, _arrays(module.inputs, 3), _arrays(module.outputs, 3))),
         *(Cell(_number(count), count) for count in counts),
@@ -155,7 +162,8 @@ def totals(total: Counts, operations: Sequence[OperationSummary]) -> Iterator[Bl
     if largest := _largest({op.name: op.flops for op in operations}, _OPERATIONS_SHOWN):
         shares = [f"{name} {percent(flops, total.flops)}" for name, flops in largest.items()]
         every = "\n".join(f"{op.name} {op.flops:,}" for op in operations if op.flops)
-        yield Line(f"Forward FLOPs: {', '.join(shares)}.", full=every * ("the rest" in largest))
+        full = every if "the rest" in largest else ""
+        yield Line(f"Forward FLOPs: {', '.join(shares)}.", full=full)
 
 
 def footnotes(
@@ -167,15 +175,14 @@ def footnotes(
         paths[missing.name].add(missing.path)
     for name, found in paths.items():
         labels = [module_label(label) for label, _ in fold(found)]
-        more = f" and {plural(len(labels) - 3, 'other place')}" if len(labels) > 3 else ""
+        places = and_more(labels, _PLACES_SHOWN)
         yield Line(
-            f"Not counted: {name} in {', '.join(labels[:3])}{more}. "
-            f"Give it a price with op_rules={{{name!r}: rule}}.",
+            f"Not counted: {name} in {places}. Give it a price with op_rules={{{name!r}: rule}}.",
             "error",
-            "\n".join(labels) if more else "",
+            "\n".join(labels) if labels[_PLACES_SHOWN:] else "",
         )
     yield from (Line(note, "warning") for note in notes)
-    yield Line(_CONVENTION + _BACKWARD * (total.backward_macs is not None))
+    yield Line(_CONVENTION if total.backward_macs is None else _CONVENTION + _BACKWARD)
 
 
 def _largest(values: Mapping[str, float], limit: int) -> dict[str, float]:
@@ -197,4 +204,7 @@ def _arrays(arrays: Sequence[ArraySpec], limit: int | None = None) -> str:
     for array in arrays[:limit]:
         dtype = array.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
         shown.append(f"{dtype}[{','.join(map(str, array.shape))}]")
-    return ", ".join(shown) + (f" +{rest}" if (rest := len(arrays) - len(shown)) else "")
+    rest = len(arrays) - len(shown)
+    if shown[1:] and len(set(shown)) == 1:
+        shown = [f"{len(shown)} x {shown[0]}"]
+    return ", ".join(shown) + (f" +{rest}" if rest else "")

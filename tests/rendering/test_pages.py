@@ -2,12 +2,14 @@
 
 import itertools
 
+import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 
 import paramtree as pt
 from paramtree._rendering import html
-from paramtree._rendering.blocks import Curves, Histogram, Line, Node, Outline
+from paramtree._rendering.blocks import Curves, Histogram, Line, Node, Outline, Row, Table
 from tests.rendering.test_html_browser import HEADLINE, SMALL, labels, press
 
 pytestmark = pytest.mark.browser
@@ -43,7 +45,8 @@ def test_the_copied_rules_of_a_plan_make_it_fit(show):
     press(page, "Copy")
     page.get_by_role("button", name="Copied").wait_for()
     copied = page.evaluate("navigator.clipboard.readText()")
-    arguments = eval(f"dict({copied}\n)", {name: getattr(pt, name) for name in pt.__all__})
+    arguments = eval(f"dict({copied}\n)", {"pt": pt})
+    assert copied.count("\n") >= len(arguments["rules"]) - 1
     assert len(arguments["rules"]) > 12
     assert pt.plan_merge(stored, model, **arguments).ok
 
@@ -61,6 +64,93 @@ def test_what_the_text_cuts_opens_on_a_page(show):
     page = show(html.page([*HEADLINE, Line("a and 2 more", full="a\nb\nc")], []))
     page.get_by_text("a and 2 more").press("Enter")
     assert page.locator(".pt-full").inner_text() == "a\nb\nc"
+
+
+def test_the_copied_rules_of_a_draft_run_as_they_are(show):
+    stored = {f"{name}.weight": normal(n + 2, n + 40) for n, name in enumerate(WORDS)}
+    model = {f"{name}_/kernel": normal(n + 40, n + 2) for n, name in enumerate(WORDS)}
+    page = show(pt.suggest_rules(stored, model).to_html())
+    scope = {"pt": pt}
+    exec(page.locator(".pt-code").text_content(), scope)
+    assert pt.plan_merge(stored, model, rules=scope["rules"]).ok
+
+
+def test_a_search_takes_names_as_reports_print_them(show):
+    leaves = ("attention.ln1.bias", "attention.ln2.bias", "attention.w", "mlp.w")
+    nodes = [Node(f"layer.{i}.{leaf}", [], 1) for i in range(13) for leaf in leaves]
+    page = show(html.page(HEADLINE, [Outline("", [], [*nodes, Node("odd{1,2}", [], 1)])]))
+    for query, count in {
+        "layer.{0..11}.attention": 36,
+        "layer.{0..2,7}.attention.{ln{1,2}.bias,w}": 12,
+        "layer.{1,2}": 8,
+        "{1,2}.mlp": 2,
+        "layer.1.": 4,
+        "layer.1": 4,
+        "layer.3.*": 4,
+        "*.w": 26,
+        "layer.1.*bias": 8,
+        r"layer\.\d{2}\.mlp": 3,
+        "odd{1,2}": 1,
+        "layer.mlp": 0,
+    }.items():
+        page.get_by_role("searchbox").fill(query)
+        assert (query, page.locator("output").text_content()) == (query, f"{count} of 53 match")
+
+
+@pytest.fixture(scope="module")
+def summary():
+    class TransformerEncoderBlock(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.MultiHeadDotProductAttention(4)(x, x, x)
+            return nn.BatchNorm(use_running_average=False)(nn.Dense(768)(x))
+
+    model = nn.Sequential([nn.remat(TransformerEncoderBlock)() for _ in range(2)])
+    return pt.summarize(model, jax.ShapeDtypeStruct((32, 1024, 768), "float32")).to_html()
+
+
+def test_a_summary_fits_a_laptop_and_finds_modules_by_type(show, summary):
+    page = show(summary)
+    page.set_viewport_size({"width": 1280, "height": 800})
+    assert page.locator(".pt-scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert page.evaluate(CUT) == [] and page.locator(".pt-share").first.inner_text() == "100.0%"
+    page.get_by_role("searchbox").fill("DenseGeneral")
+    assert page.locator("output").text_content().startswith("8 of")
+
+
+@pytest.mark.parametrize("width", [390, 1000])
+def test_a_focused_sort_button_is_in_sight(show, summary, width):
+    page = show(summary)
+    page.set_viewport_size({"width": width, "height": 800})
+    on_top = """() => {
+        const { x, y, width } = document.activeElement.getBoundingClientRect();
+        const found = [2, width - 2].map(dx => document.elementFromPoint(x + dx, y + 8));
+        return found.every(element => element === document.activeElement);
+    }"""
+    page.get_by_role("button", name="share").focus()
+    columns = page.locator(".pt-head button").count()
+    for key in ["Shift+Tab"] * (columns - 1) + ["Tab"] * (columns - 1):
+        page.keyboard.press(key)
+        assert page.evaluate(on_top)
+
+
+def test_rows_lines_and_points_lead_to_the_tree(show):
+    table = Table("<", [Row(["b2/kernel"]), Row(["its worst"], link="b10"), Row(["neither"])])
+    curves = Curves("Error", [0, 1], {"error": [1, 2]}, "value", ["b2/bias", "a("])
+    page = show(html.page([*HEADLINE, table, Line("See", link="b10/bias")], [curves, SMALL]))
+    page.get_by_role("searchbox").fill("nothing")
+    links = page.locator(".pt-link button").all()
+    for link, label in zip(links, ["kernel", "b10", "bias"], strict=True):
+        link.click()
+        assert labels(current(page)) == [label]
+    page.locator(".pt-plot").press("Enter")
+    assert labels(current(page)) == ["a("]
+
+
+def test_crosses_have_a_key(show):
+    broken = CURVES._replace(series={"w": [1, 2, float("nan")]})
+    assert "NaN or Inf" in show(html.page(HEADLINE, [broken])).locator(".pt-legend").inner_text()
+    assert not show(html.page(HEADLINE, [CURVES])).locator(".pt-legend").count()
 
 
 def test_a_search_counts_what_it_shows(show, diff):

@@ -9,9 +9,7 @@ function heatMap(table) {
     const name = leaf ?? `${row.textContent}  ${column.textContent}`;
     return [`${name}\n`, element("b", {}, value), leaf ? hint : ""];
   };
-  const follow = (cell) => {
-    table.closest(".paramtree").querySelector(".pt-outline")?.reveal(cell.dataset.leaf);
-  };
+  const follow = (cell) => reveal(table, cell.dataset.leaf);
   const choose = (row, column) => {
     grid[y][x].classList.remove("pt-current");
     [y, x] = [clamp(row, grid.length), clamp(column, grid[0].length)];
@@ -46,7 +44,7 @@ function heatMap(table) {
 }
 
 function curves(host) {
-  const { steps, xs, series } = JSON.parse(host.dataset.json);
+  const { steps, xs, series, axis, names } = JSON.parse(host.dataset.json);
   const [plot, cursor] = [host.querySelector(".pt-plot"), host.querySelector(".pt-cursor")];
   const [lines, keys] = ["g", "tr"].map((tag) => host.querySelectorAll(`${tag}.pt-series`));
   let [line, step] = [0, steps.length - 1];
@@ -60,12 +58,12 @@ function curves(host) {
   const choose = (index, at) => {
     [line, step] = [clamp(index, series.length), clamp(at, steps.length)];
     const [name, ys, values] = series[line];
-    const when = `step ${grouped(steps[step])}`;
+    const when = `${axis} ${grouped(steps[step])}`;
     light(line);
     if (ys[step] !== null) cursor.setAttribute("d", `M${xs[step]} ${ys[step]}h0`);
     for (const heading of host.querySelectorAll("th.pt-number")) heading.textContent = when;
     keys.forEach((key, index) => (key.lastChild.textContent = series[index][2][step]));
-    return [`${name}\n${when}  `, element("b", {}, values[step] || "no value")];
+    return [`${name}\n${names[step] ?? when}  `, element("b", {}, values[step] || "no value")];
   };
   const go = (index, at) => tip(choose(index, at), cursor.hasAttribute("d") ? cursor : plot);
   const tip = tooltip(plot, ({ clientX, clientY }) => {
@@ -83,6 +81,8 @@ function curves(host) {
   for (const node of [plot, ...keys]) node.addEventListener("pointerleave", () => light(-1));
   plot.addEventListener("blur", () => light(-1));
   plot.addEventListener("focus", () => plot.matches(":focus-visible") && go(line, step));
+  const follow = () => names.length > 0 && reveal(plot, names[step]);
+  plot.addEventListener("click", ({ pointerType }) => pointerType === "touch" || follow());
   const stride = Math.ceil(steps.length / 10);
   keyboard(plot, {
     ArrowUp: () => go(line - 1, step),
@@ -93,5 +93,6 @@ function curves(host) {
     PageDown: () => go(line, step + stride),
     Home: () => go(line, 0),
     End: () => go(line, Infinity),
+    Enter: follow,
   });
 }

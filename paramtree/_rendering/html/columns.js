@@ -2,7 +2,9 @@
 
 const GAP = 2;
 const WIDEST_CELL = 48;
-const PIECES = /(?<=[/._ ])/;
+const PIECES = /(?<=[/._, ])|(?<=[a-z])(?=[A-Z])/;
+const NARROWEST_TEXT = 12;
+const NARROWEST_NAME = 28;
 
 function widest(rows, measure) {
   return rows.reduce((most, row) => Math.max(most, measure(row)), 0);
@@ -67,16 +69,21 @@ function columnsOf(titles, rows, total) {
       return [element("span", {}, label), element("svg", { class: "pt-bar", height: 8 }, fill)];
     };
     const key = (row) => row.weight;
-    columns.push({ title: "share", width: 14, numeric: true, bar: true, key, draw });
+    columns.push({ title: "share", width: 14, numeric: true, style: "pt-last", bar: true, key, draw });
   }
   return columns;
 }
 
 // Shares out `room`. Names get what they need, but leave a part of it for the figures beside them.
+// If wrapping the text more tightly would fit every column, it is wrapped so.
 function fitColumns(columns, longestName, room) {
   const spare = (widths) => room - widths.reduce((sum, width) => sum + width + GAP, 0);
-  const least = columns.map(({ width, numeric, text }) => (text && !numeric ? Math.min(width, 24) : width));
-  const name = Math.min(longestName, Math.max(spare(least), Math.min(Math.floor(0.56 * room), 40), 16));
+  const within = (most) => columns.map(({ width, numeric, text }) => (text && !numeric ? Math.min(width, most) : width));
+  const wanted = Math.min(longestName, Math.floor(0.56 * room), 40);
+  const fitting = [24, 20, 16, NARROWEST_TEXT].map(within).find((widths) => spare(widths) >= wanted);
+  const tight = spare(within(NARROWEST_TEXT)) >= NARROWEST_NAME ? within(NARROWEST_TEXT) : null;
+  const least = fitting ?? tight ?? within(24);
+  const name = Math.min(longestName, Math.max(spare(least), fitting ?? tight ? 0 : wanted, 16));
   let left = spare(least) - name;
   const widths = columns.map(({ width }, at) => {
     const more = Math.max(0, Math.min(width - least[at], left));

@@ -52,10 +52,21 @@ def draw(curves: Curves) -> str:
         for at in range(0, len(legend), _KEYS_A_COLUMN)
     )
     rules = "".join(f"M0 {y.place(tick):.1f}H{_WIDTH}" for tick in y.ticks)
+    names = [printable(name) for name in curves.names]
+    given = {
+        "steps": steps,
+        "xs": xs,
+        "series": data,
+        "axis": printable(curves.axis),
+        "names": names,
+    }
+    key = ""
+    if not all(map(math.isfinite, values)):
+        key = f'<div class="pt-legend"><span>&times; {text(curves.crosses)}</span></div>'
     return (
-        f'<div class="pt-curves" {payload({"steps": steps, "xs": xs, "series": data})}>'
+        f'{key}<div class="pt-curves" {payload(given)}>'
         f'<div class="pt-plot" role="img" aria-label="{text(curves.title)}">'
-        f'<svg width="100%" height="{_HEIGHT}">{_labels(x, y)}'
+        f'<svg width="100%" height="{_HEIGHT}">{_labels(x, y, curves.axis)}'
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" preserveAspectRatio="none">'
         f'<path class="pt-rule" d="{rules}"/>{"".join(lines)}<path class="pt-cursor"/></svg>'
         f"</svg></div>{keys}</div>"
@@ -97,16 +108,15 @@ def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[flo
     return "".join(f'<path class="{kind}" d="{d}"/>' for kind, d in paths.items() if d)
 
 
-def _labels(x: _Axis, y: _Axis) -> str:
+def _labels(x: _Axis, y: _Axis, title: str) -> str:
     """The labels of both axes. A narrow screen leaves out every second step."""
     labels = [f'x="-8" y="{y.place(t) + 4:.1f}" text-anchor="end">{t:.6g}' for t in y.ticks]
-    labels += [
-        f'x="{x.place(tick) / _WIDTH:.2%}" y="{_BOTTOM + 17}" text-anchor="middle"'
-        + ' class="pt-minor"' * (at % 2 * (len(x.ticks) > 3))
-        + f">{tick:,.0f}"
-        for at, tick in enumerate(x.ticks)
-    ]
-    labels += [f'x="100%" y="{_HEIGHT - 3}" text-anchor="end">step', f'x="-56" y="9">{y.note}']
+    for at, tick in enumerate(x.ticks):
+        place = f'x="{x.place(tick) / _WIDTH:.2%}" y="{_BOTTOM + 17}" text-anchor="middle"'
+        minor = ' class="pt-minor"' if at % 2 and len(x.ticks) > 3 else ""
+        labels.append(f"{place}{minor}>{tick:,.0f}")
+    labels.append(f'x="100%" y="{_HEIGHT - 3}" text-anchor="end">{text(title)}')
+    labels.append(f'x="-56" y="9">{y.note}')
     return "".join(f"<text {label}</text> " for label in labels)
 
 
@@ -137,7 +147,7 @@ def _value_axis(values: Sequence[float]) -> _Axis:
 def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
     """Makes a logarithmic axis. `with_zero` adds a line for zero below the lowest power of ten."""
     first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-    floor = _BOTTOM - 22 * with_zero
+    floor = _BOTTOM - 22 if with_zero else _BOTTOM
 
     def place(value: float) -> float:
         if not value:
@@ -145,7 +155,8 @@ def _log_axis(low: float, high: float, with_zero: bool) -> _Axis:
         return floor - (floor - _TOP) * (math.log10(value) - first) / (last - first)
 
     powers = range(first, last + 1, math.ceil((last - first) / 7))
-    return _Axis(place, [0.0] * with_zero + [10.0**power for power in powers], "log scale")
+    ticks = [10.0**power for power in powers]
+    return _Axis(place, [0.0, *ticks] if with_zero else ticks, "log scale")
 
 
 def _round_gap(span: float) -> float:

@@ -54,8 +54,9 @@ def _digest(source: str) -> str:
 
 
 def _report(blocks: Sequence[Block], figures: Sequence[Figure], script: str) -> str:
-    legend = next((figure.legend for figure in figures if isinstance(figure, Outline)), {})
-    parts = [*prose.draw(blocks, legend), *filter(None, map(_figure, figures))]
+    tree = next((figure for figure in figures if isinstance(figure, Outline)), Outline("", (), ()))
+    nodes = {node.name for node in tree.nodes}
+    parts = [*prose.draw(blocks, tree.legend, nodes), *filter(None, map(_figure, figures))]
     parts.append(f"<script>{script}</script>")
     # The other classes stop a notebook from typesetting a name's dollar signs as mathematics.
     return '<div class="paramtree tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div>"

@@ -15,6 +15,11 @@ function button(attributes, content, action) {
   return node;
 }
 
+// Goes from any element of a report to a row of its outline.
+function reveal(from, name) {
+  from.closest(".paramtree").querySelector(".pt-outline")?.reveal(name);
+}
+
 function grouped(count) {
   return count.toLocaleString("en-US");
 }

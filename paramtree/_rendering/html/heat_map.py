@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from paramtree._core.names.names import and_more
 from paramtree._core.units import figure, plural
 from paramtree._rendering.blocks import Heat, HeatMap
 from paramtree._rendering.html.markup import breakable, text
@@ -31,7 +32,7 @@ def draw(heat: HeatMap) -> str:
     cells = [*itertools.chain(*grid), *((value, name) for name, value in heat.others.items())]
     if all(value is None for value, _ in cells):
         return ""
-    sizes = [size for value, _ in cells if (size := _size(value))]
+    sizes = [_size(value) for value, _ in cells if _size(value)]
     high = max(sizes, default=1.0)
     scale = _Scale(max(min(sizes, default=1.0), high / 10**_MOST_DECADES), high)
     head = "".join(f"<th><span>{breakable(column)}</span></th>" for column in heat.columns)
@@ -47,7 +48,9 @@ def draw(heat: HeatMap) -> str:
 def _others(heat: HeatMap, scale: _Scale) -> str:
     rows = [_row(name, [(value, name)], scale) for name, value in heat.others.items()]
     first, rest = rows[:_OTHERS_IN_SIGHT], rows[_OTHERS_IN_SIGHT:]
-    markup = f'<div class="pt-quiet">Outside the layers</div>{_table("".join(first))}' * bool(first)
+    if not first:
+        return ""
+    markup = f'<div class="pt-quiet">Outside the layers</div>{_table("".join(first))}'
     if rest:
         more = plural(len(rest), "more leaf")
         markup += f"<details><summary>{more}</summary>{_table(''.join(rest))}</details>"
@@ -55,7 +58,8 @@ def _others(heat: HeatMap, scale: _Scale) -> str:
 
 
 def _table(rows: str, *, dense: bool = False) -> str:
-    return f'<div class="pt-wide"><table class="pt-heat{" pt-dense" * dense}">{rows}</table></div>'
+    style = "pt-heat pt-dense" if dense else "pt-heat"
+    return f'<div class="pt-wide"><table class="{style}">{rows}</table></div>'
 
 
 def _row(name: str, cells: Sequence[tuple[Heat, str]], scale: _Scale) -> str:
@@ -70,15 +74,15 @@ def _legend(
     used = {_kind(value) for value, _ in cells}
 
     def key(kind: str, meaning: str) -> str:
-        return f'<span><b><i class="pt-{kind}"></i></b> {meaning}</span>' * (kind in used)
+        return f'<span><b><i class="pt-{kind}"></i></b> {meaning}</span>' if kind in used else ""
 
     yield key("bad", _MEANINGS["bad"])
     if sizes:
         least = ("&le; " if min(sizes) < scale.low else "") + figure(scale.low)
         ramp = "".join(f'<i class="pt-h{shade}"></i>' for shade in range(_SHADES))
         yield f"<span>{least} <b>{ramp}</b> {figure(scale.high)}, log scale</span>"
-        first, *ties = [leaf for value, leaf in cells if _size(value) == scale.high]
-        where = f": {text(first)}" * bool(first) + f" and {len(ties):,} more" * bool(ties)
+        largest = [leaf for value, leaf in cells if _size(value) == scale.high and leaf]
+        where = f": {text(and_more(largest, 1))}" if largest else ""
         yield f'<span><b><i class="pt-max"></i></b> largest{where}</span>'
     words = sorted({value for value, _ in cells if isinstance(value, str)})
     yield key("words", f"not on the scale ({text(', '.join(words))})")
@@ -108,6 +112,8 @@ def _cell(value: Heat, leaf: str, scale: _Scale) -> str:
         said = figure(value) if value else _MEANINGS[kind]
     if size := _size(value):
         place = math.log(max(size, low) / low) / math.log(high / low) if high > low else 1
-        kind = f"h{min(int(place * _SHADES), _SHADES - 1)}" + " pt-max" * (size == high)
+        kind = f"h{min(int(place * _SHADES), _SHADES - 1)}"
+        if size == high:
+            kind += " pt-max"
     link = f' data-leaf="{text(leaf)}"' if leaf else ""
     return f'<td class="pt-{kind}" data-value="{said}"{link}><span>{short}</span></td>'

@@ -26,7 +26,7 @@ function outline(host) {
   // After Back, a browser would fill the box again without telling the script.
   const search = element("input", {
     type: "search", autocomplete: "off",
-    placeholder: "Search names (text or regex)", "aria-label": "Search names",
+    placeholder: "Search (a name or a regex)", "aria-label": "Search names",
   });
   const flat = button({ "aria-pressed": false }, ["Flat"], () => {
     flat.setAttribute("aria-pressed", (state.flat = !state.flat));
@@ -64,6 +64,7 @@ function outline(host) {
       scroller.scrollTop = 0;
       relist();
     }));
+    cell.addEventListener("focusin", () => cell.scrollIntoView({ block: "nearest", inline: "nearest" }));
     return cell;
   }
 
@@ -103,7 +104,7 @@ function outline(host) {
   // Sets the columns' widths, and from them the height and the place of each row.
   function layOut() {
     const character = ruler.firstChild.getBoundingClientRect().width / 10;
-    const room = Math.floor((scroller.clientWidth - 8) / character) || 160; // Or it is hidden.
+    const room = scroller.clientWidth ? Math.floor(scroller.clientWidth / character) - 2 : 160; // Or it is hidden.
     indent = room < 70 ? 1 : 2;
     const margin = (row) => 2 * signed + (state.flat ? 0 : indent * row.depth + 2);
     const text = (row) => label(row) + (row.leaves ? ` ${grouped(row.leaves)}` : "");
@@ -112,6 +113,7 @@ function outline(host) {
     const tracks = widths.map((width, at) =>
       (columns[at].bar ? `minmax(${width + GAP}ch, 1fr)` : `${width + GAP + 0.1}ch`));
     grid.style.setProperty("--columns", [`${name + 0.6}ch`, ...tracks].join(" "));
+    scroller.style.setProperty("--name", `${name + 0.6}ch`);
     tops = [0];
     for (const row of shown) {
       const cells = columns.map(({ text }, at) => (text ? linesOf(text(row), widths[at]) : 1));
@@ -150,7 +152,7 @@ function outline(host) {
     if (row.leaves) words.append(" ", element("span", { class: "pt-count" }, grouped(row.leaves)));
     name.append(words);
     const cells = columns.map(({ bar, style = "", draw }) =>
-      element("div", { class: bar ? "pt-share" : style, role: "gridcell" }, ...draw(row)));
+      element("div", { class: bar ? `pt-share ${style}` : style, role: "gridcell" }, ...draw(row)));
     const line = element("div", {
       class: `pt-row ${SIGNS[row.sign]}`, role: "row",
       "aria-level": row.depth + 1, "aria-rowindex": index + 2,
@@ -180,12 +182,13 @@ function outline(host) {
     tip(more && details(row), line.querySelector(".pt-histogram") ?? line.children[1] ?? line);
   }
 
-  // Goes to a leaf by its name, whatever hides it.
+  // Goes to a row by its name, whatever hides it.
   host.reveal = (name) => {
-    const row = own.find((row) => row.name === name);
+    const row = rows.find((row) => row.name === name);
     if (!row) return;
     if (!row.matched) [search.value, state.status] = ["", ""];
     refilter();
+    if (row.leaves && state.flat) flat.click(); // The flat list has no subtrees.
     for (let above = row.parent; above; above = above.parent) above[openness()] = true;
     relist();
     host.scrollIntoView({ block: "nearest" });

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from paramtree._core.errors import printable
-from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._core.names.names import family_of, prefixes
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._rendering.blocks import Cell, Histogram, Node, Outline
 from paramtree._rendering.html.markup import bar, payload, text, weight
@@ -70,7 +70,7 @@ def _caption(nodes: Sequence[Node]) -> str:
     if not histograms:
         return ""
     said = "A histogram runs from the least of its leaf's finite values to the greatest."
-    if samples := [n for h in histograms if (n := sum(h.counts)) < h.total]:
+    if samples := [sum(h.counts) for h in histograms if sum(h.counts) < h.total]:
         said += (
             f" For {plural(len(samples), 'leaf')}, it is drawn from a sample of up to "
             f"{max(samples):,} values, which may miss outliers between those ends."
@@ -91,7 +91,8 @@ def _nest(nodes: Sequence[Node]) -> list[_Row]:
         if node.name in known and known[node.name].node is None:
             known[node.name].node = node
         else:
-            parent.children.append(row := _Row(node.name, node))
+            row = _Row(node.name, node)
+            parent.children.append(row)
             known.setdefault(node.name, row)
     # A node with no name stands for the whole, as a model does for its modules.
     holder = _Row("", children=[root]) if root.node else root
@@ -109,32 +110,31 @@ def _nest(nodes: Sequence[Node]) -> list[_Row]:
         row.weight = weight(row.node.weight) if row.node else below
         row.leaves = sum(child.leaves for child in row.children) or 1
         signs = {child.sign for child in row.children}
-        row.sign = (
-            row.node.sign
-            if row.node and not row.is_total
-            else signs.pop()
-            if len(signs) == 1
-            else "~"
-        )
+        if row.node and not row.is_total:
+            row.sign = row.node.sign
+        else:
+            row.sign = signs.pop() if len(signs) == 1 else "~"
     return holder.children
 
 
 def _walk(top: Sequence[_Row], opened: set[_Row] | None = None) -> Iterator[_Row]:
     stack = list(reversed(top))
     while stack:
-        yield (row := stack.pop())
+        row = stack.pop()
+        yield row
         if opened is None or row in opened:
             stack += reversed(row.children)
 
 
 def _opened(top: Sequence[_Row], room: int) -> set[_Row]:
     """The subtrees to show open: all if they fit, or else one of each kind, outermost first."""
-    if len(everything := set(_walk(top))) <= room:
+    everything = set(_walk(top))
+    if len(everything) <= room:
         return everything
     opened, kinds, queue = set(), set(), list(top)
     room, leaves = room - len(top), sum(row.leaves for row in top)
     for row in queue:
-        kind = NUMBER.sub("0", row.name), len(row.children), row.sign
+        kind = family_of(row.name), len(row.children), row.sign
         # However long, a list that is most of the tree is what the reader came for.
         fits = len(row.children) <= room or 2 * row.leaves > leaves
         if row.children and kind not in kinds and fits:
@@ -204,13 +204,13 @@ def _static_table(
 ) -> str:
     """Draws the table that shows without scripts. Names are whole, as styles may be gone too."""
     shown = list(_walk(top, _opened(top, _ROWS_WITHOUT_SCRIPTS)))[:_ROWS_WITHOUT_SCRIPTS]
-    head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share"))
-    body = "".join(
-        f"<tr><td class=pt-first><div>{text(row.sign):1} {text(row.name or row.label)}</div></td>"
-        + "".join(f"<td>{text(cell.text)}</td>" for cell in cells[row])
-        + f"<td>{percent(row.weight, total)} {bar(row.weight, total)}</td></tr>"
-        for row in shown
-    )
+    head = "".join(f"<th>{text(title)}</th>" for title in (*titles, "share" if total else ""))
+    body = ""
+    for row in shown:
+        name = f"{text(row.sign):1} {text(row.name or row.label)}"
+        share = f"{percent(row.weight, total)} {bar(row.weight, total)}" if total else ""
+        figures = "".join(f"<td>{text(cell.text)}</td>" for cell in cells[row])
+        body += f"<tr><td class=pt-first><div>{name}</div></td>{figures}<td>{share}</td></tr>"
     markup = f'<div class="pt-wide"><table class="pt-still"><tr>{head}</tr>{body}</table></div>'
     if hidden := len(cells) - len(shown):
         more = plural(hidden, "more row")

@@ -1,7 +1,7 @@
 """Draws lines, code and tables, each with what its text leaves out. They open without scripts."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
@@ -10,10 +10,16 @@ from paramtree._rendering.html.markup import SIGN_CLASSES, breakable, text
 _ROWS_IN_SIGHT = 100
 
 
-def draw(blocks: Sequence[Block], legend: Mapping[Sign, str]) -> Iterator[str]:
-    """Yields the headline, the legend of signs, then the rest. A run of code is one piece."""
+def draw(
+    blocks: Sequence[Block], legend: Mapping[Sign, str], nodes: Container[str]
+) -> Iterator[str]:
+    """Yields the headline, the legend of signs, then the rest. A run of code is one piece.
+
+    `nodes` are the names in the outline, which rows and lines can lead to.
+    """
     shown = [block for block in blocks if isinstance(block, Line) or not block.text_only]
-    if shown and isinstance(first := shown[0], Line):
+    first = shown[0] if shown else None
+    if isinstance(first, Line):
         classes = f"pt-headline pt-{first.style or 'plain'}"
         headline = _opening(f"<b>{text(first.text)}</b>", first.full)
         yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
@@ -27,7 +33,8 @@ def draw(blocks: Sequence[Block], legend: Mapping[Sign, str]) -> Iterator[str]:
             code = "\n".join(_lines(line.full) or text(line.text) for line in lines)
             yield f'<div class="pt-snippet"><pre class="pt-code">{code}</pre></div>'
         else:
-            yield from (_line(block) if isinstance(block, Line) else _table(block) for block in run)
+            for block in run:
+                yield _line(block) if isinstance(block, Line) else _table(block, nodes)
 
 
 def _key(sign: Sign, meaning: str) -> str:
@@ -51,23 +58,32 @@ def _opening(summary: str, full: str) -> str:
 def _line(line: Line) -> str:
     style = (line.style or "plain") if line.text else "gap"
     full = "" if line.full == line.text else line.full
-    return f'<div class="pt-line pt-{style}">{_opening(text(line.text), full)}</div>'
+    inside = _opening(text(line.text) + _link(line.link), full)
+    return f'<div class="pt-line pt-{style}">{inside}</div>'
 
 
-def _table(table: Table) -> str:
+def _link(name: str) -> str:
+    """Leaves a place for the script to put a button that leads to a row of the outline."""
+    return f'<span class="pt-link" data-name="{text(name)}"></span>' if name else ""
+
+
+def _table(table: Table, nodes: Container[str]) -> str:
     if not table.rows:
         return ""
     signed = any(row.sign for row in table.rows)
 
     def draw_row(row: Row, inside: str = "", tag: str = "td") -> str:
-        name = breakable(row.cells[0] if row.cells else "")
+        first = row.cells[0] if row.cells else ""
+        name = breakable(first) + _link(
+            row.link or (first if tag == "td" and first in nodes else "")
+        )
         if row.full:
             name = f"<details><summary>{name}</summary>{inside}</details>"
-        cells = [f'<{tag} class="pt-first">{_sign(row.sign) * signed}<div>{name}</div></{tag}>']
+        sign = _sign(row.sign) if signed else ""
+        cells = [f'<{tag} class="pt-first">{sign}<div>{name}</div></{tag}>']
         for cell, side in itertools.zip_longest(row.cells[1:], table.align[1:], fillvalue=""):
-            cells.append(
-                f"<{tag}{' class=pt-number' * (side == '>')}><div>{text(cell)}</div></{tag}>"
-            )
+            style = " class=pt-number" if side == ">" else ""
+            cells.append(f"<{tag}{style}><div>{text(cell)}</div></{tag}>")
         return f'<tr class="{SIGN_CLASSES[row.sign]}">{"".join(cells)}</tr>'
 
     def with_list(row: Row) -> str:

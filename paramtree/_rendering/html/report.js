@@ -15,8 +15,15 @@ function snippet(host) {
   host.prepend(element("div", { class: "pt-tools" }, copy));
 }
 
+function link(host) {
+  const label = `Show ${host.dataset.name} in the tree`;
+  host.append(button({ "aria-label": label, title: label }, [], () => reveal(host, host.dataset.name)));
+}
+
 // Some notebooks run a copy of this script from elsewhere, so it cannot rely on its own place.
-const views = { ".pt-outline": outline, ".pt-heat": heatMap, ".pt-curves": curves, ".pt-snippet": snippet };
+const views = {
+  ".pt-outline": outline, ".pt-heat": heatMap, ".pt-curves": curves, ".pt-snippet": snippet, ".pt-link": link,
+};
 for (const scope of [document.currentScript?.parentNode, document]) {
   for (const [selector, enliven] of Object.entries(views)) {
     for (const host of scope?.querySelectorAll(`.paramtree ${selector}`) ?? []) {

@@ -1,5 +1,6 @@
 // An outline's rows as data: nested, filtered, sorted and listed.
 
+const LONGEST_RANGE = 10000;
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 // Rebuilds the tree from outline.py's records, which come parents first.
@@ -18,22 +19,51 @@ function unpack(records) {
   return { root, rows };
 }
 
-// Text matches anywhere in a name, and so does a regex, if the text is one.
-function matcher(query) {
-  let pattern = null;
-  try {
-    pattern = new RegExp(query, "i");
-  } catch {}
-  const lower = query.toLowerCase();
-  return (name) => name.toLowerCase().includes(lower) || pattern?.test(name);
+// Turns a name as reports print it into a regex: `h.{0..2,7}.{bias,scale}` or `*.scale`.
+// A star stands for any text only at the end or before a separator, since `a.*b` is a regex.
+function printedName(query) {
+  const literal = (text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const choices = (item) => {
+    const [, first, last] = item.match(/^(\d+)\.\.(\d+)$/) ?? [];
+    if (!first || last - first > LONGEST_RANGE) return [literal(item)];
+    const number = (_, at) => String(Number(first) + at).padStart(first.length, "0");
+    return Array.from({ length: last - first + 1 }, number);
+  };
+  const piece = (text) => {
+    if (text === "*") return ".*";
+    if (!/^\{.*\}$/.test(text)) return literal(text);
+    // A list may hold ranges of its own, as in `{ln{1,2},w}`.
+    const items = text.slice(1, -1).split(/,(?![^{]*\})/);
+    return `(?:${items.flatMap((item) => (item.includes("{") ? printedName(item) : choices(item))).join("|")})`;
+  };
+  const braces = /(\{(?:[^{}]|\{[^{}]*\})*\}|\*(?=$|[/.]))/;
+  return query.split(braces).map(piece).join("");
 }
 
-// Marks the rows that match, and keeps them and their ancestors. A subtree matches as a whole.
+// The ways to read a query, the narrowest first. Dots alone do not make it a regex.
+function readings(query) {
+  const name = printedName(query);
+  const wholeNumbers = `(?<!\\d(?=\\d))${name}(?!(?<=\\d)\\d)`;
+  const sources = [wholeNumbers, name, ...(/[\\^$*+?([{|]/.test(query) ? [query] : [])];
+  const patterns = sources.flatMap((source) => {
+    try {
+      return [new RegExp(source, "i")];
+    } catch {
+      return [];
+    }
+  });
+  const exact = (text) => query.includes("{") && text.includes(query);
+  return patterns.map((pattern) => (text) => pattern.test(text) || exact(text));
+}
+
+// Marks the rows that match, and keeps them and their ancestors. A subtree's name matches it whole.
 function filter(rows, { query, status }) {
-  const matches = matcher(query);
+  const finds = (test) => rows.some((row) => test(row.name) || row.otherNames.some(test));
+  const matches = readings(query).find(finds) ?? (() => false);
   for (const row of rows) {
-    row.named = row.parent.named || matches(row.name) || row.otherNames.some(matches);
-    row.kept = row.matched = Boolean(row.named) && !row.leaves && (!status || row.status === status);
+    row.named = row.parent.named || matches(row.name);
+    const found = row.named || row.otherNames.some(matches);
+    row.kept = row.matched = found && !row.leaves && (!status || row.status === status);
     row.openInSearch = true;
   }
   for (let at = rows.length - 1; at >= 0; at--) rows[at].parent.kept ||= rows[at].kept;
