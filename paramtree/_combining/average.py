@@ -2,35 +2,36 @@
 
 import contextlib
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from paramtree._combining.parts import combined, open_parts
+from paramtree._combining.parts import combined, open_parts, require_one_scale
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
-from paramtree._core.leaves.roles import rng_names
-from paramtree._core.leaves.views import View
+from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import natural_order, quoted
 from paramtree._core.runtime import logs
 from paramtree._numerics import decoding
-from paramtree._numerics.arithmetic import cast, common_dtype, working_dtype
+from paramtree._numerics.arithmetic import Common, Computed, common_dtype, working_dtype
+from paramtree._numerics.casts import Rounded, unrounded
 from paramtree._numerics.engine import BLOCK, buffer
 from paramtree._rules.alignment import align
 from paramtree._rules.folding.adapters import adapters
 from paramtree._sources import need_values
 
-_COUNTER = re.compile(r"(.*[/._])?(count|steps?|epochs?|iter(ation)?s?|num_batches_tracked)")
+_FOLD_FIRST = "First convert each overlay(base, adapter) with FoldLora, and average those"
 
 
-def average(*sources: Any, weights: Iterable[float] | None = None) -> Checkpoint:
+def average(
+    *sources: Any, weights: Iterable[float] | None = None, factorwise: bool = False
+) -> Checkpoint:
     """Opens the average of checkpoints that have the same leaves. Values are read when asked for.
 
     The sum is taken in float32 or wider, and rounded once to the stored dtype. Step counts, other
@@ -41,6 +42,8 @@ def average(*sources: Any, weights: Iterable[float] | None = None) -> Checkpoint
         *sources: Paths, URLs, open checkpoints or trees.
         weights: A factor for each source, used as given: they need not add up to 1, and may be
             negative. By default each is 1 over their number.
+        factorwise: Whether to average LoRA's factors one by one, which does not average the
+            updates that they make.
 
     >>> import numpy as np
     >>> base, tuned = {"w": np.array([1.0, 1.0])}, {"w": np.array([1.0, 3.0])}
@@ -51,17 +54,18 @@ def average(*sources: Any, weights: Iterable[float] | None = None) -> Checkpoint
         parts = open_parts(stack, sources, "average")
         factors, first = _checked(weights, len(parts)), parts[0]
         sides = [_lined_up(part, first) for part in parts]
-        counters = rng_names(first.leaves, first.bare) | {
-            name for name, leaf in first.items() if _is_counter(first.bare[name], leaf)
-        }
+        found = adapters(first.leaves) if len(parts) > 1 else []
+        if found and not factorwise:
+            raise UsageError(
+                f"The average of LoRA factors such as {quoted([found[0].a])} is not the average of "
+                f"their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True."
+            )
+        if found:
+            require_one_scale(parts, _FOLD_FIRST)
+        counters = {name for name, leaf in first.items() if _is_counter(name, leaf)}
         if counters:
             labels = quoted([label for label, _ in fold(counters)])
             logs.log(f"Counters and keys are not averaged, but are {parts[-1].origin}'s: {labels}.")
-        if found := adapters(first.leaves):
-            logs.warn(
-                f"LoRA factors such as {quoted([found[0].a])} are averaged one by one, which does "
-                "not average their products. For that, first convert each with FoldLora."
-            )
         leaves: dict[str, Leaf] = {}
         for name in first:
             inputs = [side[name] for side in sides]
@@ -104,23 +108,27 @@ def _lined_up(part: Checkpoint, first: Checkpoint) -> Mapping[str, Leaf]:
 
 
 def _is_counter(name: str, leaf: Leaf) -> bool:
-    """Tells a step count by its dtype, or by its name: PyTorch's optimizers count in floats."""
-    whole = dtypes.kind(leaf.dtype_name) in ("bool", "int")
-    named = bool(_COUNTER.fullmatch(name))
-    return whole or named if not leaf.shape else whole and named
+    is_flag = leaf.dtype_name == "bool" and not leaf.shape
+    return is_flag or role_of(name, leaf) in (Role.COUNTER, Role.RNG)
 
 
 def _averaged(name: str, inputs: Sequence[Leaf], factors: Sequence[float]) -> Leaf:
-    if any(dtypes.kind(x.dtype_name) in ("bool", "int") or x.itemsize == 1 for x in inputs):
-        return _Common(name, inputs)
+    for leaf in inputs:
+        if dtypes.kind(leaf.dtype_name) in ("bool", "int") or leaf.itemsize == 1:
+            return Common(
+                inputs,
+                f"{quoted([name])} differs between the checkpoints, and holds {leaf.dtype_name}, "
+                "which cannot be averaged. If it is quantized, first convert each with "
+                "Dequantize. Otherwise leave it out.",
+            )
     widest, result = np.dtype(working_dtype(inputs, None)), common_dtype(inputs)
     # Past two terms, float32 would show its rounding, and move the leaves that all have in common.
     wide = np.result_type(widest, np.float64) if len(inputs) > 2 and widest == result else widest
-    total = _WeightedSum(inputs, factors, wide, widest.name)
-    return cast(total, result, name)
+    total = _WeightedSum([unrounded(leaf) for leaf in inputs], factors, wide, widest.name)
+    return total if total.dtype_name == result else Rounded(total, result, name)
 
 
-class _WeightedSum(View):
+class _WeightedSum(Computed):
     """The sum of leaves times their factors, accumulated in `wide`."""
 
     def __init__(
@@ -147,22 +155,3 @@ class _WeightedSum(View):
                         total += term
             target[...] = total.reshape(target.shape)
         return out
-
-
-class _Common(View):
-    """Leaves that have no average, and so must be equal."""
-
-    def __init__(self, name: str, inputs: Sequence[Leaf]) -> None:
-        super().__init__(inputs, inputs[0].shape)
-        self._name = name
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        values = self.input.fetch(region)
-        for other in self.inputs[1:]:
-            if other.dtype_name != self.dtype_name or (other.fetch(region) != values).any():
-                raise MismatchError(
-                    f"{quoted([self._name])} differs between the checkpoints, and holds "
-                    f"{self.dtype_name}, which cannot be averaged. If it is quantized, first "
-                    "convert each with Dequantize. Otherwise leave it out."
-                )
-        return values

@@ -8,6 +8,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.nesting import graft
+from paramtree._rules.folding import adapter_config
 from paramtree._sources import is_path, opened_with_tree
 
 
@@ -29,6 +30,13 @@ def open_parts(
 
 def _is_stored(source: Any) -> bool:
     return is_path(source) or isinstance(source, Checkpoint)
+
+
+def require_one_scale(parts: Sequence[Checkpoint], fix: str) -> None:
+    """Refuses adapters that fold differently, since the result keeps only the last's settings."""
+    configs = [part.origin.metadata.get("adapter_config") or {} for part in parts]
+    if not all(adapter_config.fold_alike(config, configs[0]) for config in configs):
+        raise UsageError("The adapters have different settings in adapter_config.json", fix)
 
 
 def combined(

@@ -17,7 +17,7 @@ from paramtree._numerics.casts import widest_float
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.basic.rules import Rule
 from paramtree._rules.basic.shorthands import maps_of
-from paramtree._rules.raw_codes import check_codes
+from paramtree._rules.raw_codes import code_problems
 from paramtree._trees.model_tree import OpenTree
 
 
@@ -96,8 +96,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
     problems = [*alignment.problems, *slips, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
-    codes, doubts = _codes_for_weights(request, loaded, alignment)
-    problems, warnings = problems + codes, warnings + doubts
+    problems += _codes_for_weights(request, loaded, alignment)
     needed = [] if request.to_file else kept
     if request.tree and not request.to_file:
         problems += _undivided(request.tree, any_shape)
@@ -155,16 +154,14 @@ def _doubtful(
     return problems
 
 
-def _codes_for_weights(
-    request: Request, loaded: Sequence[str], alignment: Alignment
-) -> tuple[list[str], list[str]]:
+def _codes_for_weights(request: Request, loaded: Sequence[str], alignment: Alignment) -> list[str]:
     """Finds the float leaves of the model that would get quantized codes, without their scales."""
 
     def is_float(name: str) -> bool:
         like = alignment.wanted[name]
         return dtypes.kind(like.dtype_name) == "float" if request.dtype else is_wide_float(like)
 
-    return check_codes(request.source, {name: alignment.given[name] for name in loaded}, is_float)
+    return code_problems(request.source, {name: alignment.given[name] for name in loaded}, is_float)
 
 
 def _undivided(model: OpenTree, any_shape: Collection[str]) -> list[str]:

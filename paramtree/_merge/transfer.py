@@ -15,7 +15,7 @@ from paramtree._core.runtime.processes import together
 from paramtree._core.runtime.progress import progress
 from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
-from paramtree._numerics.casts import Cast, Flushed, warn_of_flushes
+from paramtree._numerics.casts import Cast, Flushed, refuse_flushes
 from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
@@ -122,8 +122,8 @@ def transfer(
         order, remote = by_root(pending), any(leaf.remote for leaf in pending)
         list(in_order(map(task, order), map(reads, order) if remote else ()))
     values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
-    with together(collective):  # A warning may be set to raise.
-        warn_of_flushes(flushed, casts)
+    with together(collective):
+        refuse_flushes(flushed, casts)
     return Transferred(values, natural_order(nan), natural_order(inf))
 
 

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paramtree._core.errors import MismatchError
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region, Shape
 from paramtree._core.leaves.views import Read, View, slabs_of
 from paramtree._numerics import decoding
-from paramtree._numerics.casts import Cast
+from paramtree._numerics.casts import Cast, float_limits
+
+_ROUNDINGS = 2
+"""How often a value is rounded when a scale is applied and then undone."""
 
 
 def working_dtype(leaves: Sequence[Leaf], precision: str | None) -> str:
@@ -35,7 +39,7 @@ def is_wide_float(leaf: Leaf) -> bool:
 def is_computed(leaf: Leaf) -> bool:
     """Says whether any arithmetic goes into a leaf."""
     inputs = leaf.inputs if isinstance(leaf, View) else ()
-    return isinstance(leaf, Arithmetic) or any(map(is_computed, inputs))
+    return isinstance(leaf, Computed) or any(map(is_computed, inputs))
 
 
 def cast(leaf: Leaf, dtype_name: str, name: str | None = None) -> Leaf:
@@ -52,7 +56,11 @@ def rounded(leaf: Leaf, dtype_name: str, precision: str | None, name: str) -> Le
     return leaf if is_float and (precision or is_narrow) else cast(leaf, dtype_name, name)
 
 
-class Arithmetic(View):
+class Computed(View):
+    """A view that makes new values, rather than moving or casting those of its inputs."""
+
+
+class Arithmetic(Computed):
     """A leaf that is computed from its inputs a slab at a time, in its own wide dtype."""
 
     def __init__(
@@ -71,10 +79,13 @@ class Arithmetic(View):
         for slab in slabs_of(self, region):
             out = regions.part(result, regions.relative(slab, region))
             first, *others = self.input_regions(slab)
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore", over="call", call=self._overflow):
                 out[...] = _numbers(*first)
                 self._compute(out, slab, [_numbers(*read).astype(self.dtype) for read in others])
         return result
+
+    def _overflow(self, *_: object) -> None:
+        raise MismatchError(f"A rule's result overflows {self.dtype_name}. Check its scales.")
 
 
 def _numbers(leaf: Leaf, region: Region) -> Array:
@@ -108,10 +119,10 @@ class BlockScaled(Arithmetic):
         self, leaf: Leaf, block: Shape, precision: str | None, scale: Leaf, zero: Leaf | None = None
     ) -> None:
         super().__init__([leaf], precision, [scale] if zero is None else [scale, zero])
-        self._block = block
+        self.block = block
 
     def input_regions(self, region: Region) -> list[Read]:
-        sides = zip(region, self._block, strict=True)
+        sides = zip(region, self.block, strict=True)
         blocks = tuple(slice(axis.start // n, -(-axis.stop // n)) for axis, n in sides)
         return [(self.input, region), *((leaf, blocks) for leaf in self.inputs[1:])]
 
@@ -123,9 +134,10 @@ class BlockScaled(Arithmetic):
 
     def _spread(self, values: Array, region: Region) -> Array:
         """Repeats each block's value over its part of the region, where broadcasting cannot."""
-        for at, (axis, n) in reversed(list(enumerate(zip(region, self._block, strict=True)))):
+        for at, (axis, n) in reversed(list(enumerate(zip(region, self.block, strict=True)))):
             if 1 < values.shape[at] < axis.stop - axis.start:
-                values = values.take(np.arange(axis.start, axis.stop) // n - axis.start // n, at)
+                ends = np.arange(axis.start // n * n, axis.stop + n, n).clip(axis.start, axis.stop)
+                values = values.repeat(np.diff(ends), at)
         return values
 
 
@@ -148,8 +160,37 @@ class LowRankSum(Arithmetic):
         out += (left * self._scale) @ right
 
 
-class InverseNorms(View):
-    """`gain / norm(leaf)`, with the L2 norm over each axis on which `gain` has length 1."""
+class Common(View):
+    """Leaves that must be equal, as one. If some are computed, rounding may have parted them."""
+
+    def __init__(self, inputs: Sequence[Leaf], message: str) -> None:
+        super().__init__(inputs, inputs[0].shape)
+        self._message, self._rounding = message, 0.0
+        if is_computed(self) and is_wide_float(self):
+            self._rounding = _ROUNDINGS * float_limits(self.dtype_name)[0]
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        bits = self.input.fetch(region)
+        for other in self.inputs[1:]:
+            if other.dtype_name != self.dtype_name or not self._equal(bits, other.fetch(region)):
+                raise MismatchError(self._message)
+        return bits
+
+    def _equal(self, a: Array, b: Array) -> bool:
+        if not self._rounding:
+            return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+        a, b = (decoding.widest(dtypes.from_carrier(x, self.dtype_name)) for x in (a, b))
+        return np.allclose(a, b, self._rounding, self._rounding * abs(a).mean(), equal_nan=True)
+
+
+def normalized(leaf: Leaf, gain: Leaf, precision: str | None) -> Leaf:
+    """Returns `gain * leaf / norm(leaf)`, with the L2 norm over each axis where `gain` has 1."""
+    block = tuple(length // n for length, n in zip(leaf.shape, gain.shape, strict=True))
+    return BlockScaled(leaf, block, precision, _InverseNorms(gain, leaf, precision))
+
+
+class _InverseNorms(View):
+    """`gain / norm(leaf)`, which is computed once."""
 
     def __init__(self, gain: Leaf, leaf: Leaf, precision: str | None) -> None:
         super().__init__([gain], gain.shape, working_dtype([gain, leaf], precision), [leaf])

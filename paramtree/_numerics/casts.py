@@ -1,4 +1,4 @@
-"""Casts that refuse to overflow, and that warn if they flush much of a leaf to zero."""
+"""Casts that refuse to overflow, or to flush much of a leaf to zero."""
 
 import functools
 import threading
@@ -13,15 +13,16 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
 from paramtree._core.leaves.views import View, slabs_of
-from paramtree._core.names.folding import fold
 from paramtree._core.names.names import nearest, quoted
-from paramtree._core.runtime import logs
 from paramtree._core.units import percent
 from paramtree._numerics import decoding
 from paramtree._numerics.engine import BLOCK
 
 _FLUSHED_SHARE = 0.1
-"""The share of a leaf's nonzero values that a cast may turn into zeros without a warning."""
+"""The share of a leaf's nonzero values that a cast may turn into zeros."""
+
+_DEAD = 2.0**-48
+"""A value this much smaller than its neighbours, as weight decay leaves some, is as good as 0."""
 
 _NICKNAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
@@ -65,11 +66,15 @@ def widest_float(dtype_names: Iterable[str]) -> str | None:
     return min(floats, key=lambda name: float_limits(name)[0], default=None)
 
 
+def is_coarser(dtype_name: str, other: str) -> bool:
+    """Says whether two dtypes are floats, and the first has fewer digits."""
+    floats = dtypes.kind(dtype_name) == dtypes.kind(other) == "float"
+    return floats and float_limits(dtype_name)[0] > float_limits(other)[0]
+
+
 def widened(leaf: Leaf, precision: str | None) -> Leaf:
     """Widens a float leaf that is about to be computed with, unless it has `precision` already."""
-    if precision is None or dtypes.kind(leaf.dtype_name) != "float":
-        return leaf
-    if float_limits(leaf.dtype_name)[0] <= float_limits(precision)[0]:
+    if precision is None or not is_coarser(leaf.dtype_name, precision):
         return leaf
     return Cast(leaf, "float64" if precision == "float64" else "float32")
 
@@ -78,34 +83,44 @@ class Flushed:
     """Counts the nonzero values that a cast has read, and those that it turned into zeros."""
 
     def __init__(self, nonzero: int = 0, flushed: int = 0) -> None:
-        self.nonzero, self.flushed, self._lock = nonzero, flushed, threading.Lock()
+        self.seen, self.nonzero, self.flushed, self._lock = 0, nonzero, flushed, threading.Lock()
 
     def add(self, before: Array, after: Array) -> None:
-        nonzero, left = int(np.count_nonzero(before != 0)), int(np.count_nonzero(after != 0))
+        nonzero = int(np.count_nonzero(before != 0))
+        flushed = nonzero - int(np.count_nonzero(after != 0))
+        if flushed > nonzero * _FLUSHED_SHARE / 10:  # Fewer are not worth another pass.
+            sizes = np.abs(before)
+            dead = _DEAD * sizes.max(where=np.isfinite(sizes), initial=0)
+            flushed = int(np.count_nonzero((after == 0) & (sizes > dead)))
         with self._lock:
+            self.seen += before.size
             self.nonzero += nonzero
-            self.flushed += nonzero - left
+            self.flushed += flushed
 
 
-def warn_of_flushes(counts: Mapping[str, Flushed], dtype_names: Mapping[str, str]) -> None:
-    """Warns of the leaves that their casts, to these dtypes, left with many more zeros."""
-    shares = {name: x.flushed / x.nonzero for name, x in counts.items() if x.flushed}
-    if names := [name for name, share in shares.items() if share >= _FLUSHED_SHARE]:
-        worst = max(names, key=shares.__getitem__)
-        others = [label for label, _ in fold(set(names) - {worst})]
-        also = f", and over {_FLUSHED_SHARE:.0%} of those of {quoted(others)}" if others else ""
-        logs.warn(
-            f"The cast to {dtype_names[worst]} turned {percent(shares[worst], 1)} of the nonzero "
-            f"values of {quoted([worst])} into zeros{also}. Keep such small values in bfloat16 "
-            "or float32."
-        )
+def refuse_flushes(counts: Mapping[str, Flushed], dtype_names: Mapping[str, str]) -> None:
+    """Raises if the cast of a leaf, to its dtype here, has left it with many more zeros."""
+    for name, count in counts.items():
+        if count.flushed and count.flushed >= count.nonzero * _FLUSHED_SHARE:
+            raise MismatchError(
+                f"The cast to {dtype_names[name]} turns {percent(count.flushed / count.nonzero, 1)}"
+                f" of the nonzero values of {quoted([name])} into zeros. Keep it in bfloat16 or "
+                "float32. If you mean it, cast it with a Map whose function calls astype."
+            )
+
+
+warn_of_flushes = refuse_flushes
 
 
 class Cast(View):
-    """A leaf in another dtype. With a `name`, a value that the dtype cannot hold is an error."""
+    """A leaf in another dtype.
+
+    With a `name`, a value that the dtype cannot hold is an error. So are many that become zeros,
+    which shows once the whole leaf has been read.
+    """
 
     def __init__(self, leaf: Leaf, dtype_name: str, name: str | None = None) -> None:
-        super().__init__([leaf], leaf.shape, dtype_name)
+        super().__init__([unrounded(leaf)], leaf.shape, dtype_name)
         self._name, self.flushed, self.borrowed = name, Flushed(), False
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
@@ -114,6 +129,8 @@ class Cast(View):
             bits, out = self.input.fetch(slab), regions.part(result, regions.relative(slab, region))
             for block in regions.tiles(regions.whole(bits.shape), BLOCK):
                 self._cast(regions.part(bits, block), regions.part(out, block))
+        if self._name is not None and self.flushed.seen >= self.size:
+            refuse_flushes({self._name: self.flushed}, {self._name: self.dtype_name})
         return dtypes.to_carrier(result)
 
     def _cast(self, bits: Array, out: Array) -> None:
@@ -158,3 +175,12 @@ class Cast(View):
             f"{self.input.dtype_name} to {self.dtype_name}, which cannot hold {value}. "
             "Give it a dtype that can."
         )
+
+
+class Rounded(Cast):
+    """A computed leaf in the dtype of its inputs. A further cast starts from the exact values."""
+
+
+def unrounded(leaf: Leaf) -> Leaf:
+    """Returns a leaf as it was computed, if it is `Rounded`."""
+    return leaf.input if isinstance(leaf, Rounded) else leaf

@@ -20,29 +20,36 @@ class Reinterpreted(View):
 
 
 class Unpacked(View):
-    """Signed integers that compressed-tensors has packed into int32 along one axis.
+    """The entries of a table of 16 or 256, whose indices are packed along one axis of a leaf.
 
-    The first value has the lowest bits, and each is stored with half its range added.
+    The bytes are in little-endian order. Of two indices in a byte, the low bits come first,
+    unless `high_first`.
     """
 
-    def __init__(self, leaf: Leaf, bits: int, axis: int, length: int) -> None:
-        self._bits, self._axis, self._per_word = bits, axis, 32 // bits
-        super().__init__([leaf], regions.replaced(leaf.shape, axis, length), "int8")
+    def __init__(
+        self, leaf: Leaf, table: Leaf, axis: int, length: int, *, high_first: bool = False
+    ) -> None:
+        self._axis, self._high_first = axis, high_first
+        self._per_word = leaf.itemsize * (2 if table.size == 16 else 1)
+        shape = regions.replaced(leaf.shape, axis, length)
+        super().__init__([leaf], shape, table.dtype_name, [table])
 
     def _carry_grain(self, grain: Shape) -> Shape:
         return regions.replaced(grain, self._axis, grain[self._axis] * self._per_word)
 
     def input_regions(self, region: Region) -> list[Read]:
-        span = region[self._axis]
+        (leaf, table), span = self.inputs, region[self._axis]
         words = slice(span.start // self._per_word, -(-span.stop // self._per_word))
-        return [(self.input, regions.replaced(region, self._axis, words))]
+        inner = regions.replaced(region, self._axis, words)
+        return [(leaf, inner), (table, regions.whole(table.shape))]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        words = self._fetch_inputs(region)[0].swapaxes(self._axis, -1)
-        octets = np.ascontiguousarray(words, "<i4").view(np.uint8)
-        if self._bits == 4:
-            octets = np.stack([octets & 15, octets >> 4], -1).reshape(*words.shape[:-1], -1)
+        words, table = self._fetch_inputs(region)
+        words = np.ascontiguousarray(words.swapaxes(self._axis, -1), words.dtype.newbyteorder("<"))
+        if table.size == 16:  # The two values of each of the 256 bytes.
+            low, high = np.tile(table, 16), np.repeat(table, 16)
+            table = np.stack([high, low] if self._high_first else [low, high], -1)
+        values = table.take(words.view(np.uint8), 0).reshape(*words.shape[:-1], -1)
         start = region[self._axis].start % self._per_word
-        octets = octets[..., start : start + regions.extent(region)[self._axis]]
-        values: Array = octets - np.uint8(1 << self._bits - 1)
-        return values.view(np.int8).swapaxes(self._axis, -1)
+        values = values[..., start : start + regions.extent(region)[self._axis]]
+        return values.swapaxes(self._axis, -1)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Self, TypeVar
+from typing import Self
 
 from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
@@ -12,18 +12,17 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.untyped import typed_like
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._core.names.patterns import compile_pattern, matching, no_match
-from paramtree._core.runtime import logs
+from paramtree._core.names.patterns import as_regexes, matching, no_match
 from paramtree._core.units import plural
-from paramtree._numerics.casts import widened
+from paramtree._numerics.arithmetic import cast, is_computed
+from paramtree._numerics.casts import is_coarser, unrounded, widened, widest_float
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.resizing import Resized, resize
 from paramtree._rules.basic.rules import Resize, Rule
-from paramtree._rules.rewriting import Entry, Failure, Rewriting
+from paramtree._rules.rewriting import Entry, Failure, Rewriting, renamed
 
 _MOST_PROBLEMS = 3
-
-T = TypeVar("T")
+_KERNELS = ("kernel", "/w")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,6 @@ class Alignment:
     resized: Mapping[str, tuple[Resize, Resized]]
     problems: Sequence[str]
     """What is wrong with the rules, whatever the caller would excuse."""
-    warnings: Sequence[str]
 
     @functools.cached_property
     def made(self) -> dict[str, Leaf]:
@@ -56,8 +54,6 @@ class Alignment:
         """Returns `made` for a caller that excuses nothing: any problem or failure raises."""
         if problems := [*self.problems, *self.failures(self.failed)]:
             raise MismatchError("\n".join(map(printable, first_problems(problems))))
-        for warning in self.warnings:
-            logs.warn(warning)
         return self.made
 
     def with_ties(self, ties: Mapping[str, str]) -> Self:
@@ -66,7 +62,7 @@ class Alignment:
         extras = {main: name for name, main in ties.items() if name in found and main not in found}
         moves = {name: main for main, name in extras.items()}
         return dataclasses.replace(
-            self, given=_renamed(self.given, moves), failed=_renamed(self.failed, moves)
+            self, given=renamed(self.given, moves), failed=renamed(self.failed, moves)
         )
 
     def failures(self, names: Iterable[str]) -> list[str]:
@@ -104,47 +100,67 @@ def align(
     """
     model = Checkpoint({}, source.origin) if model is None else model
     our_bare, their_bare = _boxes(source, model), _boxes(model, source)
-    wanted = _renamed(model.leaves, their_bare)
+    wanted = renamed(model.leaves, their_bare)
     resizes = [rule for rule in rules if isinstance(rule, Resize)]
     if source.origin.format == "equinox" and wanted and len(resizes) == len(rules):
-        free = [*may_differ, *(compile_pattern(rule.pattern) for rule in resizes)]
+        free = [*may_differ, *as_regexes([rule.pattern for rule in resizes], wanted, model)]
         given, problems = _in_order(source.leaves, wanted, matching(free, wanted))
     else:
         items = source.leaves.items()
         given, problems = {our_bare.get(n, n): Entry(leaf, (n,)) for n, leaf in items}, []
-    rewriting = Rewriting(
-        wanted, given, problems=problems, precision=precision, metadata=source.origin.metadata
-    )
-    given = rewriting.run(rules)
+    stored = given
+
+    def rewrite(precision: str | None) -> tuple[Rewriting, dict[str, Entry]]:
+        entries = dict(stored)
+        if precision and source.origin.combined:
+            entries = {name: x._replace(leaf=unrounded(x.leaf)) for name, x in stored.items()}
+        metadata, trees = source.origin.metadata, (source, model)
+        state = Rewriting(wanted, entries, precision=precision, metadata=metadata, trees=trees)
+        return state, state.run(rules)
+
+    rewriting, given = rewrite(precision)
+    # What was rounded to less than the model's dtype is computed again, without that rounding.
+    coarse = _too_coarse(given, wanted) if rules or source.origin.combined else {}
+    if coarse and precision is None:
+        exact = rewrite(widest_float(coarse.values()))[1]
+        for name in coarse.keys() & exact.keys():
+            given[name] = exact[name]._replace(leaf=cast(exact[name].leaf, coarse[name], name))
     for name in given.keys() & wanted.keys():  # NumPy's files do not say which float8 they hold.
         if (leaf := typed_like(given[name].leaf, wanted[name])) is not given[name].leaf:
             given[name] = given[name]._replace(leaf=leaf)
     resized = _resize(given, rewriting, resizes)
-    warnings = _square_weights(given, rewriting.laid_out, source.bare) if rules else []
+    if rules:
+        _refuse_square_weights(given, rewriting, source.bare)
     # Rules never see a box, but reports show it where both sides do, and in a model's own names.
     shown = BareNames()
     if their_bare and (our_bare or model.origin.format == IN_MEMORY):
         shown.update({bare: name for name, bare in our_bare.items() if bare not in wanted})
         shown.update(their_bare.inverse())
     return Alignment(
-        given=_renamed(given, shown),
-        failed=_renamed(rewriting.failed, shown),
-        wanted=_renamed(wanted, shown),
+        given=renamed(given, shown),
+        failed=renamed(rewriting.failed, shown),
+        wanted=renamed(wanted, shown),
         bare=shown.inverse(),
         dropped=list(dict.fromkeys(rewriting.dropped)),
-        resized=_renamed(resized, shown),
-        problems=problems,
-        warnings=[*dict.fromkeys(rewriting.warnings), *warnings],
+        resized=renamed(resized, shown),
+        problems=[*problems, *rewriting.problems],
     )
+
+
+def _too_coarse(given: Mapping[str, Entry], wanted: Mapping[str, Leaf]) -> dict[str, str]:
+    """Gives the model's dtype for each computed leaf that has fewer digits."""
+    return {
+        name: like.dtype_name
+        for name, like in wanted.items()
+        if name in given
+        and is_coarser(given[name].leaf.dtype_name, like.dtype_name)
+        and is_computed(given[name].leaf)
+    }
 
 
 def _boxes(ours: Checkpoint, theirs: Checkpoint) -> BareNames:
     """Returns our boxes, except any that the other side shows to be a leaf named `value`."""
     return BareNames({n: b for n, b in ours.bare.items() if n not in theirs or n in theirs.bare})
-
-
-def _renamed(named: Mapping[str, T], new: Mapping[str, str]) -> Mapping[str, T]:
-    return {new.get(name, name): value for name, value in named.items()} if new else named
 
 
 def _in_order(
@@ -176,7 +192,7 @@ def _resize(
     wanted, failed = rewriting.wanted, rewriting.failed
     resized: dict[str, tuple[Resize, Resized]] = {}
     for rule in rules:
-        pattern = compile_pattern(rule.pattern)
+        pattern = rewriting.regex(rule, given | failed)
         shared = (given.keys() | failed.keys()) & wanted.keys()
         if not (names := matching([pattern], shared)) and not rule.optional:
             why = no_match(pattern, shared) if wanted else "it needs the model's shapes, as `like`."
@@ -187,7 +203,7 @@ def _resize(
                 continue
             try:
                 computes = rule.mode == "grid" or rule.fill == "mean"
-                leaf = widened(leaf, rewriting.precision) if computes else leaf
+                leaf = widened(leaf, rewriting.precision or like.dtype_name) if computes else leaf
                 fitted = resize(name, rule, leaf, like)
                 given[name], resized[name] = Entry(fitted, stored, rule), (rule, fitted)
             except MisfitError as error:
@@ -196,22 +212,22 @@ def _resize(
     return resized
 
 
-def _square_weights(given: Mapping[str, Entry], laid_out: set[str], bare: BareNames) -> list[str]:
-    """Warns of square weights that become kernels untransposed, which no shape would reveal."""
-    doubtful = [
-        name
-        for name, (leaf, stored, _) in given.items()
-        if name.endswith("kernel")
-        and name not in laid_out
-        and bare[stored[0]].endswith("weight")
-        and _is_square(leaf.shape)
-    ]
-    message = (
-        f"A square `weight` becomes {quoted(natural_order(doubtful), 1)} with no stated layout. "
-        "PyTorch's Linear needs 'o n -> n o'; say 'n o -> n o' if it is right as it is."
-    )
-    return [message] if doubtful else []
+def _refuse_square_weights(given: dict[str, Entry], rewriting: Rewriting, bare: BareNames) -> None:
+    """Fails the square weights that become kernels, or the reverse, with no stated layout.
 
-
-def _is_square(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 1 and shape[-1] == shape[-2] > 1
+    One of the two is usually the other's transpose, and no shape would reveal it.
+    """
+    for name, (leaf, stored, rule) in list(given.items()):
+        if rule is None or len(leaf.shape) < 2 or not leaf.shape[-1] == leaf.shape[-2] > 1:
+            continue
+        old = bare[stored[0]]
+        forth = old.endswith("weight") and name.endswith(_KERNELS)
+        back = old.endswith(_KERNELS) and name.endswith("weight")
+        fits = leaf.shape == rewriting.wanted.get(name, leaf).shape
+        if (forth or back) and fits and name not in rewriting.laid_out:
+            del given[name]
+            reason = (
+                f"{quoted([old])} is square, so no shape shows whether to transpose it. Give a Map "
+                "the layout 'o n -> n o', as a linear layer needs, or 'n o -> n o' to keep it"
+            )
+            rewriting.failed[name] = Failure(reason, stored, rule)

@@ -1,97 +1,183 @@
-"""Keeps quantized codes from being taken for weights."""
+"""Keeps quantized codes from being taken for weights, in a model or in a copy."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from paramtree._core.errors import MismatchError
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._core.runtime import logs
-from paramtree._rules.basic.combining import Combine
-from paramtree._rules.basic.shorthands import maps_of
-from paramtree._rules.folding.quantization import quantized_weights
+from paramtree._numerics.arithmetic import is_computed
+from paramtree._rules.basic.layouts import MisfitError
+from paramtree._rules.basic.preparation import Config
+from paramtree._rules.folding import adapter_config
+from paramtree._rules.folding.dequantize import scaled, unsupported
+from paramtree._rules.folding.quantization import BITSANDBYTES, Quantized, quantized_weights
 from paramtree._rules.rewriting import Entry
 
-_WEIGHT = re.compile(r"(.*[./])?(weight|kernel|embedding)")
+_WEIGHT = re.compile(r"(.*[./_])?(w|q?weights?|kernel|embeddings?|proj)")
 
 
-def check_codes(
+def code_problems(
     source: Checkpoint, results: Mapping[str, Entry], is_float: Callable[[str], bool]
-) -> tuple[list[str], list[str]]:
-    """Returns the problems and the warnings about codes that would stand in for float weights.
-
-    It is a problem if the checkpoint has their scales, and no result uses them. It is a warning
-    if the scales are loaded apart, or are not to be found, or if a rule does its own arithmetic.
+) -> list[str]:
+    """Finds codes that would stand in for float weights, without their scales.
 
     Args:
         source: The checkpoint, before any rule.
         results: Everything that will be loaded or written.
         is_float: Says whether a result will be taken for floats.
     """
-    bare, leaves = source.bare, source.leaves
-    groups = quantized_weights({bare[name]: x for name, x in leaves.items()} if bare else leaves)
-    lone = {name for name, leaf in leaves.items() if _looks_like_codes(source, name, leaf)}
-    by_codes = {group.codes: group for group in groups}
-    used = {bare[name] for entry in results.values() for name in entry.stored} if groups else ()
-    wrong, doubtful = {}, {}
-    for name in filter(is_float, results) if groups or lone else ():
-        entry = results[name]
-        own = {bare[stored] for stored in entry.stored} if groups else ()
-        for stored in entry.stored:
-            group = by_codes.get(bare[stored])
-            if group is None:
-                if stored in lone:
-                    doubtful[name] = "The checkpoint has no scales for them"
-            elif group.scale not in used and not _computes(entry):
-                wrong[name] = group
-            elif group.scale not in own:
-                doubtful[name] = f"Scales such as {quoted([group.scale])} are not applied to them"
-    problems, warnings = [], []
-    if names := natural_order(wrong):
-        group = wrong[names[0]]
-        fix = (
-            f"paramtree does not read {group.unsupported}, so load the unquantized model."
-            if group.unsupported
-            else "Put Dequantize() first in the rules."
-        )
-        problems.append(
-            f"{quoted(names, 1)} would get quantized codes in place of weights, without scales "
-            f"such as {quoted([group.scale])}. {fix}"
-        )
-    if names := natural_order(doubtful):
-        warnings.append(
-            f"Quantized codes become floats in {quoted(names, 1)}. {doubtful[names[0]]}, so they "
-            "may not be the weights. Dequantize() applies a checkpoint's scales."
-        )
-    return problems, warnings
+    leaves = _without_boxes(source)
+    unscaled = _unscaled(source, leaves, quantized_weights(leaves), results, is_float)
+    return unscaled or _lone(source, results, is_float)
 
 
 def refuse_cast_codes(
     source: Checkpoint, given: Mapping[str, Entry] | None, names: Collection[str], dtype_name: str
 ) -> None:
-    """Does `check_codes` for a conversion to a float dtype, which has no model to go by.
+    check_copy(source, given, names, dtype_name, True)
 
-    `given` is what the rules made, if there are any, and `names` those of it that are written.
+
+def check_copy(
+    source: Checkpoint,
+    given: Mapping[str, Entry] | None,
+    names: Collection[str],
+    dtype_name: str | None,
+    keeps_config: bool,
+) -> None:
+    """Raises if a copy would have codes or factors without what is needed to read them.
+
+    Args:
+        source: The checkpoint, before any rule.
+        given: What the rules made, if there are any.
+        names: The leaves that are written.
+        dtype_name: What floats are cast to, if anything.
+        keeps_config: Whether the copy gets the source's configuration files.
     """
     results = {x: Entry(source[x], (x,)) if given is None else given[x] for x in names}
-    for problem in check_codes(source, results, lambda _: True)[0]:
-        raise MismatchError(problem)
-    cast = {x for x in names if dtypes.kind(results[x].leaf.dtype_name) == "float"}
-    if dtypes.CARRIERS[dtype_name].itemsize > 1:
-        for warning in check_codes(source, results, cast.__contains__)[1]:
-            logs.warn(warning)
+    leaves = _without_boxes(source)
+    groups = quantized_weights(leaves)
+
+    def is_cast(leaf: Leaf) -> bool:
+        return dtypes.kind(leaf.dtype_name) == "float" and dtype_name not in (None, leaf.dtype_name)
+
+    problems = _unscaled(source, leaves, groups, results, lambda _: dtype_name is not None)
+    sources = [{source.bare[name] for name in entry.stored} for entry in results.values() if groups]
+    together = {name: names for names in sources for name in names}
+    # The codes that are written, and that no rule has combined with their scales.
+    groups = [x for x in groups if x.scale not in together.get(x.codes, [x.scale])]
+    for group in groups:
+        # bitsandbytes takes its tables for float32, whatever they are.
+        exact = group.needed if group.scheme == BITSANDBYTES else [group.codes]
+        if not problems and any(is_cast(leaves[name]) for name in exact):
+            cause = f"{quoted([group.codes])} holds quantized codes, and a cast applies no scales"
+            problems.append(f"{cause}. {_fix(group, leaves, source)}")
+    problems += _lone(source, results, lambda name: is_cast(results[name].leaf))
+    lost = None if keeps_config else _only_in_config(source, leaves, groups, names)
+    if lost:
+        problems.append(
+            f"The copy would lose {lost}. Use format='huggingface', or fold the weights first. "
+            "To copy the bare arrays, save paramtree.load(path)."
+        )
+    if problems:
+        raise MismatchError(problems[0])
 
 
-def _looks_like_codes(source: Checkpoint, name: str, leaf: Leaf) -> bool:
-    """Says whether a leaf with no scale beside it has probably lost one. Plain FP8 needs none."""
-    if len(leaf.shape) < 2 or leaf.itemsize > 1 or not _WEIGHT.fullmatch(source.bare[name]):
-        return False
-    return dtypes.kind(leaf.dtype_name) == "int" or "quantization_config" in source.origin.metadata
+def _without_boxes(source: Checkpoint) -> Mapping[str, Leaf]:
+    bare = source.bare
+    return {bare[name]: leaf for name, leaf in source.leaves.items()} if bare else source.leaves
 
 
-def _computes(entry: Entry) -> bool:
-    """Says whether the last rule behind a leaf may have applied a scale of the user's own."""
-    own = any(callable(rule.layout) or rule.scale != 1 for rule in maps_of(entry.rule))
-    return own or isinstance(entry.rule, Combine)
+def _unscaled(
+    source: Checkpoint,
+    leaves: Mapping[str, Leaf],
+    groups: Sequence[Quantized],
+    results: Mapping[str, Entry],
+    is_float: Callable[[str], bool],
+) -> list[str]:
+    """Reports codes that are or become floats, if no result has their scales."""
+    if not groups:
+        return []
+    used = {source.bare[name] for entry in results.values() for name in entry.stored}
+    bereft = {group.codes: group for group in groups if group.scale not in used}
+    wrong = {
+        name: bereft[source.bare[stored]]
+        for name, entry in results.items()
+        for stored in entry.stored
+        if source.bare[stored] in bereft
+        and (is_float(name) or dtypes.kind(entry.leaf.dtype_name) == "float")
+    }
+    if not wrong:
+        return []
+    names = natural_order(wrong)
+    return [
+        f"{quoted(names, 1)} would get quantized codes in place of weights, without scales such "
+        f"as {quoted([wrong[names[0]].scale])}. {_fix(wrong[names[0]], leaves, source)}"
+    ]
+
+
+def _fix(group: Quantized, leaves: Mapping[str, Leaf], source: Checkpoint) -> str:
+    config = source.origin.metadata.get("quantization_config") or {}
+    if scheme := unsupported(group._replace(tables=()), leaves, config):
+        return f"paramtree does not read {scheme}. Apply the scales yourself, with Combine."
+    return "Put Dequantize() first in the rules."
+
+
+def _lone(
+    source: Checkpoint, results: Mapping[str, Entry], is_float: Callable[[str], bool]
+) -> list[str]:
+    """Reports codes that become floats, and that have no scales in the checkpoint."""
+    # A plain FP8 weight needs no scale, unless the model's configuration says otherwise.
+    quantized = source.origin.metadata.keys() & {"quantization_config", "unread_config"}
+    lone = {
+        name
+        for name, leaf in source.leaves.items()
+        if leaf.dtype_name in ("int8", "int4", "int2", "uint8", "uint4", "uint2")
+        or (quantized and leaf.dtype_name.startswith("float8"))
+        if len(leaf.shape) > 1
+        and (leaf.dtype_name.startswith("int") or _WEIGHT.fullmatch(source.bare[name]))
+    }
+    if not lone:
+        return []
+    with_scales = {x for group in quantized_weights(_without_boxes(source)) for x in group.needed}
+    lone = {name for name in lone if source.bare[name] not in with_scales}
+    names = natural_order(
+        name
+        for name, entry in results.items()
+        if not lone.isdisjoint(entry.stored) and is_float(name) and not is_computed(entry.leaf)
+    )
+    if not names:
+        return []
+    return [
+        f"{quoted(names, 1)} would get quantized codes in place of weights, and the checkpoint has "
+        "no scales for them. Load the unquantized model, or give its Map a `scale` or a function."
+    ]
+
+
+def _only_in_config(
+    source: Checkpoint,
+    leaves: Mapping[str, Leaf],
+    groups: Sequence[Quantized],
+    names: Collection[str],
+) -> str | None:
+    """Names what the configuration says, if the copied leaves would be misread without it."""
+    metadata = source.origin.metadata
+    kind = adapter_config.variant(metadata.get("adapter_config") or {})
+    if kind and any("lora_" in name for name in names):
+        return f"adapter_config.json, which alone says that the adapter uses {kind}"
+
+    def block(group: Quantized, config: Config) -> Shape | None:
+        try:
+            return None if group.scheme else scaled(group, leaves, config).block
+        except MisfitError:
+            return None
+
+    forms = {(leaves[x.codes].form(), leaves[x.scale].form()): x for x in groups}
+    if config := metadata.get("quantization_config"):
+        for group in forms.values():
+            if block(group, {}) not in (None, block(group, config)):
+                return f"config.json, which alone says how to read {quoted([group.codes])}"
+    return None

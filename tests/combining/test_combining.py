@@ -139,10 +139,29 @@ def test_several_adapters_are_never_combined_wrongly_in_silence(tmp_path):
     assert_bits(folded, dict.fromkeys(base, 2 * np.eye(2, dtype="f4")))
     with pytest.raises(pt.UsageError, match="different settings"):
         pt.overlay(base, q, adapter(tmp_path / "stronger", "v", 8))
-    with pytest.warns(pt.ParamtreeWarning, match="rather than adding"):
-        pt.overlay(base, q, q).close()
-    with pytest.warns(pt.ParamtreeWarning, match="their products"):
-        pt.average(q, q, weights=[1, 1]).close()
+    with pytest.raises(pt.UsageError, match="different settings"):
+        pt.overlay(base, q, {f"v.lora_{x}.weight": np.eye(2) for x in "AB"})
+    with pytest.raises(pt.UsageError, match=r"rather than add.*factorwise=True"):
+        pt.overlay(base, q, q)
+    with pytest.raises(pt.UsageError, match=r"not the average of their updates.*factorwise=True"):
+        pt.average(q, q)
+    stronger = adapter(tmp_path / "later", "q", 8)
+    with pt.overlay(base, q, stronger, factorwise=True) as both:
+        assert pt.merge_params(both, None, rules=[pt.FoldLora()])["q.weight"][0, 0] == 4
+    with pt.average(q, q, weights=[1, 2], factorwise=True) as total:
+        assert [leaf.read()[0, 0] for leaf in total.values()] == [3, 3]
+    with pytest.raises(pt.UsageError, match="different settings"):
+        pt.average(q, stronger, factorwise=True)
+
+
+@pytest.mark.parametrize("match_dtype", [False, True])
+@pytest.mark.parametrize("rules", [[], [pt.Map("w", "w", "a b -> a b")]])
+def test_an_average_reaches_a_wider_model_or_file_unrounded(tmp_path, match_dtype, rules):
+    a, b = ({"w": np.full((2, 3), x, ml_dtypes.bfloat16)} for x in (1, 1 + 2**-7))
+    want = {"w": np.full((2, 3), 1 + 2**-8, "f4")}
+    assert_bits(pt.merge_params(pt.average(a, b), want, (), match_dtype, rules=rules), want)
+    pt.convert(pt.average(a, b), tmp_path / "mean.npz", dtype="float32", rules=rules)
+    assert_bits(pt.load(tmp_path / "mean.npz"), want)
 
 
 def test_a_float_weight_does_not_get_the_scales_of_the_codes_that_it_replaces():

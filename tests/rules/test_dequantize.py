@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import ml_dtypes
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 
 import paramtree as pt
 from paramtree import Dequantize, Linear
-from tests.rules.checks import FP8, applied, assert_reads, codes, scales
+from paramtree._rules.folding.quantization import parameter_counts
+from tests.rules.checks import FP8, applied, assert_reads, checkpoint, codes, made, scales
 from tests.support import assert_bits, normal
 
 
@@ -112,6 +114,7 @@ def test_integers_packed_by_compressed_tensors_unpack(data, bits, rows, group):
     }
     want = (values.astype("f4") - zero.repeat(group, 1)) * stored["weight_scale"].repeat(group, 1)
     assert_reads(data, stored, [Dequantize()], {"weight": want}, reads=["weight_shape"])
+    assert count(stored) == want.size
 
 
 @pytest.mark.parametrize(
@@ -133,26 +136,12 @@ def test_integers_packed_by_compressed_tensors_unpack(data, bits, rows, group):
         ),
         (
             {
-                "weight": np.ones((8, 1), "uint8"),
-                "weight.absmax": scales(1),
-                "weight.quant_state.bitsandbytes__nf4": np.ones(9, "uint8"),
-            },
-            {},
-            "NF4",
-        ),
-        (
-            {
                 "weight_packed": np.ones((2, 8), "uint8"),
                 "weight_scale": codes(2, 1),
                 "weight_global_scale": scales(),
             },
             {},
             "NVFP4",
-        ),
-        (
-            {"up_blocks": np.ones((2, 1, 16), "uint8"), "up_scales": np.ones((2, 1), "uint8")},
-            {},
-            "MXFP4",
         ),
         (
             {"weight": codes(2, 8, dtype="int8"), "weight_scale_inv": scales(2, 1)},
@@ -226,6 +215,96 @@ def test_blocks_quantized_by_transformers_match_its_own_dequantization(tmp_path)
     assert_bits(pt.merge_params(tmp_path, None, rules=[Dequantize()]), {"fc.weight": want.numpy()})
 
 
+def count(stored, **config):
+    counts = parameter_counts(checkpoint(stored).leaves, {"quantization_config": config})
+    return None if None in counts.values() else sum(counts.get(x, stored[x].size) for x in stored)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(("kind", "twice"), list(itertools.product(["nf4", "fp4"], [False, True])))
+@pytest.mark.parametrize(("shape", "storage"), [((130, 256), "bfloat16"), ((7, 13), "uint8")])
+def test_four_bits_from_bitsandbytes_match_its_own_dequantization(
+    tmp_path, kind, twice, shape, storage
+):
+    torch, bnb = pytest.importorskip("torch"), pytest.importorskip("bitsandbytes")
+    options = {
+        "quant_type": kind,
+        "compress_statistics": twice,
+        "quant_storage": getattr(torch, storage),
+    }
+    layer = bnb.nn.Linear4bit(*shape[::-1], bias=False, **options)
+    layer.load_state_dict({"weight": torch.tensor(normal(*shape))})
+    layer = layer.to("cpu")
+    pytest.importorskip("safetensors.torch").save_file(
+        layer.state_dict(), tmp_path / "w.safetensors"
+    )
+    with torch.compiler.set_stance("force_eager"):  # Compiling takes a minute.
+        want = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).numpy()
+    stored = pt.load(tmp_path / "w.safetensors")
+    weight = made(stored, Dequantize()).pop("weight")
+    np.testing.assert_allclose(weight.read(), want, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(weight.read(np.s_[3:6, 5:11]), weight.read()[3:6, 5:11])
+    assert applied(stored, Dequantize()).keys() == {"weight"} and count(stored) == want.size
+    for name in stored.keys() - {"weight"}:
+        with pytest.raises(pt.MismatchError, match=r"damaged|does not fit"):
+            applied(stored | {name: np.concatenate([stored[name]] * 2)}, Dequantize())
+    with pytest.raises(pt.MismatchError, match="a cast applies no scales"):
+        pt.convert(stored, tmp_path / "cast.npz", dtype="float16")
+
+
+@given(st.data())
+def test_mxfp4_matches_transformers_own_dequantization(data):
+    torch = pytest.importorskip("torch")
+    mxfp4 = pytest.importorskip("transformers.integrations.mxfp4")
+    blocks = (np.arange(2 * 64 * 2 * 16) * 7).astype("uint8").reshape(2, 64, 2, 16)
+    powers = (120 + abs(codes(2, 64, 2, dtype="int8")) % 12).astype("uint8")
+    tensors = map(torch.tensor, (blocks, powers))
+    want = mxfp4.convert_moe_packed_tensors(*tensors, dtype=torch.float32).numpy()
+    stored = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": powers}
+    got = applied(stored, Dequantize(), quantization_config={"quant_method": "mxfp4"})
+    assert_bits(got, {"experts.down_proj": want})
+    assert_reads(data, stored, [Dequantize()], {"experts.down_proj.weight": want.swapaxes(1, 2)})
+    original = {"mlp1_weight.blocks": blocks, "mlp1_weight.scales": powers}
+    assert_bits(applied(original, Dequantize()), {"mlp1_weight": want.swapaxes(1, 2)})
+    assert count(stored) == want.size
+
+
+@pytest.mark.parametrize(
+    ("shapes", "config", "size"),
+    [
+        (
+            {
+                "qweight": "int32 16 64",
+                "qzeros": "int32 2 8",
+                "scales": "f2 2 64",
+                "g_idx": "int32 128",
+            },
+            {},
+            8192,
+        ),
+        ({"qweight": "int32 12 64", "qzeros": "int32 1 6", "scales": "f2 1 64"}, {}, 8192),
+        (
+            {"qweight": "int32 128 8", "qzeros": "int32 2 8", "scales": "f2 2 64", "bias": "f2 64"},
+            {},
+            8256,
+        ),
+        (
+            {"weight": "uint32 64 16", "scales": "f2 64 2", "biases": "f2 64 2"},
+            {"group_size": 64},
+            8192,
+        ),
+        ({"weight": "uint32 64 16", "scales": "f2 64 2", "biases": "f2 64 2"}, {}, None),
+        ({"weight": "uint8 64 64", "weight_scale": "f2 64 8", "weight_scale_2": "f4"}, {}, 8192),
+        ({"weight": "uint8 16 128", "weight_scale": "f2 1"}, {"quant_method": "bitnet"}, 8192),
+        ({"weight": "int8 64 128", "weight_scale": "f2 64 1", "input_scale": "f2"}, {}, 8192),
+    ],
+)
+def test_a_packed_weight_of_64_by_128_is_counted_as_such(shapes, config, size):
+    forms = {f"fc.{name}": form.split() for name, form in shapes.items()}
+    stored = {name: np.ones([*map(int, shape)], dtype) for name, (dtype, *shape) in forms.items()}
+    assert count(stored, **config) == size
+
+
 @pytest.mark.parametrize("key", ["weight_offset", "pre_quant_scale"])
 def test_a_scheme_that_needs_more_than_its_scale_is_refused(key):
     stored = {"fc.weight": codes(4, 4), "fc.weight_scale": scales(4), f"fc.{key}": scales(4)}
@@ -243,8 +322,8 @@ def test_a_scheme_that_needs_more_than_its_scale_is_refused(key):
         ),
     ],
 )
-def test_reordering_a_weight_before_it_is_folded_gives_a_warning(rule, stored):
-    with pytest.warns(pt.ParamtreeWarning, match="no longer line up"):
+def test_reordering_a_weight_before_it_is_folded_is_refused(rule, stored):
+    with pytest.raises(pt.MismatchError, match="may not line up"):
         pt.merge_params(stored, None, rules=[pt.Take("weight", [1, 0]), rule])
     early = pt.merge_params(stored, None, rules=[pt.Take("weight.*|lora_B", [1, 0]), rule])
     assert_bits(early, pt.merge_params(stored, None, rules=[rule, pt.Take("weight", [1, 0])]))

@@ -1,5 +1,3 @@
-import copy
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -73,8 +71,9 @@ def test_an_update_below_bfloat16s_spacing_reaches_a_float32_model():
         [FoldLora(scale=1e-4), Linear("h.{i}", "h")],
         {"h/kernel": np.zeros((2, 4, 6), "f4")},
     )
-    got = pt.merge_params(stored, model, match_dtype=True, rules=rules)["h/kernel"]
-    np.testing.assert_allclose(got[1] - got[0], 1e-4 * (B @ A).T, atol=3e-7)
+    for match_dtype in (False, True):
+        got = pt.merge_params(stored, model, match_dtype=match_dtype, rules=rules)["h/kernel"]
+        np.testing.assert_allclose(got[1] - got[0], 1e-4 * (B @ A).T, atol=3e-7)
     assert pt.merge_params(stored, None, rules=rules)["h"]["kernel"].dtype == base.dtype
 
 
@@ -115,7 +114,10 @@ def without(key):
         (LAYER, CONFIG | {"use_something_new": True}, "use_something_new"),
         (LAYER, CONFIG | {"init_lora_weights": "pissa"}, "pissa"),
         (LAYER, CONFIG | {"peft_type": "ADALORA"}, "ADALORA"),
-        (LAYER | {"fc.lora_magnitude_vector": normal(6)}, {}, "DoRA"),
+        (LAYER | {"fc.lora_m": normal(6)}, CONFIG, "DoRA"),
+        (LAYER | {"lora_unet_fc.hada_w1_a": A}, CONFIG, "LoHa"),
+        (LAYER | {"lora_unet_norm.diff": normal(6)}, CONFIG, "lora_unet_norm.diff"),
+        (LAYER | {"base_model.model.fc.lora_magnitude_vector": normal(4)}, CONFIG, "each output"),
         (LAYER | {"fc.lora_A.other.weight": A, "fc.lora_B.other.weight": B}, CONFIG, "several"),
         (LAYER | {"fc.weight": normal(6, 5)}, CONFIG, "for this base model"),
         (without("fc.weight"), CONFIG, r"overlay\(base, adapter\)"),
@@ -129,140 +131,82 @@ def test_what_it_would_get_wrong_is_refused(stored, config, message):
         applied(stored, FoldLora(), adapter_config=config)
 
 
-def tiny(kind):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("torch").manual_seed(0)
-    if kind == "gpt2":
-        sizes = {"n_embd": 8, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-        config = transformers.GPT2Config(vocab_size=20, tie_word_embeddings=False, **sizes)
-    else:
-        sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2}
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "attention_bias": True}
-        config = transformers.LlamaConfig(
-            vocab_size=20, tie_word_embeddings=kind == "tied", **sizes, **heads
-        )
-    return transformers.AutoModelForCausalLM.from_config(config)
-
-
-def trained(base, folder, spread, **options):
-    """Saves a PEFT adapter for `base` with random values, and returns the adapted model."""
-    torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
-    tuned = peft.get_peft_model(
-        copy.deepcopy(base), peft.LoraConfig(**{"r": 2, "lora_alpha": 6} | options)
-    )
-    with torch.no_grad():
-        for at, value in enumerate(x for x in tuned.parameters() if x.requires_grad):
-            value += spread * torch.tensor(normal(*value.shape, seed=at))
-    tuned.save_pretrained(folder)
-    return tuned.eval()
-
-
-def logits(model, weights=None, tokens=range(3, 15)):
-    import torch
-
-    if weights is not None:
-        model = copy.deepcopy(model)
-        model.load_state_dict({k: torch.tensor(x) for k, x in weights.items()}, strict=False)
-    with torch.no_grad():
-        return model.eval()(torch.tensor([list(tokens)])).logits.numpy()
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("module", "weight", "axes", "inputs"),
     [
-        ("llama", {"target_modules": "all-linear", "use_rslora": True}),
-        (
-            "llama",
-            {
-                "rank_pattern": {"1.self_attn.q_proj": 3},
-                "alpha_pattern": {"v_proj": 1, "^model.layers.0.*q_proj": 9},
-            },
-        ),
-        ("llama", {"modules_to_save": ["lm_head", "norm"], "bias": "all"}),
-        ("llama", {"target_modules": ["embed_tokens", "lm_head", "o_proj"], "lora_bias": False}),
-        (
-            "llama",
-            {
-                "lora_bias": True,
-                "bias": "lora_only",
-                "layers_to_transform": [1],
-                "target_modules": ["v_proj"],
-            },
-        ),
-        ("gpt2", {"target_modules": r".*attn\.c_proj"}),
-        ("gpt2", {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
+        ("q_einsum/_LoRAEinsum_0", "q_einsum/w", "ndh", "d"),
+        ("kv_einsum/_LoRAEinsum_0", "kv_einsum/w", "cndh", "d"),
+        ("attn_vec_einsum", "attn_vec_einsum/w", "nhd", "nh"),
+        ("mlp/_LoRAEinsum_gating_einsum", "mlp/gating_einsum", "cfd", "d"),
+        ("mlp/_LoRAEinsum_linear", "mlp/linear", "fd", "f"),
     ],
 )
-def test_a_peft_adapter_folds_to_pefts_own_logits(tmp_path, kind, options):
-    base = tiny(kind)
-    base.save_pretrained(tmp_path / "base")
-    tuned = trained(base, tmp_path / "adapter", 0.2, **options)
-    with pt.overlay(tmp_path / "base", tmp_path / "adapter") as both:
-        folded = pt.merge_params(both, None, rules=[FoldLora()])
-    assert folded.keys() == base.state_dict().keys()
-    np.testing.assert_allclose(logits(base, folded), logits(tuned), atol=1e-5)
-    assert abs(logits(base) - logits(tuned)).max() > 1e-2
-    live = applied(
-        {k: x.numpy() for k, x in tuned.state_dict().items()},
-        FoldLora(),
-        adapter_config=both.origin.metadata["adapter_config"],
+@pytest.mark.parametrize("layers", ["", "l"])
+@pytest.mark.parametrize("head", [3, 4])
+def test_gemmas_factors_fold_as_their_einsum(module, weight, axes, inputs, layers, head):
+    sizes = {"n": 2, "c": 2, "d": 4, "h": head, "f": 6, "r": 5, "l": 7}
+    outputs = "".join(axis for axis in axes if axis not in inputs)
+    forms = [f"{layers}{inputs}r", f"{layers}r{outputs}", layers + axes]
+    a, b, w = (normal(*(sizes[x] for x in form), seed=at) for at, form in enumerate(forms))
+    got = applied({weight: w, f"{module}/lora/a": a, f"{module}/lora/b": b}, FoldLora(scale=1))
+    pt.assert_same(got, {weight: w + np.einsum("{},{}->{}".format(*forms), a, b)}, atol=1e-5)
+
+
+def test_a_square_einsum_of_unknown_axes_is_refused():
+    stored = {"mix/w": normal(4, 4), "mix/lora/a": normal(4, 2), "mix/lora/b": normal(2, 4)}
+    with pytest.raises(pt.MismatchError, match="do not plainly make"):
+        applied(stored, FoldLora(scale=1))
+
+
+def test_a_kohya_adapter_finds_each_model_of_a_pipeline():
+    stored, want = {}, {}
+    for root, model, alpha in [
+        ("unet", "unet", 1),
+        ("te1", "text_encoder", None),
+        ("te2", "text_encoder_2", 4),
+    ]:
+        stem = f"lora_{root}_text_model_to_q"
+        stored |= {f"{model}/text_model.to_q.weight": WEIGHT, f"{stem}.lora_down.weight": A}
+        stored |= {f"{stem}.lora_up.weight": B} | (
+            {f"{stem}.alpha": np.int64(alpha)} if alpha else {}
+        )
+        want[f"{model}/text_model.to_q.weight"] = WEIGHT + (alpha or 2) / 2 * B @ A
+    pt.assert_same(applied(stored, FoldLora()), want, atol=1e-5)
+    del stored["text_encoder/text_model.to_q.weight"]
+    with pytest.raises(pt.MismatchError, match="lora_te1.*Drop those that are for another model"):
+        applied(stored, FoldLora())
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_rules_that_loaded_a_base_export_it_after_folding(wrapped):
+    rngs, x = nnx.Rngs(0), normal(2, 4)
+    if wrapped:
+        fc = factors = nnx.LoRA(4, 2, 4, base_module=nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
+    else:
+        fc = nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs)
+        factors = fc.lora
+    factors.lora_b[...] += normal(2, 4)
+    base = {"h.fc.weight": normal(4, 4), "h.fc.bias": normal(4)}
+    rules = [Rename(r"h\.(.*)", r"\1"), Linear("fc", "fc/base_module" if wrapped else "fc")]
+    tuned = pt.merge_params(base, {"fc": fc}, ".*lora_.", rules=rules)
+    back = [FoldLora(scale=1), *pt.invert_rules([FoldLora(optional=True), *rules])]
+    got = pt.merge_params(tuned, base, rules=back)
+    np.testing.assert_allclose(
+        x @ got["h.fc.weight"].T + got["h.fc.bias"], tuned["fc"](x), atol=1e-5
     )
-    pt.assert_same(live, folded)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
-def test_a_base_saved_without_its_outermost_key_is_found(tmp_path):
-    base = tiny("gpt2")
-    base.transformer.save_pretrained(tmp_path / "base")
-    merged = trained(base, tmp_path / "adapter", 0.2, modules_to_save=["ln_f"]).merge_and_unload()
-    with pt.overlay(tmp_path / "base", tmp_path / "adapter") as both:
-        pt.assert_same(both, merged.transformer.state_dict(), rules=[FoldLora()], atol=1e-6)
+def test_an_nnx_filter_is_a_pattern_and_follows_renames():
+    model = nnx.LoRALinear(4, 6, lora_rank=2, rngs=nnx.Rngs(0))
 
+    def names(*rules):
+        return set(pt.plan_merge(model, {"x": 0.0}, rules=rules).unexpected)
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
-@pytest.mark.parametrize("task", ["CAUSAL_LM", None])
-def test_changing_one_side_of_a_tie_gives_a_warning(tmp_path, option, task):
-    base = tiny("tied")
-    base.save_pretrained(tmp_path / "base")
-    trained(base, tmp_path / "adapter", 0.2, task_type=task, **{option: ["embed_tokens"]})
-    with (
-        pt.overlay(tmp_path / "base", tmp_path / "adapter") as both,
-        pytest.warns(pt.ParamtreeWarning, match="tied"),
-    ):
-        pt.merge_params(both, None, rules=[FoldLora()])
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
-def test_other_kinds_of_layer_fold_as_peft_merges_them(tmp_path):
-    nn = pytest.importorskip("torch").nn
-    layers = {"a": nn.Conv2d(4, 4, 3), "b": nn.Conv1d(4, 6, 3), "c": nn.MultiheadAttention(8, 2)}
-    base = nn.ModuleDict(layers | {"d": nn.Embedding(8, 8)})
-    merged = trained(base, tmp_path, 0.2, target_modules=list("abcd")).merge_and_unload()
-    with pt.overlay(base.state_dict(), tmp_path) as both:
-        pt.assert_same(both, merged.state_dict(), rules=[FoldLora()], atol=1e-5)
-
-
-@pytest.mark.models
-@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::DeprecationWarning")
-def test_an_adapter_for_smollm2_folds_to_pefts_own_logits(tmp_path, pretrained):
-    transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
-    base = transformers.AutoModelForCausalLM.from_pretrained(name).float()
-    options = {
-        "r": 8,
-        "lora_alpha": 16,
-        "target_modules": "all-linear",
-        "rank_pattern": {"v_proj": 4},
+    moved = Rename("lora/(.*)", r"new_\1")
+    assert names(moved, pt.Drop(nnx.LoRAParam)) == {"kernel", "bias"}
+    assert names(moved, pt.Drop(pt.all_but(nnx.LoRAParam, "bias"))) == {
+        "new_lora_a",
+        "new_lora_b",
+        "bias",
     }
-    # On tokens that are no text, rounding alone puts PEFT's own merge 1e-2 away from PEFT.
-    tokens = transformers.AutoTokenizer.from_pretrained(name).encode(
-        "The capital of France is Paris."
-    )
-    pytest.importorskip("torch").manual_seed(0)
-    want = logits(trained(base, tmp_path, 0.02, **options), tokens=tokens)
-    model = {key: x.numpy() for key, x in base.state_dict().items() if key != "lm_head.weight"}
-    with pt.overlay(pretrained(name), tmp_path) as both:
-        folded = pt.merge_params(both, model, match_dtype=True, rules=[FoldLora()])
-    np.testing.assert_allclose(logits(base, folded, tokens), want, atol=1e-3)
-    assert abs(logits(base, tokens=tokens) - want).max() > 0.1
+    assert names(FoldLora(nnx.LoRAParam, scale=1)) == {"kernel", "bias"}

@@ -3,6 +3,7 @@ import pytest
 
 import paramtree as pt
 from paramtree import Dequantize, Drop, Linear, Map, Rename
+from paramtree._rules.raw_codes import check_copy
 from tests.rules.checks import FP8, checkpoint, codes, scales
 from tests.support import assert_bits
 
@@ -39,14 +40,73 @@ def test_codes_do_not_convert_to_floats_without_their_scales(tmp_path, options, 
     assert not list(tmp_path.iterdir())
 
 
-def test_codes_that_may_have_been_scaled_some_other_way_give_a_warning(tmp_path):
-    with pytest.warns(pt.ParamtreeWarning, match="are not applied"):
-        pt.convert(LAYER, tmp_path / "out.npz", dtype="float32")
-    with pytest.warns(pt.ParamtreeWarning, match="are not applied"):
-        rules = [Map("fc.weight", "fc/kernel", "o n -> n o", scale=0.1), Drop(".*")]
+@pytest.mark.parametrize("options", [{"dtype": "float32"}, {"only": "fc.weight"}])
+def test_a_copy_keeps_fp8_codes_as_codes_with_their_scales(tmp_path, options):
+    with pytest.raises(pt.MismatchError, match=r"quantized codes.*Dequantize\(\)"):
+        check_copy(
+            checkpoint(LAYER),
+            None,
+            [options.get("only", name) for name in LAYER],
+            options.get("dtype"),
+            False,
+        )
+
+
+@pytest.mark.parametrize(
+    "options", [{"layout": "o n -> n o", "scale": 0.1}, {"layout": np.transpose}]
+)
+def test_a_maps_own_arithmetic_does_not_stand_in_for_stored_scales(options):
+    rules = [Map("fc.weight", "fc/kernel", **options), Drop(".*")]
+    with pytest.raises(pt.MismatchError, match="without scales such as 'fc.weight_scale'"):
         pt.merge_params(LAYER, MODEL, match_dtype=True, rules=rules)
-    with pytest.warns(pt.ParamtreeWarning, match="has no scales"):
-        pt.merge_params({"fc/kernel": codes(4, 6, dtype="int8")}, MODEL, match_dtype=True)
+
+
+def test_scales_may_be_applied_by_a_function_or_by_the_model():
+    weight, scale = LAYER["fc.weight"].astype("f4"), LAYER["fc.weight_scale"]
+    rules = [pt.Combine(list(LAYER), "fc.weight", np.multiply), Linear("fc", "fc")]
+    assert_bits(pt.merge_params(LAYER, MODEL, rules=rules), {"fc/kernel": (weight * scale).T})
+    model = {"fc.weight": weight, "fc.weight_scale": scale}
+    assert_bits(pt.merge_params(LAYER, model, match_dtype=True), model)
+
+
+@pytest.mark.parametrize("match_dtype", [False, True])
+@pytest.mark.parametrize(
+    ("name", "dtype", "metadata"),
+    [
+        ("gating_einsum", "int8", {}),
+        ("fc/w", "uint8", {}),
+        ("fc.weight", FP8, {"quantization_config": {"quant_method": "fp8"}}),
+        ("fc.weight", FP8, {"unread_config": "It is damaged."}),
+    ],
+)
+def test_codes_that_have_lost_their_scales_need_a_map_with_one(name, dtype, metadata, match_dtype):
+    values = abs(codes(4, 6, dtype="int8")).astype(dtype)
+    stored, model = checkpoint({name: values}, **metadata), {name: np.zeros((4, 6), "f4")}
+    with pytest.raises(pt.MismatchError, match="has no scales.*`scale`"):
+        pt.merge_params(stored, model, match_dtype=match_dtype)
+    got = pt.merge_params(stored, model, match_dtype=match_dtype, rules=Map(name, name, scale=0.5))
+    assert_bits(got, {name: values.astype("f4") / 2})
+
+
+@pytest.mark.parametrize(
+    ("stored", "metadata"),
+    [
+        (LAYER, {"quantization_config": {"transform_config": {"config_groups": {"v": 1}}}}),
+        (LAYER, {"quantization_config": {"quant_method": "higgs"}}),
+        (
+            {"weight": codes(192, 256), "weight_scale_inv": scales(2, 2)},
+            {"quantization_config": {"weight_block_size": [96, 128]}},
+        ),
+        ({"fc.lora_A.weight": scales(2, 2)}, {"adapter_config": {"init_lora_weights": "pissa"}}),
+    ],
+)
+def test_a_copy_does_not_lose_a_configuration_that_it_cannot_be_read_without(stored, metadata):
+    source = checkpoint(stored, **metadata)
+    with pytest.raises(pt.MismatchError, match=r"would lose \w*config.json"):
+        check_copy(source, None, list(stored), None, keeps_config=False)
+    check_copy(source, None, list(stored), None, keeps_config=True)
+    plain = checkpoint(LAYER, quantization_config={"quant_method": "fp8"})
+    check_copy(plain, None, list(LAYER), None, keeps_config=False)
 
 
 def test_a_quantized_model_and_plain_fp8_load_without_a_word():

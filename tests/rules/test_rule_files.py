@@ -103,7 +103,7 @@ def test_rules_print_as_toml_and_as_python_that_read_back(read):
         ("[[rule]]", "[rule]", ["Start each rule with [[rule]]"]),
         (r"'model\.(.*)'", r'"model\.(.*)"', ["line 5", "single quotes"]),
         ('"fc"', "\u201cfc\u201d", ["line 22", "plain"]),
-        ("version = 1", "version = 3", ["Upgrade paramtree"]),
+        ("version = 1", "version = 4", ["Upgrade paramtree"]),
         (VERSION_1, "", ["no rules"]),
     ],
 )

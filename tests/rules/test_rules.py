@@ -186,12 +186,19 @@ def test_dont_load_excuses_a_map_whose_sizes_do_not_fit():
     assert (plan.ok, plan.kept) == (True, ["head"])
 
 
-@pytest.mark.parametrize("rule", [Rename("q.weight", "q/kernel"), Map("q.weight", "q/kernel")])
-def test_a_square_weight_with_no_stated_layout_warns(rule):
-    stored, model = {"q.weight": normal(3, 3)}, {"q": {"kernel": normal(3, 3)}}
-    with pytest.warns(pt.ParamtreeWarning, match="square"):
-        pt.merge_params(stored, model, rules=[rule])
-    assert not pt.plan_merge(stored, model, rules=[Linear("q", "q", "n o -> n o")]).warnings
+@pytest.mark.parametrize("kind", [Rename, Map])
+@pytest.mark.parametrize(
+    "names", [("q.weight", "q/kernel"), ("q.weight", "q/w"), ("kernel", "weight")]
+)
+def test_a_square_weight_needs_a_stated_layout(kind, names):
+    stored, model = ({name: normal(3, 3, seed=seed)} for seed, name in enumerate(names))
+    for like in (model, None):
+        with pytest.raises(pt.MismatchError, match="is square.*'n o -> n o'"):
+            pt.merge_params(stored, like, rules=[kind(*names)])
+    stored["b"] = model["b"] = normal(3)
+    assert_bits(pt.merge_params(stored, model, names[1], rules=[kind(*names)]), model)
+    kept = pt.merge_params(stored, model, rules=[Map(*names, "n o -> n o")])
+    assert_bits(kept, {names[1]: normal(3, 3)})
 
 
 @pytest.mark.parametrize(
@@ -213,3 +220,42 @@ def test_inversion_refuses_what_it_cannot_undo(rules):
 def test_inversion_swaps_groups_and_skips_drops():
     rules = [Drop("junk"), Rename(r"(?P<n>[a-z]+)\.(\d+)", r"\2/x/\g<n>")]
     assert pt.merge_params({"12/x/ab": 1.0}, None, rules=pt.invert_rules(rules)) == {"ab.12": 1.0}
+
+
+@pytest.mark.parametrize("scale", [1, 0.3])
+def test_a_leaf_that_was_loaded_twice_goes_back_only_if_its_copies_are_equal(tmp_path, scale):
+    stored = {"table": normal(5, 3)}
+    rules = [Map("table", "embedding"), Map("table", "head", "v d -> d v", scale=scale)]
+    params = pt.merge_params(stored, None, rules=rules)
+    pt.write_rules(tmp_path / "back.toml", pt.invert_rules(rules))
+    back = pt.read_rules(tmp_path / "back.toml")
+    assert_bits(pt.merge_params(params, None, rules=back), stored)
+    assert_bits(pt.merge_params({"embedding": params["embedding"]}, None, rules=back), stored)
+    params["head"][1, 2] += 1e-4
+    with pytest.raises(pt.MismatchError, match="'embedding', 'head' were both loaded from 'table'"):
+        pt.merge_params(params, None, rules=back)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Map("h.{i}", "h"),
+        lambda: pt.Concat("h.{i}", "h"),
+        lambda: pt.Concat("w", "v", sizes=10**12),
+        lambda: pt.Split("w", "w{i}", 10**9),
+        lambda: pt.Split("w", "w{i}.{j}.{k}", 10**4),
+        lambda: pt.Split("w", "w{i}", range(10**12)),
+        lambda: pt.Split("w", "w{i}", 2, groups=10**12),
+        lambda: pt.Take("w", range(10**30)),
+        lambda: pt.Take("w", 10**30),
+        lambda: Map("w", "w{i:0..9999999999}"),
+        lambda: Map("w", "w{i:0..999}.{j:0..999}.{k:0..999}"),
+        lambda: Map("none", "w{i}"),
+        lambda: Map("w", "w", scale=10**400),
+        lambda: Map("w", "w", "(a b) c -> a b c", sizes={"a": 10**30}),
+    ],
+)
+def test_a_huge_number_is_refused_before_it_is_counted_up_to(make):
+    stored = dict.fromkeys(["w", "h.0", "h.20240101000"], normal(4, 4))
+    with pytest.raises(pt.ParamtreeError):
+        pt.merge_params(stored | {"none": np.ones((10**10, 0))}, None, rules=[make()])

@@ -1,31 +1,30 @@
 """Reads what the configuration files of Transformers and PEFT say about the weights beside them."""
 
-import contextlib
 from typing import Any
 
-from paramtree._core.errors import AccessError, FormatError
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Finding
-from paramtree._core.units import plural
+from paramtree._formats import file_names
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
-from paramtree._storage.location import Location, checked_relative
+from paramtree._storage.location import DeniedError, Location, checked_relative
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_PACKED = {
-    "qweight": "qweight",  # GPTQ and AWQ.
-    "weight_packed": "weight_packed",  # compressed-tensors.
-    "_blocks": "_scales",  # MXFP4.
-    "weight": "weight.absmax",  # bitsandbytes.
-}
-"""How the name of a packed weight ends, and how that of a leaf which must be beside it does."""
 
 
 def named_weights(folder: Location) -> str | None:
     """Returns the file of weights that a model's configuration names, if it names one."""
-    name, file = None, folder / CONFIG
-    if CONFIG in folder.entries():
-        with contextlib.suppress(AccessError, FormatError):  # `notes` records the damage.
-            name = read_json(file).get("transformers_weights")
+    file = folder / CONFIG
+    if CONFIG not in folder.entries():
+        return None
+    try:
+        name = read_json(file).get("transformers_weights")
+    except FormatError:
+        # It can name only safetensors. If there is no choice to make, `notes` records the damage.
+        models = {file_names.unsharded(x) for x in folder.entries() if file_names.is_weights(x)}
+        if len(models) > 1 and any(".safetensors" in x for x in models - {"model.safetensors"}):
+            raise
+        return None
     if name is None:
         return None
     if (folder / checked_relative(name, file.path)).entry_type() != "file":
@@ -35,37 +34,36 @@ def named_weights(folder: Location) -> str | None:
 
 
 def notes(checkpoint: Checkpoint, file: Location, context: ReadContext) -> dict[str, Any]:
-    """Returns what is needed to interpret the checkpoint that was read from `file`."""
-    if file.name.startswith("adapter_model"):
-        config = _read(file.parent / ADAPTER_CONFIG, context)
-        return {"adapter_config": config} if config else {}
-    found: dict[str, Any] = {}
-    if count := _count_packed(checkpoint):
-        found["packed"] = f"sizes count integers, not the weights packed in {plural(count, 'leaf')}"
-    match _read(file.parent / CONFIG, context):
-        case {"quantization_config": dict(config)} | {
-            "text_config": {"quantization_config": dict(config)}
-        }:
-            found["quantization_config"] = config
-    return found
+    """Returns what is needed to interpret the checkpoint that was read from `file`.
 
-
-def _count_packed(checkpoint: Checkpoint) -> int:
-    """Counts the leaves that hold several quantized weights in each integer."""
-    return sum(
-        name.endswith(end) and name.removesuffix(end) + beside in checkpoint
-        for name, leaf in checkpoint.leaves.items()
-        if leaf.dtype_name in ("int32", "uint32", "uint8")
-        for end, beside in _PACKED.items()
-    )
-
-
-def _read(file: Location, context: ReadContext) -> dict[str, Any]:
-    """Reads a configuration. The weights open without it, so one that cannot be read is empty."""
+    The stored values do not depend on it. So a configuration that is damaged or denied becomes
+    the note `unread_config` or `unread_adapter_config`, and the rules that need it then refuse.
+    """
+    kind = "adapter_config" if file.name.startswith("adapter_model") else "config"
+    location = file.parent / f"{kind}.json"
     try:
-        return read_json(file) if file.entry_type() == "file" else {}
-    except AccessError:  # A signed URL gives access to one file only.
-        return {}
+        config = read_json(location) if location.entry_type() == "file" else {}
+        if kind == "config":
+            return _of_model(config, location)
+    except DeniedError:  # A signed URL gives access to one file only.
+        return {f"unread_{kind}": f"The server denies access to {kind}.json."}
     except FormatError as error:
         context.findings.append(Finding("", "warning", str(error)))
-        return {}
+        return {f"unread_{kind}": str(error)}
+    return {kind: config} if config else {}
+
+
+def _of_model(config: dict[str, Any], location: Location) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for part in (config.get("text_config"), config):
+        if isinstance(part, dict) and part.get("quantization_config") is not None:
+            found["quantization_config"] = part["quantization_config"]
+    if not isinstance(found.get("quantization_config", {}), dict):
+        raise FormatError(location.path, "its quantization_config is no object", "Correct it")
+    classes = config.get("architectures")
+    names = classes[:1] if isinstance(classes, list) else []
+    # Diffusers has the first of these, and timm the second.
+    for name in [*names, *map(config.get, ("_class_name", "architecture", "model_type"))]:
+        if name and isinstance(name, str):
+            return found | {"architecture": name}
+    return found

@@ -1,12 +1,15 @@
 """Checks the arguments of rules, with errors that name the argument."""
 
-import math
 import operator
+import reprlib
+import sys
 from collections.abc import Iterable
 from typing import Any, cast
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names.names import nearest, quoted
+from paramtree._core.names.patterns import AllBut, compile_pattern
+from paramtree._rules.basic.templates import MOST_NAMES
 
 
 def expect(value: object, kind: Any, name: str, wanted: str) -> None:
@@ -15,11 +18,17 @@ def expect(value: object, kind: Any, name: str, wanted: str) -> None:
         raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
 
 
+def check_pattern(pattern: Any) -> None:
+    """Raises unless a rule's pattern is a regex, an NNX filter, or `all_but` of some."""
+    if not (callable(pattern) or isinstance(pattern, AllBut)):
+        compile_pattern(pattern)
+
+
 def number(value: Any, name: str) -> float:
     """Returns the argument `name` as a Python number, and raises unless it is a finite one."""
     plain = value.item() if getattr(value, "shape", None) == () else value
-    if type(plain) not in (int, float) or not math.isfinite(plain):
-        raise UsageError(f"`{name}` must be a number, not {value!r}")
+    if type(plain) not in (int, float) or not abs(plain) <= sys.float_info.max:
+        raise UsageError(f"`{name}` must be a number, not {reprlib.repr(value)}")
     return cast(float, plain)
 
 
@@ -38,12 +47,12 @@ def integer(value: Any, name: str) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise UsageError(f"`{name}` takes integers, not {value!r}")
+    raise UsageError(f"`{name}` takes integers, not {reprlib.repr(value)}")
 
 
 def integers(value: Any, name: str) -> int | list[int]:
     """Returns the argument `name` as an integer or a list of them, or raises."""
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple) or (isinstance(value, range) and not value[MOST_NAMES:]):
         return [integer(item, name) for item in value]
     return integer(value, name)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from paramtree._core.leaves import dtypes
@@ -43,8 +43,9 @@ class Joining(Preparation):
     def _join(self, target: str, names: Sequence[str], context: Context) -> Leaf:
         raise NotImplementedError
 
-    def why_unused(self, names: Collection[str]) -> str:
-        return no_source(self.sources if isinstance(self.sources, str) else self.sources[0], names)
+    def why_unused(self, context: Context) -> str:
+        first = self.sources if isinstance(self.sources, str) else self.sources[0]
+        return no_source(first, context.leaves)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,6 +1,7 @@
 """Applies one `Map` to named leaves, lazily."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from paramtree._numerics.arithmetic import (
     rounded,
 )
 from paramtree._numerics.casts import widened
+from paramtree._rules.basic import templates
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.rules import Map
 from paramtree._rules.basic.templates import Binding
@@ -58,6 +60,8 @@ def apply_map(
             leaf = widened(leaf, precision) if callable(rule.layout) else leaf
             leaf = _arrange(rule, leaf, counts, like, recent)
             leaf = _scale(rule, leaf, precision, names[0])
+            if math.prod(leaf.shape[: len(split)]) > templates.MOST_NAMES:
+                raise MisfitError(f"it would make over {templates.MOST_NAMES:,} leaves")
         except MisfitError as error:
             misfit = MisfitError(f"{where}{error}")
             for index in np.ndindex(*(count or 1 for count in counts)):
@@ -103,7 +107,7 @@ def _stack(rule: Map, shared: Binding, leaves: Mapping[str, Leaf]) -> Leaf:
         len(source.slots[slot] or ()) or max(place[at] for place in places) + 1
         for at, slot in enumerate(stacked)
     )
-    for place in np.ndindex(lead):
+    for place in templates.places(lead):
         if place not in places:
             absent = source.fill({**shared, **dict(zip(stacked, place, strict=True))})
             raise MisfitError(

@@ -6,8 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from paramtree._core.errors import UsageError
 from paramtree._core.names.names import quoted
 from paramtree._rules.basic import templates
@@ -79,7 +77,8 @@ class Parts:
     def split(self, name: str, count: int) -> list[str]:
         """Lists the parts of a whole. A number slot runs up to `count`."""
         binding = self.pairs[0][1].match(name) or {}
-        return [part for _, part in self._parts(binding, defaultdict(lambda: count))]
+        parts = self._parts(binding, defaultdict(lambda: count))
+        return [part for _, part in itertools.islice(parts, templates.MOST_NAMES + 1)]
 
     def _parts(
         self, binding: Binding, counts: Mapping[str, int]
@@ -87,7 +86,7 @@ class Parts:
         """Yields the place and the name of each part of one whole, in order."""
         for at, (part, whole) in enumerate(self.pairs):
             lone = [slot for slot in part.slots if slot not in whole.slots]
-            for place in np.ndindex(*(len(part.slots[x] or ()) or counts[x] for x in lone)):
+            for place in templates.places([len(part.slots[x] or ()) or counts[x] for x in lone]):
                 yield (at, *place), part.fill({**binding, **dict(zip(lone, place, strict=True))})
 
 

@@ -10,6 +10,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
 from paramtree._core.leaves.regions import Region, Shape
 from paramtree._core.leaves.views import Read, View
+from paramtree._numerics.arithmetic import Computed
 from paramtree._numerics.casts import Cast
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.rules import Resize
@@ -67,7 +68,7 @@ class Overlap(Resized):
         return self._init.read(region)
 
 
-class _MeanFilled(Overlap):
+class _MeanFilled(Overlap, Computed):
     """The stored values where the shapes overlap, and the mean of the stored rows elsewhere."""
 
     def __init__(self, source: Leaf, shape: Shape) -> None:
@@ -92,7 +93,7 @@ class _MeanFilled(Overlap):
         return np.broadcast_to(self._mean[self._onto_mean(region)], regions.extent(region)).copy()
 
 
-class _Grid(Resized):
+class _Grid(Resized, Computed):
     """Resampled position embeddings: (..., tokens, channels) or (..., height, width, channels)."""
 
     def __init__(self, source: Leaf, shape: Shape, rule: Resize) -> None:

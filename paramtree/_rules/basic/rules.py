@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 from paramtree._core.errors import UsageError, printable
-from paramtree._core.names.patterns import Pattern, compile_pattern
+from paramtree._core.names.patterns import AllBut, Filter, Pattern, compile_pattern
 from paramtree._rules.basic import layouts, templates
-from paramtree._rules.basic.arguments import choose, expect, number
+from paramtree._rules.basic.arguments import check_pattern, choose, expect, number
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -117,10 +117,10 @@ class Drop(Rule):
     Drop(".*/lora_[ab]")
     """
 
-    pattern: Pattern
+    pattern: Pattern | Filter | AllBut
 
     def _check(self) -> None:
-        compile_pattern(self.pattern)
+        check_pattern(self.pattern)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -132,6 +132,7 @@ class Map(Rule):
     stacks, unstacks, fuses or splits. `layout` is an einops pattern, or a function of a NumPy
     array. `sizes` gives the lengths of axes that the shapes leave open. `flip` names the axes of
     the layout to reverse, such as `"h w"` or `"..."`. The result is `scale * x + offset`.
+    With `tied`, an earlier map may have made the target, and the two must then give equal values.
 
     >>> Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
     Map("h.{i}.fc.weight", "blocks/fc/kernel", "o n -> i n o")
@@ -144,6 +145,7 @@ class Map(Rule):
     scale: float = 1
     offset: float = 0
     flip: str | None = dataclasses.field(default=None, kw_only=True)
+    tied: bool = dataclasses.field(default=False, kw_only=True)
 
     def _check(self) -> None:
         self._set(scale=number(self.scale, "scale"), offset=number(self.offset, "offset"))
@@ -196,7 +198,7 @@ class Resize(Rule):
     Resize("pos", "grid", prefix=1)
     """
 
-    pattern: Pattern
+    pattern: Pattern | Filter | AllBut
     mode: Literal["overlap", "grid"]
     prefix: int | None = None
     method: Literal["bicubic", "bilinear", "zoom"] = "bicubic"
@@ -206,7 +208,7 @@ class Resize(Rule):
     fill: Literal["init", "mean"] = "init"
 
     def _check(self) -> None:
-        compile_pattern(self.pattern)
+        check_pattern(self.pattern)
         choose(self.mode, ("overlap", "grid"), "mode")
         choose(self.method, ("bicubic", "bilinear", "zoom"), "method")
         choose(self.fill, ("init", "mean"), "fill")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,14 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.slicing import Concatenated, Taken
 from paramtree._core.leaves.views import SplitAxes
 from paramtree._core.names.names import quoted
-from paramtree._core.names.patterns import Pattern, compile_pattern, no_match
+from paramtree._core.names.patterns import AllBut, Filter, Pattern, no_match
 from paramtree._numerics.arithmetic import cast, common_dtype, is_wide_float
-from paramtree._rules.basic.arguments import integer, integers
+from paramtree._rules.basic.arguments import check_pattern, integer, integers
 from paramtree._rules.basic.combining import Joining
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.parts import Names, Parts, checked_names
 from paramtree._rules.basic.preparation import Context, Preparation, Step
-from paramtree._rules.basic.templates import no_source
+from paramtree._rules.basic.templates import MOST_NAMES, no_source
 
 Sizes = int | Sequence[int]
 
@@ -161,8 +161,8 @@ class Split(Fusing):
         for name in filter(self.parts.pairs[0][1].regex.fullmatch, context.leaves):
             yield Step([name], functools.partial(make, name))
 
-    def why_unused(self, names: Collection[str]) -> str:
-        return no_source(self.source, names)
+    def why_unused(self, context: Context) -> str:
+        return no_source(self.source, context.leaves)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -179,12 +179,12 @@ class Take(Slicing):
     Take("pos_embed", slice(1, None, None), axis=1)
     """
 
-    pattern: Pattern
+    pattern: Pattern | Filter | AllBut
     indices: int | Sequence[int] | slice = dataclasses.field(hash=False)
     axis: int = 0
 
     def _check(self) -> None:
-        compile_pattern(self.pattern)
+        check_pattern(self.pattern)
         indices = self.indices
         if isinstance(indices, slice):
             ends = (indices.start, indices.stop, indices.step)
@@ -196,7 +196,7 @@ class Take(Slicing):
         self._set(indices=indices, axis=integer(self.axis, "axis"))
 
     def steps(self, context: Context) -> Iterator[Step]:
-        for name in filter(compile_pattern(self.pattern).fullmatch, context.leaves):
+        for name in filter(context.selects, context.leaves):
             yield Step([name], functools.partial(self._make, name, context.leaves[name]))
 
     def _make(self, name: str, leaf: Leaf) -> dict[str, Leaf]:
@@ -208,18 +208,19 @@ class Take(Slicing):
             raise MisfitError(
                 f"the indices pick none of the {length} positions of axis {self.axis}"
             )
-        for index in (min(picked), max(picked)):
+        ends = [picked[0], picked[-1]] if isinstance(picked, range) else picked
+        for index in (min(ends), max(ends)):
             if not -length <= index < length:
                 raise MisfitError(
                     f"axis {self.axis} of its shape {leaf.shape} has no index {index}"
                 )
-        leaf = Taken(leaf, picked if min(picked) >= 0 else [at % length for at in picked], axis)
+        leaf = Taken(leaf, picked if min(ends) >= 0 else [at % length for at in picked], axis)
         if isinstance(indices, int):
             leaf = SplitAxes(leaf, [() if at == axis else (n,) for at, n in enumerate(leaf.shape)])
         return {name: leaf}
 
-    def why_unused(self, names: Collection[str]) -> str:
-        return no_match(compile_pattern(self.pattern), names)
+    def why_unused(self, context: Context) -> str:
+        return no_match(context.pattern, context.leaves)
 
 
 def _axis(axis: int, leaf: Leaf) -> int:
@@ -235,6 +236,8 @@ def _checked_sizes(value: Any) -> int | list[int]:
     listed = [sizes] if isinstance(sizes, int) else sizes
     if sizes in (0, -1, []) or min(listed) < -1 or listed.count(-1) > 1:
         raise UsageError(f"`sizes` cannot be {sizes}", "List the lengths, with at most one -1")
+    if isinstance(sizes, int) and sizes > MOST_NAMES:
+        raise UsageError(f"`sizes` asks for over {MOST_NAMES:,} parts", "List their lengths")
     return sizes
 
 

@@ -5,8 +5,9 @@
 
 import dataclasses
 import functools
+import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names.folding import fold
@@ -14,11 +15,14 @@ from paramtree._core.names.names import natural_order, nearest, quoted
 
 ANY = "*"
 
+MOST_NAMES = 100_000
+"""How many names a template may list, and how many parts a leaf may be cut into."""
+
 Binding = Mapping[str, str | int]
 """For each slot, the text that it matched, or the position of its word."""
 
 _SLOT = re.compile(r"\{([^{}]*)\}")
-_RANGE = re.compile(r"([0-9]{1,5})\.\.([0-9]{1,5})")
+_RANGE = re.compile(r"([0-9]{1,100})\.\.([0-9]{1,100})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,14 +81,28 @@ def parse(text: str) -> Template:
         if words and slots.get(slot) not in (None, words):
             raise UsageError(f"'{text}' gives {{{slot}}} two lists of words", "Use one")
         pieces[at], slots[slot] = slot, words or slots.get(slot)
+    _require_few(math.prod(len(words) for words in slots.values() if words), text)
     return Template(tuple(pieces), slots)
 
 
+def _require_few(count: int, text: str) -> None:
+    if count > MOST_NAMES:
+        raise UsageError(f"'{text}' lists over {MOST_NAMES:,} names", "Write {i} for any number")
+
+
+def places(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Yields the indices into an array of this shape, in order, without listing them first."""
+    if not counts:
+        return iter([()])
+    return ((first, *rest) for first in range(counts[0]) for rest in places(counts[1:]))
+
+
 def _words(listed: str) -> tuple[str, ...]:
-    words = []
+    words: list[str] = []
     for word in map(str.strip, listed.split(",")):
         if span := _RANGE.fullmatch(word):
             first, last = int(span[1]), int(span[2])
+            _require_few(len(words) + abs(last - first), listed)
             numbers = range(first, last + 1) if first <= last else range(first, last - 1, -1)
             width = len(span[1]) if span[1].startswith("0") else 0
             words += [str(number).zfill(width) for number in numbers]

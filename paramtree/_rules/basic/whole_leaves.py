@@ -12,6 +12,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
 from paramtree._core.leaves.views import Read, View
+from paramtree._numerics.arithmetic import Computed
 from paramtree._rules.basic.layouts import MisfitError
 
 _REMEMBERED_BYTES = 1 << 30
@@ -62,7 +63,7 @@ class _Remembered(_Whole):
         return self._recent.fetch(self.input, region)
 
 
-class _Computed(_Whole):
+class _Computed(_Whole, Computed):
     """A function of whole leaves. A trial on zeros finds its shape without reading any."""
 
     def __init__(self, leaves: Sequence[Leaf], function: Callable[..., Any]) -> None:

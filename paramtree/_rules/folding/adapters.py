@@ -1,33 +1,55 @@
-"""Recognises LoRA factors by their names, and finds the weights that they belong to."""
+"""Recognises the leaves of LoRA adapters by their names."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
-from paramtree._core.leaves.leaf import Leaf
+NNX_WRAPPER = "base_module"
+"""The key under which `nnx.LoRA` keeps the layer that it wraps."""
 
+_PAIRS = (("a", "b"), ("A", "B"), ("down", "up"))
 _FACTOR = re.compile(
-    r"(?P<stem>(?:.*[./_])?)lora_(?P<embedding>embedding_)?(?P<letter>[aAbB])"
+    r"(?P<stem>(?:.*[./_])?)lora(?P<joint>_embedding_|[._/])(?P<letter>[aAbB]|down|up)"
     r"(?P<adapter>[./](?!(?:weight|kernel|bias)\Z)[^./]+)?(?P<key>[./](?:weight|kernel))?"
 )
 _PEFT_ROOT = re.compile(r"(?<![^/])base_model\.model\.")
 _WRAPPER = re.compile(
-    r"(?<![^./])(?:base_(?:layer|module)[./](?=[^./]+\Z|out_proj\.)|modules_to_save\.[^./]+\.)"
+    rf"(?<![^./])(?:(?:base_layer|{NNX_WRAPPER})[./](?=[^./]+\Z|out_proj\.)"
+    r"|modules_to_save\.[^./]+\.|original_module\.)"
 )
-_WEIGHT_KEYS = ("weight", "kernel", "w", "embedding", "in_proj_weight")
+_KOHYA_MODELS = {
+    "lora_unet_": "unet.",
+    "lora_transformer_": "transformer.",
+    "lora_te_": "text_encoder.",
+    "lora_te1_": "text_encoder.",
+    "lora_te2_": "text_encoder_2.",
+    "lora_te3_": "text_encoder_3.",
+}
+"""How kohya's names start, and what Diffusers calls that model of a pipeline."""
+_KOHYA_ROOT = re.compile(rf"(?<![^/])(?:{'|'.join(_KOHYA_MODELS)})")
+_VARIANT_LEAVES = {
+    "lora_m": "DoRA in a form of its own",
+    "lora_E": "AdaLoRA",
+    "trainable_tokens_delta": "trainable tokens",
+    "lora_mid": "a Tucker decomposition",
+    "hada_w1_a": "LoHa",
+    "lokr_w1": "LoKr",
+}
+_VARIANT_LEAF = re.compile(rf"(?<![^./])({'|'.join(_VARIANT_LEAVES)})(?![^./])")
 
 
 class Adapter(NamedTuple):
-    """The two factors of one layer's update."""
+    """The leaves of one layer's update."""
 
     a: str
     b: str
     bias: str | None
     """The bias of the second factor."""
+    alpha: str | None
+    magnitude: str | None
+    """DoRA's length for each output."""
     module: str
     """The start of the layer's names, without the wrappers' keys."""
-    weight: str | None
-    """The base model's leaf that the update is added to, if it is there."""
     embedding: bool
     pytorch: bool
     """Whether `a` is (rank, inputs) and `b` is (outputs, rank), rather than their transposes."""
@@ -35,7 +57,12 @@ class Adapter(NamedTuple):
     @property
     def parts(self) -> list[str]:
         """The adapter's own leaves."""
-        return [self.a, self.b, *filter(None, [self.bias])]
+        return [self.a, self.b, *filter(None, [self.bias, self.alpha, self.magnitude])]
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the leaves give the scale. kohya leaves out an alpha that equals the rank."""
+        return bool(self.alpha or _KOHYA_ROOT.search(self.a))
 
 
 def unwrapped(name: str) -> str:
@@ -52,74 +79,41 @@ def is_from_peft(name: str) -> bool:
     return bool(_PEFT_ROOT.search(name))
 
 
-def adapters(leaves: Mapping[str, Leaf]) -> list[Adapter]:
-    """Finds the LoRA factors among some leaves. One of a pair may be absent."""
-    matches = [m for name in leaves if "lora_" in name and (m := _FACTOR.fullmatch(name))]
-    if not matches:
-        return []
-    bases = BaseNames(leaves, [unwrapped(match["stem"]) for match in matches])
+def adapters(names: Collection[str]) -> list[Adapter]:
+    """Finds the LoRA factors among some names. One of a pair may be absent."""
+
+    def first(*choices: str) -> str | None:
+        return next((name for name in choices if name in names), None)
+
     found = {}
-    for match in matches:
-        name, at, key = match.string, match.start("letter"), match["key"] or ""
-        a, b = (name[:at] + x + name[at + 1 :] for x in ("ab" if name[at].islower() else "AB"))
-        bias = b.removesuffix(key[1:]) + "bias"
-        module = unwrapped(match["stem"])
+    for match in filter(None, (_FACTOR.fullmatch(name) for name in names if "lora" in name)):
+        stem, letter = match["stem"], match["letter"]
+        label, key = match["adapter"] or "", match["key"] or ""
+        pair = next(pair for pair in _PAIRS if letter in pair)
+        a, b = (f"{stem}lora{match['joint']}{x}{label}{key}" for x in pair)
+        magnitude = f"{stem}lora_magnitude_vector{label}"
         found[a] = Adapter(
             a=a,
             b=b,
-            bias=bias if key and bias in leaves else None,
-            module=module,
-            weight=bases.weight_of(module),
-            embedding=bool(match["embedding"]),
-            pytorch=key[1:] == "weight" or (a[at] == "A" and not key),
+            bias=first(b.removesuffix(key[1:]) + "bias") if key else None,
+            alpha=first(f"{stem}alpha") if letter.isupper() or pair[0] == "down" else None,
+            magnitude=first(magnitude, f"{magnitude}.weight", f"{stem}dora_scale"),
+            module=_KOHYA_ROOT.sub(lambda root: _KOHYA_MODELS[root[0]], unwrapped(stem)),
+            embedding=match["joint"] == "_embedding_",
+            pytorch=key[1:] == "weight" or (letter.isupper() and not key),
         )
     return list(found.values())
 
 
-class BaseNames:
-    """Finds the base model's leaves by the names that an adapter has for them.
+def unknown_leaves(names: Collection[str]) -> dict[str, str]:
+    """Finds the leaves of an adapter that are no part of LoRA or DoRA, and says what they are.
 
-    A base model may be saved with or without its outermost key, such as GPT-2's `transformer.`.
-    The spelling that places the most of the adapter's `modules` holds for all of them.
+    `names` must not have the parts of the known adapters.
     """
-
-    def __init__(self, names: Collection[str], modules: Collection[str]) -> None:
-        # Where the adapter has saved its own copy of a leaf, that one comes last, and wins.
-        self._stored = {unwrapped(name): name for name in sorted(names, key=is_from_peft)}
-        self._outer = ("", "")
-        if not all(map(self.weight_of, modules)):
-            ours, theirs = _outermost(modules), _outermost(self._stored)
-            placed = {}
-            for outer in [("", ""), *((x, "") for x in ours), *(("", x) for x in theirs)]:
-                self._outer = outer
-                placed[outer] = sum(bool(self.weight_of(module)) for module in modules)
-            best = [outer for outer, count in placed.items() if count == max(placed.values())]
-            self._outer = best[0] if len(best) == 1 else ("", "")
-
-    def spelling(self, name: str) -> str:
-        """Returns the name that the base model has, or would have, for an adapter's name."""
-        name = unwrapped(name)
-        removed, added = self._outer
-        respelled = added + name.removeprefix(removed)
-        return respelled if removed or respelled in self._stored else name
-
-    def has(self, name: str) -> bool:
-        """Says whether there is a leaf of this name, once the wrappers' keys are left out."""
-        return name in self._stored
-
-    def weight_of(self, module: str) -> str | None:
-        """Returns the stored name of the weight that a layer's factors belong to."""
-        names = map(self.spelling, _weight_names(module))
-        return next((self._stored[name] for name in names if name in self._stored), None)
-
-
-def _outermost(names: Collection[str]) -> list[str]:
-    return sorted({match[0] for name in names if (match := re.match(r"[^./]+\.", name))})
-
-
-def _weight_names(module: str) -> Iterator[str]:
-    if module.endswith("_"):  # As in `kernel_lora_a`.
-        yield module[:-1]
-    else:
-        for layer in (module, re.sub(r"(?<![^./])lora[./]\Z", "", module)):
-            yield from (layer + key for key in _WEIGHT_KEYS)
+    found = {}
+    for name in names:
+        if match := _VARIANT_LEAF.search(name):
+            found[name] = _VARIANT_LEAVES[match[1]]
+        elif _KOHYA_ROOT.search(name) or (is_from_peft(name) and ".lora_" in name):
+            found[name] = "such leaves"
+    return found

@@ -1,35 +1,42 @@
-"""`Dequantize`: float weights from FP8 or integer codes and their scales."""
+"""`Dequantize`: float weights from FP8, integer or 4-bit codes and their scales."""
 
 import dataclasses
 import functools
+import math
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves import dtypes
-from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.leaves.views import reshaped
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.leaves.views import MergedAxes, Transposed, reshaped
+from paramtree._core.names.names import quoted
 from paramtree._numerics.arithmetic import Affine, BlockScaled, is_wide_float, rounded
 from paramtree._numerics.casts import float_name
 from paramtree._numerics.packing import Reinterpreted, Unpacked
 from paramtree._rules.basic.layouts import MisfitError
-from paramtree._rules.basic.preparation import Config, Context, Folding, Step, refused
-from paramtree._rules.folding.blocks import block_shape, scale_grid, stated_blocks
-from paramtree._rules.folding.quantization import Quantized, quantized_weights
+from paramtree._rules.basic.preparation import Config, Context, Folding, Step, refused, setting
+from paramtree._rules.folding import quantization
+from paramtree._rules.folding.quantization import Quantized, recorded_state
 
-_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "modelopt")
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "modelopt", "mxfp4")
+_SMALLEST_USUAL_BLOCK = 32
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Dequantize(Folding):
-    """Turns FP8 or integer codes into float weights, and uses up their scales.
+    """Turns FP8, integer or 4-bit codes into float weights, and uses up their scales.
 
     It reads scales per tensor, channel, group or block, as transformers, compressed-tensors and
-    bitsandbytes store them. Other schemes, such as GPTQ, AWQ and NF4, are refused by name.
+    bitsandbytes store them, and MXFP4. Other schemes, such as GPTQ and AWQ, are refused by name.
 
     Args:
         pattern: A regex for the names of the weights.
-        dtype: The float dtype of the results.
+        dtype: The float dtype of the results, unless the model's is wider.
         block: The (rows, columns) that share a scale. It is needed only if neither the model's
             `config.json` nor the shapes settle it.
 
@@ -49,45 +56,35 @@ class Dequantize(Folding):
         self._set(dtype=float_name(self.dtype))
         if dtypes.CARRIERS[self.dtype].itemsize == 1:
             raise UsageError("`dtype` is too narrow for weights without scales", "Try 'bfloat16'")
-        if (block := self.block) is not None:
-            pair = isinstance(block, list | tuple) and len(block) == 2
-            if not pair or not all(type(side) is int and side > 0 for side in block):
-                raise UsageError(f"`block` must be (rows, columns), not {block!r}")
-            self._set(block=tuple(block))
+        if self.block is not None:
+            if not _is_block(self.block):
+                raise UsageError(f"`block` must be (rows, columns), not {self.block!r}")
+            self._set(block=tuple(self.block))
 
     def steps(self, context: Context) -> Iterator[Step]:
         config = context.metadata.get("quantization_config") or {}
-        if (method := config.get("quant_method")) and method not in _METHODS:
-            codes = [name for name, leaf in context.leaves.items() if not is_wide_float(leaf)]
-            yield from (
-                refused([name], _unread(str(method).upper()))
-                for name in codes
-                if self._selects(name)
-            )
+        if method := _other_method(config):
+            for name, leaf in context.leaves.items():
+                if not is_wide_float(leaf) and context.selects(name):
+                    yield refused([name], _unread(method))
             return
-        for group in quantized_weights(context.leaves):
-            if self._selects(group.weight, group.codes):
+        for group in quantization.quantized_weights(context.leaves):
+            if context.selects(group.weight, group.codes):
                 make = functools.partial(self._make, group, context, config)
-                self._warn_if_moved_apart(context, group.needed)
-                yield Step(group.needed, make, group.activation_scales)
+                yield self._step(context, group.needed, make, group.activation_scales)
 
     def _make(self, group: Quantized, context: Context, config: Config) -> dict[str, Leaf]:
-        if scheme := _unsupported(group, context.leaves, config):
-            raise MisfitError(_unread(scheme))
-        codes, scale, zero = _operands(group, context.leaves)
-        grid = scale_grid(group, codes.shape, scale.shape)
-        if zero is not None and zero.size != scale.size:
-            raise MisfitError(f"it has {zero.size:,} zero points for {scale.size:,} scales")
-        stated = [self.block] if self.block else stated_blocks(config)
+        if self.block is None:
+            context.require_readable("config", "block=(rows, columns)")
+        name, leaves = group.weight, context.leaves
         precision = "float64" if self.dtype == "float64" else context.precision
-        weight = BlockScaled(
-            codes,
-            block_shape(codes.shape, grid, stated),
-            precision,
-            reshaped(scale, grid),
-            zero and reshaped(zero, grid),
-        )
-        return {group.weight: rounded(weight, self.dtype, context.precision, group.weight)}
+        if group.scheme == quantization.BITSANDBYTES:
+            weight = _bitsandbytes(group, leaves, precision)
+        elif group.scheme == quantization.MXFP4:
+            name, weight = _mxfp4(group, leaves, config, precision)
+        else:
+            weight = scaled(group, leaves, config, self.block, precision)
+        return {name: rounded(weight, self.dtype, context.precision, name)}
 
 
 def _unread(scheme: str) -> str:
@@ -97,49 +94,202 @@ def _unread(scheme: str) -> str:
     )
 
 
-def _unsupported(group: Quantized, leaves: Mapping[str, Leaf], config: Config) -> str | None:
-    """Names the scheme, if multiplying these codes by their scales would not give the weight."""
-    codes, scale, method = leaves[group.codes], leaves[group.scale], config.get("quant_method")
-    if group.unsupported:
-        return group.unsupported
+def _other_method(config: Config) -> str | None:
+    method = config.get("quant_method")
+    return str(method).upper() if method and method not in _METHODS else None
+
+
+def unsupported(group: Quantized, leaves: Mapping[str, Leaf], config: Config) -> str | None:
+    """Names the scheme, if `Dequantize` does not read these codes."""
+    codes = leaves[group.codes]
+    if group.scheme in (quantization.BITSANDBYTES, quantization.MXFP4):
+        return None
+    if scheme := group.scheme or _other_method(config):
+        return scheme
     if config.get("transform_config"):
         return "rotations (`transform_config`)"
-    if method == "fbgemm_fp8" and len(codes.shape) > 2:
+    if config.get("quant_method") == "fbgemm_fp8" and len(codes.shape) > 2:
         return "FBGEMM's layout for experts"
-    if codes.dtype_name == "uint8" and not group.zero_point:
-        return "several values to a byte, as in MXFP4 or BitNet"
-    if codes.dtype_name == "int8" and (method == "fp8" or scale.itemsize == 1):
+    if quantization.holds_fp4(group, leaves, config):
         return "FP4, two values to a byte"
+    if codes.dtype_name == "uint8" and not group.zero_point:
+        return "several values to a byte, as in BitNet"
     if dtypes.kind(codes.dtype_name) == "int" and codes.itemsize > 1:
-        readable = codes.dtype_name == "int32" and f"{group.weight}_shape" in leaves
+        readable = codes.dtype_name == "int32" and group.shape
         return None if readable else f"values packed into {codes.dtype_name}"
-    for name in group.metadata:
-        if name.endswith("weight_format") and any(_small_integers(name, leaves[name])):
-            return "a tiled `weight_format` from bitsandbytes"
+    for name in group.tables:
+        leaves[name].require_values(name)
+        if not name.endswith("weight_format") or leaves[name].read().any():
+            return f"a layout that {quoted([name])} describes"
     return None
 
 
-def _operands(group: Quantized, leaves: Mapping[str, Leaf]) -> tuple[Leaf, Leaf, Leaf | None]:
-    """Returns the codes, scale and zero point, such that the weight is `(codes - zero) * scale`."""
+def _mxfp4(
+    group: Quantized, leaves: Mapping[str, Leaf], config: Config, precision: str | None
+) -> tuple[str, Leaf]:
+    """Reads blocks of FP4 values, each with a power of two. Returns the weight's name too.
+
+    The blocks make (experts, outputs, inputs). Transformers' float model has the transpose under
+    the blocks' name, and the two can be square. So only that transpose gets that name.
+    """
+    codes, scale = leaves[group.codes], leaves[group.scale]
+    if {codes.dtype_name, scale.dtype_name} != {"uint8"} or codes.shape[:-1] != scale.shape:
+        raise MisfitError(f"it and {quoted([group.scale])} are not uint8 with one scale a block")
+    *lead, count, width = codes.shape
+    table = np.arange(16, dtype=np.uint8).view(dtypes.numpy_dtype("float4_e2m1fn"))
+    rows = MergedAxes(codes, [*((length,) for length in lead), (count, width)])
+    values = Unpacked(rows, HeldLeaf(table.astype(np.float32)), len(lead), count * width * 2)
+    powers = Reinterpreted(scale, "float8_e8m0fnu")
+    weight = BlockScaled(values, (*[1] * len(lead), width * 2), precision, powers)
+    if not group.codes.endswith("_blocks"):
+        return group.weight, weight
+    if config.get("quant_method") == "mxfp4" and len(lead) == 2:
+        return group.weight, Transposed(weight, (0, 2, 1))
+    return f"{group.weight}.weight", weight
+
+
+def _bitsandbytes(group: Quantized, leaves: Mapping[str, Leaf], precision: str | None) -> Leaf:
+    """Reads NF4 or FP4: a flat run of indices into a table, in blocks that each have a scale.
+
+    With double quantization, those scales are stored in the same way, in 8 bits.
+    """
+    state = recorded_state(group, leaves)
+    if not state:
+        raise MisfitError("its quant_state is missing or damaged. Save the model again")
+
+    def decoded(codes: Leaf, scale: Leaf, length: int, bits: int, prefix: str) -> Leaf:
+        table = leaves.get(f"{group.weight}.{prefix}quant_map")
+        block = setting(state, f"{prefix}blocksize", int, "its quant_state") or 0
+        fits = block > 0 and scale.shape == (-(-length // block),) and is_wide_float(scale)
+        if not fits or table is None or table.shape != (2**bits,):
+            raise MisfitError(f"its {prefix}absmax or {prefix}quant_map is missing or does not fit")
+        if codes.nbytes != -(-length * bits // 8):
+            raise MisfitError(f"{codes.nbytes:,} bytes are not {length:,} values of {bits} bits")
+        values = Unpacked(reshaped(codes, (codes.size,)), table, 0, length, high_first=True)
+        return BlockScaled(values, (block,), precision, scale)
+
+    scale, shape = leaves[group.scale], tuple(state["shape"])
+    if f"{group.weight}.nested_absmax" in leaves:
+        scale = decoded(scale, leaves[f"{group.weight}.nested_absmax"], scale.size, 8, "nested_")
+        offset = setting(state, "nested_offset", float, "its quant_state")
+        scale = Affine([scale], precision, offset=offset)
+    return reshaped(decoded(leaves[group.codes], scale, math.prod(shape), 4, ""), shape)
+
+
+def scaled(
+    group: Quantized,
+    leaves: Mapping[str, Leaf],
+    config: Config,
+    block: Sequence[int] | None = None,
+    precision: str | None = None,
+) -> BlockScaled:
+    """Reads a weight that is `(codes - zero_point) * scale`."""
+    if scheme := unsupported(group, leaves, config):
+        raise MisfitError(_unread(scheme))
     codes, scale = leaves[group.codes], leaves[group.scale]
     zero = leaves[group.zero_point] if group.zero_point else None
     if group.scale.endswith("SCB"):  # Each row's largest magnitude, whose code is 127.
         scale = Affine([scale], None, 1 / 127)
     if scale.dtype_name == "uint8":  # The exponent of a power of two.
         scale = Reinterpreted(scale, "float8_e8m0fnu")
-    if codes.dtype_name == "int32":
-        name = f"{group.weight}_shape"
-        length = _small_integers(name, leaves[name])[-1]
+    if codes.dtype_name == "int32":  # From compressed-tensors, with half their range added.
+        length = recorded_state(group, leaves).get("shape", [0])[-1]
         widths = [bits for bits in range(1, 9) if -(-length * bits // 32) == codes.shape[-1]]
         if widths not in ([4], [8]):
             raise MisfitError("its values are not plainly packed into 4 or 8 bits each")
-        codes = Unpacked(codes, widths[0], len(codes.shape) - 1, length)
+        half = 2 ** (widths[0] - 1)
+        table = HeldLeaf(np.arange(-half, half).astype(np.int8))
+        codes = Unpacked(codes, table, len(codes.shape) - 1, length)
         if zero is not None and zero.dtype_name == "int32" and len(scale.shape) > 1:
-            zero = Unpacked(zero, widths[0], len(zero.shape) - 2, scale.shape[-2])
-    return codes, scale, zero
+            zero = Unpacked(zero, table, len(zero.shape) - 2, scale.shape[-2])
+    grid = _scale_grid(group, codes.shape, scale.shape)
+    if zero is not None and zero.size != scale.size:
+        raise MisfitError(f"it has {zero.size:,} zero points for {scale.size:,} scales")
+    shared = _block_shape(codes.shape, grid, [block] if block else _stated_blocks(config))
+    zero = zero and reshaped(zero, grid)
+    return BlockScaled(codes, shared, precision, reshaped(scale, grid), zero)
 
 
-def _small_integers(name: str, leaf: Leaf) -> list[int]:
-    """Reads a leaf that describes another, such as its shape."""
-    leaf.require_values(name)
-    return [int(value) for value in leaf.read().flat]
+def _scale_grid(group: Quantized, shape: Shape, scales: Shape) -> Shape:
+    """Gives the scales as many axes as the weight."""
+    if len(scales) == len(shape):
+        return scales
+    if set(scales) <= {1}:
+        return (1,) * len(shape)
+    # A scale belongs to an output, which comes last in JAX's kernels and first in PyTorch's.
+    ones = (1,) * (len(shape) - len(scales))
+    options = [(*scales, *ones), (*ones, *scales)]
+    if group.weight.endswith(("kernel", "/w")):
+        options = [(*scales[:-1], *ones, scales[-1]), *reversed(options)]
+    for grid in options if ones else ():
+        if all(count in (1, length) for count, length in zip(grid, shape, strict=True)):
+            return grid
+    raise MisfitError(f"its shape {shape} does not fit that of {quoted([group.scale])}, {scales}")
+
+
+def _is_block(block: Any) -> bool:
+    pair = isinstance(block, list | tuple) and len(block) == 2
+    return pair and all(type(side) is int and side > 0 for side in block)
+
+
+def _stated_blocks(config: Config) -> list[Sequence[int]]:
+    """Lists the block shapes that a `quantization_config` mentions."""
+    blocks = [config.get("weight_block_size")]
+    for scheme in (setting(config, "config_groups", dict, "config.json") or {}).values():
+        if isinstance(scheme, dict):
+            weights = setting(scheme, "weights", dict, "config.json") or {}
+            blocks.append(weights.get("block_structure"))
+            if weights.get("group_size") not in (None, 0, -1):
+                blocks.append([1, weights["group_size"]])
+    for block in blocks:
+        if block is not None and not _is_block(block):
+            raise MisfitError(
+                f"config.json has the block size {reprlib.repr(block)}, which is not two positive "
+                "integers. Correct it, or give Dequantize block=(rows, columns)"
+            )
+    return [block for block in blocks if block is not None]
+
+
+def _block_shape(shape: Shape, grid: Shape, stated: Sequence[Sequence[int]]) -> Shape:
+    """Works out how many elements share a scale on each axis. The last block may be cut short."""
+    axes = list(zip(shape, grid, strict=True))
+    if all(count in (1, length) for length, count in axes):
+        return tuple(max(1, length) if count == 1 else 1 for length, count in axes)
+    if 0 in grid or len(grid) < 2:
+        raise MisfitError(f"scales of shape {grid} do not fit its shape, {shape}")
+    lead = [length if count == 1 else 1 for length, count in axes[:-2]]
+    fitting = {
+        (*lead, *block)
+        for block in stated
+        if all(
+            -(-n // side) == count for (n, count), side in zip(axes, (*lead, *block), strict=True)
+        )
+    }
+    if len(fitting) == 1:
+        return fitting.pop()
+    options = [_sides(length, count) for length, count in axes]
+    known = {
+        sides[0]
+        for sides, count in zip(options, grid, strict=True)
+        if len(sides) == 1 and count > 1
+    }
+    if grid[-2] == shape[-2]:  # Groups within a row always divide it.
+        options[-1] = options[-1][:1]
+    options = [x if len(x) == 1 else [side for side in x if side in known] for x in options]
+    if stated or any(len(sides) != 1 for sides in options):
+        raise MisfitError(
+            f"its shape {shape} and scales of shape {grid} "
+            + (f"do not make blocks of {tuple(stated[0])}" if stated else "leave the blocks open")
+            + ". Give Dequantize block=(rows, columns)"
+        )
+    return tuple(sides[0] for sides in options)
+
+
+def _sides(length: int, count: int) -> list[int]:
+    """Lists the likely lengths of `count` blocks: an exact share, then a power of two."""
+    if count == 1:
+        return [length]
+    exact = [length // count] if length % count == 0 else []
+    power = 1 << (-(-length // count) - 1).bit_length()
+    likely = not exact or (power >= _SMALLEST_USUAL_BLOCK and power not in exact)
+    return [*exact, power] if likely and -(-length // power) == count else exact

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
@@ -13,31 +14,40 @@ from paramtree._rules.basic.arguments import number
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.preparation import Context, Folding, Step, refused
 from paramtree._rules.folding import adapter_config
-from paramtree._rules.folding.adapters import Adapter, BaseNames, adapters, is_from_peft, unwrapped
-from paramtree._rules.folding.factors import Factors, add_product
+from paramtree._rules.folding.adapters import (
+    Adapter,
+    adapters,
+    is_from_peft,
+    unknown_leaves,
+    unwrapped,
+)
+from paramtree._rules.folding.bases import BaseNames, likely_renames
+from paramtree._rules.folding.factors import Factors
 
-_VARIANT_LEAVES = {
-    "lora_magnitude_vector": "DoRA",
-    "lora_m": "DoRA",
-    "lora_E": "AdaLoRA",
-    "trainable_tokens_delta": "trainable tokens",
-}
-_VARIANT_LEAF = re.compile(rf"(?<![^./])({'|'.join(_VARIANT_LEAVES)})(?![^./])")
-_TOKEN_EMBEDDING = re.compile(r"(embed_tokens|wte|word_embeddings|shared)\.weight\Z")
+_MERGE_IT = "Merge it with the library that trained it, as PEFT's merge_and_unload() does"
+_TOKENS = r"(embed_tokens|wte|word_embeddings?|tok_embeddings|embed_in|embeddings|shared)\.weight"
+_TOKEN_EMBEDDING = re.compile(rf"(.*\.)?{_TOKENS}")
+_UNDER_LM_HEAD = re.compile(
+    rf"(language_model\.)?((model|transformer|backbone|language_model|decoder)\.)*{_TOKENS}"
+)
+"""The embeddings of the decoders whose head Transformers calls `lm_head`."""
+_NEW_HEAD = re.compile(r"(.*\.)?(classifier|score|qa_outputs)\..*")
+"""The heads that Transformers adds to a base model for a new task."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FoldLora(Folding):
     """Adds each LoRA update to its weight, and uses up the factors.
 
-    It reads PEFT's adapters, laid over their base model with `overlay`, and `lora_a` and `lora_b`
-    as JAX libraries keep them. The results have the base model's names, and whole modules that an
-    adapter saves replace the base model's. Variants such as DoRA are refused by name.
+    It reads the adapters of PEFT, with DoRA, and of kohya, laid over their base model with
+    `overlay`, and the factors that NNX, gemma and other JAX libraries keep beside a weight. The
+    results have the base model's names, and whole modules that an adapter saves replace the base
+    model's. Other variants are refused by name.
 
     Args:
         pattern: A regex for the names of the weights.
         scale: What each update is multiplied by, which is usually alpha / rank. By default it
-            comes from PEFT's `adapter_config.json`, and without that file it must be given.
+            comes from PEFT's `adapter_config.json` or kohya's `alpha`, and else it must be given.
 
     >>> import numpy as np, paramtree as pt
     >>> layer = {"kernel": np.zeros((1, 2)), "lora_a": np.ones((1, 1)), "lora_b": np.ones((1, 2))}
@@ -55,102 +65,147 @@ class FoldLora(Folding):
             self._set(scale=number(self.scale, "scale"))
 
     def steps(self, context: Context) -> Iterator[Step]:
-        folder = _Folder(context, self.scale)
-        if refusal := folder.refusal():
-            yield refusal
+        config = context.metadata.get("adapter_config") or {}
+        if context.leaves and (kind := adapter_config.variant(config)):
+            raise MisfitError(f"the adapter uses {kind}, which it would get wrong. {_MERGE_IT}")
+        found = adapters(context.leaves)
+        parts = {name for adapter in found for name in adapter.parts}
+        others = [name for name in context.leaves if name not in parts]
+        for name, kind in unknown_leaves(others).items():
+            yield refused([name], f"the adapter uses {kind}, which it would get wrong. {_MERGE_IT}")
+        if not found:
             return
-        versions = folder.versions()
-        for name, (current, *replaced) in versions.items():
-            updates = folder.updates.get(name, [])
-            parts = [x for update in updates for x in folder.parts(update, name)]
-            if (updates or current != name) and self._selects(name, current, *parts):
-                make = functools.partial(folder.fold, name, current, updates)
-                self._warn_if_moved_apart(context, [current, *parts])
-                yield Step([current, *parts], make, replaced)
-                if (updates or replaced) and folder.may_be_tied(name, versions):
-                    context.warn(
-                        f"The adapter changes {quoted([name])}, and the base stores no head. If "
-                        "the head is tied to it, then it changes too, which it did not under PEFT."
-                    )
-        for adapter in folder.adapters:
-            fault = folder.fault(adapter)
-            if fault and self._selects(f"{adapter.module}weight", *adapter.parts):
+        if self.scale is None:
+            context.require_readable("adapter_config", "scale=alpha / rank")
+        folder = _Folder(context, found, others, self.scale)
+        for name, (current, *replaced) in folder.versions.items():
+            read = [current, *folder.parts(name)]
+            changes = len(read) > 1 or current != name or name in folder.shared
+            if changes and context.selects(name, *read):
+                dropped = [x for x in replaced if x not in folder.shared]
+                yield self._step(context, read, functools.partial(folder.fold, name), dropped)
+        for adapter, fault in folder.faults():
+            if context.selects(f"{adapter.module}weight", *adapter.parts):
                 yield refused([name for name in adapter.parts if name in context.leaves], fault)
 
 
 class _Folder:
     """Matches one checkpoint's adapters with its weights, and folds them."""
 
-    def __init__(self, context: Context, scale: float | None) -> None:
+    def __init__(
+        self, context: Context, found: list[Adapter], others: list[str], scale: float | None
+    ) -> None:
         self._context, self._leaves, self._scale = context, context.leaves, scale
         self._config = context.metadata.get("adapter_config") or {}
-        self.adapters = adapters(self._leaves)
-        self._bases = BaseNames(self._leaves, [adapter.module for adapter in self.adapters])
-        self._factors = Factors(self._leaves, self.adapters, self._config.get("fan_in_fan_out"))
-        self.updates: dict[str, list[Adapter]] = defaultdict(list)
+        bases = BaseNames(others, [adapter.module for adapter in found])
+        self.versions = dict(bases.versions)
+        self._weights = {adapter: bases.weight_of(adapter.module) for adapter in found}
+        self.shared: set[str] = set()
+        """The stored embedding, if a head that was tied to it now has a copy."""
+        self._untie_head()
+        self._updates: dict[str, list[Adapter]] = defaultdict(list)
         """The adapters that add to each weight or bias, by its resulting name."""
-        for adapter in self.adapters:
-            if adapter.weight and not self.fault(adapter):
-                self.updates[self._result(adapter.weight)].append(adapter)
+        adapted = {}
+        for adapter, weight in self._weights.items():
+            if weight and not self._fault(adapter):
+                adapted[weight] = adapter
+                self._updates[weight].append(adapter)
                 if adapter.bias:
-                    self.updates[self._bias_of(adapter)].append(adapter)
+                    self._updates[_bias_of(weight)].append(adapter)
+        current = {name: self._leaves[stored[0]] for name, stored in self.versions.items()}
+        flag = adapter_config.flag(self._config, "fan_in_fan_out")
+        self._factors = Factors(self._leaves, current, adapted, flag)
 
-    def refusal(self) -> Step | None:
-        """Returns a step that fails, if the adapter is of a kind that folding would get wrong."""
-        marks = [m for m in map(_VARIANT_LEAF.search, self._leaves) if m]
-        kind = adapter_config.variant(self._config)
-        if not (self._leaves and (kind or marks)):
-            return None
-        reason = (
-            f"the adapter uses {kind or _VARIANT_LEAVES[marks[0][1]]}, which FoldLora would get "
-            "wrong. Merge it with the library that trained it, as PEFT's merge_and_unload() does"
+    def _untie_head(self) -> None:
+        """Gives a tied head its own copy of the embedding, if the adapter changes only one.
+
+        The base stores no tied head. Under PEFT, the head keeps the old embedding when the
+        embedding is adapted, and the reverse.
+        """
+        kind = adapter_config.base_kind(self._config)
+        keeps_ties = adapter_config.flag(self._config, "ensure_weight_tying")
+        heads = [x for x, weight in self._weights.items() if x.module == "lm_head." and not weight]
+        for name in filter(_TOKEN_EMBEDDING.fullmatch, list(self.versions)):
+            stored = self.versions[name]
+            changed = name in self._weights.values() or len(stored) > 1
+            if not heads and (not changed or keeps_ties):
+                continue
+            has_head = re.search("LM|Generation", kind) if kind else is_from_peft(stored[0])
+            shapes = {self._leaves[x].shape for x in stored}
+            needs_head = (heads or has_head) and not self._alike(name, shapes)
+            if not needs_head and "shared" not in name:
+                continue
+            match = _UNDER_LM_HEAD.fullmatch(name)
+            if not match or any(re.match(r"(model\.)?encoder\.", x) for x in self.versions):
+                raise MisfitError(
+                    f"the adapter changes only one of the layers that share {quoted([name])}, and "
+                    f"the base stores them as one. {_MERGE_IT}"
+                )
+            head = f"{match[1] or ''}lm_head.weight"
+            self.versions[head] = stored[-1:]
+            self.shared.add(stored[-1])
+            self._weights |= dict.fromkeys(heads, head)
+
+    def _alike(self, name: str, shapes: set[tuple[int, ...]]) -> bool:
+        """Says whether a leaf outside the numbered layers could be the head of an embedding."""
+        return any(
+            self._leaves[stored[0]].shape in shapes
+            for other, stored in self.versions.items()
+            if not (_TOKEN_EMBEDDING.fullmatch(other) or re.search("[0-9]|wpe|position", other))
         )
-        names = [*(m.string for m in marks), *filter(is_from_peft, self._leaves), *self._leaves]
-        return refused(names[:1], reason)
 
-    def fault(self, adapter: Adapter) -> str | None:
-        """Says which leaf an adapter lacks, if any."""
+    def faults(self) -> Iterator[tuple[Adapter, str]]:
+        """Yields the adapters that lack a leaf, with the cause and the fix."""
+        for adapter in self._weights:
+            if fault := self._fault(adapter):
+                yield adapter, fault
+
+    def _fault(self, adapter: Adapter) -> str | None:
+        weight = self._weights[adapter]
         if absent := [name for name in adapter.parts if name not in self._leaves]:
             return f"there is no {quoted(absent)} to go with it"
-        if adapter.weight is None:
-            return "there is no weight to add it to. Pass overlay(base, adapter), with its own base"
-        if adapter.bias and not self._bases.has(self._bias_of(adapter)):
+        if weight is None:
+            return self._no_weight
+        if adapter.bias and _bias_of(weight) not in self.versions:
             return "it has a bias, and the base layer has none to add that to"
+        if adapter_config.flag(self._config, "use_dora") and not adapter.magnitude:
+            return "the adapter uses DoRA, and there is no lora_magnitude_vector to go with it"
         return None
 
-    def may_be_tied(self, name: str, names: Collection[str]) -> bool:
-        """Says whether a leaf is the token embedding of a language model that stores no head."""
+    @functools.cached_property
+    def _no_weight(self) -> str:
+        """Says why adapters have no weights, and how to give them theirs."""
+        free = self.versions.keys() - self._weights.values()
+        weights = [x for x in free if x.endswith(".weight") and x in self._leaves]
+        if all(is_from_peft(stored[-1]) for stored in self.versions.values()):
+            return "there is no weight to add it to. Pass overlay(base, adapter), with its own base"
+        lost = [x for x, weight in self._weights.items() if not weight]
+        whole = [x for x in lost if x.pytorch and x.a in self._leaves and x.b in self._leaves]
+        if renames := likely_renames(self._leaves, whole, sorted(weights)):
+            return (
+                "the base has no layer of that name. Transformers 5 renames some models as it "
+                "loads them, and PEFT saves the new names. These renames fit the shapes; check "
+                f"them, and put them first: {', '.join(map(repr, renames))}"
+            )
         return (
-            adapter_config.may_have_tied_head(self._config)
-            and not self._config.get("ensure_weight_tying")
-            and bool(_TOKEN_EMBEDDING.search(name))
-            and not any("lm_head" in other or "embed_out" in other for other in names)
+            "the base has no layer of that name. Rename the adapter's leaves to the base's names, "
+            "or Drop those that are for another model"
         )
 
-    def _result(self, name: str) -> str:
-        return self._bases.spelling(name) if is_from_peft(name) else unwrapped(name)
+    def parts(self, name: str) -> list[str]:
+        """Lists the leaves of the adapters that go into the result `name`."""
+        return [
+            part
+            for adapter in self._updates.get(name, [])
+            for part in adapter.parts
+            if (part == adapter.bias) == (name != self._weights[adapter])
+        ]
 
-    def _bias_of(self, adapter: Adapter) -> str:
-        return re.sub(r"[^./]+\Z", "bias", self._result(adapter.weight or ""))
-
-    def parts(self, adapter: Adapter, name: str) -> list[str]:
-        """Lists the leaves of an adapter that go into the result `name`."""
-        return adapter.parts[2:] if name == self._bias_of(adapter) else adapter.parts[:2]
-
-    def versions(self) -> dict[str, list[str]]:
-        """Lists the stored leaves for each resulting name, with the adapter's own copy first."""
-        factors = {name for adapter in self.adapters for name in adapter.parts}
-        found = defaultdict(list)
-        for name in self._leaves if self.adapters else ():
-            if name not in factors:
-                found[self._result(name.replace(".original_module.", "."))].append(name)
-        for names in found.values():
-            names.sort(key=lambda name: (".original_module." in name, not is_from_peft(name)))
-        return found
-
-    def fold(self, name: str, current: str, updates: Sequence[Adapter]) -> dict[str, Leaf]:
-        """Returns the leaf `current` with its updates added."""
-        leaf, precision = self._leaves[current], self._context.precision
+    def fold(self, name: str) -> dict[str, Leaf]:
+        """Returns a leaf with its updates added."""
+        leaf, precision = self._leaves[self.versions[name][0]], self._context.precision
+        self._require_no_rival(name, leaf)
+        updates = self._updates.get(name)
         if not updates:
             return {name: leaf}
         if len(updates) > 1:
@@ -164,18 +219,41 @@ class _Folder:
             raise MisfitError(f"its factors, of shapes {a.shape} and {b.shape}, are no matrices")
         scale = self._scale_of(adapter, a.shape[0 if adapter.pytorch else -1])
         result: Leaf
-        if name == self._bias_of(adapter):
-            bias = self._leaves[adapter.parts[2]]
+        if name == self._weights[adapter]:
+            result = self._factors.add(name, scale, precision)
+        else:
+            bias = self._leaves[str(adapter.bias)]
             if bias.shape != leaf.shape:
                 raise MisfitError(f"its shape {leaf.shape} is not the adapter's, {bias.shape}")
             result = Affine([leaf, Affine([bias], precision, scale)], precision)
-        else:
-            result = add_product(leaf, *self._factors.of(adapter, leaf.shape), scale, precision)
         return {name: rounded(result, leaf.dtype_name, precision, name)}
+
+    def _require_no_rival(self, name: str, leaf: Leaf) -> None:
+        """Raises if a module that the adapter saved whole may be in the base by another name."""
+        if not is_from_peft(self.versions[name][-1]) or _NEW_HEAD.fullmatch(name):
+            return
+        for other, (stored, *_) in self.versions.items():
+            untouched = not is_from_peft(stored) and not _TOKEN_EMBEDDING.fullmatch(other)
+            if untouched and self._leaves[stored].shape == leaf.shape and _alike_keys(name, other):
+                raise MisfitError(
+                    f"the base has no {quoted([name])} for it to replace, but has "
+                    f"{quoted([stored])} of the same shape. Transformers 5 renames some models as "
+                    "it loads them. Rename it to 'base_model.model.' and the base's name, or if it "
+                    f"is new, to {quoted([name])}"
+                )
 
     def _scale_of(self, adapter: Adapter, rank: int) -> float:
         if self._scale is not None:
             return self._scale
+        if adapter.alpha:
+            leaf = self._leaves[adapter.alpha]
+            leaf.require_values(adapter.alpha)
+            alpha = float(leaf.read().flat[0]) if leaf.size == 1 else math.nan
+            if not math.isfinite(alpha):
+                raise MisfitError(f"{quoted([adapter.alpha])} is no number. Give FoldLora a scale")
+            return alpha / rank
+        if adapter.scaled:
+            return 1
         if not self._config:
             raise MisfitError(
                 "there is no adapter_config.json to give the update's scale. "
@@ -183,3 +261,13 @@ class _Folder:
             )
         module = unwrapped(self._context.stored_name(adapter.a)).rpartition(".lora_")[0]
         return adapter_config.scale_of(self._config, module, rank)
+
+
+def _bias_of(weight: str) -> str:
+    return re.sub(r"[^./]+\Z", "bias", weight)
+
+
+def _alike_keys(name: str, other: str) -> bool:
+    """Says whether two names have the same last key, and the same numbers as keys."""
+    keys = r"(?<![^.])[0-9]+(?=\.)|[^.]+\Z"
+    return re.findall(keys, name) == re.findall(keys, other)

@@ -1,38 +1,47 @@
 """Recognises quantized weights and their scales, from names, shapes and dtypes."""
 
 import functools
+import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from paramtree._core.errors import ParamtreeError
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted, split_last
 
+BITSANDBYTES, MXFP4 = "NF4 or FP4 from bitsandbytes", "MXFP4"
+
 # In these tables, `{}` is the last key of the weight's name.
 _SCALES = ("{}_scale_inv", "{}_scale", "SCB", "scale_{}", "scale")
-_METADATA = ("{}_shape", "weight_format")
-_ACTIVATION_SCALES = (
-    *("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point"),
-    *("activation_scale", "{}_activation_scale", "scale_input"),
-)
-_UNSUPPORTED = {
+_SCHEMES = {
     "qzeros": "GPTQ or AWQ",
-    "{}.quant_state.bitsandbytes__nf4": "NF4 from bitsandbytes",
-    "{}.quant_state.bitsandbytes__fp4": "FP4 from bitsandbytes",
-    "{}.absmax": "NF4 or FP4 from bitsandbytes",
+    "{}.absmax": BITSANDBYTES,
     "{}_global_scale": "NVFP4",
     "{}_scale_2": "NVFP4",
     "{}_g_idx": "groups in activation order",
-    "{}_scales": "MXFP4 or EETQ",
+    "{}_scales": "EETQ",
     "{}_offset": "an offset beside its scale",
     "pre_quant_scale": "smoothed inputs, as in SmoothQuant or AWQ",
     "_scale": "Quanto",
     "zero": "HQQ",
     "scales": "MLX, GPTQ or AWQ",
 }
+"""The leaves which show that a weight is more than its codes times a scale."""
+_SHAPES = ("{}_shape", "{}.quant_state.bitsandbytes__nf4", "{}.quant_state.bitsandbytes__fp4")
+_TABLES = (
+    *("{}.quant_map", "{}.nested_absmax", "{}.nested_quant_map"),
+    *("weight_format", "g_idx", "biases"),
+)
+_ACTIVATION_SCALES = (
+    *("input_scale", "input_scale_ub", "input_zero_point", "output_scale", "output_zero_point"),
+    *("activation_scale", "{}_activation_scale", "scale_input"),
+)
 _SCALE_LIKE = re.compile("scale|absmax|zero", re.IGNORECASE)
+_CODE_DTYPES = {x for x in dtypes.CARRIERS if dtypes.CARRIERS[x].itemsize == 1 and x != "bool"}
 
 
 class Quantized(NamedTuple):
@@ -42,43 +51,45 @@ class Quantized(NamedTuple):
     """The name that the weight has once it is a float."""
     codes: str
     scale: str
+    scheme: str | None = None
+    """What it is called, unless the weight is `(codes - zero_point) * scale`."""
     zero_point: str | None = None
-    metadata: Sequence[str] = ()
+    shape: str | None = None
+    """The leaf that records the weight's shape, if the codes are packed."""
+    tables: Sequence[str] = ()
+    """What else is needed to read the codes."""
     activation_scales: Sequence[str] = ()
     """Scales for the layer's inputs and outputs, which a float layer does not need."""
-    unsupported: str | None = None
-    """The scheme's name, if `Dequantize` does not read it."""
 
     @property
     def needed(self) -> list[str]:
         """The leaves that the weight is computed from."""
-        return [self.codes, self.scale, *filter(None, [self.zero_point]), *self.metadata]
-
-    @property
-    def parts(self) -> list[str]:
-        """All the leaves that the weight replaces."""
-        return [*self.needed, *self.activation_scales]
+        return [self.codes, self.scale, *filter(None, [self.zero_point, self.shape]), *self.tables]
 
 
 def quantized_weights(leaves: Mapping[str, Leaf]) -> list[Quantized]:
     """Finds the leaves that hold codes and have scales beside them."""
-    suspects = [name for name, leaf in leaves.items() if _may_be_codes(name, leaf, leaves)]
+    # These stand only beside codes, even if those were cast to a wider float or are kept in one.
+    marks = [name for name in leaves if name.endswith(("_scale_inv", ".absmax"))]
+    marked = {name.removesuffix("_scale_inv").removesuffix(".absmax") for name in marks}
+    suspects = [
+        name
+        for name, leaf in leaves.items()
+        if (leaf.dtype_name in _CODE_DTYPES or name in marked or _is_packed(name, leaf))
+        and len(leaf.shape) > 1
+        and not _SCALE_LIKE.search(split_last(name)[1])
+    ]
+    if not suspects:
+        return []
     modules = defaultdict(list)
-    for name in leaves if suspects else ():
+    for name in leaves:
         modules[split_last(name)[0]].append(name)
     found = (_group(name, leaves, modules[split_last(name)[0]]) for name in suspects)
     return [group for group in found if group]
 
 
-def _may_be_codes(name: str, leaf: Leaf, leaves: Collection[str]) -> bool:
-    if len(leaf.shape) < 2 or leaf.dtype_name == "bool":
-        return False
-    packed = dtypes.kind(leaf.dtype_name) == "int" and name.endswith(("weight", "_packed", "W_q"))
-    # These stand only beside codes, even if those were cast to a wider float or are kept in one.
-    marked = f"{name}_scale_inv" in leaves or f"{name}.absmax" in leaves
-    if leaf.itemsize > 1 and not (packed or marked):
-        return False
-    return not _SCALE_LIKE.search(split_last(name)[1])
+def _is_packed(name: str, leaf: Leaf) -> bool:
+    return "int" in leaf.dtype_name and name.endswith(("weight", "_packed", "W_q"))
 
 
 @functools.lru_cache(maxsize=256)  # A mixture of experts asks 50,000 times for the same few.
@@ -87,23 +98,94 @@ def _keys(forms: tuple[str, ...], key: str) -> list[str]:
 
 
 def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Quantized | None:
-    module, key = split_last(codes)
-    key = key.removesuffix("_packed").removesuffix("_blocks")
+    stem = codes.removesuffix("blocks")
+    if stem != codes and f"{stem}scales" in leaves:
+        return Quantized(stem[:-1], codes, f"{stem}scales", MXFP4)
+    module, key = split_last(codes.removesuffix("_packed"))
 
     def present(*forms: str) -> list[str]:
-        return [name for last in _keys(forms, key) if (name := module + last) in leaves]
+        return [module + last for last in _keys(forms, key) if module + last in leaves]
 
-    weight, activations = module + key, present(*_ACTIVATION_SCALES)
-    scales = present(*_SCALES)
-    if marked := present(*_UNSUPPORTED):
-        scheme = next(scheme for form, scheme in _UNSUPPORTED.items() if present(form))
-        return Quantized(weight, codes, [*scales, *marked][0], unsupported=scheme)
-    if scales:
-        zero_point = next(iter(present("{}_zero_point", "zero_point")), None)
-        return Quantized(weight, codes, scales[0], zero_point, present(*_METADATA), activations)
+    activations, marks = present(*_ACTIVATION_SCALES), present(*_SCHEMES)
+    if scales := present(*_SCALES)[:1] + marks:
+        return Quantized(
+            weight=module + key,
+            codes=codes,
+            scale=scales[0],
+            scheme=next(name for x, name in _SCHEMES.items() if present(x)) if marks else None,
+            zero_point=min(present("{}_zero_point", "zero_point"), default=None),
+            shape=min(present(*_SHAPES), default=None),
+            tables=scales[1:] + present(*_TABLES),
+            activation_scales=activations,
+        )
     # Another weight's scales, in the same module, start with that weight's name.
     others = tuple(x for x in siblings if x != codes and not _SCALE_LIKE.search(split_last(x)[1]))
     for name in siblings:
         if _SCALE_LIKE.search(split_last(name)[1]) and not name.startswith((*others, *activations)):
-            return Quantized(weight, codes, name, unsupported=f"a scheme with {quoted([name])}")
+            return Quantized(module + key, codes, name, f"a scheme with {quoted([name])}")
     return None
+
+
+def recorded_state(group: Quantized, leaves: Mapping[str, Leaf]) -> dict[str, Any]:
+    """Reads the leaf that describes packed codes. Returns {} if it gives no valid `shape`."""
+    if group.shape is None:
+        return {}
+    leaves[group.shape].require_values(group.shape)
+    values = leaves[group.shape].read()
+    try:
+        is_json = group.scheme == BITSANDBYTES
+        state = dict(json.loads(values.tobytes())) if is_json else {"shape": values.tolist()}
+        valid = state["shape"] and all(type(n) is int and n >= 0 for n in state["shape"])
+    except (ValueError, TypeError, KeyError):
+        return {}
+    return state if valid else {}
+
+
+def parameter_counts(
+    leaves: Mapping[str, Leaf], metadata: Mapping[str, Any]
+) -> dict[str, int | None]:
+    """Says how many parameters each leaf of a quantized weight stands for.
+
+    The codes stand for them all, or for None if their packing is unknown, and scales for 0.
+    """
+    config = metadata.get("quantization_config") or {}
+    counts: dict[str, int | None] = {}
+    by_form: dict[Any, int | None] = {}  # So that few shapes are read, of the many that are stored.
+    for group in quantized_weights(leaves):
+        form = (group.scheme, leaves[group.codes].form(), leaves[group.scale].shape)
+        if form not in by_form:
+            by_form[form] = _count(group, leaves, config)
+        counts |= dict.fromkeys([*group.needed, *group.activation_scales], 0)
+        counts[group.codes] = by_form[form]
+    return counts
+
+
+def _count(group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str, Any]) -> int | None:
+    codes, method = leaves[group.codes], config.get("quant_method")
+    try:
+        if state := recorded_state(group, leaves):
+            return int(math.prod(state["shape"]))
+    except ParamtreeError:  # The leaf is abstract or damaged.
+        return None
+    if holds_fp4(group, leaves, config):
+        return 2 * codes.nbytes
+    if method == "bitnet":
+        return 4 * codes.nbytes
+    if codes.itemsize == 1 and (codes.dtype_name != "uint8" or group.zero_point):
+        return codes.size
+    scales = leaves.get(split_last(group.codes)[0] + "scales")
+    if scales is not None and group.scale.endswith("qzeros") and leaves[group.scale].size:
+        # There is a zero point for each scale, and those are packed as the codes are.
+        return codes.size * scales.size // leaves[group.scale].size
+    if scales is not None and type(config.get("group_size")) is int and config["group_size"] > 0:
+        return scales.size * int(config["group_size"])
+    return None
+
+
+def holds_fp4(group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str, Any]) -> bool:
+    """Says whether each byte of the codes is two 4-bit floats."""
+    codes, small_scales = leaves[group.codes], leaves[group.scale].itemsize == 1
+    if group.scheme in (BITSANDBYTES, MXFP4, "NVFP4"):
+        return True
+    is_bytes = codes.dtype_name in ("int8", "uint8")
+    return is_bytes and (small_scales or config.get("quant_method") == "fp8")

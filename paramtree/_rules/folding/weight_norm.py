@@ -8,13 +8,7 @@ from typing import NamedTuple
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.views import reshaped
-from paramtree._numerics.arithmetic import (
-    BlockScaled,
-    InverseNorms,
-    common_dtype,
-    is_wide_float,
-    rounded,
-)
+from paramtree._numerics.arithmetic import common_dtype, is_wide_float, normalized, rounded
 from paramtree._rules.basic.preparation import Context, Folding, Step
 
 _PARAMETRIZED = re.compile(r"(.*[./]|)parametrizations[./]([^./]+)[./]original0")
@@ -69,15 +63,14 @@ class FoldWeightNorm(Folding):
 
     def steps(self, context: Context) -> Iterator[Step]:
         for names in normed_weights(context.leaves):
-            if self._selects(*names):
-                yield Step([names.direction, names.gain], functools.partial(_fold, names, context))
+            if context.selects(*names):
+                make = functools.partial(_fold, names, context)
+                yield self._step(context, [names.direction, names.gain], make)
 
 
 def _fold(names: Normed, context: Context) -> dict[str, Leaf]:
     gain, direction = context.leaves[names.gain], context.leaves[names.direction]
     gain = reshaped(gain, gain.shape or (1,) * len(direction.shape))
-    block = tuple(length // n for length, n in zip(direction.shape, gain.shape, strict=True))
-    factors = InverseNorms(gain, direction, context.precision)
-    weight = BlockScaled(direction, block, context.precision, factors)
+    weight = normalized(direction, gain, context.precision)
     dtype_name = common_dtype([gain, direction])
     return {names.weight: rounded(weight, dtype_name, context.precision, names.weight)}

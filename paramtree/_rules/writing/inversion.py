@@ -10,6 +10,7 @@ from paramtree._rules.basic.rules import Drop, Map, Rename, Resize, Rule, check_
 from paramtree._rules.basic.shorthands import maps_of
 from paramtree._rules.basic.slices import Concat, Slicing, Split, Take
 from paramtree._rules.basic.templates import ANY, Binding, Template
+from paramtree._rules.folding.lora import FoldLora
 
 _LITERAL = r"\\[^0-9A-Za-z]|[^\\()\[\]{}.*+?|^$]"
 _INSIDE = r"\\.|\[(?:\\.|[^\]\\])+\]|[^\\()\[]"
@@ -22,7 +23,8 @@ _BY_HAND = "Leave it out, or write its inverse yourself"
 def invert_rules(rules: Rule | Iterable[Rule]) -> list[Rule]:
     """Returns the rules that undo `rules`, to write a model's weights in the old layout.
 
-    Drops are skipped. Where one stored leaf went to several of the model's, the first goes back.
+    `Drop` and `FoldLora` are skipped, since they leave the other leaves' names and layouts alone.
+    Where one stored leaf went to several of the model's, those must still be equal.
 
     Args:
         rules: Rules that lose nothing. Any other, such as a `Resize`, raises a `UsageError`.
@@ -52,19 +54,17 @@ def _invert(rules: Sequence[Rule]) -> list[Rule]:
             for names in (single.names[0] for single in seen.values()):
                 if any(_reads(undoing[0], names.fill(b)) for b in _probes(names)):
                     raise _refusal(rule, "It matches what an earlier Map has read. Narrow it")
-        elif not (isinstance(rule, Drop) or maps_of(rule)):
+        elif not (isinstance(rule, Drop | FoldLora) or maps_of(rule)):
             what = "Resizing loses values" if isinstance(rule, Resize) else "It loses its inputs"
             raise _refusal(rule, f"{what}. {_BY_HAND}")
         for single in maps_of(rule):
             if callable(single.layout) or not single.scale:
                 what = "It has a function" if single.scale else "Its scale is 0"
                 raise _refusal(rule, f"{what}. {_BY_HAND}")
-            if single.source in seen:
-                maps.append(Drop(single.names[1].regex.pattern, optional=True))
-                continue
-            seen[single.source] = single
-            target = _stored_template(single, undoing)
-            maps.append(_reverse_map(single, target, single.optional or rule.optional))
+            tied = single.source in seen
+            optional = single.optional or rule.optional or tied
+            maps.append(_reverse_map(single, _stored_template(single, undoing), optional, tied))
+            seen.setdefault(single.source, single)
     # The maps may leave a rename nothing to do.
     return maps + [
         dataclasses.replace(rule, optional=bool(maps))
@@ -74,13 +74,12 @@ def _invert(rules: Sequence[Rule]) -> list[Rule]:
     ]
 
 
-def _reverse_map(rule: Map, target: str, optional: bool) -> Map:
+def _reverse_map(rule: Map, target: str, optional: bool, tied: bool) -> Map:
     sides = reversed(str(rule.layout).split("->"))
     layout = " -> ".join(side.strip() for side in sides) if rule.layout else None
     scale, offset = 1 / rule.scale, -rule.offset / rule.scale
-    return Map(
-        rule.target, target, layout, rule.sizes, scale, offset, flip=rule.flip, optional=optional
-    )
+    inverse = Map(rule.target, target, layout, rule.sizes, scale, offset, flip=rule.flip)
+    return dataclasses.replace(inverse, optional=optional, tied=tied)
 
 
 def _reverse_slicing(rule: Slicing) -> Slicing:
@@ -107,7 +106,11 @@ def _reads(rule: Rule, name: str) -> bool:
     """Says whether a rule that joins, cuts or reorders would read a leaf of this name."""
     if isinstance(rule, Concat | Split):
         return any(pair[isinstance(rule, Split)].regex.fullmatch(name) for pair in rule.parts.pairs)
-    return isinstance(rule, Take) and bool(compile_pattern(rule.pattern).fullmatch(name))
+    if not isinstance(rule, Take):
+        return False
+    if not isinstance(rule.pattern, str | re.Pattern):
+        raise _refusal(rule, "Its pattern is a filter. Give a regex")
+    return bool(compile_pattern(rule.pattern).fullmatch(name))
 
 
 def _refusal(rule: Rule, why: str) -> UsageError:

@@ -12,6 +12,7 @@ from typing import Any
 import tomli
 
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, UsageError
+from paramtree._core.names.patterns import AllBut
 from paramtree._rules.basic.arguments import choose
 from paramtree._rules.basic.combining import Combine
 from paramtree._rules.basic.rules import Drop, Map, Rename, Resize, Rule, check_rules
@@ -22,10 +23,10 @@ from paramtree._rules.folding.lora import FoldLora
 from paramtree._rules.folding.weight_norm import FoldWeightNorm
 from paramtree._storage.urls import without_secrets
 
-VERSION = 2
+VERSION = 3
 _VERSION_1_KINDS = (Rename, Drop, Map, Resize, Linear, Conv, Norm)
 _VERSION_2_KINDS = (Combine, Concat, Split, Take, Dequantize, FoldLora, FoldWeightNorm)
-_VERSION_2_KEYS = {"scale", "offset", "flip"}
+_KEY_VERSIONS = {"scale": 2, "offset": 2, "flip": 2, "tied": 3}
 KINDS: dict[str, type[Rule]] = {
     kind.__name__.lower(): kind for kind in (*_VERSION_1_KINDS, *_VERSION_2_KINDS)
 }
@@ -101,6 +102,8 @@ def _parse(path: str | os.PathLike[str]) -> dict[str, Any]:
         elif re.fullmatch(r"\s*\[rule\]\s*", line):
             fix = "Start each rule with [[rule]]"
         raise FormatError(path, f"it is not valid TOML: {error}", fix) from None
+    except ValueError:
+        raise FormatError(path, "it has a number with thousands of digits", "Correct it") from None
 
 
 def _rule(table: dict[str, Any]) -> Rule:
@@ -166,13 +169,13 @@ def to_toml(rules: Iterable[Rule]) -> str:
     version, lines = 1, []
     for rule in rules:
         arguments = rule.arguments()
-        if any(map(callable, arguments.values())):
+        if any(callable(x) or isinstance(x, AllBut) for x in arguments.values()):
             raise UsageError(
-                f"{rule} has a Python function, which a rule file cannot hold",
-                'Use a layout, `scale` and `offset` or "sum" in its place, or keep it in Python',
+                f"{rule} has a Python function or a filter, which a rule file cannot hold",
+                'Use a regex, a layout, `scale` or "sum" in its place, or keep it in Python',
             )
-        if not isinstance(rule, _VERSION_1_KINDS) or arguments.keys() & _VERSION_2_KEYS:
-            version = 2
+        since = 1 if isinstance(rule, _VERSION_1_KINDS) else 2
+        version = max(version, since, *(_KEY_VERSIONS.get(key, 1) for key in arguments))
         lines += ["", "[[rule]]", f'kind = "{type(rule).__name__.lower()}"']
         lines += [f"{key} = {_value(value)}" for key, value in arguments.items()]
     return "\n".join([f"version = {version}", *(lines or ["rule = []"])]) + "\n"
