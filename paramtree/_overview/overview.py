@@ -22,6 +22,7 @@ from paramtree._overview.placement import placed
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
 from paramtree._rendering.blocks import Histogram
+from paramtree._rules.folding.quantization import parameter_counts
 from paramtree._sources import filtered, need_values, opened, opened_by_all, opened_with_tree
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def overview(
         rows = [x._replace(value=values[x.name]) if x.name in values else x for x in rows]
         if stats:
             rows = _with_stats(rows, leaves)
+        packed = parameter_counts(whole.leaves, whole.origin.metadata)
     return Overview(
         origin=whole.origin,
         leaves=rows,
@@ -77,6 +79,7 @@ def overview(
         depth=depth,
         fold=fold,
         filtered_from=None if only is None else len(whole),
+        _packed=packed,
         _abstract=sum(leaf.abstract for leaf in leaves.values()) if stats else 0,
     )
 

@@ -34,6 +34,8 @@ class Overview(Report):
     fold: bool = False
     filtered_from: int | None = None
     """How many leaves there were before the filter."""
+    _packed: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
+    """How many parameters each leaf of a quantized weight stands for, if that is known."""
     _abstract: int = 0
     """How many leaves have no values for the statistics that were asked for."""
 
@@ -41,6 +43,15 @@ class Overview(Report):
     def total(self) -> Total:
         """The totals over all leaves. An array under two names counts once."""
         return Total.of(self.leaves)
+
+    @property
+    def unpacked_size(self) -> int | None:
+        """The elements, with each quantized weight at its true size and without its scales.
+
+        It is None if the packing of some weight is unknown.
+        """
+        sizes = [self._packed.get(x.name, x.size) for x in self.leaves if x.alias_of is None]
+        return None if None in sizes else sum(filter(None, sizes))
 
     @property
     def by_dtype(self) -> dict[str, Total]:
@@ -86,6 +97,7 @@ class Overview(Report):
             "strings": self.strings,
             "leaves": [leaf(row) for row in self.leaves],
             "total": self.total._asdict(),
+            "unpacked_size": self.unpacked_size,
             "bytes_per_device": self.bytes_per_device,
             "by_dtype": {key: total._asdict() for key, total in self.by_dtype.items()},
             "by_collection": {key: total._asdict() for key, total in self.by_collection.items()},
@@ -132,6 +144,10 @@ def _lay_out(overview: Overview) -> Iterator[Block]:
     if devices:
         amount += f", {scaled(overview.bytes_per_device, 'B')} per device on {devices:,} devices"
     yield Line(f"Total: {amount}", "heading")
+    if overview.unpacked_size is None:
+        yield Line("Some weights are packed in an unknown way, so there are more parameters.")
+    elif overview.unpacked_size != total.size:
+        yield Line(f"Dequantized: {plural(overview.unpacked_size, 'parameter')}", "heading")
     for title, key in (("dtype", _dtype), ("collection", _collection)):
         groups = _grouped(leaves, key)
         if len(groups) > 1:

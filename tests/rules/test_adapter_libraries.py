@@ -172,7 +172,7 @@ def test_a_saved_module_that_the_base_may_have_by_another_name_is_refused(tmp_pa
     tuned = trained(base, tmp_path, modules_to_save=["lm_head"])
     renamed = {key.replace("lm_head", "output"): x for key, x in base.state_dict().items()}
     with pt.overlay(renamed, tmp_path) as both:
-        with pytest.raises(pt.MismatchError, match="no 'lm_head.weight'.*has 'output.weight'"):
+        with pytest.raises(pt.MismatchError, match=r"no 'lm_head.weight'.*has 'output.weight'"):
             pt.merge_params(both, None, rules=[FoldLora()])
         rename = pt.Rename(r"(.*)lm_head(.*)", r"\1output\2")
         head = pt.merge_params(both, None, rules=[rename, FoldLora()])["output.weight"]

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import paramtree as pt
 from paramtree import Dequantize, Linear
-from paramtree._rules.folding.quantization import parameter_counts
 from tests.rules.checks import FP8, applied, assert_reads, checkpoint, codes, made, scales
 from tests.support import assert_bits, normal
 
@@ -216,8 +215,10 @@ def test_blocks_quantized_by_transformers_match_its_own_dequantization(tmp_path)
 
 
 def count(stored, **config):
-    counts = parameter_counts(checkpoint(stored).leaves, {"quantization_config": config})
-    return None if None in counts.values() else sum(counts.get(x, stored[x].size) for x in stored)
+    overview = pt.overview(checkpoint(stored, quantization_config=config))
+    size = overview.to_dict()["unpacked_size"]
+    assert ("unknown way" if size is None else f"{size:,} ") in str(overview)
+    return size
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -173,7 +173,7 @@ def test_a_kohya_adapter_finds_each_model_of_a_pipeline():
         want[f"{model}/text_model.to_q.weight"] = WEIGHT + (alpha or 2) / 2 * B @ A
     pt.assert_same(applied(stored, FoldLora()), want, atol=1e-5)
     del stored["text_encoder/text_model.to_q.weight"]
-    with pytest.raises(pt.MismatchError, match="lora_te1.*Drop those that are for another model"):
+    with pytest.raises(pt.MismatchError, match=r"lora_te1.*Drop those that are for another model"):
         applied(stored, FoldLora())
 
 

@@ -57,7 +57,7 @@ def test_a_copy_keeps_fp8_codes_as_codes_with_their_scales(tmp_path, options):
 )
 def test_a_maps_own_arithmetic_does_not_stand_in_for_stored_scales(options):
     rules = [Map("fc.weight", "fc/kernel", **options), Drop(".*")]
-    with pytest.raises(pt.MismatchError, match="without scales such as 'fc.weight_scale'"):
+    with pytest.raises(pt.MismatchError, match=r"without scales such as 'fc.weight_scale'"):
         pt.merge_params(LAYER, MODEL, match_dtype=True, rules=rules)
 
 
@@ -82,7 +82,7 @@ def test_scales_may_be_applied_by_a_function_or_by_the_model():
 def test_codes_that_have_lost_their_scales_need_a_map_with_one(name, dtype, metadata, match_dtype):
     values = abs(codes(4, 6, dtype="int8")).astype(dtype)
     stored, model = checkpoint({name: values}, **metadata), {name: np.zeros((4, 6), "f4")}
-    with pytest.raises(pt.MismatchError, match="has no scales.*`scale`"):
+    with pytest.raises(pt.MismatchError, match=r"has no scales.*`scale`"):
         pt.merge_params(stored, model, match_dtype=match_dtype)
     got = pt.merge_params(stored, model, match_dtype=match_dtype, rules=Map(name, name, scale=0.5))
     assert_bits(got, {name: values.astype("f4") / 2})

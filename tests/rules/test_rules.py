@@ -193,12 +193,12 @@ def test_dont_load_excuses_a_map_whose_sizes_do_not_fit():
 def test_a_square_weight_needs_a_stated_layout(kind, names):
     stored, model = ({name: normal(3, 3, seed=seed)} for seed, name in enumerate(names))
     for like in (model, None):
-        with pytest.raises(pt.MismatchError, match="is square.*'n o -> n o'"):
+        with pytest.raises(pt.MismatchError, match=r"is square.*'n o -> n o'"):
             pt.merge_params(stored, like, rules=[kind(*names)])
-    stored["b"] = model["b"] = normal(3)
-    assert_bits(pt.merge_params(stored, model, names[1], rules=[kind(*names)]), model)
     kept = pt.merge_params(stored, model, rules=[Map(*names, "n o -> n o")])
     assert_bits(kept, {names[1]: normal(3, 3)})
+    stored["b"] = model["b"] = normal(3)
+    assert_bits(pt.merge_params(stored, model, names[1], rules=[kind(*names)]), model)
 
 
 @pytest.mark.parametrize(
