@@ -12,30 +12,50 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Self, cast
 
-from paramtree._core.errors import AccessError, OverwriteError, ParamtreeError, printable
+from paramtree._core.errors import (
+    AccessError,
+    OverwriteError,
+    ParamtreeError,
+    UsageError,
+    printable,
+)
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
+from paramtree._core.units import scaled
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.location import Location
-from paramtree._storage.remote.client import RemotePath
+from paramtree._storage.remote.client import RemotePath, status_of
 from paramtree._storage.remote.stores import Store
 
-_PART_BYTES = 1 << 26  # S3 takes 10,000 parts, so a file can have 670 GB.
+_PART_BYTES = 1 << 26
+_HEADER_PARTS = 2  # Room for what a file holds besides its arrays.
 
 
 class BucketDestination(Destination):
     """A file or a folder to write in a bucket."""
 
     def __init__(
-        self, url: str, client: Store, before_publishing: Callable[[], None] = lambda: None
+        self,
+        url: str,
+        client: Store,
+        exclusive: bool = False,
+        before_publishing: Callable[[], None] = lambda: None,
     ) -> None:
-        """`before_publishing` is called just before a file here appears, and raises to stop it."""
-        self.address, self._client, self._before_publishing = (
-            url.rstrip("/"),
-            client,
-            before_publishing,
-        )
+        """If `exclusive`, the store is told to refuse a file here that would replace another.
+
+        `before_publishing` is called just before a file here appears, and raises to stop it.
+        """
+        self.address, self._client = url.rstrip("/"), client
+        self._exclusive, self._before_publishing = exclusive, before_publishing
+
+    def require_room(self, size: int) -> None:
+        parts = self._client.most_parts
+        if parts and size > (parts - _HEADER_PARTS) * _PART_BYTES:
+            raise UsageError(
+                f"A file of {scaled(size, 'B')} is too large for S3, which takes {parts:,} parts "
+                f"of {scaled(_PART_BYTES, 'B')}. Write Orbax, or a Hugging Face folder in shards."
+            )
 
     def existing_folder(self) -> None:
         return None
@@ -54,26 +74,34 @@ class BucketDestination(Destination):
             raise self._irreplaceable()
         if folder:
             with self._claimed(folder_format, overwrite) as require_claim:
-                yield type(self)(self.address, self._client, require_claim)
-        else:  # Writing can take hours, in which another file may appear.
-            yield self if overwrite else type(self)(self.address, self._client, self._require_free)
+                yield type(self)(self.address, self._client, not overwrite, require_claim)
+        elif overwrite:
+            yield self
+        else:  # Another file may appear meanwhile, and not every server heeds the condition.
+            yield type(self)(self.address, self._client, True, self._require_free)
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(f"{self.address}/{name}", self._client, self._before_publishing)
+        url = f"{self.address}/{name}"
+        return type(self)(url, self._client, self._exclusive, self._before_publishing)
 
     @contextlib.contextmanager
     def create(self) -> Iterator[IO[bytes]]:
         with self._as_our_error():
-            file = self._client.fs.open(self.address, "wb", block_size=_PART_BYTES)
-        try:
-            yield cast(IO[bytes], _Upload(file, self._as_our_error))
-            self._before_publishing()
+            upload = self._client.upload(self._client.fs, self.address, self._exclusive)
+
+        def send(part: bytes, last: bool) -> None:
+            if last:
+                self._before_publishing()
             with self._as_our_error():
-                file.close()
+                upload.send(part, last)
+
+        try:
+            file = _Parts(send)
+            yield cast(IO[bytes], file)
+            send(bytes(file.rest), True)
         except BaseException:
-            file.closed = True  # Or fsspec would publish the part it has, when it is collected.
             with contextlib.suppress(Exception):
-                self._client.abandon(file)
+                upload.abandon()
             raise
 
     def temporary_file(self) -> IO[bytes]:
@@ -86,8 +114,10 @@ class BucketDestination(Destination):
         Gives a function that raises if another writer has since taken the folder over.
         """
         prefix, names = f"unfinished{format.draft_suffix}-", self._names()
-        if claims := [name for name in names if name.startswith(prefix)]:
-            if others := [name for name in names if not (name in claims or format.writes(name))]:
+        claims = [name for name in names if name.startswith(prefix)]
+        if claims:
+            others = [name for name in names if not (name in claims or format.writes(name))]
+            if others:
                 raise OverwriteError(
                     f"{printable(self.address)} holds {quoted(others)} beside an unfinished "
                     "checkpoint, so it is never replaced. Choose a new path."
@@ -100,14 +130,6 @@ class BucketDestination(Destination):
         elif names:
             raise self._irreplaceable()
         claim = prefix + os.urandom(4).hex()
-        (self / claim).write_bytes(b"")
-        if claims:  # An old writer that still runs must lose its claim before it loses its files.
-            self._delete_all(claims)
-            self._clear(format)
-        # Listings are consistent, so of two writers that start together, at least one sees both.
-        if [name for name in self._names() if not claims or name.startswith(prefix)] != [claim]:
-            (self / claim)._delete()
-            raise self._taken()
 
         def require_claim() -> None:
             self._client.fs.invalidate_cache()
@@ -117,15 +139,26 @@ class BucketDestination(Destination):
                 except FileNotFoundError:
                     raise self._taken() from None
 
+        has_files = False
         try:
+            (self / claim).write_bytes(b"")
+            if claims:  # An old writer that still runs must lose its claim before its files.
+                has_files = True
+                self._delete_all(claims)
+                self._clear(format)
+            # Listings are consistent, so of two writers that start together, one sees both.
+            if [x for x in self._names() if not claims or x.startswith(prefix)] != [claim]:
+                has_files = False
+                raise self._taken()
+            has_files = True
             yield require_claim
         except BaseException:
-            try:
-                if claim in self._names():
+            try:  # The claim stays for as long as there are files that it must mark as unfinished.
+                if has_files and claim in self._names():
                     self._clear(format)
-                    (self / claim)._delete()
+                (self / claim)._delete()
             except ParamtreeError:
-                logs.log(f"{self.address} is left unfinished. Delete it, or overwrite it.", None)
+                logs.log(f"{self.address} may be left unfinished. Delete or overwrite it.", None)
             raise
         require_claim()
         (self / claim)._delete()
@@ -170,6 +203,8 @@ class BucketDestination(Destination):
         except ParamtreeError:
             raise
         except Exception as error:
+            if self._exclusive and (status_of(error) == 412 or "condition" in str(error).lower()):
+                raise exists(self.address) from None
             reason = str(error).partition("\n")[0][:300] or type(error).__name__
             reason = "it was not found" if isinstance(error, FileNotFoundError) else reason
             fix = f"Check the connection, and that the bucket exists. {self._client.login}"
@@ -187,13 +222,11 @@ class BucketDestination(Destination):
         )
 
 
-class _Upload(io.RawIOBase):
-    """Passes bytes to an fsspec file, which only `BucketDestination.create` may close."""
+class _Parts(io.RawIOBase):
+    """Cuts what is written into parts of one size. The last is the `rest`, for its owner to send."""
 
-    def __init__(
-        self, file: Any, as_our_error: Callable[[], contextlib.AbstractContextManager[None]]
-    ) -> None:
-        self._file, self._as_our_error = file, as_our_error
+    def __init__(self, send: Callable[[bytes, bool], None]) -> None:
+        self._send, self.rest = send, bytearray()
         self._failure: AccessError | None = None
 
     def writable(self) -> bool:
@@ -202,11 +235,14 @@ class _Upload(io.RawIOBase):
     def write(self, data: Any) -> int:
         if self._failure:  # A zip goes on to write its directory, which would wait as long again.
             raise self._failure
-        try:
-            with self._as_our_error():
-                for start in range(0, len(data), _PART_BYTES):  # fsspec copies what it is given.
-                    self._file.write(data[start : start + _PART_BYTES])
-        except AccessError as error:
-            self._failure = error
-            raise
+        left = memoryview(data)
+        while len(self.rest) + len(left) > _PART_BYTES:
+            room = _PART_BYTES - len(self.rest)
+            part, self.rest, left = b"".join([self.rest, left[:room]]), bytearray(), left[room:]
+            try:
+                self._send(part, False)
+            except AccessError as error:
+                self._failure = error
+                raise
+        self.rest += left
         return len(data)

@@ -39,6 +39,9 @@ class Destination(abc.ABC):
     def version(self) -> str | None:
         """Returns text that changes when a checkpoint is written here, or None if nothing is."""
 
+    def require_room(self, size: int) -> None:  # noqa: B027
+        """Raises if no file here can hold arrays of this many bytes."""
+
     @abc.abstractmethod
     def staged(
         self, folder_format: FolderFormat, *, folder: bool, overwrite: bool

@@ -4,6 +4,7 @@ Files are read by position. Mapping them instead would count against the process
 """
 
 import contextlib
+import errno
 import functools
 import io
 import operator
@@ -16,7 +17,7 @@ from typing import Self
 from paramtree._core.errors import AccessError, FormatError, MissingPathError, printable
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
-from paramtree._storage.location import EntryType, Location
+from paramtree._storage.location import DeniedError, EntryType, Location
 
 # Further files are opened for each read, so that thousands of shards fit any descriptor limit.
 _MOST_KEPT_OPEN = 128
@@ -102,9 +103,11 @@ class LocalPath(Location):
     def entry_type(self) -> EntryType | None:
         try:
             mode = os.stat(self.path).st_mode
-        except PermissionError as error:
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL):
+                return None
             raise _access_error(self.path, error) from None
-        except (OSError, ValueError):
+        except ValueError:
             return None
         if stat.S_ISDIR(mode):
             return "directory"
@@ -142,13 +145,15 @@ class Snapshot:
 
     def require_unchanged(self, path: str) -> None:
         """Raises if a file has been written, made or deleted since the snapshot."""
-        before, now = self._states.get(path := os.path.normpath(path)), _state(path)
+        path = os.path.normpath(path)
+        before, now = self._states.get(path), _state(path)
         if _has_changed(path, before, now) if before and now else before is not now:
             raise damage.rewritten(path)
 
 
 def _states(path: str) -> Iterator[tuple[str, os.stat_result]]:
-    if (state := _state(path)) and stat.S_ISDIR(state.st_mode):
+    state = _state(path)
+    if state and stat.S_ISDIR(state.st_mode):
         with contextlib.suppress(OSError):  # Reading the files says what is wrong.
             for name in os.listdir(path):
                 yield from _states(os.path.join(path, name))
@@ -188,4 +193,5 @@ def _release(file: io.FileIO) -> None:
 def _access_error(path: str, error: OSError) -> AccessError:
     denied = isinstance(error, PermissionError)
     fix = "Check its permissions" if denied else "Check that it is still there, and try again"
-    return AccessError(printable(f"{path}: it cannot be read ({error.strerror}). {fix}."))
+    kind = DeniedError if denied else AccessError
+    return kind(printable(f"{path}: it cannot be read ({error.strerror}). {fix}."))

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -76,22 +77,49 @@ def _draft(
         f"{stem}{folder_format.draft_suffix}-{token}" if is_folder else f".{stem}.{token}.partial"
     )
     draft = path.with_name(name)
+    replaces = path.exists()  # Then the draft is its owner's alone, until it gets the old rights.
     if is_folder:
-        draft.mkdir()
+        draft.mkdir(0o700 if replaces else 0o777)
     else:
-        draft.touch(exist_ok=False)
+        draft.touch(0o600 if replaces else 0o666, exist_ok=False)
     try:
         yield draft
-        for written in (*draft.rglob("*"), draft) if is_folder else (draft,):
+        for written in _with_contents(draft):
             _sync(written)
         _require_free(path, folder_format, is_folder, overwrite)  # Writing can take hours.
-        if path.exists() and not path.is_symlink() and path.is_dir() == is_folder:
-            shutil.copymode(path, draft)
+        if path.exists():
+            _copy_rights(path, draft)
         _publish(draft, path, overwrite)
         for entry in (path, *created):
             _sync(entry.parent)
     finally:
         _remove(draft)
+
+
+def _with_contents(path: Path) -> list[Path]:
+    return [*path.rglob("*"), path] if path.is_dir() else [path]
+
+
+def _copy_rights(old: Path, draft: Path) -> None:
+    """Gives a draft the rights of what it replaces. Who could not read all of that gets none."""
+    states = [entry.stat() for entry in _with_contents(old) if entry.exists()]
+    mode, group = stat.S_IMODE(states[-1].st_mode), states[-1].st_gid
+    barred = 0 if all(x.st_mode & stat.S_IROTH for x in states) else stat.S_IRWXO
+    if not all(x.st_mode & stat.S_IRGRP for x in states):
+        barred |= stat.S_IRWXG
+    for entry in _with_contents(draft):
+        if entry != draft:
+            rights = stat.S_IMODE(entry.stat().st_mode) & ~barred
+        elif draft.is_dir() == old.is_dir() and not old.is_symlink():
+            rights = mode
+        else:
+            rights = (0o755 if draft.is_dir() else 0o644) & ~barred
+        if entry.stat().st_gid != group:
+            try:
+                os.chown(entry, -1, group)
+            except OSError:  # Then its group is another, which gets what anyone does.
+                rights = rights & ~stat.S_IRWXG | (rights & stat.S_IRWXO) << 3
+        entry.chmod(rights)
 
 
 def _require_free(

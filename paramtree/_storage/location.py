@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import os
 from collections.abc import Iterable
 from typing import Literal, Self
 
@@ -67,6 +68,11 @@ class Location(abc.ABC):
     def subdirectories(self) -> list[str]:
         """Lists the names of the directories in this one, in natural order."""
         return natural_order(name for name, entry in self.entries().items() if entry == "directory")
+
+    def lies_in(self, folder: str) -> bool:
+        """Says whether this is the folder at an address, or is somewhere in it."""
+        inner, outer = (os.path.realpath(os.path.expanduser(x)) for x in (self.address, folder))
+        return os.path.join(inner, "").startswith(os.path.join(outer, ""))
 
     def read_bytes(self) -> bytes:
         """Reads all of a small file, such as JSON."""

@@ -52,9 +52,9 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
 
             server: client.Client = Web(known_files)
         elif scheme == "hf":
-            from paramtree._storage.remote.hub import hub_client
+            from paramtree._storage.remote.hub import Hub
 
-            server = hub_client()
+            server = Hub()
         else:
             server = stores.CLIENTS[scheme]()
     except ImportError as error:

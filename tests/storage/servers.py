@@ -6,6 +6,7 @@ import functools
 import hashlib
 import http.server
 import json
+import math
 import re
 import socket
 import socketserver
@@ -50,6 +51,10 @@ class Site:
     """Links with an earlier one have expired."""
     stalls: bool = False
     """Whether ranges after a file's first get no answer."""
+    answers: float = math.inf
+    """How many requests get an answer at all."""
+    denied: str | None = None
+    """A regex for the paths that are answered with 403."""
     log: list["Logged"] = dataclasses.field(default_factory=list)
 
     @property
@@ -88,6 +93,10 @@ class _Files(http.server.SimpleHTTPRequestHandler):
     def do_GET(self):
         site, self.logged = self.site, Logged(self.path, self.headers.get("Authorization"))
         site.log.append(self.logged)
+        if len(site.log) > site.answers:
+            return self.rfile.read()
+        if site.denied and re.fullmatch(site.denied, self.path):
+            return self.answer(403, b"")
         if site.statuses:
             headers = {"Retry-After": site.retry_after} if site.retry_after else {}
             return self.answer(site.statuses.pop(0), b"", headers)
@@ -188,10 +197,13 @@ class Wire:
     """An answer that every request gets instead."""
     once: list[bytes] = dataclasses.field(default_factory=list)
     """Answers that the next requests get instead."""
+    flips: int = 0
+    """How many of the next runs of `MARK` from a client are changed on their way."""
     heard: bytearray = dataclasses.field(default_factory=bytearray)
     """What the clients have sent."""
 
 
+MARK = b"mark" * 4
 _LONG_ANSWER = 100_000
 
 
@@ -222,6 +234,8 @@ def relay(wire, target):
                     if answer := wire.once.pop() if wire.once else wire.refusal:
                         self.request.sendall(answer)
                         break
+                    if wire.flips and MARK in data:
+                        wire.flips, data = wire.flips - 1, data.replace(MARK, MARK.upper(), 1)
                     server.sendall(re.sub(rb"^GET http://[^/]*", b"GET ", data))  # As a proxy does.
                 server.shutdown(socket.SHUT_RDWR)
 

@@ -1,7 +1,9 @@
 """Writing to S3 and GCS: a reader finds the old checkpoint, the new one, or an error."""
 
-import gc
+import base64
+import hashlib
 import json
+import re
 import subprocess
 import sys
 
@@ -13,6 +15,7 @@ import paramtree as pt
 from paramtree._storage import bucket_destination
 from paramtree._storage.remote.stores import CLIENTS
 from tests.formats.test_writers import restore
+from tests.storage import servers
 from tests.storage.test_local_destination import During
 from tests.support import assert_bits, normal
 
@@ -106,9 +109,8 @@ def test_a_failure_publishes_nothing(url, format):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        options = {"max_shard_size": 1} if format == "huggingface" else {}
+        options = {"max_shard_size": 1, "config": {}} if format == "huggingface" else {}
         pt.convert({"a": LARGE, "b": During(fail)}, f"{url}/out", format=format, **options)
-    gc.collect()  # fsspec publishes a file that is collected while it is open.
     assert filesystem(url).find(url) == []
 
 
@@ -122,7 +124,6 @@ def test_a_server_that_stops_halfway_leaves_the_old_checkpoint(bucket, url, name
     with pytest.raises(pt.AccessError, match="Could not write"):
         pt.save(f"{url}/{name}", {"a": LARGE, "b": During(refuse)}, overwrite=True)
     bucket.wire.refusal = b""
-    gc.collect()
     assert_bits(pt.load(f"{url}/{source}"), OLD)
 
 
@@ -155,6 +156,65 @@ def test_what_appears_during_the_write_is_not_replaced(url):
     assert_bits(pt.load(f"{url}/folder"), {"w": np.ones(2, "float32")})
 
 
+@pytest.mark.parametrize("tree", [NEW, {"large": LARGE}])
+def test_without_overwrite_the_store_itself_refuses_to_replace(bucket, url, tree, monkeypatch):
+    pt.save(f"{url}/w.npz", OLD)
+    # Stands for a rival that lands between the last look and the upload.
+    monkeypatch.setattr(bucket_destination.RemotePath, "entry_type", lambda _: None)
+    if url.startswith("gs"):  # The emulator ignores the condition, so only the request is seen.
+        bucket.wire.once, bucket.wire.heard = [DENIED.replace(b"403", b"412")], bytearray()
+    with pytest.raises(pt.OverwriteError, match="exists"):
+        pt.save(f"{url}/w.npz", tree)
+    monkeypatch.undo()
+    assert url.startswith("s3") or b"ifGenerationMatch=0" in bucket.wire.heard
+    assert_bits(pt.load(f"{url}/w.npz"), OLD)
+
+
+@pytest.mark.parametrize("count", [100, 400_000])
+def test_an_upload_that_is_damaged_on_its_way_is_not_published(gs, count, tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket_destination, "_PART_BYTES", 5 << 20)
+    url, gs.wire.flips = f"{gs.url}/{tmp_path.name}", 1
+    with pytest.raises(pt.AccessError, match=r"MD5|checksum"):
+        pt.save(f"{url}/w.safetensors", {"w": np.frombuffer(servers.MARK * count, "u1")})
+    assert filesystem(url).find(url) == []
+
+
+def test_parts_for_s3_are_of_one_size_and_have_their_checksums(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(bucket_destination, "_PART_BYTES", size := 5 << 20)
+    url, s3.wire.heard = f"{s3.url}/{tmp_path.name}/w.safetensors", bytearray()
+    pt.save(url, {"a": LARGE, "b": LARGE[1:]})
+    data = filesystem(url).cat_file(url)
+    digests = [hashlib.md5(data[at : at + size]).digest() for at in range(0, len(data), size)]
+    sent = re.findall(rb"(?i)content-md5: (\S+)", s3.wire.heard)
+    assert list(map(base64.b64decode, sent)) == digests and len(digests) == 3
+
+
+def test_a_file_of_too_many_parts_is_refused_before_any_request(s3):
+    s3.wire.heard = bytearray()
+    with pytest.raises(pt.UsageError, match="10,000 parts"):
+        pt.save(f"{s3.url}/huge.npz", {"w": np.broadcast_to(np.float32(0), (1 << 19, 1 << 19))})
+    assert not s3.wire.heard
+
+
+def test_a_refusal_just_after_the_claim_leaves_none_behind(bucket, url, monkeypatch):
+    write_bytes = bucket_destination.BucketDestination.write_bytes
+
+    def write_then_refuse(self, data):
+        write_bytes(self, data)
+        bucket.wire.once = [DENIED.replace(b"403 Forbidden", b"400 Bad Request")] * 2
+
+    monkeypatch.setattr(bucket_destination.BucketDestination, "write_bytes", write_then_refuse)
+    monkeypatch.setattr(bucket_destination.BucketDestination, "_delete", forgiving(bucket.wire))
+    with pytest.raises(pt.AccessError):
+        pt.save(url, NEW)
+    assert filesystem(url).find(url) == []
+
+
+def forgiving(wire, delete=bucket_destination.BucketDestination._delete):
+    """Ends the refusals, however many requests the library made, when a deletion comes."""
+    return lambda self: (wire.once.clear(), delete(self))
+
+
 def test_an_old_claim_does_not_let_other_checkpoints_be_deleted(bucket, url, tmp_path):
     pt.save(f"{url}/100", OLD)
     bucket.put(f"{tmp_path.name}/unfinished.orbax-checkpoint-tmp-00", b"")
@@ -173,7 +233,9 @@ def test_a_failed_write_deletes_only_its_own_files(url):
     assert [key.rpartition("/")[2] for key in filesystem(url).find(url)] == ["w.npz"]
 
 
-@pytest.mark.parametrize("options", [{}, {"format": "huggingface", "max_shard_size": 1}])
+@pytest.mark.parametrize(
+    "options", [{}, {"format": "huggingface", "max_shard_size": 1, "config": {}}]
+)
 def test_a_writer_that_was_replaced_leaves_the_new_checkpoint_alone(url, options):
     new = {name: normal(2, seed=at) for at, name in enumerate("abc")}
     successor = During(lambda: pt.convert(new, url, overwrite=True, **options))

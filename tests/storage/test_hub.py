@@ -12,12 +12,13 @@ from safetensors.numpy import save_file
 
 import paramtree as pt
 from paramtree._formats.open_path import open_path
-from paramtree._storage.remote import client, web_file
+from paramtree._storage.remote import client, http
 from tests.formats.support import bits
 from tests.storage import servers
 
 MODEL, REPO = "openai-community/gpt2", "hf://owner/repo"
 WEIGHTS = np.arange(50_000.0)
+SHARDED = {"config": {}, "max_shard_size": 1}
 
 
 @pytest.fixture
@@ -59,10 +60,27 @@ def test_the_first_request_is_tried_again(hub):
     assert list(open_path(REPO)) == ["w"]
 
 
+def test_a_revision_is_resolved_once_and_every_file_comes_from_its_commit(hub):
+    (hub.root / "model.safetensors").unlink()
+    pt.convert({"a": WEIGHTS, "b": WEIGHTS}, hub.root / "m", format="huggingface", **SHARDED)
+    assert len(pt.load(f"{REPO}/m")) == 2
+    first, *others = (request.path for request in hub.log if "cdn" not in request.path)
+    assert first.endswith("/revision/main") and all(hub.commit in path for path in others)
+
+
+@pytest.mark.parametrize("answered", [0, 1])
+def test_a_stalled_listing_times_out(hub, answered, monkeypatch):
+    monkeypatch.setattr(http, "_TIMEOUT_SECONDS", (15, 0.3))
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0)
+    hub.answers = answered
+    with pytest.raises(pt.AccessError, match="Timeout"):
+        open_path(REPO)
+
+
 def test_a_pull_request_is_a_revision_and_no_step(hub):
     checkpoint = open_path(f"{REPO}@refs/pr/1")
     assert checkpoint.origin.step is None and bits(checkpoint["w"].read()) == bits(WEIGHTS)
-    assert any("resolve/refs%2Fpr%2F1/" in request.path for request in hub.log)
+    assert any("revision/refs%2Fpr%2F1" in request.path for request in hub.log)
 
 
 @pytest.mark.parametrize(
@@ -118,13 +136,13 @@ def test_offline_only_the_cache_is_read(hub, monkeypatch):
 
 @pytest.mark.models
 def test_listing_a_model_on_the_hub_fetches_under_one_percent_of_it(empty_cache, monkeypatch):
-    counts, read_into = [], web_file.Response.read_into
+    counts, read_into = [], http.Response.read_into
 
     def counted(response, buffer):
         counts.append(read_into(response, buffer))
         return counts[-1]
 
-    monkeypatch.setattr(web_file.Response, "read_into", counted)
+    monkeypatch.setattr(http.Response, "read_into", counted)
     checkpoint = open_path(f"hf://{MODEL}")
     assert checkpoint["wte.weight"].shape == (50257, 768)
     assert 14_000 < sum(counts) < sum(leaf.nbytes for leaf in checkpoint.values()) / 100

@@ -109,7 +109,7 @@ def test_a_listing_of_several_pages_is_read_to_its_end(s3, monkeypatch):
 
 def test_a_subtree_may_follow_a_repositorys_name(hf, served):
     (model := served / "model.safetensors").write_bytes(save({"p/w": np.ones(2)}))
-    assert list(open_path(f"{hf.url}:p")) == ["w"]
+    assert list(open_path(f"{hf.url}::part:p")) == ["w"]
     model.unlink()
 
 
@@ -147,6 +147,22 @@ def test_a_download_without_ranges_starts_again_after_a_cut(site):
 def test_a_folder_that_the_server_does_not_list_is_known_by_its_files(site, path):
     site.indexes = False
     assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+
+
+def test_403_means_absent_only_from_a_server_that_says_it_of_everything(site):
+    site.indexes, path = False, "safetensors-hf-sharded/model"
+    site.denied = r".*/model\.safetensors"
+    with pytest.raises(AccessError, match=r"model\.safetensors: reading it is not allowed"):
+        open_path(f"{site.url}/{path}")
+    site.denied = r"(?!.*(-of-|safetensors\.index|/config)).*"
+    assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+
+
+def test_missing_credentials_do_not_pass_for_a_missing_checkpoint(gs, tmp_path, monkeypatch):
+    # As older releases of gcsfs do with a token's file that is not there.
+    monkeypatch.setattr("gcsfs.core.GoogleCredentials", lambda *_, **__: open(tmp_path / "key"))
+    with pytest.raises(AccessError, match="credentials"):
+        open_path(f"{gs.url}/big.safetensors")
 
 
 def test_a_query_may_come_before_a_subtree(site):
@@ -287,7 +303,7 @@ def test_a_server_that_never_answers_times_out(monkeypatch):
 def test_a_missing_client_gives_its_install_command(monkeypatch, url, package):
     for name in [package, f"{package}.core"]:
         monkeypatch.setitem(sys.modules, name, None)
-    for module in ("web", "web_file", "http", "hub"):
+    for module in ("web", "http", "hub"):
         monkeypatch.delitem(sys.modules, f"paramtree._storage.remote.{module}", raising=False)
     with pytest.raises(MissingPackageError, match=f"pip install {package}$"):
         open_path(url)

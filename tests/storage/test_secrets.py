@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import traceback
 
 import pytest
@@ -26,6 +27,17 @@ def signed(url, path):
         ("https://host/w#access_token=a", "https://host/w#access_token=***"),
         ("https:/host/w?sig=a b", "https:/host/w?sig=***"),
         ("s3://KEY:se/cr+et@bucket/w", "s3://***@bucket/w"),
+        ("https://host/s/k3Jx9QzT7mWv2LpR8sYd4HbN6cFa1UeG/w.npz", "https://host/s/***/w.npz"),
+        ("https://host/f81d4fae-7dec-11d0-a765-00a0c91e6bf6.npz", "https://host/***.npz"),
+        ("https://host/d/aB3-x_9QzT7m/w", "https://host/d/***/w"),
+        (
+            "https://host/Qwen2.5-VL-7B-Instruct/step_100000",
+            "https://host/Qwen2.5-VL-7B-Instruct/step_100000",
+        ),
+        (
+            "https://host/bert-base-uncased/model-00001-of-00002",
+            "https://host/bert-base-uncased/model-00001-of-00002",
+        ),
         ("https://host:80/a@b/w", "https://host:80/a@b/w"),
         ("hf://owner/name@main/w", "hf://owner/name@main/w"),
         ("gs://bucket/what?=x", "gs://bucket/what?=x"),
@@ -62,6 +74,16 @@ def test_errors_and_their_chains_have_no_secret(http, path, start, monkeypatch):
     while error:
         assert SECRET not in repr(error) + repr(vars(error))
         error = error.__cause__ or error.__context__
+
+
+def test_files_that_differ_only_in_a_secret_are_not_taken_for_one(tmp_path):
+    paths = [f"{token * 8}/w.npz" for token in ("a1B", "c2D")]
+    for value, path in enumerate(paths):
+        pt.save(tmp_path / path, {"w": value})
+        os.utime(tmp_path / path, (0, 0))
+    with servers.web_server(servers.Site(tmp_path)) as url:
+        report = pt.diff(*(f"{url}/{path}" for path in paths))
+    assert not report.equal and "a1B" not in str(report)
 
 
 def test_keys_in_a_buckets_url_are_refused_without_showing_them(s3):

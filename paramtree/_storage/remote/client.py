@@ -2,11 +2,12 @@
 
 import abc
 import contextlib
+import email.utils
 import functools
 import operator
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Self, TypeVar
 
 from paramtree._core.errors import AccessError, MissingPathError, ParamtreeError, printable
@@ -15,11 +16,14 @@ from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import DeniedError, EntryType, Location
-from paramtree._storage.remote import retries
 from paramtree._storage.urls import without_secrets
 
 T = TypeVar("T")
 
+LONGEST_WAIT_SECONDS = 300
+"""The longest wait that a server may ask for. This is the length of the Hub's rate window."""
+
+_BUSY = (429, 503)
 _FIRST_PAUSE_SECONDS = 0.25
 _NOTICEABLE_SECONDS = 5
 
@@ -77,12 +81,13 @@ class Client(abc.ABC):
             except ParamtreeError:
                 raise
             except Exception as error:  # Each library has exceptions of its own, with no base.
-                failure, status = error, retries.status_of(error)
+                failure, status = error, status_of(error)
             # A server that turns some requests away while it answers others is only full.
-            failures += status not in retries.BUSY or self._answered == answered
-            wait = retries.asked_wait(status, retries.headers_of(failure))
+            failures += status not in _BUSY or self._answered == answered
+            headers = getattr(getattr(failure, "response", failure), "headers", None)
+            wait = asked_wait(status, headers or {})
             hopeless = status and status < 500 and status not in (408, 429)
-            if hopeless or failures >= self.attempts or wait > retries.LONGEST_WAIT_SECONDS:
+            if hopeless or failures >= self.attempts or wait > LONGEST_WAIT_SECONDS:
                 break
             answered = self._answered
             self._pause(url, max(wait, _FIRST_PAUSE_SECONDS * 2 ** max(0, failures - 1)))
@@ -91,8 +96,7 @@ class Client(abc.ABC):
         if status == 404:
             raise MissingPathError(path, "it was not found", damage.AGAIN)
         if status in (401, 403):
-            message = f"{path}: reading it is not allowed (HTTP {status}). {self.login}."
-            raise DeniedError(printable(message))
+            raise self.denied(url, status)
         if status == 412:
             raise changed(path)
         said = str(failure).replace(url, path).partition("\n")[0]
@@ -101,12 +105,52 @@ class Client(abc.ABC):
         message = f"{path}: reading it failed ({reason or type(failure).__name__}). {fix}."
         raise AccessError(printable(message))
 
+    def denied(self, url: str, status: int) -> DeniedError:
+        """Makes the error for a request that is not allowed."""
+        cause = f"{without_secrets(url)}: reading it is not allowed (HTTP {status})"
+        return DeniedError(printable(f"{cause}. {self.login}."))
+
     def _pause(self, url: str, seconds: float) -> None:
         """Waits before another try. One of the threads that wait long says why."""
         if seconds >= _NOTICEABLE_SECONDS and time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + seconds
             logs.log(f"{without_secrets(url)}: the server asks for a pause of {seconds:.0f} s.")
         time.sleep(seconds)
+
+
+def status_of(error: BaseException) -> int | None:
+    """Returns the HTTP status behind an exception of any client library, if there is one."""
+    if isinstance(error, FileNotFoundError):
+        return 404
+    if isinstance(error, PermissionError) or str(error).startswith("Forbidden"):  # gcsfs's 403.
+        return 403
+    if isinstance(error, FileExistsError) or type(error).__name__ == "FileExpired":
+        return 412
+    holders = [
+        (error, "status"),
+        (getattr(error, "response", None), "status_code"),
+        (error, "code"),
+    ]
+    statuses = (getattr(holder, field, None) for holder, field in holders)
+    return next((status for status in statuses if isinstance(status, int)), None)
+
+
+def asked_wait(status: int | None, headers: Mapping[str, str]) -> float:
+    """Returns the seconds after which a busy server asks to be tried again, or 0.
+
+    >>> asked_wait(503, {"Retry-After": "2"}), asked_wait(429, {"RateLimit": '"api";r=0;t=55'})
+    (2.0, 55.0)
+    """
+    if status not in _BUSY:
+        return 0
+    after = headers.get("Retry-After", "")
+    if re.fullmatch(r"[0-9]*\.?[0-9]+", after):
+        return float(after)
+    date = email.utils.parsedate_tz(after)
+    if date:
+        return max(0, email.utils.mktime_tz(date) - time.time())
+    reset = re.search(r"\br=0; *t=([0-9]+)", headers.get("RateLimit", ""))
+    return float(reset[1]) if reset else 0
 
 
 def require_count(received: int, wanted: int) -> None:

@@ -18,7 +18,14 @@ from fsspec.implementations.http import HTTPFileSystem
 
 _TIMEOUT_SECONDS = (15, 30)  # To connect, and without data.
 _BUFFER_BYTES = 1 << 18  # With less, aiohttp would pause the socket after each read.
+_LONGEST_PAGE_BYTES = 1 << 26
 _CREDENTIALS = ("authorization", "cookie")
+
+
+def timeout(patience: float = 0) -> Any:
+    """Returns the timeouts of a request, each of at least `patience` seconds."""
+    connect, read = (max(seconds, patience) for seconds in _TIMEOUT_SECONDS)
+    return aiohttp.ClientTimeout(sock_connect=connect, sock_read=read)
 
 
 class ProxiedRequest(aiohttp.ClientRequest):  # type: ignore[misc]  # mypy skips aiohttp.
@@ -42,14 +49,14 @@ class Session:
     """
 
     def __init__(self, headers: Mapping[str, str] | None = None, patience: float = 0) -> None:
-        connect, read = (max(seconds, patience) for seconds in _TIMEOUT_SECONDS)
-        self._timeout = aiohttp.ClientTimeout(sock_connect=connect, sock_read=read)
+        self._timeout = timeout(patience)
         if headers is None:
             given = config.apply_config(HTTPFileSystem, {}).get("client_kwargs", {})
             self._fs = HTTPFileSystem(client_kwargs={"trust_env": True, **given})
             self._options = self._fs.kwargs
         else:
-            self._fs = HTTPFileSystem(client_kwargs=(given := {"request_class": ProxiedRequest}))
+            given = {"request_class": ProxiedRequest}
+            self._fs = HTTPFileSystem(client_kwargs=given)
             self._options = {"headers": headers}
         self.always_signs_in = "auth" in given or "headers" in given
         """Whether every request may carry credentials, even an `anonymous` one."""
@@ -102,7 +109,7 @@ class Response(contextlib.AbstractContextManager["Response"]):
         """Raises for an error's status. 416 is none: it is how an empty file answers a range."""
         if self.status >= 300 and self.status != 416:
             self.close()
-            raise _StatusError(self.status, self._response.headers)
+            raise StatusError(self.status, self._response.headers)
 
     def read_into(self, buffer: memoryview) -> int:
         """Fills a buffer, or a part if the body ends. Raises if the connection is cut."""
@@ -124,11 +131,26 @@ class Response(contextlib.AbstractContextManager["Response"]):
         buffer = memoryview(bytearray(count))
         return bytes(buffer[: self.read_into(buffer)])
 
+    def read_page(self) -> bytes:
+        """Reads a whole body of text, such as a listing."""
+        page = bytearray()
+        for piece in iter(lambda: self.read(_BUFFER_BYTES), b""):
+            page += piece
+            if len(page) > _LONGEST_PAGE_BYTES:
+                raise ConnectionError("the listing has no end")
+        return bytes(page)
+
+    @property
+    def next_page(self) -> str | None:
+        """The address of the rest of a listing, if there is more."""
+        link = self._response.links.get("next")
+        return str(link["url"]) if link else None
+
     def __exit__(self, *_: object) -> None:
         self.close()
 
 
-class _StatusError(Exception):
+class StatusError(Exception):
     """A response with an HTTP error status."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:

@@ -1,23 +1,29 @@
-"""The client for `http://` and `https://`."""
+"""The client for `http://` and `https://`, and files that are read over HTTP.
+
+If the server ignores ranges, a file is downloaded as far as it is read.
+"""
 
 import contextlib
 import html
-import itertools
 import re
-from collections.abc import Sequence
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from urllib.parse import quote, unquote, urlsplit
 
 import yarl
 
-from paramtree._core.errors import MissingPathError
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
-from paramtree._storage.location import DeniedError, EntryType
-from paramtree._storage.remote import web_file
-from paramtree._storage.remote.client import Client
+from paramtree._storage.location import EntryType
+from paramtree._storage.remote.client import Client, changed, require_count
+from paramtree._storage.remote.file import SHORTEST_REQUEST, RemoteFile
 from paramtree._storage.remote.http import Response, Session
 
-_INDEX_PIECES, _INDEX_PIECE_BYTES = 1 << 10, 1 << 16
+_PIECE_BYTES = 1 << 20
+_STALE_LINK = (400, 401, 403, 404, 410)
+_NO_SUCH_FILE = "no-such-file"
 
 
 class Web(Client):
@@ -46,7 +52,7 @@ class Web(Client):
         return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
 
     def entry_type(self, url: str) -> EntryType:
-        with web_file.first_request(self._session, url) as first:
+        with first_request(self._session, url) as first:
             # Readers look for JSON beside the weights, which must cost only the one request.
             may_be_folder = first.status in (403, 404) and not self.split(url)[1].endswith(".json")
             if may_be_folder and self._probe(url):
@@ -56,7 +62,7 @@ class Web(Client):
                 self._listed[url] = _links(first)
                 return "directory"
             if first.size is not None:
-                self._opened[url] = web_file.open_file(self._session, url, first, self)
+                self._opened[url] = open_file(self._session, url, first, self)
             return "file"
 
     def entries(self, url: str) -> dict[str, EntryType]:
@@ -70,40 +76,147 @@ class Web(Client):
     def _probe(self, url: str) -> dict[str, EntryType]:
         """Lists a directory that has no index page, by requesting each of the known files."""
 
-        def exists(name: str) -> bool:
-            def request() -> bool:
-                with self._session.get(self.join(url, name), 0, 1) as response:
+        def status(name: str) -> int:
+            with self._session.get(self.join(url, name), 0, 1) as response:
+                if response.status not in (403, 404):
                     response.require_success()
-                    return not response.is_page
+                return 404 if response.is_page and response.status < 300 else response.status
 
-            try:
-                return self.call(url, request)
-            except (MissingPathError, DeniedError):  # S3 says 403 of a key that it lacks.
-                return False
+        def ask(name: str) -> int:
+            return self.call(self.join(url, name), lambda: status(name))
 
+        answers = {x: answer() for x, answer in concurrently(ask, self._known_files, remote=True)}
+        denied = [name for name in answers if answers[name] == 403]
+        # S3 says 403 of every key that it lacks. From a server that knows 404, it is a refusal.
+        if denied and ask(_NO_SUCH_FILE) != 403:
+            raise self.denied(self.join(url, denied[0]), 403)
         return {
             name.partition("/")[0]: "directory" if "/" in name else "file"
-            for name, outcome in concurrently(exists, self._known_files, remote=True)
-            if outcome()
+            for name in answers
+            if answers[name] not in (403, 404)
         }
 
     def open(self, url: str) -> Blob:
         if blob := self._opened.pop(url, None):
             return blob
-        with web_file.first_request(self._session, url) as first:
-            return web_file.open_file(self._session, url, first, self)
+        with first_request(self._session, url) as first:
+            return open_file(self._session, url, first, self)
 
 
 def _links(response: Response) -> dict[str, EntryType]:
     """Lists a directory from its index page. Anything else, or a part of one, lists nothing."""
     if response.status != 200 or not response.is_index:
         return {}
-    pieces = iter(lambda: response.read(_INDEX_PIECE_BYTES), b"")
-    page, index = b"".join(itertools.islice(pieces, _INDEX_PIECES)), response.url
+    page, index = response.read_page(), response.url
     found: dict[str, EntryType] = {}
     for link in re.findall(r"""(?i)href=["']([^"'?#]+)""", page.decode(errors="replace")):
         with contextlib.suppress(ValueError):
             path = index.join(yarl.URL(html.unescape(link))).path
-            if re.fullmatch(r"[^/]+/?", name := path.removeprefix(index.path)):
+            name = path.removeprefix(index.path)
+            if re.fullmatch(r"[^/]+/?", name):
                 found[name.rstrip("/")] = "directory" if name.endswith("/") else "file"
     return found
+
+
+def first_request(session: Session, url: str) -> Response:
+    """Asks for a file's first bytes. The answer also shows its size and version."""
+    return session.get(url, 0, SHORTEST_REQUEST)
+
+
+def open_file(
+    session: Session, url: str, first: Response, client: Client, name: str | None = None
+) -> RemoteFile:
+    """Opens the file whose `first_request` was answered by `first`. Errors call it `name`."""
+    first.require_success()
+    name = name or url
+    if first.status == 416:  # An empty file has no first byte.
+        return RemoteFile(name, 0, client, lambda *_: None, first.tag)
+    link = _Link(session, url, first, name)
+    if first.start == 0 and first.size is not None:
+        head = first.read(SHORTEST_REQUEST)
+        return RemoteFile(name, first.size, client, link.fetch, first.tag, head)
+    download = _Download(link.get if first.start is None else lambda: session.get(url))
+    return RemoteFile(name, first.size or download.extend(None), client, download.fetch, first.tag)
+
+
+class _Link:
+    """Requests one version of a file, straight from where its URL redirects to.
+
+    That saves a round trip for each range, and the Hub limits the rate of its redirects.
+    """
+
+    def __init__(self, session: Session, url: str, first: Response, name: str) -> None:
+        self._session, self._url, self._name = session, url, name
+        self._version, self._lock = (first.size, first.tag), threading.Lock()
+        direct = first.redirected and not session.always_signs_in
+        self._target: yarl.URL | None = first.url if direct else None
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        with self.get(offset, offset + len(buffer)) as response:
+            if response.start != offset:
+                raise ConnectionError("the server did not send the range that was asked for")
+            require_count(response.read_into(buffer), len(buffer))
+
+    def get(self, start: int = 0, stop: int | None = None) -> Response:
+        response = self._get_directly(start, stop) or self._session.get(self._url, start, stop)
+        response.require_success()
+        if (response.size, response.tag) != self._version:
+            response.close()
+            raise changed(self._name)
+        return response
+
+    def _get_directly(self, start: int, stop: int | None) -> Response | None:
+        """Asks the redirect's target, and renews it if refused. None if that does not help."""
+        for renew in (True, False):
+            target = self._target
+            if target is None:
+                break
+            elsewhere = target.origin() != yarl.URL(self._url).origin()
+            response = self._session.get(str(target), start, stop, anonymous=elsewhere)
+            if response.status not in _STALE_LINK:
+                return response
+            response.close()
+            with self._lock:
+                if self._target is target:
+                    self._target = self._resolve() if renew else None
+        return None
+
+    def _resolve(self) -> yarl.URL:
+        with self._session.get(self._url) as response:  # A signature may be tied to a range.
+            response.require_success()
+            target: yarl.URL = response.url
+            return target
+
+
+class _Download:
+    """Downloads a file into a temporary one, only as far as it has been read."""
+
+    def __init__(self, start: Callable[[], Response]) -> None:
+        self._start, self._lock = start, threading.Lock()
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._body: Response | None = None
+        self._size = 0
+
+    def extend(self, stop: int | None) -> int:
+        """Downloads up to offset `stop` (None for the end), and returns the size so far."""
+        while stop is None or self._size < stop:
+            # After a failure there is no response to go on with, so the next try starts again.
+            response, self._body = self._body, None
+            if response is None:
+                response, self._size = self._start(), 0
+                response.require_success()
+            piece = response.read(min(_PIECE_BYTES, stop or _PIECE_BYTES))
+            if not piece:
+                break
+            self._file.seek(self._size)
+            self._size += self._file.write(piece)
+            self._body = response
+        return self._size
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        with self._lock:
+            size = self.extend(offset + len(buffer))
+            require_count(max(0, min(size - offset, len(buffer))), len(buffer))
+            self._file.seek(offset)
+            self._file.readinto(buffer)
