@@ -14,8 +14,7 @@ from paramtree._formats.files import msgpack, npz, safetensors
 from paramtree._formats.huggingface.writer import ModelFolder
 from paramtree._formats.metadata import carried_metadata, source_metadata
 from paramtree._formats.orbax import collective, layout, saves
-from paramtree._formats.writing import single_writer as election
-from paramtree._formats.writing import writable
+from paramtree._formats.writing import single_writer, writable
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.paths import destination_for
 
@@ -38,7 +37,8 @@ def write(
     destination = destination_for(os.fspath(path))
     format = _choose_format(os.fspath(path), destination, format)
     writable.require_readable(checkpoint)
-    if spread := collective.spread_names(checkpoint):
+    spread = collective.spread_names(checkpoint)
+    if spread:
         if _FOLDERS.get(format) != "orbax" or not collective.can_reach(destination):
             raise UsageError(
                 f"No process holds all of {quoted(spread)}, so only Orbax can write it, to a "
@@ -49,7 +49,7 @@ def write(
         write_alone = functools.partial(
             _write_alone, destination, checkpoint, format, overwrite, model_folder or ModelFolder()
         )
-        election.write_once(destination, checkpoint, format, write_alone)
+        single_writer.write_once(destination, checkpoint, format, write_alone)
     _log_what_is_not_kept(checkpoint, _FOLDERS.get(format, format))
 
 
@@ -62,12 +62,14 @@ def _write_alone(
 ) -> None:
     """Checks that the format can hold the checkpoint, and then writes it from this process."""
     fill: Callable[[Destination, Checkpoint, Callable[[int], None]], None]
+    total = sum(leaf.nbytes for leaf in checkpoint.values())
     if format in _FILES:
         _FILES[format].check_writable(checkpoint)
+        destination.require_room(total)
         fill = _FILES[format].write
         folders = FolderFormat(layout.DRAFT_SUFFIX, saves.foreign_entries, lambda _: False)
     elif format == "huggingface":
-        model_folder.check_writable(checkpoint)
+        model_folder.check_writable(destination, checkpoint)
         fill = model_folder.write
         folders = FolderFormat(
             layout.DRAFT_SUFFIX, model_folder.foreign_entries, model_folder.writes
@@ -75,7 +77,6 @@ def _write_alone(
     else:
         save = saves.plan(destination, checkpoint, as_step=format != "orbax", overwrite=overwrite)
         fill, folders = lambda to, _, advance: save.write(to, advance), save.folder_format
-    total = sum(leaf.nbytes for leaf in checkpoint.values())
     with (
         destination.staged(folders, folder=format in _FOLDERS, overwrite=overwrite) as draft,
         progress(f"Writing {printable(os.path.basename(destination.address))}", total) as advance,
@@ -89,7 +90,8 @@ def _choose_format(path: str, destination: Destination, format: str | None) -> s
     names_folder = path.endswith(("/", os.sep))
     if format is None:
         # What follows the dot in llama-3.1 or Qwen2.5-7B is no suffix.
-        suffix = found[1].lower() if (found := re.fullmatch(r".+\.([A-Za-z]\w*)", name)) else ""
+        found = re.fullmatch(r".+\.([A-Za-z]\w*)", name)
+        suffix = found[1].lower() if found else ""
         format = suffix if suffix in _FILES else "orbax"
         if suffix not in (*_FILES, "") and not (names_folder or destination.existing_folder()):
             raise UsageError(

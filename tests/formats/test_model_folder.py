@@ -35,7 +35,7 @@ def config_of(path):
 @pytest.mark.parametrize("size", [2000, 2.5e3, "2kB", "2 KiB", "2e3"])
 def test_shards_are_bounded_and_indexed(size, tmp_path):
     weights = {**WEIGHTS, "large": normal(900)}
-    pt.convert(weights, tmp_path / "out", format="huggingface", max_shard_size=size)
+    pt.convert(weights, tmp_path / "out", format="huggingface", config={}, max_shard_size=size)
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     files = [f"model-0000{n}-of-00004.safetensors" for n in (1, 2, 3, 4)]
     assert names(tmp_path / "out") == [*files, "model.safetensors.index.json"]
@@ -64,8 +64,9 @@ def test_the_models_own_files_are_copied_and_no_others(like, tmp_path):
     (tmp_path / "run").mkdir()
     original = folder(tmp_path / "run/checkpoint-5", torch_dtype="float32")
     kept = ["1_Pooling/config.json", "LICENSE", "merges.txt", "spiece.model", "tokenizer.json"]
-    kept += ["tokenizer.model.v3", "licence.md"]
+    kept += ["tokenizer.model.v3", "licence.md", "additional_chat_templates/tool.jinja"]
     others = ["pytorch_model.bin.index.json", "trainer_state.json", "optimizer.pt", "onnx/a.json"]
+    others += ["hf_token.txt", "token.json", "train.py", "wandb_config.json", "1_Pooling/key.txt"]
     for name in [*kept, *others]:
         (original / name).parent.mkdir(exist_ok=True)
         (original / name).write_text(name)
@@ -116,30 +117,115 @@ def test_a_folder_is_resharded_in_place_unless_a_file_would_be_lost(tmp_path):
     assert names(tmp_path / "model") == ["config.json", "model.safetensors"]
     assert_bits(load_file(f"{path}/model.safetensors"), WEIGHTS)
     with pytest.raises(pt.OverwriteError, match=r"'config\.json'"):
-        pt.save(path, WEIGHTS, format="huggingface", overwrite=True)
+        pt.convert(WEIGHTS, path, format="huggingface", config={}, overwrite=True)
 
 
-def test_only_what_transformers_ties_is_left_out(tmp_path):
-    def stored(source, **options):
-        pt.convert(source, tmp_path / "out", format="huggingface", overwrite=True, **options)
-        return set(load_file(tmp_path / "out/model.safetensors"))
+def export(source, out, **options):
+    """Returns the names that the folder stores."""
+    pt.convert(source, out, format="huggingface", overwrite=True, **options)
+    return set(load_file(out / "model.safetensors"))
 
-    embedding, copies = {"model.embed_tokens.weight"}, {k: v.copy() for k, v in TIED.items()}
-    assert stored(TIED, dtype="float16") == embedding
-    assert stored(copies) == set(TIED)
-    assert stored({"a.weight": table, "b.weight": table}) == {"a.weight", "b.weight"}
-    assert stored(TIED, like=TIED, only="lm_head.*") == {"lm_head.weight"}
-    tied = folder(tmp_path / "tied", {"model.embed_tokens.weight": table})
-    assert stored(copies, like=tied) == embedding
-    assert stored(TIED, like=folder(tmp_path / "two", copies, tie_word_embeddings=False)) == {*TIED}
+
+def test_a_folder_needs_a_config(tmp_path):
+    with pytest.raises(pt.UsageError, match=r"pass config=\{\}"):
+        pt.save(tmp_path / "out", WEIGHTS, format="huggingface")
+    with pytest.raises(pt.MismatchError, match="names with '/'"):
+        export({"fc": {"kernel": table}}, tmp_path / "out", config={"model_type": "made-up"})
+    for config in ("vocab_size=3", {"size": np.ones(2)}, {"eps": float("nan")}):
+        with pytest.raises(pt.UsageError, match="`config`"):
+            export(WEIGHTS, tmp_path / "out", config=config)
+    assert not names(tmp_path)
+
+
+def test_code_is_copied_if_the_config_leads_to_it(tmp_path):
+    original = folder(tmp_path / "original", auto_map={"AutoModel": "net.Net"})
+    code = {"net.py": "from .blocks import A", "blocks.py": "from . import ops", "ops.py": ""}
+    for name, text in {**code, "secrets.py": ""}.items():
+        (original / name).write_text(text)
+    export(original, tmp_path / "out")
+    assert names(tmp_path / "out") == sorted([*code, "config.json", "model.safetensors"])
+
+
+def test_the_weights_of_sentence_transformers_modules_are_copied(tmp_path):
+    original = folder(tmp_path / "original")
+    folder(original / "2_Dense", {"linear.weight": table})
+    export(WEIGHTS, tmp_path / "out", like=original / "model.safetensors")
+    assert names(tmp_path / "out") == names(original)
+
+
+def test_an_adapters_tokenizer_replaces_the_bases_in_whatever_files(tmp_path):
+    base = folder(tmp_path / "base")
+    factors = {"lora_A": normal(2, 25), "lora_B": normal(10, 2)}
+    factors = {f"base_model.model.layer.0.{x}.weight": factors[x] for x in factors}
+    lora = folder(tmp_path / "lora", factors, "adapter_model.safetensors", r=2, lora_alpha=2)
+    (lora / "config.json").rename(lora / "adapter_config.json")
+    for file in (base / "chat_template.jinja", base / "tokenizer.json", lora / "vocab.txt"):
+        file.write_text("text")
+    (lora / "tokenizer_config.json").write_text(json.dumps({"chat_template": "new"}))
+    with pytest.raises(pt.MismatchError, match=r"Put FoldLora\(\)"):
+        export(pt.overlay(base, lora), tmp_path / "out")
+    export(pt.overlay(base, lora), tmp_path / "out", rules=[pt.FoldLora()])
+    assert names(tmp_path / "out")[2:] == ["tokenizer_config.json", "vocab.txt"]
+
+
+def test_a_name_is_left_out_only_if_it_is_known_to_be_tied(tmp_path):
+    out, embedding = tmp_path / "out", {"model.embed_tokens.weight": table}
+    assert export(TIED, out, config={"tie_word_embeddings": True}, dtype="float16") == {*embedding}
+    assert export(TIED, out, config={"model_type": "made-up"}) == {*TIED}
+    assert export(TIED, out, like=folder(tmp_path / "one", embedding)) == {*embedding}
+    assert export(embedding, out, like=folder(tmp_path / "two", TIED)) == {*TIED}
+    head = folder(tmp_path / "head", {"lm_head.weight": table}, tie_word_embeddings=True)
+    assert export(embedding, out, like=head) == export(TIED, out, like=head) == {*embedding}
+    apart = folder(tmp_path / "apart", TIED, tie_word_embeddings=False)
+    assert export(TIED, out, like=apart) == {*TIED}
     with pytest.raises(pt.MismatchError, match=r"lm_head\.weight"):
-        stored({**TIED, "lm_head.weight": table + 1}, like=tied)
+        export(embedding, out, like=apart)
+    with pytest.raises(pt.MismatchError, match="have no head"):
+        export(embedding, out, like=tmp_path / "one", config={"tie_word_embeddings": False})
 
 
-def test_names_that_transformers_would_skip_are_warned_of(tmp_path):
-    rules = [pt.Rename(r"layer\.(.*)", r"layer/\1")]
-    with pytest.warns(pt.ParamtreeWarning, match="will not load names with '/'"):
-        pt.convert(folder(tmp_path / "a"), tmp_path / "b", format="huggingface", rules=rules)
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"rules": [pt.Rename(r"layer\.(.*)", r"block.\1")]}, "block"),
+        ({"rules": [pt.Map("layer.1.weight", "layer.1.weight", "a b -> b a")]}, "order"),
+        ({"rules": [pt.Drop(r"layer\.1\..*")]}, r"layer\.1"),
+        ({"only": r"layer\.[04]\..*"}, "random values"),
+        ({"rules": [pt.Drop(r"layer\.4\..*")]}, 'config={"num_layers": 4}'),
+        ({"config": {"num_layers": 6}}, "num_layers"),
+        ({"config": {"hidden_size": 30}}, "hidden_size"),
+    ],
+)
+def test_weights_that_the_config_does_not_describe_are_refused(options, words, tmp_path):
+    original = folder(tmp_path / "original", num_layers=5, hidden_size=25)
+    with pytest.raises(pt.MismatchError, match=words):
+        export(original, tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_key_is_changed_in_the_configuration_that_has_it(tmp_path):
+    inner = {"vocab_size": 6, "hidden_size": 4}
+    like = folder(tmp_path / "like", TIED, text_config=inner)
+    grown = dict.fromkeys(TIED, normal(9, 4))
+    with pytest.raises(pt.MismatchError, match=r'"text_config": \{"vocab_size": 9'):
+        export(grown, tmp_path / "out", like=like, config={"vocab_size": 9})
+    export(grown, tmp_path / "out", like=like, config={"text_config": {"vocab_size": 9}})
+    assert config_of(tmp_path / "out")["text_config"] == inner | {"vocab_size": 9}
+
+
+def test_a_weight_that_was_trained_in_a_wider_dtype_is_not_rounded_on_loading(tmp_path):
+    halves = {name: x.astype("float16") for name, x in WEIGHTS.items()}
+    like = folder(tmp_path / "like", halves, dtype="float16")
+    export(halves | {"layer.0.weight": WEIGHTS["layer.0.weight"]}, tmp_path / "out", like=like)
+    assert config_of(tmp_path / "out")["dtype"] == "float32"
+
+
+def test_floats_go_back_like_a_quantized_folder_without_its_settings(tmp_path):
+    codes = {"fc.weight": np.int8([[1, 2], [3, 4]]), "fc.SCB": np.float32([127, 254])}
+    codes["position_ids"] = np.arange(4, dtype="int32")[None]
+    like = folder(tmp_path / "like", codes, quantization_config={"quant_method": "bitsandbytes"})
+    assert export({"fc.weight": normal(2, 2)}, tmp_path / "out", like=like) == {"fc.weight"}
+    assert config_of(tmp_path / "out") == {"model_type": "made-up"}
 
 
 def logits(model):
@@ -222,18 +308,3 @@ def test_a_real_model_goes_back_like_its_repository(tmp_path):
     chat = [{"role": "user", "content": "Hello"}]
     copied = AutoTokenizer.from_pretrained(tmp_path / "out")
     assert copied.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
-
-
-@pytest.mark.parametrize("stored", [TIED, {"model.embed_tokens.weight": table}])
-def test_a_head_that_left_its_tie_gives_a_warning(stored, tmp_path):
-    original = folder(tmp_path / "original", stored, tie_word_embeddings=True)
-    tuned = TIED | {"lm_head.weight": table + 1}
-    with pytest.warns(pt.ParamtreeWarning, match="Set tie_word_embeddings to false"):
-        pt.convert(tuned, tmp_path / "out", format="huggingface", like=original)
-    assert_bits(load_file(tmp_path / "out/model.safetensors"), tuned)
-
-
-def test_an_adapter_that_is_not_folded_gives_a_warning(tmp_path):
-    both = folder(tmp_path / "both", WEIGHTS | {"base_model.model.fc.lora_A.weight": normal(2, 4)})
-    with pytest.warns(pt.ParamtreeWarning, match=r"Put FoldLora\(\)"):
-        pt.convert(both, tmp_path / "out", format="huggingface")

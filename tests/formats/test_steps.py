@@ -64,10 +64,16 @@ def test_a_step_keeps_its_items_names_in_a_new_run(run, tmp_path):
     assert_bits(dict(v0_restore(tmp_path / "one", 1)), {"params": PARAMS})
 
 
-def test_a_step_over_another_says_what_it_does_not_get(run, tmp_path):
-    pt.save(tmp_path / "other/5", {"params": OPT, "opt": OPT}, format="orbax-step")
-    with pytest.warns(pt.ParamtreeWarning, match="does not get the source's 'data'"):
-        pt.convert(run, tmp_path / "other/5", overwrite=True)
+def test_a_step_over_another_runs_step_brings_its_own_data_position(run, tmp_path):
+    with ocp.CheckpointManager(tmp_path / "other") as manager:
+        trees = dict.fromkeys(["params", "opt"], ocp.args.StandardSave(OPT))
+        manager.save(5, args=ocp.args.Composite(**trees, data=ocp.args.JsonSave({"offset": 1})))
+    with pytest.raises(pt.OverwriteError, match="also holds 'data'"):
+        pt.save(tmp_path / "other/5", {"params": PARAMS, "opt": OPT}, overwrite=True)
+    pt.convert(run, tmp_path / "other/5", overwrite=True)
+    restored = v0_restore(tmp_path / "other", 5)
+    assert_bits(restored["params"], PARAMS)
+    assert restored["data"] == {"offset": 7}
 
 
 def test_a_file_inside_a_step_is_not_taken_for_the_step(run, tmp_path):
@@ -128,7 +134,7 @@ def test_a_tree_replaces_the_only_item_of_either_managers_step(tmp_path):
         ("100", "100", {"only": "params/.*"}),
         ("100", "100", {"rules": [pt.Drop("opt/.*")]}),
         ("100", "100", {"format": "npz"}),
-        ("100", "100", {"format": "huggingface"}),
+        ("100", "100", {"format": "huggingface", "config": {}}),
         ("100", "100/data", {}),
         ("100", "", {}),
     ],

@@ -1,7 +1,8 @@
-"""Finds the leaves that Transformers ties to an embedding when it loads, and so need not be stored.
+"""Decides which names of a tied weight a model's folder stores.
 
-Equal values are not enough to leave a leaf out: Transformers gives random values to any that it
-does not tie. So only names that it is known to tie count. Any other tie is stored twice.
+Equal values are not enough to leave a name out: Transformers gives random values to a weight that
+it does not tie. So a name is left out only if the configuration ties it, or the original folder
+shows that it is tied by leaving it out too. Storing both names is always right, unless they differ.
 """
 
 import re
@@ -10,60 +11,113 @@ from typing import Any
 
 import numpy as np
 
+from paramtree._core.errors import MismatchError
 from paramtree._core.leaves import regions
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
 
-_EMBEDDING = r"(.*\.)?(shared|embed_tokens|wte|word_embeddings|embed_in|embeddings?)\.weight"
-_HEAD = (
-    r"(.*\.)?(lm_head(\.decoder)?|predictions\.decoder|proj_out|vocab_projector|embed_out)\.weight"
+EMBEDDING = re.compile(
+    r"(.*\.)?(shared|embed_tokens|tokens_embed|wte|(word_|tok_)?embeddings?|embed_in)\.weight"
 )
-_TIES = (
-    (r"(.*\.)?(en|de)coder\.embed_tokens\.weight", r"(.*\.)?shared\.weight"),
-    (_HEAD, _EMBEDDING),
-    (r"(.*\.)?(lm_head|predictions)\.decoder\.bias", r"(.*\.)?(lm_head|predictions)\.bias"),
+HEAD = re.compile(
+    r"((.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|(predictions|head)\.decoder|proj_out|embed_out"
+    r"|vocab_projector|output_projection|pred_layer\.proj)|decoder|output|lm_loss)\.weight"
 )
-"""Patterns for the name that is left out, and for the name that is stored."""
+_COPIES = (
+    (r"((?:\w+\.)?)shared\.weight", r"\1encoder.", "embed_tokens.weight"),
+    (r"((?:\w+\.)?)shared\.weight", r"\1decoder.", "embed_tokens.weight"),
+    (r"(.*(?:lm_head|predictions))\.bias", r"\1.decoder.", "bias"),
+)
+"""The other ties: a stored name, a module that would have a copy of it, and the copy's key."""
+
+_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano")
+"""Transformers 5 saves these as tied even if they have a head of their own, and loads that head."""
 
 _COMPARED_AT_ONCE = 1 << 20
 
+Leaves = Mapping[str, Leaf]
+Config = Mapping[str, Any]
 
-def tied_names(leaves: Mapping[str, Leaf], config: Mapping[str, Any], *, read: bool) -> list[str]:
-    """Lists the leaves that a model of this configuration takes from another one.
 
-    With `read`, a copy counts as a tie if there is a configuration: a tie does not outlast most
-    formats and rules. Otherwise the two must be one array.
+def is_tied(config: Config) -> bool | None:
+    """Returns what a configuration says of ties, or None if it leaves that to the model's class."""
+    parts = (config, config.get("text_config") or {})
+    said = [x["tie_word_embeddings"] for x in parts if x.get("tie_word_embeddings") is not None]
+    return all(said) if said else None
+
+
+def stored_once(
+    leaves: Leaves, config: Config, original: Leaves, original_config: Config
+) -> tuple[dict[str, Leaf], set[str]]:
+    """Returns the leaves to store, and the tied names that either they or the original may lack.
+
+    Raises:
+        MismatchError: If two leaves differ that Transformers would tie.
     """
-    settings = (config, config.get("text_config") or {})
-    if any(part.get("tie_word_embeddings") is False for part in settings):
-        return []
-    tied = []
-    for extra, main in _TIES:
-        mains = [leaf for name, leaf in leaves.items() if re.fullmatch(main, name)]
-        tied += [
-            name
-            for name, leaf in leaves.items()
-            if re.fullmatch(extra, name)
-            and any(_is_one(leaf, x) or (read and config and _equal(leaf, x)) for x in mains)
-        ]
-    return tied
+    leaves, optional = dict(leaves), set()
+    tied, may_have_tied = is_tied(config), is_tied(original_config) is not False
+    pairs = _pairs({**original, **leaves})
+    had_head = any(HEAD.fullmatch(name) for name in pairs if name in original)
+    unties = tied is False and may_have_tied
+    for name, main in pairs.items():
+        if name in original:
+            was_tied = may_have_tied and equal(original[name], original.get(main, original[name]))
+        else:
+            was_tied = main in original
+            if HEAD.fullmatch(name):
+                was_tied = was_tied and may_have_tied and not had_head
+        if was_tied and (name in leaves or main in leaves):
+            leaves.setdefault(main, leaves[name if name in leaves else main])
+            leaves.setdefault(name, leaves[main])
+            optional |= {name, main}
+        must_be_equal = tied or (was_tied and name not in original and not unties)
+        if must_be_equal and name in leaves and main in leaves:
+            if equal(leaves[name], leaves[main]):
+                del leaves[name]
+                optional.add(name)
+            elif was_tied or config.get("model_type") not in _T5_FAMILY:
+                raise _broken_tie(name, main, config)
+    is_language_model = re.search("LM|Generation", str(config.get("architectures", "LM")))
+    if unties and is_language_model and not any(map(HEAD.fullmatch, leaves)):
+        raise MismatchError(
+            "The configuration does not tie the head to the embedding, but the weights have no "
+            "head. Add one, such as 'lm_head.weight', or leave tie_word_embeddings as it was."
+        )
+    return leaves, optional
 
 
-def broken_ties(leaves: Mapping[str, Leaf], config: Mapping[str, Any]) -> list[str]:
-    """Lists the heads that differ from the embedding, though the configuration ties the two."""
-    if not config.get("tie_word_embeddings"):
-        return []
-    shapes = [leaf.shape for name, leaf in leaves.items() if re.fullmatch(_EMBEDDING, name)]
-    heads = [x for x, leaf in leaves.items() if re.fullmatch(_HEAD, x) and leaf.shape in shapes]
-    tied = tied_names(leaves, config, read=True) if heads else []
-    return [name for name in heads if name not in tied]
+def _pairs(leaves: Leaves) -> dict[str, str]:
+    """Returns each name that may be tied, with the name of the leaf that it would be tied to."""
+    pairs = {}
+    for main, module, key in _COPIES:
+        for match in filter(None, map(re.compile(main).fullmatch, leaves)):
+            if any(name.startswith(match.expand(module)) for name in leaves):
+                pairs[match.expand(module) + key] = match.string
+    embeddings = [name for name in leaves if EMBEDDING.fullmatch(name) and name not in pairs]
+    embeddings.sort(key=lambda name: "decoder" not in name)
+    for head in filter(HEAD.fullmatch, leaves):
+        alike = [x for x in embeddings if leaves[x].shape[1:] == leaves[head].shape[1:]]
+        # After a change of vocabulary, the original's head is still of the old size.
+        alike.sort(key=lambda name: leaves[name].shape != leaves[head].shape)
+        if alike:
+            pairs[head] = alike[0]
+    return pairs
 
 
-def _is_one(a: Leaf, b: Leaf) -> bool:
-    return a is b or (a.identity is not None and a.identity == b.identity)
+def _broken_tie(name: str, main: str, config: Config) -> MismatchError:
+    fix = 'To keep both, pass config={"tie_word_embeddings": False}.'
+    if config.get("model_type") in _T5_FAMILY:
+        fix += " A T5 then stops scaling its outputs, so multiply the head by d_model ** -0.5."
+    return MismatchError(
+        f"{quoted([name])} differs from {quoted([main])}, but config.json ties the two. {fix}"
+    )
 
 
-def _equal(a: Leaf, b: Leaf) -> bool:
-    if a.form() != b.form() or not a.size:
+def equal(a: Leaf, b: Leaf | None) -> bool:
+    """Says whether two leaves have the same bits. It stops reading at the first difference."""
+    if b is None or a.form() != b.form():
         return False
+    if a is b or not a.size or (a.identity is not None and a.identity == b.identity):
+        return True
     tiles = regions.tiles(regions.whole(a.shape), _COMPARED_AT_ONCE, a.grain or b.grain)
     return all(np.array_equal(a.fetch(tile), b.fetch(tile)) for tile in tiles)

@@ -30,10 +30,10 @@ class Save:
     """The trees by their items' names. A lone tree, which is in the folder itself, has ""."""
 
     old_step: Location | None = None
-    """The step that is replaced, or else copied. All that it holds besides its trees is kept."""
+    """The step that the trees come from. All else that it holds is copied."""
 
     replaces: bool = False
-    """Whether `old_step` is at the destination."""
+    """Whether a step is at the destination, and has been found to lose nothing but its trees."""
 
     started: int = dataclasses.field(default_factory=time.time_ns)
 
@@ -106,22 +106,22 @@ def plan(
         writer.check_writable(tree)
     if "" in trees and os.path.basename(destination.address).isdecimal():
         _mention_steps()
-    source = _step_of(checkpoint)
+    source = _step_of(checkpoint) if as_step or old_items else None
     if replaced and old_items:
-        _require_items(old := replaced, old_items, trees)
-        if source and os.path.realpath(source.path) != os.path.realpath(old.path):
-            _warn_of_two_runs(old, source)
-        logs.log(f"{old.path} stays a manager's step, with new values in {quoted(list(trees))}.")
-    elif as_step and source:
-        if copied := _besides_trees(old := source):
-            logs.log(f"The step's {quoted(copied)} are copied as they are, with no rule or cast.")
-    else:
-        return Save(trees)
+        _require_items(replaced, old_items, trees)
+        if checkpoint.stored_in and checkpoint.stored_in.folder.lies_in(replaced.path):
+            source = replaced
+        _require_one_run(replaced, source, old_items)
+    if source is None:
+        return Save(trees, replaces=bool(old_items))
+    copied = _besides_trees(source)
+    if copied:
+        logs.log(f"The step's {quoted(copied)} are copied as they are, with no rule or cast.")
     # The step's JSON items were read as metadata. They stay items, and are not put in each tree.
-    kept = {*old.subdirectories(), "metrics"} - trees.keys()
+    kept = {*source.subdirectories(), "metrics"} - trees.keys()
     metadata = {key: value for key, value in origin.metadata.items() if key not in kept}
     trees = {item: with_origin(tree, metadata=metadata) for item, tree in trees.items()}
-    return Save(trees, old, replaces=old is replaced)
+    return Save(trees, source, replaces=bool(old_items))
 
 
 def _step_of(checkpoint: Checkpoint) -> Location | None:
@@ -137,11 +137,15 @@ def _besides_trees(step: Location) -> list[str]:
     return sorted(step.entries().keys() - own)
 
 
-def _warn_of_two_runs(replaced: Location, source: Location) -> None:
-    if theirs := _besides_trees(source):
-        logs.warn(
-            f"{printable(replaced.path)} gets the source's trees, but keeps all else that it has, "
-            f"and does not get the source's {quoted(theirs)}. To copy a whole step, use a new path."
+def _require_one_run(step: Location, source: Location | None, items: list[str]) -> None:
+    """Refuses to put new trees beside what describes the old ones, such as a data position."""
+    renewed = _besides_trees(source) if source else []
+    stale = [name for name in _besides_trees(step) if name not in renewed]
+    if stale:
+        raise OverwriteError(
+            f"{printable(step.path)} also holds {quoted(stale)}, which the source does not, so it "
+            f"is never replaced. Choose a new path. To keep those beside new values, replace one "
+            f"item alone, such as {quoted([(step / items[0]).path])}."
         )
 
 
