@@ -109,7 +109,8 @@ class ChangeTally:
 
     def add(self, region: Region, *blocks: Array) -> None:
         a = decoding.numbers(blocks[0], self._dtypes[0], "a")
-        b = decoding.numbers(blocks[1], self._dtypes[1], "b")
+        is_copy = self._dtypes[0] == self._dtypes[1] and _are_equal(*blocks)
+        b = a if is_copy else decoding.numbers(blocks[1], self._dtypes[1], "b")
         if not self._change.sample:
             stride = a.size // _SAMPLE_SIZE | 1
             self._change.sample = a[::stride].copy(), b[::stride].copy()
@@ -122,7 +123,12 @@ class ChangeTally:
     def _add_quickly(self, a: Array, b: Array, rows: Array) -> bool:
         """Adds a block in float32. Returns False, having added nothing, if that is unsafe."""
         low, high = decoding.SAFE_SQUARES
-        aa, bb = decoding.sums(a, True), decoding.sums(b, True)
+        aa = decoding.sums(a, True)
+        if b is a and low < aa < high:
+            self._change.include_range(0, 0)
+            self._change.include(math.sqrt(aa), math.sqrt(aa), distance=0, cosine=1)
+            return True
+        bb = decoding.sums(b, True)
         if aa == bb == 0:
             self._change.include_range(0, 0)
             return not (a.any() or b.any())
@@ -203,3 +209,10 @@ class ChangeTally:
     def finish(self) -> Change:
         self._change.include_rows(self._first_row, self._rows)
         return self._change
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    """Says whether two blocks are equal. After training, their first values settle that."""
+    if a.size < decoding.SMALL or a.flat[0] != b.flat[0] or a.flat[-1] != b.flat[-1]:
+        return False
+    return bool(np.equal(a, b, out=buffer("mask", np.bool_, a.size).reshape(a.shape)).all())
