@@ -20,7 +20,7 @@ from paramtree._diff.causes import Explanation, explain
 from paramtree._diff.leaf_change import LeafChange, Status
 from paramtree._diff.renames import find_renames
 from paramtree._diff.report import Diff
-from paramtree._diff.texts import compare_texts, stored_texts
+from paramtree._diff.texts import StoredText, compare_texts
 from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare
 from paramtree._rendering.shardings import split_of
@@ -69,9 +69,10 @@ def diff(
             rules = check_rules(rules)
             alignment = align(left, right, rules)
             old, new = alignment.checked_leaves(), dict(alignment.wanted)
-            texts = [stored_texts(side).keys() for side in (left, right)]
+            texts = StoredText(left), StoredText(right)
+            ours, theirs = (side.fields.keys() for side in texts)
             # Rules cannot rename or drop text, so under them it is compared where the names meet.
-            text_names = texts[0] & texts[1] if rules else texts[0] | texts[1]
+            text_names = ours & theirs if rules else ours | theirs
             if only is not None:
                 chosen = select(old.keys() | new.keys() | text_names, only, left, right)
                 text_names &= chosen
@@ -83,7 +84,7 @@ def diff(
             require_agreement("tolerances", (float(atol), float(rtol)))
             _check_processes(old, new)
         leaves = _changes(old, new, Tolerance(atol, rtol) if values else None, alignment.bare)
-    changed_texts = compare_texts(left, right, text_names)
+    changed_texts = compare_texts(*texts, text_names)
     leaves.sort(key=lambda leaf: natural_key(leaf.name))
     return Diff(
         a=str(left.origin),

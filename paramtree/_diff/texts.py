@@ -6,13 +6,20 @@ from typing import Any, NamedTuple
 
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import natural_order
-from paramtree._formats.metadata import source_metadata
+from paramtree._formats.metadata import parse, source_metadata
+from paramtree._storage.concurrency import concurrently
+from paramtree._storage.location import Location
 
-_INCIDENTAL = re.compile(r"metrics(/.*)?|.*(version|name_or_path|target_modules|inference_mode)")
-"""What records how a checkpoint came about, and has no bearing on what it computes."""
+_INCIDENTAL = re.compile(
+    r"metrics(/.*)?"
+    r"|adapter_config/(peft_version|base_model_name_or_path|target_modules|inference_mode)"
+)
+"""What Orbax and PEFT record of how a checkpoint came about. The leaves show what was targeted."""
 
 _CONFIGS = ("adapter_config", "quantization_config")
 """The files beside the weights that say what their values mean."""
+
+_PROCESS_FILE = re.compile(r"process_[0-9]+-of-[0-9]+\.json")
 
 
 class TextChange(NamedTuple):
@@ -25,24 +32,25 @@ class TextChange(NamedTuple):
     """Whether it keeps the two checkpoints from being equal."""
 
 
-def stored_texts(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Names each string and each field of the metadata as leaves are named, as in `cfg/seed`."""
-    return dict(_flattened(_metadata(checkpoint))) | dict(checkpoint.strings)
+class StoredText:
+    """A checkpoint's strings and the fields of its metadata, named as leaves are: `cfg/seed`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.format, self.strings = checkpoint.origin.format, checkpoint.strings
+        self.items = {} if checkpoint.origin.subtree else _metadata(checkpoint)
+        self.fields = dict(_flattened(self.items)) | dict(checkpoint.strings)
 
 
-def compare_texts(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> list[TextChange]:
-    """Finds which of the `stored_texts` with these names differ.
+def compare_texts(a: StoredText, b: StoredText, names: Collection[str]) -> list[TextChange]:
+    """Finds which of the fields with these names differ.
 
     A string is part of its tree, so one that a side lacks counts. An item of metadata that a side
     lacks does not, since most formats cannot hold another's, and it shows only within one format.
     """
-    old, new = stored_texts(a), stored_texts(b)
-    ours, theirs = _metadata(a), _metadata(b)
-    shared = ours.keys() & theirs.keys()
+    old, new = a.fields, b.fields
+    shared = (a.items.keys() & b.items.keys()).difference(_CONFIGS)
     inside_shared = {
-        name
-        for side in (ours, theirs)
-        for name, _ in _flattened({key: side[key] for key in shared.difference(_CONFIGS)})
+        name for side in (a, b) for name, _ in _flattened({key: side.items[key] for key in shared})
     }
     found = []
     for name in natural_order((old.keys() | new.keys()).intersection(names)):
@@ -52,20 +60,30 @@ def compare_texts(a: Checkpoint, b: Checkpoint, names: Collection[str]) -> list[
         is_string = name in a.strings or name in b.strings
         comparable = in_both or name in inside_shared
         counts = is_string or (comparable and not _INCIDENTAL.fullmatch(name))
-        same_format = a.origin.format == b.origin.format and not name.startswith(_CONFIGS)
+        same_format = a.format == b.format and not name.startswith(_CONFIGS)
         if counts or comparable or same_format:
             found.append(TextChange(name, old.get(name), new.get(name), counts))
     return found
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns the metadata that is worth comparing. That of the whole says nothing of a subtree."""
-    if checkpoint.origin.subtree:
-        return {}
+    """Returns the metadata that is worth comparing."""
     stored = checkpoint.origin.metadata
     found = source_metadata(checkpoint) | {key: stored[key] for key in _CONFIGS if key in stored}
     found.pop("format", None)  # In safetensors, it only names the framework that wrote the file.
+    if checkpoint.origin.format == "orbax" and checkpoint.stored_in:
+        step = checkpoint.stored_in.folder
+        for item in set(checkpoint.origin.other_items).difference(found):
+            if step.entries().get(item) == "directory" and (states := _json_files(step / item)):
+                found[item] = states
     return found
+
+
+def _json_files(item: Location) -> dict[str, Any]:
+    """Reads an item with a JSON file for each process, as Grain saves its place in the data."""
+    files = [item / name for name in item.entries() if _PROCESS_FILE.fullmatch(name)]
+    texts = concurrently(lambda file: file.read_bytes(), files, item.remote)
+    return {file.name.removesuffix(".json"): parse(read(), file.path) for file, read in texts}
 
 
 def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,11 +5,11 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from paramtree._core.errors import FormatError, UsageError
-from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import check_depth
 from paramtree._core.names.patterns import Patterns, as_regexes, listed, matching, select
-from paramtree._diff.texts import compare_texts, stored_texts
+from paramtree._diff.texts import StoredText, TextChange, compare_texts
 from paramtree._formats.open_path import open_path
 from paramtree._history.against import Divergence
 from paramtree._history.leaf_states import Step, read_step
@@ -17,6 +17,9 @@ from paramtree._history.report import History
 from paramtree._history.steps import as_run, chosen_steps, deleted_steps, title_of
 from paramtree._history.timeline import Timeline
 from paramtree._sources import Path
+
+_Other = tuple[Mapping[str, Leaf], list[TextChange]]
+"""The other run's leaves at a step, and the stored text that differs there."""
 
 
 class _Errors(NamedTuple):
@@ -69,12 +72,11 @@ def history(
         paths = _shared_steps(paths, other_paths, title_of(run), title_of(other))
     errors, timeline, divergence = _Errors({}, {}), Timeline(depth), Divergence()
     names, seen = set[str](), set[str]()
-    for step, checkpoint, rival, chosen in _walk(paths, other_paths, patterns, errors, seen):
-        timeline.add(step, checkpoint.bare)
+    for step, bare, other_step in _walk(paths, other_paths, patterns, errors, seen):
+        timeline.add(step, bare)
         names.update(step.leaves)
-        if rival is not None:
-            texts = compare_texts(checkpoint, rival, chosen)
-            divergence.add(step, _picked(rival, chosen), texts, timeline)
+        if other_step:
+            divergence.add(step, *other_step, timeline)
     if not timeline.steps:
         raise next(iter(errors.run.values()))
     if other is not None and errors.other.keys() >= set(timeline.steps):
@@ -120,18 +122,14 @@ def _shared_steps(
     return shared
 
 
-def _picked(checkpoint: Checkpoint | None, chosen: Container[str]) -> dict[str, Leaf]:
-    return {name: leaf for name, leaf in (checkpoint or {}).items() if name in chosen}
-
-
 def _walk(
     paths: Mapping[int, str],
     other_paths: Mapping[int, str],
     patterns: Patterns,
     errors: _Errors,
     seen: set[str],
-) -> Iterator[tuple[Step, Checkpoint, Checkpoint | None, set[str]]]:
-    """Yields each readable step, with its checkpoint, the other run's, and the names that match.
+) -> Iterator[tuple[Step, BareNames, _Other | None]]:
+    """Yields each readable step, with its bare names and the other run's step, if that is sound.
 
     A step stays open until the next has been compared with it. `seen` collects all the names.
     """
@@ -139,27 +137,35 @@ def _walk(
     with contextlib.ExitStack() as previous:
         for number, path in paths.items():
             with contextlib.ExitStack() as current:
-                rival = None
+                other: Mapping[str, Leaf] = {}
+                texts = []
                 try:
                     if number in other_paths:
-                        rival = current.enter_context(open_path(other_paths[number], listed=True))
+                        other = current.enter_context(open_path(other_paths[number], listed=True))
+                        texts.append(StoredText(other))
                 except FormatError as error:
-                    errors.other[number] = error
+                    errors.other[number], other = error, {}
                 try:
                     checkpoint = current.enter_context(open_path(path, listed=True))
-                    names = {*checkpoint}
-                    if rival is not None:
-                        names.update(rival, stored_texts(checkpoint), stored_texts(rival))
+                    if texts:
+                        texts.insert(0, StoredText(checkpoint))
+                    names = {*checkpoint, *other}.union(*(side.fields for side in texts))
                     seen.update(names)
                     chosen = matching(as_regexes(patterns, names), names)
-                    leaves, others = _picked(checkpoint, chosen), _picked(rival, chosen)
+                    leaves, others = (
+                        {name: leaf for name, leaf in side.items() if name in chosen}
+                        for side in (checkpoint, other)
+                    )
                     step = _read(number, leaves, step, others, errors)
                 except FormatError as error:
                     errors.run[number] = error
                     continue
                 previous.close()
                 previous.push(current.pop_all())
-            yield step, checkpoint, None if number in errors.other else rival, chosen
+            if texts and number not in errors.other:
+                yield step, checkpoint.bare, (others, compare_texts(texts[0], texts[1], chosen))
+            else:
+                yield step, checkpoint.bare, None
 
 
 def _read(

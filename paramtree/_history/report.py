@@ -234,7 +234,7 @@ def _idle(run: History) -> Iterator[Block]:
     sections: dict[str, Sequence[str]] = {
         "Never moved": run.frozen,
         "Never moved, until it got NaN or Inf": run._frozen_until_broken,
-        "Only decayed, so it got no gradient": run.only_decayed,
+        "Only decayed, as weights do that get no gradient": run.only_decayed,
     }
     stacks = defaultdict(list)
     for name, idle in run.idle_layers.items():

@@ -8,6 +8,7 @@ import numpy as np
 
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.leaves.roles import Role, optimizer_prefix, role_of
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order
@@ -36,6 +37,7 @@ class Timeline:
         self._changed: set[str] = set()
         self._masks: set[str] = set()
         self._first_bad: dict[str, int] = {}
+        self._shapes: dict[str, Shape] = {}
         self._layers: dict[str, Array] = {}
 
     def add(self, step: Step, bare: BareNames) -> None:
@@ -49,6 +51,8 @@ class Timeline:
             self._weights |= {m for m, names in self.members.items() if _has_weights(step, names)}
         for name, state in states.items():
             self._follow(name, state, step.number)
+            if self._shapes.setdefault(name, step.leaves[name].shape) != step.leaves[name].shape:
+                self._changed.add(name)
             if state.inf and _may_be_a_mask(name, step):
                 self._masks.add(name)
         for module, names in self.members.items():
@@ -62,8 +66,9 @@ class Timeline:
         if state.change:
             self._compared.add(name)
             changed = bool(state.change.rows)
-        else:  # It has another shape, or the step before is gone. Then only the norm can tell.
-            changed = not math.isclose(state.norm, self.latest.get(name, state).norm, rel_tol=1e-6)
+        else:  # It has another shape, or the step before is gone, which leaves only its norm.
+            before = self.latest.get(name, state)
+            changed = not math.isclose(state.norm, before.norm, rel_tol=1e-6)
         if changed or state.nan:
             self._changed.add(name)
         layers = state.layers

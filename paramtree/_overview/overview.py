@@ -66,7 +66,7 @@ def overview(
         boxes = tree.boxes() if tree else {}
         leaves = checkpoint.leaves
         rows = [placed(x, leaves[x.name], boxes.get(x.name)) for x in _rows(leaves, collections)]
-        values = _scalar_values(leaves, every=stats)
+        values, unreadable = _scalar_values(leaves, every=stats)
         rows = [x._replace(value=values[x.name]) if x.name in values else x for x in rows]
         if stats:
             rows = _with_stats(rows, leaves)
@@ -80,6 +80,7 @@ def overview(
         fold=fold,
         filtered_from=None if only is None else len(whole),
         _packed=packed,
+        _unreadable=unreadable,
         _abstract=sum(leaf.abstract for leaf in leaves.values()) if stats else 0,
     )
 
@@ -164,10 +165,10 @@ def _rows(leaves: Mapping[str, Leaf], collections: Mapping[str, str]) -> Iterato
         yield row if owner == name else row._replace(alias_of=owner)
 
 
-def _scalar_values(leaves: Mapping[str, Leaf], every: bool) -> dict[str, complex]:
+def _scalar_values(leaves: Mapping[str, Leaf], every: bool) -> tuple[dict[str, complex], list[str]]:
     """Reads the scalars, or if they are many and not `every` is wanted, only some counters.
 
-    A scalar that cannot be read is left out, since a listing must work on a damaged checkpoint.
+    It also returns the names of those that fail, as a listing must work on a damaged checkpoint.
     """
     names = [name for name, leaf in leaves.items() if not leaf.shape and not leaf.abstract]
     is_remote = any(leaves[name].remote for name in names)
@@ -177,7 +178,7 @@ def _scalar_values(leaves: Mapping[str, Leaf], every: bool) -> dict[str, complex
     for name in names:
         with contextlib.suppress(ParamtreeError):
             values[name] = leaves[name].read().item()
-    return values
+    return values, [name for name in names if name not in values]
 
 
 def _with_stats(rows: list[LeafRow], leaves: Mapping[str, Leaf]) -> list[LeafRow]:

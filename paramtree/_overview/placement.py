@@ -16,7 +16,9 @@ def placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
     """Adds to a row what its box says, and its sharding, which overrules the box's."""
     spec = None if box is None else _spec_of(box)
     if box is not None:
-        collection = _collection_of(box) or row.collection
+        # An optimizer's moments and a moving average come in the boxes of what they mirror.
+        is_mirror = row.collection == "opt_state" or "ema" in row.collection.split("_")
+        collection = row.collection if is_mirror else _collection_of(box) or row.collection
         row = row._replace(collection=collection, sharding=f"P{spec}" if spec else None)
     split, sharding = None, leaf.sharding()
     if sharding is not None and sharding.num_devices > 1:
@@ -33,7 +35,14 @@ def placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
 
 
 def _on_current_mesh(spec: tuple[Any, ...]) -> Split | None:
-    """Finds how the mesh that is set would cut an array, if it has the axes that a box names."""
+    """Finds how the mesh that is set would cut an array, if it has the axes that a box names.
+
+    Logical axes become the mesh's by the rules that are set in Flax.
+    """
+    linen = sys.modules.get("flax.linen")
+    logical = dict(linen.get_logical_axis_rules()) if linen else {}
+    if linen and logical.keys() & mesh_axes(spec):
+        spec = tuple(linen.logical_to_mesh_axes(spec))
     mesh = sys.modules["jax"].sharding.get_abstract_mesh()
     if not mesh or mesh.empty or not set(mesh_axes(spec)) <= set(mesh.shape):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Origin
 from paramtree._core.names import folding
-from paramtree._core.names.names import at_depth
+from paramtree._core.names.names import at_depth, quoted
 from paramtree._core.units import plural, scaled
 from paramtree._overview import tables
 from paramtree._overview.rows import LeafRow, Statistics, Total
@@ -36,6 +36,7 @@ class Overview(Report):
     """How many leaves there were before the filter."""
     _packed: Mapping[str, int | None] = dataclasses.field(default_factory=dict)
     """How many parameters each leaf of a quantized weight stands for, if that is known."""
+    _unreadable: Sequence[str] = ()
     _abstract: int = 0
     """How many leaves have no values for the statistics that were asked for."""
 
@@ -178,6 +179,8 @@ def _warnings(overview: Overview) -> Iterator[Block]:
         folds = folding.fold(misfits, misfits.get)
         listed = [Row([label, misfits[names[0]]], "~") for label, names in folds]
         yield Table("<<", first_rows(listed, _MOST_BROKEN))
+    if overview._unreadable:
+        yield Line(f"Could not read {quoted(overview._unreadable)}. Run check for why.", "error")
     if overview._abstract:
         yield Line(
             f"No statistics for {plural(overview._abstract, 'abstract leaf')}: under jit or "

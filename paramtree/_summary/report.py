@@ -2,11 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from paramtree._core.names.names import unknown_name
 from paramtree._rendering.blocks import Block, Figure, Line
-from paramtree._rendering.report import Report, plain
+from paramtree._rendering.report import Report
 from paramtree._summary import view
 from paramtree._summary.records import Counts, ModuleSummary, OperationSummary, Unsupported
 
@@ -49,10 +48,6 @@ class Summary(Report):
             if module.path == path:
                 return module
         raise unknown_name(str(path), [m.path for m in self.modules[1:]], "The summary")
-
-    def to_dict(self) -> dict[str, Any]:
-        """All the attributes as strict JSON, with every module whatever the `depth`."""
-        return dict(plain(self))
 
     def _blocks(self) -> Sequence[Block]:
         return [

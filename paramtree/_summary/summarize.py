@@ -99,7 +99,8 @@ def summarize(
             from paramtree._summary.pytorch import forward, weights
 
             work = forward.count_forward(model, given, method, pricing)
-            work.notes += [_FROZEN_UNUSED] if frozen else []
+            if frozen:
+                work.notes.append(_FROZEN_UNUSED)
             sizes = weights.count_weights(model, masks)
         else:
             work, sizes = _count_jax(model, given, method, pricing, masks, frozen, backward)
@@ -145,6 +146,11 @@ def _count_jax(
     }
     sizes = count_elements(params, [*weights.state, *map(named_leaves, pure.state)], [mask])
     if takes_tree and not (pure.inputs.args or pure.inputs.kwargs):
+        if work.closes_over_matrices and is_array(pure.params):
+            raise UsageError(
+                "The function closes over weights, so its one argument would be counted in their "
+                "place. Give them first: summarize(model.apply, variables, x), or pass the module."
+            )
         work.notes.append(_ONE_ARGUMENT)
     if fixed:
         work.notes.append(_frozen_note(work, sizes, {weights.params.get(name) for name in fixed}))

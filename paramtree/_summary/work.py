@@ -56,6 +56,7 @@ class ModelWork:
     notes: list[str]
     guessed_trips: bool = False
     """Whether a while loop was counted for one trip because the user gave no number."""
+    closes_over_matrices: bool = False
     has_backward: bool = False
     """Whether the phases other than the forward pass were counted."""
     is_step: bool = False

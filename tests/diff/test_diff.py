@@ -362,3 +362,31 @@ def test_only_takes_nnx_filters():
     b.lora.lora_b[...] += 1
     pt.assert_same(a, b, only=pt.all_but(nnx.LoRAParam))
     assert pt.diff(a, b, only=nnx.LoRAParam).counts["changed"] == 1
+
+
+def test_a_version_in_a_json_item_and_each_processes_place_in_the_data_count(tmp_path):
+    def save(name, version, index):
+        items = {"state": ocp.args.StandardSave({"w": normal(3)})}
+        items["cfg"] = ocp.args.JsonSave({"data_version": version})
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            manager.save(1, args=ocp.args.Composite(**items))
+        (tmp_path / name / "1/data").mkdir()
+        for process, last in enumerate((8, index)):  # As Grain's handler writes them.
+            file = tmp_path / name / f"1/data/process_{process}-of-2.json"
+            file.write_text(json.dumps({"next_index": last}))
+        return tmp_path / name
+
+    a, b = save("a", 1, 9), save("b", 2, 17)
+    changed = {"cfg/data_version": (1, 2), "data/process_1-of-2/next_index": (9, 17)}
+    assert pt.diff(a, b).changed_strings == list(changed)
+    assert pt.history(a, against=b).first_difference.metadata == changed
+    pt.assert_same(a, save("c", 1, 9))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int32"])
+def test_one_value_inside_a_block_that_starts_and_ends_alike_is_a_change(dtype):
+    a = (normal(64, 64) * 100).astype(dtype)
+    b = a.copy()
+    assert only(a, b).norm == pytest.approx(np.linalg.norm(a.astype("f8")))
+    b[31, 7] += 64
+    assert only(a, b).row_ranges == [(31, 32)]

@@ -354,3 +354,8 @@ def test_damage_in_the_other_run_is_put_down_to_it(tmp_path):
     pt.save(tmp_path / "c/9.npz", {"w": W})
     with pytest.raises(pt.UsageError, match="none in common"):
         pt.history(tmp_path / "a", against=tmp_path / "c")
+
+
+def test_a_table_that_grew_by_zeros_is_not_frozen(tmp_path):
+    save_run(tmp_path, {1: {"w": W}, 2: {"w": W}, 3: {"w": np.concatenate([W, 0 * W])}})
+    assert pt.history(tmp_path).frozen == []

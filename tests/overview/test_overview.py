@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 
 import flax.linen as nn
@@ -231,3 +232,27 @@ def test_the_mesh_that_is_set_cuts_abstract_boxes():
         assert pt.overview(shapes).bytes_per_device == 4 * 4 + 2 * 4 * 4
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("data",))):
         assert "per device" not in str(pt.overview(shapes))
+
+
+def test_logical_axes_follow_the_rules_that_are_set():
+    init = nn.with_logical_partitioning(nn.initializers.zeros, ("embed", "mlp"))
+    shapes = jax.eval_shape(nn.Dense(4, kernel_init=init).init, jax.random.key(0), np.ones((1, 16)))
+    mesh = jax.sharding.AbstractMesh((8,), ("fsdp",))
+    with jax.sharding.use_abstract_mesh(mesh), nn.logical_axis_rules([("embed", "fsdp")]):
+        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 2 * 4 * 4
+
+
+def test_a_scalar_that_cannot_be_read_is_named(tmp_path):
+    path = tmp_path / "w.safetensors"
+    pt.save(path, {"step": np.int64(7)})
+    with pt.open_checkpoint(path) as checkpoint:
+        os.truncate(path, path.stat().st_size - 4)
+        assert "Could not read 'step'" in str(pt.overview(checkpoint))
+
+
+def test_moments_and_averages_in_the_boxes_of_parameters_are_no_parameters():
+    params = nnx.state(nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    state = {"params": params, "opt_state": optax.adam(1e-3).init(params)}
+    state["ema"] = jax.tree.map(lambda x: x + 1, params)
+    sizes = {key: total.size for key, total in pt.overview(state).by_collection.items()}
+    assert sizes == {"params": 10, "opt_state": 21, "ema": 10}

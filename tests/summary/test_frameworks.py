@@ -317,3 +317,11 @@ def test_a_method_patched_after_one_summary_is_seen_by_the_next(monkeypatch):
     assert pt.summarize(Nnx(), X).total.macs == UP + DOWN
     monkeypatch.setattr(Nnx, "__call__", lambda self, x: self.up(x))
     assert pt.summarize(Nnx(), X).total.macs == UP
+
+
+def test_an_input_is_not_counted_in_place_of_weights_that_are_closed_over():
+    model, x = nn.Dense(3), jnp.ones((2, 5))
+    variables = model.init(jax.random.key(0), x)
+    with pytest.raises(pt.UsageError, match="closes over weights"):
+        pt.summarize(lambda x: model.apply(variables, x), x)
+    assert pt.summarize(model.apply, variables, x).total.params == 18

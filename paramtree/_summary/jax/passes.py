@@ -54,6 +54,9 @@ def count_passes(
     events = counter.count(trace.closed, backward=False)
     modules = _module_calls(model, trace, events)
     work = ModelWork(modules | {path: ModuleCalls("") for path in counter.scopes}, [], notes)
+    work.closes_over_matrices = any(
+        x.ndim > 1 and "float" in x.dtype.name for x in trace.closed.consts
+    )
     if is_step:
         work.has_backward = work.is_step = True
         notes.append(_STEP)
@@ -69,7 +72,7 @@ def count_passes(
             work.has_backward = True
             work.saved = saved_bytes(pullback, counter.readers)
     if not is_step and takes_gradient(trace.closed):
-        again = ", which is differentiated again" * work.has_backward
+        again = ", which is differentiated again" if work.has_backward else ""
         notes.append(f"{_INNER_GRADIENT}{again}.")
     ops = [op for op in events if isinstance(op, OpWork)]
     work.ops = [op for op in ops if work.has_backward or op.phase == "forward"]
