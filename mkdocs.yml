@@ -15,6 +15,7 @@ nav:
   - Overview: overview.md
   - Summary: summary.md
   - FLOPs: flops.md
+  - How reports are computed: reports.md
   - Formats: formats.md
   - Remote paths: remote.md
   - Command line: cli.md
@@ -40,28 +41,6 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
-hooks: [docs/api_hook.py]
 exclude_docs: |
   *.py
   __pycache__/
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            docstring_section_style: list
-            extensions: [docs/api_hook.py]
-            filters: ["!^_"]
-            heading_level: 3
-            inherited_members: [to_html]
-            members_order: source
-            separate_signature: true
-            show_if_no_docstring: true
-            show_root_full_path: false
-            show_root_heading: true
-            show_signature_annotations: true
-            show_source: false
-            signature_crossrefs: true

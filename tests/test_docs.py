@@ -8,9 +8,8 @@ import contextlib
 import inspect
 import io
 import re
+import runpy
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +19,7 @@ from paramtree._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+API = ROOT / "docs" / "api.md"
 BLOCK = re.compile(
     r"(?P<skip><!-- not run -->\s*)?```(?P<kind>\w+)\n(?P<code>.*?)```"
     r"(\n\n```text\n(?P<shown>.*?)```)?",
@@ -72,7 +72,7 @@ def test_the_files_that_the_architecture_names_exist():
 
 
 def test_the_manual_mentions_every_public_function_and_rule():
-    manual = "".join(path.read_text(encoding="utf-8") for path in PAGES)
+    manual = "".join(path.read_text(encoding="utf-8") for path in PAGES if path != API)
     values = {name: getattr(pt, name) for name in pt.__all__}
     names = [name for name, value in values.items() if inspect.isfunction(value) or is_rule(value)]
     assert {"diff", "Linear"} <= set(names)
@@ -83,10 +83,17 @@ def is_rule(value):
     return inspect.isclass(value) and issubclass(value, pt.Rule)
 
 
-def test_the_site_builds_strictly_with_an_entry_for_every_public_name(tmp_path):
-    pytest.importorskip("mkdocstrings")
-    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
-    subprocess.run(command, cwd=ROOT, check=True)
-    page = (tmp_path / "api" / "index.html").read_text(encoding="utf-8")
-    assert [name for name in pt.__all__ if f'id="paramtree.{name}"' not in page] == []
-    assert "<blockquote>" not in page, "a docstring's example is not drawn as code"
+def test_the_api_reference_is_what_the_docstrings_say():
+    pytest.importorskip("griffe")
+    expected = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["reference"]()
+    assert API.read_text(encoding="utf-8") == expected, "Run: python docs/make_api.py"
+
+
+def test_the_api_reference_has_every_public_name_and_argument():
+    page = API.read_text(encoding="utf-8")
+    entries = dict(re.findall(r"^### (\w+)(.*?)(?=^### |\Z)", page, re.MULTILINE | re.DOTALL))
+    assert [name for name in pt.__all__ if name not in entries] == []
+    for name in pt.__all__:
+        if inspect.isfunction(function := getattr(pt, name)):
+            arguments = inspect.signature(function).parameters
+            assert [x for x in arguments if f"{x}: " not in entries[name]] == [], name

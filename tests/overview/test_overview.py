@@ -228,18 +228,17 @@ def test_an_abstract_mesh_gives_each_devices_bytes_and_names_what_it_does_not_di
 def test_the_mesh_that_is_set_cuts_abstract_boxes():
     init = nn.with_partitioning(nn.initializers.zeros, ("fsdp", None))
     shapes = jax.eval_shape(nn.Dense(4, kernel_init=init).init, jax.random.key(0), np.ones((1, 16)))
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("fsdp",))):
-        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 2 * 4 * 4
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("data",))):
+    with set_mesh(jax.make_mesh((4,), ("fsdp",))):
+        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 4 * 4 * 4
+    with set_mesh(jax.make_mesh((4,), ("data",))):
         assert "per device" not in str(pt.overview(shapes))
 
 
 def test_logical_axes_follow_the_rules_that_are_set():
     init = nn.with_logical_partitioning(nn.initializers.zeros, ("embed", "mlp"))
     shapes = jax.eval_shape(nn.Dense(4, kernel_init=init).init, jax.random.key(0), np.ones((1, 16)))
-    mesh = jax.sharding.AbstractMesh((8,), ("fsdp",))
-    with jax.sharding.use_abstract_mesh(mesh), nn.logical_axis_rules([("embed", "fsdp")]):
-        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 2 * 4 * 4
+    with set_mesh(jax.make_mesh((4,), ("fsdp",))), nn.logical_axis_rules([("embed", "fsdp")]):
+        assert pt.overview(shapes).bytes_per_device == 4 * 4 + 4 * 4 * 4
 
 
 def test_a_scalar_that_cannot_be_read_is_named(tmp_path):
