@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._convert import architecture, export
+from paramtree._convert import classes, ties
+from paramtree._convert.original import Config, Leaves, Original
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves import regions
 from paramtree._core.leaves.checkpoint import Checkpoint
@@ -24,12 +25,11 @@ from paramtree._core.leaves.regions import Region, Shape
 from paramtree._core.leaves.roles import rng_names
 from paramtree._core.leaves.views import MergedAxes
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats.huggingface import ties
 from paramtree._formats.huggingface.configs import CONFIG
-from paramtree._formats.huggingface.ties import Config, Leaves
 from paramtree._numerics.arithmetic import cast, is_wide_float
 from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Rule
+from paramtree._rules.folding.adapter_config import variant
 from paramtree._rules.folding.adapters import Adapter, adapters, unwrapped
 from paramtree._rules.folding.bases import BaseNames
 from paramtree._rules.writing.inversion import invert_rules
@@ -80,17 +80,22 @@ class _Origins:
 
 
 def fit(
-    source: Checkpoint, original: export.Original, rules: Sequence[Rule], changes: Config
+    source: Checkpoint, original: Original, rules: Sequence[Rule], changes: Config
 ) -> tuple[dict[str, Leaf], dict[str, Any]]:
     """Returns the leaves and the configuration of an adapter for the original.
 
     `rules` lead from the source's weights to the original's, or from its factors to PEFT's names.
     """
+    if type(changes["lora_alpha"]) not in (int, float):
+        raise UsageError("lora_alpha must be a number: the updates' scale times their rank.")
+    settings = {**source.origin.metadata.get("adapter_config", {}), **changes}
     alignment = align(source, None, rules)
-    if all(name.startswith(_ROOT) for name in alignment.made):
-        leaves = {x.removeprefix(_ROOT): leaf for x, leaf in alignment.checked_leaves().items()}
+    if not any("/" in name for name in alignment.made) and _has_pefts_factors(alignment.made):
+        leaves = {unwrapped(name): leaf for name, leaf in alignment.checked_leaves().items()}
+    elif variant(settings) or settings.get("use_dora"):
+        raise UsageError(f"`config` asks for {variant(settings) or 'DoRA'}, not for plain LoRA.")
     else:
-        leaves = _in_base_layout(source, original, rules, changes)
+        leaves = _in_base_layout(source, original, rules, settings)
     ranks = {x.module.rstrip("."): _rank(x, leaves, original.weights) for x in adapters(leaves)}
     if not ranks:
         raise UsageError("`config` has lora_alpha, but the source has no LoRA factors. Remove it.")
@@ -98,27 +103,41 @@ def fit(
     stored_ranks = {leaf.shape[-1] for name, leaf in source.items() if "lora_a" in name}
     if changes.get("r", usual) not in (*ranks.values(), *stored_ranks):
         raise MismatchError(f"`config` has r = {changes['r']}, but the factors have rank {usual}.")
-    if type(changes["lora_alpha"]) not in (int, float):
-        raise UsageError("lora_alpha must be a number: the updates' scale times their rank.")
-    prefix = _body_prefix(list(ranks), original.config)
+    modules = _loaded_modules([*ranks], leaves, original)
     folder = original.files[CONFIG].parent.path if original.files else ""
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": folder.removeprefix("hf://").partition("@")[0],
-        **changes,
+        **settings,
         "r": usual,
-        "rank_pattern": {re.escape(prefix + x): rank for x, rank in ranks.items() if rank != usual},
+        "rank_pattern": {re.escape(modules[x]): rank for x, rank in ranks.items() if rank != usual},
         # PEFT would match a list by the names' ends, and then not find the factors of a longer one.
-        "target_modules": "|".join(re.escape(prefix + module) for module in ranks),
+        "target_modules": "|".join(re.escape(modules[module]) for module in ranks),
     }
-    in_body = {x for x in leaves if x in original.weights or ".lora_" in x}  # A new head is not.
-    return {_ROOT + (prefix + x if x in in_body else x): leaves[x] for x in leaves}, config
+    if settings.get("modules_to_save"):
+        config["modules_to_save"] = [modules.get(x, x) for x in settings["modules_to_save"]]
+    named = {}
+    for name, leaf in leaves.items():
+        module = _module_of(name)
+        named[_ROOT + modules.get(module, module) + name.removeprefix(module)] = leaf
+    return named, config
+
+
+def _has_pefts_factors(leaves: Leaves) -> bool:
+    return any(adapter.pytorch for adapter in adapters(leaves))
+
+
+def _module_of(name: str) -> str:
+    return re.sub(r"\.(lora_.*|[^.]*)\Z", "", name)
 
 
 def _rank(adapter: Adapter, leaves: Leaves, base: Leaves) -> int:
     """Returns the rank of two factors, which must be laid out as PEFT's and fit their weight."""
     a, b = (leaves[name].shape if name in leaves else () for name in (adapter.a, adapter.b))
     weight = base.get(f"{adapter.module}weight")
+    if not re.fullmatch(r".*\.lora_(A\.weight|embedding_A)", adapter.a):
+        example = quoted([f"{adapter.module}lora_A.weight"])
+        raise MismatchError(f"PEFT would ignore {quoted([adapter.a])}. Rename it to {example}.")
     fits = len(a) > 1 and a[:1] == b[1:2]
     if fits and weight is not None and is_wide_float(weight):
         fits = sorted(weight.shape[:2]) == sorted((a[1], b[0]))
@@ -131,7 +150,7 @@ def _rank(adapter: Adapter, leaves: Leaves, base: Leaves) -> int:
 
 
 def _in_base_layout(
-    source: Checkpoint, original: export.Original, rules: Sequence[Rule], changes: Config
+    source: Checkpoint, original: Original, rules: Sequence[Rule], settings: Config
 ) -> dict[str, Leaf]:
     """Returns the source's factors, and the modules to save, under the base's names."""
     tree = {source.bare[name]: leaf for name, leaf in source.items()}
@@ -149,7 +168,7 @@ def _in_base_layout(
         for module, a, b in _updates(adapter, weights.versions[weight][0], tree, origins):
             updates[module].append((a, b))
     leaves: dict[str, Leaf] = {}
-    power = 0.5 if changes.get("use_rslora") else 1
+    power = 0.5 if settings.get("use_rslora") else 1
     for module in natural_order(updates):
         # Updates to parts of one weight become one of a higher rank, which PEFT scales down.
         joined = np.vstack([a for a, _ in updates[module]])
@@ -158,7 +177,7 @@ def _in_base_layout(
         leaves[f"{module}.lora_B.weight"] = HeldLeaf(scaled.astype(joined.dtype))
     factors = {name for adapter in found for name in adapter.parts}
     rest = {name: leaf for name, leaf in tree.items() if found and name not in factors}
-    return leaves | _saved_modules(rest, original, rules, changes.get("modules_to_save") or [])
+    return leaves | _saved_modules(rest, original, rules, settings.get("modules_to_save") or [])
 
 
 def _updates(
@@ -195,7 +214,7 @@ def _updates(
 
 
 def _saved_modules(
-    tree: Leaves, original: export.Original, rules: Sequence[Rule], modules: Sequence[str]
+    tree: Leaves, original: Original, rules: Sequence[Rule], modules: Sequence[str]
 ) -> dict[str, Leaf]:
     """Returns the weights of `modules_to_save`, and refuses any other that is not the base's."""
     base = original.weights
@@ -203,7 +222,7 @@ def _saved_modules(
     loaded = {unwrapped(name): leaf for name, leaf in loaded.items()}
     rngs = rng_names(tree, Checkpoint(tree, base.origin).bare)
     made = align(Checkpoint(tree, base.origin), None, rules).given
-    wanted = re.compile(rf"(.*\.)?({'|'.join(map(re.escape, modules))})\..*")
+    wanted = re.compile(rf"([^/]*\.)?({'|'.join(map(re.escape, modules))})\.[^/]*")
     saved = {x: entry.leaf for x, entry in made.items() if modules and wanted.fullmatch(x)}
     read = {name for x in saved for name in made[x].stored}
     for name, leaf in tree.items():
@@ -218,17 +237,26 @@ def _saved_modules(
     tables = [x for x in saved if ties.EMBEDDING.fullmatch(x) or ties.HEAD.fullmatch(x)]
     if tables and (ties.is_tied(original.config) or not any(map(ties.HEAD.fullmatch, base))):
         raise MismatchError(f"PEFT would untie {quoted(tables)} from its other use. {_FOLD}")
-    export.require_torch_names(saved)
     return {name: leaf for name, leaf in base.items() if modules and wanted.fullmatch(name)} | saved
 
 
-def _body_prefix(modules: Sequence[str], config: Config) -> str:
-    """Returns what Transformers puts before the stored names, as it does before GPT-2's."""
-    model = architecture.class_of(config)
-    if model is None:
-        return ""
-    for prefix in ("", model.prefix):
-        if all(f"{prefix}{module}.weight" in model.loaded for module in modules):
-            return prefix
-    renamed = [module for module in modules if f"{module}.weight" not in model.loaded]
-    raise MismatchError(f"Transformers renames {quoted(renamed, 1)} as it loads. {_FOLD}")
+def _loaded_modules(adapted: Sequence[str], leaves: Leaves, original: Original) -> dict[str, str]:
+    """Returns what Transformers calls the leaves' modules, which is what PEFT goes by.
+
+    It puts `transformer.` before GPT-2's stored names, and from version 5 on renames many more.
+    """
+    model, found = classes.class_of(original.config), {}
+    for module in map(_module_of, leaves):
+        weight = f"{module}.weight"
+        if model:
+            name = model.loaded_name(weight)
+        else:
+            name = weight if weight in original.weights or not original.weights else None
+        if name:
+            found[module] = name.removesuffix(".weight")
+        elif module in adapted:
+            raise MismatchError(
+                f"The base has no layer {quoted([module])} once it is loaded, so PEFT would ignore "
+                f"its factors. Check the rules. {_FOLD}"
+            )
+    return found

@@ -35,12 +35,6 @@ def code_problems(
     return unscaled or _lone(source, results, is_float)
 
 
-def refuse_cast_codes(
-    source: Checkpoint, given: Mapping[str, Entry] | None, names: Collection[str], dtype_name: str
-) -> None:
-    check_copy(source, given, names, dtype_name, True)
-
-
 def check_copy(
     source: Checkpoint,
     given: Mapping[str, Entry] | None,

@@ -152,6 +152,8 @@ class BucketDestination(Destination):
                 raise self._taken()
             has_files = True
             yield require_claim
+            require_claim()
+            (self / claim)._delete()
         except BaseException:
             try:  # The claim stays for as long as there are files that it must mark as unfinished.
                 if has_files and claim in self._names():
@@ -160,8 +162,6 @@ class BucketDestination(Destination):
             except ParamtreeError:
                 logs.log(f"{self.address} may be left unfinished. Delete or overwrite it.", None)
             raise
-        require_claim()
-        (self / claim)._delete()
 
     def _require_free(self) -> None:
         if self._look().entry_type():
@@ -223,7 +223,7 @@ class BucketDestination(Destination):
 
 
 class _Parts(io.RawIOBase):
-    """Cuts what is written into parts of one size. The last is the `rest`, for its owner to send."""
+    """Cuts what is written into parts of one size. Its owner sends the last, which is `rest`."""
 
     def __init__(self, send: Callable[[bytes, bool], None]) -> None:
         self._send, self.rest = send, bytearray()

@@ -160,7 +160,7 @@ def test_403_means_absent_only_from_a_server_that_says_it_of_everything(site):
 
 def test_missing_credentials_do_not_pass_for_a_missing_checkpoint(gs, tmp_path, monkeypatch):
     # As older releases of gcsfs do with a token's file that is not there.
-    monkeypatch.setattr("gcsfs.core.GoogleCredentials", lambda *_, **__: open(tmp_path / "key"))
+    monkeypatch.setattr("gcsfs.core.GoogleCredentials", lambda *_, **__: os.stat(tmp_path / "k"))
     with pytest.raises(AccessError, match="credentials"):
         open_path(f"{gs.url}/big.safetensors")
 

@@ -124,6 +124,12 @@ def model_files(folders: Sequence[Location]) -> dict[str, Location]:
     return files
 
 
+def module_files(folders: Sequence[Location]) -> dict[str, Location]:
+    """Lists the files of a Sentence Transformers model's further steps, which may have weights."""
+    files = model_files(folders)
+    return {x: files[x] for x in files if re.fullmatch(rf"{_MODULE}/.*|modules\.json", x)}
+
+
 def _code(entries: Mapping[str, Location], settings: bytes) -> dict[str, Location]:
     """Finds the modules that the settings name as "module.Class", and those that they import."""
     found = {}

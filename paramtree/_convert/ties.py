@@ -6,11 +6,10 @@ shows that it is tied by leaving it out too. Storing both names is always right,
 """
 
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from paramtree._convert.original import Config, Leaves
 from paramtree._core.errors import MismatchError
 from paramtree._core.leaves import regions
 from paramtree._core.leaves.leaf import Leaf
@@ -20,7 +19,7 @@ EMBEDDING = re.compile(
     r"(.*\.)?(shared|embed_tokens|tokens_embed|wte|(word_|tok_)?embeddings?|embed_in)\.weight"
 )
 HEAD = re.compile(
-    r"((.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|(predictions|head)\.decoder|proj_out|embed_out"
+    r"((.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|(predictions|head|mlm_score)\.decoder|proj_out|embed_out"
     r"|vocab_projector|output_projection|pred_layer\.proj)|decoder|output|lm_loss)\.weight"
 )
 _COPIES = (
@@ -30,20 +29,20 @@ _COPIES = (
 )
 """The other ties: a stored name, a module that would have a copy of it, and the copy's key."""
 
-_T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano")
+T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2piano")
 """Transformers 5 saves these as tied even if they have a head of their own, and loads that head."""
 
 _COMPARED_AT_ONCE = 1 << 20
+_KEY = "tie_word_embeddings"
 
-Leaves = Mapping[str, Leaf]
-Config = Mapping[str, Any]
+UNTIE = 'To keep both, pass config={"tie_word_embeddings": False}.'
 
 
 def is_tied(config: Config) -> bool | None:
     """Returns what a configuration says of ties, or None if it leaves that to the model's class."""
-    parts = (config, config.get("text_config") or {})
-    said = [x["tie_word_embeddings"] for x in parts if x.get("tie_word_embeddings") is not None]
-    return all(said) if said else None
+    parts = [x for x in (config, config.get("text_config")) if isinstance(x, dict)]
+    said = {bool(x[_KEY]) for x in parts if x.get(_KEY) is not None}
+    return said.pop() if len(said) == 1 else None  # If the two disagree, so do the versions.
 
 
 def stored_once(
@@ -70,13 +69,21 @@ def stored_once(
             leaves.setdefault(main, leaves[name if name in leaves else main])
             leaves.setdefault(name, leaves[main])
             optional |= {name, main}
+        elif tied and not may_have_tied and main in leaves:
+            optional.add(name)
         must_be_equal = tied or (was_tied and name not in original and not unties)
         if must_be_equal and name in leaves and main in leaves:
             if equal(leaves[name], leaves[main]):
                 del leaves[name]
                 optional.add(name)
-            elif was_tied or config.get("model_type") not in _T5_FAMILY:
+            elif was_tied or config.get("model_type") not in T5_FAMILY:
                 raise _broken_tie(name, main, config)
+    first_names: dict[object, str] = {}
+    for name, leaf in original.items():  # A PyTorch file shows its ties, whatever their names.
+        main = first_names.setdefault(leaf.identity or name, name)
+        shared = name != main and name in leaves and main in leaves
+        if shared and tied is not False and not equal(leaves[name], leaves[main]):
+            raise _broken_tie(name, main, config)
     is_language_model = re.search("LM|Generation", str(config.get("architectures", "LM")))
     if unties and is_language_model and not any(map(HEAD.fullmatch, leaves)):
         raise MismatchError(
@@ -105,8 +112,8 @@ def _pairs(leaves: Leaves) -> dict[str, str]:
 
 
 def _broken_tie(name: str, main: str, config: Config) -> MismatchError:
-    fix = 'To keep both, pass config={"tie_word_embeddings": False}.'
-    if config.get("model_type") in _T5_FAMILY:
+    fix = UNTIE
+    if config.get("model_type") in T5_FAMILY:
         fix += " A T5 then stops scaling its outputs, so multiply the head by d_model ** -0.5."
     return MismatchError(
         f"{quoted([name])} differs from {quoted([main])}, but config.json ties the two. {fix}"

@@ -1,25 +1,19 @@
-"""Checks that a model's configuration describes its weights, whatever the architecture.
+"""Checks the numbers of a configuration against the weights, whatever the architecture.
 
 The original folder is taken to be sound. So each size in which the weights differ from the
 original's must follow from a number that differs in the configuration, and the other way round:
 
     wte.weight  (50257, 768) -> (50304, 768)        vocab_size  50257 -> 50304
-
-Only Transformers knows the weights of another class, so it is asked when the class changes, and
-when there is no original.
 """
 
-import importlib.util
 import json
 import re
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
-from paramtree._core.errors import MismatchError, UsageError
-from paramtree._core.leaves.leaf import Leaf
+from paramtree._convert.original import Config, Leaves
+from paramtree._core.errors import MismatchError
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import quoted
-from paramtree._formats.huggingface.ties import Config, Leaves
 from paramtree._numerics.arithmetic import is_wide_float
 
 _COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks|experts)|(en|de)coder_layers|depth")
@@ -29,47 +23,12 @@ _SIZE = re.compile(
 )
 """The keys that always decide the size of some weight."""
 
-_BUFFER = re.compile(r"(.*\.)?(position_ids|token_type_ids|inv_freq|masked_bias)")
-_CAUSAL_MASK = re.compile(r".*\.(attn|attention)\.bias")
 _POSITIONS = re.compile(r".*(position_embeddings|embed_positions)\.weight")
 _TABLE = re.compile(r"(.*\.)?(embed_(tokens|in|out)|wte|word_embeddings|shared|lm_head)\.weight")
 _SPARE_ROWS = (0, 1, 2, 8)  # How many more rows a table may have than its key says.
-_ADDS_WEIGHTS = re.compile(r"architectures|model_type|\w*bias\w*|\w+_(layer)?norm")
 _LAYERS = -1  # Stands for an axis where a length is that of a list of layers.
-_LIBRARIES = ("torch", "transformers")
 
 Key = tuple[str, ...]
-
-
-class Class(NamedTuple):
-    """A class of Transformers, built for one configuration."""
-
-    loaded: dict[str, Shape]
-    """Its weights and buffers, with each tie under all its names."""
-    saved: dict[str, Shape]
-    """The same as Transformers stores them, which from version 5 on may be under other names."""
-    optional: set[str]
-    """The buffers, and the further names of ties."""
-    prefix: str
-    """The key of its body."""
-
-
-def changed(config: Config, changes: Config) -> dict[str, Any]:
-    """Returns a configuration with some keys changed, also in those that are nested in it."""
-    new = dict(config)
-    if "id2label" in changes or "num_labels" in changes:
-        new = {
-            key: x for key, x in new.items() if key not in ("id2label", "label2id", "num_labels")
-        }
-    if isinstance(changes.get("id2label"), dict):
-        new["label2id"] = {label: int(at) for at, label in changes["id2label"].items()}
-    if changes.get("tie_word_embeddings") is False and "scale_decoder_outputs" in new:
-        new["scale_decoder_outputs"] = False  # Which is what the first means to Transformers 4.
-    for key, value in changes.items():
-        nested = isinstance(value, dict) and isinstance(new.get(key), dict)
-        is_part = key.endswith("_config") or key in ("encoder", "decoder")
-        new[key] = changed(new[key], value) if nested and is_part else value
-    return new
 
 
 def explained(leaves: Leaves, config: Config, original: Leaves, old_config: Config) -> set[str]:
@@ -86,7 +45,7 @@ def explained(leaves: Leaves, config: Config, original: Leaves, old_config: Conf
         was = before.get((name, axis), length)
         if was == length:
             continue
-        keys = [key for key in old | new if bool(_COUNT.fullmatch(key[-1])) or axis != _LAYERS]
+        keys = [key for key in old | new if axis != _LAYERS or _COUNT.fullmatch(key[-1])]
         causes = {x for x in keys if x in moved and _follows(was, length, x, old, moved[x])}
         suspects = [key for key in keys if old.get(key) == was]
         if causes and axis == _LAYERS:
@@ -95,7 +54,7 @@ def explained(leaves: Leaves, config: Config, original: Leaves, old_config: Conf
             _require_whole(leaves, name, was, length)
         elif causes:
             names.add(name)
-        elif suspects and (axis == _LAYERS or _is_resized(leaves, original, name)):
+        elif suspects and (axis == _LAYERS or leaves[name].size != original[name].size):
             key = min(suspects, key=lambda key: (not _SIZE.fullmatch(key[-1]), -len(key)))
             raise _contradiction(key, new.get(key, was), name, axis, length)
         used |= causes
@@ -142,11 +101,6 @@ def _follows(was: int, length: int, key: Key, old: Mapping[Key, int], value: int
     return in_proportion or (
         0 <= was - old[key] <= _SPARE_ROWS and length - value == was - old[key]
     )
-
-
-def _is_resized(leaves: Leaves, original: Leaves, name: str) -> bool:
-    """Says whether a leaf has another size than the original's, rather than another layout."""
-    return leaves[name].size != original[name].size
 
 
 def _require_whole(leaves: Leaves, layers: str, was: int, count: int) -> None:
@@ -199,94 +153,4 @@ def _contradiction(key: Key, value: int, name: str, axis: int, length: int) -> M
     return MismatchError(
         f"The configuration has {'.'.join(key)} = {value}, but {quoted([name.rstrip('.')])} has "
         f"{has}. If all the weights are of that size, pass config={json.dumps(change)}."
-    )
-
-
-def reclassed(
-    leaves: Leaves, config: Config, original: Leaves, old_config: Config
-) -> tuple[set[str], str]:
-    """Returns the names that come or go with another class or option, and the key of its body.
-
-    Raises:
-        MismatchError: If the leaves lack a weight that comes with it.
-    """
-    if not original:
-        model = None if "quantization_config" in config else class_of(config)
-        if model:
-            _require_weights(leaves, model, config, ())
-        return set(), ""
-    keys = [x for x in config if _ADDS_WEIGHTS.fullmatch(x) and config[x] != old_config.get(x)]
-    if not keys:
-        return set(), ""
-    old, new = class_of(old_config), class_of(config)
-    if not (old and new):
-        raise UsageError(
-            f"Only Transformers knows which weights come with another {quoted(keys)}. Install it "
-            'and torch, and give one of its classes in "architectures". Or pass the folder of '
-            "such a model as `like`."
-        )
-    had = {name.removeprefix(old.prefix) for name in (*old.loaded, *old.saved)}
-    has = {name.removeprefix(new.prefix) for name in (*new.loaded, *new.saved)}
-    _require_weights(leaves, new, config, had)
-    # What the original has outside its body is another head, whichever class it was for.
-    has_prefix = any(name.startswith(new.prefix) for name in original)
-    had |= {x for x in original if has_prefix and not x.startswith(new.prefix)}
-    names = {x for x in (*leaves, *original) if x.removeprefix(new.prefix) in had ^ has}
-    needs_prefix = any(name.startswith(new.prefix) for name in new.loaded)
-    return names, new.prefix if needs_prefix and not has_prefix else ""
-
-
-def _require_weights(leaves: Leaves, model: Class, config: Config, known: Collection[str]) -> None:
-    """Refuses leaves that lack a weight of a class, unless it is `known` from the original."""
-    given = {name.removeprefix(model.prefix): leaf.shape for name, leaf in leaves.items()}
-
-    def misfits(shapes: Mapping[str, Shape]) -> list[str]:
-        found = []
-        for name, shape in shapes.items():
-            short = name.removeprefix(model.prefix)
-            if short not in given and not (short in known or name in model.optional):
-                found.append(f"needs {quoted([name])} of shape {shape}, which the source lacks")
-            elif given.get(short, shape) != shape:
-                found.append(f"needs {quoted([name])} of shape {shape}, not {given[short]}")
-        if not known:
-            names = {name.removeprefix(model.prefix) for name in shapes}
-            extra = [x for x in leaves if x.removeprefix(model.prefix) not in names]
-            found += [f"would ignore {quoted([x])}" for x in extra if not is_buffer(x, leaves[x])]
-        return found
-
-    fewest = min(misfits(model.loaded), misfits(model.saved), key=len)
-    if fewest:
-        raise MismatchError(
-            f"{config['architectures'][0]} {fewest[0]}. Check the rules, and the sizes in `config`."
-        )
-
-
-def is_buffer(name: str, leaf: Leaf) -> bool:
-    """Says whether a leaf is one that Transformers once stored, and now computes."""
-    return bool(_BUFFER.fullmatch(name) or (_CAUSAL_MASK.fullmatch(name) and len(leaf.shape) == 4))
-
-
-def class_of(config: Config) -> Class | None:
-    """Builds a model without values, or returns None if Transformers or its class is not there."""
-    if not (config.get("architectures") and all(map(importlib.util.find_spec, _LIBRARIES))):
-        return None
-    torch, transformers = map(importlib.import_module, _LIBRARIES)
-    kind = getattr(transformers, str(config["architectures"][0]), None)
-    if kind is None:
-        return None
-    try:
-        with torch.device("meta"):
-            model = kind(kind.config_class.from_dict(json.loads(json.dumps(config))))
-    except Exception as error:  # Each model checks its configuration in its own way.
-        cause = " ".join(str(error).split())[:300]
-        raise UsageError(f"Transformers refuses the configuration: {cause}") from None
-    loaded = saved = model.state_dict()
-    renaming = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
-    if renaming:
-        saved = renaming(model, dict(loaded))
-    return Class(
-        loaded={name: tuple(weight.shape) for name, weight in loaded.items()},
-        saved={name: tuple(weight.shape) for name, weight in saved.items()},
-        optional=loaded.keys() - dict(model.named_parameters()).keys(),
-        prefix=f"{model.base_model_prefix}.",
     )
