@@ -1,4 +1,4 @@
-"""Prints the table of docs/rules.md: loading through rules, against loops written by hand.
+"""Times loading through rules, against loops written by hand.
 
 python -m benchmarks.rules
 """

@@ -15,7 +15,7 @@ from paramtree._core.runtime.processes import together
 from paramtree._core.runtime.progress import progress
 from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
-from paramtree._numerics.casts import Cast, Flushed, refuse_flushes
+from paramtree._numerics.casts import Cast, refuse_flush
 from paramtree._numerics.decoding import count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
@@ -66,7 +66,7 @@ def transfer(
     unread: dict[str, tuple[Leaf, Placement]] = {}
     on_devices: dict[str, Leaf] = {}
     users: dict[Hashable, Hashable] = {}
-    flushed: dict[str, Flushed] = {}
+    on_host: list[Cast] = []
     ordered: dict[str, Placement] = {}
     for name, leaf in leaves.items():
         like, placement = model.checkpoint.leaves[name], model.placement(name)
@@ -76,11 +76,10 @@ def transfer(
         if placement.layout is not None and placement.sharding is not None:
             ordered[name] = placement
         if name in casts and leaf.is_global():
-            value, flushed[name] = _cast_on_devices(name, leaf, casts[name])
-            value = placement.move(value)
+            value = placement.move(_cast_on_devices(name, leaf, casts[name]))
         elif name in casts:
-            cast = Cast(leaf, casts[name], name)
-            unread[name], flushed[name] = (cast, placement), cast.flushed
+            on_host.append(Cast(leaf, casts[name], name))
+            unread[name] = on_host[-1], placement
             continue
         elif (value := leaf.reuse(placement)) is None:
             unread[name] = leaf, placement
@@ -121,18 +120,20 @@ def transfer(
     with together(collective), progress("Loading", sum(x.nbytes for x in pending)) as advance:
         order, remote = by_root(pending), any(leaf.remote for leaf in pending)
         list(in_order(map(task, order), map(reads, order) if remote else ()))
+        for cast in on_host:  # A process may have read only its own shards.
+            cast.refuse_flushes()
     values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
-    with together(collective):
-        refuse_flushes(flushed, casts)
     return Transferred(values, natural_order(nan), natural_order(inf))
 
 
-def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> tuple[Any, Flushed]:
+def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> Any:
     """Casts an array that no process holds whole. Its extremes show whether it overflows."""
     (stats,) = reductions.measure([leaf])
     if stats.count:
         extremes: Array = np.array([stats.min, stats.max]).astype(leaf.dtype)
+        extremes[abs(extremes) < 1] = 0  # Underflow is judged below, on all the values.
         Cast(HeldLeaf(extremes), dtype_name, name).read()
     result = in_device_memory(leaf.device_array()).astype(dtype_name)
     (after,) = reductions.measure([JaxLeaf(result, name)])
-    return result, Flushed(leaf.size - stats.zeros, after.zeros - stats.zeros)
+    refuse_flush(name, dtype_name, leaf.size - stats.zeros, after.zeros - stats.zeros)
+    return result

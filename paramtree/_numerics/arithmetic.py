@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,9 +15,13 @@ from paramtree._core.leaves.regions import Region, Shape
 from paramtree._core.leaves.views import Read, View, slabs_of
 from paramtree._numerics import decoding
 from paramtree._numerics.casts import Cast, float_limits
+from paramtree._numerics.engine import buffer
 
 _ROUNDINGS = 2
 """How often a value is rounded when a scale is applied and then undone."""
+
+_SERIAL_MULTIPLICATIONS = 1 << 18
+"""OpenBLAS computes a product of up to this many multiplications on the calling thread."""
 
 
 def working_dtype(leaves: Sequence[Leaf], precision: str | None) -> str:
@@ -75,12 +80,17 @@ class Arithmetic(Computed):
         """Updates `out`, which holds the first input's values, with those of the other inputs."""
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        result = dtypes.aligned_empty(regions.extent(region), self.dtype)
+        shape = regions.extent(region)
+        if scratch is None:
+            result = dtypes.aligned_empty(shape, self.dtype)
+        else:
+            result = np.ndarray(shape, self.dtype, scratch)
         for slab in slabs_of(self, region):
             out = regions.part(result, regions.relative(slab, region))
             first, *others = self.input_regions(slab)
+            in_place = slab == region and self.input.dtype_name == self.dtype_name
             with np.errstate(all="ignore", over="call", call=self._overflow):
-                out[...] = _numbers(*first)
+                out[...] = _numbers(*first, scratch if in_place else None)
                 self._compute(out, slab, [_numbers(*read).astype(self.dtype) for read in others])
         return result
 
@@ -88,9 +98,9 @@ class Arithmetic(Computed):
         raise MismatchError(f"A rule's result overflows {self.dtype_name}. Check its scales.")
 
 
-def _numbers(leaf: Leaf, region: Region) -> Array:
+def _numbers(leaf: Leaf, region: Region, scratch: Array | None = None) -> Array:
     """Reads a region as numbers, which last until the next call."""
-    flat = decoding.numbers(leaf.fetch(region), leaf.dtype_name, "arithmetic")
+    flat = decoding.numbers(leaf.fetch(region, scratch), leaf.dtype_name, "arithmetic")
     return flat.reshape(regions.extent(region))
 
 
@@ -127,18 +137,18 @@ class BlockScaled(Arithmetic):
         return [(self.input, region), *((leaf, blocks) for leaf in self.inputs[1:])]
 
     def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
-        scale, *zeros = (self._spread(values, region) for values in others)
-        for zero in zeros:
-            out -= zero
-        out *= scale
-
-    def _spread(self, values: Array, region: Region) -> Array:
-        """Repeats each block's value over its part of the region, where broadcasting cannot."""
-        for at, (axis, n) in reversed(list(enumerate(zip(region, self.block, strict=True)))):
-            if 1 < values.shape[at] < axis.stop - axis.start:
+        # Each axis is split in two, so that a block's value is broadcast over its elements.
+        split: list[int] = []
+        for at, (axis, n) in enumerate(zip(region, self.block, strict=True)):
+            if others[0].shape[at] > 1 and (axis.start % n or axis.stop % n):  # Some are cut short.
                 ends = np.arange(axis.start // n * n, axis.stop + n, n).clip(axis.start, axis.stop)
-                values = values.repeat(np.diff(ends), at)
-        return values
+                others = [values.repeat(np.diff(ends), at) for values in others]
+            split += [others[0].shape[at], out.shape[at] // others[0].shape[at]]
+        blocks = out.reshape(split)
+        scale, *zeros = (np.expand_dims(x, tuple(range(1, len(split), 2))) for x in others)
+        for zero in zeros:
+            blocks -= zero
+        blocks *= scale
 
 
 class LowRankSum(Arithmetic):
@@ -157,7 +167,22 @@ class LowRankSum(Arithmetic):
 
     def _compute(self, out: Array, region: Region, others: Sequence[Array]) -> None:
         left, right = others
-        out += (left * self._scale) @ right
+        for at in np.ndindex(out.shape[:-2]):
+            out[at] += _product(left[at] * self._scale, right[at])
+
+
+def _product(left: Array, right: Array) -> Array:
+    """Multiplies two matrices, in tiles that are too small for BLAS to start its threads.
+
+    Those would spin against the threads that read, and make a load several times slower.
+    """
+    (rows, rank), columns = left.shape, right.shape[1]
+    side = max(1, math.isqrt(_SERIAL_MULTIPLICATIONS // rank) // 16) * 16
+    left = np.pad(left, [(0, -rows % side), (0, 0)]).reshape(-1, 1, side, rank)
+    right = np.pad(right, [(0, 0), (0, -columns % side)]).reshape(rank, -1, side).swapaxes(0, 1)
+    tiles = buffer("product", left.dtype, len(left) * len(right) * side**2)
+    np.matmul(left, right, out=tiles.reshape(len(left), side, len(right), side).swapaxes(1, 2))
+    return tiles.reshape(len(left) * side, -1)[:rows, :columns]
 
 
 class Common(View):

@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
-from paramtree._core.leaves.views import View, slabs_of
+from paramtree._core.leaves.transposing import copy_across
+from paramtree._core.leaves.views import View, pieces
 from paramtree._core.names.names import nearest, quoted
 from paramtree._core.units import percent
 from paramtree._numerics import decoding
@@ -79,37 +81,14 @@ def widened(leaf: Leaf, precision: str | None) -> Leaf:
     return Cast(leaf, "float64" if precision == "float64" else "float32")
 
 
-class Flushed:
-    """Counts the nonzero values that a cast has read, and those that it turned into zeros."""
-
-    def __init__(self, nonzero: int = 0, flushed: int = 0) -> None:
-        self.seen, self.nonzero, self.flushed, self._lock = 0, nonzero, flushed, threading.Lock()
-
-    def add(self, before: Array, after: Array) -> None:
-        nonzero = int(np.count_nonzero(before != 0))
-        flushed = nonzero - int(np.count_nonzero(after != 0))
-        if flushed > nonzero * _FLUSHED_SHARE / 10:  # Fewer are not worth another pass.
-            sizes = np.abs(before)
-            dead = _DEAD * sizes.max(where=np.isfinite(sizes), initial=0)
-            flushed = int(np.count_nonzero((after == 0) & (sizes > dead)))
-        with self._lock:
-            self.seen += before.size
-            self.nonzero += nonzero
-            self.flushed += flushed
-
-
-def refuse_flushes(counts: Mapping[str, Flushed], dtype_names: Mapping[str, str]) -> None:
-    """Raises if the cast of a leaf, to its dtype here, has left it with many more zeros."""
-    for name, count in counts.items():
-        if count.flushed and count.flushed >= count.nonzero * _FLUSHED_SHARE:
-            raise MismatchError(
-                f"The cast to {dtype_names[name]} turns {percent(count.flushed / count.nonzero, 1)}"
-                f" of the nonzero values of {quoted([name])} into zeros. Keep it in bfloat16 or "
-                "float32. If you mean it, cast it with a Map whose function calls astype."
-            )
-
-
-warn_of_flushes = refuse_flushes
+def refuse_flush(name: str, dtype_name: str, nonzero: int, flushed: int) -> None:
+    """Raises if a cast has turned many of a leaf's nonzero values into zeros."""
+    if flushed and flushed >= nonzero * _FLUSHED_SHARE:
+        raise MismatchError(
+            f"The cast to {dtype_name} turns {percent(flushed / nonzero, 1)} of the nonzero values "
+            f"of {quoted([name])} into zeros. Keep it in bfloat16 or float32. If you mean it, "
+            "cast it with a Map whose function calls astype."
+        )
 
 
 class Cast(View):
@@ -121,36 +100,51 @@ class Cast(View):
 
     def __init__(self, leaf: Leaf, dtype_name: str, name: str | None = None) -> None:
         super().__init__([unrounded(leaf)], leaf.shape, dtype_name)
-        self._name, self.flushed, self.borrowed = name, Flushed(), False
+        self._name, self.borrowed = name, False
+        self._lock, self._seen = threading.Lock(), 0
+        # Each layer of a stack is judged alone.
+        self._nonzero, self._flushed = Counter[Leaf](), Counter[Leaf]()
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        result = dtypes.aligned_empty(regions.extent(region), self.dtype)
-        for slab in slabs_of(self.input, region):
-            bits, out = self.input.fetch(slab), regions.part(result, regions.relative(slab, region))
+        result = dtypes.aligned_empty(regions.extent(region), dtypes.CARRIERS[self.dtype_name])
+        for leaf, bits, out in pieces(self.input, region, result):
             for block in regions.tiles(regions.whole(bits.shape), BLOCK):
-                self._cast(regions.part(bits, block), regions.part(out, block))
-        if self._name is not None and self.flushed.seen >= self.size:
-            refuse_flushes({self._name: self.flushed}, {self._name: self.dtype_name})
-        return dtypes.to_carrier(result)
+                with np.errstate(all="ignore"):
+                    before = decoding.numbers(regions.part(bits, block), leaf.dtype_name, "cast")
+                    after = decoding.encoded(before, self.dtype_name, "cast result")
+                    if self._name is not None:
+                        self._check(self._name, leaf, before, after)
+                copy_across(after.reshape(regions.extent(block)), regions.part(out, block))
+        if self._seen >= self.size:
+            self.refuse_flushes()
+        return result
 
-    def _cast(self, bits: Array, out: Array) -> None:
-        with np.errstate(all="ignore"):
-            before = decoding.numbers(bits, self.input.dtype_name, "cast")
-            real = before if dtypes.kind(self.dtype_name) == "complex" else before.real
-            np.copyto(out, real.reshape(out.shape), casting="unsafe")
-            if self._name is not None:
-                self._check(self._name, before, out.reshape(-1))
+    def refuse_flushes(self) -> None:
+        """Raises if many of the values that were read so far have become zeros."""
+        with self._lock:
+            for leaf, flushed in self._flushed.items():
+                refuse_flush(str(self._name), self.dtype_name, self._nonzero[leaf], flushed)
 
-    def _check(self, name: str, before: Array, after: Array) -> None:
-        halves = self.dtype_name in ("bfloat16", "float16") and before.dtype.kind != "c"
-        if halves and not any(decoding.count_nonfinite(after)):
-            back = after.view(np.uint16) << 1  # Nothing overflowed, and zeros show in the bits.
-        else:
-            back = decoding.numbers(dtypes.to_carrier(after), self.dtype_name, "cast back")
-            if (lost := self._lost(before, back)).any():
+    def _check(self, name: str, leaf: Leaf, before: Array, after: Array) -> None:
+        back = None if before.dtype.kind == "c" else decoding.finite_sizes(after, self.dtype_name)
+        if back is None:
+            back = decoding.numbers(after, self.dtype_name, "cast back")
+            lost = self._lost(before, back)
+            if lost.any():
                 raise self._refusal(name, before[lost][0].item())
-        if self.itemsize <= self.input.itemsize:
-            self.flushed.add(before, back)
+        if self.itemsize > leaf.itemsize:
+            return
+        kept = int(np.count_nonzero(back))
+        nonzero = kept if kept == before.size else int(np.count_nonzero(before != 0))
+        flushed = nonzero - kept
+        if flushed > nonzero * _FLUSHED_SHARE / 10:  # Fewer are not worth another pass.
+            sizes = np.abs(before)
+            dead = _DEAD * sizes.max(where=np.isfinite(sizes), initial=0)
+            flushed = int(np.count_nonzero((back == 0) & (sizes > dead)))
+        with self._lock:
+            self._seen += before.size
+            self._nonzero[leaf] += nonzero
+            self._flushed[leaf] += flushed
 
     def _lost(self, before: Array, back: Array) -> Array:
         """Marks the values that overflowed, or that an integer dtype could not hold exactly."""

@@ -1,4 +1,4 @@
-"""Turns a block's bits into numbers that NumPy computes with quickly."""
+"""Turns a block's bits into numbers that NumPy computes with quickly, and back."""
 
 import functools
 import math
@@ -34,6 +34,32 @@ def numbers(bits: Array, dtype_name: str, purpose: str) -> Array:
         return flat
     table = _table(dtype_name)
     return table.take(flat, out=buffer(purpose, table.dtype, flat.size), mode="wrap")
+
+
+def encoded(values: Array, dtype_name: str, purpose: str) -> Array:
+    """Casts a flat block of numbers to a dtype. Returns its bits, in the buffer `purpose`."""
+    bits = buffer(purpose, dtypes.CARRIERS[dtype_name], values.size)
+    if dtype_name == "bfloat16" and values.dtype == np.float32 and not np.isnan(values.max()):
+        # Rounds to the nearest even, as ml_dtypes does at half the speed.
+        wide = values.view(np.uint32)
+        total = np.right_shift(wide, 16, out=buffer("rounding", np.uint32, values.size))
+        total &= 1
+        total += 0x7FFF
+        total += wide
+        total >>= 16
+        np.copyto(bits, total, casting="unsafe")
+    else:
+        real = values if dtypes.kind(dtype_name) == "complex" else values.real
+        np.copyto(dtypes.from_carrier(bits, dtype_name), real, casting="unsafe")
+    return bits
+
+
+def finite_sizes(bits: Array, dtype_name: str) -> Array | None:
+    """Returns a block's bits without their signs, if they are 16-bit floats and all finite."""
+    if dtype_name not in _INFINITY_BITS:
+        return None
+    sizes = np.bitwise_and(bits.view(np.uint16), 0x7FFF, out=buffer("sizes", np.uint16, bits.size))
+    return sizes if sizes.max() < _INFINITY_BITS[dtype_name] else None
 
 
 @functools.cache

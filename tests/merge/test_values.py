@@ -29,15 +29,15 @@ def test_a_function_runs_in_the_wider_dtype_that_its_result_is_cast_to(tmp_path)
         path = tmp_path / f"{like is None}.npz"
         pt.convert({"weight": WEIGHT}, path, rules=PLUS_ONE, dtype="float32", like=like)
         np.testing.assert_array_equal(np.load(path)["scale"], expected)
-    assert pt.merge_params({"weight": WEIGHT}, model, rules=PLUS_ONE)["scale"].dtype == WEIGHT.dtype
+    assert pt.merge_params({"weight": WEIGHT}, model, rules=PLUS_ONE)["scale"].dtype == "float32"
 
 
 @pytest.mark.parametrize(("dtype", "tiny"), [("float16", 1e-9), ("float8_e4m3fn", 1e-4)])
 def test_a_cast_that_flushes_values_to_zero_gives_the_share(dtype, tiny, tmp_path):
     tree = {"nu": np.array([tiny] * 30 + [1] * 10 + [0] * 60, "f4")}
-    with pytest.warns(pt.ParamtreeWarning, match=f"{dtype} turned 75.0% .* 'nu'"):
+    with pytest.raises(pt.MismatchError, match=f"{dtype} turns 75.0% .* 'nu'"):
         pt.convert(tree, tmp_path / "w.msgpack", dtype=dtype)
-    with pytest.warns(pt.ParamtreeWarning, match="75.0%"):
+    with pytest.raises(pt.MismatchError, match=r"75\.0%"):
         pt.merge_params(tree, {"nu": jnp.zeros(100, dtype)}, match_dtype=True)
     pt.convert({"w": np.array([tiny] + [1] * 99, "f4")}, tmp_path / "few.msgpack", dtype=dtype)
 

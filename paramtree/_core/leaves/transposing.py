@@ -11,14 +11,16 @@ _STAGED_BYTES = 1 << 19
 _STAGED_ROWS = 256
 
 
-def copy_across(source: Array, target: Array, axis: int) -> None:
-    """Copies an array in C order to one whose elements are adjacent along `axis`.
+def copy_across(source: Array, target: Array) -> None:
+    """Copies an array in C order to one of the same shape, whose axes may be in any order.
 
     NumPy reads down the columns of the source. Rows of weights tend to be a power of two apart, so
     a column falls into one set of the cache, and evicts itself. Going through a small buffer with
     padded rows is several times quicker.
     """
-    if axis == source.ndim - 1 or source.size < _STAGED_ROWS**2:
+    axes = [at for at, length in enumerate(target.shape) if length > 1]
+    axis = min(axes, key=lambda at: target.strides[at], default=0)
+    if source.size < _STAGED_ROWS**2 or axis == axes[-1]:
         target[...] = source
         return
     source, target = np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0)

@@ -17,6 +17,15 @@ Groups = Sequence[Shape]
 
 Read = tuple[Leaf, Region]
 
+Place = tuple[Leaf, Region, Array]
+"""A region of a leaf, and the array of that shape where its values belong."""
+
+_PIECE = 1 << 19
+"""The elements in a piece that stays in the processor's cache between reading and using it."""
+
+_FEWEST_ROWS = 64
+"""A piece with fewer rows would, once transposed, fill only a part of each cache line."""
+
 
 class View(Leaf):
     """A leaf made from other leaves. By default it has the dtype of the first.
@@ -59,6 +68,16 @@ class View(Leaf):
             if x.size
         ]
 
+    def places(self, region: Region, out: Array) -> list[Place]:
+        """Says where in `out` the inputs' values go, if the view does nothing but move them."""
+        return []
+
+    def _fetch_moved(self, region: Region) -> Array:
+        result = aligned_empty(regions.extent(region), CARRIERS[self.dtype_name])
+        for _, values, target in pieces(self, region, result):
+            copy_across(values, target)
+        return result
+
     def _fetch_inputs(self, region: Region) -> list[Array]:
         return [leaf.fetch(inner) for leaf, inner in self.input_regions(region)]
 
@@ -77,6 +96,30 @@ def slabs_of(leaf: Leaf, region: Region) -> Iterator[Region]:
     sides = zip(region, grain, strict=True)
     aligned = tuple(slice(axis.start - axis.start % n, axis.stop) for axis, n in sides)
     return filter(None, (regions.overlap(x, region) for x in regions.tiles(aligned, most, grain)))
+
+
+def pieces(leaf: Leaf, region: Region, out: Array) -> Iterator[tuple[Leaf, Array, Array]]:
+    """Reads a region through any views that only move values, without the copies they would make.
+
+    Yields the leaf below those views, a piece of it, and the part of `out` where that belongs.
+    A piece lasts until the next.
+    """
+    scratch, pending = np.empty(0, np.uint8), [(leaf, region, out)]
+    while pending:
+        leaf, region, out = pending.pop()
+        places = leaf.places(region, out) if isinstance(leaf, View) else []
+        if places:
+            pending += reversed(places)
+            continue
+        slabs = slabs_of(leaf, region)
+        is_plain = leaf.grain is None and not leaf.remote
+        if is_plain:
+            most = min(max(_PIECE, _FEWEST_ROWS * math.prod(out.shape[-1:])), SLAB_BYTES // 4)
+            slabs, size = regions.tiles(region, most), min(most, out.size) * leaf.itemsize
+            scratch = scratch if scratch.size >= size else np.empty(size, np.uint8)
+        for slab in slabs:
+            values = leaf.fetch(slab, scratch if is_plain else None)
+            yield leaf, values, regions.part(out, regions.relative(slab, region))
 
 
 def by_root(leaves: Sequence[Leaf]) -> list[int]:
@@ -117,13 +160,11 @@ class Transposed(View):
     def input_regions(self, region: Region) -> list[Read]:
         return [(self.input, tuple(region[self._order.index(axis)] for axis in range(len(region))))]
 
+    def places(self, region: Region, out: Array) -> list[Place]:
+        return [(*self.input_regions(region)[0], out.transpose(np.argsort(self._order)))]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        result = aligned_empty(regions.extent(region), CARRIERS[self.dtype_name])
-        ((leaf, inner),) = self.input_regions(region)
-        unturned = result.transpose(np.argsort(self._order))
-        for slab in slabs_of(leaf, inner):
-            copy_across(leaf.fetch(slab), unturned[regions.relative(slab, inner)], self._order[-1])
-        return result
+        return self._fetch_moved(region)
 
 
 class SplitAxes(View):
@@ -158,6 +199,12 @@ class MergedAxes(View):
 
     def input_regions(self, region: Region) -> list[Read]:
         return [(self.input, tuple(itertools.chain(*map(_cover, region, self._groups))))]
+
+    def places(self, region: Region, out: Array) -> list[Place]:
+        ((leaf, inner),) = self.input_regions(region)
+        shape = regions.extent(inner)
+        # To split the axes of an array never takes a copy.
+        return [(leaf, inner, out.reshape(shape))] if math.prod(shape) == out.size else []
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         wide = tuple(map(_span, map(_cover, region, self._groups), self._groups))
@@ -220,14 +267,17 @@ class Stacked(View):
         picked = np.arange(len(self.inputs)).reshape(self._lead)[outer]
         return [(self.inputs[at], inner) for at in picked.flat]
 
+    def places(self, region: Region, out: Array) -> list[Place]:
+        reads = zip(
+            self.input_regions(region), np.ndindex(out.shape[: len(self._lead)]), strict=True
+        )
+        return [(leaf, inner, out[*at, ...]) for (leaf, inner), at in reads]
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        shape, reads = regions.extent(region), self.input_regions(region)
-        if len(reads) == 1 and not reads[0][0].borrowed:
-            return self._fetch_inputs(region)[0].reshape(shape)
-        values = np.empty(shape, CARRIERS[self.dtype_name])
-        for at, (leaf, inner) in zip(np.ndindex(shape[: len(self._lead)]), reads, strict=True):
-            values[at] = leaf.fetch(inner)
-        return values
+        (leaf, inner), *others = self.input_regions(region)
+        if others or leaf.borrowed:
+            return self._fetch_moved(region)
+        return leaf.fetch(inner).reshape(regions.extent(region))
 
 
 class Picked(View):
@@ -242,6 +292,9 @@ class Picked(View):
 
     def input_regions(self, region: Region) -> list[Read]:
         return [(self.input, (*self._outer, *region))]
+
+    def places(self, region: Region, out: Array) -> list[Place]:
+        return [(*self.input_regions(region)[0], out[(None,) * len(self._outer)])]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         return self._fetch_inputs(region)[0].reshape(regions.extent(region))

@@ -128,8 +128,9 @@ def _add_product(
         )
     batch, rows, columns = (tuple(weight.shape[at] for at in axes) for axes in fits[0])
     lead, rank, order = [(n,) for n in batch], left.shape[-1:], list(itertools.chain(*fits[0]))
-    left = MergedAxes(left, [*lead, left.shape[len(batch) : -1], rank])
-    right = MergedAxes(right, [*lead, rank, right.shape[len(batch) + 1 :]])
+    if max(len(left.shape), len(right.shape)) > len(batch) + 2:
+        left = MergedAxes(left, [*lead, left.shape[len(batch) : -1], rank])
+        right = MergedAxes(right, [*lead, rank, right.shape[len(batch) + 1 :]])
     is_mixed, groups = order != sorted(order), [*lead, rows, columns]
     weight = Transposed(weight, order) if is_mixed else weight
     if len(rows) == len(columns) == 1:
