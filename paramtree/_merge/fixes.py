@@ -15,7 +15,7 @@ from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rendering.blocks import Line
 from paramtree._rules.alignment import Alignment
-from paramtree._rules.basic.rules import Drop, Resize, Rule, python_string
+from paramtree._rules.basic.rules import Drop, Rename, Resize, Rule, python_string
 from paramtree._rules.basic.shorthands import maps_of
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ def make_plan(request: Request) -> tuple[MergePlan, Alignment]:
 
 def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) -> MergePlan:
     """Drafts the rules that are missing, and offers them if the plan then fits."""
-    from paramtree._suggest.suggest_rules import draft_for, summarise
+    from paramtree._suggest.draft import draft_part
+    from paramtree._suggest.report import summarize
 
     given, wanted = alignment.given, alignment.wanted
     # A rule added at the end cannot touch what a Map has made.
@@ -49,7 +50,7 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     mapped |= alignment.failed.keys()
     settled = mapped | plan.reasons.keys()
     read = {old for name in given.keys() & mapped for old in given[name].stored}
-    draft = draft_for(
+    draft = draft_part(
         alignment,
         stored={name: leaf for name, leaf in alignment.made.items() if name not in settled},
         model={name: leaf for name, leaf in wanted.items() if name not in settled},
@@ -57,15 +58,16 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
         metadata=request.source.origin.metadata,
     )
     # A mapped leaf of another size may be a new head. A faulty rule must not cost the weights.
-    drafted = summarise(draft, alignment, () if plan.problems else mapped & {*plan.mismatched})
+    drafted = summarize(draft, () if plan.problems else mapped & {*plan.mismatched})
     leaner = _without_needless_drops(drafted)
-    # The draft has tried its own rules. A second trial of a huge one adds little but time.
+    # The draft's rules catch only what they are meant for. A trial of a huge one adds only time.
     risky = mapped or plan.dropped or draft.prepared.refusals or (request.rules and plan.problems)
-    trusted = not risky and len(draft.filled) > 0 and len(given) > _MOST_LEAVES_TRIED
+    trusted = not risky and bool(draft.recipes) and len(given) > _MOST_LEAVES_TRIED
     options = [leaner] if leaner.rules == drafted.rules else [leaner, drafted]
     for suggestion in options[-1:] if trusted else options:
         if trusted or _fits(request, suggestion):
-            fix = [*_offer(suggestion, request), *map(Line, _alternatives(request, draft.wrapper))]
+            others = _alternatives(request, suggestion, draft.wrapper)
+            fix = [*_offer(suggestion, request), *map(Line, others)]
             # If a scheme is refused, that cause says what to do. Dropping its leaves is no fix.
             fix = [] if draft.prepared.refusals else fix
             return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
@@ -73,7 +75,7 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
         advice = ["Correct the rules; suggest_rules(loaded, inited) drafts them afresh."]
     elif plan.problems:
         advice = []
-    elif draft.filled:
+    elif draft.recipes:
         advice = [*drafted.causes, "No rules that make it fit could be drafted."]
     else:
         advice = ["No leaf fits by name or by shape. Check that this is the right checkpoint."]
@@ -172,12 +174,14 @@ def _fits(request: Request, suggestion: Suggestion) -> bool:
     return plan_leaves(retry)[0].ok
 
 
-def _alternatives(request: Request, wrapper: Wrapper | None) -> list[str]:
+def _alternatives(request: Request, suggestion: Suggestion, wrapper: Wrapper | None) -> list[str]:
     """Words what else the user should know, such as a subtree to open instead."""
     origin = request.source.origin
     if request.rules or request.dont_load:
         return ["Add them after those that you gave."]
     if wrapper is None or wrapper.model or origin.format == IN_MEMORY or origin.combined:
+        return []
+    if [type(rule) for rule in suggestion.rules if not isinstance(rule, Drop)] != [Rename]:
         return []
     subtree = quoted([origin.inside(wrapper.stored[:-1]).path])
     return [f"Or open the subtree, {subtree}, in place of the Rename."]

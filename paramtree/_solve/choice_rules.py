@@ -13,11 +13,11 @@ from paramtree._rules.basic.combining import Combine
 from paramtree._rules.basic.rules import Drop, Map, Rule
 from paramtree._rules.basic.shorthands import Conv, Linear, Norm, Shorthand
 from paramtree._rules.basic.slices import Concat, Split
+from paramtree._rules.writing.name_templates import exact_patterns
 from paramtree._solve.choices import Choice, Combined, Material, Stored
 from paramtree._solve.name_templates import matches_only, stack_template, templates
 from paramtree._solve.slots import Slot
 from paramtree._suggest import vocabulary
-from paramtree._suggest.exact_patterns import exact_patterns
 
 Layers = Sequence[tuple[Slot, Choice]]
 """The choices for one leaf: one, or one for each layer of a stack, in order."""

@@ -19,6 +19,7 @@ from paramtree._rules.basic.rules import Drop
 from paramtree._rules.folding.dequantize import Dequantize
 from paramtree._rules.folding.lora import FoldLora
 from paramtree._rules.folding.weight_norm import FoldWeightNorm
+from paramtree._rules.writing.name_templates import exact_patterns
 from paramtree._solve.candidates import DRAFTED
 from paramtree._solve.choice_rules import Layers, write_choices
 from paramtree._solve.choices import Choice
@@ -27,7 +28,6 @@ from paramtree._solve.runnable import RunnableModel
 from paramtree._solve.search import Search
 from paramtree._solve.slots import Slot, find_slots
 from paramtree._sources import need_values
-from paramtree._suggest.exact_patterns import exact_patterns
 from paramtree._suggest.losses import find_loss
 from paramtree._suggest.report import Suggestion
 from paramtree._verify.run import as_numbers

@@ -1,4 +1,4 @@
-"""Finds the blocks that one side repeats more often than the other.
+"""Finds the blocks that one side repeats more often than the other, or numbers differently.
 
 Blocks are numbered, as `h.0` to `h.11`, or scanned, so that their leaves share an axis. Two sets of
 blocks are the same if one block of each holds as many elements, which no renaming, transposing or
@@ -9,15 +9,15 @@ import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import parent_of, prefixes
-from paramtree._suggest import vocabulary
-from paramtree._suggest.doubts import Doubt, Reason
-from paramtree._suggest.layers import number_the_first
-from paramtree._suggest.optimizers import find_field
+from paramtree._core.names.names import NUMBER, parent_of, prefixes
+from paramtree._rules.writing.recipes import Picked, Source
+from paramtree._suggest import doubts, vocabulary
+from paramtree._suggest.doubts import Doubt
+from paramtree._suggest.layers import field_of, number_the_first
 from paramtree._suggest.resizes import OVERLAP, Resizing
 
 _BLOCK_NUMBER = re.compile(r"\d+(?=[/.])")
@@ -32,11 +32,19 @@ class Depths:
     """The leaves of the stored blocks that the model has no room for."""
     new: set[str] = dataclasses.field(default_factory=set)
     """The leaves of the model's blocks that have nothing stored."""
-    cuts: list[tuple[Sequence[str], int, int]] = dataclasses.field(default_factory=list)
-    """The leaves of each stored stack to shorten, with its axis and its new length."""
+    cuts: dict[str, tuple[int, range]] = dataclasses.field(default_factory=dict)
+    """For each leaf of a stored stack to shorten, its axis and the layers that stay."""
     resizes: dict[str, Resizing] = dataclasses.field(default_factory=dict)
     """For the model's stacks."""
     doubts: dict[str, Doubt] = dataclasses.field(default_factory=dict)
+
+    def shortened(self, stored: Mapping[str, Source]) -> dict[str, Source]:
+        """Returns the stored leaves without the blocks that the model has no room for."""
+        return {
+            name: Picked(source, *self.cuts[name]) if name in self.cuts else source
+            for name, source in stored.items()
+            if name not in self.surplus
+        }
 
 
 class _Blocks(NamedTuple):
@@ -54,8 +62,7 @@ class _Blocks(NamedTuple):
         """Whether a repeat of each has as many elements, or most leaves have the same sizes."""
         if vocabulary.contradict(vocabulary.words(self.module), vocabulary.words(other.module)):
             return False
-        fields = [find_field(side.names[0][0]) for side in (self, other)]
-        if len({found[1] if found else None for found in fields}) > 1:
+        if field_of(self.names[0][0]) != field_of(other.names[0][0]):
             return False
         ours, theirs = self.sizes, other.sizes
         most = 2 * (ours & theirs).total() > max(ours.total(), theirs.total())
@@ -77,7 +84,7 @@ def find_depths(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Dept
         old = len(ours.names)
         if old == new:
             continue
-        doubt = Doubt(Reason.DEPTH, (str(old), str(new)))
+        doubt = doubts.DEPTH.about(old, new)
         depths.doubts |= dict.fromkeys(set().union(*theirs.names), doubt)
         if theirs.axis is not None:
             for name in theirs.names[0]:
@@ -88,7 +95,7 @@ def find_depths(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Dept
         elif ours.axis is None:
             depths.surplus.update(*ours.names[new:])
         else:
-            depths.cuts.append((ours.names[0], ours.axis, new))
+            depths.cuts |= dict.fromkeys(ours.names[0], (ours.axis, range(new)))
     return depths
 
 
@@ -124,3 +131,29 @@ def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
                 stacked.update(names)
                 sizes = Counter(math.prod(shapes[name]) // count for name in names)
                 yield _Blocks(module, [names] * count, axis, sizes)
+
+
+def renumbered(ours: Mapping[str, Shape], theirs: Mapping[str, Shape]) -> tuple[set[str], set[str]]:
+    """Finds the names that both sides have, but whose number may mean another layer.
+
+    Returns those with as many siblings on both sides, which pair in order, and then the rest.
+    """
+    shared = ours.keys() & theirs.keys()
+    if not shared or len(shared) == len(ours) == len(theirs):
+        return set(), set()
+    stored, model = _numbers_after(ours), _numbers_after(theirs)
+    clashes = _numbers_after(name for name in shared if ours[name] != theirs[name])
+    differ = {text for text in stored if stored[text] - model[text] and model[text] - stored[text]}
+    differ |= {text for text in clashes if stored[text] != model[text]}
+    even = {text for text in differ if len(stored[text]) == len(model[text])}
+    under = {name: _numbers_after([name]).keys() & differ for name in shared if differ}
+    return {n for n in under if under[n] & even}, {n for n in under if under[n] - even}
+
+
+def _numbers_after(names: Iterable[str]) -> dict[tuple[str, ...], set[str]]:
+    """Gathers the numbers in some names, by the texts that come before them."""
+    found = defaultdict(set)
+    for parts in map(NUMBER.split, names):
+        for at in range(1, len(parts), 2):
+            found[tuple(parts[:at:2])].add(parts[at])
+    return found

@@ -13,10 +13,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import NUMBER, natural_key
+from paramtree._core.names.names import NUMBER, natural_key, split_last
 from paramtree._suggest import vocabulary
-from paramtree._suggest.layers import Layer, find_layers, number_the_first
-from paramtree._suggest.optimizers import Quantity
+from paramtree._suggest.layers import Layer, Quantity, find_layers, number_the_first
 
 Granularity = Literal["repeats", "kinds", "unrolled", "layers"]
 """What makes a family: all repeats of a layer; those in blocks with the same contents; all but the
@@ -32,31 +31,35 @@ class Part(NamedTuple):
     suffix: str
     shapes: tuple[Shape, ...]
 
-    @property
-    def key(self) -> str:
-        return self.suffix.lstrip("/._")
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Family:
     """Layers with the same leaves, whose names differ only in their numbers."""
 
-    pieces: tuple[str, ...]
-    """The text around the numbers that vary."""
-    numbers: Sequence[tuple[str, ...]]
-    """For each layer, what goes between the pieces: numbers, or keys if the first has no number."""
-    parts: Mapping[str, Part]
-    """The leaves of a layer, by role."""
     label: str
     """The layers' name, with `*` for each number that varies."""
-    ranks: frozenset[str] = frozenset()
+    layers: Sequence[str]
+    numbers: Sequence[tuple[str, ...]]
+    """For each layer, the numbers that vary."""
+    parts: Mapping[str, Part]
+    """The leaves of a layer, by role."""
+    ranks: frozenset[str]
     """The position of each fixed number among its siblings: `#0/2` for `ln_1` beside `ln_2`."""
-    fused: tuple[str, ...] = ()
-    """The words that `{t}` in the last piece stands for, when the other side has them as one."""
-    quantity: Quantity | None = None
+    quantity: Quantity | None
     """What it holds, if it is optimizer state."""
+    fused: tuple["Family", ...] = ()
+    """The siblings that it stands for, such as query, key and value, if the other side has one."""
     implied: frozenset[str] = frozenset()
-    """Words that it is known or supposed to deserve, though its name lacks them."""
+    """Words that it is supposed to deserve, though its name lacks them."""
+
+    @property
+    def members(self) -> tuple["Family", ...]:
+        return self.fused or (self,)
+
+    @functools.cached_property
+    def pieces(self) -> list[str]:
+        """The text around the numbers that vary."""
+        return self.label.split("*")
 
     @functools.cached_property
     def path(self) -> tuple[object, ...]:
@@ -71,12 +74,7 @@ class Family:
     @functools.cached_property
     def size(self) -> int:
         """The number of elements in all the main leaves."""
-        return (len(self.fused) or 1) * sum(map(math.prod, self.shapes))
-
-    @functools.cached_property
-    def layers(self) -> list[str]:
-        form = "%s".join(piece.replace("%", "%%") for piece in self.pieces)
-        return [form % numbers for numbers in self.numbers]
+        return sum(math.prod(shape) for member in self.members for shape in member.shapes)
 
     @functools.cached_property
     def words(self) -> frozenset[str]:
@@ -108,28 +106,24 @@ class Family:
         return next(iter(self.parts.values())).collection + self.label
 
     @property
-    def main_key(self) -> str:
-        """What the main leaf is called, such as `weight` or `kernel`."""
-        return self.parts["main"].key.removesuffix("_orig") if "main" in self.parts else ""
-
-    def layer(self, fillers: Sequence[str]) -> str:
-        """The name with these numbers or slots between its pieces."""
-        return "".join(itertools.chain(*zip(self.pieces, [*fillers, ""], strict=True)))
+    def own_key(self) -> str:
+        return split_last(self.label)[1]
 
     @functools.cached_property
-    def names(self) -> dict[str, list[list[str]]]:
-        """By role, the name of each layer's leaf, or several names if the family is `fused`."""
-        return {
-            role: [
-                [name.replace("{t}", word) for word in self.fused] if self.fused else [name]
-                for name in (before + layer + after for layer in self.layers)
-            ]
-            for role, (before, after, _) in self.parts.items()
-        }
+    def main_key(self) -> str:
+        """What the main leaf is called, such as `weight` or `kernel`."""
+        suffix = self.parts["main"].suffix if "main" in self.parts else ""
+        return suffix.lstrip("/._").removesuffix("_orig")
 
-    def all_names(self, roles: Iterable[str], indices: Iterable[int]) -> list[str]:
-        indices = list(dict.fromkeys(indices))
-        return [name for role in roles for at in indices for name in self.names[role][at]]
+    @property
+    def may_interleave(self) -> bool:
+        """Whether its name is one under which query, key and value often lie together by head."""
+        return "interleaved" in self.words or self.own_key == "wqkv"
+
+    def names(self, role: str, at: int) -> list[str]:
+        """The name of one layer's leaf, or several names if the family is `fused`."""
+        before, after, _ = self.parts[role]
+        return [before + member.layers[at] + after for member in self.members]
 
 
 class Grouping:
@@ -138,11 +132,11 @@ class Grouping:
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self._shapes = shapes
         self.layers = find_layers(shapes)
-        self._respelled = number_the_first(layer.name for layer in self.layers)
+        respelled = number_the_first(layer.name for layer in self.layers)
         self._alike: dict[tuple[str, ...], list[tuple[list[str], Layer]]] = defaultdict(list)
         """The layers with their numbers, by the text around those."""
         for layer in self.layers:
-            parts = NUMBER.split(self._respelled.get(layer.name, layer.name))
+            parts = NUMBER.split(respelled.get(layer.name, layer.name))
             self._alike[tuple(parts[::2])].append((parts[1::2], layer))
         self._contents: dict[tuple[str, ...], dict[str, frozenset[str]]] = defaultdict(dict)
         """For the text before a number, what lies under each number that follows it."""
@@ -189,9 +183,9 @@ class Grouping:
         for numbers, (name, quantity, leaves) in self._alike[texts]:
             # In a `Sequential`, only the number of axes tells a norm from a linear layer.
             present = [
-                (role, before, after, len(self._shapes[leaf]))
+                (role, before, after, len(self._shapes[before + name + after]))
                 for role, (before, after) in leaves.items()
-                if (leaf := before + name + after) in names
+                if before + name + after in names
             ]
             if present:
                 kind = blocks and blocks[numbers[varying[0]]]
@@ -205,29 +199,15 @@ class Grouping:
                     pieces.append(text)
                     continue
                 pieces[-1] += first[at] + text
-                if len(siblings := self._ranks[texts[: at + 1]]) > 1:
+                siblings = self._ranks[texts[: at + 1]]
+                if len(siblings) > 1:
                     ranks.add(f"#{siblings[first[at]]}/{len(siblings)}")
-            label = "*".join(pieces)
             between = [tuple([numbers[at] for at in varying]) for _, numbers in members]
-            if not self._respelled.keys().isdisjoint(layers):
-                pieces, between = _varying_keys(layers)
             parts = {
                 role: Part(before, after, tuple([self._shapes[before + x + after] for x in layers]))
                 for role, before, after, _ in roles
             }
-            yield Family(tuple(pieces), between, parts, label, frozenset(ranks), quantity=quantity)
-
-
-def _varying_keys(layers: Sequence[str]) -> tuple[list[str], list[tuple[str, ...]]]:
-    """Splits names into the text that they share, and the whole keys in which they differ."""
-    rows = [layer.split("/") for layer in layers]
-    varies = [len(set(column)) > 1 for column in zip(*rows, strict=True)]
-    shared = "/".join("\n" if gap else key for key, gap in zip(rows[0], varies, strict=True))
-    return shared.split("\n"), [tuple(itertools.compress(row, varies)) for row in rows]
-
-
-def is_one_to_one(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    return len(set(zip(ours, theirs, strict=True))) == len(set(ours)) == len(set(theirs))
+            yield Family("*".join(pieces), layers, between, parts, frozenset(ranks), quantity)
 
 
 def _are_repeats(contents: Sequence[frozenset[str]]) -> bool:

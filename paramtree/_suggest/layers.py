@@ -1,22 +1,35 @@
 """Takes a leaf's name apart: its collection, its layer, and its role in that layer.
 
-`batch_stats/bn/mean` is the role "mean" of the layer `bn`, in the collection `batch_stats/`.
+`batch_stats/bn/mean` is the role "mean" of the layer `bn`, in the collection `batch_stats/`. What
+an optimizer keeps for a layer is a layer too, in a collection such as `opt_state/0/mu/`.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.leaves.roles import Role, role_of
+from paramtree._core.leaves.roles import Role, optimizer_prefix, role_of
 from paramtree._core.names.names import prefixes, split_last
-from paramtree._suggest.optimizers import Quantity, find_field, quantities
 from paramtree._suggest.vocabulary import ROLES
 
 _HAIKU_STATE = "/~/"
-_MOST_MODULES = 2000
+_WRAPPERS = r"(?:(?:\d+|inner_states[/.][^/]+|\w*state)[/.])*"
+_FIELD = re.compile(rf"{_WRAPPERS}([^/.]+)[/.]?")
+_UNNAMED_FIELD = re.compile(
+    rf"(?:\w+/)??(?=\d|inner_){_WRAPPERS}(mu|nu|trace|sum_of_squares|count)(?:/|$)"
+)
+"""Optax's state where no key says `opt_state`."""
+
+
+class Quantity(NamedTuple):
+    """A field of an optimizer's state. Adam's `mu` is not Lion's, which has no `nu` beside it."""
+
+    field: str
+    moments: frozenset[str]
+    """The fields of the same state that hold arrays."""
 
 
 class Layer(NamedTuple):
@@ -26,6 +39,10 @@ class Layer(NamedTuple):
     quantity: Quantity | None
     leaves: dict[str, tuple[str, str]]
     """By role, the text that a leaf's name has before and after the layer's."""
+
+
+def shapes_of(named: Mapping[str, Any]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in named.items()}
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -43,6 +60,33 @@ def split_suffix(name: str) -> tuple[str, str]:
 
 def part_of(suffix: str) -> str:
     return ROLES.get(suffix.lstrip("/._"), "main")
+
+
+def find_field(name: str) -> re.Match[str] | None:
+    """Finds the field that a name lies in, if it is optimizer state. The group is the field.
+
+    >>> find_field("opt_state/inner_state/0/mu/fc/kernel")[1], find_field("optimizer/target/w")
+    ('mu', None)
+    """
+    outer = optimizer_prefix(name)
+    return _FIELD.match(name, len(outer) + 1) if outer else _UNNAMED_FIELD.match(name)
+
+
+def field_of(name: str) -> str | None:
+    found = find_field(name)
+    return found[1] if found else None
+
+
+def quantities(shapes: Mapping[str, Shape]) -> dict[str, Quantity]:
+    """Says which quantity each leaf of optimizer state holds, whatever wraps the optimizer."""
+    found, moments = {}, defaultdict(set)
+    for name, shape in shapes.items():
+        if field := find_field(name):
+            state = name[: field.start(1)]
+            found[name] = state, field[1]
+            if shape:
+                moments[state].add(field[1])
+    return {n: Quantity(field, frozenset(moments[state])) for n, (state, field) in found.items()}
 
 
 def is_trained(name: str, leaf: Leaf) -> bool:
@@ -64,13 +108,14 @@ def find_layers(shapes: Mapping[str, Shape]) -> list[Layer]:
     collections = find_collections([name for name in shapes if name not in state])
     layers: dict[tuple[str, str], Layer] = {}
     for name in sorted(shapes):
-        scope, quantity = state.get(name, ("", None))
+        field = find_field(name) if name in state else None
+        scope = name[: field.end()] if field else ""
         collection = scope or next(filter(name.startswith, collections))
         layer, suffix = split_suffix(name[len(collection) :])
         role = part_of(suffix)
         if (scope, layer) in layers and role in layers[scope, layer].leaves:
             layer, suffix, role = layer + suffix, "", "main"
-        found = layers.setdefault((scope, layer), Layer(layer, quantity, {}))
+        found = layers.setdefault((scope, layer), Layer(layer, state.get(name), {}))
         found.leaves.setdefault(role, (collection, suffix))
     return list(layers.values())
 
@@ -96,22 +141,6 @@ def find_collections(names: Collection[str]) -> list[str]:
     return sorted(found, key=lambda prefix: (-len(prefix), prefix))
 
 
-def sample_modules(leaves: Mapping[str, Leaf]) -> tuple[list[str], dict[str, list[str]]]:
-    """Picks one of each kind of module, by its keys, shapes and dtypes, if there are very many.
-
-    Returns the names in those, and for each of them all the modules of its kind.
-    """
-    contents = defaultdict(list)
-    for name, leaf in leaves.items():
-        module, key = split_last(name)
-        contents[module].append((key, leaf.shape, leaf.dtype_name))
-    kinds = defaultdict(list)
-    for module, found in contents.items():
-        kinds[tuple(found) if len(contents) > _MOST_MODULES else module].append(module)
-    twins = {modules[0]: modules for modules in kinds.values()}
-    return [module + key for module in twins for key, *_ in contents[module]], twins
-
-
 def number_the_first(layers: Iterable[str]) -> dict[str, str]:
     """Respells the names in which a first sibling has no number, as Haiku writes them.
 
@@ -119,24 +148,18 @@ def number_the_first(layers: Iterable[str]) -> dict[str, str]:
     {'net/linear': 'net/linear_0'}
     """
     layers = list(layers)
-    firsts = defaultdict(set)
-    for layer in (layer for layer in layers if "_1" in layer):
-        for second in re.finditer(r"_1(?=/|$)", layer):
-            firsts[layer.count("/", 0, second.start())].add(
-                _without_counts(layer[: second.start()])
-            )
+    seconds = (x for layer in layers if "_1" in layer for x in re.finditer(r"_1(?=/|$)", layer))
+    firsts = {_without_counts(second.string[: second.start()]) for second in seconds}
+    if not firsts:
+        return {}
     respelled = {}
-    for layer in layers if firsts else ():
+    for layer in layers:
         keys = layer.split("/")
-        bare = {
-            at
-            for at, found in firsts.items()
-            if at < len(keys)
-            and not re.search(r"_\d+$", keys[at])
-            and _without_counts("/".join(keys[: at + 1])) in found
-        }
-        if bare:
-            respelled[layer] = "/".join(key + "_0" * (at in bare) for at, key in enumerate(keys))
+        for at, key in enumerate(keys):
+            is_bare = not re.search(r"_\d+$", key)
+            if is_bare and _without_counts("/".join(keys[: at + 1])) in firsts:
+                keys[at] += "_0"
+                respelled[layer] = "/".join(keys)
     return respelled
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.leaves.leaf import Leaf
@@ -10,10 +10,15 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.names import natural_order, prefixes, quoted
 from paramtree._rules.folding.adapters import adapters
-from paramtree._suggest import vocabulary
-from paramtree._suggest.doubts import Doubt, Reason
-from paramtree._suggest.layers import find_collections, is_trained, part_of, split_suffix
-from paramtree._suggest.optimizers import find_field
+from paramtree._suggest import doubts, vocabulary
+from paramtree._suggest.doubts import Doubt
+from paramtree._suggest.layers import (
+    find_collections,
+    find_field,
+    is_trained,
+    part_of,
+    split_suffix,
+)
 from paramtree._suggest.wrappers import second_sets
 
 _HEAD = frozenset({"head", "heads", "cls", "pooler", "score", "predictions", "qa", "probe"})
@@ -37,7 +42,6 @@ class Loss(NamedTuple):
 def find_loss(
     stored: Mapping[str, Leaf],
     model: Mapping[str, Leaf],
-    *,
     dropped: Collection[str],
     unmatched: Collection[str],
     growth: Collection[int] = (),
@@ -77,11 +81,13 @@ def find_loss(
     return Loss(lost, fresh, " ".join(sentences), bool(growth), is_total)
 
 
-def lost_siblings(stored: Mapping[str, Leaf], unused: Collection[str]) -> dict[str, Doubt]:
+def lost_siblings(
+    stored: Mapping[str, Leaf], unused: Collection[str]
+) -> Iterator[tuple[str, Doubt]]:
     """Doubts each stored leaf that is used, while a trained one in or under its layer is not."""
     lost = [*_lost_weights(stored, unused), *_weight_masks(stored, unused)]
     if not lost:
-        return {}
+        return
     collections = find_collections(stored)
 
     def inner(name: str) -> str:
@@ -90,15 +96,13 @@ def lost_siblings(stored: Mapping[str, Leaf], unused: Collection[str]) -> dict[s
     layers = defaultdict(list)
     for name in stored.keys() - unused:
         layers[split_suffix(inner(name))[0]].append(name)
-    doubts: dict[str, Doubt] = {}
     for name in map(inner, lost):
         # A bare array, such as `w`, has its siblings beside it, such as `w_scale`.
         around = [*(prefixes(name) or [""]), name.rpartition("_")[0] or name]
         layer = next((layer for layer in reversed(around) if layer in layers), None)
         if layer is not None:
-            doubt = Doubt(Reason.LOST_SIBLING, (quoted([name[len(layer) :].lstrip("/._")]),))
-            doubts |= dict.fromkeys(layers.pop(layer), doubt)
-    return doubts
+            doubt = doubts.LOST_SIBLING.about(quoted([name[len(layer) :].lstrip("/._")]))
+            yield from ((used, doubt) for used in layers.pop(layer))
 
 
 def _lost_weights(stored: Mapping[str, Leaf], unused: Collection[str]) -> list[str]:

@@ -1,27 +1,25 @@
 """Finds the stored families that could fill each of the model's, in ever looser passes."""
 
 import dataclasses
-import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._suggest import vocabulary
-from paramtree._suggest.assignment import assign
-from paramtree._suggest.candidate_layouts import find_fits
-from paramtree._suggest.candidates import Candidate
-from paramtree._suggest.doubts import Reason
-from paramtree._suggest.families import Family, Granularity, Grouping, is_one_to_one
+from paramtree._core.names.names import last_key, natural_key, parent_of
+from paramtree._suggest import doubts, vocabulary
+from paramtree._suggest.assignment import Modules, assign
+from paramtree._suggest.families import Family, Granularity, Grouping
 from paramtree._suggest.fusions import fuse
-from paramtree._suggest.modules import Modules
-from paramtree._suggest.orders import doubt_broken_orders
-from paramtree._suggest.stacks import pair_layers
+from paramtree._suggest.matches import Match, find_matches
 
 _MOST_RIVALS = 64
 """Among more families of one size than this, only an equal name is evidence."""
 _MOST_FAMILIES = 1000
 """More would take long, and give more rules than anyone would read."""
+_MOST_PAIRS = 64
+"""So many layers of a family show whether it is in order."""
 _RARE = frozenset({"transposed", "depthwise"})
 
 
@@ -32,10 +30,10 @@ class _Pass(NamedTuple):
     model: Granularity = "repeats"
     named_fusions: bool = True
     """Whether an array holds several layers only if its name says so."""
-    implied: frozenset[str] = frozenset()
-    """Words that the model's layers are supposed to deserve, which allow rarer layouts."""
+    rare: bool = False
+    """Whether a convolution may be a transposed or depthwise one though no name says so."""
     loose: bool = False
-    """Whether families may match though one has more layers, or a bias that the other lacks."""
+    """Whether families may match though one has a bias that the other lacks."""
 
 
 _PASSES = (
@@ -44,26 +42,21 @@ _PASSES = (
     _Pass(model="unrolled"),
     _Pass("kinds", "kinds"),
     _Pass(named_fusions=False),
-    _Pass(implied=_RARE),
+    _Pass(rare=True),
     _Pass(loose=True),
     _Pass("unrolled", "unrolled"),
     _Pass("layers", "layers"),
-    _Pass("layers", "layers", implied=_RARE),
+    _Pass("layers", "layers", rare=True),
     _Pass("layers", "layers", loose=True),
 )
 
 
 def match_families(
-    stored: Mapping[str, Shape],
-    model: Mapping[str, Shape],
-    *,
-    done: Collection[str] = (),
-    transposed: Collection[str] = (),
-) -> list[Candidate]:
+    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, done: Collection[str] = ()
+) -> list[Match]:
     """Matches the two sides' leaves, family by family, from the strictest pass to the loosest.
 
-    The leaves in `done` need no match, but still show how the layers are numbered. The model's
-    leaves in `transposed` are known to be those of transposed convolutions.
+    The leaves in `done` need no match, but still show how the layers are numbered.
     """
     ours, theirs = set(stored).difference(done), set(model).difference(done)
     if not (ours and theirs):
@@ -71,80 +64,48 @@ def match_families(
     stored_grouping, model_grouping, matches = Grouping(stored), Grouping(model), []
     modules = Modules(
         name
-        for name, _, leaves in (model_grouping.layers if done else ())
+        for name, _, leaves in model_grouping.layers
         if any(before + name + after in done for before, after in leaves.values())
     )
     for attempt in _PASSES:
-        if not (ours and theirs):
-            break
         left = stored_grouping.families(ours, attempt.stored)
         right = model_grouping.families(theirs, attempt.model)
-        if min(len(left), len(right)) > _MOST_FAMILIES:
+        if not 0 < min(len(left), len(right)) <= _MOST_FAMILIES:
             continue
-        right = [_with_words(family, attempt.implied, transposed) for family in right]
+        if attempt.rare:
+            right = [dataclasses.replace(x, implied=_RARE) for x in right if len(x.shapes[0]) > 2]
         named = attempt.named_fusions
         left, right = fuse(left, right, named=named), fuse(right, left, named=named)
-        found = _candidates(left, right, loose=attempt.loose)
+        found = list(_candidates(left, right, loose=attempt.loose))
         trust, alone = attempt == _Pass(), attempt.stored == attempt.model
         for match in assign(found, modules, left + right, trust_ranks=trust, guess_alone=alone):
             if attempt.loose:
-                match.doubt = Reason.CONTENTS_DIFFER
-            elif attempt.implied and not match.same_name:
-                match.doubt = match.doubt or Reason.RARE_CONVOLUTION
-            elif match.doubt in (None, Reason.SHAPES_ONLY):
-                match.doubt = _objection(match) or match.doubt
-            ours.difference_update(match.stored_names())
-            theirs.difference_update(match.model_names())
+                match.doubt(doubts.CONTENTS_DIFFER)
+            elif attempt.rare and not match.same_name:
+                match.doubt(doubts.RARE_CONVOLUTION)
+            _doubt_names(match)
+            read, filled = match.names()
+            ours -= read
+            theirs -= filled
             matches.append(match)
-    doubt_broken_orders(matches)
+    _doubt_broken_orders(matches)
     # A layer that nothing else could fill is right, unless others of its sort have found nothing.
-    if 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model):
-        empty = {family.sort for family in model_grouping.families(theirs)}
-        for match in matches:
-            alone = not match.has_twin and match.model.sort not in empty
-            if match.doubt == Reason.SHAPES_ONLY and alone:
-                match.doubt = None
+    is_nearly_full = 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model)
+    empty = {family.sort for family in model_grouping.families(theirs)}
+    for match in (match for match in matches if match.by_shape and not match.doubts):
+        if not is_nearly_full or match.has_lookalike or match.model.sort in empty:
+            match.doubt(doubts.SHAPES_ONLY)
     return matches
 
 
-def _with_words(family: Family, implied: frozenset[str], transposed: Collection[str]) -> Family:
-    """Adds the words that a family of convolutions is supposed or known to deserve."""
-    if transposed and any(name in transposed for name in family.all_names(family.parts, [-1])):
-        implied |= {"transposed"}
-    is_convolution = implied and len(family.shapes[0]) > 2
-    return dataclasses.replace(family, implied=implied) if is_convolution else family
-
-
-def _objection(match: Candidate) -> Reason | None:
-    """What speaks against a match even if it has no rival."""
-    stored, model = match.stored, match.model
-    for parts, whole in ((stored, model), (model, stored)):
-        if parts.fused and not parts.own_words & whole.own_words:
-            match.rivals = [whole]
-            return Reason.FUSED_ORDER
-    unexplained = (
-        vocabulary.unexplained(stored.own_words, model.words),
-        vocabulary.unexplained(model.own_words, stored.words),
-    )
-    if all(unexplained) and not match.by_order:
-        return Reason.NAMES_DIFFER
-    if match.fit.stack_axis is None and len(stored.pieces) == len(model.pieces) > 2:
-        ours = zip(*(stored.numbers[i] for i, _ in match.pairs), strict=True)
-        theirs = zip(*(model.numbers[j] for _, j in match.pairs), strict=True)
-        if not all(map(is_one_to_one, ours, theirs)):
-            return Reason.NESTING_DIFFERS
-    return None
-
-
-def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool) -> list[Candidate]:
+def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool) -> Iterator[Match]:
     """Pairs each stored family with all of the model's that it fits and does not contradict.
 
     A name that both sides have pairs only with itself, and optimizer state only with its like.
     """
 
     def size(family: Family) -> object:
-        first = (len(family.fused) or 1) * math.prod(family.shapes[0])
-        return family.quantity, first if loose else family.size
+        return family.quantity, family.size
 
     def path(family: Family) -> object:
         return family.quantity, family.path
@@ -154,17 +115,69 @@ def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool)
     taken, stored_sizes = set(map(path, left)), Counter(map(size, left))
     for family in right:
         (by_path[path(family)] if path(family) in taken else by_size[size(family)]).append(family)
-    found = []
     for stored in left:
         rivals = by_path[path(stored)] or by_size[size(stored)]
         crowd = 0 if by_path[path(stored)] else stored_sizes[size(stored)]
-        if max(len(rivals), crowd) > _MOST_RIVALS:
-            continue
-        for model in rivals:
-            if vocabulary.contradict(stored.words, model.words):
-                continue
-            if loose or stored.parts.keys() == model.parts.keys():
-                for pairs in pair_layers(stored, model, loose=loose):
-                    if fits := list(find_fits(stored, model, pairs)):
-                        found.append(Candidate(stored, model, pairs, fits[0], fits))
-    return found
+        if max(len(rivals), crowd) <= _MOST_RIVALS:
+            for model in rivals:
+                if not vocabulary.contradict(stored.words, model.words):
+                    yield from find_matches(stored, model, loose=loose)
+
+
+def _doubt_names(match: Match) -> None:
+    """Notes what the names say against a match, even if it has no rival."""
+    stored, model = match.stored, match.model
+    whole = model if stored.fused else stored
+    if (stored.fused or model.fused) and not stored.own_words & model.own_words:
+        match.doubt(doubts.FUSED_ORDER, whole)
+    ours = vocabulary.unexplained(stored.own_words, model.words)
+    theirs = vocabulary.unexplained(model.own_words, stored.words)
+    if ours and theirs and not (match.by_order or match.doubts):
+        match.doubt(doubts.NAMES_DIFFER)
+    if not match.fit.stack and len(stored.pieces) == len(model.pieces) > 2:
+        for at in range(len(stored.numbers[0])):
+            links = {(stored.numbers[i][at], model.numbers[j][at]) for i, j in match.pairs}
+            if any(len(set(side)) < len(links) for side in zip(*links, strict=True)):
+                match.doubt(doubts.NESTING_DIFFERS)
+
+
+def _doubt_broken_orders(matches: Sequence[Match]) -> None:
+    """Doubts the layers that were paired by their numbers, where shapes show that those mislead.
+
+    Linen numbers layers as they are made. A shortcut that comes first makes `Conv_1` of `Conv_0` in
+    some blocks. The shapes of the convolutions show that, but not those of the norms beside them.
+    """
+    layers = {
+        match: [
+            (match.stored.layers[i], match.model.layers[j])
+            for i, j in match.pairs[: 1 if match.fit.stack else _MOST_PAIRS]
+        ]
+        for match in matches
+        if (match.stored.ranks or match.model.ranks) and not match.same_name
+    }
+    pairs = [pair for found in layers.values() for pair in found]
+    ours, theirs = set(_irregular(pairs)), set(_irregular([pair[::-1] for pair in pairs]))
+    for match, found in layers.items():
+        stored, model = (_sort(parent_of(layer)) for layer in found[0])
+        if (stored in ours or model in theirs) and not match.doubts:
+            match.doubt(doubts.ORDERS_DIFFER)
+
+
+def _irregular(pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Yields the sorts of module, on the first side, whose numbers follow no order of the other's.
+
+    In one, `w1, w2, w3` go to `Dense_0, Dense_2, Dense_1`, or `Conv_0` is not always one layer.
+    """
+    siblings, partners = defaultdict(list), defaultdict(set)
+    for ours, theirs in sorted(pairs, key=lambda pair: natural_key(pair[0])):
+        module = parent_of(ours)
+        siblings[module, _sort(ours), _sort(theirs)].append(natural_key(theirs))
+        if last_key(ours)[-1:].isdigit() and module != _sort(module):
+            partners[_sort(module), last_key(ours)].add(_sort(theirs))
+    yield from (_sort(key[0]) for key, others in siblings.items() if others != sorted(others))
+    yield from (module for (module, _), others in partners.items() if len(others) > 1)
+
+
+def _sort(name: str) -> str:
+    """A name without its numbers, which is the same for all repeats."""
+    return re.sub(r"_?\d+", "", name)

@@ -1,19 +1,26 @@
-"""The report of `suggest_rules`."""
+"""The report of `suggest_rules`: a draft as rules, with its doubts and what it leaves over."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paramtree._core.errors import printable
 from paramtree._core.names.folding import fold_subtrees
-from paramtree._core.names.names import natural_order
+from paramtree._core.names.names import and_more, natural_order
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Line
 from paramtree._rendering.report import Report, plain
-from paramtree._rules.basic.rules import Rule, python_string
+from paramtree._rules.basic.rules import Drop, Resize, Rule, python_string
+from paramtree._rules.writing.name_templates import exact_patterns, grouped
+from paramtree._rules.writing.recipes import Picked, sources_in
 from paramtree._rules.writing.rule_files import to_toml
-from paramtree._suggest.doubts import RUN_BOTH
-from paramtree._suggest.losses import Loss
+from paramtree._rules.writing.rule_writer import write_under
+from paramtree._suggest.doubts import RUN_BOTH, Doubt
+from paramtree._suggest.draft import Draft
+from paramtree._suggest.layers import is_trained
+from paramtree._suggest.losses import Loss, find_loss
 
 if TYPE_CHECKING:
     from paramtree._verify.report import Verification
@@ -43,8 +50,8 @@ class Suggestion(Report):
     dropped: list[str]
     dont_load: list[str]
     causes: Sequence[str]
-    _guesses: Mapping[tuple[str, str], Sequence[str]]
-    """The unsure leaves, by the reason and by what would settle it."""
+    _guesses: Mapping[Doubt, Sequence[str]]
+    """The unsure leaves, by each doubt about them."""
     _loss: Loss | None
     _model: Sequence[str]
     _stored: Sequence[str]
@@ -90,8 +97,9 @@ class Suggestion(Report):
         for (reason, remedy), names in self._guesses.items():
             end = "" if remedy == RUN_BOTH else f". {remedy}"
             notes += _listing(f"Unsure, as {reason}", names, self._model, end)
-        open_to_a_run = any(remedy == RUN_BOTH for _, remedy in self._guesses)
-        return notes + [Line(RUN_BOTH)] * (open_to_a_run and self.verification is None)
+        if self.verification is None and any(remedy == RUN_BOTH for _, remedy in self._guesses):
+            notes.append(Line(RUN_BOTH))
+        return notes
 
     def _drop_notes(self) -> list[Line]:
         count = plural(len(self.dropped), "stored leaf")
@@ -103,17 +111,15 @@ class Suggestion(Report):
             f"# With {plural(len(self.rules), 'rule')}, {filled:,} of "
             f"{plural(len(self._model), 'leaf')} load; {len(self.doubts):,} unsure."
         )
-        code = ["rules = [", *(f"    {rule}," for rule in self.rules), "]"]
-        code = code if self.rules else ["rules = []"]
+        rules = [f"    pt.{rule}," for rule in self.rules]
+        code = ["import paramtree as pt", "rules = [", *rules, "]"] if rules else ["rules = []"]
         if self.dont_load:
             code.append(f"dont_load = [{', '.join(map(python_string, self.dont_load))}]")
         notes = [
             Line(f"# {note.text}", "code", note.full and f"# {printable(note.full)}")
             for note in self._notes()
         ]
-        # A page shows `full`, and what is copied from it must run with only `pt` imported.
-        pasted = [Line(text, "code", text.replace("    ", "    pt.", 1)) for text in code]
-        return [Line(headline), *notes, *pasted]
+        return [Line(headline), *notes, *(Line(text, "code") for text in code)]
 
 
 def _listing(start: str, names: Sequence[str], within: Sequence[str], end: str = "") -> list[Line]:
@@ -122,9 +128,64 @@ def _listing(start: str, names: Sequence[str], within: Sequence[str], end: str =
         return []
     folds = fold_subtrees(names, within, _MOST_LABELS)
     labels = [found.label for found in folds]
-    whole = f"{start}: {', '.join(labels)}{end}"
-    if rest := sum(len(found.names) for found in folds[_MOST_LABELS:]):
-        return [
-            Line(f"{start}: {', '.join(labels[:_MOST_LABELS])} and {rest:,} more{end}", "", whole)
-        ]
-    return [Line(whole)]
+    total = _MOST_LABELS + sum(len(found.names) for found in folds[_MOST_LABELS:])
+    short = f"{start}: {and_more(labels, _MOST_LABELS, total)}{end}"
+    return [Line(short, "", f"{start}: {', '.join(labels)}{end}")]
+
+
+def summarize(draft: Draft, misfits: Collection[str] = ()) -> Suggestion:
+    """Writes a draft's rules, and words its doubts and what it loses.
+
+    `misfits` are leaves outside the draft that both sides have in other shapes. They stay at init.
+    """
+    alignment, prepared, recipes = draft.alignment, draft.prepared, draft.recipes
+    names = [*prepared.entries, *draft.spare]
+    seen = [name for name in names if name not in draft.unused]
+    maps, left_out = write_under(draft.wrapper or ("", ""), recipes, seen)
+    if left_out:
+        recipes = {name: recipe for name, recipe in recipes.items() if name not in left_out}
+        return summarize(dataclasses.replace(draft, recipes=recipes), misfits)
+    bare, with_box = alignment.bare, alignment.bare.inverse()
+    stored = {bare[name]: leaf for name, leaf in alignment.made.items()}
+    model = {bare[name]: leaf for name, leaf in alignment.wanted.items()}
+    others = [bare[name] for name in misfits]
+    unmatched = natural_order([*(draft.model.keys() - recipes.keys()), *others])
+    lost = {name for unused in draft.unused for name in prepared.entries[unused].stored}
+    guesses, doubts = defaultdict(list), {}
+    for name in natural_order(draft.doubts.keys() & recipes.keys()):
+        for doubt in draft.doubts[name]:
+            guesses[doubt].append(with_box[name])
+            doubts[with_box[name]] = " Also, ".join(map(". ".join, draft.doubts[name]))
+    drops = map(Drop, exact_patterns(draft.unused, names))
+    return Suggestion(
+        rules=[*prepared.rules, *drops, *maps, *_resize_rules(draft)],
+        doubts=doubts,
+        unmatched=[with_box[name] for name in unmatched],
+        dropped=natural_order(lost.union(prepared.dropped)),
+        dont_load=exact_patterns(unmatched, model),
+        causes=[*prepared.refusals, *prepared.causes, *draft.causes],
+        _guesses=dict(guesses),
+        _loss=find_loss(stored, model, lost | (stored.keys() & others), unmatched, _growth(draft)),
+        _model=[with_box[name] for name in (*draft.model, *others)],
+        _stored=[*stored, *draft.spare],
+    )
+
+
+def _resize_rules(draft: Draft) -> Iterator[Resize]:
+    resized = (name for name in draft.resizes if name in draft.recipes)
+    for names in grouped(resized, lambda name: draft.resizes[name].rule):
+        for pattern in exact_patterns(names, draft.model):
+            yield dataclasses.replace(draft.resizes[names[0]].rule, pattern=pattern)
+
+
+def _growth(draft: Draft) -> list[int]:
+    """How many elements each weight gains or loses that is padded or cut, rather than resampled."""
+    changes = {}
+    for name, recipe in draft.recipes.items():
+        resizing = draft.resizes.get(name)
+        if resizing and resizing.rule.mode == "overlap" and is_trained(name, draft.model[name]):
+            changes[name] = draft.model[name].size - math.prod(resizing.shape)
+        for source in sources_in(recipe.parts[0]):
+            if isinstance(source, Picked) and is_trained(name, draft.model[name]):
+                changes[repr(source)] = math.prod(source.shape) - math.prod(source.whole.shape)
+    return [change for change in changes.values() if change]

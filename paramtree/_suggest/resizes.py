@@ -13,9 +13,9 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import natural_order
 from paramtree._rules.basic.resizing import grid_prefixes
 from paramtree._rules.basic.rules import Resize
-from paramtree._suggest import vocabulary
-from paramtree._suggest.doubts import Doubt, Reason
-from paramtree._suggest.optimizers import find_field
+from paramtree._suggest import doubts, vocabulary
+from paramtree._suggest.doubts import Doubt
+from paramtree._suggest.layers import find_field
 
 OVERLAP = Resize("", "overlap")
 
@@ -51,7 +51,7 @@ def find_resizes(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> dic
     resizes, old_lengths = {}, {}
 
     def resize(name: str, shape: Shape, rule: Resize) -> None:
-        resizes[name] = Resizing(shape, rule, Doubt(Reason.RESIZED, (str(shape),)))
+        resizes[name] = Resizing(shape, rule, doubts.RESIZED.about(shape))
 
     for table in changed_tables(stored, model):
         if rule := _rule_for(table):

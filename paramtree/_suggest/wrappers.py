@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import NUMBER, natural_key, prefixes
-from paramtree._rules.basic.rules import Rename
 from paramtree._suggest import vocabulary
-from paramtree._suggest.exact_patterns import escape
-from paramtree._suggest.layers import state_kind
-from paramtree._suggest.optimizers import find_field
+from paramtree._suggest.layers import field_of, find_field, state_kind
 
 _DEEPEST = 4
 _SAMPLE = 256
@@ -27,12 +24,9 @@ class Wrapper(NamedTuple):
     stored: str
     model: str
 
-    def rule(self) -> Rename:
-        return Rename(f"{escape(self.stored)}(.*)", self.model.replace("\\", r"\\") + r"\1")
-
 
 def unwrap(stored: Collection[str], wrapper: Wrapper | None) -> dict[str, str]:
-    """Maps the names that the wrapper's rule gives to the stored ones.
+    """Maps the names that the change of prefix gives to the stored ones.
 
     A name outside the prefix is left out if a renamed one takes its place, or if such names look
     like another model or its training state, rather than the statistics of this one.
@@ -111,7 +105,8 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
         for name in sample
         for new in _outer_prefixes(name)
         for old in sorted(stored_under[name[len(new) :]], key=len)[:_MOST_PREFIXES]
-        if _field(old + name[len(new) :]) == _field(name)
+        # No prefix may turn a moment into another, or into a weight.
+        if field_of(old + name[len(new) :]) == field_of(name)
     )
     fitting = [
         (old, new)
@@ -124,12 +119,6 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
     ]
     fitting.sort(key=lambda pair: (-votes[pair], len("".join(pair))))
     return Wrapper(*fitting[0]) if fitting else None
-
-
-def _field(name: str) -> str | None:
-    """What a leaf is to its optimizer. No prefix may turn a moment into another, or a weight."""
-    found = find_field(name)
-    return found[1] if found else None
 
 
 def _outer_prefixes(name: str) -> list[str]:

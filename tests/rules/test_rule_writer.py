@@ -66,10 +66,8 @@ def test_unequal_parts_are_split_and_an_unused_one_is_dropped():
                 lambda key, rest: Cut(Stored(f"h.{i}.qkv.{key}", (12, *rest)), 0, *span),  # noqa: B023
             )
     rules = written(recipes)
-    assert rules[0] == (
-        'Split("h.{i}.qkv.weight", "h.{i}.qkv.part_{t:a,b,c}.weight", sizes=[8, 2, 2])'
-    )
-    assert rules[-1] == 'Linear("h.{i}.qkv.part_{w:a,b}", "b{i}/{w:q,k}")'
+    assert rules[0] == ('Split("h.{i}.qkv.weight", "h.{i}.{t:q,k,part_c}.weight", sizes=[8, 2, 2])')
+    assert rules[-1] == 'Linear("h.{i}.{w:q,k}", "b{i}/{w:q,k}")'
 
 
 @pytest.mark.parametrize("lengths, count", [((4, 4), 1), ((4, 2), 3)])

@@ -16,7 +16,7 @@ def applied(stored, model):
     source = watched(stored)
     suggestion = pt.suggest_rules(source, model)
     assert not any(leaf.reads for leaf in source.values())
-    scope = {name: getattr(pt, name) for name in pt.__all__}
+    scope = {}
     exec(str(suggestion), scope)
     assert scope["rules"] == suggestion.rules
     result = pt.merge_params(stored, model, suggestion.unmatched, rules=suggestion.rules)

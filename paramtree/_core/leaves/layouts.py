@@ -36,6 +36,11 @@ class Layout(NamedTuple):
     def apply(self, array: Array) -> Array:
         return array.reshape(self.split).transpose(self.order).reshape(self.shape)
 
+    def inverse(self, source: Shape) -> "Layout":
+        """The layout that leads back to the source's shape."""
+        back = tuple(map(self.order.index, range(len(self.order))))
+        return Layout(tuple(self.split[axis] for axis in self.order), back, source)
+
     def simplified(self) -> "Layout":
         """The same layout with the fewest axes, which all equal layouts share.
 
@@ -81,10 +86,7 @@ def layouts_between(source: Shape, target: Shape) -> tuple[Sequence[Layout], Arr
     """
     size = math.prod(source)
     forward = [Layout(split, order, target) for split, order in _reorderings(source, target)]
-    backward = [
-        Layout(tuple(split[i] for i in order), tuple(map(int, np.argsort(order))), target)
-        for split, order in _reorderings(target, source)
-    ]
+    backward = [Layout(*x, source).inverse(target) for x in _reorderings(target, source)]
     candidates = [*forward, *backward, Layout((size,), (0,), target)]
     whole_axes = sorted(_squeezed(source)) == sorted(_squeezed(target))
     candidates.sort(

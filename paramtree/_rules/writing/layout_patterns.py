@@ -61,6 +61,9 @@ def pattern_for(shape: Shape, layout: Layout, flip: tuple[int, ...], slots: Slot
     >>> pattern_for((6, 5), heads, (), Slots(cut=(SlotAxis("t", 0, 3),))).layout
     '(t h d) n -> n h d'
     """
+    if 0 in shape:  # An empty array is laid out as one with two rows would be.
+        shape, split, target = (tuple(n or 2 for n in x) for x in (shape, *layout[::2]))
+        layout = Layout(split, layout.order, target)
     layers = [slot.axis for slot in slots.cut if shape[slot.axis] == 1]
     kept = [axis for axis in range(len(shape)) if axis not in layers]
     sides = _Sides(tuple(shape[axis] for axis in kept), layout)
@@ -68,9 +71,10 @@ def pattern_for(shape: Shape, layout: Layout, flip: tuple[int, ...], slots: Slot
     window = [] if slots.joined else sides.match_usual_order()
     unchanged = sides.left == sides.right and len(layers) == len(slots.cut) and not slots.joined
     for slot in slots.joined:
-        if sides.divide(groups[slot.axis], slot.length) != 1:
+        place = sides.divide(groups[slot.axis], slot.groups)
+        if sides.divide(groups[slot.axis][place:], slot.length) != 1:
             raise InexpressibleError
-        groups[slot.axis].pop(0).name = slot.name
+        groups[slot.axis].pop(place).name = slot.name
     fused = [slot for slot in slots.cut if slot.axis in groups]
     places = [sides.divide(groups[slot.axis], slot.groups) for slot in fused]
     sides.name_axes(window)
@@ -88,7 +92,7 @@ def pattern_for(shape: Shape, layout: Layout, flip: tuple[int, ...], slots: Slot
         leading = max(_axes_before(unstacked), _axes_before(slots.stacked))
         general = sides.written(plain[leading:], at_end=True)
         general = general.replace(plain[0].name, "a") if leading == 1 else general
-    elif window and flipped in ([], window) and all([axis] in sides.left for axis in window):
+    elif window and flipped in ([], window) and sides.are_together(window):
         general, flip_text = sides.written(window), flip_text and "..."
     return Pattern(text, sizes, flip_text, general)
 
@@ -155,6 +159,14 @@ class _Sides:
             names = [f"{letter}{at + 1}" for at in range(len(group))] if group[1:] else [letter]
             for axis, name in zip(group, "hd" if group in pairs[:1] else names, strict=True):
                 axis.name = name
+
+    def are_together(self, axes: _Group) -> bool:
+        """Whether these are whole axes that follow each other on both sides, as `...` does."""
+        run = [[axis] for axis in axes]
+        sides = self.left, self.right
+        return all(
+            any(side[at : at + len(run)] == run for at in range(len(side))) for side in sides
+        )
 
     def open_lengths(self) -> tuple[tuple[str, int], ...]:
         """The lengths that the shapes leave open. They give a lone axis, and one more a group."""

@@ -17,7 +17,6 @@ Pair = tuple[str, str]
 
 _TOKEN = re.compile(r"\{[^}]*\}|[0-9]+|[A-Za-z]+|.", re.DOTALL)
 _NUMBER_OR_SLOT = re.compile(r"(\{[^}]*\}|[0-9]+)")
-_LAYER_NUMBER = re.compile(r"[a-z_]([0-9]+)(?:\.\w+)?\Z")
 _SLOTS = "ijklm"
 _MOST_ROOTS = 32
 _MOST_SIBLINGS = 4
@@ -84,10 +83,12 @@ def _differing(names: Sequence[str]) -> tuple[int, list[str]]:
     if len(rows) == 1:
         number = NUMBER.search(names[0])
         return (number.start(), [number[0]]) if number else (0, [names[0]])
-    most = min(map(len, rows)) - 1  # No word may be empty.
+    most = min(map(len, rows))
     start = next((at for at in range(most) if len({row[at] for row in rows}) > 1), most)
     most -= start
     end = next((at for at in range(most) if len({row[-1 - at] for row in rows}) > 1), most)
+    if end == most:  # No word may be empty, as it would be for `block` beside `block_1`.
+        start, end = (start - 1, end) if start else (0, end - 1)
     return len("".join(rows[0][:start])), ["".join(row[start : len(row) - end]) for row in rows]
 
 
@@ -118,23 +119,30 @@ def generalize(
         yield pairs[0], pairs
         return
     free = [slot for slot in _SLOTS if "{" + slot not in "".join(pairs[0])]
-    kinds = grouped(pairs, lambda pair: without_numbers(pair[1]))
-    for listed in (False, True):
-        found = _slot_for_each_number(pairs, free, listed=listed) if len(kinds) == 1 else None
-        if found and is_exact(found[0], pairs):
-            yield found, pairs
-            return
-    if len(kinds) == 1:  # The number in `conv2` names a layer of a block, and is no repeat.
-        kinds = grouped(pairs, lambda pair: tuple(_LAYER_NUMBER.findall(pair[0])))
-    if not 1 < len(kinds) <= min(len(pairs) // 2, _MOST_SIBLINGS):
+    if len({without_numbers(target) for _, target in pairs}) == 1:
+        for listed in (False, True):
+            found = _slot_for_each_number(pairs, free, listed=listed)
+            if found and is_exact(found[0], pairs):
+                yield found, pairs
+                return
+    kinds = _kinds_of_layer(pairs)
+    if not kinds:
         slots = [(free[0], len(pairs))]
         source, target = (grid_template(side, slots) for side in zip(*pairs, strict=True))
         if source and target:
             yield (source, target), pairs
             return
-        kinds = [[pair] for pair in pairs]
-    for kind in kinds:
+    for kind in kinds or [[pair] for pair in pairs]:
         yield from generalize(kind, is_exact)
+
+
+def _kinds_of_layer(pairs: Sequence[Pair]) -> list[list[Pair]]:
+    """Splits pairs into a few kinds that repeat, such as each block's `conv1` and its `conv2`."""
+    for ignored in (r"_?[0-9]+", r".*[/.]", r".*[/.](?=.*[/.])"):
+        kinds = grouped(pairs, lambda pair: re.sub(ignored, "", pair[1]))  # noqa: B023
+        if 1 < len(kinds) <= min(len(pairs) // 2, _MOST_SIBLINGS):
+            return kinds
+    return []
 
 
 def _slot_for_each_number(

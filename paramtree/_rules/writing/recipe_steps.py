@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paramtree._core.names.names import split_last
+from paramtree._core.names.names import last_key, parent_of, split_last
 from paramtree._rules.basic.combining import Combine
 from paramtree._rules.basic.rules import Map, Rule
 from paramtree._rules.basic.slices import Concat, Split, Take
@@ -71,8 +71,8 @@ def steps_for(recipes: Mapping[str, Recipe], stored: Collection[str]) -> Steps:
     used_up: set[Source] = set()
     while True:
         readings = {name: _reading(recipe, used_up) for name, recipe in recipes.items()}
-        bases = {base: None for reading in readings.values() for base in reading.bases}
-        prepared = _Preparations([base for base in bases if base.inputs])
+        needed = {x: name for name, reading in readings.items() for x in reading.bases if x.inputs}
+        prepared = _Preparations(needed, stored)
         if not used_up >= prepared.users.keys():
             used_up |= prepared.users.keys()
             continue
@@ -86,7 +86,9 @@ def steps_for(recipes: Mapping[str, Recipe], stored: Collection[str]) -> Steps:
                 stuck += leaves
         if not stuck:
             return Steps(prepared.rounds(), maps, names)
-        inputs = {x for name in stuck for part in recipes[name].parts for x in part.inputs}
+        # Preparing rules then do the innermost cut or join that was left to each such map.
+        cut = (name for name in stuck if readings[name].bases != recipes[name].parts)
+        inputs = {base for name in cut for base in readings[name].bases}
         if inputs <= used_up:
             recipes = {name: recipes[name] for name in recipes if name not in stuck}
             used_up = set()
@@ -101,9 +103,9 @@ def _reading(recipe: Recipe, used_up: Collection[Source]) -> _Reading:
     slots = Slots(stacked=tuple(SlotAxis(next(letters), *axis) for axis in recipe.stack))
     if isinstance(first, Joined) and first.axis is not None:
         inputs = tuple(source for part in parts for source in part.inputs)
-        alike = all(isinstance(part, Joined) and part.axis == first.axis for part in parts)
+        alike = all(isinstance(part, Joined) and part[1:] == first[1:] for part in parts)
         if alike and all(x.shape == inputs[0].shape and x not in used_up for x in inputs):
-            joined = SlotAxis("t", first.axis, len(first.inputs))
+            joined = SlotAxis("t", first.axis, len(first.inputs), first.groups)
             return _Reading(inputs, slots._replace(joined=(joined,)))
     place: tuple[int, ...] = ()
     while isinstance(first, Cut) and len(slots.cut) < len(_BARE_SLOTS) - len(recipe.stack):
@@ -185,7 +187,9 @@ def _crosses_frameworks(source: str, target: str) -> bool:
 class _Preparations:
     """Names the parts, sums and concatenations of stored leaves, and has the steps for them."""
 
-    def __init__(self, needed: Sequence[Source]) -> None:
+    def __init__(self, needed: Mapping[Source, str], stored: Collection[str]) -> None:
+        """`needed` has each source that a map will read, with a leaf that it goes to."""
+        self._needed, self._taken = needed, set(stored) if needed else set()
         sources = dict.fromkeys(x for source in needed for x in sources_in(source))
         self.users: dict[Source, list[Source]] = defaultdict(list)
         for source in sources:
@@ -220,21 +224,34 @@ class _Preparations:
             options: Options = ("indices", source.positions), ("axis", source.axis)
             yield Step(Take, reads[0], reads[0], options, reads, reads)
         elif listed := grid_template(reads, [("t", len(reads))]):
-            word = "sum" if source.axis is None else "joined"
-            name = self.names[source] = _derived(reads[0], word)
+            name = self._new_name(source, reads[0], "sum" if source.axis is None else "joined")
+            self.names[source] = name
             if source.axis is None:
                 yield Step(Combine, listed, name, (("function", "sum"),), reads, [name])
             else:
                 sizes = tuple(part.shape[source.axis] for part in source.inputs)
-                options = ("axis", source.axis), ("sizes", sizes)
+                options = ("axis", source.axis), ("sizes", sizes), ("groups", source.groups)
                 yield Step(Concat, listed, name, options, reads, [name])
+
+    def _new_name(self, source: Source, like: str, word: str) -> str:
+        """Names a source after the layer that it goes to, or else by a word.
+
+        The last key stays, since the shorthand rules look for it.
+        """
+        layer, key = parent_of(like), last_key(like)
+        goal = split_last(parent_of(self._needed.get(source, "")))[1]
+        name = split_last(layer)[0] + (goal if goal.isidentifier() else word) + key
+        if not layer or name in self._taken:
+            name = f"{split_last(like)[0]}{word}.{split_last(like)[1]}"
+        self._taken.add(name)
+        return name
 
     def _split(self, cut: Cut, name: str) -> Iterator[Step]:
         """Cuts a leaf into parts among which are all those in use, unless these overlap."""
         users = self.users[cut.whole]
         edges = {0, cut.whole.shape[cut.axis]}.union(*(x[2:4] for x in users if isinstance(x, Cut)))
         parts = [cut._replace(start=a, stop=b) for a, b in itertools.pairwise(sorted(edges))]
-        makes = [_derived(name, _letters(at)) for at in range(len(parts))]
+        makes = [self._new_name(part, name, _letters(at)) for at, part in enumerate(parts)]
         listed = grid_template(makes, [("t", len(makes))])
         if listed and set(users) <= set(parts):
             self.names.update(zip(parts, makes, strict=True))
@@ -249,12 +266,6 @@ class _Preparations:
 
 def _depth(source: Source) -> int:
     return 1 + max(map(_depth, source.inputs), default=0)
-
-
-def _derived(name: str, word: str) -> str:
-    """Puts a word before a name's last key, which the shorthand rules look for."""
-    start, key = split_last(name)
-    return f"{start}{word}.{key}"
 
 
 def _letters(number: int) -> str:

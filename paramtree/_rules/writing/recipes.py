@@ -65,10 +65,11 @@ class Cut(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Several arrays, concatenated along `axis`, or summed if that is None."""
+    """Several arrays, concatenated along `axis` in `groups` as in `Cut`, or summed without one."""
 
     inputs: tuple["Source", ...]
     axis: int | None
+    groups: int = 1
 
     @property
     def shape(self) -> Shape:
@@ -79,15 +80,19 @@ class Joined(NamedTuple):
 
     def array(self, read: Read) -> Array:
         arrays = [part.array(read) for part in self.inputs]
-        return np.asarray(sum(arrays)) if self.axis is None else np.concatenate(arrays, self.axis)
+        if self.axis is None:
+            return np.asarray(sum(arrays))
+        before, after = self.shape[: self.axis], self.shape[self.axis + 1 :]
+        grouped = [array.reshape(*before, self.groups, -1, *after) for array in arrays]
+        return np.concatenate(grouped, self.axis + 1).reshape(self.shape)
 
 
 class Picked(NamedTuple):
-    """Some positions along one axis, in an order that no layout gives."""
+    """Some positions along one axis, such as the first few, or an order that no layout gives."""
 
     whole: "Source"
     axis: int
-    positions: tuple[int, ...]
+    positions: tuple[int, ...] | range
 
     @property
     def shape(self) -> Shape:
@@ -112,6 +117,13 @@ def sources_in(source: Source) -> Iterator[Source]:
     yield source
 
 
+def stored_in(source: Source) -> list[str]:
+    """Lists the names of the stored leaves that a source is made from."""
+    if isinstance(source, Stored):
+        return [source.name]
+    return [name for part in source.inputs for name in stored_in(part)]
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Recipe:
     """A leaf as `scale * flip(layout(part)) + offset`, or a stack of layers that are made so."""
@@ -130,8 +142,7 @@ class Recipe:
     @property
     def stored(self) -> list[str]:
         """The names of the stored leaves that it reads."""
-        sources = (source for part in self.parts for source in sources_in(part))
-        return list(dict.fromkeys(x.name for x in sources if isinstance(x, Stored)))
+        return list(dict.fromkeys(name for part in self.parts for name in stored_in(part)))
 
     def array(self, read: Read) -> Array:
         """Computes the leaf."""

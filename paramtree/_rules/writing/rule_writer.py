@@ -9,7 +9,7 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from paramtree._core.names.names import split_last
 from paramtree._rules.basic import templates
@@ -35,6 +35,12 @@ _SLOT = re.compile(r"\{[^}]*\}")
 _STATISTICS = ("mean", "var")
 
 
+class Written(NamedTuple):
+    rules: list[Rule]
+    left_out: set[str]
+    """The leaves whose recipe no rule can express."""
+
+
 def write_rules(recipes: Mapping[str, Recipe], stored: Collection[str]) -> list[Rule]:
     """Writes the rules that make each of a model's leaves by its recipe.
 
@@ -47,29 +53,55 @@ def write_rules(recipes: Mapping[str, Recipe], stored: Collection[str]) -> list[
     >>> write_rules(recipes, ["h.0.weight", "h.1.weight"])
     [Linear("h.{i}", "b{i}")]
     """
-    idle = {name for name, recipe in recipes.items() if _changes_nothing(name, recipe)}
-    changing = {name: recipe for name, recipe in recipes.items() if name not in idle}
-    if idle:  # A map takes what it reads, so a leaf that keeps its name may need one as well.
-        idle.difference_update(name for recipe in changing.values() for name in recipe.stored)
-        changing = {name: recipe for name, recipe in recipes.items() if name not in idle}
-    rounds, maps, names = steps_for(changing, stored)
+    return write_under(("", ""), recipes, stored).rules
+
+
+def write_under(prefixes: Pair, recipes: Mapping[str, Recipe], stored: Collection[str]) -> Written:
+    """Writes rules as `write_rules` does, for a model whose outer prefix replaces the stored one.
+
+    The last rule changes that prefix, for all the leaves that need nothing else.
+    """
+    old, new = prefixes
+
+    def renamed(name: str) -> str:
+        return new + name.removeprefix(old) if name.startswith(old) else name
+
+    kept = {name: _kept_whole(recipe) for name, recipe in recipes.items()}
+    idle = {name: source for name, source in kept.items() if source and renamed(source) == name}
+    # A map takes what it reads, so a leaf that it shares needs a map as well.
+    taken = (
+        {x for name in recipes if name not in idle for x in recipes[name].stored} if idle else ()
+    )
+    idle = {name: source for name, source in idle.items() if source not in taken}
+    rounds, maps, names = steps_for({n: x for n, x in recipes.items() if n not in idle}, stored)
+    left_out = recipes.keys() - idle.keys() - {name for step in maps for name in step.makes}
     index = NameIndex(names)
     rules = [rule for steps in rounds for rule in _preparing_rules(steps, names, index)]
     reads = Counter(name for steps in (*rounds, maps) for step in steps for name in step.reads)
     rules += map(Drop, exact_patterns(names.difference(stored, reads), names))
-    steps = _with_shorthands(maps, names)
-    layers = [step for step in steps if not _only_moves(step, reads)]
-    moves = [step for step in steps if _only_moves(step, reads)]
+    layers, moves = [], []
+    for step in _with_shorthands(maps, names):
+        if not _only_moves(step, reads):
+            layers.append(step)
+        elif renamed(step.source) == step.target and step.reads == [step.source]:
+            idle[step.target] = step.source  # A `Take` has done all that it needs.
+        else:
+            moves.append(step)
     rules += map(_rule, _with_siblings(_repeated(layers, index)))
     if moves:
-        widest = _widest(_repeated(moves, index), index, NameIndex(recipes))
-        rules += _with_renames(_with_siblings(widest))
-    return rules
+        moves = _with_siblings(_widest(_repeated(moves, index), index, NameIndex(recipes)))
+    if all(name == source for name, source in idle.items()):
+        return Written([*rules, *_with_renames(moves)], left_out)
+    outer = Rename(f"{escape(old)}(.*)", new.replace("\\", r"\\") + r"\1")
+    return Written([*rules, *map(_rule, moves), outer], left_out)
 
 
-def _changes_nothing(name: str, recipe: Recipe) -> bool:
-    same = recipe.parts == (Stored(name, recipe.layout.shape),) and not recipe.layout.moves
-    return same and (recipe.flip, recipe.scale, recipe.offset, recipe.stack) == ((), 1, 0, ())
+def _kept_whole(recipe: Recipe) -> str | None:
+    """The name of the stored leaf that a recipe takes as it is, if it does."""
+    source = recipe.parts[0]
+    plain = (recipe.flip, recipe.scale, recipe.offset, recipe.stack) == ((), 1, 0, ())
+    same = source.shape == recipe.layout.shape and not recipe.layout.moves
+    return source.name if plain and same and isinstance(source, Stored) else None
 
 
 def _only_moves(step: Step, reads: Mapping[str, int]) -> bool:
