@@ -36,7 +36,7 @@ class _InOnePass(View):
         if region != self._shards[0]:
             return []
         tiles = regions.tiles(regions.whole(self.shape), REQUEST_BYTES // self.itemsize, self.grain)
-        parts = ([x for shard in self._shards if (x := regions.overlap(shard, t))] for t in tiles)
+        parts = ([*filter(None, (regions.overlap(x, t) for x in self._shards))] for t in tiles)
         return [(self.input, _around(inside)) for inside in parts if inside]
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:

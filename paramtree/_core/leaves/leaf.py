@@ -87,7 +87,8 @@ class Leaf(abc.ABC):
 
     def is_global(self) -> bool:
         """Says whether other processes hold some of the values."""
-        return (array := self.device_array()) is not None and not array.is_fully_addressable
+        array = self.device_array()
+        return array is not None and not array.is_fully_addressable
 
     def reuse(self, placement: Any) -> Any:
         """Returns the leaf as an array with a `Placement`, or None if it would have to be read."""
@@ -161,9 +162,10 @@ def _split_index(index: Any, shape: Shape) -> tuple[Region, tuple[Any, ...]]:
             ends = (picked[0], picked[-1]) if picked else (0, -1)
             region.append(slice(min(ends), max(ends) + 1) if picked else slice(0, 0))
             rest.append(slice(None, None, picked.step))
-        elif -length <= (at := operator.index(part)) < length:
-            region.append(slice(at % length, at % length + 1))
+        elif -length <= operator.index(part) < length:
+            at = operator.index(part) % length
+            region.append(slice(at, at + 1))
             rest.append(0)
         else:
-            raise IndexError(f"Index {at} is out of bounds for a leaf of shape {shape}.")
+            raise IndexError(f"Index {part} is out of bounds for a leaf of shape {shape}.")
     return tuple(region), (*rest, ...)

@@ -93,8 +93,8 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
     for name in natural_order(names):
         module = split_last(name)[0]
         if module not in outermost:
-            outermost[module] = next((x for x in prefixes(name) if x not in spare), None)
-        root = name if (found := outermost[module]) is None else found
+            outermost[module] = next((x for x in prefixes(name) if x not in spare), "")
+        root = outermost[module] or name
         tails[root].append(name[len(root) :])
     folds, lone, loose = [], [], []
     for label, roots in fold(tails, key=lambda root: tuple(tails[root])):
@@ -106,7 +106,8 @@ def fold_subtrees(names: Collection[str], within: Iterable[str], most: int) -> l
         else:
             lone.append(entry)
             loose += members
-    folds += apart if len(folds) + len(apart := fold(loose)) <= most else lone
+    apart = fold(loose)
+    folds += apart if len(folds) + len(apart) <= most else lone
     if len(folds) > most:
         folds = _join_by_last_key(folds, set(map(last_key, others)))
     return sorted(folds, key=lambda found: natural_key(found.names[0]))
@@ -135,7 +136,8 @@ def _tail_label(tails: Sequence[str]) -> str:
     separators = {tail[:1] for tail in tails}
     if len(separators) > 1:
         return "*"
-    if labels and len(listed := ",".join(label[1:] for label in labels)) <= _LONGEST_TAIL_LIST:
+    listed = ",".join(label[1:] for label in labels or ())
+    if labels and len(listed) <= _LONGEST_TAIL_LIST:
         return f"{separators.pop()}{{{listed}}}"
     shared = all(tail.endswith(last_key(tails[0])) for tail in tails)
     return f"{separators.pop()}*{last_key(tails[0]) if shared else ''}"

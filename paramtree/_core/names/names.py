@@ -1,6 +1,7 @@
 """Orders, splits, nests and looks up names. A name is a leaf's keys joined by `/`."""
 
 import functools
+import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -79,7 +80,10 @@ def modules_of(names: Iterable[str]) -> set[str]:
     """Returns the `prefixes` of all the names, without splitting any module twice."""
     modules: set[str] = set()
     for name in names:
-        while (end := last_key(name)) and (name := name[: -len(end)]) not in modules:
+        while end := last_key(name):
+            name = name[: -len(end)]
+            if name in modules:
+                break
             modules.add(name)
     return modules
 
@@ -107,13 +111,12 @@ def split_at_layer(name: str) -> tuple[str, str]:
     """
     modules = prefixes(name) or [""]
     layer = next((module for module in modules if module[-1:].isdigit()), modules[-1])
-    return layer, name[len(layer) + bool(layer) :]
+    return layer, name[len(layer) + 1 :] if layer else name
 
 
 def common_start(names: Sequence[str]) -> str:
     """Returns the text that all the names start with."""
-    pairs = zip(min(names), max(names), strict=False)
-    return min(names)[: [*(a == b for a, b in pairs), False].index(False)]
+    return os.path.commonprefix(names)  # noqa: RUF071
 
 
 def nearest(word: str, choices: Iterable[str], limit: int = 3, least: int = 50) -> list[str]:

@@ -31,7 +31,7 @@ def is_collective(*trees: Any) -> bool:
         if isinstance(value, jax.core.Tracer):
             return False
         sharding = getattr(value, "sharding", None)
-        if isinstance(mesh := getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
             mesh = current_mesh()
             return mesh is not None and bool(mesh.is_multi_process)
         return isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_addressable
@@ -65,8 +65,9 @@ def together(collective: bool) -> Iterator[None]:
 def require_agreement(what: str, value: object) -> None:
     """Raises on every process unless `value` has the same repr on all. `what` names it."""
     sums = _exchange(zlib_ng.crc32(ascii(value).encode()))
-    for process in (process for process, found in enumerate(sums) if found != sums[0]):
-        raise _disagreement(process, what)
+    for process, found in enumerate(sums):
+        if found != sums[0]:
+            raise _disagreement(process, what)
 
 
 def require_same_values(leaves: Mapping[str, Leaf]) -> None:
@@ -77,7 +78,7 @@ def require_same_values(leaves: Mapping[str, Leaf]) -> None:
     """
     names = sorted(leaves)
     require_agreement("names, shapes or dtypes", [(name, leaves[name].form()) for name in names])
-    stamps = [zlib_ng.crc32(x.encode()) if (x := leaves[name].stamp) else 0 for name in names]
+    stamps = [zlib_ng.crc32((leaves[name].stamp or "").encode()) for name in names]  # 0 for none.
     doubtful = [names[at] for at, row in enumerate(_gather(stamps).T) if set(row) != {row[0] or 1}]
     with together(bool(doubtful)):
         sums = [checksum(leaves[name]) for name in doubtful]
