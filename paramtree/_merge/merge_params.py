@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 from paramtree._core.errors import MismatchError, UsageError
@@ -21,7 +22,8 @@ from paramtree._numerics.casts import Cast
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.basic.resizing import resize
 from paramtree._rules.basic.rules import Rule, check_rules
-from paramtree._sources import is_tree, need_values, opened, opened_with_tree, read_tree
+from paramtree._sources import is_tree, opened, opened_with_tree, read_tree
+from paramtree._trees import keras
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.model_tree import OpenTree, open_tree
 
@@ -53,8 +55,9 @@ def plan_merge(
         model, tree = source, None
         if inited is not None:
             model, tree = stack.enter_context(opened_with_tree(inited, "the model"))
-        request = make_request(source, model, tree, rules, dont_load, any_shape, init_fn)
-        request = dataclasses.replace(request, match_dtype=match_dtype)
+        request = make_request(
+            source, model, tree, rules, dont_load, any_shape, init_fn, match_dtype
+        )
         return _plan_without_model(request) if inited is None else make_plan(request)[0]
 
 
@@ -126,14 +129,14 @@ def merge_params(
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
     shared = is_collective(inited)
     with contextlib.ExitStack() as stack:
-        with together(shared):
+        with together(shared), _collector_paused():
             model = open_tree(inited, "the model")
             source = stack.enter_context(opened(loaded))
             request = make_request(
-                source, model.checkpoint, model, rules, dont_load, any_shape, init_fn
+                source, model.checkpoint, model, rules, dont_load, any_shape, init_fn, match_dtype
             )
-            request = dataclasses.replace(request, match_dtype=match_dtype)
             plan, alignment = fitting_plan(request)
+        with together(shared):
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         if shared:
             checks.check_processes(plan, alignment, request, model)
@@ -141,6 +144,21 @@ def merge_params(
         values = carry_out(plan, alignment, request, inits, check_nan=check_nan, shared=shared)
     logs.log(str(plan))
     return model.rebuild(values)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keeps Python from searching for cycles while a plan makes a few objects for every leaf.
+
+    They all stay alive, and on a large tree the searches would take a third of the time.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def make_request(
@@ -151,10 +169,14 @@ def make_request(
     dont_load: Patterns | None,
     any_shape: Patterns,
     init_fn: Callable[[], Any] | None,
+    match_dtype: bool = False,
 ) -> Request:
     """Checks the user's options, and turns their patterns into regexes."""
     if init_fn is not None and not callable(init_fn):
         raise UsageError("init_fn is a function, such as lambda: model.init(key, x).")
+    is_keras = tree is not None and tree.keras_model is not None
+    if tree is not None and is_keras:
+        source = keras.for_model(source, tree.keras_model)
     names = model.keys() | source.keys() if dont_load or any_shape else set()
     return Request(
         source=source,
@@ -163,6 +185,7 @@ def make_request(
         rules=check_rules(rules),
         dont_load=as_regexes(dont_load or (), names, model, source),
         any_shape=as_regexes(any_shape or (), names, model, source),
+        match_dtype=match_dtype or is_keras,  # A Keras variable keeps its dtype.
         can_init=init_fn is not None,
     )
 
@@ -172,7 +195,8 @@ def fitting_plan(request: Request) -> tuple[MergePlan, Alignment]:
     plan, alignment = make_plan(request)
     if not plan.ok:
         raise MismatchError(str(plan), plan)
-    need_values({name: alignment.made[name] for name in plan.loaded})
+    for name in plan.loaded:
+        alignment.made[name].require_values(name)
     for warning in plan.warnings:
         logs.warn(warning)
     return plan, alignment

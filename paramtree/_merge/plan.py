@@ -20,6 +20,8 @@ from paramtree._rules.basic.shorthands import maps_of
 from paramtree._rules.raw_codes import code_problems
 from paramtree._trees.model_tree import OpenTree
 
+_KERAS_TRAINING = ("optimizer/", "metrics/")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
@@ -106,7 +108,9 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
             "Pass init_fn, a function that returns the initialised model."
         )
     casts, others = _dtypes(request, [] if request.to_file else loaded, leaves, wanted)
-    origin = request.source.origin
+    origin, every_leaf = request.source.origin, wanted
+    if unexpected or reasons or alignment.dropped:
+        every_leaf = {**request.source.leaves, **leaves, **wanted}
     plan = MergePlan(
         checkpoint="The checkpoint" if origin.format == IN_MEMORY else str(origin),
         loaded=loaded,
@@ -124,9 +128,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         problems=problems,
         warnings=warnings,
         _other_dtypes=others,
-        _leaf_shapes={
-            n: x.shape for side in (request.source, leaves, wanted) for n, x in side.items()
-        },
+        _leaf_shapes={name: leaf.shape for name, leaf in every_leaf.items()},
     )
     return plan, alignment
 
@@ -136,13 +138,11 @@ def _doubtful(
 ) -> list[str]:
     """Finds faults that the shapes alone would hide, or would blame on the wrong thing."""
     made, wanted = alignment.made, alignment.wanted
-    turned = {
-        repr(rule): name
-        for name in mismatched
-        if name in made
-        and maps_of(rule := alignment.given[name].rule)
-        and sorted(made[name].shape) == sorted(wanted[name].shape)
-    }
+    turned = {}
+    for name in filter(made.__contains__, mismatched):
+        rule = alignment.given[name].rule
+        if maps_of(rule) and sorted(made[name].shape) == sorted(wanted[name].shape):
+            turned[repr(rule)] = name
     keys = [n for n in loaded if wanted[n].key_impl and made[n].dtype_name != "uint32"]
     problems = [
         f"{rule} gives the axes of {quoted([name])} in another order than the model has. "
@@ -201,6 +201,9 @@ def _skip_reasons(
     settings = request.tree.settings() if request.tree else set()
     reasons |= dict.fromkeys(settings - given.keys(), "it is a setting, not a weight")
     reasons |= _rng_reasons(request, alignment)
+    if request.tree and request.tree.keras_model is not None:
+        compiled = [x for x in given.keys() - wanted.keys() if x.startswith(_KERAS_TRAINING)]
+        reasons |= dict.fromkeys(compiled, "a Keras model gets only its weights")
     if request.only is None and not request.dont_load:
         return reasons, []
     names, idle = given.keys() | wanted.keys() | reasons.keys() | request.ties.keys(), []
@@ -220,8 +223,8 @@ def _rng_reasons(request: Request, alignment: Alignment) -> dict[str, str]:
     """Excuses the RNG state that only one side has, and the streams that keep the model's seed."""
     wanted, made, bare = alignment.wanted, alignment.made, alignment.bare
     ours = rng_names(wanted, bare)
-    lacking = ours - alignment.sources.keys()
-    extra = rng_names({name: x for name, x in made.items() if name not in wanted}, bare)
+    lacking = ours.difference(alignment.sources)
+    extra = rng_names({name: made[name] for name in made.keys() - wanted.keys()}, bare)
     if request.resuming and lacking and extra:  # The streams have moved, and need a rule.
         return {}
     reasons = dict.fromkeys(lacking | extra, "it is RNG state")
@@ -275,7 +278,7 @@ def _dtypes(
     casts, others = {}, {}
     for name in loaded:
         stored, like = leaves[name].dtype_name, wanted[name]
-        if stored == like.dtype_name and like.itemsize < 8:
+        if stored == like.dtype_name and not stored.endswith(("64", "128")):
             continue
         result = like.dtype_name if request.match_dtype else stored
         if request.tree:

@@ -10,7 +10,7 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import Fold, fold
 from paramtree._core.units import plural
 from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Sign, Table
-from paramtree._rendering.name_lists import count_cell, folded_rows, name_rows
+from paramtree._rendering.cuts import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
 from paramtree._rules.alignment import first_problems
 

@@ -1,7 +1,8 @@
 """Reads, casts and places the values of a merge, and notes NaN and Inf on the way."""
 
 import functools
-from collections.abc import Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from paramtree._core.runtime.progress import progress
 from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, refuse_flush
-from paramtree._numerics.decoding import count_nonfinite
+from paramtree._numerics.decoding import SMALL, count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
 from paramtree._storage.read_ahead import Reads
@@ -55,16 +56,19 @@ def transfer(
     inf: set[str] = set()
 
     def note(name: str, nans: int, infinities: int) -> None:
-        nan.update([name] if nans else ())
-        inf.update([name] if infinities else ())
+        if nans:
+            nan.add(name)
+        if infinities:
+            inf.add(name)
 
     def inspect(name: str, piece: Any) -> None:
-        if check_nan and any(counts := count_nonfinite(np.asarray(piece))):
-            note(name, *counts)
+        if check_nan:
+            note(name, *count_nonfinite(np.asarray(piece)))
 
     # Work on devices comes first and in one order: in a job of several processes it is collective.
     unread: dict[str, tuple[Leaf, Placement]] = {}
     on_devices: dict[str, Leaf] = {}
+    at_hand: dict[str, Any] = {}
     users: dict[Hashable, Hashable] = {}
     on_host: list[Cast] = []
     ordered: dict[str, Placement] = {}
@@ -92,9 +96,11 @@ def transfer(
         values[name] = value
         if reductions.on_devices(leaf):
             on_devices[name] = leaf
-        elif not leaf.key_impl:
-            inspect(name, leaf.read() if placement.spans_processes else value)
+        elif check_nan and not leaf.key_impl:
+            at_hand[name] = leaf.read() if placement.spans_processes else value
     if check_nan:
+        for name in _suspects(at_hand, leaves):
+            inspect(name, at_hand[name])
         for name, stats in zip(on_devices, reductions.measure([*on_devices.values()]), strict=True):
             note(name, stats.nan, stats.inf)
     for name, (leaf, placement) in unread.items():
@@ -124,6 +130,23 @@ def transfer(
             cast.refuse_flushes()
     values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
     return Transferred(values, natural_order(nan), natural_order(inf))
+
+
+def _suspects(arrays: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> Iterator[str]:
+    """Yields the arrays that may hold NaN or Inf. Small ones are cleared many at a time."""
+    small = defaultdict(list)
+    for name in arrays:
+        leaf = leaves[name]
+        if leaf.size > SMALL:
+            yield name
+        else:
+            small[leaf.dtype_name].append(name)
+    for names in small.values():
+        for start in range(0, len(names), SMALL):
+            batch = names[start : start + SMALL]
+            joined = np.concatenate([np.asarray(arrays[name]) for name in batch], axis=None)
+            if any(count_nonfinite(joined)):
+                yield from batch
 
 
 def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,9 +22,16 @@ class HostLeaf(Leaf):
     borrowed = True
 
     def __init__(self, array: Any, name: str) -> None:
-        self._array, self._values = array, (values := np.asarray(array))
+        self._array = array
+        self._values = values = array if type(array) is np.ndarray else np.asarray(array)
         self.shape, self.dtype_name = values.shape, dtypes.name_of(values.dtype)
-        self.identity = id(array) if self.shape else None
+
+    @property
+    def identity(self) -> Hashable:  # type: ignore[override]
+        if not (self.shape and self.size):
+            return None
+        address = self._values.__array_interface__["data"][0]
+        return address, self.shape, self._values.strides, self.dtype_name
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         return dtypes.to_carrier(regions.part(self._values, region))
@@ -81,7 +88,8 @@ class JaxLeaf(Leaf):
     def device_array(self) -> Any:
         if self.abstract or not self.size:
             return None
-        reachable = len(self._array.sharding.device_set) == 1 and on_host(self._array)
+        device, *others = self._array.sharding.device_set
+        reachable = not others and (device.platform == "cpu" or on_host(self._array))
         return None if reachable else self._data()
 
     def reuse(self, placement: Any) -> Any:

@@ -4,7 +4,6 @@ The walk is our own because JAX's key paths cost several times as much. It never
 framework: one that the user has not imported cannot have made the tree.
 """
 
-import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,8 +13,6 @@ from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.boxes import BOX
 from paramtree._core.names.names import name_clash
 from paramtree._core.runtime.imports import is_instance
-
-_KEY = operator.itemgetter(0)
 
 
 class TooDeepError(UsageError):
@@ -33,10 +30,7 @@ def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """Returns a node's keys and children in JAX's order, or None if it is a leaf."""
     kind = type(node)
     if kind is dict:
-        try:
-            return sorted(node.items(), key=_KEY)
-        except TypeError:  # JAX refuses mixed keys too, but a name clash is the better message.
-            return sorted(node.items(), key=lambda item: str(item[0]))
+        return [(key, node[key]) for key in _sorted_keys(node)]
     if kind is list or kind is tuple:
         return enumerate(node)
     if node is None:
@@ -53,6 +47,13 @@ def branches(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if is_instance(node, "flax.nnx.statelib", "FlatState"):
         return [("/".join(map(str, path)), child) for path, child in node]
     return [(_plain_key(key), child) for key, child in flattened[0]]
+
+
+def _sorted_keys(node: dict[Any, Any]) -> list[Any]:
+    try:
+        return sorted(node)
+    except TypeError:  # JAX refuses mixed keys too, but a name clash is the better message.
+        return sorted(node, key=str)
 
 
 def _plain_key(key: Any) -> Any:
@@ -97,23 +98,32 @@ class Walk:
             ) from None
 
     def _visit(self, name: str, node: Any) -> None:
-        found, leaf_types = self.found, self._leaf_types
-        whole = type(node) is not dict and self._is_leaf(node)
-        if not whole and (children := named_children(node, name)) is not None:
-            if type(node) is not dict:
-                self.containers.add(type(node))
-            for child_name, child in children:
-                if type(child) in leaf_types and child_name not in found:
-                    found[child_name] = child
-                else:
-                    self._visit(child_name, child)
-        elif name in found:
+        if type(node) is dict:
+            self._visit_dict(f"{name}/" if name else "", node)
+            return
+        whole = self._is_leaf(node)
+        children = None if whole else named_children(node, name)
+        if children is not None:
+            self.containers.add(type(node))
+            for child in children:
+                self._visit(*child)
+        elif name in self.found:
             first, second, *_ = _paths(self._tree, "", (), name)
             raise name_clash(name, first, second)
         else:
-            found[name] = node
-            leaf_types.add(type(node))
+            self.found[name] = node
+            self._leaf_types.add(type(node))
             self.stopped |= whole
+
+    def _visit_dict(self, prefix: str, node: dict[Any, Any]) -> None:
+        """Takes the commonest node, with no call for each of its leaves."""
+        found, leaf_types = self.found, self._leaf_types
+        for key in _sorted_keys(node):
+            name, child = f"{prefix}{key}", node[key]
+            if type(child) in leaf_types and name not in found:
+                found[name] = child
+            else:
+                self._visit(name, child)
 
 
 def _paths(node: Any, name: str, path: tuple[Any, ...], wanted: str) -> Iterator[tuple[Any, ...]]:

@@ -1,6 +1,7 @@
 """Presents a pytree in memory as a checkpoint, and rebuilds it with new values."""
 
 import dataclasses
+import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -11,8 +12,9 @@ import numpy as np
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint, Origin
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.names.names import quoted
+from paramtree._core.names.names import nest, quoted
 from paramtree._core.runtime.imports import is_instance
+from paramtree._trees import keras
 from paramtree._trees.arrays import as_leaf
 from paramtree._trees.flatten import (
     TooDeepError,
@@ -38,6 +40,11 @@ class OpenTree:
     _tree: Any
     _states: Any
 
+    @property
+    def keras_model(self) -> Any:
+        """The tree, if it is a Keras model."""
+        return self._tree if keras.is_keras(self._tree) else None
+
     def rebuild(self, new: Mapping[str, Any]) -> Any:
         """Copies the tree, with the same containers and boxes, taking values from `new`."""
         import jax
@@ -46,6 +53,8 @@ class OpenTree:
             new[name] if name in new else value.read() if isinstance(value, Leaf) else value
             for name, value in self.values.items()
         ]
+        if self.keras_model is not None:
+            return keras.with_values(self._tree, dict(zip(self.values, leaves, strict=True)))
         states = structure(self._states).unflatten(leaves)
         if self._states is self._tree:
             return states
@@ -59,9 +68,7 @@ class OpenTree:
 
     def placement(self, name: str) -> "Placement":
         """Describes where the array of this name lies."""
-        from paramtree._trees.placement import Placement
-
-        return Placement.of(self.values[name], self.checkpoint.leaves[name])
+        return _placement_of()(self.values[name], self.checkpoint.leaves[name])
 
     def as_stored(self) -> Checkpoint:
         """Returns the same leaves in order, nested and named as Flax and Orbax store them."""
@@ -90,7 +97,7 @@ class OpenTree:
 
     def ties(self) -> dict[str, str]:
         """Maps each extra name of an array that NNX modules share to the name that is stored."""
-        if self._states is self._tree:
+        if self._states is self._tree or self.keras_model is not None:
             return {}
         try:
             every = named_leaves(self._tree)
@@ -104,6 +111,14 @@ class OpenTree:
         """Maps the leaves in Flax's boxes, such as NNX variables, to those boxes."""
         linen = _inside(self._states, "flax.core.meta", "Partitioned")
         return linen | _inside(self._states, "flax.nnx", "Variable")
+
+
+@functools.cache
+def _placement_of() -> Callable[[Any, Leaf], "Placement"]:
+    """Imports JAX when it is first needed. An import statement for each leaf would be slow."""
+    from paramtree._trees.placement import Placement
+
+    return Placement.of
 
 
 def _inside(tree: Any, module: str, kind: str) -> dict[str, Any]:
@@ -146,7 +161,8 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
         tree = tree.state_dict()
     if isinstance(tree, Mapping) and branches(tree) is None:
         tree = dict(tree)
-    states, walk = tree, Walk(tree, _is_nnx)
+    states = nest(keras.values_of(tree).items()) if keras.is_keras(tree) else tree
+    walk = Walk(states, _is_nnx)
     if walk.stopped:
         states = _expose_states(tree)
         walk = Walk(states)

@@ -45,7 +45,7 @@ class Placement(NamedTuple):
         committed = leaf.abstract or value.committed or len(sharding.device_set) > 1
         ordered = committed and len(leaf.shape) > 1 and not leaf.key_impl
         layout = layout_of(value) if ordered else None
-        return cls(sharding, committed, leaf.key_impl, key_axes, layout=layout)
+        return cls(sharding, committed, leaf.key_impl, key_axes, False, layout)
 
     def with_devices(self, name: str) -> Self:
         """Completes a sharding from `eval_shape`, which keeps a mesh's axes but not its devices."""
@@ -59,13 +59,13 @@ class Placement(NamedTuple):
         if sharding.mesh.size > 1:
             raise UsageError(
                 f"{quoted([name])} is sharded over a mesh whose devices are not known here. "
-                "Call merge_params under `with jax.set_mesh(mesh):`."
+                "Make this call under `with jax.set_mesh(mesh):`."
             )
         return self._replace(sharding=None)
 
     @property
     def spans_processes(self) -> bool:
-        return self.sharding is not None and not self.sharding.is_fully_addressable
+        return self.committed and not (self.sharding is None or self.sharding.is_fully_addressable)
 
     def dtype(self, name: str) -> str:
         """Says what a dtype becomes here: JAX narrows 64 bits unless they are enabled."""
@@ -93,7 +93,8 @@ class Placement(NamedTuple):
         """Reads a leaf into an array with this placement. `inspect` sees each piece read."""
 
         def piece(region: Region = ()) -> Array:
-            inspect(values := leaf.read(region))
+            values = leaf.read(region)
+            inspect(values)
             return np.array(values) if leaf.borrowed else values  # JAX may adopt the memory.
 
         sharding = self.sharding
@@ -142,8 +143,7 @@ class Placement(NamedTuple):
         """Gives a `jax.Array` this placement. Returns the array itself if it has it already."""
         if self.sharding is None:
             return array
-        same = array.sharding is self.sharding or array.sharding == self.sharding
-        if same and array.committed == self.committed:
+        if array.committed == self.committed and array.sharding == self.sharding:
             return array
         if self.committed:
             return jax.device_put(array, self.sharding)

@@ -120,7 +120,7 @@ def test_an_extra_outer_params_gets_a_few_lines_and_both_fixes(tmp_path):
     path = orbax(tmp_path, {"params": params})
     message = refusal(path, params)
     assert "extra outer 'params'" in message and f"{path}:params" in message
-    assert r'rules=[Rename("params/(.*)", r"\1")]' in message
+    assert r'rules=[pt.Rename("params/(.*)", r"\1")]' in message
     assert len(message.splitlines()) < 14
     assert_bits(pt.merge_params(f"{path}:params", filled(blocks(12), 1)), params)
 
@@ -135,8 +135,8 @@ def test_the_report_gives_the_cause_folded_names_and_a_fix():
         " ~ head/kernel  model (8, 10)      checkpoint (8, 1000)",
         " ~ pos          model (1, 577, 8)  checkpoint (1, 197, 8)",
         "These keep the weights that have a place; check that they are what you mean:",
-        r'  rules=[Rename(r"block_(\d+)/norm(.*)", r"block_\1/ln\2"),',
-        '         Resize("pos", "grid", prefix=1)],',
+        r'  rules=[pt.Rename(r"block_(\d+)/norm(.*)", r"block_\1/ln\2"),',
+        '         pt.Resize("pos", "grid", prefix=1)],',
         "That looks like a new head. This discards 63.4% of the stored weights, and leaves 1.1% "
         "of the model at init. Only if you mean that, add:",
         '  dont_load=["head/.*"]',

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 from paramtree._core.errors import UnknownNameError
@@ -115,6 +115,12 @@ class Checkpoint(Mapping[str, Leaf]):
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.leaves)
+
+    def keys(self) -> KeysView[str]:  # The inherited views would call back for each name.
+        return self.leaves.keys()
+
+    def items(self) -> ItemsView[str, Leaf]:
+        return self.leaves.items()
 
     def __len__(self) -> int:
         return len(self.leaves)
