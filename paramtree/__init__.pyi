@@ -39,6 +39,7 @@ from ._overview.overview import overview as overview
 from ._overview.report import Overview as Overview
 from ._overview.rows import LeafRow as LeafRow
 from ._rendering.report import Report as Report
+from ._resume.resume import resume as resume
 from ._rules.basic.combining import Combine as Combine
 from ._rules.basic.rules import Drop as Drop
 from ._rules.basic.rules import Map as Map

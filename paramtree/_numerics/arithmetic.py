@@ -64,6 +64,10 @@ def rounded(leaf: Leaf, dtype_name: str, precision: str | None, name: str) -> Le
 class Computed(View):
     """A view that makes new values, rather than moving or casting those of its inputs."""
 
+    def only_moves(self) -> bool:
+        """Says whether a trial shows that it just moves them after all, as a function may."""
+        return False
+
 
 class Arithmetic(Computed):
     """A leaf that is computed from its inputs a slab at a time, in its own wide dtype."""

@@ -311,3 +311,19 @@ class Cropped(View):
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         return self.input.fetch(region, scratch)
+
+
+class Repeated(View):
+    """A leaf with a new axis, along which its values repeat."""
+
+    def __init__(self, leaf: Leaf, axis: int, length: int) -> None:
+        self.axis = axis
+        super().__init__([leaf], (*leaf.shape[:axis], length, *leaf.shape[axis:]))
+        self.grain, self.sequential = None, False
+
+    def input_regions(self, region: Region) -> list[Read]:
+        return [(self.input, (*region[: self.axis], *region[self.axis + 1 :]))]
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        values = np.expand_dims(self._fetch_inputs(region)[0], self.axis)
+        return np.repeat(values, regions.extent(region)[self.axis], self.axis)

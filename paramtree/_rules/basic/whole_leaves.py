@@ -77,6 +77,14 @@ class _Computed(_Whole, Computed):
         super().__init__(leaves[:1], trial.shape, trial.dtype.name, leaves[1:])
         self._function = function
 
+    def only_moves(self) -> bool:
+        # Moving values commutes with any function of each value. Arithmetic and sorting do not.
+        rng = np.random.default_rng(0)
+        noise = [10 * rng.standard_normal(leaf.shape, np.float32) for leaf in self.inputs]
+        with np.errstate(all="ignore"):
+            moved = np.asarray(self._function(*map(np.cos, noise)))
+            return np.allclose(moved, np.cos(np.asarray(self._function(*noise))), 0, 1e-6)
+
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         values = np.asarray(self._function(*(np.array(leaf.read()) for leaf in self.inputs)))
         if (values.shape, values.dtype.name) != (self.shape, self.dtype_name):
