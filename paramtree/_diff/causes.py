@@ -35,6 +35,9 @@ _NARROW_FLOATS = {
 }
 """The dtypes that weights pass through, with their relative spacing."""
 
+_LEAST_ROUNDING = 1 / 8
+"""Rounding moves values by 0.14 to 0.29 of that spacing, in the root mean square."""
+
 
 class Explanation(NamedTuple):
     """The proven cause of a change."""
@@ -169,15 +172,19 @@ def _roundings(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     """Yields the narrower dtypes that one side may have gone through to become the other.
 
     Slight training moves weights as little, so the sample must agree before anything is read.
+    What starts as a constant, or in a narrow dtype, may round back to that after training. So the
+    rounded side must vary, and if it came first, the change must be as large as rounding makes it.
     """
     eps = _epsilon(a, b)
     ways: list[tuple[Cause, Leaf, Leaf, int]] = [("rounded", a, b, 0), ("unrounded", b, a, 1)]
     for kind, exact, rounded, side in ways:
         before, after = change.sample[side], change.sample[1 - side]
-        if not eps or (exact.itemsize < 8 and _has_low_bits(after)):
+        if not eps or not np.ptp(after) or (exact.itemsize < 8 and _has_low_bits(after)):
             continue
         for name, spacing in _NARROW_FLOATS.items():
             if spacing <= eps or change.distance > spacing * change.norm_a:
+                continue
+            if kind == "unrounded" and change.distance < _LEAST_ROUNDING * spacing * change.norm_a:
                 continue
             if np.array_equal(Cast(HeldLeaf(before), name).read().astype(after.dtype), after):
                 guess = Cast(Cast(exact, name), rounded.dtype_name)

@@ -25,9 +25,12 @@ def numbers(bits: Array, dtype_name: str, purpose: str) -> Array:
     """Decodes a block into a flat array. Narrow floats become float32 in the buffer `purpose`."""
     flat = bits.reshape(-1)
     if dtype_name == "bfloat16":
-        wide = buffer(purpose, np.uint32, flat.size)
-        np.copyto(wide, flat)
-        return np.left_shift(wide, 16, out=wide).view(np.float32)
+        # Its bits are the high half of a float32. Widened into little-endian words that start two
+        # bytes late, they land there in one pass, and their zeros clear the next value's low half.
+        halves = buffer(purpose, np.uint16, 2 * flat.size + 1)
+        halves[0] = 0
+        np.copyto(halves[1:].view("<u4"), flat)
+        return halves[:-1].view("<f4")
     if dtype_name == "float16":  # A table beats NumPy's own conversion.
         flat = flat.view(np.uint16)
     elif dtypes.name_of(flat.dtype) == dtype_name:

@@ -390,3 +390,10 @@ def test_one_value_inside_a_block_that_starts_and_ends_alike_is_a_change(dtype):
     assert only(a, b).norm == pytest.approx(np.linalg.norm(a.astype("f8")))
     b[31, 7] += 64
     assert only(a, b).row_ranges == [(31, 32)]
+
+
+def test_training_that_rounding_would_undo_is_not_called_rounding():
+    ones = np.ones(512, "float32")
+    assert only(ones, ones + 0.02 * normal(512)).kind is None
+    pretrained = (1.5 + normal(512) / 10).astype("bfloat16").astype("float32")
+    assert only(pretrained, pretrained + 1e-4 * normal(512, seed=1)).kind is None
