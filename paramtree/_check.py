@@ -53,7 +53,9 @@ class CheckReport(Report):
     def _blocks(self) -> Sequence[Block]:
         severities = Counter(finding.severity for finding in self.findings)
         counts = " and ".join(plural(count, word) for word, count in sorted(severities.items()))
-        read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})" * bool(self.format)
+        read = ""
+        if self.format:
+            read = f" in {plural(self.leaves, 'leaf')} ({scaled(self.bytes, 'B')})"
         where = self.path if self.step is None else f"{self.path} (step {self.step})"
         blocks = [Line(f"{where}: {counts or 'nothing wrong'}{read}."), *self._listing()]
         if self.format not in (None, IN_MEMORY) and not self.checksummed:
@@ -67,9 +69,9 @@ class CheckReport(Report):
         for found in sorted(self.findings, key=lambda x: (x.severity, x in self._topics)):
             topic = self._topics.get(found, found.message)
             if found.name and found not in self._topics and topic not in causes:
-                causes.add(
-                    topic := topic if len(causes) < _MOST_CAUSES else "There is more damage."
-                )
+                if len(causes) >= _MOST_CAUSES:
+                    topic = "There is more damage."
+                causes.add(topic)
             groups[found.severity, topic].append(found)
         for (severity, topic), (first, *others) in groups.items():
             named = {found.name: found.message for found in (first, *others) if found.name}
@@ -98,17 +100,15 @@ def check(source: Any) -> CheckReport:
         except MissingPathError:
             raise
         except FormatError as error:
-            return CheckReport(
-                without_secrets(source), None, None, 0, 0, False, [_damage("", error)]
-            )
+            damage = Finding("", "error", str(error))
+            return CheckReport(without_secrets(source), None, None, 0, 0, False, [damage])
         leaves = {name: checkpoint[name] for name in natural_order(checkpoint)}
         need_values(leaves)
         findings, topics = [], dict[Finding, str]()
-        for name, result in zip(
-            leaves, measure_or_damage([*leaves.values()], "Checking"), strict=True
-        ):
+        results = measure_or_damage([*leaves.values()], "Checking")
+        for name, result in zip(leaves, results, strict=True):
             if isinstance(result, FormatError):
-                findings.append(_damage(name, result))
+                findings.append(Finding(name, "error", str(result)))
             else:
                 suspect = dict(_suspect(name, leaves[name], result))
                 findings += suspect
@@ -130,10 +130,6 @@ def check(source: Any) -> CheckReport:
     )
 
 
-def _damage(name: str, error: FormatError) -> Finding:
-    return Finding(name, "error", str(error))
-
-
 def _suspect(name: str, leaf: Leaf, stats: Stats) -> Iterator[tuple[Finding, str]]:
     """Yields the findings that one leaf's statistics give, each with its message for several."""
     for count, what, fix in (
@@ -153,6 +149,7 @@ def _suspect(name: str, leaf: Leaf, stats: Stats) -> Iterator[tuple[Finding, str
         zeros = "is zeros: padding, or a cut download."
         message = f"The last {percent(tail, leaf.size)} {zeros}"
         yield Finding(name, "warning", message), f"The end {zeros}"
-    if stats.count and (top := max(-stats.min, stats.max)) >= _FLOAT16_OVERFLOW:
+    top = max(-stats.min, stats.max)
+    if top >= _FLOAT16_OVERFLOW:
         message = f"It reaches {figure(top)}, which would overflow float16."
         yield Finding(name, "warning", message), "Values would overflow float16."

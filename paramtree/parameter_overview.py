@@ -107,7 +107,8 @@ def _draw(
         "|" + "".join(f" {cell.ljust(width)} |" for cell, width in zip(cells, widths, strict=True))
         for cells in grid
     )
-    if most and len(body) > (room := max(0, most - 6)):
+    room = max(0, most - 6) if most else len(body)
+    if len(body) > room:
         body[room:] = ["[...]"]
     return "\n".join([rule, header, rule, *body, rule])
 

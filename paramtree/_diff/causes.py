@@ -25,6 +25,7 @@ _RELATED = 0.9
 
 _MOST_ORDERS, _MOST_AXES = 4, 6
 _SMALL = 1 << 14
+"""Up to this size, a second read of a leaf costs nothing."""
 
 _NARROW_FLOATS = {
     "float32": 2.0**-23,
@@ -65,7 +66,8 @@ def explain(
     found, trials = {}, []
     for name, (a, b) in pairs.items():
         change = changes.get(name)
-        if change and (broken := _broken(change)):
+        broken = change and _broken(change)
+        if broken:
             found[name] = Explanation(broken)
         elif change and not change.rows and not change.max_abs:
             if a.dtype_name != b.dtype_name:

@@ -271,11 +271,11 @@ def _ranking(title: str, leaves: Sequence[LeafChange], group: Callable[[str], st
     for leaf in leaves:
         members[group(leaf.name)].append(leaf)
     folds = {label: [x for name in names for x in members[name]] for label, names in fold(members)}
-    ranked = sorted(folds.items(), key=lambda item: (math.isinf(p := pooled(item[1])), -p))
+    moved = {label: pooled(xs) for label, xs in folds.items()}
     rows = []
-    for label, xs in ranked:
-        relative = "was all zeros" if math.isinf(pooled(xs)) else figure(pooled(xs))
-        largest = figure(max(x.max_abs or 0 for x in xs))
-        rows.append(Row([label, relative, largest, f"{len(xs):,}"], "~"))
+    for label in sorted(moved, key=lambda label: (math.isinf(moved[label]), -moved[label])):
+        relative = "was all zeros" if math.isinf(moved[label]) else figure(moved[label])
+        largest = figure(max(leaf.max_abs or 0 for leaf in folds[label]))
+        rows.append(Row([label, relative, largest, f"{len(folds[label]):,}"], "~"))
     rows = first_rows(rows, _MOST_ROWS + 1)
     return Table("<>>>", rows, [title, *_FIGURES[:2], "leaves"] if rows else ())

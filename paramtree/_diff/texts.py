@@ -74,7 +74,8 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.origin.format == "orbax" and checkpoint.stored_in:
         step = checkpoint.stored_in.folder
         for item in set(checkpoint.origin.other_items).difference(found):
-            if step.entries().get(item) == "directory" and (states := _json_files(step / item)):
+            states = _json_files(step / item) if item in step.subdirectories() else {}
+            if states:
                 found[item] = states
     return found
 

@@ -55,7 +55,8 @@ class Ratios:
         grids = [block.reshape(len(rows), -1) for block in blocks]
         self._include(rows, [grid[:, :_PROBE] for grid in grids])
         # A layer that trains has a value that grew among its first few, which spares the rest.
-        if grids[0].shape[1] > _PROBE and (unsettled := self._high[rows] <= 1).any():
+        unsettled = self._high[rows] <= 1
+        if grids[0].shape[1] > _PROBE and unsettled.any():
             self._include(rows[unsettled], [grid[unsettled] for grid in grids])
 
     def _include(self, rows: Array, grids: list[Array]) -> None:

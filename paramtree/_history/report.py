@@ -268,7 +268,8 @@ def _shown_positions(run: History) -> list[int]:
     last = len(run.steps) - 1
     spikes = [spike.step for spike in run.spikes]
     news = [run.first_nonfinite.step] if run.first_nonfinite else []
-    news += [spikes[0], min(spikes)] if spikes else []
+    if spikes:
+        news += [spikes[0], min(spikes)]
     even = [-(-last * part // _MOST_COLUMNS) for part in (4, 1, 2, 3)]
     wanted = dict.fromkeys(filter(None, [*map(run.steps.index, news), *even]))
     return sorted([*wanted][:_MOST_COLUMNS])

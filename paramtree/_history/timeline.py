@@ -47,7 +47,8 @@ class Timeline:
             counted = counted_in_norms(step.leaves) or list(states)
             self.members = group_by_module(counted, bare, self._depth)
             self.uncounted |= states.keys() - set(counted)
-            self._changed |= states.keys() ^ self.latest.keys() if self.steps else set()
+            if self.steps:
+                self._changed |= states.keys() ^ self.latest.keys()
             self._weights |= {m for m, names in self.members.items() if _has_weights(step, names)}
         for name, state in states.items():
             self._follow(name, state, step.number)

@@ -82,7 +82,8 @@ class Change:
 
     def include_rows(self, first: int, changed: Array) -> None:
         """Adds a mask of changed rows, which start at `first`, after all earlier rows."""
-        self.rows += (count := int(np.count_nonzero(changed)))
+        count = int(np.count_nonzero(changed))
+        self.rows += count
         if self.ranges is None or not count:
             return
         spans = [[first, first + count]]
@@ -172,7 +173,8 @@ class ChangeTally:
             change.new_inf += int(np.count_nonzero(unmatched & np.isinf(y)))
             x[odd] = y[odd] = 0
             odd = unmatched
-        gap = np.abs(signed := y - x)
+        signed = y - x
+        gap = np.abs(signed)
         change.include_range(float(signed.real.min()), float(signed.real.max()))
         if 8 in (side.itemsize for side in (a, b) if side.dtype.kind in "iu"):
             large = np.flatnonzero(np.abs(x) >= 2**53)  # float64 cannot tell these apart.
@@ -180,7 +182,8 @@ class ChangeTally:
             gap[large] = [abs(int(q.real) - int(p.real)) for p, q in pairs]
         differing: Array = self._beyond(gap, x) | odd
         change.max_abs = max(change.max_abs, float(gap.max()))
-        if (unit := unit_for(max(np.abs(x).max(), np.abs(y).max()))) != 1:
+        unit = unit_for(max(np.abs(x).max(), np.abs(y).max()))
+        if unit != 1:
             x, y = x / unit, y / unit
             gap = np.abs(y - x)
         norm_a, norm_b = decoding.norm(x), decoding.norm(y)

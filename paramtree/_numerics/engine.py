@@ -89,8 +89,9 @@ def walk_or_damage(
             for span in spans:
                 if stopped.is_set():
                     raise CancelledError
+                tally = start(index, span)
                 with np.errstate(all="ignore"):
-                    _feed(tally := start(index, span), groups[index], span)
+                    _feed(tally, groups[index], span)
                 advance(_bytes(groups[index], span))
                 total = _merge(total, tally)
         except FormatError as error:

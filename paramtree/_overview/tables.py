@@ -118,7 +118,8 @@ def _remarks(leaves: Sequence[LeafRow], stats: Statistics) -> str:
         remarks = [f"= {first.value:.7g}" if isinstance(first.value, float) else f"= {first.value}"]
     else:
         remarks = [f"{n:,} {what}" for n, what in ((stats.nan, "NaN"), (stats.inf, "Inf")) if n]
-    if stats.zeros and stats.zeros * 10 >= (size := sum(row.size for row in leaves)) > 1:
+    size = sum(row.size for row in leaves)
+    if stats.zeros and stats.zeros * 10 >= size > 1:
         remarks.append(f"{percent(stats.zeros, size)} zeros")
     if aliases := [row.alias_of for row in leaves if row.alias_of is not None]:
         remarks.append(f"tied to {aliases[0]}" if len(leaves) == 1 else f"{len(aliases)} tied")

@@ -65,7 +65,7 @@ def _table(table: Table, width: int | None) -> Styled:
     count = len(table.align)
     grid = [[*map(printable, row.cells), *[""] * (count - len(row.cells))] for row in rows]
     widths = [max((len(cells[i]) for cells in grid), default=0) for i in range(count)]
-    margin = 3 * (table.indent or any(row.sign for row in rows))
+    margin = 3 if table.indent or any(row.sign for row in rows) else 0
     names = [("", cells[0]) for cells in grid]
     if width is not None and rows:
         room, left_out = _make_room(table, grid, widths, width - margin)
@@ -138,7 +138,8 @@ def _split_names(names: Sequence[str], room: int) -> Iterator[tuple[str, str]]:
     at = 0
     while at < len(names):
         start = max(_starts(names[at]) if len(names[at]) > room else (), key=run, default="")
-        if not start or (count := run(start)) < 2:
+        count = run(start) if start else 0
+        if count < 2:
             start, count = "", 1
         for offset, name in enumerate(names[at : at + count]):
             yield ("" if offset else start), (_GAP if start else "") + name[len(start) :]

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from paramtree._core.errors import UsageError
 from paramtree._core.names import patterns
 from paramtree._core.names.names import quoted
-from paramtree._summary.notes import module_label
-from paramtree._summary.work import Work
+from paramtree._summary.work import Work, module_label
 
 _KEYS = ("macs", "flops", "backward_macs", "backward_flops")
 

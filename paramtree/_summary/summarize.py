@@ -85,7 +85,8 @@ def summarize(
         raise UsageError(f"depth is a number of levels, 0 or more, not {depth!r}.")
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"kwargs is a dict of the model's keyword arguments, not {kwargs!r}.")
-    if method is None and holds_weights(owner := getattr(model, "__self__", None)):
+    owner = getattr(model, "__self__", None)
+    if method is None and holds_weights(owner):
         model, method = owner, model
     if not holds_weights(model) and holds_weights(getattr(model, "__wrapped__", None)):
         raise UsageError(
@@ -96,12 +97,12 @@ def summarize(
     given, masks = Inputs(inputs, dict(kwargs or {})), {} if mask is None else named_leaves(mask)
     try:
         if is_pytorch(model):
-            from paramtree._summary.pytorch import forward, weights
+            from paramtree._summary.pytorch import counting
 
-            work = forward.count_forward(model, given, method, pricing)
+            work = counting.count_forward(model, given, method, pricing)
             if frozen:
                 work.notes.append(_FROZEN_UNUSED)
-            sizes = weights.count_weights(model, masks)
+            sizes = counting.count_weights(model, masks)
         else:
             work, sizes = _count_jax(model, given, method, pricing, masks, frozen, backward)
     except Exception as error:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.names.folding import fold
-from paramtree._summary.notes import module_label
 from paramtree._summary.records import (
     Costs,
     Counts,
@@ -16,7 +15,7 @@ from paramtree._summary.records import (
 )
 from paramtree._summary.report import Summary
 from paramtree._summary.sizes import Size
-from paramtree._summary.work import ModelWork, OpWork, owner
+from paramtree._summary.work import ModelWork, OpWork, module_label, owner
 
 _PREFIXES = {
     "forward": "",
@@ -35,7 +34,8 @@ def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summar
         if work is None:
             missing[op, path, phase] += count
             continue
-        by_operation[op]["count"] += count * (phase == "forward")
+        if phase == "forward":
+            by_operation[op]["count"] += count
         for sums in own[owner(path, own)], by_operation[op]:
             sums[f"{_PREFIXES[phase]}macs"] += work.macs
             sums[f"{_PREFIXES[phase]}flops"] += work.flops
@@ -93,7 +93,8 @@ def _modules(model: ModelWork, own: dict[str, Counter[str]]) -> list[ModuleSumma
 def _fields(record: type[Costs], sums: Counter[str], model: ModelWork) -> dict[str, Any]:
     """The sums as a record's fields, with None for what was not counted."""
     uncounted: tuple[str, ...] = () if model.has_backward else ("backward", "recomputed", "update")
-    uncounted += ("saved",) if model.saved is None else ()
+    if model.saved is None:
+        uncounted += ("saved",)
     names = [field.name for field in dataclasses.fields(record)]
     return {name: None if name.startswith(uncounted) else sums[name] for name in names}
 

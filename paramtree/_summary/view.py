@@ -8,8 +8,8 @@ from paramtree._core.names.names import and_more
 from paramtree._core.units import percent, scaled
 from paramtree._models.arrays import ArraySpec
 from paramtree._rendering.blocks import Bars, Block, Cell, Figure, Line, Node, Outline, Row, Table
-from paramtree._summary.notes import module_label
 from paramtree._summary.records import Counts, ModuleSummary, OperationSummary, Unsupported
+from paramtree._summary.work import module_label
 
 Children = Mapping[str | None, Sequence[ModuleSummary]]
 
@@ -40,8 +40,8 @@ def figures(
 ) -> list[Figure]:
     """What only the HTML page has: a tree of the modules, and bars of where the FLOPs go."""
     header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
-    backward = modules[0].backward_macs is not None
-    header += ["bwd FLOPs", "recomputed", "saved"] if backward else []
+    if modules[0].backward_macs is not None:
+        header += ["bwd FLOPs", "recomputed", "saved"]
     nodes = [
         Node(
             module.path,
@@ -81,7 +81,9 @@ def _children(modules: Sequence[ModuleSummary]) -> Children:
 
 
 def _descendants(depth: int | None, children: Children, path: str) -> Iterator[ModuleSummary]:
-    for module in children.get(path, ()) if depth != 0 else ():
+    if depth == 0:
+        return
+    for module in children.get(path, ()):
         yield module
         yield from _descendants(depth and depth - 1, children, module.path)
 

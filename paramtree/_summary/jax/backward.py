@@ -61,8 +61,8 @@ def _activations(jaxpr: Any, saved: int, weights: int) -> dict[Var, list[int]]:
     """Groups the first `saved` outputs by the array that they are views of, without weights."""
     base: dict[Var, Var] = {}
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in _VIEWS and isinstance(operand := eqn.invars[0], Var):
-            base[eqn.outvars[0]] = base.get(operand, operand)
+        if eqn.primitive.name in _VIEWS and isinstance(eqn.invars[0], Var):
+            base[eqn.outvars[0]] = base.get(eqn.invars[0], eqn.invars[0])
     held_anyway = {*jaxpr.constvars, *jaxpr.invars[:weights]}
     found = defaultdict(list)
     for at, var in enumerate(jaxpr.outvars[:saved]):

@@ -16,9 +16,8 @@ from paramtree._summary.jax.convolutions import Convolutions
 from paramtree._summary.jax.kernels import unmasked_trips
 from paramtree._summary.jax.primitives import FORMULAS, is_resize
 from paramtree._summary.jax.steps import derivatives, unmarked_calls
-from paramtree._summary.notes import module_label
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.work import OpWork, Phase, Work
+from paramtree._summary.work import OpWork, Phase, Work, module_label
 
 
 class CallRuns(NamedTuple):

@@ -13,9 +13,8 @@ from paramtree._summary.jax.backward import differentiate, saved_bytes
 from paramtree._summary.jax.equations import CallRuns, EquationCounter, Event
 from paramtree._summary.jax.kernels import recomputation
 from paramtree._summary.jax.steps import is_training_step, takes_gradient
-from paramtree._summary.notes import first_sentence
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.work import ModelWork, ModuleCalls, OpWork
+from paramtree._summary.work import ModelWork, ModuleCalls, OpWork, first_sentence
 
 _STEP = (
     "This is a training step, which holds its own backward pass. That pass, its recomputation and "

@@ -62,8 +62,9 @@ def unmarked_calls(trace: Trace) -> dict[Call, int]:
     def visit(jaxpr: Any, outer: str, backward: bool, steps: int) -> None:
         for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
             stack, transposed = name_stack(eqn, outer), backward or "transpose" in derivatives(eqn)
-            for call in trace.calls_at(stack) if transposed else ():
-                runs[call] = min(runs.get(call, steps), steps)
+            if transposed:
+                for call in trace.calls_at(stack):
+                    runs[call] = min(runs.get(call, steps), steps)
             body = body_of(eqn)
             for inner in inner_jaxprs(eqn):
                 visit(inner, stack, transposed, steps * (body.steps if body else 1))

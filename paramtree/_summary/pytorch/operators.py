@@ -102,10 +102,8 @@ _FORMULAS: dict[str, Formula] = {
 
 def work_of(op: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Work | None:
     """The work of one call of an operator, or None if there is no formula for it."""
-    if (
-        op.namespace == "aten"
-        and (name := op.overloadpacket.__name__.removesuffix("_")) in _FORMULAS
-    ):
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace == "aten" and name in _FORMULAS:
         return _FORMULAS[name](args, outputs)
     if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace in ("prim", "profiler"):
         return Work()

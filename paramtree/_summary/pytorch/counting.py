@@ -1,6 +1,7 @@
-"""Counts the forward pass of a PyTorch module, without its values if it can run that way."""
+"""Counts a PyTorch module's weights, and its forward pass, without values if it can run so."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,30 @@ from paramtree._core.errors import ParamtreeError
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.arrays import specs
 from paramtree._models.pytorch.observer import Observer, as_tensors, path_of
-from paramtree._summary.notes import first_sentence
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.pytorch.operators import work_of
-from paramtree._summary.work import ModelWork, ModuleCalls, OpWork
+from paramtree._summary.sizes import ByName, Size, count_elements
+from paramtree._summary.work import ModelWork, ModuleCalls, OpWork, first_sentence
+
+_PARAMETRIZED = re.compile(r"parametrizations/([^/]+)/original$")
+
+
+def count_weights(model: Any, mask: ByName) -> list[Size]:
+    """The size of each tensor. A pruned parameter has its name from before it was pruned."""
+    buffers = {
+        path_of(name): tensor for name, tensor in model.named_buffers(remove_duplicate=False)
+    }
+    params, pruning = {}, {}
+    for dotted, tensor in model.named_parameters(remove_duplicate=False):
+        name = stored = path_of(dotted)
+        for ending, mask_ending in (("_orig", "_mask"), ("/original", "/0/mask")):
+            buffer = stored.removesuffix(ending) + mask_ending
+            if stored.endswith(ending) and buffer in buffers:
+                name = _PARAMETRIZED.sub(r"\1", stored).removesuffix("_orig")
+                pruning[name] = buffers.pop(buffer)
+        params[name] = tensor
+    mask = {path_of(name): values for name, values in mask.items()}
+    return count_elements(params, [buffers], [pruning, mask])
 
 
 def count_forward(model: Any, inputs: Inputs, method: Method, pricing: Pricing) -> ModelWork:
