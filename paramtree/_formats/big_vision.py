@@ -56,12 +56,14 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     limits.LEAVES.check(len(names), folder.path)
     if not names:
         raise unreadable.no_checkpoint(folder.path, entries)
-    if "_sharding" in entries or ("." in (joined := "".join(names)) and "~" not in joined):
+    joined = "".join(names)
+    if "_sharding" in entries or ("." in joined and "~" not in joined):
         cause = "these are Orbax's arrays, without the _METADATA or `checkpoint` file of their tree"
         raise FormatError(folder.path, cause, "Copy the whole directory again")
     store, leaves = Store(folder), {}
     for storage, outcome in store.open(names):
-        with context.tolerating_damage(name := storage.replace("~", "/")):
+        name = storage.replace("~", "/")
+        with context.tolerating_damage(name):
             if (leaf := outcome()) is None:
                 raise store.missing(storage)
             leaves[name] = leaf

@@ -38,19 +38,23 @@ class ReadContext:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     verifications: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     """Checks that are too slow for opening, left to `audit`. One that fails raises FormatError."""
+    opened: set[str] = dataclasses.field(default_factory=set)
+    """The paths of the files that were opened."""
     _blobs: list[Blob] = dataclasses.field(default_factory=list)
 
     def open(self, location: Location) -> Blob:
         """Opens a file, which stays open until the checkpoint is closed."""
-        self._blobs.append(location.open())
-        return self._blobs[-1]
+        self.opened.add(location.path)
+        blob = location.open()
+        self._blobs.append(blob)
+        return blob
 
-    def open_shard(self, location: Location, names: list[str]) -> Blob:
+    def open_shard(self, location: Location, names: list[str], what: str = "shard") -> Blob:
         """Opens a shard's file. If it is missing, the error says that `names` are lost with it."""
         try:
             return self.open(location)
         except MissingPathError:
-            cause = "this shard is missing" + (f", and with it {quoted(names)}" if names else "")
+            cause = f"this {what} is missing" + (f", and with it {quoted(names)}" if names else "")
             raise FormatError(location.path, cause, "Download or copy the whole folder") from None
 
     def stamp(self) -> str | None:

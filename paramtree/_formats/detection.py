@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
-from paramtree._formats import big_vision, file_names, parts, runs, tensorflow, unreadable
+from paramtree._formats import big_vision, file_names, parts, runs, unreadable
 from paramtree._formats.context import ReadContext, beside_the_path
 from paramtree._formats.huggingface import reader as huggingface
 from paramtree._formats.metadata import with_origin, with_unread
@@ -38,7 +38,9 @@ def read(location: Location, context: ReadContext) -> Checkpoint:
     checkpoint = read_alone(location, context)
     if checkpoint.origin.step is not None:
         return checkpoint
-    if not step and layout.is_tree(location) and (save := items.enclosing_save(location, context)):
+    may_be_item = not step and layout.is_tree(location)
+    save = items.enclosing_save(location, context) if may_be_item else None
+    if save:
         beside = tuple(name for name in save.subdirectories() if name != location.name)
         beside += checkpoint.origin.other_items
         checkpoint = with_origin(checkpoint, item=location.name, other_items=beside)
@@ -84,7 +86,8 @@ def _has_zarr_arrays(folder: Location) -> bool:
 
 
 def _is_run(folder: Location) -> bool:
-    if _has_zarr_arrays(folder) or not (steps := runs.find_steps(folder)):
+    steps = [] if _has_zarr_arrays(folder) else runs.find_steps(folder)
+    if not steps:
         return False
     # big_vision keeps its latest npz under the name that the earlier ones add their steps to.
     latest = steps[-1].location.name.rpartition("-")[0]
@@ -121,6 +124,12 @@ def _read_distcp(location: Location, context: ReadContext) -> Checkpoint:
     return distcp.read(location.parent if _is_file(location) else location, context)
 
 
+def _read_tensorflow(folder: Location, context: ReadContext) -> Checkpoint:
+    """Raises the error that names the folder's last save, unless that only has such a name."""
+    name = file_names.tensorflow_save(folder)
+    return with_unread(huggingface.read_file(folder / name, context), folder, {name})
+
+
 def _read_pointed(run: Location, context: ReadContext) -> Checkpoint:
     (pointer,) = big_vision.pointers(run)
     stem = pointer.name.removesuffix("LAST")
@@ -131,7 +140,6 @@ def _read_pointed(run: Location, context: ReadContext) -> Checkpoint:
 _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext], Checkpoint]]] = [
     (_is_pointer, big_vision.read_latest),
     (_is_distcp_file, _read_distcp),
-    (tensorflow.is_own_file, tensorflow.refuse),
     (_is_file, huggingface.read_file),
     (layout.has_own_files, _read_orbax),
     (huggingface.is_model, huggingface.read_folder),
@@ -139,7 +147,7 @@ _TABLE: list[tuple[Callable[[Location], object], Callable[[Location, ReadContext
     (_has_one_pointer, _read_pointed),
     (_is_run, functools.partial(runs.read_latest, read_step=read_alone)),
     (huggingface.pipeline_models, huggingface.refuse_pipeline),
-    (tensorflow.saves_in, tensorflow.refuse),
+    (file_names.tensorflow_save, _read_tensorflow),
     (layout.is_tree, _read_orbax),
     (_has_zarr_arrays, big_vision.read_folder),
     (_has_orbax_items, _read_orbax),

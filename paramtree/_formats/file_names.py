@@ -10,11 +10,15 @@ from paramtree._formats.table import FORMATS
 from paramtree._storage.location import Location
 
 _SUFFIXES = tuple(suffix for format in FORMATS.values() for suffix in format.suffixes)
-_OTHER_ARRAYS = (".distcp", ".tflite", ".pb", ".ot", ".joblib", ".index")
+_NO_ARRAYS = (
+    r"(?i:\.(jsonl?|ya?ml|toml|gin|cfg|ini|txt|md|rst|log|out|[ct]sv|html?|xml|pdf|jinja|tiktoken"
+    r"|py|ipynb|sh|png|jpe?g|gif|svg|webp|wav|mp[34]|flac|parquet|arrow|tmp|partial|bak|lock))$"
+    r"|\.tfevents\.|^[A-Z_]+$"
+)
 _STANDARD = r"((diffusion_)?(flax_|pytorch_)?|adapter_|tf_)model(\.weights)?\.[a-z0-9]+"
 _NOT_WEIGHTS = (
     r"\.|(training_args|optimizer|optim|scheduler|scaler|sampler|rng_state|random_states"
-    r"|custom_checkpoint|tokenizer|vocab)([-_]\d+)?\."
+    r"|tokenizer|vocab)([-_]\d+)?\.|train_ds-"  # T5X saves its place in the data with TensorFlow.
 )
 KERAS_SHARD, KERAS_INDEX = r"_[0-9]{5}\.weights\.h5$", ".weights.json"
 _SHARD = r"(?s)(|.*[^0-9])([0-9]{1,6})([-_]of[-_]([0-9]{1,6})(?![0-9]))(.*)"
@@ -39,9 +43,8 @@ class ShardName(NamedTuple):
 
 def parse_shard(name: str) -> ShardName | None:
     """Splits the name of a numbered shard, or returns None for any other name."""
-    if "of" not in name or not (match := re.fullmatch(_SHARD, name)):
-        return None
-    if re.search(_NOT_A_SHARD, match[1]) or int(match[2]) > int(match[4]):
+    match = re.fullmatch(_SHARD, name) if "of" in name else None
+    if not match or re.search(_NOT_A_SHARD, match[1]) or int(match[2]) > int(match[4]):
         return None
     return ShardName(match[1], match[2], match[3], int(match[4]), match[5])
 
@@ -85,7 +88,12 @@ def preference(name: str) -> int:
 
 def is_weights(name: str) -> bool:
     """Whether a file's name suggests weights, rather than a trainer's state or anything else."""
-    return unsharded(name).endswith(_SUFFIXES) and not re.match(_NOT_WEIGHTS, name)
+    return unsharded(name).endswith(_SUFFIXES) and not is_trainers_state(name)
+
+
+def is_trainers_state(name: str) -> bool:
+    """Whether a file is hidden, or is named as an optimizer, a tokenizer or the like."""
+    return bool(re.match(_NOT_WEIGHTS, name))
 
 
 def is_standard(name: str) -> bool:
@@ -94,13 +102,8 @@ def is_standard(name: str) -> bool:
 
 
 def may_hold_arrays(name: str) -> bool:
-    """Whether a file's name suggests arrays of any kind. Flax's files have no suffix."""
-    return unsharded(name).endswith(_SUFFIXES + _OTHER_ARRAYS) or not has_suffix(name)
-
-
-def has_suffix(name: str) -> bool:
-    """Whether a file's name says what kind it is, as `a.json` and `LICENSE` do."""
-    return bool(re.search(r"\.[A-Za-z]\w*$|^[A-Z_]+$", name))
+    """Whether a file is not plainly text, media or a draft. Weights get any suffix, or none."""
+    return is_index(name) or not re.search(_NO_ARRAYS, name)
 
 
 def weight_files(folder: Location) -> list[str]:
@@ -115,6 +118,15 @@ def weight_files(folder: Location) -> list[str]:
         indexes = [name for name in names if is_index(name)]
         found += [whole] if whole in names else indexes or one_for_each_set(names)
     return found
+
+
+def tensorflow_save(folder: Location) -> str:
+    """Returns a file of TensorFlow's last save, in a folder that has no weights that we read."""
+    names = [x for x in folder.entries() if x.endswith((".index", ".pb", ".tflite"))]
+    names = natural_order(name for name in names if not is_trainers_state(name))
+    if not names or weight_files(folder):
+        return ""
+    return "saved_model.pb" if "saved_model.pb" in names else names[-1]
 
 
 def is_distcp_file(name: str) -> bool:

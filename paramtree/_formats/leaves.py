@@ -107,7 +107,8 @@ class StoredLeaf(Leaf):
         order = self._storage_order()
         out, strides = out.transpose(order), tuple(self._strides[axis] for axis in order)
         for index, start, size in windows:
-            yield start, (bits := np.empty(size, np.uint8)).data
+            bits = np.empty(size, np.uint8)
+            yield start, bits.data
             part = out[index]
             part[...] = np.ndarray(part.shape, out.dtype, bits, 0, strides[out.ndim - part.ndim :])
 

@@ -36,7 +36,8 @@ def read_json(location: Location) -> dict[str, Any]:
 
 def parse_object(text: bytes, path: str, header: bool = False) -> dict[str, Any]:
     """Parses JSON as `parse` does, and requires an object."""
-    if not isinstance(parsed := parse(text, path, header), dict):
+    parsed = parse(text, path, header)
+    if not isinstance(parsed, dict):
         raise damage.corrupt(path, "it is not a JSON object")
     return parsed
 
@@ -49,7 +50,8 @@ def parse(text: bytes, path: str, header: bool = False) -> Any:
     what = "its header" if header else "it"
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
+        found = dict(pairs)
+        if len(found) < len(pairs):
             raise damage.corrupt(path, f"{what} has one key twice")
         return found
 

@@ -8,7 +8,7 @@ import re
 from paramtree._core.errors import FormatError, MissingPathError, ParamtreeError, UnknownNameError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import nearest, quoted
-from paramtree._formats import big_vision, detection, file_names, runs, tensorflow
+from paramtree._formats import big_vision, detection, file_names, runs
 from paramtree._formats.context import PART, ReadContext
 from paramtree._formats.metadata import limit_depth, with_notes, with_origin
 from paramtree._storage.location import DeniedError, Location
@@ -91,15 +91,16 @@ def _split_subtree(text: str) -> tuple[Location, str]:
     cuts = [len(text), *(at for at in range(len(text) - 1, start, -1) if text[at] == ":")]
     if re.match(r"[A-Za-z]:[\\/]", text):
         cuts.remove(1)  # A drive's letter.
-    if not start and len(cuts) > 1 and os.path.isdir(folder := os.path.dirname(text)):
+    folder, query = os.path.dirname(text), text.find("?")
+    if not start and len(cuts) > 1 and os.path.isdir(folder):
         cuts = [cut for cut in cuts if cut > len(folder)]
-    if text.startswith("http") and start and (query := text.find("?")) > 0:
+    if text.startswith("http") and start and query > 0:
         # A subtree follows the query's last parameter. The shortest cut comes first, since a server
         # that ignores the query would say that the whole exists.
         cuts = sorted(cut for cut in cuts if cut > max(query, text.rfind("&")))
     denial = None
     # big_vision and TensorFlow name a checkpoint by what the names of its files start with.
-    for suffix in ("", big_vision.POINTER, tensorflow.INDEX):
+    for suffix in ("", big_vision.POINTER, ".index"):
         for cut in cuts:
             location = locate(text[:cut])
             if suffix:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from paramtree._core.errors import FormatError, MissingPackageError
 from paramtree._core.leaves.checkpoint import Checkpoint, StoredIn
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._formats import file_names, runs, shards, table
+from paramtree._formats import file_names, runs, shards, table, unreadable
 from paramtree._formats.context import PART, ReadContext, beside_the_path
 from paramtree._formats.orbax import layout
 from paramtree._storage.concurrency import concurrently
@@ -21,6 +21,7 @@ from paramtree._storage.location import Location
 
 _MERGE = "For the whole model, merge the parts with the library that wrote them"
 _OPEN_ALL = "For the whole model, open the folder that holds all the shards"
+_PICKLED = ("pytorch", "pickle")
 _INDEXES = {
     "safetensors": "model.safetensors.index.json",
     "pytorch": "pytorch_model.bin.index.json",
@@ -33,27 +34,33 @@ _RANK = (
 )
 # How verl and DeepSeek put the number of processes in each one's file.
 _WORLD = r"world_size_([0-9]+)_rank_[0-9]|model[0-9]+-mp([0-9]+)"
-_PADDED_NUMBER = r"^[a-z_]+-[0-9]{5}\.[a-z]+$"  # As a shard's, but with no total.
+# How Megatron and DeepSpeed record it inside.
+_PARALLEL = ("mp_world_size", *(f"args/{x}_model_parallel_size" for x in ("tensor", "pipeline")))
+_PADDED_NUMBER = r"^[a-z_]+[-_.]0[0-9]+\.[a-z]+$"  # As a shard's, but with no total.
 # What remains of a DTensor or a ShardedTensor that a file does not hold whole.
 _PIECE = r"(/1)?/(_local_tensor|shards_metadata/1/shard_offsets/0)$"
 
 # What publishers put beside a model: the same weights for another library, or in another precision.
-_VARIANT = r"[-_.](b?fp?(16|32)|non_ema)(?=\.)"
+_VARIANT = r"[-_.](b?fp?(16|32)|non_ema|quantized|q?u?int8\w*|q4\w*|bnb4|O[1-4])(?=\.)"
 _COPY = (
     r"(diffusion_)?(pytorch_|flax_|tf_)model(_fsdp)?\.\w+|(model|consolidated)\.safetensors"
     r"|consolidated\.[0-9]+\.pth|(optimizer|pytorch_model_fsdp)_0"
     r"|onnx|openvino|original|metal|coreml|gguf"
 )
-_EXPORTS = (".gguf", ".onnx", ".tflite", ".ot")
+_EXPORT = rf"\.(gguf|onnx|tflite|ot)$|{unreadable.TENSORFLOW_DATA}"
+_UNREADABLE = rf"\.(tflite|distcp)$|{unreadable.TENSORFLOW_DATA}"
+_ARCHIVE = r"(\.(zip|tar|tgz|gz|bz2|xz|zst|lz4|7z))+$"
+_LEVELS, _MOST_SUBFOLDERS = 2, 16  # How far to look for weights below a folder.
 _DATA = (".npy", ".pkl", ".pickle")  # In a subfolder, these are samples or logs.
 _LATER_STEP = r"(?i)last|latest|final|checkpoint|ckpt|step|epoch|iter|^[0-9]"
 
 
 def report_if_part(checkpoint: Checkpoint, file: Location, context: ReadContext) -> None:
     """Reports it if the checkpoint in a file is part of a larger one."""
-    for cause, fix in _signs(checkpoint, file):
+    sign = next(_signs(checkpoint, file), None)
+    if sign:
+        cause, fix = sign
         context.report_part(file.path, f"this is only part of a checkpoint: {cause}", fix)
-        return
 
 
 def report_passed_over(checkpoint: Checkpoint, folder: Location, context: ReadContext) -> None:
@@ -94,28 +101,37 @@ def other_ranks(name: str, beside: Iterable[str]) -> list[str]:
 def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
     """Yields each sign that there is more than this file, with its fix. The cheapest come first."""
     origin = checkpoint.origin
-    if origin.format in ("pytorch", "pickle"):
-        found = filter(None, (re.search(_PIECE, name) for name in checkpoint))
-        if pieces := [match.string[: match.start()] for match in found]:
-            yield f"it holds one process's piece of {quoted(pieces)}", _MERGE
-    if (shard := file_names.parse_shard(file.name)) and (shard.total > 1 or not int(shard.digits)):
+    matches = [re.search(_PIECE, name) for name in checkpoint if origin.format in _PICKLED]
+    pieces = [match.string[: match.start()] for match in matches if match]
+    if pieces:
+        yield f"it holds one process's piece of {quoted(pieces)}", _MERGE
+    shard = file_names.parse_shard(file.name)
+    if shard and (shard.total > 1 or not int(shard.digits)):
         yield f"it is shard {int(shard.digits)} of {shard.total}", _OPEN_ALL
-    if origin.format == "gguf" and (count := origin.metadata.get("split.count", 1)) not in (0, 1):
+    count = origin.metadata.get("split.count", 1)
+    if origin.format == "gguf" and count not in (0, 1):
         yield f"it is one of {count} files", f"{_OPEN_ALL}, under their original names"
     # Megatron gives each rank a directory.
     for place in (file, file.parent) if "rank" in file.parent.name else (file,):
         if re.search(_RANK, place.name):
             with beside_the_path():
-                if others := other_ranks(place.name, place.parent.entries()):
+                others = other_ranks(place.name, place.parent.entries())
+                if others:
                     yield f"other processes saved {quoted(others)}", _MERGE
         if re.search(r"(consolidated\.|mp_rank_)0[0-9]*[1-9]", place.name):
             yield "its name shows that it is not the first process's", _MERGE
-    if (world := re.search(_WORLD, file.name)) and (count := int(world[1] or world[2])) > 1:
+        for name in _PARALLEL:
+            size = checkpoint.get(name) if "mp_rank" in place.name else None
+            if size is not None and not size.shape and size.read() > 1:
+                yield f"its {name} is {size.read()}", _MERGE
+    world = re.search(_WORLD, file.name)
+    count = int(world[1] or world[2]) if world else 1
+    if count > 1:
         yield f"its name shows that it is one of {count} processes' files", _MERGE
     with beside_the_path():
         if re.search(_PADDED_NUMBER, file.name) and runs.are_shards(runs.series_of(file)):
             yield "the numbered files beside it hold other leaves", runs.JOIN_SHARDS
-    index_name = None if file_names.is_standard(file.name) else _INDEXES.get(origin.format)
+    index_name = _INDEXES.get(origin.format)
     if origin.format == "keras" and re.search(file_names.KERAS_SHARD, file.name):
         index_name = re.sub(file_names.KERAS_SHARD, file_names.KERAS_INDEX, file.name)
     with beside_the_path():
@@ -123,7 +139,7 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
             with contextlib.closing((file.parent / index_name).open()) as blob:
                 listing, _ = shards.parse_index(blob)
             if file.name in listing and len(listing) > 1:
-                yield f"{index_name} lists it among {len(listing)} shards", _OPEN_ALL
+                yield f"{index_name} lists it among {len(listing)} shards", "Open that index"
 
 
 def _is_passed_over(entry: Location, checkpoint: Checkpoint) -> bool:
@@ -136,6 +152,9 @@ def _is_passed_over(entry: Location, checkpoint: Checkpoint) -> bool:
     if in_run and "best" in name and not re.search("[0-9]", name):  # A copy of one of its steps.
         return False
     if entry.entry_type() != "directory":
+        packed = re.search(rf"([0-9]{{1,18}})(\.[a-z]+)?{_ARCHIVE}", name)
+        if in_run and packed and re.search(_LATER_STEP, name):  # An old step may be packed away.
+            return int(packed[1]) > (checkpoint.origin.step or 0)
         is_beside = file and (folder / name).path == entry.path
         return not (is_beside and _is_copy(entry, file, checkpoint)) and _holds_arrays(entry)
     if in_run:
@@ -148,7 +167,7 @@ def _is_copy(file: Location, read: str, checkpoint: Checkpoint) -> bool:
     name, read = re.sub(_VARIANT, "", file_names.unsharded(file.name)), file_names.unsharded(read)
     if re.fullmatch(rf"{re.escape(read)}(-[0-9]+)?", name):  # big_vision adds an earlier step.
         return True
-    is_export = name.endswith(_EXPORTS)
+    is_export = bool(re.search(_EXPORT, file.name)) and not name.endswith(read.rpartition(".")[2])
     is_model = file_names.is_standard(read) and not read.startswith("adapter_")
     # Beside a file with a standard name, another is read only if the configuration names it.
     if (is_model or name == "model.safetensors") and (is_export or re.fullmatch(_COPY, name)):
@@ -161,18 +180,24 @@ def _is_copy(file: Location, read: str, checkpoint: Checkpoint) -> bool:
 
 def _holds_arrays(file: Location) -> bool:
     """Whether a file holds more than settings. If it cannot be read, its name decides."""
-    is_weights = file_names.is_weights(file.name)
-    if is_weights or not file_names.has_suffix(file.name):
-        with contextlib.suppress(FormatError, MissingPackageError), beside_the_path():
-            return any(table.shapes_in(file).values())
-    return is_weights or file.name.endswith((".tflite", ".index", ".distcp"))
+    if file_names.is_trainers_state(file.name):
+        return False
+    with contextlib.suppress(FormatError, MissingPackageError), beside_the_path():
+        return any(table.shapes_in(file).values())
+    names = file.name, re.sub(_ARCHIVE, "", file.name)
+    return any(map(file_names.is_weights, names)) or bool(re.search(_UNREADABLE, file.name))
 
 
-def _holds_weights(folder: Location) -> bool:
-    """Whether a subfolder is a checkpoint, or has a file that is one."""
+def _holds_weights(folder: Location, levels: int = _LEVELS) -> bool:
+    """Whether a subfolder is a checkpoint, or has one in it or a few levels below it."""
     with beside_the_path():  # Such as lost+found.
         if layout.has_own_files(folder) or file_names.is_distcp(folder):
             return True
-        names = file_names.weight_files(folder)
-        return any(_holds_arrays(folder / x) for x in names if not x.endswith(_DATA))
+        names = [name for name in file_names.weight_files(folder) if not name.endswith(_DATA)]
+        if any(_holds_arrays(folder / name) for name in names):
+            return True
+        below = [folder / x for x in folder.subdirectories()[:_MOST_SUBFOLDERS] if x[0] != "."]
+        return levels > 1 and any(
+            _holds_weights(child, levels - 1) for child in below if not runs.is_step(child)
+        )
     return False

@@ -68,9 +68,8 @@ def resolve(tree: Any, folder: Location, options: Mapping[str, Any], context: Re
     entries = folder.entries()
     strings = read_json(folder / "_strings.json") if "_strings.json" in entries else {}
     values: dict[str, Leaf | str] = {name: str(text) for name, text in strings.items()}
-    if arrays := [
-        (name, placeholder) for name, placeholder in found if placeholder.name not in values
-    ]:
+    arrays = [(name, placeholder) for name, placeholder in found if placeholder.name not in values]
+    if arrays:
         with context.tolerating_damage():
             values.update(_open_arrays(arrays, folder, options, context))
     return _fill(tree, values)

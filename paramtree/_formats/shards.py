@@ -27,7 +27,8 @@ Listing = Mapping[str, list[str]]
 def parse_index(blob: Blob) -> tuple[Listing, dict[str, Any]]:
     """Returns the shards that a JSON index lists, and its metadata."""
     index = parse_object(blob.read_all(), blob.path)
-    if not isinstance(weight_map := index.get("weight_map"), dict) or not weight_map:
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
         cause = "the file is JSON, but is neither a checkpoint nor an index of shards"
         raise FormatError(blob.path, cause, "Give the file of weights, or its folder")
     limits.LEAVES.check(len(weight_map), blob.path)

@@ -59,12 +59,14 @@ FORMATS = {
 def identify(blob: Blob) -> str:
     """Returns the name of a file's format, or "json". Else the error says what the file is."""
     head = blob.head()
+    if re.search(unreadable.TENSORFLOW_DATA, blob.path):  # Its values may start as any format does.
+        raise unreadable.unrecognised(blob.path, head)
     for name, format in FORMATS.items():
         if any(re.match(start, head, re.DOTALL) for start in format.starts):
             return name
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
         return "npy" if reader("npy", blob.path).json_line(blob) else "json"
-    raise unreadable.wrong_content(blob.path, head) or unreadable.unrecognised(blob.path, head)
+    raise unreadable.unrecognised(blob.path, head)
 
 
 def read_weights(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:

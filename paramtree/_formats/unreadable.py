@@ -1,9 +1,13 @@
-"""The errors for paths that are not checkpoints, are unfinished, or use unsupported features."""
+"""The errors for paths that are not checkpoints, are unfinished, or are in another format.
 
+Only TensorFlow reads its files, so their errors come with the code that converts them.
+"""
+
+import os
 import re
 from collections.abc import Collection
 
-from paramtree._core.errors import FormatError
+from paramtree._core.errors import FormatError, printable
 from paramtree._core.names.names import natural_order, quoted
 from paramtree._storage import damage
 
@@ -20,11 +24,64 @@ _WRONG_CONTENT = (
         "a web page (HTML or XML), not a checkpoint",
         "Download it from the file's direct link, logged in if the site asks for that",
     ),
-    (rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed archive", _UNPACK),
+    (
+        rb"\x1f\x8b|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|\x04\x22M\x18|Rar!",
+        "a compressed archive",
+        _UNPACK,
+    ),
     (rb"(?s).{257}ustar", "a tar archive", _UNPACK),
     (rb"model_checkpoint_path:", "TensorFlow's list of checkpoints", "Give the path of its folder"),
-    (rb"(?s).{4}TFL3", "a TFLite model", "Rename it to end in .tflite"),
 )
+_OTHER_FORMATS = (
+    (r"\.mlmodel$", "a Core ML model", _RESAVE),
+    (r"\.caffemodel$", "a Caffe model", _RESAVE),
+    (r"\.t7$", "a Torch7 file", _RESAVE),
+    (r"\.params$", "an MXNet file", _RESAVE),
+    (r"\.weights$", "a Darknet file", _RESAVE),
+    (r"\.joblib$", "a compressed file of joblib's", _RESAVE),
+    (r"\.(ort|engine|plan)$", "a model compiled for one runtime", "Give the one that it came from"),
+    (r"openvino[^/]*\.bin$", "an OpenVINO model", "Give the one that it came from"),
+    (r"ggml[^/]*\.bin$", "a GGML file", "Convert it to GGUF"),
+    (r"shard[0-9]+of[0-9]+(\.bin)?$", "a shard of TensorFlow.js", _RESAVE),
+    (r"\.onnx[._]data$", "an ONNX model's external data", "Give the path of the model"),
+)
+"""What a file with such a name is, if its bytes are in no format that we read."""
+
+TENSORFLOW_DATA = r"\.data-[0-9]{5}-of-[0-9]{5}$"
+_CHECKPOINT_FILE = rf"\.(index|meta)$|{TENSORFLOW_DATA}"
+_FROM_CHECKPOINT = """\
+reader = tf.train.load_checkpoint({path!r})
+for name, dtype in reader.get_variable_to_dtype_map().items():
+    if dtype != tf.string:
+        arrays[name.replace("/.ATTRIBUTES/VARIABLE_VALUE", "")] = reader.get_tensor(name)"""
+_FROM_GRAPH = """\
+for node in tf.compat.v1.GraphDef.FromString(tf.io.read_file({path!r}).numpy()).node:
+    if node.op == "Const" and node.attr["dtype"].type != tf.string:
+        arrays[node.name] = tf.make_ndarray(node.attr["value"].tensor)"""
+_FROM_TFLITE = """\
+model = tf.lite.Interpreter({path!r})
+for tensor in model.get_tensor_details():
+    try:
+        values, q = model.get_tensor(tensor["index"]), tensor["quantization_parameters"]
+    except ValueError:  # Only constants have values.
+        continue
+    if q["scales"].size:
+        last = values.swapaxes(q["quantized_dimension"], -1).astype("float32")
+        values = ((last - q["zero_points"]) * q["scales"]).swapaxes(q["quantized_dimension"], -1)
+    arrays[tensor["name"]] = values"""
+_FIX = """Convert it where TensorFlow is installed, and open weights.npz:
+
+import numpy as np, tensorflow as tf
+arrays = {{}}
+{lines}
+np.savez("weights.npz", **arrays)"""
+
+
+class _ConvertFirstError(FormatError):
+    """An error whose fix is several lines of code."""
+
+    def __str__(self) -> str:
+        return f"{printable(self.path)}: {self.cause}. {self.fix}"
 
 
 class UnsupportedError(FormatError):
@@ -72,12 +129,38 @@ def wrong_content(path: str, head: bytes) -> FormatError | None:
 
 
 def unrecognised(path: str, head: bytes) -> FormatError:
-    """Makes the error for a file whose first bytes match nothing that we know."""
-    if len(head) < 9:
-        cause = "the file is truncated, or is not a checkpoint: it is too short to have a header"
-        return FormatError(path, cause, damage.AGAIN)
+    """Makes the error for a file that is in no format that we read, and names it if it can."""
+    file = path.partition("?")[0] if "://" in path else path
+    is_data = re.search(TENSORFLOW_DATA, file)  # It has no header, so its bytes say nothing.
+    error = (None if is_data else wrong_content(path, head)) or _tensorflow(path, file, head)
+    if error:
+        return error
+    for pattern, what, fix in _OTHER_FORMATS:
+        if re.search(pattern, file):
+            return FormatError(path, f"it is named as {what}, which paramtree does not read", fix)
+    if len(head) < 9 or file.endswith(".onnx"):
+        return FormatError(path, "the file is truncated, damaged or not a checkpoint", damage.AGAIN)
     return FormatError(
         path,
         f"the file is not a checkpoint in a known format (it starts with {head[:16]!r})",
         "Give safetensors, npz, npy, msgpack, PyTorch, pickle, Keras, ONNX, GGUF or Equinox",
     )
+
+
+def _tensorflow(path: str, file: str, head: bytes) -> FormatError | None:
+    """Makes the error for one of TensorFlow's files, or returns None for any other."""
+    folder, name = os.path.split(file)
+    if head[4:8] == b"TFL3" or name.endswith(".tflite"):
+        what, lines = "a TFLite model", _FROM_TFLITE.format(path=file)
+    elif name in ("saved_model.pb", "fingerprint.pb", "keras_metadata.pb"):
+        what = "a TensorFlow SavedModel"
+        lines = _FROM_CHECKPOINT.format(path=os.path.join(folder, "variables", "variables"))
+    elif name.endswith(".pb"):
+        what, lines = "named as a frozen TensorFlow graph", _FROM_GRAPH.format(path=file)
+    elif re.search(_CHECKPOINT_FILE, name):
+        what = "named as a TensorFlow checkpoint"
+        lines = _FROM_CHECKPOINT.format(path=re.sub(_CHECKPOINT_FILE, "", file))
+    else:
+        return None
+    cause = f"it is {what}, which paramtree does not read"
+    return _ConvertFirstError(path, cause, _FIX.format(lines=lines))

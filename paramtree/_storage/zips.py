@@ -51,9 +51,10 @@ class Member(Blob):
         self._archive.read_into(self._start + offset, buffer)
         self._verify(offset, buffer)
 
-    def verify_rest(self) -> None:
-        """Reads the bytes that nothing has read yet, which completes the checksum."""
-        while self.checksummed and (gap := self._crc.first_gap(0, self.size)):
+    def verify_rest(self, start: int = 0, stop: int | None = None) -> None:
+        """Reads the bytes that nothing has read yet, all of them or those in a range."""
+        stop = self.size if stop is None else stop
+        while self.checksummed and (gap := self._crc.first_gap(start, stop)):
             self.read(gap[0], min(gap[1] - gap[0], self.request_bytes or _PIECE_BYTES))
 
     def _verify(self, offset: int, data: memoryview) -> None:

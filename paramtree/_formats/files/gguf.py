@@ -103,7 +103,8 @@ class _Header:
     def tensor(self) -> tuple[str, Shape, int, int]:
         """Reads one row of the table: a tensor's name, shape, type code and offset."""
         name = self.string()
-        limits.AXES.check(rank := self.number("I"), self.path)
+        rank = self.number("I")
+        limits.AXES.check(rank, self.path)
         shape = tuple([self.number("Q") for _ in range(rank)][::-1])
         return name, shape, self.number("I"), self.number("Q")
 

@@ -17,7 +17,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
 from paramtree._core.names.names import quoted
-from paramtree._formats import limits, numpy_types
+from paramtree._formats import limits, numpy_types, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._storage import damage
@@ -74,11 +74,22 @@ def _value(dataset: Any, blob: Blob, path: str) -> Leaf | str:
     shape = limits.checked_shape(dataset.shape, dtype, blob.path)
     offset = dataset.id.get_offset() if dataset.id.get_storage_size() else None
     if offset is None or dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype, logical=True):
+        _require_filters(dataset, blob.path, path)
         return _Decoded(dataset, dtype, blob.path)
     leaf = StoredLeaf(blob, offset, shape, dtype, big_endian=descr[0] == ">")
     if leaf.nbytes != dataset.id.get_storage_size():
         raise damage.corrupt(blob.path, f"the size of {quoted([path])} does not fit its shape")
     return leaf
+
+
+def _require_filters(dataset: Any, file: str, path: str) -> None:
+    """Raises if h5py lacks an array's compression, which would otherwise look like damage."""
+    options = dataset.id.get_create_plist()
+    for code, *_ in map(options.get_filter, range(options.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            cause = f"{quoted([path])} is compressed by HDF5's filter {code}, which h5py lacks"
+            fix = "Run `pip install hdf5plugin`, and import it before you open the file"
+            raise unreadable.UnsupportedError(file, cause, fix)
 
 
 class _Decoded(Leaf):

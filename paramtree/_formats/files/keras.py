@@ -6,28 +6,34 @@ layer's own name in an attribute or else in `config.json`. It does not store a v
 those of its own layers come from a table, and any other keeps its position.
 """
 
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import natural_order, quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext, beside_the_path
 from paramtree._formats.files import hdf5
+from paramtree._formats.leaves import StoredLeaf
 from paramtree._formats.metadata import parse_object, read_json
 from paramtree._storage import damage, zips
 from paramtree._storage.blobs import Blob
+from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import Location
 
 _WEIGHTS = "model.weights.h5"
-_OPTIMIZER = r"optimizer|^(sgd|n?adamw?|rmsprop|ada(grad|delta|max|factor)|lion|lamb)(_\d+)?$"
 _SWITCHES = {"gamma": "scale", "beta": "center"}  # The options that turn a variable off.
 _BATCH_NORM = r"batch_?norm|(\b|_)bn(\b|[_\d])"
 _MATRICES = ("kernel", "embeddings")
 _VARIABLES = [
+    (r"embedding.* quantized", "embeddings embeddings_scale"),
+    (r" quantized", "kernel bias kernel_scale"),
+    (r" quantized", "kernel kernel_scale"),
     (_BATCH_NORM, "gamma beta moving_mean moving_variance"),
     (_BATCH_NORM, "0 moving_mean moving_variance"),  # Either gamma or beta.
     (r"rms_normalization", "scale"),
@@ -41,9 +47,16 @@ _VARIABLES = [
     (r"\bp_re_lu", "alpha"),
     (r"dense|conv", "kernel bias"),
     (r"dense|conv", "kernel"),
-    (r"", "kernel bias"),  # A matrix and a vector.
+    (r" unknown", "kernel bias"),
 ]
-"""A pattern for a layer's class, attribute and name, and the variables that it may then have."""
+"""A pattern for what `_kind` says of a layer, and the variables that it may then have."""
+_ATTENTION = {
+    "query_dense": "query",
+    "key_dense": "key",
+    "value_dense": "value",
+    "output_dense": "attention_output",
+}
+"""The attributes of MultiHeadAttention, and the names of the layers in them."""
 
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
@@ -51,12 +64,22 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     if not blob.head().startswith(b"PK"):
         return read_files([blob], location, context)
     members = zips.members(blob)
-    if _WEIGHTS not in members or members[_WEIGHTS].sequential:
+    weights, config = members.get(_WEIGHTS), members.get("config.json")
+    if weights is None:
         raise unreadable.other_zip(blob.path)
+    if weights.sequential:
+        cause = "this Keras model was zipped again with compression, and so cannot be read by range"
+        raise FormatError(blob.path, cause, "Unpack it, and open the folder")
     context.verifications += [member.verify_rest for member in members.values()]
-    config = members.get("config.json")
     model = parse_object(config.read_all(), blob.path) if config else {}
-    return read_files([members[_WEIGHTS]], location, context, model)
+    checkpoint = read_files([weights], location, context, model)
+    # One checksum covers the whole member. With the gaps read now, the last array completes it.
+    arrays = sorted((x.offset, x.stop) for x in checkpoint.values() if isinstance(x, StoredLeaf))
+    edges = [(0, 0), *arrays, (weights.size, weights.size)]
+    gaps = [(before[1], after[0]) for before, after in itertools.pairwise(edges)]
+    for _, outcome in concurrently(lambda gap: weights.verify_rest(*gap), gaps, location.remote):
+        outcome()
+    return checkpoint
 
 
 def read_files(
@@ -96,7 +119,9 @@ def _keras2_names(contents: hdf5.Contents, file: str) -> Iterator[tuple[str, str
             path = f"{group}/{weight}"
             if path not in contents.values:
                 raise damage.corrupt(file, f"it lacks the weight {quoted([path])}")
-            name = re.sub(rf"^(.*?/)??{re.escape(layer)}/|:0$", "", weight)
+            # TensorFlow numbers a scope that it has seen before, and Keras 1 had `dense_1_W`.
+            own = re.escape(layer)
+            name = re.sub(rf"^(.*?/)??{own}(_[0-9]+)?/|^{own}_(?!.*/)|:0$", "", weight)
             if layer == "top_level_model_weights":
                 yield path, name.rpartition("/")[2]
             else:
@@ -106,32 +131,32 @@ def _keras2_names(contents: hdf5.Contents, file: str) -> Iterator[tuple[str, str
 def _keras3_names(contents: hdf5.Contents, model: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields each variable's path and name, with those of a layer in their own order."""
     configs = dict(_layer_configs(model, ""))
-    groups = {_plain(path): texts for path, texts in contents.groups.items()}
-    variables = defaultdict(list)
+    # Each layer has a group `vars`. A group without one is only a list of layers.
+    layers = {
+        _plain(path).removesuffix("vars").removesuffix("/"): texts.get("name", [""])[0]
+        for path, texts in contents.groups.items()
+        if _plain(path).rpartition("/")[2] == "vars"
+    }
+    variables: dict[str, dict[str, Leaf]] = defaultdict(dict)
     for path in natural_order(contents.values):
-        owner, _, position = f"/{_plain(path)}".rpartition("/vars/")
-        if position.isdecimal():
-            variables[owner.removeprefix("/")].append(path)
-
-    def layer_name(group: str) -> str:
-        stored = groups.get(f"{group}/vars", {}).get("name") or [group.rpartition("/")[2]]
-        return str(configs.get(group, {}).get("name", stored[0]))
-
-    for owner, paths in variables.items():
-        keys = owner.split("/") if owner else []
-        # A group with no `vars` is only a list of layers.
+        group, _, position = f"/{_plain(path)}".rpartition("/vars/")
+        value = contents.values[path]
+        if position.isdecimal() and isinstance(value, Leaf):
+            variables[group.removeprefix("/")][path] = value
+    for group, leaves in variables.items():
+        keys, values = group.split("/") if group else [], list(leaves.values())
         nested = ["/".join(keys[: depth + 1]) for depth in range(len(keys))]
-        layers = [layer_name(x) for x in nested if f"{x}/vars" in groups or x == owner]
-        own = [path.rpartition("/")[2] for path in paths]
-        if owner and (re.search(_OPTIMIZER, keys[0]) or re.search(_OPTIMIZER, layers[0])):
-            layers = keys if keys[0] == "optimizer" else ["optimizer", *keys]
+        names = [_layer_name(x, layers, configs) for x in nested if x in layers or x == group]
+        own = [path.rpartition("/")[2] for path in leaves]
+        if _is_optimizer(keys, values):
+            names = keys if keys[0] == "optimizer" else ["optimizer", *names[:-1], keys[-1]]
         elif "metrics" in keys or "_metrics" in keys:
-            layers = ["metrics", *layers]
-        elif owner:
-            ranks = [len(getattr(contents.values[path], "shape", ())) for path in paths]
-            own = _variable_names(f"{keys[-1]} {layers[-1]}", ranks, configs.get(owner, {})) or own
-        for path, name in zip(paths, own, strict=True):
-            yield path, "/".join([*layers, name])
+            names = ["metrics", *names]
+        elif group:
+            kind = _kind(group, names[-1], layers, values)
+            own = _variable_names(kind, values, configs.get(group, {})) or own
+        for path, name in zip(leaves, own, strict=True):
+            yield path, "/".join([*names, name])
 
 
 def _plain(path: str) -> str:
@@ -139,29 +164,72 @@ def _plain(path: str) -> str:
     return path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
 
 
-def _variable_names(kind: str, ranks: list[int], config: dict[str, Any]) -> list[str] | None:
+def _is_optimizer(keys: list[str], values: list[Leaf]) -> bool:
+    """Whether these are an optimizer's variables, which start with its count of steps.
+
+    A model keeps an optimizer under any attribute, and so does each model inside it.
+    """
+    if not keys or keys[-2:-1] == ["layers"]:
+        return False
+    counts_steps = not values[0].shape and "int" in values[0].dtype_name
+    return keys[-1] == "optimizer" or (counts_steps and len(values) > 1)
+
+
+def _layer_name(group: str, layers: dict[str, str], configs: dict[str, dict[str, Any]]) -> str:
+    """Names a layer. Older releases stored no names, and no configuration has the inner ones."""
+    name = layers.get(group) or configs.get(group, {}).get("name")
+    if name:
+        return str(name)
+    parent, _, key = group.rpartition("/")
+    is_attention = f"{parent}/key_dense" in layers or f"{parent}/_key_dense" in layers
+    if is_attention and key.lstrip("_") in _ATTENTION:
+        return _ATTENTION[key.lstrip("_")]
+    outer = f"{parent.rpartition('/')[2]} {configs.get(parent, {}).get('name')}"
+    recurrent = re.search(r"(\b|ward_)(lstm|gru|simple_rnn)", outer)
+    return f"{recurrent[2]}_cell" if recurrent and key == "cell" else key
+
+
+def _kind(group: str, name: str, layers: dict[str, str], values: list[Leaf]) -> str:
+    """Describes a layer for `_VARIABLES`. In a list, its key is its class. Else that is unknown."""
+    parent, _, key = group.rpartition("/")
+    kind = f"{key} {name} unknown" if parent in layers else key
+    return f"{kind} quantized" if "int" in values[0].dtype_name else kind
+
+
+def _variable_names(kind: str, values: list[Leaf], config: dict[str, Any]) -> list[str] | None:
     """Names a layer's variables by the first row of the table that fits its kind and ranks."""
     absent = [name for name, option in _SWITCHES.items() if config.get(option) is False]
     for pattern, row in _VARIABLES:
         names = [name for name in row.split() if name not in absent]
-        if len(names) != len(ranks) or not re.search(pattern, kind):
+        if len(names) != len(values) or not re.search(pattern, kind):
             continue
-        matrices = ranks[: sum(name.endswith(_MATRICES) for name in names)]
-        if all(rank > 1 for rank in matrices) and (pattern or ranks[-1] == 1):
+        matrices = values[: sum(name.endswith(_MATRICES) for name in names)]
+        is_guess = "unknown" in pattern  # Then the bias must be a vector that fits the kernel.
+        fits = not is_guess or values[-1].shape == values[0].shape[-1:]
+        if fits and all(len(matrix.shape) > 1 for matrix in matrices):
             return names
     return None
 
 
-def _layer_configs(model: Any, group: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields the group and the configuration of each layer of a Sequential or Functional model."""
-    seen: Counter[str] = Counter()
-    match model:
+def _layer_configs(layer: Any, group: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields the group and the configuration of a layer, and of those in a model or a wrapper."""
+    match layer:
+        case {"class_name": "Bidirectional", "config": {"layer": {"config": dict(inner)}}}:
+            for side in ("forward", "backward"):
+                name = f"{side}_{str(inner.get('name')).removeprefix('forward_')}"
+                yield f"{group}/{side}_layer", {"name": name}
+            backward = layer["config"].get("backward_layer")
+            yield from _layer_configs(backward, f"{group}/backward_layer")
+        case {"config": {"layer": dict(inner)}}:
+            yield from _layer_configs(inner, f"{group}/layer")
         case {"config": {"layers": list(layers)}}:
-            for layer in layers:
-                match layer:
-                    case {"class_name": str(kind), "config": dict(config)}:
-                        key = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", kind).lower()
-                        path = f"{group}/layers/{key}" + (f"_{seen[key]}" if seen[key] else "")
-                        seen[key] += 1
-                        yield path.removeprefix("/"), config
-                        yield from _layer_configs(layer, path)
+            seen: Counter[str] = Counter()
+            for inner in layers:
+                kind = str(inner.get("class_name")) if isinstance(inner, dict) else ""
+                key = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", kind).lower()
+                path = f"{group}/layers/{key}" + (f"_{seen[key]}" if seen[key] else "")
+                seen[key] += 1
+                yield from _layer_configs(inner, path.removeprefix("/"))
+    match layer:
+        case {"config": dict(config)}:
+            yield group, config

@@ -184,7 +184,8 @@ class _Parser:
     def _array(self) -> Leaf:
         if self._expect("list") != 3:
             raise self.damaged("an array is not a shape, a dtype and bytes")
-        limits.AXES.check(rank := self._expect("list"), self.path)
+        rank = self._expect("list")
+        limits.AXES.check(rank, self.path)
         lengths = [self._expect("number") for _ in range(rank)]
         if (dtype := self._expect("str")) not in dtypes.CARRIERS:
             raise unreadable.unsupported(self.path, f"an array of dtype {dtype!r:.40}")

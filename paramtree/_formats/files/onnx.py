@@ -35,7 +35,12 @@ _LARGE_BYTES = 1 << 12
 _VARINT, _SIZED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # Protobuf's wire types.
 _PLAIN = ("raw_data", "float_data", "double_data")  # These hold the values as they are in memory.
 _VARINTS = ("int32_data", "int64_data", "uint64_data")
-_LISTED = {"value_float": "float32", "value_int": "int64"}  # Also in the plural.
+_NUMBERS = {  # The types of a node's attribute that are numbers, and their dtypes.
+    onnx.AttributeProto.FLOAT: "float32",
+    onnx.AttributeProto.FLOATS: "float32",
+    onnx.AttributeProto.INT: "int64",
+    onnx.AttributeProto.INTS: "int64",
+}
 _TYPE_NAMES = {number: name for name, number in onnx.TensorProto.DataType.items()}
 _DTYPES = {
     "FLOAT": "float32",
@@ -55,18 +60,18 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     try:
         _parse(Cursor(blob), blob.size, model, 0)
     except DecodeError:
-        raise damage.corrupt(blob.path, "it is not a valid ONNX model") from None
+        raise unreadable.unrecognised(blob.path, blob.head()) from None
     if not model.HasField("graph"):
-        raise damage.corrupt(blob.path, "it starts as an ONNX model does, and has no graph")
+        raise unreadable.unrecognised(blob.path, blob.head())
 
     @functools.cache
     def open_data(name: str | None) -> Blob:
-        return context.open_shard(_data_file(location, name), [])
+        return context.open_shard(_data_file(location, name), [], "file of external data")
 
     tensors = [*_tensors(model.graph, "")]
     tensors += [found for body in model.functions for found in _tensors(body, f"{body.name}/")]
     values: dict[str, Leaf | str] = {}
-    for scope, own_name, tensor in tensors:
+    for scope, own_name, tensor in sorted(tensors, key=lambda found: bool(found[0])):
         name = f"{scope}{own_name}" if own_name in values else str(own_name)
         with context.tolerating_damage(name):
             if name in values:
@@ -121,17 +126,23 @@ def _tensors(graph: Any, scope: str) -> Iterator[tuple[str, str, Any]]:
         for attribute in node.attribute:
             for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from _tensors(body, f"{scope}{node.name or position}/{attribute.name}/")
-            if node.op_type != "Constant" or not node.output or attribute.ref_attr_name:
+            if not node.output or attribute.ref_attr_name:
                 continue
-            if attribute.name == "value":
-                yield scope, node.output[0], attribute.t
-            elif attribute.name == "sparse_value":
-                yield scope, f"{node.output[0]}/indices", attribute.sparse_tensor.indices
-                yield scope, f"{node.output[0]}/values", attribute.sparse_tensor.values
-            elif attribute.name.removesuffix("s") in _LISTED:
-                listed = onnx.helper.get_attribute_value(attribute)
-                values = np.array(listed, _LISTED[attribute.name.removesuffix("s")])
-                yield scope, node.output[0], onnx.numpy_helper.from_array(values)
+            if node.op_type == "Constant":
+                name = node.output[0]
+            elif node.domain == "ai.onnx.ml":  # scikit-learn's weights are attributes.
+                name = f"{node.output[0]}/{attribute.name}"
+            else:
+                continue
+            if attribute.HasField("t"):
+                yield scope, name, attribute.t
+            elif attribute.HasField("sparse_tensor"):
+                yield scope, f"{name}/indices", attribute.sparse_tensor.indices
+                yield scope, f"{name}/values", attribute.sparse_tensor.values
+            elif attribute.type in _NUMBERS:
+                numbers = onnx.helper.get_attribute_value(attribute)
+                values = np.array(numbers, _NUMBERS[attribute.type])
+                yield scope, name, onnx.numpy_helper.from_array(values)
 
 
 def _value(

@@ -4,7 +4,6 @@ A folder may hold the same weights in several formats, whole or in shards, besid
 """
 
 import dataclasses
-from collections.abc import Collection
 from typing import NoReturn
 
 from paramtree._core.errors import FormatError
@@ -51,7 +50,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     name = configs.named_weights(folder) or _choose_model(folder)
     shard = file_names.parse_shard(name)
     listing = shards.numbered(shard, folder) if shard else {}
-    checkpoint, read = _read(folder / name, listing, context)
+    checkpoint = _read(folder / name, listing, context)
     rivals = [x for x in folder.entries() if file_names.parse_shard(x) and unsharded(x) == name]
     if rivals:
         cause = f"the directory holds both {name} and shards such as {quoted([min(rivals)])}"
@@ -59,21 +58,21 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
         context.report_part(folder.path, cause, fix)
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
     checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
+    read = {x for x in folder.entries() if (folder / x).path in context.opened}
     return with_unread(checkpoint, folder, {name, *read})
 
 
 def read_file(location: Location, context: ReadContext) -> Checkpoint:
     """Reads a file of weights in any format. An index, or a split GGUF's first file, opens all."""
-    return _read(location, _gguf_parts(location), context)[0]
+    return _read(location, _gguf_parts(location), context)
 
 
-def _read(
-    file: Location, listing: shards.Listing, context: ReadContext
-) -> tuple[Checkpoint, Collection[str]]:
-    """Reads a file, or the shards of `listing` if there are several. Returns their names too."""
-    if len(listing) > 1:
+def _read(file: Location, listing: shards.Listing, context: ReadContext) -> Checkpoint:
+    """Reads a file, or the shards of `listing` if there are several."""
+    blob = None if len(listing) > 1 else context.open(file)
+    if blob is None:
         checkpoint = shards.read(file.parent, listing, file.path, {}, context)
-    elif table.identify(blob := context.open(file)) == "json":
+    elif table.identify(blob) == "json":
         listing, metadata = shards.parse_index(blob)
         if file.name.endswith(file_names.KERAS_INDEX):
             checkpoint = shards.read_keras(file, listing, context)
@@ -84,7 +83,7 @@ def _read(
         parts.report_if_part(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
         checkpoint = with_notes(checkpoint, configs.notes(checkpoint, file, context))
-    return checkpoint, listing.keys()
+    return checkpoint
 
 
 def _gguf_parts(file: Location) -> shards.Listing:

@@ -44,11 +44,13 @@ def _save_metadata(folder: Location, context: ReadContext) -> dict[str, Any]:
     if layout.SAVE_METADATA in folder.entries():
         with context.tolerating_damage():
             record = read_json(folder / layout.SAVE_METADATA)
-            if isinstance(custom := record.get("custom_metadata"), dict):
+            custom = record.get("custom_metadata")
+            if isinstance(custom, dict):
                 metadata.update(custom)
             if record.get("metrics"):
                 metadata["metrics"] = record["metrics"]
-            if isinstance(handlers := record.get("item_handlers"), dict):
+            handlers = record.get("item_handlers")
+            if isinstance(handlers, dict):
                 _require_trees(folder, handlers)
     return metadata
 

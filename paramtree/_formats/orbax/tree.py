@@ -45,7 +45,8 @@ def read_tree(folder: Location, context: ReadContext) -> Checkpoint:
             cause = "it is not the msgpack file that Orbax writes"
             raise FormatError(blob.path, cause, "Give this file's own path")
         tree = placeholders.mark(msgpack.read_tree(blob, context))
-    if isinstance(described := header.get("tree_metadata"), dict):
+    described = header.get("tree_metadata")
+    if isinstance(described, dict):
         tree = _described_tree(described, tree, (folder / layout.TREE_METADATA).path)
     elif layout.TREE_METADATA in entries:
         tree = _tree_from_orbax(folder)

@@ -83,7 +83,8 @@ def _node(entry: Entry, blobs: dict[str, Blob], context: ReadContext) -> Node:
         blobs[archive.file].require(archive.offset + archive.size)
         return Joined([Span(blobs[archive.file], archive.offset, archive.size)])
 
-    if isinstance(tensor := entry.value, Archive):
+    tensor = entry.value
+    if isinstance(tensor, Archive):
         return pytorch.read_archive(locate(tensor), context).tree
     chunks = [_Chunk(region, tensor.dtype, locate(at), context) for region, at in tensor.chunks]
     return _Chunked(tensor, chunks)

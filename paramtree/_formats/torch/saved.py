@@ -69,7 +69,8 @@ def read_archive(blob: Blob, context: ReadContext) -> Contents:
         """Reads the pickle `part`, whose storages are in the folder of that name."""
 
         def locate(storage: tensors.Storage) -> Span | FormatError:
-            member = members.get(name := f"{folder}{part}/{storage.key}")
+            name = f"{folder}{part}/{storage.key}"
+            member = members.get(name)
             if member is not None and member.size >= storage.size:
                 return Span(member, 0, member.size)
             error = damage.corrupt(blob.path, f"the storage {quoted([name])} is missing or short")

@@ -73,7 +73,8 @@ class _ZarrLeaf(Leaf):
         """Opens the array in TensorStore, given the store that has its chunks."""
         folder, name, _, spec, complete = self._stored
         try:  # TensorStore would abort the process instead. Untouched memory costs nothing.
-            np.empty(size := math.prod(spec.chunk) * self.itemsize, np.uint8)
+            size = math.prod(spec.chunk) * self.itemsize
+            np.empty(size, np.uint8)
         except MemoryError:
             cause = (
                 f"a chunk of {quoted([name])} takes {scaled(size, 'B')}, more than fits in memory"

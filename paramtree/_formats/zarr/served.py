@@ -37,11 +37,13 @@ class _File:
 
     def read(self, offset: int, count: int) -> bytearray:
         self.open().require(offset + count)
-        self.source.fill(offset, memoryview(data := bytearray(count)))
+        data = bytearray(count)
+        self.source.fill(offset, memoryview(data))
         return data
 
     def _download(self, offset: int, buffer: memoryview) -> None:
-        if offset < (blob := self.open()).size:
+        blob = self.open()
+        if offset < blob.size:
             blob.read_into(offset, buffer[: blob.size - offset])
 
 
@@ -62,7 +64,8 @@ class Folder:
     def read(self, key: str) -> bytes | bytearray | None:
         """Returns a value, or None if there is none."""
         try:
-            return (file := self._file(key)).read(0, file.open().size)
+            file = self._file(key)
+            return file.read(0, file.open().size)
         except MissingPathError:
             return None
         finally:
@@ -145,7 +148,8 @@ class Database(Folder):
                 self._add_tree(latest["root"]["location"], latest["root_height"])
 
     def ranges(self, key: str, most: int) -> Iterable[Range]:
-        if isinstance(at := self._index.get(key.encode()), _Reference):
+        at = self._index.get(key.encode())
+        if isinstance(at, _Reference):
             yield Range(self._file(at.file).source, at.offset, at.offset + min(at.size, most))
 
     def read(self, key: str) -> bytes | bytearray | None:

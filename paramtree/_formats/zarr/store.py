@@ -95,7 +95,8 @@ class _Disk:
 
     def start_reads(self, prefixes: Collection[str], file: str) -> _Reads:
         def value(read: Any) -> bytes | None:
-            return found.value if (found := read.result()).state == "value" else None
+            found = read.result()
+            return found.value if found.state == "value" else None
 
         self._snapshots |= {x: self._manifest or Snapshot(self._root + x) for x in prefixes}
         with ts.Batch() as batch:

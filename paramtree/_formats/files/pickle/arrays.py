@@ -59,7 +59,8 @@ def _array(
     if order == "F":
         strides = fortran_strides(shape)
     elif order != "C":
-        if sorted(axes := limits.checked_shape(order, "uint8", path)) != [*range(len(shape))]:
+        axes = limits.checked_shape(order, "uint8", path)
+        if sorted(axes) != [*range(len(shape))]:
             raise builder.malformed(record)
         shape, strides = (tuple(each[axis] for axis in axes) for each in (shape, c_strides(shape)))
     blob, offset, size = values.span(data, math.prod(shape) * dtypes.CARRIERS[name].itemsize, path)

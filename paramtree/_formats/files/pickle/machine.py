@@ -104,7 +104,8 @@ class Machine:
 
     def top(self) -> Record:
         """Returns the object on top of the stack, which the next opcode adds to."""
-        if not isinstance(record := self.stack[-1], Record):
+        record = self.stack[-1]
+        if not isinstance(record, Record):
             raise self.invalid()
         return record
 

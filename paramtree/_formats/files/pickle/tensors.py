@@ -116,7 +116,8 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
         raise builder.malformed(record)
     if any(type(n) is not int or n < 0 for n in (start, *strides)):
         raise builder.malformed(record)
-    if isinstance(span := locate(stored), FormatError):
+    span = locate(stored)
+    if isinstance(span, FormatError):
         return UnreadableLeaf(shape, dtype, span)
     offset = span.offset + stored.offset + start * itemsize
     leaf = StoredLeaf(span.blob, offset, shape, dtype, strides, big_endian)
@@ -228,7 +229,8 @@ def _is_summand(placement: Any) -> bool:
 
 def _from_device(builder: Builder, record: Record) -> Node:
     """Makes the leaf for a tensor that was saved from a device such as XLA's, through a copy."""
-    if len(record.args) < 2 or not isinstance(leaf := builder.node(record.args[0]), Leaf):
+    leaf = builder.node(record.args[0]) if len(record.args) > 1 else None
+    if not isinstance(leaf, Leaf):
         raise builder.malformed(record)
     dtype = _dtype(builder, record, record.args[1])
     return leaf if dtype == leaf.dtype_name else _Computed(leaf, dtype, lambda x, _: x)
