@@ -21,9 +21,12 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
+import onnx
+from onnx.numpy_helper import from_array
 
-from paramtree._core.errors import FormatError, ParamtreeWarning
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves import regions
 from paramtree._formats.open_path import open_path
 from tests.formats.support import CORPUS
@@ -48,6 +51,14 @@ def subjects(folder):
     for protocol in (0, 2, 5):
         (folder / f"{protocol}.pkl").write_bytes(pickle.dumps(tree, protocol))
     np.savez_compressed(folder / "deflated.npz", w=w, f=w.T, text="text", objects={"w": w})
+    with h5py.File(folder / "m.weights.h5", "w") as file:
+        file["layers/dense/vars/0"], file["text"] = w, "a"
+        file["layers/dense/vars"].attrs["name"] = "fc"
+        file.create_dataset("zipped", data=w, compression="gzip")
+    large = onnx.helper.make_tensor("listed", onnx.TensorProto.INT64, [2100], range(2100))
+    constant = onnx.helper.make_node("Constant", [], ["c"], value_ints=[1, 2])
+    graph = onnx.helper.make_graph([constant], "net", [], [], [from_array(w, "w"), large])
+    onnx.save(onnx.helper.make_model(graph), folder / "m.onnx")
     for file in sorted(folder.glob("*.*")):
         if file.is_file():
             yield file, [file]
@@ -83,7 +94,7 @@ def harm(file, rng):
     elif zipfile.is_zipfile(file) and rng.random() < 0.6:  # Under a checksum that holds.
         with zipfile.ZipFile(file) as archive:
             members = {name: archive.read(name) for name in archive.namelist()}
-        name = rng.choice([name for name in members if name.endswith((".pkl", ".npy"))])
+        name = rng.choice([name for name in members if name.endswith((".pkl", ".npy", ".h5"))])
         members[name] = mutate(members[name], rng)
         with zipfile.ZipFile(file, "w") as archive:
             for name, data in members.items():
@@ -106,7 +117,6 @@ def read(path, tolerant):
 def main(seed, rounds, extra=None):
     rng, outcomes = random.Random(seed), collections.Counter()
     warnings.simplefilter("error")
-    warnings.simplefilter("ignore", ParamtreeWarning)  # It names what a result leaves out.
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     with tempfile.TemporaryDirectory() as folder:
         if extra:

@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 import shutil
@@ -217,6 +218,18 @@ def test_t5x_keeps_tensorstore_specs_in_its_tree(tmp_path):
     assert read_bits(tmp_path) == {"target/w": bits(W)}
 
 
+def test_t5xs_target_counts_as_parameters_and_its_data_position_is_no_model(tmp_path):
+    step, slots = tmp_path / "checkpoint_5", {"param_states": {"w": {"v": W[0]}}, "step": 5}
+    write_zarr(step / "target.w")
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": "target.w"}, "metadata": {}}
+    tree = {"version": 3, "optimizer": {"target": {"w": spec}, "state": slots}}
+    (step / "checkpoint").write_bytes(msgpack_serialize(tree))
+    for end in ("index", "data-00000-of-00001"):
+        (step / f"train_ds-000-of-001.{end}").write_bytes(b"TensorFlow's")
+    collections = pt.overview(tmp_path).to_dict()["by_collection"]
+    assert (collections["params"]["size"], collections["opt_state"]["size"]) == (6, 4)
+
+
 def test_flaxs_own_saver_keeps_sharded_arrays_beside_its_file(tmp_path):
     from flax.training.checkpoints import MP_ARRAY_PH, MP_ARRAY_POSTFIX
 
@@ -308,7 +321,11 @@ def test_the_configuration_may_name_the_file_of_weights(tmp_path):
         ("model.safetensors", "mm_projector.bin"),
         ("model.safetensors", "2_Dense/model.safetensors"),
         ("adapter_model.safetensors", "non_lora_trainables.bin"),
+        ("model.safetensors", "adapters/math/adapter_model.safetensors"),
+        ("model.safetensors", "head.params"),
+        ("model.safetensors", "custom_checkpoint_0.pkl"),
         ("model.pt", "state.pt"),
+        ("step_7.pt", "step_9.tar"),
         ("model.pt", "step_7.pt"),
         ("step_7.pt", "last.pt"),
         ("step_7.pt", "step_9_best.pt"),
@@ -330,7 +347,9 @@ def test_weights_beside_the_ones_that_would_be_read_are_not_passed_over(tmp_path
         "model.safetensors consolidated.safetensors original/consolidated.00.pth onnx/model.onnx",
         "model.safetensors tf_model.h5 rust_model.ot 64.tflite q4.gguf model.bf16.safetensors",
         "model.safetensors optimizer.bin random_states_0.pkl samples/0.npy checkpoint-5/model.pt",
+        "pytorch_model.bin model.ckpt.data-00000-of-00001",
         "net.safetensors net.pth net.onnx",
+        "step_9.pt step_7.pt.gz step_5.zip",
         "step_9.pt step_7.pt best.pt export/model.safetensors",
     ],
 )
@@ -345,6 +364,18 @@ def test_settings_and_a_link_to_the_last_step_are_not_other_weights(tmp_path):
     (tmp_path / "7/args.pkl").write_bytes(pickle.dumps({"lr": 0.1, "sizes": [2, 3]}))
     (tmp_path / "7/notes").write_text("Trained for a day.")
     assert which(tmp_path) == 1
+
+
+@pytest.mark.parametrize(
+    ("read", "packed"), [("step_7.npz", "step_9.npz.gz"), ("model.npz", "ema.npz.gz")]
+)
+def test_weights_that_are_packed_away_are_not_passed_over(tmp_path, read, packed):
+    put(tmp_path, read)
+    (tmp_path / "data_2024.gz").write_bytes(gzip.compress(b"samples"))
+    assert which(tmp_path) == 0
+    (tmp_path / packed).write_bytes(gzip.compress((tmp_path / read).read_bytes()))
+    with pytest.raises(FormatError, match=f"holds weights in '{packed}'"):
+        open_path(tmp_path)
 
 
 def test_files_of_one_name_with_different_leaves_are_not_copies(tmp_path):

@@ -58,6 +58,32 @@ def test_listing_a_remote_file_fetches_no_weights(tmp_path):
     assert site.sent < large.nbytes / 10
 
 
+def test_a_missing_compression_is_not_called_damage(tmp_path):
+    with h5py.File(tmp_path / "w.h5", "w") as file:
+        file.create_dataset("w", (4,), "f4", compression=32001, allow_unknown_filter=True)
+    with pytest.raises(pt.FormatError, match=r"filter 32001.*pip install hdf5plugin"):
+        pt.open_checkpoint(tmp_path / "w.h5")
+
+
+@pytest.mark.parametrize(
+    ("layer", "stored", "name"),
+    [
+        ("fc", "fc/kernel:0", "fc/kernel"),
+        ("fc", "fc_3/kernel:0", "fc/kernel"),  # The model was built again in one session.
+        ("fc", "tf_model/fc/kernel:0", "fc/kernel"),
+        ("fc", "fc_W", "fc/W"),  # Keras 1.
+        ("base", "fc/kernel:0", "base/fc/kernel"),
+        ("optimizer_weights", "training/Adam/m_0:0", "optimizer/training/Adam/m_0"),
+    ],
+)
+def test_keras_2s_scopes_are_left_out_of_names(tmp_path, layer, stored, name):
+    with h5py.File(tmp_path / "w.h5", "w") as file:
+        file.attrs["layer_names"] = [layer.encode()]
+        file[f"{layer}/{stored}"] = W
+        file[layer].attrs["weight_names"] = [stored.encode()]
+    assert read_bits(tmp_path / "w.h5") == {name: bits(W)}
+
+
 def test_a_cut_file_is_damaged_and_a_missing_package_is_named(tmp_path, monkeypatch):
     with h5py.File(path := tmp_path / "w.h5", "w") as file:
         file["w"] = W
@@ -85,6 +111,8 @@ def model(keras):
     y = keras.Sequential(block, name="block")(layers.Embedding(9, 6, name="tokens")(x))
     y = layers.MultiHeadAttention(2, 3, name="attention")(y, y)
     y = layers.Dropout(0.1)(layers.LayerNormalization(name="scale")(y))
+    y = layers.Bidirectional(layers.LSTM(2, return_sequences=True, name="lstm"), name="both")(y)
+    y = layers.TimeDistributed(layers.Dense(2, name="each"), name="steps")(y)
     y = layers.Dense(3, use_bias=False, name="head")(layers.GRU(5, name="memory")(y))
     model = keras.Model(x, y)
     model.set_weights([normal(*w.shape, seed=n) for n, w in enumerate(model.weights)])
@@ -118,19 +146,89 @@ def test_shards_open_whole_and_not_alone(tmp_path, model):
         pt.open_checkpoint(tmp_path / "net_00001.weights.h5")
 
 
+def zip_without_names(folder, path):
+    """Packs an unzipped model as the releases did that stored no names among the weights."""
+    with h5py.File(folder / "model.weights.h5", "a") as file:
+        file.visititems(lambda _, node: node.attrs.clear())
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in ("metadata.json", "config.json", "model.weights.h5"):
+            archive.write(folder / name, name)
+
+
 def test_an_older_archive_has_its_layers_names_only_in_its_configuration(tmp_path, keras):
     layers = [keras.layers.Dense(2, name="a"), keras.layers.BatchNormalization(scale=False)]
     model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1, name="b")])
     model.save(str(tmp_path / "old"), zipped=False)
-    with h5py.File(tmp_path / "old/model.weights.h5", "a") as file:
-        file.visititems(lambda _, node: node.attrs.clear())
-    with zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
-        for file in ("metadata.json", "config.json", "model.weights.h5"):
-            archive.write(tmp_path / "old" / file, file)
+    zip_without_names(tmp_path / "old", tmp_path / "m.keras")
     expected = {name.partition("/")[2]: x for name, x in weights_of(model).items()}
     assert read_bits(tmp_path / "m.keras") == expected
+
+
+def test_the_layers_inside_kerass_own_are_named_in_an_older_archive(tmp_path, model):
+    model.save(str(tmp_path / "old"), zipped=False)
+    zip_without_names(tmp_path / "old", tmp_path / "m.keras")
+    assert stored_weights(tmp_path / "m.keras") == weights_of(model)
+
+
+def test_a_flipped_bit_in_an_archive_fails_a_load(tmp_path, model):
+    model.save(tmp_path / "m.keras")
     flip(tmp_path / "m.keras", model.weights[0].numpy().tobytes())
-    assert "CRC-32" in str(pt.check(tmp_path / "m.keras"))
+    with pytest.raises(pt.FormatError, match="CRC-32"):
+        pt.load(tmp_path / "m.keras")
+
+
+def test_an_archive_that_was_zipped_again_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.keras", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("model.weights.h5", b"")
+    with pytest.raises(pt.FormatError, match=r"Keras model was zipped again.*Unpack"):
+        pt.load(tmp_path / "m.keras")
+
+
+def test_the_optimizer_of_an_inner_model_does_not_pass_for_weights(tmp_path, keras):
+    critic = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="fc")], name="critic")
+    critic.compile("sgd", "mse")
+    critic.optimizer.build(critic.trainable_variables)
+    head = keras.layers.Dense(2, name="optimizer_input")
+    keras.Sequential([keras.Input((3,)), head, critic]).save_weights(tmp_path / "m.weights.h5")
+    layers = {name.rpartition("/")[0] for name in stored_weights(tmp_path / "m.weights.h5")}
+    assert layers == {"optimizer_input", "critic/fc"}
+
+
+def test_the_scale_of_a_quantized_kernel_is_not_called_its_bias(tmp_path, keras):
+    layers = [keras.layers.Dense(4, use_bias=bias, name=f"fc{bias:d}") for bias in (False, True)]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.quantize("int8")
+    model.save_weights(tmp_path / "m.weights.h5")
+    expected = {name.partition("/")[2]: x for name, x in weights_of(model).items()}
+    assert read_bits(tmp_path / "m.weights.h5") == expected
+
+
+def test_a_layer_of_the_users_own_fills_its_model_whatever_its_variables_are_called(
+    tmp_path, keras
+):
+    class Affine(keras.Layer):
+        def build(self, shape):
+            self.w = self.add_weight((2, 3), "random_normal", name="W")
+            self.b = self.add_weight((3,), "random_normal", name="b")
+
+        def call(self, x):
+            return x @ self.w + self.b
+
+    class Net(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.fc = Affine(name="fc")
+
+        def build(self, shape):
+            self.fc.build(shape)
+
+        def call(self, x):
+            return self.fc(x)
+
+    trained, fresh = Net(), Net()
+    expected, _ = trained(W[:1, :2]), fresh(W[:1, :2])
+    trained.save_weights(tmp_path / "m.weights.h5")
+    assert bits(pt.merge_params(tmp_path / "m.weights.h5", fresh)(W[:1, :2])) == bits(expected)
 
 
 def test_a_custom_layer_keeps_its_positions_and_bfloat16_its_type(tmp_path, keras):
@@ -158,15 +256,33 @@ def test_a_custom_layer_keeps_its_positions_and_bfloat16_its_type(tmp_path, kera
         ("checkpoint ckpt-9.index ckpt-10.index", "", "checkpoint", "ckpt-10')"),
         ("saved_model.pb fingerprint.pb", "", "SavedModel", "variables/variables')"),
         ("m.tflite", "m.tflite", "TFLite", "m.tflite')"),
+        ("m.lite", "m.lite", "TFLite", "m.lite')"),
+        ("frozen.pb", "", "graph", "frozen.pb')"),
     ],
 )
 def test_tensorflows_files_are_named_with_code_that_converts_them(
     tmp_path, files, path, what, call
 ):
     for name in files.split():
-        (tmp_path / name).write_bytes(b"data")
-    with pytest.raises(pt.FormatError, match=f"it is a .*{what}") as raised:
+        (tmp_path / name).write_bytes(b"\x1c\0\0\0TFL3" if "lite" in name else b"\x08\x01\x12data")
+    with pytest.raises(pt.FormatError, match=f"it is .*{what}") as raised:
         pt.open_checkpoint(tmp_path / path)
     code = str(raised.value).partition("\n\n")[2]
     assert call in code
     compile(code, "pasted", "exec")
+
+
+def test_a_name_like_tensorflows_does_not_hide_a_format_that_we_read(tmp_path):
+    pt.save(tmp_path / "w.npz", {"w": W})
+    assert read_bits((tmp_path / "w.npz").rename(tmp_path / "w.pb")) == {"w": bits(W)}
+    assert read_bits(tmp_path) == {"w": bits(W)}
+
+
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [("m.mlmodel", "Core ML"), ("m.onnx.data", "external data"), ("vgg.t7", "Torch7")],
+)
+def test_other_formats_are_named(tmp_path, name, what):
+    (tmp_path / name).write_bytes(b"\x08\x04\x12\x02\x0a\x00")
+    with pytest.raises(pt.FormatError, match=f"named as an? .*{what}"):
+        pt.open_checkpoint(tmp_path / name)

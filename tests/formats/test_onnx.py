@@ -61,6 +61,44 @@ def test_constants_and_the_tensors_of_branches_are_read(tmp_path):
     }
 
 
+def test_a_constant_keeps_its_name_although_an_earlier_branch_has_it(tmp_path):
+    body = helper.make_graph([], "body", [], [], [numpy_helper.from_array(-W, "k")])
+    nodes = [
+        helper.make_node("Loop", [], ["y"], "loop", body=body),
+        helper.make_node("Constant", [], ["k"], value=numpy_helper.from_array(W)),
+    ]
+    path = write(tmp_path / "m.onnx", [], nodes)
+    assert read_bits(path) == {"k": bits(W), "loop/body/k": bits(-W)}
+
+
+def test_scikit_learns_weights_are_attributes_and_are_compared(tmp_path):
+    for name, slope in (("a", 1.0), ("b", 2.0)):
+        weights = {"coefficients": [slope, 3.0], "intercepts": [0.5]}
+        node = helper.make_node("LinearRegressor", ["x"], ["y"], domain="ai.onnx.ml", **weights)
+        write(tmp_path / f"{name}.onnx", [], [node])
+    assert pt.load(tmp_path / "b.onnx")["y/coefficients"].tolist() == [2, 3]
+    assert not pt.diff(tmp_path / "a.onnx", tmp_path / "b.onnx").equal
+
+
+def test_a_folder_may_have_data_of_any_name_and_other_precisions_but_no_second_model(tmp_path):
+    tensors = [numpy_helper.from_array(W, "w")]
+    write(tmp_path / "model.onnx", tensors, save_as_external_data=True, location="weights.bin")
+    for name in ("model_fp16.onnx", "model_quantized.onnx"):
+        write(tmp_path / name, tensors)
+    assert read_bits(tmp_path) == {"w": bits(W)}
+    write(tmp_path / "vocoder.onnx", tensors)
+    with pytest.raises(pt.FormatError, match=r"weights in 'vocoder\.onnx'"):
+        pt.load(tmp_path)
+
+
+@pytest.mark.parametrize("copy", ["m.safetensors", "m.npz", "m.msgpack", "orbax"])
+def test_names_with_slashes_survive_a_conversion(tmp_path, copy):
+    names = ["/fc/Constant_output_0", "onnx::MatMul_7", "dense/kernel:0"]
+    path = write(tmp_path / "m.onnx", [numpy_helper.from_array(W, name) for name in names])
+    pt.convert(path, tmp_path / copy)
+    assert read_bits(tmp_path / copy) == dict.fromkeys(names, bits(W))
+
+
 @pytest.mark.parametrize("one_file", [True, False])
 def test_external_data_is_read_and_missed(tmp_path, one_file):
     tensors = [numpy_helper.from_array(W, "a"), numpy_helper.from_array(-W, "b")]
@@ -71,7 +109,7 @@ def test_external_data_is_read_and_missed(tmp_path, one_file):
     with pytest.raises(pt.FormatError, match="b: the file is truncated"):
         pt.open_checkpoint(tmp_path)
     (tmp_path / "b").unlink()
-    with pytest.raises(pt.FormatError, match="b: this shard is missing"):
+    with pytest.raises(pt.FormatError, match="b: this file of external data is missing"):
         pt.open_checkpoint(tmp_path)
 
 

@@ -16,6 +16,7 @@ FILES = """
     model.safetensors model.fp16.safetensors adapter_model.safetensors pytorch_model.bin
     flax_model.msgpack optimizer.pt ema.npz ema.pkl consolidated.00.pth consolidated.01.pth
     step_3.npz step_3.safetensors step_4.npz checkpoint_7 vae_1 vae_2 weights model.onnx
+    head.params step_5.tar
 """
 FOLDERS = ["", "", "", "", "unet", "checkpoint-1", "checkpoint-2", "5", "5/params", "a/b"]
 SETS = [

@@ -1,6 +1,7 @@
 """A sharded checkpoint opens whole, and one of its parts never passes for the whole."""
 
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -74,9 +75,18 @@ def test_of_two_sets_of_shards_only_an_index_can_choose(tmp_path):
     assert pt.open_checkpoint(tmp_path).origin.other_items == (old[0],)
 
 
-def test_a_shard_with_no_number_is_known_by_the_index_beside_it(tmp_path):
-    write_shards(tmp_path, ["body.safetensors", "head.safetensors"], "model.safetensors.index.json")
-    assert_is_a_part(tmp_path / "head.safetensors", ["w1"], "among 2 shards")
+@pytest.mark.parametrize("name", ["head.safetensors", "model.safetensors"])
+def test_a_shard_with_no_number_is_known_by_the_index_beside_it(tmp_path, name):
+    write_shards(tmp_path, ["body.safetensors", name], "model.safetensors.index.json")
+    assert_is_a_part(tmp_path / name, ["w1"], "among 2 shards")
+
+
+def test_a_lone_file_that_records_the_number_of_processes_is_a_part(tmp_path):
+    path = tmp_path / "mp_rank_00_model_states.pt"
+    path.write_bytes(pickle.dumps({"w": W, "mp_world_size": 1}))
+    assert pt.check(path).ok
+    path.write_bytes(pickle.dumps({"w": W, "mp_world_size": 4}))
+    assert_is_a_part(path, ["w", "mp_world_size"], "mp_world_size is 4")
 
 
 @pytest.mark.parametrize("overlay", ["a.safetensors", "z.safetensors"])
@@ -182,6 +192,7 @@ def test_numbered_files_with_different_leaves_are_not_steps(tmp_path, name):
             use(tmp_path)
 
 
-def test_a_shard_with_no_total_is_known_by_the_leaves_beside_it(tmp_path):
-    write_shards(tmp_path, files := ["model-00001.safetensors", "model-00002.safetensors"])
+@pytest.mark.parametrize("name", ["model-0000{}.safetensors", "weights.0{}.safetensors"])
+def test_a_shard_with_no_total_is_known_by_the_leaves_beside_it(tmp_path, name):
+    write_shards(tmp_path, files := [name.format(1), name.format(2)])
     assert_is_a_part(tmp_path / files[0], ["w0"], "hold other leaves")
