@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import quoted
-from paramtree._verify import rounding
-from paramtree._verify.layouts import layouts_between
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import Node, ancestors, stream
-from paramtree._verify.run import Moments, Value, as_numbers
-from paramtree._verify.twins import Match, matches
+from paramtree._running import rounding
+from paramtree._running.matching import Match, matches
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.run import Moments, Value, as_numbers
 
 _SURELY_ROUNDING = 10
 """An error in the outputs of this many times a value's tolerance needs no test for noise."""

@@ -13,10 +13,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._verify import rounding
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import PRODUCTS, Node
-from paramtree._verify.run import as_numbers
+from paramtree._running import rounding
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import PRODUCTS, Node
+from paramtree._running.run import as_numbers
 from paramtree._verify.suspects import (
     RELATED,
     Suspect,
@@ -24,7 +25,6 @@ from paramtree._verify.suspects import (
     guessed_suspects,
     likely_suspects,
 )
-from paramtree._verify.twins import Match
 
 _PRODUCTS_AHEAD, _NODES_AHEAD = 3, 400
 _MOST_GROUPS = 60

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paramtree._running.matching import Match, matches
+from paramtree._running.pairing import Pairing, weights_of
+from paramtree._running.program import PRODUCTS, Node, ancestors
+from paramtree._running.run import Moments, Value
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.weights import wrong_weights
-from paramtree._verify.pairing import Pairing, weights_of
-from paramtree._verify.program import PRODUCTS, Node, ancestors
-from paramtree._verify.run import Moments, Value
-from paramtree._verify.twins import Match, matches
 
 RELATED = 0.4
 """The correlation above which two arrays are taken to be versions of each other."""

@@ -16,14 +16,15 @@ from paramtree._core.runtime.imports import is_instance
 from paramtree._core.runtime.progress import progress
 from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
+from paramtree._running import recording
+from paramtree._running.capture import capture
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Program
+from paramtree._running.run import Run
+from paramtree._running.unrolling import program_of
 from paramtree._sources import is_path
-from paramtree._verify import outputs, recording
-from paramtree._verify.capture import capture
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import Program
+from paramtree._verify import outputs
 from paramtree._verify.report import Agreement, Fault, Verification
-from paramtree._verify.run import Run
-from paramtree._verify.unrolling import program_of
 from paramtree._verify.walk import Divergence, Walk
 
 

@@ -4,17 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import PRODUCTS, Node, ancestors
+from paramtree._running.rounding import few_roundings
+from paramtree._running.run import Moments, Value, as_numbers
 from paramtree._verify import recovery
 from paramtree._verify.causes.case import Cause
 from paramtree._verify.causes.constants import stated_epsilon
 from paramtree._verify.causes.explain import explain
 from paramtree._verify.outputs import Output
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import PRODUCTS, Node, ancestors
-from paramtree._verify.rounding import few_roundings
-from paramtree._verify.run import Moments, Value, as_numbers
 from paramtree._verify.suspects import Suspect
-from paramtree._verify.twins import Match
 
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT

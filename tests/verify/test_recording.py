@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from paramtree._verify.layouts import sample_positions
+from paramtree._core.leaves.layouts import sample_positions
 from tests.verify.test_verdicts import A, B, X, mlp
 
 

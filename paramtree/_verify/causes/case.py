@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify.pairing import Pairing, weights_of
-from paramtree._verify.program import Node
-from paramtree._verify.run import Parameter
-from paramtree._verify.twins import Match
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing, weights_of
+from paramtree._running.program import Node
+from paramtree._running.run import Parameter
 
 
 class Cause(NamedTuple):

@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node
+from paramtree._running.rounding import relative_error
+from paramtree._running.run import as_numbers
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import Node
-from paramtree._verify.rounding import relative_error
-from paramtree._verify.run import as_numbers
-from paramtree._verify.twins import Match
 
 _EPSILONS = [10.0**-power for power in range(1, 13)]
 _ROLES = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}

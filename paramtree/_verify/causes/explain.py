@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.names import quoted
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node
 from paramtree._verify.causes import constants, operations, rotary, weights, wiring
 from paramtree._verify.causes.case import Case, Cause
-from paramtree._verify.layouts import layouts_between
-from paramtree._verify.pairing import Pairing
-from paramtree._verify.program import Node
 from paramtree._verify.report import module_name
-from paramtree._verify.twins import Match
 
 
 def explain(pairing: Pairing, node: Node, match: Match) -> Cause:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._running.program import PRODUCTS, Node, ancestors
+from paramtree._running.rounding import relative_error
+from paramtree._running.run import as_numbers
+from paramtree._running.unrolling import bind
 from paramtree._verify.causes.case import Case, Cause
-from paramtree._verify.program import PRODUCTS, Node, ancestors
-from paramtree._verify.rounding import relative_error
-from paramtree._verify.run import as_numbers
-from paramtree._verify.unrolling import bind
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
     "the exact GELU": functools.partial(jax.nn.gelu, approximate=False),

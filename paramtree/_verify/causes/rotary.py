@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify.capture import read_weight
+from paramtree._running.capture import read_weight
+from paramtree._running.matching import matches
+from paramtree._running.pairing import weights_of
+from paramtree._running.program import Node, ancestors
+from paramtree._running.run import as_numbers
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.rules import Regrouping, rules_for
-from paramtree._verify.pairing import weights_of
-from paramtree._verify.program import Node, ancestors
-from paramtree._verify.run import as_numbers
-from paramtree._verify.twins import matches
 
 _NEIGHBOURS, _HALVES = "neighbouring channels", "the two halves of each head"
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
 from paramtree._rules.basic.rules import Map
-from paramtree._verify import rounding
+from paramtree._running import rounding
+from paramtree._running.program import Node
+from paramtree._running.run import Parameter, norm
 from paramtree._verify.causes.case import fitted_line, roundings
-from paramtree._verify.layouts import Layout, Shape, layouts_between
-from paramtree._verify.program import Node
-from paramtree._verify.run import Parameter, norm
 
 _LETTERS = "abcdefghjklmnopq"  # `i` is the layer.
 

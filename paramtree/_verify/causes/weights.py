@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.names import quoted
-from paramtree._verify.capture import read_weight
+from paramtree._running.capture import read_weight
+from paramtree._running.program import Node
+from paramtree._running.run import Moments, Parameter
 from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
 from paramtree._verify.causes.rules import Regrouping, rules_for, window_axes
-from paramtree._verify.layouts import layouts_between
-from paramtree._verify.program import Node
-from paramtree._verify.run import Moments, Parameter
 
 _MOST_LAYOUTS, _MOST_WEIGHTS = 24, 8
 _WIDEST_HEAD = 256

@@ -2,16 +2,16 @@
 
 import itertools
 
+from paramtree._core.leaves.layouts import layouts_between
+from paramtree._running.matching import matches
+from paramtree._running.pairing import weights_of
+from paramtree._running.program import REARRANGING, Node, ancestors
+from paramtree._running.run import Value
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.constants import affine_change
 from paramtree._verify.causes.operations import activation_between
 from paramtree._verify.causes.rules import rules_for
-from paramtree._verify.layouts import layouts_between
-from paramtree._verify.pairing import weights_of
-from paramtree._verify.program import REARRANGING, Node, ancestors
 from paramtree._verify.report import module_name
-from paramtree._verify.run import Value
-from paramtree._verify.twins import matches
 
 _MOST_TRIED = 12
 

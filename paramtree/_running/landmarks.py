@@ -5,7 +5,7 @@ The rest, such as the terms inside a norm, would cost time and memory, and could
 
 from collections.abc import Sequence
 
-from paramtree._verify.program import PRODUCTS, REARRANGING, Node
+from paramtree._running.program import PRODUCTS, REARRANGING, Node
 
 
 def mark_landmarks(nodes: Sequence[Node], outputs: Sequence[Node]) -> None:

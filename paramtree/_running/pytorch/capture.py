@@ -13,8 +13,8 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._models.arguments import Inputs, Method
 from paramtree._models.outputs import named_outputs
 from paramtree._models.pytorch.observer import Observer, as_tensors
-from paramtree._verify.rounding import narrowest
-from paramtree._verify.run import Parameter, Run, Source, Value, keep, named_arrays
+from paramtree._running.rounding import narrowest
+from paramtree._running.run import Parameter, Run, Source, Value, keep, named_arrays
 
 _COPIES = frozenset(["clone", "_to_copy", "_unsafe_view", "lift_fresh_copy"])
 _RESHAPES = frozenset(["view", "_unsafe_view"])

@@ -7,16 +7,16 @@ from typing import Any
 from paramtree._core.leaves.dtypes import Array
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method
-from paramtree._verify.program import REARRANGING, Evaluation, Node, Program, stream
-from paramtree._verify.rounding import narrowest
-from paramtree._verify.run import Parameter, Run, Source, Value, as_numbers, keep
-from paramtree._verify.unrolling import program_of
+from paramtree._running.program import REARRANGING, Evaluation, Node, Program, stream
+from paramtree._running.rounding import narrowest
+from paramtree._running.run import Parameter, Run, Source, Value, as_numbers, keep
+from paramtree._running.unrolling import program_of
 
 
 def capture(model: Any, inputs: Inputs, method: Method = None) -> Run:
     """Runs a PyTorch module, or a JAX model that holds its weights. Neither is changed."""
     if (module := closures.pytorch_module(model)) is not None:
-        from paramtree._verify.pytorch.capture import capture_module
+        from paramtree._running.pytorch.capture import capture_module
 
         if module is not model:  # The module is followed in place, so the function can be kept.
             return capture_module(module, inputs, lambda _, *args, **kwargs: model(*args, **kwargs))

@@ -18,10 +18,10 @@ from paramtree._models.frameworks import pure_module
 from paramtree._models.lines import Site, site_of
 from paramtree._models.pure_model import PureModel, is_traced, traced_leaves
 from paramtree._models.tracing import Trace, is_marker, name_stack, trace_model
+from paramtree._running.landmarks import mark_landmarks
+from paramtree._running.program import Evaluation, Node, Program, ancestors
+from paramtree._running.run import named_arrays
 from paramtree._trees.flatten import named_leaves
-from paramtree._verify.landmarks import mark_landmarks
-from paramtree._verify.program import Evaluation, Node, Program, ancestors
-from paramtree._verify.run import named_arrays
 
 _IDENTITIES = frozenset(
     ["copy", "device_put", "name", "optimization_barrier", "sharding_constraint", "stop_gradient"]

@@ -16,8 +16,8 @@ import numpy as np
 
 from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._running.run import Moments, Parameter, Run, Value
 from paramtree._sources import opened
-from paramtree._verify.run import Moments, Parameter, Run, Value
 
 VERSION = 1
 _HEADER = "recording"

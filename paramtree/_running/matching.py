@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify.layouts import Layout, layouts_between
-from paramtree._verify.run import Run, Value, norm
+from paramtree._core.leaves.layouts import Layout, layouts_between
+from paramtree._running.run import Run, Value, norm
 
 _NEARBY = 200
 """How many of the values that follow from a value count as being near it."""

@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify import rounding
-from paramtree._verify.capture import precision_of, read_weight
-from paramtree._verify.layouts import Layout, Shape, layouts_between
-from paramtree._verify.padding import Padding
-from paramtree._verify.program import PRODUCTS, Evaluation, Node, Program, ancestors
-from paramtree._verify.run import Moments, Parameter, Run, Value, as_numbers
-from paramtree._verify.twins import Index, Match, matches
+from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
+from paramtree._running import rounding
+from paramtree._running.capture import precision_of, read_weight
+from paramtree._running.matching import Index, Match, matches
+from paramtree._running.padding import Padding
+from paramtree._running.program import PRODUCTS, Evaluation, Node, Program, ancestors
+from paramtree._running.run import Moments, Parameter, Run, Value, as_numbers
 
 _WORTH_A_TEST = 2000
 """While looking for twins, errors of more than this many roundings are not tested for noise."""

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.layouts import sample_positions
 from paramtree._models.arguments import Inputs
 from paramtree._trees.flatten import named_leaves
-from paramtree._verify.layouts import sample_positions
 
 MASKED = -9e3
 """Attention masks add numbers below this, which then outweigh everything else in the array."""

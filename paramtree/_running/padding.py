@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify.layouts import Shape
-from paramtree._verify.rounding import relative_error
-from paramtree._verify.run import Run
+from paramtree._core.leaves.layouts import Shape
+from paramtree._running.rounding import relative_error
+from paramtree._running.run import Run
 
 
 class Padding:

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._verify.program import Node, stream
-from paramtree._verify.run import MASKED, as_numbers, norm
+from paramtree._running.program import Node, stream
+from paramtree._running.run import MASKED, as_numbers, norm
 
 _SINGLE = float(np.finfo(np.float32).eps)
 MARGIN = 4

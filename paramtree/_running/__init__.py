@@ -1,0 +1,1 @@
+"""Runs a port and its reference."""
