@@ -1,5 +1,6 @@
 """Finds the method of a model to call, and the arguments to call it with."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import jax
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names import names
+from paramtree._trees.flatten import named_leaves
 
 Method = str | Callable[..., Any] | None
 """A method's name, a function of the module and its inputs, or None for `__call__`."""
@@ -70,3 +72,16 @@ def taken_by(function: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return dict(kwargs)
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
     return {name: value for name, value in kwargs.items() if takes_any or name in parameters}
+
+
+def named_arrays(
+    inputs: Inputs, is_array: Callable[[Any], bool], function: Any = None
+) -> dict[str, Any]:
+    """The arrays among a function's inputs, named as its parameters are, or else by position."""
+    keys = []
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(function).parameters.values()
+        keys = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
+    keys += map(str, range(len(keys), len(inputs.args)))
+    tree = {**dict(zip(keys, inputs.args, strict=False)), **inputs.kwargs}
+    return {name: leaf for name, leaf in named_leaves(tree).items() if is_array(leaf)}

@@ -5,16 +5,20 @@ so that the calls of an NNX or Equinox module can be followed. The user's functi
 """
 
 import contextlib
+import dis
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
+from paramtree._core.runtime.imports import is_instance
 from paramtree._models import function as plain_function
 from paramtree._models.arguments import Inputs
 from paramtree._models.frameworks import holds_weights, is_pytorch, pure_module
+from paramtree._models.lines import is_users
 from paramtree._models.pure_model import PureModel, traced_leaves
 
 _DEEPEST = 5
@@ -23,23 +27,50 @@ _DEEPEST = 5
 
 def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None:
     """The function as a model of the largest module or tree that it holds. None if it has none."""
-    held = [it for it in _held(function, _DEEPEST) if not is_pytorch(it)]
-    if not held:
+    held = held_by(function)
+    trees = [it for it in held if holds_weights(it) or _is_tree_of_arrays(it)]
+    trees = [it for it in trees if not is_pytorch(it)]
+    if not trees:
         return None
-    weights = max(held, key=lambda x: (holds_weights(x), sum(a.size for a in _arrays(x))))
+    weights = max(trees, key=lambda x: (holds_weights(x), sum(a.size for a in _arrays(x))))
+    parts = {"model": weights}
+    optimizers = [it for it in held if is_instance(it, "flax.nnx", "Optimizer")]
+    if optimizers:  # These change in place, and so must be copied with their models.
+        modules = [it for it in held if is_instance(it, "flax.nnx", "Module") and it is not weights]
+        for name, objects in {"model": [weights, *modules], "optimizer": optimizers}.items():
+            parts |= {f"{name}_{at}" if at else name: it for at, it in enumerate(objects)}
+        weights = sys.modules["flax.nnx"].Dict(parts)
 
     def run(given: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _replaced(function, weights, given, _DEEPEST)(*args, **kwargs)
+        new = {id(part): getattr(given, n) if optimizers else given for n, part in parts.items()}
+        return _replaced(function, new, _DEEPEST)(*args, **kwargs)
 
     if holds_weights(weights):
         return pure_module(weights, inputs, run)
     return plain_function.pure_model(run, weights, inputs)
 
 
-def pytorch_module(function: Any) -> Any:
-    """The PyTorch module that a function holds or is a method of. None if it has no such module."""
-    modules = filter(is_pytorch, _held(function, _DEEPEST))
-    return max(modules, key=lambda module: len(list(module.modules())), default=None)
+def held_by(function: Any) -> list[Any]:
+    """Returns the objects that a function, and the functions that it calls, refer to."""
+    return list({id(value): value for value in _held(function, _DEEPEST)}.values())
+
+
+def uses_pytorch(function: Any) -> bool:
+    """Whether a callable is a PyTorch module, or refers to one, to a tensor or to PyTorch."""
+    for value in held_by(function):
+        if isinstance(value, types.ModuleType):
+            origin = value.__name__
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            origin = value.__module__ or ""
+        else:
+            origin = type(value).__module__
+        if is_pytorch(value) or origin.partition(".")[0] == "torch":
+            return True
+    return False
+
+
+def _is_tree_of_arrays(value: Any) -> bool:
+    return not jax.tree_util.all_leaves([value]) and bool(_arrays(value))
 
 
 def _arrays(tree: Any) -> list[Any]:
@@ -49,20 +80,17 @@ def _arrays(tree: Any) -> list[Any]:
 
 
 def _held(value: Any, depth: int) -> Iterator[Any]:
-    if holds_weights(value):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        yield from [value] if _arrays(value) else ()
-    elif depth:
+    yield value
+    if depth:
         for part in _parts(value)[0]:
             yield from _held(part, depth - 1)
 
 
-def _replaced(value: Any, old: Any, new: Any, depth: int) -> Any:
-    if value is old or not depth:
-        return new if value is old else value
+def _replaced(value: Any, new: Mapping[int, Any], depth: int) -> Any:
+    if id(value) in new or not depth:
+        return new.get(id(value), value)
     parts, rebuild = _parts(value)
-    changed = [_replaced(part, old, new, depth - 1) for part in parts]
+    changed = [_replaced(part, new, depth - 1) for part in parts]
     return value if all(a is b for a, b in zip(parts, changed, strict=True)) else rebuild(changed)
 
 
@@ -85,7 +113,9 @@ def _parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 def _function_parts(function: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     cells = function.__closure__ or ()
     filled = [at for at, cell in enumerate(cells) if not _is_empty(cell)]
-    names = [name for name in function.__code__.co_names if name in function.__globals__]
+    # A library's function may wrap the user's, but its globals are its own.
+    used = _global_names(function.__code__) if is_users(function.__code__.co_filename) else ()
+    names = [name for name in used if name in function.__globals__]
     defaults = function.__defaults__ or ()
 
     def rebuild(new: list[Any]) -> Any:
@@ -98,6 +128,16 @@ def _function_parts(function: Any) -> tuple[list[Any], Callable[[list[Any]], Any
 
     contents = [cells[at].cell_contents for at in filled]
     return [*contents, *(function.__globals__[name] for name in names), *defaults], rebuild
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that some code reads, with those of the functions that it defines."""
+    names = [it.argval for it in dis.get_instructions(code) if it.opname == "LOAD_GLOBAL"]
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _global_names(constant)
+    return tuple(dict.fromkeys(names))
 
 
 def _is_empty(cell: types.CellType) -> bool:

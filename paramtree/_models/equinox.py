@@ -46,7 +46,9 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
         with subclasses.following(recorder):
             result = run(*args, **kwargs)
         # The new state is left out of the result, so nothing is differentiated through it.
-        return jax.tree.map(lambda x: None if is_store(x) else x, result, is_leaf=is_store)
+        stores = [x for x in jax.tree.leaves(result, is_leaf=is_store) if is_store(x)]
+        result = jax.tree.map(lambda x: None if is_store(x) else x, result, is_leaf=is_store)
+        return result, [{"state": jax.tree.leaves(stores)}]
 
     types: dict[str, str] = {}
 

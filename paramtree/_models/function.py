@@ -19,7 +19,7 @@ def pure_model(function: Callable[..., Any], variables: Any, inputs: Inputs) -> 
         run = functools.partial(function, join(params, *state))
         args, kwargs = fill_missing(run, inputs, optional=False, key=new_key, rng=new_key)
         with linen.following(recorder), haiku.following(recorder):
-            return run(*args, **kwargs)
+            return run(*args, **kwargs), []
 
     name = getattr(function, "__name__", type(function).__name__)
     return PureModel(name, params, state, inputs, apply)

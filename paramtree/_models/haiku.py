@@ -33,7 +33,7 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
         with following(recorder, params):
             result = run(params, *state, *[new_key()] * takes_key, *inputs.args, **inputs.kwargs)
-        return result[0] if stateful else result
+        return (result[0], [result[1]]) if stateful else (result, [])
 
     name = getattr(getattr(model.init, "_original_fn", None), "__name__", type(model).__name__)
     return PureModel(name, params, state, inputs, apply)

@@ -31,7 +31,8 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
         given = {"params": params, **dict(zip(collections, state, strict=True))}
         with following(recorder):
-            return model.apply(given, mutable=DenyList("params"), **options(inputs))[0]
+            result, changed = model.apply(given, mutable=DenyList("params"), **options(inputs))
+        return result, [changed[name] for name in collections]
 
     state = [variables[name] for name in collections]
     return PureModel(type(model).__name__, variables.get("params", {}), state, inputs, apply)

@@ -36,7 +36,8 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
         run = bound_method(copy, method)
         args, kwargs = fill_missing(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
         with subclasses.following(recorder):
-            return run(*args, **kwargs)
+            result = run(*args, **kwargs)
+        return result, _in_graph_mode(nnx.split, copy, nnx.RngState, ...)[2:]
 
     types = {path: type(module).__name__ for path, module in _modules(model)}
     return PureModel(type(model).__name__, params, [others], inputs, apply, types)

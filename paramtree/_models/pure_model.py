@@ -22,8 +22,11 @@ class PureModel:
     state: Sequence[Any]
     """Trees of the other arrays. In each, as in `params`, names start at the root module."""
     inputs: Inputs
-    apply: Callable[[Recorder | None, Any, Any, Inputs], Any]
-    """Runs the model on its params, state and inputs, telling the recorder of each module call."""
+    run: Callable[[Recorder | None, Any, Any, Inputs], tuple[Any, Sequence[Any]]]
+    """Runs the model on its params, state and inputs, telling the recorder of each module call.
+
+    It returns the result, and trees of the arrays that the model may have changed.
+    """
     types: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Each module's class name, by path. Only NNX and Equinox know them without running."""
 

@@ -1,7 +1,6 @@
 """Traces a JAX model to a jaxpr, and says which module each equation belongs to."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -82,8 +81,8 @@ def _record(model: PureModel, recorder: Recorder) -> Trace:
 
 
 def _trace(model: PureModel, recorder: Recorder | None) -> Traced:
-    apply = functools.partial(model.apply, recorder)
-    return trace_function(apply, model.params, model.state, model.inputs)
+    trees = model.params, model.state, model.inputs
+    return trace_function(lambda *trees: model.run(recorder, *trees)[0], *trees)
 
 
 def _count_markers(trace: Trace, jaxpr: Any) -> None:

@@ -1,75 +1,213 @@
 """Runs a reference of any framework once, and keeps its values."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._core.errors import ParamtreeError
 from paramtree._core.leaves.dtypes import Array
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method
-from paramtree._running.program import REARRANGING, Evaluation, Node, Program, stream
-from paramtree._running.rounding import narrowest
-from paramtree._running.run import Parameter, Run, Source, Value, as_numbers, keep
-from paramtree._running.unrolling import program_of
+from paramtree._running.arrays import (
+    as_numbers,
+    commonest,
+    is_float,
+    is_narrow,
+    narrowest,
+    relative_error,
+    sample_of,
+)
+from paramtree._running.calling import JaxModel
+from paramtree._running.program import Evaluation, Node, Program, of_kind, stream
+from paramtree._running.run import Held, Parameter, Run, Shelf, Source, Value
+from paramtree._running.steps import step_of
+from paramtree._running.unrolling import unroll
+from paramtree._running.weights import read_weight
+
+Cotangents = Callable[[Run], Mapping[str, Array]]
+"""Chooses, from a run that has come as far as its outputs, what to pull back from which of them."""
+
+_FOLLOWED = 1e-3
+"""If the evaluation here is further than this from a real call, its values are not the model's."""
 
 
-def capture(model: Any, inputs: Inputs, method: Method = None) -> Run:
-    """Runs a PyTorch module, or a JAX model that holds its weights. Neither is changed."""
-    if (module := closures.pytorch_module(model)) is not None:
-        from paramtree._running.pytorch.capture import capture_module
+def capture(
+    model: Any, inputs: Inputs, method: Method = None, cotangents: Cotangents | None = None
+) -> Run:
+    """Runs a PyTorch module or function, or a JAX model that holds its weights.
 
-        if module is not model:  # The module is followed in place, so the function can be kept.
-            return capture_module(module, inputs, lambda _, *args, **kwargs: model(*args, **kwargs))
-        return capture_module(module, inputs, method)
-    return _capture_program(program_of(model, inputs, method))
+    The model is left as it was. With `cotangents`, it is differentiated too.
+    """
+    if closures.uses_pytorch(model):
+        from paramtree._running.pytorch.capture import capture_pytorch
 
-
-def _weight_name(node: Node) -> str:
-    """A weight's name, with its layer if it is part of a stack."""
-    name = node.weight or f"array {list(node.shape)} #{node.index}"
-    return name if node.layer is None else f"{name}[{node.layer}]"
-
-
-def read_weight(node: Node) -> Array:
-    return as_numbers(Evaluation()[node])
-
-
-def precision_of(program: Program) -> str:
-    """The narrowest floating-point dtype among a program's weights and live arrays."""
-    nodes = (n for n in program.nodes if n.is_float and (n.live or n.weight is not None))
-    return narrowest({node.dtype.name for node in nodes})
+        return capture_pytorch(model, inputs, method, cotangents)
+    jax_model = JaxModel.of(model, inputs, method)
+    run = _capture(jax_model)
+    if cotangents is None:
+        return run
+    chosen = cotangents(run)
+    run = _capture(jax_model.backward({f"output/{name}": x for name, x in chosen.items()}))
+    kept = {name: run.values[run.inputs[f"cotangent/output/{name}"]] for name in chosen}
+    inputs_alone = {name: at for name, at in run.inputs.items() if "cotangent/" not in name}
+    return dataclasses.replace(run, inputs=inputs_alone, cotangents=kept)
 
 
-def _capture_program(program: Program) -> Run:
-    values: list[Value] = []
-    sources: dict[Node, Source] = {}
-    parameters: dict[str, Parameter] = {}
-    inputs, outputs = {}, {}
-    for name, node in program.inputs.items():
-        sources[node] = Source(live=True)
-        if node.has_numbers:
-            inputs[name] = len(values)
-            sources[node] = keep(values, as_numbers(node.compute()), "", "input", sources[node])
-    for node in program.weights:
-        if node.is_float and node.size:
-            read: Callable[[], Array] = functools.partial(read_weight, node)
-            name = _weight_name(node)
-            parameters[name] = Parameter.of(name, read)
-            sources[node] = Source(parameters=frozenset([name]))
-    returned = set(program.outputs.values())
-    for node, array in stream(program.nodes):
-        if node not in sources:
-            source = Source.joined(sources[parent] for parent in node.inputs)
-            source = source._replace(random=source.random or node.op == "random_bits")
-            if node.op == "constant" and node.is_float and node.size == 1:
-                source = Source(constants=frozenset([as_numbers(array).item()]))
-            if node.landmark and node.op not in (*REARRANGING, "input"):
-                count = len(values)
-                source = keep(values, as_numbers(array), node.module, node.op, source)
-                for value in values[count:]:
-                    value.edge = node.edge
-            sources[node] = source
-        if node in returned:
-            outputs[node] = sources[node].value(-1, as_numbers(array), node.origin.module, "output")
-    named = {name: outputs[node] for name, node in program.outputs.items()}
-    return Run(values, inputs, named, parameters, precision_of(program))
+def program_and_results(model: JaxModel) -> tuple[Program | None, dict[str, Any], str]:
+    """Unrolls a model and calls it. If only the call works, also says why the rest does not."""
+    try:
+        program = unroll(model)
+    except ParamtreeError:
+        raise
+    except Exception as error:
+        why = summary(error)
+    else:
+        results = model.call(donates=program.donates)
+        return program, {name: results[name] for name in program.results}, ""
+    return None, model.call_untraceable(), why
+
+
+def summary(error: Exception) -> str:
+    """An exception's class and first line."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}".rstrip(".: ")
+
+
+def working_dtype(program: Program) -> str:
+    """The dtype of most of a program's products, or if it has none, of most of its operations."""
+    nodes = [it for it in program.nodes if it.needed and it.live and it.is_float and it.computes]
+    names = [
+        max((s.dtype for s in it.inputs if s.is_float), key=lambda dtype: dtype.itemsize).name
+        for it in [it for it in nodes if it.is_product] or nodes
+        if any(source.is_float for source in it.inputs)
+    ]
+    return commonest(names)
+
+
+def _capture(model: JaxModel) -> Run:
+    program, real, why = program_and_results(model)
+    if program:
+        try:
+            run, results = _Keeper(program, model).run(real)
+        except ParamtreeError:
+            raise
+        except Exception as error:
+            why = summary(error)
+        else:
+            floats = [name for name, it in of_kind("output", real).items() if is_float(it.dtype)]
+            errors = [
+                relative_error(as_numbers(real[name]), results[name].array)
+                for name in (f"output/{it}" for it in floats)
+            ]
+            error = max((it for it in errors if np.isfinite(it)), default=0.0)
+            if is_narrow(jnp.dtype(run.precision)):
+                return dataclasses.replace(run, rounding=error)
+            if error <= _FOLLOWED:
+                return run
+            why = f"its outputs came out {error:.0e} from those of a real call"
+    shelf = Shelf()
+    inputs = {}
+    for source in model.sources:
+        if source.kind in ("input", "cotangent") and isinstance(source.array.dtype, np.dtype):
+            array = as_numbers(source.array)
+            for at in shelf.keep(array, Source(live=True), "", "input", "forward").parents:
+                inputs[source.name] = at
+    outputs = {
+        name: shelf.value(as_numbers(array), Source(live=True), "", "output", "forward")
+        for name, array in of_kind("output", real).items()
+    }
+    precision = narrowest(it.dtype.name for it in real.values() if is_float(it.dtype))
+    gap = f"The reference could not be followed inside ({why}), so only its outputs are compared."
+    return Run(shelf.values, inputs, outputs, {}, precision, widened=False, gaps=[gap])
+
+
+class _Keeper:
+    """Evaluates a program, and keeps what another implementation may compute too."""
+
+    def __init__(self, program: Program, model: JaxModel) -> None:
+        self._program, self._shelf = program, Shelf()
+        self._sources: dict[Node, Source] = {}
+        self._numbers = Evaluation()
+        self._frozen = {it.name for it in model.sources if it.kind == "state"}
+
+    def run(self, real: Mapping[str, Any]) -> tuple[Run, dict[str, Value]]:
+        """Returns the run, and its results as they were evaluated here."""
+        program, shelf = self._program, self._shelf
+        inputs = {}
+        for name, node in program.inputs.items():
+            self._sources[node] = Source(live=True)
+            if node.has_numbers:
+                array = read_weight(node)
+                self._sources[node] = shelf.keep(array, Source(live=True), "", "input", node.phase)
+                for at in self._sources[node].parents:
+                    inputs[name] = at
+                    shelf.values[at].cast_to = node.dtype.name if is_narrow(node.dtype) else None
+        parameters = {it: self._parameter(it) for it in program.weights if it.is_float and it.size}
+        for node, parameter in parameters.items():
+            self._sources[node] = Source(parameters=frozenset([parameter.name]))
+        sums = [it for change in program.changes.values() for it in (change.node, *change.earlier)]
+        made = dict.fromkeys([*program.results.values(), *sums])
+        values: dict[Node, Value] = {}
+        for node, array in stream(program.nodes):
+            if node not in self._sources:
+                self._sources[node] = self._source(node, array)
+            if node in made:
+                where = node.origin.module, "output", node.phase
+                values[node] = shelf.value(as_numbers(array), self._sources[node], *where)
+        results = {name: values[node] for name, node in program.results.items()}
+        used = [it for it in program.nodes if it.is_float and (it.live or it in parameters)]
+        precision = narrowest({node.dtype.name for node in used})
+        outputs, held = {}, []
+        for name, value in results.items():
+            kind, _, short = name.partition("/")
+            if not is_narrow(jnp.dtype(precision)):
+                value = value.with_array(as_numbers(real[name]))
+            change = program.changes.get(name)
+            if change:
+                earlier = [values[it] for it in change.earlier]
+                weight = self._parameter(change.before)
+                held.append(
+                    Held(short, "change", values[change.node], weight, change.exact, earlier)
+                )
+            elif kind == "output":
+                outputs[short] = value
+            elif kind == "gradient":
+                held.append(Held(short, kind, value, self._parameter(program.owners[name])))
+            else:
+                held.append(Held(short, "state", value))
+        named = {it.name: it for it in parameters.values()}
+        working = working_dtype(program)
+        run = Run(shelf.values, inputs, outputs, named, precision, held=held, working=working)
+        return run, results
+
+    def _parameter(self, node: Node) -> Parameter:
+        inputs = {it: f"input/{name}" for name, it in self._program.inputs.items()}
+        name = node.weight or inputs.get(node) or f"array {list(node.shape)} #{node.index}"
+        if node.layer is not None:
+            name += f"[{node.layer}]"
+        role = "buffer" if node.weight in self._frozen else "trained"
+        sample, read = sample_of(Evaluation()[node]), functools.partial(read_weight, node)
+        return Parameter(name, node.shape, sample, node.dtype.name, role, read)
+
+    def _source(self, node: Node, array: Any) -> Source:
+        source = Source.joined(self._sources[parent] for parent in node.inputs)
+        if node.op == "constant" and node.is_float and node.size == 1:
+            return Source(constants=frozenset([as_numbers(array).item()]))
+        if node.op == "random_bits":
+            source = source._replace(random=True)
+        kept = self._shelf.value_of(source, node.size) if node.rearranges else None
+        if kept and node.op == "convert_element_type" and is_narrow(node.dtype):
+            kept.cast_to = node.dtype.name
+        if kept and node.op == "stop_gradient" and not node.place.function:
+            kept.stopped_at = str(node.site)
+        if node.inputs and node.op not in ("return", "change") and (node.live or node.size > 1):
+            source = source.after(step_of(node, self._numbers))
+        if node.comparable:
+            source = self._shelf.keep(as_numbers(array), source, node.module, node.op, node.phase)
+            kept = self._shelf.value_of(source, node.size)
+            if kept:
+                kept.edge |= node.edge
+        return source

@@ -1,57 +1,82 @@
-"""Leaves out the positions that an attention mask marks as padding, since they hold anything."""
+"""The positions that are padding. They may hold anything, so they are not compared."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Shape
-from paramtree._running.rounding import relative_error
+from paramtree._core.leaves.regions import Shape
+from paramtree._core.names.names import last_key
+from paramtree._running.arrays import as_numbers, relative_error
 from paramtree._running.run import Run
+
+_ASSUMED = "attention_mask"
 
 
 class Padding:
-    """The padded positions of a run, from the inputs that its reference takes as masks."""
+    """The mask that the user gave, or else an input that is named `attention_mask`.
 
-    def __init__(self, run: Run) -> None:
-        self.masks = {
-            name: real
-            for name, at in run.inputs.items()
-            if (real := _real_positions(name, run.values[at].array)) is not None
-        }
-        self.mattered = False
-        """Whether two arrays have differed at padded positions alone."""
+    Args:
+        run: The reference's run.
+        given: The argument `padding`.
+        inputs: The port's inputs by name, for a reference that has no such input.
+    """
 
-    def applies(self, shape: Shape) -> bool:
+    def __init__(self, run: Run, given: Any = None, inputs: Mapping[str, Any] = {}) -> None:
+        self.is_given = given is not None
+        self._run = run
+        theirs = {name: run.values[at] for name, at in run.inputs.items()}
+        self._other_sequences = {it.shape[:2] for n, it in theirs.items() if "decoder" in n}
+        masks = [it.array for name, it in theirs.items() if last_key(name) == _ASSUMED]
+        masks += [as_numbers(it) for name, it in inputs.items() if last_key(name) == _ASSUMED]
+        masks = [it for it in masks if it.ndim == 2 and np.isin(it, (0, 1)).all()]
+        if self.is_given:
+            masks = [as_numbers(given)]
+            if not masks[0].ndim or not np.isin(masks[0], (0, 1)).all():
+                raise UsageError(
+                    "padding is a mask over the outputs' leading axes, of true where they count "
+                    "and false where they are padding, as in padding=ids != pad_id."
+                )
+        self.real: Array | None = masks[0] != 0 if masks else None
+        """True where a position counts."""
+
+    def over_output(self, name: str, shape: Shape) -> Array | None:
+        """The mask, shaped to broadcast over an output. None if it is not for this output."""
+        real = self.real
+        if real is None or shape[: real.ndim] != real.shape:
+            return None
+        if not self.is_given:
+            # The length may be a decoder's, or a width, that is equal to the mask's by chance.
+            widths = {length for it in self._run.parameters.values() for length in it.shape}
+            if real.shape in self._other_sequences and not name.startswith("encoder"):
+                return None
+            if len(shape) == 2 and shape[1] in widths:
+                return None
+        return real.reshape(real.shape + (1,) * (len(shape) - real.ndim))
+
+    def explaining(self, array: Array, expected: Array, error: float) -> tuple[Array, float] | None:
+        """The mask and the error without it, if most of an inner value's error is in padding."""
+        for real in self._spread(array.shape):
+            left = relative_error(np.where(real, array, 0), np.where(real, expected, 0))
+            if left < error / 3:
+                return real, left
+        return None
+
+    def may_apply(self, shape: Shape) -> bool:
         return any(True for _ in self._spread(shape))
 
-    def error(self, array: Array, expected: Array, tolerance: float) -> float:
-        """The relative error, without the padding if most of the error is there."""
-        whole = relative_error(array, expected)
-        for real in self._spread(array.shape) if whole > tolerance else ():
-            error = relative_error(np.where(real, array, 0), np.where(real, expected, 0))
-            if error < whole / 3:
-                self.mattered = True
-                return error
-        return whole
-
     def _spread(self, shape: Shape) -> Iterator[Array]:
-        """Each mask, shaped to broadcast along each axis of `shape` that could be its positions."""
-        for real in self.masks.values():
-            batch, length = real.shape
-            for axis in range(len(shape)):
-                if shape[axis] == length and (batch == 1 or (axis and shape[0] == batch)):
-                    spread = [batch, *[1] * (len(shape) - 1)]
-                    spread[axis] = length
-                    yield real.reshape(spread)
-
-
-def _real_positions(name: str, mask: Array) -> Array | None:
-    """Where a mask of shape (batch, length) has tokens. None if it is no such mask, or is full."""
-    if "mask" not in name or mask.ndim != 2 or not np.isin(mask, (0, 1)).all():
-        return None
-    real = (mask == 0) if "padding" in name else (mask == 1)  # As in `src_key_padding_mask`.
-    steps = np.abs(np.diff(real.astype(int), axis=1)).sum(1)
-    square_pattern = len(real) == real.shape[1] > 2 and len(np.unique(real.sum(1))) == len(real)
-    padded = real.any(1).all() and (steps <= 1).all() and not real.all()
-    return real if padded and not square_pattern else None
+        """The mask, shaped to broadcast along each axis of `shape` that could be its positions."""
+        real = self.real
+        if real is None or real.all():
+            return
+        leading, length = real.shape[:-1], real.shape[-1]
+        if shape[: len(leading)] != leading:
+            return
+        for axis in range(len(leading), len(shape)):
+            if shape[axis] == length:
+                spread = [*leading, *[1] * (len(shape) - len(leading))]
+                spread[axis] = length
+                yield real.reshape(spread)

@@ -1,25 +1,41 @@
-"""The state of a comparison: which nodes of a port have a twin among the reference's values."""
+"""The state of a comparison: which nodes of a port have a match among the reference's values."""
 
+import functools
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
-from paramtree._running import rounding
-from paramtree._running.capture import precision_of, read_weight
-from paramtree._running.matching import Index, Match, matches
+from paramtree._core.leaves.layouts import Layout, layouts_between
+from paramtree._core.leaves.regions import Shape
+from paramtree._running import rounding, widening
+from paramtree._running.arrays import (
+    MASKED,
+    as_numbers,
+    described,
+    epsilon,
+    is_narrow,
+    narrowest,
+    relative_error,
+    unmasked,
+    widened,
+)
+from paramtree._running.index import Index
+from paramtree._running.matching import Match, broadcasts, matches
 from paramtree._running.padding import Padding
-from paramtree._running.program import PRODUCTS, Evaluation, Node, Program, ancestors
-from paramtree._running.run import Moments, Parameter, Run, Value, as_numbers
+from paramtree._running.program import Evaluation, Node, Program, ancestors, stream
+from paramtree._running.run import Run, Value, Window
+from paramtree._running.weights import Parameters
 
 _WORTH_A_TEST = 2000
-"""While looking for twins, errors of more than this many roundings are not tested for noise."""
+"""While looking for matches, errors of more than this many roundings are not tested for noise."""
+_AFTER_ROUNDED_WEIGHTS = 0.03
+"""The same limit, as an error, where weights or constants are only known to 16 bits."""
 _FEWEST_ELEMENTS = 4
-_PRODUCT = re.compile("mm$|conv|dot_general")
+_LOOKUP = 1e-3
+"""Values are looked up by moments that are this close."""
 
 
 class Pairing:
@@ -29,146 +45,235 @@ class Pairing:
         program: The port.
         run: The reference's run.
         rtol: A relative error that counts as agreement even if it is more than rounding.
+        padding: The positions to leave out. By default, those of an `attention_mask`.
     """
 
-    def __init__(self, program: Program, run: Run, rtol: float | None = None) -> None:
+    def __init__(
+        self, program: Program, run: Run, rtol: float | None = None, padding: Padding | None = None
+    ) -> None:
         self.program, self.run, self.index = program, run, Index(run)
+        self.padding, self.rtol = padding or Padding(run), rtol
+        self.parameters = Parameters(run.parameters.values())
         self.values = Evaluation()
-        self.twins: dict[Node, Match] = {}
-        """What each node is pinned to: its twin or, after a fault, what it should have been."""
-        self.taken: dict[int, Node] = {}
-        self.precision = rounding.narrowest([_precision(program, run), run.precision])
+        self.matches: dict[Node, Match] = {}
+        """What each node is pinned to: its match or, after a fault, what it should have been."""
+        self._taken: dict[tuple[int, Window | None], Node] = {}
+        dtypes = {it.dtype for it in program.nodes if it.is_float and it.live}
+        theirs = widened(np.dtype(run.precision)).name if run.widened else run.precision
+        self.precision = narrowest([theirs, *(widened(dtype).name for dtype in dtypes)])
+        """The dtype whose rounding is allowed for."""
         self.tolerance = max(rounding.few_roundings(self.precision), rtol or 0)
-        self.rtol = rtol
-        self.padding = Padding(run)
+        self.inexact = widening.restore(program, run, self.values)
+        self._literals = widening.Literals(program)
+        self.is_widened = bool(self.values.pins or self.inexact) or any(
+            is_narrow(it.dtype) for it in program.nodes if it.needed and it.computes
+        )
+        """Whether the port is computed here with more digits than when it is called."""
+        self.is_widened |= any(map(is_narrow, dtypes))
+        self.set_aside: set[Node] = set()
+        """The nodes that are pinned to their own arrays, since nothing matched for long."""
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}
-        self._parameters: dict[Node, list[Parameter]] = {}
 
     def array(self, node: Node) -> Array:
         return as_numbers(self.values[node])
 
+    def node_with(self, value: Value, window: Window | None = None) -> Node | None:
+        """The first node that was pinned to a value, or to its slice at a window."""
+        whole = self._taken.get((value.index, None))
+        return whole or self._taken.get((value.index, value.window or window))
+
     def pin(self, node: Node, match: Match) -> None:
-        """Makes the port go on from the reference's value."""
-        self.twins[node], self.taken[match.value.index] = match, node
-        self._layouts[match.value.array.shape, node.shape] = match.layout
-        self.values.pin(node, match.array)
+        """Makes the port go on from the reference's value, but for its own masks and padding."""
+        own, expected = self.array(node), match.array()
+        kept, elements = None, np.empty(0)
+        explained = None
+        if self.padding.may_apply(node.shape):
+            error = relative_error(own, expected)
+            explained = error > self.tolerance and self.padding.explaining(own, expected, error)
+        if explained:
+            kept = np.broadcast_to(~explained[0], node.shape)
+            elements = own[kept]
+        lowest = None
+        if node.is_float and match.value.moments.low < 0 and own.min() < MASKED:
+            lowest = own.min()
+        make = functools.partial(_pinned, match, widened(node.dtype), lowest, kept, elements)
+        self.matches[node] = match
+        if match.value.index >= 0:
+            self._taken.setdefault((match.value.index, match.value.window), node)
+        self._layouts[match.value.shape, node.shape] = match.layout
+        self.index.has_slices |= node.live and match.value.window is not None
+        self.set_aside.discard(node)
+        self.values.pin(node, make)
+
+    def put_aside(self, node: Node) -> None:
+        """Pins a node to its own array, so that segments start there."""
+        self.set_aside.add(node)
+        self.values.pin(node, functools.partial(np.asarray, self.array(node)))
 
     def forget(self) -> None:
         """Drops what was computed from nodes that have since been pinned."""
         self.values.forget()
         self._limits.clear()
 
-    def stretch(self, node: Node) -> list[Node]:
-        """The nodes that lead to `node` from pinned nodes and weights, ending with itself."""
-        return ancestors([node], lambda n: n in self.values.pins or n.weight is not None)
+    def segment(self, node: Node, *, whole: bool = False) -> list[Node]:
+        """The nodes that lead to `node` from pinned nodes and weights, ending with itself.
 
-    def anchors(self, stretch: Iterable[Node]) -> list[Node]:
-        """The nodes with twins that a stretch starts from."""
-        nodes = list(stretch)
-        found = {s for node in nodes for s in node.inputs if s in self.twins}.difference(nodes)
+        A `whole` one goes back through the nodes that were put aside. To the rest of a model, what
+        an optimizer has updated is a weight.
+        """
+
+        def is_start(it: Node) -> bool:
+            if it.weight is not None or (it.phase == "update" and node.phase != "update"):
+                return True
+            return it in self.values.pins and not (whole and it in self.set_aside)
+
+        return ancestors([node], is_start)
+
+    def anchors(self, segment: Iterable[Node]) -> list[Node]:
+        """The nodes with matches that a segment starts from."""
+        nodes = list(segment)
+        found = {s for node in nodes for s in node.inputs if s in self.matches}.difference(nodes)
         return sorted(found, key=lambda node: node.index)
 
     def leading_to(self, value: Value) -> list[Value]:
-        """The reference's side of a stretch: the values without twins that lead to `value`."""
-        found, pending = {value}, [value]
+        """The reference's side of a segment: the values without matches that lead to `value`."""
+        found, pending = {}, [value]
         while pending:
-            parents = (self.run.values[at] for at in pending.pop().parents if at not in self.taken)
-            pending += (new := set(parents) - found)
-            found |= new
-        return [*sorted(found - {value}, key=lambda it: it.index), value]
+            for parent in (self.run.values[at] for at in pending.pop().parents):
+                is_weight = parent.phase == "update" and value.phase != "update"
+                if not (parent.index in found or is_weight or self.node_with(parent, value.window)):
+                    found[parent.index] = parent
+                    pending.append(parent)
+        return [*(found[at] for at in sorted(found)), value]
 
-    def closest(self, array: Array, since: int) -> list[Match]:
-        """The free values that follow the one at `since` and may equal an array, closest first."""
-        candidates = self.index.candidates(array, since, max(1e-3, 4 * self.tolerance))
-        return matches(array, (value for value in candidates if value.index not in self.taken))
+    def closest(self, array: Array, since: int | None) -> list[Match]:
+        """The values that may equal an array, closest first.
 
-    def twin(self, node: Node, found: Sequence[Match], array: Array | None = None) -> Match | None:
+        `since` is the latest value that the array follows from: -1 for none, or None if the array
+        does not depend on the inputs.
+        """
+        seen, moments = described(array)
+        within, size = max(_LOOKUP, 4 * self.tolerance), array.size
+        if not moments.is_informative:
+            inputs = [self.run.values[at] for at in self.run.inputs.values()]
+            return matches(seen, [it for it in inputs if it.size == size and since == -1])
+        alike = self.index.alike(moments, within)
+        values = [it for it in alike if it.size == size]
+        if since is None or moments.high <= 1:  # Masks and tables may be there once, or in copies.
+            values += [new for it in alike for new in broadcasts(it, array.shape)]
+        found = matches(seen, values)
+        if not found or found[0].distance > 4 * self.tolerance:
+            more = [it for it in self.index.of_size(since, size) if it not in values]
+            if array.shape[-1:] != (1,):
+                more += self.index.slices(
+                    since, size, moments, max(within, *self.inexact.values(), 0)
+                )
+            found += matches(seen, more)
+        return sorted(found, key=functools.partial(self._rank, since))
+
+    def _rank(self, since: int | None, match: Match) -> tuple[float, bool, int]:
+        """Of values that are as close, the first free one after `since` is the likeliest."""
+        error, at = max(match.distance, match.typical), match.value.index
+        is_used = bool(self.node_with(match.value)) or (since is not None and at <= since)
+        return max(error, self.tolerance / 4), is_used, at
+
+    def match(self, node: Node, found: Sequence[Match]) -> Match | None:
         """The first of `found` that agrees with a node's array, with the error as its distance."""
-        array = self.array(node) if array is None else array
         if node.op != "input" and node.size < _FEWEST_ELEMENTS:
             return None
-        largest = min(rounding.LARGEST, _WORTH_A_TEST * rounding.epsilon(self.precision))
+        largest = min(rounding.LARGEST, _WORTH_A_TEST * epsilon(self.precision))
         largest = max(largest, self.tolerance)
+        if self.inexact or self._literals:
+            largest = max(largest, _AFTER_ROUNDED_WEIGHTS)
+        is_padded = self.padding.may_apply(node.shape)
         for match in found[:2]:
-            if match.distance > 2 * largest and not self.padding.applies(node.shape):
+            if match.distance > 2 * largest and not is_padded:
                 break
-            error = self.error(array, match)
-            typical = (
-                0
-                if self.padding.applies(node.shape)
-                else max(match.distance / 4, match.typical / 2)
-            )
-            spread, worst = match.value.moments, max(error, typical)
-            close = worst <= largest and error * spread.rms <= 0.3 * spread.deviation
-            if (
-                close
-                and not self._skips_a_layer(node, match.value, error)
-                and self.agrees(node, worst)
-            ):
+            error = self.error(self.array(node), match)
+            if not node.is_float:
+                if error == 0:
+                    return match._replace(distance=0.0)
+                continue
+            worst = error if is_padded else max(error, match.distance / 4, match.typical / 2)
+            spread = match.value.moments
+            if worst <= self.tolerance:
                 return match._replace(distance=error)
+            # A value that is far from zero resembles any other with the same mean.
+            is_distinct = error * spread.rms <= 0.3 * spread.deviation
+            if worst <= largest and is_distinct and not self.node_with(match.value):
+                if self.agrees(node, worst) or self.fit_literals(node, match):
+                    return match._replace(distance=self.error(self.array(node), match))
         return None
 
-    def _skips_a_layer(self, node: Node, value: Value, error: float) -> bool:
-        """Whether a value is a later state of a residual stream, which only resembles the node."""
-        if error <= rounding.few_roundings("float32"):
+    def fit_literals(self, node: Node, match: Match) -> bool:
+        """Whether a node agrees once the narrow constants in its segment have all their digits."""
+        if not self._literals:
             return False
-        theirs = any(it.live and _PRODUCT.search(it.op) for it in self.leading_to(value))
-        return theirs and not any(it.op in PRODUCTS for it in self.stretch(node))
+        nodes = self.segment(node, whole=True)
+        limit = max(4 * self.tolerance, self._limit(node))
+        if not self._literals.fit(self.values, nodes, match.array(), limit):
+            return False
+        for stale in self.set_aside.intersection(nodes):
+            self.set_aside.remove(stale)
+            del self.values.pins[stale]
+        self.forget()
+        return True
 
     def error(self, array: Any, match: Match) -> float:
-        """The relative error of an array of the port, leaving out padded positions."""
-        return self.padding.error(as_numbers(array), match.array(), self.tolerance)
+        """The relative error of an array of the port, leaving out masks and padded positions."""
+        array, expected = as_numbers(array), match.array()
+        if match.counted is not None:
+            array, expected = (np.where(match.counted, it, 0) for it in (array, expected))
+        error = relative_error(array, expected)
+        if error <= self.tolerance or array.dtype.kind == "c":
+            return error
+        if min(array.min(), expected.min()) < MASKED:
+            array, expected = unmasked(array), unmasked(expected)
+            error = relative_error(array, expected)
+        explained = error > self.tolerance and self.padding.explaining(array, expected, error)
+        return explained[1] if explained else error
 
     def agrees(self, node: Node, error: float) -> bool:
-        """Whether an error in a node is no more than rounding since the last twins explains."""
+        """Whether an error in a node is no more than rounding since the last matches explains."""
+        if not node.is_float and node.dtype.kind != "c":
+            return error == 0
         return error <= self.tolerance or (error <= rounding.LARGEST and error <= self._limit(node))
 
     def _limit(self, node: Node) -> float:
         if node not in self._limits:
-            nodes = ancestors([node], lambda n: n in self.twins or n.weight is not None)
-            self._limits[node] = self.noise_limit(nodes, self.array(node))
+            nodes = self.segment(node, whole=True)
+            *_, noisy = (
+                array if it is node else None
+                for it, array in stream(nodes, self.values.__getitem__, self.with_noise)
+            )
+            moved = relative_error(*(_comparable(it) for it in (noisy, self.values[node])))
+            self._limits[node] = rounding.MARGIN * moved if math.isfinite(moved) else 0.0
         return self._limits[node]
 
-    def noise_limit(self, nodes: Sequence[Node], clean: Array) -> float:
-        """The largest error that rounding in `nodes` explains in the last, which is `clean`."""
-        noisy = rounding.with_noise(
-            nodes, self.values.__getitem__, self.precision, self.run.precision
-        )
-        moved = rounding.relative_error(as_numbers(noisy), clean)
-        return rounding.MARGIN * moved if math.isfinite(moved) else 0.0
+    def with_noise(self, node: Node, array: Any) -> Any:
+        """A node's array with noise of the size of its rounding."""
+        inexact = {} if node in self.matches else self.inexact
+        return rounding.with_noise(self.precision, inexact, node, array)
 
     def likely_layouts(self, value: Value, node: Node) -> list[Layout]:
         """The layouts of a value for a node, starting with one that has held for these shapes."""
-        shapes = value.array.shape, node.shape
+        shapes = value.shape, node.shape
         seen = [self._layouts[shapes]] if shapes in self._layouts else []
         return list(dict.fromkeys([*seen, *layouts_between(*shapes)[0]]))
 
-    def parameters_in(self, weight: Node) -> list[Parameter]:
-        """The reference's parameters that have the same elements as a weight of the port."""
-        if not (weight.is_float and weight.size):
-            return []
-        if weight not in self._parameters:
-            moments, epsilon = Moments.of(read_weight(weight)), rounding.epsilon(self.precision)
-            every = self.run.parameters.values()
-            self._parameters[weight] = [
-                p for p in every if p.is_like(weight.size, moments, epsilon)
-            ]
-        return self._parameters[weight]
+
+def _comparable(array: Any) -> Array:
+    numbers = as_numbers(array)
+    return numbers if numbers.dtype.kind == "c" else unmasked(numbers)
 
 
-def _precision(program: Program, run: Run) -> str:
-    """The port's narrowest dtype. That of its weights counts only if they lost digits by it."""
-    working = rounding.narrowest({it.dtype.name for it in program.nodes if it.is_float and it.live})
-    stored = precision_of(program)
-    samples = (
-        parameter.sample for parameter in run.parameters.values() if len(parameter.shape) > 1
-    )
-    exact = stored != working and all((it.astype(jnp.dtype(stored)) == it).all() for it in samples)
-    return working if exact else stored
-
-
-def weights_of(stretch: Iterable[Node]) -> list[Node]:
-    """The floating-point weights that a stretch uses, in the order of their use."""
-    sources = (source for node in stretch for source in node.inputs)
-    return list(dict.fromkeys(s for s in sources if s.weight is not None and s.is_float))
+def _pinned(match: Match, dtype: Any, lowest: Any, kept: Array | None, elements: Array) -> Array:
+    array = match.array()
+    if lowest is not None:
+        array = np.where(array < MASKED, lowest, array)
+    if kept is not None:
+        array = array.copy()
+        array[kept] = elements
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, copy=False)

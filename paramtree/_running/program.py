@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
+import heapq
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from paramtree._models.lines import Site
+from paramtree._models.lines import Place, Site
+from paramtree._running.arrays import is_float
 
 PRODUCTS = frozenset(["dot_general", "conv_general_dilated", "ragged_dot_general"])
 REARRANGING = frozenset(
-    ["reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"]
+    "reshape transpose squeeze broadcast_in_dim convert_element_type stop_gradient return".split()  # noqa: SIM905
 )
 """Operations whose result has all the elements of their input, and no others."""
 SELECTING = frozenset(["step", "stack", "slice", "dynamic_slice", "split", "concatenate"])
@@ -27,17 +28,20 @@ class Node:
 
     index: int
     op: str
-    """A primitive's name, or `input`, `weight`, `constant`, `step` or `stack`."""
+    """A primitive's name, or `input`, `weight`, `constant`, `step`, `stack` or `return`."""
     inputs: tuple["Node", ...]
     compute: Callable[..., Any]
-    """Makes the array from those of the inputs."""
+    """Makes the array from those of the inputs, widened unless it only moves a narrow one."""
     shape: tuple[int, ...]
     dtype: Any
+    """The dtype that the model gives it."""
     module: str = ""
     step: int | None = None
     """The step of the outermost loop that it is in."""
-    site: Site | None = None
+    place: Place = dataclasses.field(default_factory=Place)
     eqn: Any = None
+    phase: str = "forward"
+    """`forward`, `backward`, `update` for an optimizer's work, or `state` for a layer's."""
     live: bool = False
     """Whether it depends on the model's inputs."""
     weight: str | None = None
@@ -46,9 +50,16 @@ class Node:
     """Which layer of a stacked leaf it is."""
     edge: bool = False
     """Whether a module returns it."""
-    landmark: bool = False
-    """Whether another implementation is likely to compute it too. Only these are compared."""
+    comparable: bool = False
+    """Whether another implementation may compute it too, unlike the terms inside a softmax."""
+    needed: bool = False
+    """Whether a result depends on it."""
+    last_use: int = 0
     _users: list[Callable[[], Any]] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape)
+        self.is_float = is_float(self.dtype)
 
     @property
     def users(self) -> list["Node"]:
@@ -57,15 +68,17 @@ class Node:
 
     def add_user(self, node: "Node") -> None:
         self._users.append(weakref.ref(node))  # A cycle would keep the weights after the call.
+        self.last_use = node.index
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def site(self) -> Site | None:
+        """The user's expression that made it."""
+        return self.place.sites[0] if self.place.sites else None
 
     @property
     def nbytes(self) -> int:
         """How much computing it adds, as a measure of progress."""
-        return self.size * self.dtype.itemsize if self.live else 0
+        return 4 * self.size if self.live else 0
 
     @property
     def has_numbers(self) -> bool:
@@ -73,8 +86,8 @@ class Node:
         return bool(self.size) and isinstance(self.dtype, np.dtype)
 
     @property
-    def is_float(self) -> bool:
-        return bool(jnp.issubdtype(self.dtype, jnp.floating))
+    def is_product(self) -> bool:
+        return self.op in PRODUCTS
 
     @property
     def computes(self) -> bool:
@@ -82,10 +95,17 @@ class Node:
         return bool(self.inputs) and self.op not in REARRANGING and self.op not in SELECTING
 
     @property
+    def rearranges(self) -> bool:
+        """Whether it is its input in another layout. A weight or a mask may also be repeated."""
+        if self.op not in REARRANGING or self.is_float != self.inputs[0].is_float:
+            return False
+        return self.size == self.inputs[0].size or not (self.live and self.is_float)
+
+    @property
     def origin(self) -> "Node":
         """The node that this one only rearranges, or itself."""
         node = self
-        while node.op in REARRANGING and node.is_float == node.inputs[0].is_float:
+        while node.rearranges:
             node = node.inputs[0]
         return node
 
@@ -93,26 +113,59 @@ class Node:
         return f"<{self.index} {self.op}{list(self.shape)} in {self.module!r}, step {self.step}>"
 
 
+class Change(NamedTuple):
+    """How a result differs from the weight or input that it is a new version of."""
+
+    before: Node
+    node: Node
+    """The result minus `before`."""
+    exact: bool
+    """Whether it is the sum of the updates themselves, and so lacks the weight's rounding."""
+    earlier: Sequence[Node] = ()
+    """The sum after each update but the last."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """The nodes that a model's outputs need, in the order of execution."""
+    """The nodes of a model in the order of execution, with those whose results go unused."""
 
     nodes: Sequence[Node]
     inputs: Mapping[str, Node]
-    outputs: Mapping[str, Node]
+    results: Mapping[str, Node]
+    """What it gives, by kind and name: `output/logits`, `state/bn/mean`, `gradient/fc/kernel`."""
     weights: Sequence[Node]
     """The leaves that it uses. A stacked leaf is here once for each layer, and not as a whole."""
+    owners: Mapping[str, Node]
+    """For the name of each gradient, the weight or input that it belongs to."""
+    changes: Mapping[str, Change]
+    """For the name of each result that is a new version of a weight, how it changed."""
+    reads: Mapping[int, Sequence[tuple[int, str]]]
+    """For a node's index, when and on which line the user's code read it, if that was followed."""
     opaque: Sequence[str] = ()
-    """Modules that run inside a primitive that is evaluated whole, such as `shard_map`."""
+    """Modules that run inside a primitive that is evaluated whole, such as a Pallas kernel."""
     followed: bool = True
     """Whether the calls of its modules could be followed."""
+    donates: bool = False
+    """Whether a jitted function in it would delete the arrays that it is given."""
+
+    @property
+    def outputs(self) -> dict[str, Node]:
+        """What it returns, by name."""
+        return of_kind("output", self.results)
+
+
+def of_kind(kind: str, results: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the results of one kind, without that kind in their names."""
+    split = ((*name.partition("/"), result) for name, result in results.items())
+    return {name: result for its_kind, _, name, result in split if its_kind == kind}
 
 
 def ancestors(
     targets: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False
 ) -> list[Node]:
     """The targets and the nodes that they need, in order, leaving out those at which to `stop`."""
-    found = set(pending := list(targets))
+    pending = list(targets)
+    found = set(pending)
     while pending:
         for node in pending.pop().inputs:
             if node not in found and not stop(node):
@@ -138,7 +191,8 @@ def stream(
                 held[source] = alter(source, given(source))
         held[node] = alter(node, node.compute(*(held[source] for source in node.inputs)))
         yield node, held[node]
-        uses.subtract(node.inputs)
+        for source in node.inputs:
+            uses[source] -= 1
         for done in {node, *node.inputs}:
             if not uses[done]:
                 del held[done]
@@ -150,30 +204,41 @@ class Evaluation:
     def __init__(self) -> None:
         self.pins: dict[Node, Callable[[], Any]] = {}
         self._cache: dict[Node, Any] = {}
+        self._by_last_use: list[tuple[int, int, Node]] = []
 
     def __getitem__(self, target: Node) -> Any:
-        if target not in self._cache:
-            if target in self.pins:
-                self._cache[target] = jnp.asarray(self.pins[target](), target.dtype)
-            else:
-                for node in ancestors([target], lambda n: n in self._cache or n in self.pins):
-                    self._cache[node] = node.compute(*(self[source] for source in node.inputs))
+        if target in self._cache:
+            return self._cache[target]
+        if target in self.pins:
+            self._keep(target, self.pins[target]())
+            return self._cache[target]
+        for node in ancestors([target], lambda n: n in self._cache or n in self.pins):
+            self._keep(node, node.compute(*(self[source] for source in node.inputs)))
         return self._cache[target]
 
-    def pin(self, node: Node, make: Callable[[], Any]) -> None:
-        """Gives a node another array. Call `forget` if nodes that use it were already computed."""
+    def _keep(self, node: Node, array: Any) -> None:
+        if node not in self._cache:
+            heapq.heappush(self._by_last_use, (max(node.last_use, node.index), node.index, node))
+        self._cache[node] = array
+
+    def pin(self, node: Node, make: Callable[[], Any], array: Any = None) -> None:
+        """Gives a node another array. Call `forget` if nodes that use it were already computed.
+
+        `array` is what `make` returns, if that is at hand.
+        """
         self.pins[node] = make
-        self._cache.pop(node, None)
+        if array is not None or node in self._cache:
+            self._keep(node, make() if array is None else array)
 
     def forget(self) -> None:
         """Drops every computed array."""
         self._cache.clear()
+        self._by_last_use.clear()
 
     def release(self, position: int) -> None:
-        """Drops the arrays that no node after this index needs."""
-        done = [n for n in self._cache if (n.users or [n])[-1].index < position]
-        for node in done:
-            del self._cache[node]
+        """Drops the arrays that no node from this index on needs."""
+        while self._by_last_use and self._by_last_use[0][0] < position:
+            del self._cache[heapq.heappop(self._by_last_use)[2]]
 
     def trial(self, nodes: Sequence[Node], changes: Mapping[Node, Any]) -> Any:
         """The array of the last of `nodes`, if some nodes had other arrays. Nothing is kept.
@@ -181,7 +246,7 @@ class Evaluation:
         A change is an array, or a function to use in place of the node's `compute`. Those of
         `nodes` that depend on a change are computed anew, even if they are pinned.
         """
-        new = {n: jnp.asarray(c, n.dtype) for n, c in changes.items() if not callable(c)}
+        new = {node: change for node, change in changes.items() if not callable(change)}
         for node in nodes:
             if node not in new and (node in changes or any(s in new for s in node.inputs)):
                 arrays = (new[s] if s in new else self[s] for s in node.inputs)

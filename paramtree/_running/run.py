@@ -1,50 +1,35 @@
 """What is kept of a reference's run: its values, how they depend on each other, and its weights."""
 
-import contextlib
 import dataclasses
 import functools
-import inspect
 import math
+import os
+import tempfile
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from paramtree._core.errors import AccessError
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import sample_positions
-from paramtree._models.arguments import Inputs
-from paramtree._trees.flatten import named_leaves
+from paramtree._core.leaves.regions import Shape, replaced
+from paramtree._running.arrays import Moments, as_numbers, described, sample_of, unmasked
+from paramtree._running.steps import Step
 
-MASKED = -9e3
-"""Attention masks add numbers below this, which then outweigh everything else in the array."""
+Read = Callable[[], Array]
+
+_IN_MEMORY_BYTES = 1 << 26
+_SMALL_BYTES = 1 << 12
+_MOST_STEPS = 16
 
 
-class Moments(NamedTuple):
-    """Figures of an array that no layout changes."""
+class Window(NamedTuple):
+    """Some positions along an axis, such as one step of decoding or one microbatch."""
 
-    mean: float
-    rms: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, array: Array) -> "Moments":
-        flat = array.ravel("K")
-        with np.errstate(all="ignore"):
-            mean = float(flat.mean(dtype=np.float64))
-            return cls(
-                mean, norm(flat) / math.sqrt(flat.size), float(flat.min()), float(flat.max())
-            )
-
-    @property
-    def deviation(self) -> float:
-        return math.sqrt(max(self.rms**2 - self.mean**2, 0))
-
-    @property
-    def telling(self) -> bool:
-        """Whether an equal array would mean anything. Constant and masked ones match too much."""
-        masked = self.low < MASKED and self.low < -100 * self.high
-        return math.isfinite(self.rms) and self.low < self.high and not masked
+    start: int
+    stop: int
+    length: int
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -52,7 +37,9 @@ class Value:
     """One array that the reference was given, computed or returned."""
 
     index: int
-    array: Array
+    read: Read
+    """Gives its elements, perhaps as a map of a file and in another shape."""
+    shape: Shape
     module: str
     op: str
     parents: Sequence[int] = ()
@@ -65,52 +52,105 @@ class Value:
     """Whether random numbers went into it since its parents."""
     constants: Sequence[float] = ()
     """The numbers in the code that went into it, such as an epsilon."""
+    steps: Sequence[Step] = ()
+    """The operations since its parents, ending with its own."""
+    phase: str = "forward"
     edge: bool = False
     """Whether a module returned it."""
+    cast_to: str | None = None
+    """The narrow dtype that the reference casts it to when it is not widened."""
+    stopped_at: str | None = None
+    """The line on which the reference stops its gradient."""
+    window: Window | None = None
+    """The positions that it holds of the value at `index`, if it is only a slice of that."""
+
+    @property
+    def array(self) -> Array:
+        """Its elements, which must not be written to. Most are read from disk each time."""
+        return self.read().reshape(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def line(self) -> str | None:
+        return self.steps[-1].line if self.steps else None
 
     @functools.cached_property
     def moments(self) -> Moments:
-        return Moments.of(self.array)
+        return Moments.of(unmasked(self.array.real))
 
     @functools.cached_property
     def sample(self) -> Array:
-        return sample_of(self.array)
+        return sample_of(unmasked(self.array.real))
+
+    def with_array(self, array: Array, **fields: Any) -> "Value":
+        """Returns a value that stands for this one with other elements."""
+        return dataclasses.replace(self, read=lambda: array, shape=array.shape, **fields)
+
+    def sliced(self, axis: int, window: Window) -> "Value":
+        """Returns some positions along an axis."""
+        index = (*[slice(None)] * axis, slice(window.start, window.stop))
+        shape = replaced(self.shape, axis, window.stop - window.start)
+        return dataclasses.replace(self, read=lambda: self.array[index], shape=shape, window=window)
 
     def __repr__(self) -> str:
-        return f"<{self.index} {self.op}{list(self.array.shape)} in {self.module!r}>"
+        return f"<{self.index} {self.op}{list(self.shape)} in {self.module!r}>"
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Parameter:
     """One of the reference's weights, with enough of it to recognise it in any layout."""
 
     name: str
-    shape: tuple[int, ...]
-    moments: Moments
+    shape: Shape
     sample: Array
-    read: Callable[[], Array] | None = None
-    """Gives all its values. A recording does not have them."""
+    dtype: str = "float32"
+    role: str = "trained"
+    """`trained`, `frozen`, or `buffer` for what is no parameter, such as running statistics."""
+    read: Read | None = None
+    """Gives all its values. A recording has them only for weights with a gradient or a change."""
 
-    @classmethod
-    def of(cls, name: str, read: Callable[[], Array]) -> "Parameter":
-        array = read()
-        return cls(name, array.shape, Moments.of(array), sample_of(array), read)
+    @functools.cached_property
+    def moments(self) -> Moments:
+        assert self.read is not None, "a recording has the moments"
+        return Moments.of(as_numbers(self.read()))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def is_like(self, size: int, moments: Moments, epsilon: float) -> bool:
         """Whether an array has the same elements, in any order, but for rounding by `epsilon`."""
+        if size != self.size:
+            return False
         mine = self.moments
         # The roundings of many elements cancel, unless they are all alike, as in a norm's scale.
         averaged = 4 / math.sqrt(size) if mine.deviation > 4 * epsilon * mine.rms else 1
         close, extreme = mine.rms * (epsilon * averaged + 1e-6), max(-mine.low, mine.high) * epsilon
         limits = close, close, extreme, extreme
-        return size == math.prod(self.shape) and all(
-            abs(a - b) <= limit for a, b, limit in zip(mine, moments, limits, strict=True)
-        )
+        return all(abs(a - b) <= limit for a, b, limit in zip(mine, moments, limits, strict=True))
+
+
+class Held(NamedTuple):
+    """A result that belongs to a weight, and so has that weight's layout."""
+
+    name: str
+    kind: str
+    """`change` of a weight, its `gradient`, an optimizer's name for a moment, or `state`."""
+    value: Value
+    weight: Parameter | None = None
+    """The weight as it was before the run."""
+    exact: bool = True
+    """Whether a change is free of the weight's own rounding."""
+    earlier: Sequence[Value] = ()
+    """A small weight's change so far, after each of an optimizer's steps but the last."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One run of a reference."""
+    """One run of a reference, widened to float32."""
 
     values: Sequence[Value]
     """In the order of execution. The inputs come first, and their `op` is `input`."""
@@ -119,9 +159,21 @@ class Run:
     """As they were returned. These are not among `values`, but their parents are."""
     parameters: Mapping[str, Parameter]
     precision: str
-    """The narrowest floating-point dtype that it used."""
+    """The narrowest floating-point dtype that it uses."""
     training: bool = False
     """Whether it is a PyTorch module with layers that act differently until `eval` is called."""
+    held: Sequence[Held] = ()
+    cotangents: Mapping[str, Value] = dataclasses.field(default_factory=dict)
+    """For some outputs, what was pulled back to give the gradients."""
+    working: str = "float32"
+    """The dtype of most of its products, when it is not widened."""
+    rounding: float = 0.0
+    """How far the outputs are from these when it is not widened."""
+    widened: bool = True
+    settings: Sequence[str] = ()
+    """The settings of its optimizers, as sentences."""
+    gaps: Sequence[str] = ()
+    """What this run cannot show, as sentences."""
 
 
 class Source(NamedTuple):
@@ -132,56 +184,92 @@ class Source(NamedTuple):
     live: bool = False
     random: bool = False
     constants: frozenset[float] = frozenset()
+    steps: tuple[Step, ...] = ()
 
     @classmethod
     def joined(cls, sources: Iterable["Source"]) -> "Source":
-        parents, parameters, live, random, constants = zip(cls(), *sources, strict=True)
+        parents, parameters, live, random, constants, steps = zip(cls(), *sources, strict=True)
         union = frozenset[Any]().union
-        return cls(union(*parents), union(*parameters), any(live), any(random), union(*constants))
+        latest = tuple(sorted(union(*steps))[-_MOST_STEPS:])
+        made_from = union(*parents), union(*parameters)
+        return cls(*made_from, any(live), any(random), union(*constants), latest)
 
-    def value(self, index: int, array: Array, module: str, op: str) -> Value:
-        made_from = sorted(self.parents), sorted(self.parameters), self.live, self.random
-        return Value(index, array, module, op, *made_from, sorted(self.constants))
-
-
-def keep(values: list[Value], array: Array, module: str, op: str, source: Source) -> Source:
-    """Adds an array to `values` if it is worth comparing. Returns the source of what uses it."""
-    value = source.value(len(values), array, module, op)
-    if not array.size or not (op == "input" or value.moments.telling):
-        return source
-    values.append(value)
-    return Source(frozenset([value.index]), live=source.live)
+    def after(self, step: Step) -> "Source":
+        """Adds an operation, unless it only rearranges weights."""
+        if step.moves and not (self.parents or self.steps):
+            return self
+        return self._replace(steps=(*self.steps, step))
 
 
-def as_numbers(array: Any) -> Array:
-    """An array as NumPy's, with floats narrower than float32 widened."""
-    array = np.asarray(array)
-    narrow = "float" in array.dtype.name and array.dtype.itemsize < 4
-    return array.astype(np.float32) if narrow else array  # type: ignore[no-any-return]
+class Shelf:
+    """Collects the values of a run. Beyond the first 64 MiB, they go to a temporary file."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self._latest: dict[Any, Value] = {}
+        self._bytes = 0
+
+    def keep(self, array: Array, source: Source, module: str, op: str, phase: str) -> Source:
+        """Adds an array if an equal one would mean anything. Returns the source of what uses it."""
+        if not array.size or array.dtype.kind == "c":
+            return source
+        if array.size == 1 and not source.live:
+            return source._replace(constants=source.constants | {float(array.item())})
+        seen, moments = described(array)
+        if op != "input" and array.size > 1 and not moments.is_informative:
+            return source
+        # A mask that each layer makes anew is kept once.
+        value = self._latest.get((array.shape, moments, source.live, phase))
+        if not value or source.parameters or op == "input" or (value.array != array).any():
+            value = self.value(array, source, module, op, phase)
+            value.index = len(self.values)
+            vars(value).update(moments=moments, sample=sample_of(seen))
+            self.values.append(value)
+            self._latest[array.shape, moments, source.live, phase] = value
+        return Source(frozenset([value.index]), live=source.live)
+
+    def value_of(self, source: Source, size: int) -> Value | None:
+        """The kept value that an array of this source and size only rearranges."""
+        if len(source.parents) != 1 or source.parameters:
+            return None
+        value = self.values[min(source.parents)]
+        return value if value.size == size and all(it.moves for it in source.steps) else None
+
+    def value(self, array: Array, source: Source, module: str, op: str, phase: str) -> Value:
+        """Makes a value of a copy of an array, without adding it."""
+        made_from = sorted(source.parents), sorted(source.parameters), source.live, source.random
+        rest = sorted(source.constants), source.steps, phase
+        return Value(-1, self.store(array), array.shape, module, op, *made_from, *rest)
+
+    def store(self, array: Array) -> Read:
+        """Copies an array, and returns the function that reads the copy."""
+        self._bytes += array.nbytes
+        if self._bytes < _IN_MEMORY_BYTES or array.nbytes < _SMALL_BYTES:
+            copy = array.copy()
+            return lambda: copy
+        file = self._spilled.file
+        offset, dtype, shape = file.seek(0, os.SEEK_END), array.dtype, array.shape
+        try:
+            file.write(np.ascontiguousarray(array).data)
+            file.flush()
+        except OSError as error:
+            raise AccessError(
+                f"The reference's values could not be kept in {tempfile.gettempdir()}: "
+                f"{error.strerror}. Set TMPDIR to a folder with more room, or use a smaller batch."
+            ) from None
+        return functools.partial(self._spilled.read, offset, dtype, shape)
+
+    @functools.cached_property
+    def _spilled(self) -> "_Spilled":
+        return _Spilled()
 
 
-def sample_of(array: Array) -> Array:
-    at = np.unravel_index(sample_positions(array.size), array.shape or (1,))
-    return np.atleast_1d(array)[at].astype(np.float64)
+class _Spilled:
+    """A temporary file that lives as long as any value in it."""
 
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
 
-def norm(array: Array) -> float:
-    """The L2 norm. Each row is summed in the array's dtype, and the rows in float64."""
-    flat = array.ravel("K") if array.dtype.kind == "f" else np.abs(array.ravel() * 1.0)
-    rows, rest = np.split(flat, [flat.size - flat.size % 512])
-    rows, rest = rows.reshape(-1, 512), rest.astype(np.float64)
-    with np.errstate(all="ignore"):
-        return math.sqrt(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) + rest @ rest)
-
-
-def named_arrays(
-    inputs: Inputs, is_array: Callable[[Any], bool], function: Any = None
-) -> dict[str, Any]:
-    """The arrays among a function's inputs, named as its parameters are, or else by position."""
-    names = []
-    with contextlib.suppress(TypeError, ValueError):
-        parameters = inspect.signature(function).parameters.values()
-        names = [it.name for it in parameters if it.kind <= it.POSITIONAL_OR_KEYWORD]
-    names += map(str, range(len(names), len(inputs.args)))
-    tree = {**dict(zip(names, inputs.args, strict=False)), **inputs.kwargs}
-    return {name: leaf for name, leaf in named_leaves(tree).items() if is_array(leaf)}
+    def read(self, offset: int, dtype: Any, shape: Shape) -> Array:
+        return np.memmap(self.file, dtype, "r", offset, shape).view(np.ndarray)

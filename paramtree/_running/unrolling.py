@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,145 +10,178 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._core.runtime.imports import is_instance
-from paramtree._models import closures, function
-from paramtree._models.arguments import Inputs, Method
+from paramtree._core.errors import UsageError
 from paramtree._models.bodies import body_of, inner_jaxprs
-from paramtree._models.frameworks import pure_module
-from paramtree._models.lines import Site, site_of
-from paramtree._models.pure_model import PureModel, is_traced, traced_leaves
-from paramtree._models.tracing import Trace, is_marker, name_stack, trace_model
-from paramtree._running.landmarks import mark_landmarks
+from paramtree._models.lines import Place, place_of
+from paramtree._models.tracing import Trace, is_marker, name_stack
+from paramtree._running import primitives, shards
+from paramtree._running.arrays import as_numbers
+from paramtree._running.calling import JaxModel, gradient_name
+from paramtree._running.marking import find_changes, mark_comparable, mark_phases
 from paramtree._running.program import Evaluation, Node, Program, ancestors
-from paramtree._running.run import named_arrays
-from paramtree._trees.flatten import named_leaves
+
+READ_SCOPE = "paramtree_read_"
+"""Starts the scope of an equation that only marks a line's reading an array. A number follows."""
 
 _IDENTITIES = frozenset(
-    ["copy", "device_put", "name", "optimization_barrier", "sharding_constraint", "stop_gradient"]
+    """copy device_put name optimization_barrier sharding_constraint reshard mesh_cast
+    layout_constraint pvary pbroadcast pcast""".split()  # noqa: SIM905
 )
-_WHOLE = frozenset(["shard_map", "pallas_call", "custom_linear_solve"])
+_WHOLE = frozenset(["pallas_call", "custom_linear_solve"])
 
 
-def program_of(model: Any, inputs: Inputs, method: Method = None) -> Program:
-    """Unrolls a model that holds its weights: a bound or stateful module, or a function."""
-    if is_instance(model, "flax.linen", "Module") and model.scope is None:
-        raise UsageError(f"This {type(model).__name__} has no weights. Pass model.bind(variables).")
-    if is_instance(model, "haiku", "Transformed", "TransformedWithState"):
-        raise UsageError("This function has no weights. Pass lambda x: f.apply(params, None, x).")
-    if pure := pure_module(model, inputs, method):
-        return unroll(pure, None if method else model)
-    if not callable(model):
-        raise UsageError(
-            f"A {type(model).__name__} cannot be run. Pass a model with its weights: "
-            "model.bind(variables), an NNX or Equinox module, or a function of the inputs."
-        )
-    if method is not None:
-        raise UsageError("A function has no methods. Pass the function to run, without method=.")
-    try:
-        if pure := closures.pure_model(model, inputs):
-            return unroll(pure, model)
-    except ParamtreeError:
-        raise
-    except Exception:  # It needs its weights' values, or fails anyway and will say so below.
-        pass
-    return unroll(function.pure_model(lambda _, *a, **k: model(*a, **k), {}, inputs), model)
+def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = ()) -> Program:
+    """Makes a node for each array that a model computes.
 
-
-def unroll(model: PureModel, called: Any = None) -> Program:
-    """Traces a model, and makes a node for each array that its outputs need.
-
-    The inputs are named after the parameters of the function `called`.
+    `trace` is another trace of it, whose marks for reads are numbered as `lines` are.
     """
-    with jax.default_matmul_precision("highest"):  # Accelerators round more by default.
-        trace = trace_model(model)
-    builder = _Builder(trace)
-    names = collections.defaultdict(list)  # One array may be several leaves.
-    for tree in (model.params, *model.state):
-        for name, leaf in named_leaves(tree).items():
-            names[id(leaf)].append(name)
-    given = {id(x): name for name, x in named_arrays(model.inputs, is_traced, called).items()}
-    weights = [
-        builder.source("weight", leaf, weight=(names[id(leaf)] or [""]).pop(0))
-        for leaf in traced_leaves(model.params, model.state)
+    trace = trace or model.trace
+    builder = _Builder(trace, lines)
+    given = [
+        builder.source("input", it.array, live=True)
+        if it.kind in ("input", "cotangent")
+        else builder.source("weight", it.array, weight=it.name)
+        for it in model.sources
     ]
-    arrays = traced_leaves(model.inputs)
-    inputs = [builder.source("input", leaf, live=True) for leaf in arrays]
-    results = builder.inline(trace.closed, [*weights, *inputs], _Scope())
-    outputs = dict(zip(trace.output_names, results, strict=True))
-    nodes = ancestors(results)
-    for node in nodes:
-        for source in node.inputs:
-            source.add_user(node)
-    mark_landmarks(nodes, results)
+    made = builder.inline(trace.closed, given, _Scope())
+    results = {
+        name: node
+        for name, node in zip(trace.output_names, made, strict=True)
+        if node.has_numbers and (node.weight is None or not name.startswith("state/"))
+        if node.op != "input" or not name.startswith("state/")
+    }
+    nodes = builder.nodes
+    _link(nodes)
+    mark_phases(nodes, results)
+    changes, added = find_changes(results)
+    # A result has a node of its own, since it may be wrong although what it returns is right.
+    results = {name: _returned(node, len(nodes)) for name, node in results.items()}
+    nodes = sorted([*nodes, *added, *results.values()], key=lambda node: node.index)
+    _link(nodes)
+    for node in ancestors([*results.values(), *added]):
+        node.needed = True
+    mark_comparable(nodes)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
-    named: dict[str, Node] = {}
-    for at, (leaf, node) in enumerate(zip(arrays, inputs, strict=True)):
-        name = given.get(id(leaf), str(at))  # One array may be passed twice.
-        named[str(at) if name in named else name] = node
+    sources = list(zip(model.sources, given, strict=True))
+    owners = {f"gradient/{gradient_name(model.sources, at)}": it for at, it in enumerate(given)}
     return Program(
         nodes,
-        named,
-        outputs,
-        [node for node in nodes if node.weight is not None and node not in stacked],
+        {source.name: node for source, node in sources if node.op == "input"},
+        results,
+        [it for it in nodes if it.weight is not None and it.users and it not in stacked],
+        {name: node for name, node in owners.items() if name in results},
+        changes,
+        {
+            node.index: [(it.index, line) for it, line in reads]
+            for node, reads in builder.reads.items()
+        },
         sorted(builder.opaque),
         followed=trace.failure is None,
+        donates=builder.donates,
     )
+
+
+def _returned(node: Node, index: int) -> Node:
+    where = node.module, node.step, node.place, None, node.phase
+    return Node(index, "return", (node,), lambda array: array, node.shape, node.dtype, *where)
+
+
+def _link(nodes: Sequence[Node]) -> None:
+    """Numbers the nodes, and tells each one its users and whether it depends on the inputs."""
+    for index, node in enumerate(nodes):
+        node.index = index
+        node.live = node.op == "input" or any(source.live for source in node.inputs)
+        node._users.clear()
+        for source in node.inputs:
+            source.add_user(node)
 
 
 class _Scope(NamedTuple):
     stack: str = ""
-    site: Site | None = None
+    place: Place = Place()
     step: int | None = None
+    device: shards.Device | None = None
 
 
 class _Builder:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, lines: Sequence[str]) -> None:
+        self.nodes: list[Node] = []
         self.opaque: set[str] = set()
-        self._trace, self._count = trace, 0
+        self.reads: dict[Node, list[tuple[Node, str]]] = collections.defaultdict(list)
+        self.donates = False
+        self._trace, self._lines = trace, lines
+        self._path = functools.cache(trace.path)
+        self._places: dict[tuple[int, Place], Place] = {}
+        self._constants: dict[int, tuple[Any, Node]] = {}
         self._values = Evaluation()  # Only for the conditions of `cond` and `while`.
 
     def source(self, op: str, array: Any, **fields: Any) -> Node:
         if isinstance(array, jax.ShapeDtypeStruct):
-            make: Callable[[], Any] = functools.partial(_refuse_abstract, op)
-            return self._add(op, (), make, array, _Scope(), **fields)
-        return self._add(op, (), lambda: jnp.asarray(array), jax.typeof(array), _Scope(), **fields)
+            return self._add(op, (), functools.partial(_refuse, op), array, _Scope(), **fields)
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+        aval = jax.ShapeDtypeStruct(array.shape, dtype)
+        return self._add(
+            op, (), functools.partial(_on_host, array, dtype), aval, _Scope(), **fields
+        )
 
     def _add(
         self, op: str, inputs: Sequence[Node], compute: Any, aval: Any, at: _Scope, **fields: Any
     ) -> Node:
-        self._count += 1
         fields.setdefault("live", any(source.live for source in inputs))
-        place = self._trace.path(at.stack), at.step, at.site
-        return Node(self._count, op, (*inputs,), compute, aval.shape, aval.dtype, *place, **fields)
+        phase = "backward" if "transpose(" in at.stack else "forward"
+        where = {"module": self._path(at.stack), "step": at.step, "place": at.place, "phase": phase}
+        made = len(self.nodes), op, (*inputs,), compute, tuple(aval.shape), aval.dtype
+        self.nodes.append(Node(*made, **where, **fields))
+        return self.nodes[-1]
 
     def inline(self, jaxpr: Any, arguments: Sequence[Node], outer: _Scope) -> list[Node]:
         """Adds the nodes of a jaxpr, closed or not, and returns those of its results."""
-        constants = [
-            self.source("weight", const, weight="") if np.size(const) > 1 else self._scalar(const)
-            for const in getattr(jaxpr, "consts", ())
-        ]
+        constants = [self._constant(const) for const in getattr(jaxpr, "consts", ())]
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(var: Any) -> Node:
-            return (
-                self._scalar(np.asarray(var.val, var.aval.dtype)) if _is_literal(var) else env[var]
-            )
+            if hasattr(var, "val"):
+                return self.source("constant", np.asarray(var.val, var.aval.dtype))
+            return env[var]
 
         for eqn in jaxpr.eqns:
-            stack, inputs = name_stack(eqn, outer.stack), [read(var) for var in eqn.invars]
-            if is_marker(stack) and eqn.primitive.name == "eq":
-                inputs[0].origin.edge = True
-            scope = _Scope(stack, site_of(eqn, outer.site), outer.step)
-            env.update(zip(eqn.outvars, self._equation(eqn, inputs, scope), strict=True))
+            stack = name_stack(eqn, outer.stack)
+            if is_marker(stack) or READ_SCOPE in stack:
+                self._note_marker(
+                    stack, [env[v] for v in eqn.invars[:1] if v.__hash__ and v in env]
+                )
+                continue
+            if (id(eqn), outer.place) not in self._places:
+                self._places[id(eqn), outer.place] = place_of(eqn, outer.place)
+            scope = outer._replace(stack=stack, place=self._places[id(eqn), outer.place])
+            made = self._equation(eqn, [read(var) for var in eqn.invars], scope)
+            env.update(zip(eqn.outvars, made, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def _scalar(self, array: Any) -> Node:
-        return self.source("constant", array)
+    def _constant(self, const: Any) -> Node:
+        if id(const) not in self._constants:
+            is_weight = np.prod(const.shape) > 1
+            node = (
+                self.source("weight", const, weight="")
+                if is_weight
+                else self.source("constant", const)
+            )
+            self._constants[id(const)] = const, node
+        return self._constants[id(const)][1]
+
+    def _note_marker(self, stack: str, subjects: Sequence[Node]) -> None:
+        """Notes what a marker says of an array: that a module returned it, or a line read it."""
+        read = re.search(rf"{READ_SCOPE}(\d+)", stack)
+        for node in subjects:
+            if read:
+                self.reads[node].append((self.nodes[-1], self._lines[int(read[1])]))
+            else:
+                node.origin.edge = True
 
     def _equation(self, eqn: Any, inputs: list[Node], at: _Scope) -> Sequence[Node]:
         op = eqn.primitive.name
+        self.donates |= any(eqn.params.get("donated_invars", ()))
         if op in _IDENTITIES:
             return inputs
         if op == "scan":
@@ -156,13 +190,17 @@ class _Builder:
             return self._while(eqn.params, inputs, at)
         if op == "cond":
             return self.inline(eqn.params["branches"][int(self._values[inputs[0]])], inputs[1:], at)
+        if op == "shard_map":
+            return self._shard_map(eqn, inputs, at)
+        if at.device and op in shards.COLLECTIVES:
+            return self._collective(eqn, inputs, at, at.device)
         if op not in _WHOLE and (body := body_of(eqn)):
             return self.inline(body.jaxpr, inputs, at)
         self._note_opaque(eqn, at.stack)
-        nodes = [
-            self._add(op, inputs, functools.partial(bind, eqn, result), var.aval, at, eqn=eqn)
-            for result, var in enumerate(eqn.outvars)
-        ]
+        nodes = []
+        for result, var in enumerate(eqn.outvars):
+            compute = functools.partial(primitives.compute, eqn, result)
+            nodes.append(self._add(op, inputs, compute, var.aval, at, eqn=eqn))
         if op in ("slice", "dynamic_slice") and _is_one_layer(nodes[0]):
             start = eqn.params["start_indices"][0] if op == "slice" else self._values[inputs[1]]
             _mark_layer(nodes[0], int(start))
@@ -171,8 +209,8 @@ class _Builder:
     def _note_opaque(self, eqn: Any, stack: str) -> None:
         for jaxpr in inner_jaxprs(eqn):
             for inner in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-                self.opaque.add(self._trace.path(name_stack(inner, stack)))
-        self.opaque.discard(self._trace.path(stack))
+                self.opaque.add(self._path(name_stack(inner, stack)))
+        self.opaque.discard(self._path(stack))
 
     def _scan(self, eqn: Any, inputs: list[Node], at: _Scope) -> list[Node]:
         if "ft_in" in eqn.params:  # Newer JAX keeps the three groups of inputs as a tree.
@@ -192,31 +230,69 @@ class _Builder:
         ]
 
     def _step(self, whole: Node, step: int, at: _Scope) -> Node:
+        if whole.op == "stack" and whole.eqn is None:
+            return whole.inputs[step]
         aval = jax.ShapeDtypeStruct(whole.shape[1:], whole.dtype)
-        node = self._add("step", [whole], lambda array: _take(array, step), aval, at)
+        node = self._add("step", [whole], lambda array: array[step, ...], aval, at)
         _mark_layer(node, step)
         return node
 
     def _while(self, params: Any, inputs: list[Node], at: _Scope) -> list[Node]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry, step = inputs[second:], 0
-        while self._values[self.inline(params["cond_jaxpr"], inputs[:first] + carry, at)[0]].any():
+        while True:
+            (going,) = self.inline(params["cond_jaxpr"], inputs[:first] + carry, at)
+            if not self._values[going].any():
+                return carry
             scope = at._replace(step=step if at.step is None else at.step)
-            carry = self.inline(params["body_jaxpr"], inputs[first:second] + carry, scope)
-            step += 1
-        return carry
+            made = self.inline(params["body_jaxpr"], inputs[first:second] + carry, scope)
+            if going.shape:  # Under vmap, a lane that has stopped keeps its values.
+                pairs = zip(carry, made, strict=True)
+                made = [self._add("lanes", [going, *it], _lanes, it[1], scope) for it in pairs]
+            carry, step = made, step + 1
 
+    def _shard_map(self, eqn: Any, inputs: list[Node], at: _Scope) -> list[Node]:
+        """Adds the body once for each device, and orders the nodes by the collectives between."""
+        body, devices = (
+            getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]),
+            shards.devices(eqn),
+        )
+        start, made, rounds = len(self.nodes), [], {}
+        for device in devices:
+            first, parts = len(self.nodes), []
+            for whole, spec, var in zip(inputs, eqn.params["in_specs"], body.invars, strict=True):
+                if var.aval.shape == whole.shape:
+                    parts.append(whole)
+                else:
+                    take = functools.partial(device.shard_of, spec)
+                    parts.append(self._add("shard", [whole], take, var.aval, at))
+            made.append(self.inline(eqn.params["jaxpr"], parts, at._replace(device=device)))
+            passed, collectives = 0, {node for node, _ in device.collectives}
+            for node in self.nodes[first:]:
+                passed += node in collectives
+                rounds[node] = passed
+        shards.connect(devices)
+        self.nodes[start:] = sorted(rounds, key=rounds.__getitem__)
+        for index, node in enumerate(self.nodes[start:], start):
+            node.index = index
+        results = []
+        for i, (spec, var) in enumerate(zip(eqn.params["out_specs"], eqn.outvars, strict=True)):
+            join = functools.partial(shards.joined, devices, spec, var.aval.shape)
+            results.append(self._add("concatenate", [it[i] for it in made], join, var.aval, at))
+        return results
 
-def bind(eqn: Any, result: int, *arrays: Any, **other_params: Any) -> Any:
-    """Computes one result of an equation, with other parameters if they are given."""
-    params = eqn.primitive.get_bind_params(eqn.params | other_params)
-    functions, params = params if isinstance(params, tuple) else ((), params)  # Before JAX 0.10.
-    made = eqn.primitive.bind(*functions, *arrays, **params)
-    return made[result] if eqn.primitive.multiple_results else made
-
-
-def _is_literal(var: Any) -> bool:
-    return hasattr(var, "val")
+    def _collective(
+        self, eqn: Any, inputs: list[Node], at: _Scope, device: shards.Device
+    ) -> list[Node]:
+        op = eqn.primitive.name
+        if op == "axis_index":
+            index = device.index_in(eqn.params["axis_name"])
+            return [self.source("constant", np.array(index, eqn.outvars[0].aval.dtype))]
+        nodes = []
+        for source, var in zip(inputs, eqn.outvars, strict=True):
+            nodes.append(self._add(op, [source], shards.not_connected, var.aval, at))
+            device.collectives.append((nodes[-1], eqn))
+        return nodes
 
 
 def _is_one_layer(part: Node) -> bool:
@@ -225,18 +301,27 @@ def _is_one_layer(part: Node) -> bool:
 
 
 def _mark_layer(node: Node, layer: int) -> None:
-    if (name := node.inputs[0].origin.weight) is not None:
-        node.weight, node.layer = name, layer
+    whole = node.inputs[0].origin
+    if whole.weight is not None:
+        node.weight, node.layer = whole.weight, layer
 
 
-@jax.jit
-def _take(array: Any, step: int) -> Any:
-    return array[step]
+def _on_host(array: Any, dtype: Any) -> Any:
+    """An array as NumPy's. On a CPU this shares its memory."""
+    return np.asarray(array, dtype) if isinstance(dtype, np.dtype) else array
 
 
 def _stack(*arrays: Any) -> Any:
-    return jnp.stack(arrays)
+    stack: Callable[..., Any] = np.stack if isinstance(arrays[0], np.ndarray) else jnp.stack
+    return stack([as_numbers(x) if isinstance(x, np.ndarray) else x for x in arrays])
 
 
-def _refuse_abstract(op: str) -> None:
+def _lanes(going: Any, old: Any, new: Any) -> Any:
+    going = going.reshape(going.shape + (1,) * (new.ndim - going.ndim))
+    if isinstance(new, np.ndarray):
+        return np.where(going, as_numbers(new), as_numbers(old))
+    return jnp.where(going, new, old)
+
+
+def _refuse(op: str) -> None:
     raise UsageError(f"The model is run, so each {op} needs values, and not only a shape.")

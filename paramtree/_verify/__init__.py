@@ -1,11 +1,12 @@
-"""Finds where a port and its reference part, by comparing values and not names.
+"""Says whether a port agrees with its reference, and where they part. It stands on `_running`.
 
-1. `capture` runs the reference once, and keeps its values as a `Run`. `recording` stores one.
-2. `unrolling` turns the port into a `Program`: one `Node` for each result of each equation.
-3. `walk` evaluates the nodes in order. A node whose value the reference also has, in any layout,
-   has a *twin* (`twins`), and is *pinned* to it, so that rounding never builds up. The nodes since
-   the last twins are a *stretch*.
-4. When a stretch reaches no twin, `recovery` finds the first value in it whose replacement by one
-   of the reference's brings twins back. That is a fault, and the walk goes on from there.
-5. `causes` changes the stretch in likely ways, and names a change that makes it agree.
+1. The verdict is on real calls. `outputs` pairs what the two return, and `held` what belongs to
+   their weights: gradients, changes and an optimizer's moments. `comparing` judges them.
+2. `walk` evaluates the port in order, and pins each node that has a match. When a segment reaches
+   none, `recovery` finds the first of its `suspects` whose replacement brings matches back. That is
+   a finding, and the walk goes on from the right value.
+3. `causes` changes the segment in likely ways, and names a change that makes it agree.
+   `difference` shows the two computations side by side, whatever the mistake.
+4. `casts` and `stops` find the mistakes that no widened forward value shows.
+5. `faults` joins the findings of one mistake, and `lines` says which lines can hold it.
 """

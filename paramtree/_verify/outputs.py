@@ -1,134 +1,332 @@
-"""Pairs the outputs of a port with those of its reference, and judges them by a plain run."""
+"""Pairs what a port gives with what its reference does. Nothing is left out by a guess."""
 
+import dataclasses
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
+from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import layouts_between
+from paramtree._core.leaves.layouts import Layout, sample_positions
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import fold
-from paramtree._core.names.names import quoted
-from paramtree._running import rounding
-from paramtree._running.matching import Match, matches
-from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors, stream
-from paramtree._running.run import Moments, Value, as_numbers
+from paramtree._core.names.names import and_more, family_of, last_key, prefixes, quoted
+from paramtree._core.names.patterns import Patterns, select
+from paramtree._running.arrays import as_numbers, elements_at, relative_error, unmasked
+from paramtree._running.matching import CLOSE, Match, matches
+from paramtree._running.padding import Padding
+from paramtree._running.program import Node, Program
+from paramtree._running.run import Held, Run, Value
+from paramtree._running.weights import Parameters, read_weight
+from paramtree._verify import held as by_weight
+from paramtree._verify.output import Output, Paired, Unpaired, to_paste
 
-_SURELY_ROUNDING = 10
-"""An error in the outputs of this many times a value's tolerance needs no test for noise."""
-
-
-class Output(NamedTuple):
-    """An output of the port, and the one of the reference that it is compared with."""
-
-    name: str
-    node: Node
-    array: Array
-    reference_name: str
-    match: Match
+CACHE = re.compile("past_key_values|cache")
+"""No convention fixes the layout of a cache, or how much room it has left."""
 
 
-def plain_run(pairing: Pairing, advance: Callable[[int], None]) -> dict[str, Array]:
-    """The port's outputs, with nothing pinned."""
-    outputs, arrays = pairing.program.outputs, {}
-    wanted = {node for node in outputs.values() if node.has_numbers}
-    for node, array in stream(pairing.program.nodes):
-        if node in wanted:
-            arrays[node] = as_numbers(array)
-        advance(node.nbytes)
-    return {name: arrays[node] for name, node in outputs.items() if node in arrays}
-
-
-def pair_outputs(pairing: Pairing, arrays: dict[str, Array]) -> list[Output]:
-    """Pairs outputs of the same size: those of the same name, and then the closest."""
-    run, program = pairing.run, pairing.program
-    options: list[tuple[tuple[bool, float, int], Output]] = []
-    for name, array in arrays.items():
-        for other, value in run.outputs.items():
-            if value.array.size != array.size:
-                continue
-            (match,) = matches(array, [value])
-            if match.correlation < 0.4 or not _is_convention(pairing, match):
-                match = match._replace(layout=layouts_between(value.array.shape, array.shape)[0][0])
-            output = Output(name, program.outputs[name], array, other, match)
-            distance = match.distance if match.distance < 0.5 else math.inf
-            options.append(((name != other, distance, len(options)), output))
-    paired: dict[str, Output] = {}
-    for (renamed, distance, _), output in sorted(options, key=lambda option: option[0]):
-        unrelated = renamed and math.isinf(distance) and len(arrays) != len(run.outputs)
-        taken = any(output.reference_name == it.reference_name for it in paired.values())
-        if not (taken or (unrelated and paired and _may_be_extra(pairing, output))):
-            paired.setdefault(output.name, output)
-    return [paired[name] for name in arrays if name in paired]
-
-
-def _is_convention(pairing: Pairing, match: Match) -> bool:
-    """Whether the shapes call for an output's order of axes. If not, it is wrongly transposed."""
-    shape, layout = match.value.array.shape, match.layout
-    if shape != layout.shape:
-        first = layouts_between(shape, layout.shape)[0][0]
-        regrouped = sorted(shape) != sorted(layout.shape)
-        return regrouped or layout.moves_one_axis or not first.moves_one_axis
-    # Equal shapes can hide a convention, but only one that the inputs may have too.
-    theirs = [pairing.run.values[at].array.shape for at in pairing.run.inputs.values()]
-    return layout.moves_one_axis and any(
-        1 < len(ours) <= len(shape)
-        and (ours not in theirs or (len(ours) > 3 and len(set(ours[1:])) == 1))
-        for ours in (node.shape for node in pairing.program.inputs.values())
-    )
-
-
-def _may_be_extra(pairing: Pairing, output: Output) -> bool:
-    """Whether an output, such as a cache, may have only its size in common with the reference's.
-
-    It must otherwise be compared, or right features would let wrong logits pass.
-    """
-    array = output.array
-    if array.shape != output.match.value.array.shape or array.size == 1 or not output.node.live:
-        return True
-    ours = Moments.of(array)
-    values = (value for value in pairing.run.values if value.array.size == array.size)
-    close = max(1e-4, 4 * pairing.tolerance)
-    return any(np.allclose(ours, it.moments, close, close * ours.rms) for it in values)
-
-
-def is_rounding(pairing: Pairing, output: Output, error: float) -> bool:
-    """Whether rounding in the whole model explains the error of an output."""
-    if output.array.dtype.kind in "biu":  # One wrong id among large ones is a tiny error.
-        return error == 0
-    if error <= min(_SURELY_ROUNDING * rounding.few_roundings(pairing.precision), 0.01):
-        return True
-    nodes = ancestors([output.node], lambda node: node.weight is not None)
-    return error <= rounding.LARGEST and error <= pairing.noise_limit(nodes, output.array)
-
-
-def notes(pairing: Pairing, arrays: dict[str, Array], paired: list[Output]) -> list[str]:
-    """Says what was not compared, and what makes the comparison weak."""
-    theirs = {name: value.array for name, value in pairing.run.outputs.items()}
-    sides = {
-        "port": _listed(arrays, {it.name for it in paired}),
-        "reference": _listed(theirs, {it.reference_name for it in paired}),
+def pair_results(
+    real: Mapping[str, Any], program: Program | None, run: Run, ignore: Patterns, padding: Padding
+) -> Paired:
+    """Pairs the results of a real call, which are named by kind, with those of the reference."""
+    names = {name.partition("/")[2] for name in real} | {
+        *run.outputs,
+        *(it.name for it in run.held),
     }
-    lines = [f"Only the {side} returns {listed}." for side, listed in sides.items() if listed]
-    if pairing.padding.mattered:
-        masks = quoted(list(pairing.padding.masks))
-        lines.append(f"They differ at positions that {masks} marks as padding, which are left out.")
-    given = [pairing.run.values[at] for at in pairing.run.inputs.values()]
-    if _are_constant(given):
-        lines.append("The inputs are constant, which hides many faults. Use real or random ones.")
-    elif _are_constant([it.match.value for it in paired]):
-        lines.append("The reference's outputs are constant, as after a weight of zeros.")
-    return lines
+    left_out = _ignored(names, ignore)
+    ours = {name: x for name, x in real.items() if name.partition("/")[2] not in left_out}
+    outputs = {name: it for name, it in run.outputs.items() if name not in left_out}
+    held = [it for it in run.held if it.name not in left_out]
+    pairs = _Pairs(ours, program, dataclasses.replace(run, outputs=outputs, held=held), padding)
+    paired = pairs.pair()
+    if (
+        padding.is_given
+        and paired.outputs
+        and not any(it.match.counted is not None for it in paired.outputs)
+    ):
+        shapes = and_more([str(list(it.match.layout.shape)) for it in paired.outputs])
+        raise UsageError(
+            f"padding has the shape {list(np.shape(padding.real))}, which no output starts with: "
+            f"they are {shapes}. Pass a mask over the outputs' leading axes."
+        )
+    return paired
 
 
-def _are_constant(values: list[Value]) -> bool:
-    arrays = [value.moments for value in values if value.array.size > 1]
-    return bool(arrays) and all(moments.low == moments.high for moments in arrays)
+def _ignored(names: set[str], ignore: Patterns) -> set[str]:
+    """The names that a pattern matches, or that are inside an output which it matches."""
+    if ignore is None or (isinstance(ignore, list | tuple) and not ignore):
+        return set()
+    chosen = select(names.union(*map(prefixes, names)), ignore)
+    return {name for name in names if not chosen.isdisjoint([name, *prefixes(name)])}
 
 
-def _listed(arrays: dict[str, Array], paired: set[str]) -> str:
-    folds = fold(name for name in arrays if name not in paired)
-    shapes = [f"{it.label or 'an array'} {list(arrays[it.names[0]].shape)}" for it in folds]
-    return ", ".join(shapes[:3]) + f" and {len(shapes) - 3} more" * (len(shapes) > 3)
+class _Pairs:
+    """Takes results out of `_ours` and `_theirs` as it pairs them."""
+
+    def __init__(
+        self, real: Mapping[str, Any], program: Program | None, run: Run, padding: Padding
+    ) -> None:
+        self._ours, self._theirs, self._held = dict(real), dict(run.outputs), list(run.held)
+        self._program, self._run, self._padding = program, run, padding
+        self._nodes: Mapping[str, Node] = program.results if program else {}
+        self._paired = Paired()
+
+    def pair(self) -> Paired:
+        if self._program:
+            self._paired, self._held = by_weight.pair(self._program, self._ours, self._run)
+        self._by_name()
+        self._by_value()
+        self._only_ours()
+        self._only_theirs()
+        return self._paired
+
+    def _by_name(self) -> None:
+        """Pairs outputs of the same name. Positions are names only if both sides have the same."""
+        names = {name.removeprefix("output/") for name in self._ours if name.startswith("output/")}
+        same_structure = names == set(self._theirs)
+        for name in [it for it in self._theirs if it in names]:
+            if same_structure or re.search(r"[^\d/]", name.partition("/")[0]):
+                value, array = self._theirs[name], self._ours[f"output/{name}"]
+                found = self._laid_out(array, name, value)
+                if found:
+                    self._add(f"output/{name}", found, name)
+                    del self._theirs[name]
+                elif not CACHE.search(name):
+                    self._other_shape(f"output/{name}", name)
+
+    def _by_value(self) -> None:
+        """Pairs the closest first, so that what is left over has the reference's to differ from."""
+        offers: list[tuple[str, Value, Held | None]] = [(*it, None) for it in self._theirs.items()]
+        offers += [(it.name, by_weight.new_value(it), it) for it in self._held]
+        options = []
+        for name, array in self._ours.items():
+            for at, (other, value, held) in enumerate(offers):
+                is_free = held is not None or bool(CACHE.search(other))
+                found = self._laid_out(array, other, value, any_layout=is_free)
+                is_alike = last_key(name) == last_key(other.replace(".", "/"))
+                is_output = name.startswith("output/") and held is None
+                if found and (is_output or is_alike or _may_be(found)):
+                    options.append((min(found.distance, 1) - found.correlation, name, at, found))
+        used = set()
+        for _, name, at, found in sorted(options, key=lambda option: option[0]):
+            if name in self._ours and at not in used:
+                used.add(at)
+                self._add(name, found, None if offers[at][2] else offers[at][0])
+        for name in list(self._ours):
+            caches = [at for at, it in enumerate(offers) if at not in used and CACHE.search(it[0])]
+            used.update(self._stacked(name, {at: offers[at][1] for at in caches}))
+        left = [offer for at, offer in enumerate(offers) if at not in used]
+        self._theirs = {name: value for name, value, held in left if not held}
+        self._held = [held for *_, held in left if held]
+
+    def _stacked(self, name: str, caches: Mapping[int, Value]) -> list[int]:
+        """Pairs a cache that holds all layers with the reference's, which has them apart."""
+        array, parts, used = self._ours[name], [], []
+        for layer in as_numbers(array) if caches and array.ndim > 2 else ():
+            free = {at: it for at, it in caches.items() if at not in used}
+            found = {at: self._laid_out(layer, "", it, any_layout=True) for at, it in free.items()}
+            close = {at: it for at, it in found.items() if it and it.distance < 1}
+            if not close:
+                return []
+            used.append(min(close, key=lambda at: close[at].distance))
+            parts.append(close[used[-1]])
+        if parts:
+            value = by_weight.joined(
+                [it.value for it in parts], np.stack([it.array() for it in parts])
+            )
+            self._add(name, Match.of(value), None)
+        return used
+
+    def _laid_out(
+        self, array: Any, name: str, value: Value, any_layout: bool = False
+    ) -> Match | None:
+        """A value of the reference in the best of the layouts that an output may have."""
+        if any_layout or CACHE.search(name):
+            if array.size > value.size and array.ndim > 1:
+                return _with_room(as_numbers(array), value)
+            return matches(_real(array), [value])[0] if array.size == value.size else None
+        layouts = self._layouts(value.shape, array.shape)
+        if not layouts:
+            return None
+        own, theirs = _real(array), _real(value.array)
+        at = sample_positions(own.size)
+        errors = [
+            relative_error(elements_at(own, at), elements_at(it.apply(theirs), at))
+            for it in layouts
+        ]
+        best = int(np.argmin(errors)) if min(errors) < 1 else 0
+        return Match(value, layouts[best], errors[best])
+
+    def _layouts(self, theirs: Shape, ours: Shape) -> list[Layout]:
+        """The layouts that are forgiven: axes of length 1, and a true change of channel axis."""
+        found = [Layout.reshaping(theirs)._replace(shape=ours)] * (
+            _squeezed(theirs) == _squeezed(ours)
+        )
+        for order in _channel_moves(theirs, ours):
+            layout = Layout.of_axes((1,) * (len(order) - len(theirs)) + theirs, order)
+            # Equal shapes, or a sequence's, may as well be a transpose that was forgotten.
+            is_doubtful = bool(found) or len(order) == 3
+            if not is_doubtful or self._moves_channels(order, by_convolution=not found):
+                found.append(layout._replace(shape=ours))
+        return found
+
+    def _moves_channels(self, order: tuple[int, ...], *, by_convolution: bool) -> bool:
+        """Whether the port is seen to have its channels where `order` puts the reference's."""
+        for node in self._program.inputs.values() if self._program else ():
+            for value in (self._run.values[at] for at in self._run.inputs.values()):
+                for move in _channel_moves(value.shape, node.shape) if node.has_numbers else ():
+                    own, theirs = (
+                        read_weight(node),
+                        value.array.reshape(-1, *value.shape[1 - len(move) :]),
+                    )
+                    is_moved = (
+                        relative_error(own, theirs.transpose(move).reshape(own.shape)) < CLOSE
+                    )
+                    is_same = own.shape == value.shape and relative_error(own, value.array) < CLOSE
+                    if is_moved and not is_same and (move[-1] == 1) == (order[-1] == 1):
+                        return True
+        nodes = self._program.nodes if self._program and by_convolution else ()
+        return any(node.op == "conv_general_dilated" for node in nodes)
+
+    def _add(self, name: str, match: Match, reference_name: str | None) -> None:
+        array = self._ours.pop(name)
+        kind, _, short = name.partition("/")
+        if kind == "output":
+            match = match._replace(counted=self._padding.over_output(short, array.shape))
+        change = self._program.changes.get(name) if self._program else None
+        if change:
+            before = read_weight(change.before)
+            moved = Match.of(match.value.with_array(match.array() - before))
+            output = Output(short, "change", change.node, array, moved, change.before, False)
+        else:
+            output = Output(short, kind, self._nodes.get(name), array, match)
+        output.reference_name = reference_name
+        self._paired.outputs.append(output)
+
+    def _other_shape(self, name: str, other: str) -> None:
+        shapes = list(self._ours.pop(name).shape), list(self._theirs[other].shape)
+        what = f"'{other}'" if other else "output"
+        text = f"The port's {what} has the shape {shapes[0]}, and the reference's {shapes[1]}."
+        self._paired.unpaired.append(Unpaired(text, self._nodes.get(name), self._theirs.pop(other)))
+
+    def _only_ours(self) -> None:
+        outputs = [name for name in self._ours if name.startswith("output/")]
+        if self._run.held:
+            outputs = [name for name in outputs if not self._is_bookkeeping(name)]
+        others = [name for name in self._theirs if not CACHE.search(name)]
+        if len(outputs) == 1 and others and not self._paired.outputs:
+            ranks = {
+                it: len(self._theirs[it].shape) == self._ours[outputs[0]].ndim for it in others
+            }
+            self._other_shape(outputs.pop(), max(ranks, key=ranks.__getitem__))
+            self._theirs.clear()
+        if outputs:
+            shapes = {name.removeprefix("output/"): self._ours[name].shape for name in outputs}
+            text = f"Only the port returns {_listed(shapes)}. If that is meant, pass {to_paste(shapes)}."
+            self._paired.unpaired.append(Unpaired(text))
+        rest = [name for name in self._ours if name not in outputs]
+        shapes = {name.partition("/")[2]: self._ours[name].shape for name in rest}
+        if shapes:
+            self._paired.notes.append(
+                f"The reference has nothing to compare with {_listed(shapes)}."
+            )
+
+    def _is_bookkeeping(self, name: str) -> bool:
+        """Whether a training step's result is a counter, a setting or a weight that it hands on."""
+        node = self._nodes.get(name)
+        if node is None:
+            return False
+        if node.origin.op == "weight":
+            return bool(Parameters(self._run.parameters.values()).like(node.origin))
+        return node.size == 1 and (not node.live or (node.phase == "update" and not node.is_float))
+
+    def _only_theirs(self) -> None:
+        paired = self._paired
+        shapes = {name: value.shape for name, value in self._theirs.items()}
+        used = self._needs(it.match.value for it in paired.outputs) if shapes else set()
+        unused = {name: self._unused_weights(value, used) for name, value in self._theirs.items()}
+        is_opaque = all(it.op == "input" for it in self._run.values) and not self._run.widened
+        missing = [name for name in shapes if unused[name] or is_opaque]
+        if missing:
+            needs = f", which needs {quoted(unused[missing[0]])}" if unused[missing[0]] else ""
+            text = (
+                f"Only the reference returns {_listed({it: shapes.pop(it) for it in missing})}{needs}. "
+                f"If the port is meant to lack that, pass {to_paste(missing)}."
+            )
+            paired.unpaired.append(Unpaired(text))
+        if shapes:
+            paired.notes.append(f"Only the reference returns {_listed(shapes)}.")
+        changed = [it for it in self._held if it.kind == "change" and it.value.live]
+        names = [it.name for it in changed if not CACHE.search(it.name)]
+        if names:
+            text = f"The reference changes {quoted(names)}, and the port gives no new version."
+            if any(it.kind == "change" for it in paired.outputs):
+                paired.unpaired.append(
+                    Unpaired(f"{text} If that is meant, pass {to_paste(names)}.")
+                )
+            else:
+                paired.doubts.append(f"{text} Return its new state, or pass {to_paste(names)}.")
+
+    def _unused_weights(self, value: Value, used: set[str]) -> list[str]:
+        """The parameters that an output of the reference needs, and that the port does not use."""
+        names = self._needs([value]) - used
+        parameters = Parameters(self._run.parameters[name] for name in names)
+        for weight in self._program.weights if self._program and names else ():
+            if weight.needed or any(user.op != "return" for user in weight.users):
+                found = {it.name for it in parameters.like(weight)}
+                # Ones and zeros are in any model, and in a head that has not been trained.
+                names -= {it for it in found if self._run.parameters[it].moments.is_informative}
+        return sorted(names, key=family_of)
+
+    def _needs(self, values: Iterable[Value]) -> set[str]:
+        pending, seen, names = list(values), set(), set[str]()
+        while pending:
+            value = pending.pop()
+            names.update(value.parameters)
+            pending += [self._run.values[at] for at in value.parents if at not in seen]
+            seen.update(value.parents)
+        return names
+
+
+def _may_be(found: Match) -> bool:
+    """Whether some state is a version of the reference's, right or wrong."""
+    return found.distance < CLOSE or (found.correlation > 0.9 and found.value.size > 3)
+
+
+def _channel_moves(theirs: Shape, ours: Shape) -> list[tuple[int, ...]]:
+    """The orders that move the second axis last or the last second, and make one shape the other."""
+    rank = max(len(theirs), len(ours))
+    if rank < 3 or math.prod(theirs) != math.prod(ours):
+        return []
+    theirs, ours = ((1,) * (rank - len(shape)) + shape for shape in (theirs, ours))
+    orders = dict.fromkeys([(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))])
+    return [order for order in orders if tuple(theirs[axis] for axis in order) == ours]
+
+
+def _with_room(array: Array, value: Value) -> Match | None:
+    """A cache of the reference, with the zeros that the port's has after its last position."""
+    for axis, length in enumerate(array.shape):
+        count, rest = divmod(value.size * length, array.size)
+        filled, room = np.split(array, [count], axis)
+        if count and not rest and not room.any():
+            (found,) = matches(unmasked(filled), [value])
+            padded = value.with_array(np.concatenate([found.array(), room], axis))
+            return found._replace(value=padded, layout=Layout.reshaping(array.shape))
+    return None
+
+
+def _real(array: Any) -> Array:
+    return unmasked(as_numbers(array).real)
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [length for length in shape if length != 1]
+
+
+def _listed(shapes: Mapping[str, Shape]) -> str:
+    return and_more(
+        [f"{it.label or 'an array'} {list(shapes[it.names[0]])}" for it in fold(shapes)]
+    )

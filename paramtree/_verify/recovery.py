@@ -2,25 +2,29 @@
 
 A wrong array need not resemble the right one: after a transposed weight they are unrelated. So a
 *suspect*, a node with a value that it might stand for, is tested. The node is given that value, and
-if twins then follow, all that was wrong lies before it. `narrow` then moves it as early as it can.
+if matches then follow, all that was wrong lies before it. `narrow` then moves it as early as it can.
 """
 
+import collections
 import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 
+from paramtree._core.names.names import family_of
 from paramtree._running import rounding
-from paramtree._running.matching import Match
+from paramtree._running.arrays import as_numbers, unmasked, widened
+from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import PRODUCTS, Node
-from paramtree._running.run import as_numbers
+from paramtree._running.program import Node
+from paramtree._running.run import Value
 from paramtree._verify.suspects import (
     RELATED,
     Suspect,
+    candidates,
     first_evident,
     guessed_suspects,
     likely_suspects,
@@ -28,95 +32,145 @@ from paramtree._verify.suspects import (
 
 _PRODUCTS_AHEAD, _NODES_AHEAD = 3, 400
 _MOST_GROUPS = 60
+_NEARLY_RIGHT = 0.02
 
 
-def recover(pairing: Pairing, lost: Node) -> list[Suspect]:
-    """The first wrong nodes in the stretch that ends at `lost`. Empty if none is confirmed."""
-    stretch = pairing.stretch(lost)
-    for suspect in itertools.chain(
-        likely_suspects(pairing, stretch), guessed_suspects(pairing, stretch)
-    ):
-        if _brings_twins_back(pairing, suspect):
+def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect]:
+    """The first wrong nodes in the segment that ends at `lost`. Empty if none is confirmed."""
+    segment = pairing.segment(lost)
+    guesses = guessed_suspects(pairing, segment if guess else [])
+    for suspect in itertools.chain(likely_suspects(pairing, segment), guesses):
+        if _later_values_match(pairing, suspect):
             return narrow(pairing, suspect)
     return []
 
 
 def evident(pairing: Pairing, lost: Node) -> list[Suspect]:
-    """The first node before `lost` that is wrong on its face, for when faults follow each other."""
-    stretch = pairing.stretch(lost)
-    return first_evident(pairing, stretch, likely_suspects(pairing, stretch))
+    """The first node before `lost` that clearly differs, for when faults follow each other."""
+    segment = pairing.segment(lost)
+    return first_evident(pairing, segment, likely_suspects(pairing, segment))
+
+
+def repeated(pairing: Pairing, node: Node, first: Match) -> list[Suspect]:
+    """The value for a node that its line has made wrong before. `first` was that one's value."""
+
+    def origin(value: Value) -> tuple[str, str | None, str]:
+        return value.op, value.line, family_of(value.module)
+
+    nearby = candidates(pairing, pairing.segment(node), None)
+    values = [it for it in nearby if origin(it) == origin(first.value)][:3]
+    array = unmasked(pairing.array(node))
+    for match in sorted(matches(array, values), key=lambda it: -it.correlation):
+        if match.correlation > max(2 * RELATED, 4 / math.sqrt(node.size)) and len(values) == 1:
+            return [Suspect(node, match)]
+        if match.correlation < RELATED:
+            match = Match(match.value, pairing.likely_layouts(match.value, node)[0])
+        if _later_values_match(pairing, Suspect(node, match)):
+            return [Suspect(node, match)]
+    return []
 
 
 def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
     """The earliest nodes whose replacement makes a wrong node agree. Itself, if there are none."""
-    stretch = pairing.stretch(wrong.node)
-    among = set(pairing.leading_to(wrong.match.value)[:-1])
+    segment, theirs = pairing.segment(wrong.node), pairing.leading_to(wrong.match.value)
+    values = pairing.run.values
+    parents = [values[at] for it in theirs for at in it.parents]
+    whole = [values[it.index] for it in theirs if it.index >= 0 and not wrong.node.is_float]
+    among = dict.fromkeys([*theirs[:-1], *parents, *whole])
     before = pairing.error(pairing.array(wrong.node), wrong.match)
-    earlier = [node for node in stretch[:-1] if node is not wrong.node.origin]
+    earlier = [node for node in segment[:-1] if node is not wrong.node.origin]
     likely = list(likely_suspects(pairing, earlier, among))
     guessed = list(guessed_suspects(pairing, earlier, among))
-    singles = sorted([*likely, *guessed], key=lambda it: it.node.index)
-    for group in itertools.chain(([it] for it in singles), _groups(pairing, likely)):
-        array = pairing.values.trial(stretch, {it.node: it.match.array() for it in group})
-        after = pairing.error(array, wrong.match)
+    # A later value can make up for a wrong table, but no table for a wrong value.
+    singles = sorted(
+        [*likely, *guessed], key=lambda it: (it.node.live and it.node.is_float, it.node.index)
+    )
+    for group in itertools.chain(([it] for it in singles), _groups(pairing, likely, singles)):
+        changes = {it.node: _array(it) for it in group}
+        if any(np.array_equal(array, pairing.values[node]) for node, array in changes.items()):
+            continue
+        after = pairing.error(pairing.values.trial(segment, changes), wrong.match)
         if after < before / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
-    return first_evident(pairing, earlier, likely, among) or [wrong]
+    live = [it for it in likely if it.node.live and it.node.is_float]
+    return first_evident(pairing, earlier, live, among) or [wrong]
 
 
-def hidden(pairing: Pairing, node: Node, twin: Match, near: Sequence[Suspect]) -> list[Suspect]:
-    """The nodes that are wrong although a later one has a twin, as a residual stream allows.
+def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) -> list[Suspect]:
+    """The nodes that are wrong although a later one has a match, as a residual stream allows.
 
-    `near` are nodes in the stretch of `node`, each with the value that was closest to it.
+    `near` are nodes in the segment of `node`, each with the value that was closest to it.
     """
-    stretch, among = pairing.stretch(node), pairing.leading_to(twin.value)[:-1]
+    segment, among = (
+        pairing.segment(node),
+        {it.index for it in pairing.leading_to(match.value)[:-1]},
+    )
 
     def error_with(suspect: Suspect, array: Any) -> float:
-        return pairing.error(pairing.values.trial(stretch, {suspect.node: array}), twin)
+        return pairing.error(pairing.values.trial(segment, {suspect.node: array}), match)
 
-    for suspect in (it for it in near if it.match.value in among):
-        right, own = suspect.match.array(), pairing.array(suspect.node)
-        error = pairing.error(own, suspect.match)
+    for suspect in (it for it in near if it.match.value.index in among):
+        right = _array(suspect)
+        error = pairing.error(pairing.array(suspect.node), suspect.match)
+        if error <= 4 * pairing.tolerance:
+            continue
+        # The right value need not help if more than its error is lost on the way to the match.
+        is_counterpart = (suspect.node.edge and suspect.match.value.edge) or (
+            bool(pairing.inexact) and error < _NEARLY_RIGHT
+        )
         after = error_with(suspect, right)
-        edges = suspect.node.edge and suspect.match.value.edge
-        if after > twin.distance * (1.05 if edges else 0.5) or pairing.agrees(suspect.node, error):
+        if after > match.distance * (1.05 if is_counterpart else 0.5) or pairing.agrees(
+            suspect.node, error
+        ):
             continue
         # If noise as large as the difference would have shown, the difference is one that cancels,
         # like the bias of attention's keys.
-        noise = rounding.noise(own.shape, 0) * (error * suspect.match.value.moments.rms)
-        if error_with(suspect, right + noise) < 4 * max(twin.distance, pairing.tolerance):
+        noise = rounding.noise(right.shape, 0) * (error * suspect.match.value.moments.rms)
+        if error_with(suspect, right + noise) < 4 * max(match.distance, pairing.tolerance):
             return narrow(pairing, suspect)
     return []
 
 
-def _groups(pairing: Pairing, suspects: Sequence[Suspect]) -> Iterator[Sequence[Suspect]]:
-    """Twos and threes of suspects on separate branches, such as a query's and a key's."""
-    behind = {it.node: set(pairing.stretch(it.node)) for it in suspects}
-    groups = (
-        group
-        for count in (2, 3)
-        for group in itertools.combinations(suspects[::-1][:16], count)
-        if len({it.match.value for it in group}) == count
-        if not any(b.node in behind[a.node] for a, b in itertools.combinations(group, 2))
-    )
-    return (group[::-1] for group in itertools.islice(groups, _MOST_GROUPS))
+def _array(suspect: Suspect) -> Any:
+    with np.errstate(all="ignore"):
+        return suspect.match.array().astype(widened(suspect.node.dtype), copy=False)
 
 
-def _brings_twins_back(pairing: Pairing, suspect: Suspect) -> bool:
-    """Whether the nodes after a suspect get twins, or nearly, once it has the reference's value."""
+def _groups(
+    pairing: Pairing, likely: Sequence[Suspect], every: Sequence[Suspect]
+) -> Iterator[Sequence[Suspect]]:
+    """Suspects on separate branches, such as a query's and a key's. Those of one line come first."""
+    by_line = collections.defaultdict(list)
+    for suspect in every:
+        by_line[suspect.node.site and suspect.node.site[:2]].append(suspect)
+    behind = {it.node: set(pairing.segment(it.node)) for it in every}
+    for pools in (by_line.values(), [likely[::-1][:16]]):
+        groups = (
+            sorted(group, key=lambda it: it.node.index)
+            for count in (2, 3)
+            for pool in pools
+            for group in itertools.combinations(pool, count)
+            if len({it.match.value.index for it in group}) == count
+            if not any(b.node in behind[a.node] for a, b in itertools.permutations(group, 2))
+        )
+        yield from itertools.islice(groups, _MOST_GROUPS)
+
+
+def _later_values_match(pairing: Pairing, suspect: Suspect) -> bool:
+    """Whether the nodes after a suspect get matches, or nearly, once it has the reference's value."""
     start, match, _ = suspect
-    arrays = {start: jnp.asarray(match.array(), start.dtype)}
-    products, since, used = {start: 0}, {start: match.value.index}, {match.value}
-    # An elementwise function of any layout of a value has a twin. So unless the two are related
-    # beyond chance, a twin counts only once the array has met another.
+    arrays = {start: _array(suspect)}
+    products, since, used = {start: 0}, {start: match.value.index}, {match.value.index}
+    # An elementwise function of any layout of a value has a match. So unless the two are related
+    # beyond chance, a match counts only once the array has met another.
     tested = {start: match.correlation > max(RELATED, 4 / math.sqrt(start.size))}
     pending = [(user.index, user) for user in dict.fromkeys(start.users)]
     while pending and len(arrays) < _NODES_AHEAD:
         _, node = heapq.heappop(pending)
-        if node in arrays or node in pairing.twins:
+        if node in arrays or node in pairing.matches:
             continue
         changed = [source for source in node.inputs if source in arrays]
-        products[node] = max(products[source] for source in changed) + (node.op in PRODUCTS)
+        products[node] = max(products[source] for source in changed) + node.is_product
         others = [s for s in node.inputs if s not in arrays and s.size > 1]
         far = node.index > start.index + 4 * _NODES_AHEAD and any(s.live for s in others)
         if far or products[node] > _PRODUCTS_AHEAD:
@@ -126,13 +180,13 @@ def _brings_twins_back(pairing: Pairing, suspect: Suspect) -> bool:
         arrays[node] = node.compute(
             *(arrays[s] if s in arrays else pairing.values[s] for s in node.inputs)
         )
-        if node.landmark:
+        if node.comparable and node.is_float:
             array = as_numbers(arrays[node])
-            found = [it for it in pairing.closest(array, since[node]) if it.value not in used]
+            found = [it for it in pairing.closest(array, since[node]) if it.value.index not in used]
             if found and _is_progress(pairing, node, array, found[0]):
-                if tested[node] or not node.users:
+                if tested[node] or all(user.op == "return" for user in node.users):
                     return True
-                used.add(found[0].value)
+                used.add(found[0].value.index)
         for user in dict.fromkeys(node.users):
             if (user.index, user) not in pending:
                 heapq.heappush(pending, (user.index, user))
@@ -140,9 +194,12 @@ def _brings_twins_back(pairing: Pairing, suspect: Suspect) -> bool:
 
 
 def _is_progress(pairing: Pairing, node: Node, array: Any, match: Match) -> bool:
-    """Whether a node's new array agrees with a value, or is far closer to it than the old one."""
-    if match.distance > 0.1 and not pairing.padding.applies(node.shape):
+    """Whether a node's new array agrees with a free value, or is far closer to it than the old."""
+    if node.size < 4 or pairing.node_with(match.value):
+        return False
+    if match.distance > CLOSE and not pairing.padding.may_apply(node.shape):
         return False
     after, before = pairing.error(array, match), pairing.error(pairing.array(node), match)
-    close = after < min(before / 20, 0.02)
-    return node.size >= 4 and (close or (after < before / 2 and pairing.agrees(node, after)))
+    return after < min(before / 20, _NEARLY_RIGHT) or (
+        after < before / 2 and pairing.agrees(node, after)
+    )

@@ -1,62 +1,103 @@
 """Where a port and its reference part."""
 
-import collections
 import dataclasses
-import linecache
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from paramtree._core.names.folding import braces, fold
+from paramtree._core.names.names import and_more
 from paramtree._core.units import plural
-from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Table
+from paramtree._models.lines import code_at
+from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
 from paramtree._rendering.report import Report, plain
 from paramtree._rendering.text import to_text
 
+GOES_ON = "Since the last values that agree, "
+"""Starts the fact that says in words what a fault's `operations` show."""
 _MOST_LINES = 28
 _MOST_LABELS = 3
 _MOST_RULES = 4
 _LONGEST_CODE = 100
 
 
+class Occurrence(NamedTuple):
+    """One layer or step in which a mistake shows."""
+
+    module: str
+    step: int | None
+    reference_module: str | None
+    error: float | None
+    order: int
+    """Its place in the order of execution."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """A place where the port differs from the reference, although all before it agrees."""
+    """A mistake, at the first place where the port differs although all before it agrees."""
 
     module: str
     """The port's module, as a path. The root's is empty."""
     step: int | None
-    """The step of the outermost scan or loop that it is in."""
+    """The step of the outermost loop that it is in."""
     line: str | None
     """`file:line` in the user's code."""
     reference_module: str | None
     error: float | None
     """The relative L2 error that it makes in the first value to show it."""
     cause: str | None
-    """A change that was made and seen to mend it, or inputs or dropout that explain it."""
-    rules: Sequence[str] = ()
+    """A change that was made and seen to mend it, or what was seen directly, such as dropout."""
+    rules: Sequence[str]
     """Rules that load the weights rightly from the reference's, if that mends it."""
-    facts: Sequence[str] = ()
-    """What is known of it when there is no cause."""
-    _kind: str | None = dataclasses.field(default=None, repr=False)
-    """Equal for faults that one line makes for the same reason."""
+    facts: Sequence[str]
+    """What else is known of it."""
+    lines: Sequence[str]
+    """Up to 8 lines of the user's that can hold the mistake, starting with `line`."""
+    reference_line: str | None
+    operations: Sequence[str]
+    """Where the two computations differ: `-` lines are the port's, and `+` the reference's."""
+    where: str | None
+    """Which heads, positions or channels differ, if not all."""
+    phase: str
+    """`forward`, `backward`, `state` or `update`."""
+    occurrences: Sequence[Occurrence]
+    """Each layer and step in which it shows, starting with this one."""
+    _arrays: tuple[Any, Any] = dataclasses.field(repr=False, compare=False)
+
+    @property
+    def value(self) -> Any:
+        """The port's array. None for a cast or a stopped gradient, which no one array shows."""
+        return self._arrays[0]
+
+    @property
+    def expected(self) -> Any:
+        """The reference's array, in the layout of the port's if they have the same size."""
+        return self._arrays[1]
 
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """How many of a module's values have a twin, and the largest error among them."""
+    """How many of a module's values have a match, and the largest error among them."""
 
     values: int
     error: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """How far each side's outputs are, as it really runs, from those of the widened run."""
+
+    port: float | None
+    reference: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verification(Report):
     """Whether a port computes what its reference does, and where it does not."""
 
-    ok: bool
-    """Whether the outputs agree and there is no fault."""
+    verdict: Literal["agrees", "differs", "inconclusive"]
+    """A run that could not have shown a mistake is inconclusive. `notes` then say why."""
     error: float | None
     """The relative L2 error of the worst output. None if no outputs could be compared."""
     faults: Sequence[Fault]
@@ -65,64 +106,90 @@ class Verification(Report):
     """The modules that compute something, of which no value could be compared."""
     modules: Mapping[str, Agreement]
     precision: str
-    """The narrowest dtype on either side, whose rounding is allowed for."""
+    """The narrowest dtype on either side."""
     notes: Sequence[str]
+    rounding: Rounding | None
+    """Given if either side has a dtype narrower than float32, and they do not differ."""
     _outputs_agree: bool
+    _trail: Sequence[tuple[int, str, float]]
+    """For each value that agrees, its place in the order of execution, its module and its error."""
+    gradient_error: float | None = None
+    """The error of the worst gradient, with `grad=True`."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the verdict is that they agree."""
+        return self.verdict == "agrees"
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(plain(self))
+        found = {"ok": self.ok, **plain(self)}
+        for fault, row in zip(self.faults, found["faults"], strict=True):
+            row["occurrences"] = [plain(it._asdict()) for it in fault.occurrences]
+        return found
 
     def _blocks(self) -> Sequence[Block]:
         ending = [Line(note, "warning") for note in self.notes]
         if self.unchecked:
-            text = f"Could not be compared: {_labels(self.unchecked)}."
+            text = f"Could not be compared: {labels(self.unchecked)}."
             ending.append(Line(text, "warning", full="\n".join(self.unchecked)))
+        if self.rounding:
+            ending.append(
+                Line(
+                    f"Rounding to {self.precision} moves the port's outputs by "
+                    f"{self.rounding.port or 0:.1e}, and the reference's by {self.rounding.reference:.1e}."
+                )
+            )
         if self.modules:
             count = sum(it.values for it in self.modules.values())
             worst = max(it.error for it in self.modules.values())
-            start = "Inside, it agrees" if self.ok else "Everything else agrees"
+            start = "Everything else agrees" if self.faults else "Inside, it agrees"
+            start = (
+                "What could be compared agrees"
+                if self.verdict == "differs" and not self.faults
+                else start
+            )
+            widened = (
+                ", widened to float32," if self.precision not in ("float32", "float64") else ""
+            )
             where = f"{plural(count, 'value')} in {plural(len(self.modules), 'module')}"
-            ending.append(Line(f"{start} to {worst:.0e} in {self.precision}: {where}."))
+            ending.append(Line(f"{start}{widened} to {worst:.0e}: {where}."))
         blocks: list[Block] = [Line(self._headline(), "" if self.ok else "error")]
-        groups = _alike(self.faults)
-        for at, group in enumerate(groups):
-            lines = _fault_blocks(group)
-            if len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
-                rest = [fault.module for group in groups[at:] for fault in group]
-                more = f"... and {plural(len(rest), 'more fault')}, in {_labels(rest)}."
-                hidden = [block for group in groups[at:] for block in _fault_blocks(group)]
-                blocks.append(Line(f"{more} The page and the JSON have all.", full=to_text(hidden)))
+        for at, fault in enumerate(self.faults):
+            lines = fault_blocks(fault)
+            if at and len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
+                rest = self.faults[at:]
+                more = f"... and {plural(len(rest), 'more fault')}, in {labels(it.module for it in rest)}."
+                hidden = to_text([block for it in rest for block in fault_blocks(it)])
+                blocks.append(Line(f"{more} The page and the JSON have all.", full=hidden))
                 break
             blocks += lines
         return [*blocks, *ending]
 
     def _headline(self) -> str:
-        if self.error is None:
-            return "The port differs from the reference: their outputs have different sizes."
+        errors = {"outputs": self.error, "gradients": self.gradient_error}
+        within = ", and its ".join(
+            f"{k} are within {x:.1e}" for k, x in errors.items() if x is not None
+        )
         if self.ok:
-            return f"The port agrees with the reference: its outputs are within {self.error:.1e}."
+            return f"The port agrees with the reference: its {within}."
+        if self.verdict == "inconclusive":
+            return "The run is inconclusive: it shows no mistake, but could have hidden one."
+        start = "The port differs from the reference"
+        if self.faults:
+            start += f" in {plural(len(self.faults), 'place')}"
+        if self.error is None:
+            return f"{start}: their outputs could not be paired."
         if self._outputs_agree:
-            return f"The port differs inside, although its outputs are within {self.error:.1e}."
-        return f"The port differs from the reference: its outputs are {_off_by([self.error])}."
+            return f"{start}{', inside' if self.faults else ''}, although its {within}."
+        if self.gradient_error is not None:
+            return f"{start}: its gradients are {_off_by([self.gradient_error])}."
+        return f"{start}: its outputs are {_off_by([self.error])}."
 
     def _figures(self) -> Sequence[Figure]:
-        faults = collections.defaultdict(list)
-        for fault in self.faults:
-            faults[fault.module].append(fault.error or 0.0)
-        nodes = []
-        for name in dict.fromkeys([*self.modules, *faults, *self.unchecked]):
-            found = self.modules.get(name, Agreement(0, 0.0))
-            error = max([found.error, *faults.get(name, ())])
-            cells = [
-                Cell(f"{found.values}", found.values),
-                Cell("not compared" if name in self.unchecked else f"{error:.1e}", error),
-            ]
-            sign: Any = "~" if name in faults else ""
-            nodes.append(Node(name or "(model)", cells, min(error, 1.0), sign))
-        return [Outline("Modules", ["values that agree", "largest error"], nodes)] if nodes else []
+        return []
 
 
 def module_name(label: str) -> str:
@@ -130,52 +197,66 @@ def module_name(label: str) -> str:
     return f"module {label}" if re.match(r"[\d{]", label) else label
 
 
-def _alike(faults: Iterable[Fault]) -> list[list[Fault]]:
-    """Groups the faults that repeat in the layers of a model."""
-    groups = collections.defaultdict(list)
-    for fault in faults:
-        groups[fault.line, fault.step is None, fault._kind].append(fault)
-    return list(groups.values())
-
-
-def _fault_blocks(group: Sequence[Fault]) -> list[Block]:
-    first, where = group[0], _labels(fault.module for fault in group)
-    if steps := sorted({fault.step for fault in group if fault.step is not None}):
-        where += f", step{'s' * (len(steps) > 1)} {braces([*map(str, steps)]).strip('{}')}"
-    how = ""
-    if first.error is not None:
-        theirs = [fault.reference_module for fault in group if fault.reference_module]
-        how = _off_by([fault.error or 0.0 for fault in group])
-        how += f" from {module_name(_labels(theirs, 1))}" if theirs else ""
-    blocks: list[Block] = [Table("<<", [Row([where, how], "~")])]
-    if first.line:
-        blocks.append(Line(f"   {_source(first.line)}", "code"))
-    said = [first.cause] if first.cause else first.facts
-    varies = any((it.cause, it.facts) != (first.cause, first.facts) for it in group)
-    blocks += [Line(f"   {'In the first: ' * varies}{text}") for text in said]
-    rules = list(dict.fromkeys(rule for fault in group for rule in fault.rules))
-    blocks += [Line(f"   pt.{rule},", "code") for rule in rules[:_MOST_RULES]]
-    if rest := [f"   pt.{rule}," for rule in rules[_MOST_RULES:]]:
+def fault_blocks(fault: Fault) -> list[Block]:
+    """The lines that show one fault."""
+    every = fault.occurrences
+    place = labels(it.module for it in every)
+    steps = sorted({it.step for it in every if it.step is not None})
+    if steps:
+        place += f", {'steps' if steps[1:] else 'step'} {braces([*map(str, steps)]).strip('{}')}"
+    if fault.phase != "forward":
+        place += f" ({fault.phase})"
+    errors, how = [it.error for it in every if it.error is not None], ""
+    if errors:
+        theirs = [it.reference_module for it in every if it.reference_module]
+        how = _off_by(errors) + (f" from {module_name(labels(theirs, 1))}" if theirs else "")
+    blocks: list[Block] = [Table("<<", [Row([place, how], "~")])]
+    is_shown = any(f" {_short(fault.line or '')} " in line for line in fault.operations)
+    if fault.line and not (is_shown and not fault.rules):
+        code = code_at(fault.line)
+        code = code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 3] + "..."
+        blocks.append(Line(f"   {_short(fault.line)}  {code}".rstrip(), "code"))
+    if not fault.rules:
+        blocks += [Line(f"   {line}", "code") for line in fault.operations]
+    said = [fault.cause, *(it for it in fault.facts if not it.startswith(GOES_ON))]
+    blocks += [Line(f"   {text}") for text in said if text]
+    if fault.where:
+        blocks.append(Line(f"   It differs at {fault.where}."))
+    if fault.lines[1:]:
+        blocks.append(Line(f"   The mistake may also be at {_places(fault.lines[1:])}."))
+    blocks += [Line(f"   pt.{rule},", "code") for rule in fault.rules[:_MOST_RULES]]
+    rest = [f"   pt.{rule}," for rule in fault.rules[_MOST_RULES:]]
+    if rest:
         more = f"   # ... and {plural(len(rest), 'more rule')}, which the page and the JSON have."
         blocks.append(Line(more, "code", full="\n".join(rest)))
     return blocks
 
 
-def _off_by(errors: Sequence[float]) -> str:
-    low, high = f"{min(errors):.1e}", f"{max(errors):.1e}"
-    return "not finite" if high == "inf" else f"off by {low}" + f" to {high}" * (low != high)
-
-
-def _labels(modules: Iterable[str], most: int = _MOST_LABELS) -> str:
+def labels(modules: Iterable[str], most: int = _MOST_LABELS) -> str:
+    """Some modules in their order, with those of repeated layers folded."""
     order = {module: at for at, module in enumerate(dict.fromkeys(modules))}
     folds = sorted(fold(order), key=lambda found: order[found.names[0]])
-    rest = sum(len(found.names) for found in folds[most:])
-    shown = ", ".join(found.label or "the model's own code" for found in folds[:most])
-    return shown + f" and {rest} more" * (rest > 0)
+    shown = [found.label or "the model's own code" for found in folds]
+    return and_more(shown, most)
 
 
-def _source(line: str) -> str:
-    file, _, number = line.rpartition(":")
-    code = linecache.getline(file, int(number)).strip()
-    code = code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 3] + "..."
-    return f"{os.path.basename(file)}:{number}  {code}".rstrip()
+def _off_by(errors: Sequence[float]) -> str:
+    low, high = f"{min(errors):.1e}", f"{max(errors):.1e}"
+    if high == "inf":
+        return "not finite"
+    return f"off by {low}" if low == high else f"off by {low} to {high}"
+
+
+def _short(line: str) -> str:
+    return os.path.basename(line)
+
+
+def _places(lines: Sequence[str]) -> str:
+    """Lines by file, as in `bert.py:12, 14`."""
+    numbers: dict[str, list[int]] = {}
+    for line in lines:
+        file, _, number = _short(line).rpartition(":")
+        numbers.setdefault(file, []).append(int(number))
+    return "; ".join(
+        f"{file}:{', '.join(map(str, sorted(each)))}" for file, each in numbers.items()
+    )

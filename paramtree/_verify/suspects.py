@@ -1,24 +1,33 @@
 """Proposes the values of the reference that a wrong node might stand for."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._running.matching import Match, matches
-from paramtree._running.pairing import Pairing, weights_of
-from paramtree._running.program import PRODUCTS, Node, ancestors
-from paramtree._running.run import Moments, Value
+from paramtree._running.arrays import Moments, unmasked
+from paramtree._running.matching import CLOSE, Match, matches
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node, ancestors
+from paramtree._running.run import Value
+from paramtree._running.weights import weights_of
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.weights import wrong_weights
+from paramtree._verify.stand_ins import stand_ins, window_of
 
 RELATED = 0.4
 """The correlation above which two arrays are taken to be versions of each other."""
 _MOST_GUESSES = 60
+_NEARLY_EQUAL, _ALIKE = 0.01, 0.3
+
+Among = Collection[Value] | None
+"""The only values to consider, if they are known."""
 
 
 class Suspect(NamedTuple):
+    """A node that may be wrong, with the value that it should then have."""
+
     node: Node
     match: Match
     same_weights: bool = False
@@ -26,18 +35,19 @@ class Suspect(NamedTuple):
 
 
 def likely_suspects(
-    pairing: Pairing, stretch: Sequence[Node], among: set[Value] | None = None
+    pairing: Pairing, nodes: Sequence[Node], among: Among = None
 ) -> Iterator[Suspect]:
     """The nodes that resemble a free value, or that share a weight with one, in order."""
-    for node in (node for node in stretch if node.landmark):
-        array, own = pairing.array(node), pairing.stretch(node)
-        sharing = _sharing_weights(pairing, own)
-        candidates = _free(pairing, node, [*_nearby(pairing, own), *sharing], among)
-        found = sorted(matches(array, candidates), key=_unlikeness)
-        related = [it for it in found if it.correlation > RELATED or it.distance < 0.1][:2]
-        yield from (Suspect(node, it, it.value in sharing) for it in related)
-        if node.edge or any(it.op in PRODUCTS for it in own) or not np.isfinite(array).all():
-            for value in _free(pairing, node, sharing, among):
+    for node in _worth_trying(nodes, among):
+        array, own = unmasked(pairing.array(node)), pairing.segment(node)
+        sharing = candidates(pairing, own, _sharing_weights(pairing, own), among)
+        shared = {it.index for it in sharing}
+        nearby = [it for it in candidates(pairing, own, None, among) if it.index not in shared]
+        found = sorted(matches(array, [*sharing, *nearby]), key=_unlikeness)
+        related = [it for it in found if it.correlation > RELATED or it.distance < CLOSE][:2]
+        yield from (Suspect(node, it, it.value.index in shared) for it in related)
+        if node.edge or any(it.is_product for it in own) or not np.isfinite(array).all():
+            for value in sharing:
                 if value not in (it.value for it in related):
                     layouts = pairing.likely_layouts(value, node)[:2]
                     yield from (Suspect(node, Match(value, layout), True) for layout in layouts)
@@ -48,70 +58,82 @@ def _unlikeness(match: Match) -> tuple[float, float]:
 
 
 def guessed_suspects(
-    pairing: Pairing, stretch: Sequence[Node], among: set[Value] | None = None
+    pairing: Pairing, nodes: Sequence[Node], among: Among = None
 ) -> Iterator[Suspect]:
-    """Nodes with the first values of their size that follow the same twins in the reference."""
+    """Nodes with the first values of their size that follow the same matches in the reference."""
     suspects = (
         Suspect(node, Match(value, layout))
-        for node in sorted(stretch, key=lambda it: not (it.edge or it.op in PRODUCTS))
-        if node.landmark
-        for value in _free(pairing, node, _nearby(pairing, pairing.stretch(node)), among)[:3]
+        for node in sorted(
+            _worth_trying(nodes, among), key=lambda it: not (it.edge or it.is_product)
+        )
+        for value in candidates(pairing, pairing.segment(node), None, among)[:3]
         for layout in pairing.likely_layouts(value, node)[:2]
     )
     return itertools.islice(suspects, _MOST_GUESSES)
 
 
-def _nearby(pairing: Pairing, stretch: Sequence[Node]) -> list[Value]:
-    node = stretch[-1]
-    if node.op == "input":
-        return [pairing.run.values[at] for at in pairing.run.inputs.values()]
-    starts = [pairing.twins[it].value.index for it in pairing.anchors(stretch) if it.live]
-    nearby = pairing.index.nearby(max(starts, default=-1), node.size)
-    return [value for value in nearby if value.live == node.live and value.op != "input"]
+def _worth_trying(nodes: Sequence[Node], among: Among) -> list[Node]:
+    """Tables are tried only against those that a known value was made from."""
+    return [it for it in nodes if it.comparable and (among is not None or it.live)]
 
 
-def _sharing_weights(pairing: Pairing, stretch: Sequence[Node]) -> list[Value]:
-    """The values that the reference made with the weights of a stretch's last expression."""
-    here = ancestors(stretch[-1:], lambda it: it.weight is not None or (it.live and it.landmark))
-    parameters = [found for weight in weights_of(here) for found in pairing.parameters_in(weight)]
-    names = [it.name for it in reversed(parameters) if it.moments.low < it.moments.high]
-    return [value for name in names for value in pairing.index.made_with[name]]
-
-
-def _free(
-    pairing: Pairing, node: Node, values: Sequence[Value], among: set[Value] | None
+def candidates(
+    pairing: Pairing, segment: Sequence[Node], values: Iterable[Value] | None, among: Among = None
 ) -> list[Value]:
+    """The free ones of some values, or of those nearby, as they could stand for a segment's end."""
+    node, anchors = segment[-1], pairing.anchors(segment)
+    window, array = window_of(pairing, anchors), pairing.array(node)
+    if node.op == "input":
+        values = [pairing.run.values[at] for at in pairing.run.inputs.values()]
+    elif values is None and among is not None:
+        values = among
+    elif values is None:
+        starts = [pairing.matches[it].value.index for it in anchors if it.live]
+        nearby = pairing.index.nearby(max(starts, default=-1))
+        values = [it for it in nearby if it.live and it.op != "input" and it.phase == node.phase]
+    elif among is not None:
+        values = [it for it in values if it in among]
+    is_table = not (node.live and node.is_float)
     return [
-        value
+        new
         for value in dict.fromkeys(values)
-        if value.array.size == node.size and value.index not in pairing.taken
-        if among is None or value in among
+        if is_table or not pairing.node_with(value, window)
+        for new in stand_ins(value, array, window, is_table=is_table or not value.live)
     ]
 
 
+def _sharing_weights(pairing: Pairing, segment: Sequence[Node]) -> list[Value]:
+    """The values that the reference made with the weights of a segment's last expression."""
+    here = ancestors(segment[-1:], lambda it: it.weight is not None or (it.live and it.comparable))
+    parameters = [it for weight in weights_of(here) for it in pairing.parameters.like(weight)]
+    names = [it.name for it in reversed(parameters) if it.moments.is_informative]
+    made = (value for name in names for value in pairing.index.made_with[name])
+    return [value for value in made if value.phase == segment[-1].phase]
+
+
 def first_evident(
-    pairing: Pairing,
-    stretch: Sequence[Node],
-    likely: Iterable[Suspect],
-    among: set[Value] | None = None,
+    pairing: Pairing, nodes: Sequence[Node], likely: Iterable[Suspect], among: Among = None
 ) -> list[Suspect]:
-    """The first node that is wrong on its face: misloaded, or one of `likely`."""
-    kinds = _misloaded(pairing, stretch, among), (it for it in likely if _is_evident(pairing, it))
+    """Returns the first node whose weights or value clearly differ, if there is one."""
+    kinds = _misloaded(pairing, nodes, among), (it for it in likely if _is_evident(pairing, it))
     firsts = [suspect for kind in kinds for suspect in itertools.islice(kind, 1)]
     return sorted(firsts, key=lambda it: it.node.index)[:1]
 
 
-def _misloaded(
-    pairing: Pairing, stretch: Sequence[Node], among: set[Value] | None
-) -> Iterator[Suspect]:
+def _misloaded(pairing: Pairing, nodes: Sequence[Node], among: Among) -> Iterator[Suspect]:
     """The layers that lack the weights of the only layer that the reference has in their place."""
-    for node in (node for node in stretch if node.landmark and node.live):
-        own = pairing.stretch(node)
-        if sum(it.op in PRODUCTS for it in own) != 1 or any(it.landmark for it in own[:-1]):
+    for node in (node for node in nodes if node.comparable and node.live):
+        own = pairing.segment(node)
+        if sum(it.is_product for it in own) != 1 or any(it.comparable for it in own[:-1]):
             continue
-        after = _free(pairing, node, _nearby(pairing, own), among)
-        layers = [v for v in after if [it for it in pairing.leading_to(v) if it.parameters] == [v]]
-        if len(layers) != 1 or layers[0] in _sharing_weights(pairing, own):
+        layers = [
+            value
+            for value in candidates(pairing, own, None, among)
+            if value.parameters and not any(it.parameters for it in pairing.leading_to(value)[:-1])
+        ]
+        if len(layers) != 1 or layers[0].index in (
+            it.index for it in _sharing_weights(pairing, own)
+        ):
             continue
         # A related value may be right, with a scale or a norm folded into its weights.
         if matches(pairing.array(node), layers)[0].correlation < 2 * RELATED:
@@ -121,15 +143,17 @@ def _misloaded(
 
 
 def _is_evident(pairing: Pairing, suspect: Suspect) -> bool:
-    """Whether a node differs from that of its counterpart, in no harmless way."""
+    """Whether a node differs from its counterpart, in no harmless way."""
     node, match, same_weights = suspect
     edges = node.edge and match.value.edge
-    if not (match.distance < 0.01 or (edges and (same_weights or match.distance < 0.3))):
+    if not (
+        match.distance < _NEARLY_EQUAL or (edges and (same_weights or match.distance < _ALIKE))
+    ):
         return False
     array = pairing.array(node)
-    ours, theirs = Moments.of(array), match.value.moments
+    ours, theirs = Moments.of(unmasked(array)), match.value.moments
     # A right port may have its channels in another order, or a factor moved to the next layer.
     reordered = np.allclose(ours, theirs, rtol=8 * pairing.tolerance, atol=0)
     scaled = match.correlation > 1 - pairing.tolerance
-    harmless = match.distance > 0.3 and (reordered or scaled)
+    harmless = match.distance > _ALIKE and (reordered or scaled)
     return not (harmless or pairing.agrees(node, pairing.error(array, match)))

@@ -1,31 +1,28 @@
 """`verify` and `record`: compare a port with its reference, now or from a stored run."""
 
-import collections
-import dataclasses
-import math
+import contextlib
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from paramtree._core.errors import UsageError
+from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
-from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.imports import is_instance
-from paramtree._core.runtime.progress import progress
 from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
 from paramtree._running import recording
-from paramtree._running.capture import capture
-from paramtree._running.pairing import Pairing
-from paramtree._running.program import Program
+from paramtree._running.calling import JaxModel
+from paramtree._running.capture import Cotangents, capture
+from paramtree._running.padding import Padding
 from paramtree._running.run import Run
-from paramtree._running.unrolling import program_of
-from paramtree._sources import is_path
-from paramtree._verify import outputs
-from paramtree._verify.report import Agreement, Fault, Verification
-from paramtree._verify.walk import Divergence, Walk
+from paramtree._sources import is_path, opened
+from paramtree._verify.comparing import Port, compare, cotangents
+from paramtree._verify.outputs import CACHE
+from paramtree._verify.report import Verification
 
 
 def verify(
@@ -37,16 +34,21 @@ def verify(
     reference_inputs: Any = None,
     reference_kwargs: Mapping[str, Any] | None = None,
     rtol: float | None = None,
+    grad: bool = False,
+    ignore: Patterns = (),
+    padding: Any = None,
 ) -> Verification:
     """Runs a port and its reference on the same inputs, and finds each place where they part.
 
     Values are paired by being equal, so the two need no names, layouts or structure in common.
-    Neither model is changed.
+    Either may be a training step. What a side changes in place counts as its output, and is put
+    back afterwards.
 
     Args:
-        port: A JAX model with its weights: `model.bind(variables)`, an NNX or Equinox module, or a
-            function of the inputs, such as `lambda x: f.apply(params, None, x)` for Haiku.
-        reference: One of those, a `torch.nn.Module`, or a recording from `record` or its path.
+        port: A JAX model with its weights: `model.bind(variables)`, an NNX, Equinox or Keras model,
+            or a function of the inputs, such as `lambda x: f.apply(params, None, x)` for Haiku.
+        reference: One of those, a `torch.nn.Module`, a function that uses PyTorch, or a recording
+            from `record` or its path.
         *inputs: The port's positional arguments. One small batch is enough.
         kwargs: Its keyword arguments, such as `{"train": False}`.
         method: What to run of the port instead of `__call__`: a name, or a function of the module
@@ -56,11 +58,16 @@ def verify(
         reference_kwargs: The reference's keyword arguments. By default it gets those of `kwargs`
             that it takes.
         rtol: The relative L2 error to accept in the outputs and in each value. By default, only
-            what rounding explains is accepted.
+            what rounding explains is accepted. Integers are exact in any case.
+        grad: Whether to pull one seeded cotangent back through both, and compare the gradients of
+            every weight and floating-point input.
+        ignore: Patterns for the outputs, state or gradients to leave out, by either side's names.
+        padding: A mask over the outputs' leading axes, true where they count. By default it is the
+            input named `attention_mask`, if there is one.
 
     Returns:
-        A report that prints the faults. It is true, as is its `ok`, if there are none and the
-        outputs agree.
+        A report that prints the faults. Its `verdict` is `"agrees"`, `"differs"` or
+        `"inconclusive"`. It is true, as is its `ok`, only for the first.
 
     Examples:
         >>> import flax.linen as nn, jax, paramtree as pt
@@ -69,8 +76,8 @@ def verify(
         >>> port = nn.Sequential([nn.Dense(16), nn.silu, nn.Dense(2)])
         >>> variables = reference.init(jax.random.key(1), x)
         >>> report = pt.verify(port.bind(variables), reference.bind(variables), x)
-        >>> report.ok, report.faults[0].cause
-        (False, 'The port has SiLU, and the reference ReLU.')
+        >>> report.verdict, report.faults[0].cause
+        ('differs', 'The port has SiLU, and the reference ReLU.')
     """
     if rtol is not None and not (isinstance(rtol, numbers.Real) and 0 <= float(rtol) < 1):
         raise UsageError(f"rtol is a relative error from 0 up to 1, such as 1e-4, not {rtol!r}.")
@@ -78,16 +85,22 @@ def verify(
         raise UsageError(
             "The port is the JAX model, and comes first: verify(port, torch_model, x)."
         )
-    given = _inputs(inputs, kwargs)
+    given = as_inputs(inputs, kwargs)
     if any(is_instance(leaf, "torch", "Tensor") for leaf in jax.tree.leaves(tuple(given))):
         raise UsageError("The port takes arrays: pass x.numpy(). PyTorch gets them as tensors.")
-    program = program_of(port, given, method)
-    if not program.outputs:
-        raise UsageError("The port returns no arrays, so there is nothing to compare.")
-    name = method if isinstance(method, str) else getattr(method, "__name__", "")
-    shared = name if name != "__call__" and hasattr(type(reference), name) else None
-    run = reference_run(reference, given, reference_inputs, reference_kwargs, shared)
-    return compare(program, run, rtol)
+    called = Port(JaxModel.of(port, given, method))
+
+    def for_paired_outputs(run: Run) -> dict[str, Array]:
+        counted: dict[str, Array | None] = {}
+        for output in called.paired(run, ignore, padding)[0].outputs:
+            name, match = output.reference_name, output.match
+            if output.kind == "output" and name is not None and not CACHE.search(name):
+                counted[name] = None if match.counted is None else match.in_reference(match.counted)
+        return cotangents(run, counted)
+
+    theirs = reference_inputs, reference_kwargs, method, for_paired_outputs if grad else None
+    with reference_run(reference, given, *theirs) as run:
+        return compare(called, run, rtol=rtol, ignore=ignore, padding=padding, grad=grad)
 
 
 def record(
@@ -95,16 +108,19 @@ def record(
     *inputs: Any,
     kwargs: Mapping[str, Any] | None = None,
     method: str | Callable[..., Any] | None = None,
+    grad: bool = False,
 ) -> Checkpoint:
     """Runs a reference once, and returns its values as a checkpoint that `verify` takes for it.
 
     `save` stores it in any format. Verifying against it needs neither the model nor PyTorch.
 
     Args:
-        model: A `torch.nn.Module`, or a JAX model with its weights, as in `verify`.
+        model: A PyTorch module or function, or a JAX model with its weights, as in `verify`.
         *inputs: Its positional arguments. They are recorded too.
         kwargs: Its keyword arguments.
         method: What to run instead of `__call__`: a name, or a function of the module and inputs.
+        grad: Whether to record gradients too, for `verify(..., grad=True)`. They are those of the
+            outputs that no other output is made from.
 
     Examples:
         >>> import jax.numpy as jnp, paramtree as pt
@@ -113,136 +129,70 @@ def record(
         >>> pt.verify(lambda x: x * x, "run.safetensors", x).ok
         True
     """
-    return recording.to_checkpoint(capture(model, _inputs(inputs, kwargs), method))
+    run = capture(model, as_inputs(inputs, kwargs), method, _for_last_outputs if grad else None)
+    return recording.to_checkpoint(run)
 
 
+def _for_last_outputs(run: Run) -> dict[str, Array]:
+    """Cotangents for the outputs that any port has: not a cache, nor features beside their head."""
+    used = {at for value in run.values for at in value.parents}
+    names = [name for name in run.outputs if not CACHE.search(name)]
+    floats = [name for name in names if run.outputs[name].read().dtype.kind == "f"]
+    last = [name for name in floats if not used.issuperset(run.outputs[name].parents)]
+    mask = Padding(run)
+    return cotangents(
+        run, {it: mask.over_output(it, run.outputs[it].shape) for it in last or floats}
+    )
+
+
+@contextlib.contextmanager
 def reference_run(
     reference: Any,
     inputs: Inputs,
     args: Any = None,
     kwargs: Mapping[str, Any] | None = None,
-    method: str | None = None,
-) -> Run:
-    """Runs a reference on its own `args` and `kwargs` or else on `inputs`, or reads its run."""
+    method: str | Callable[..., Any] | None = None,
+    pulled: Cotangents | None = None,
+) -> Iterator[Run]:
+    """Runs a reference on its own `args` and `kwargs` or else on `inputs`, or opens its recording.
+
+    `method` is the port's, which is run if the reference has one of that name.
+    """
     if is_path(reference) or isinstance(reference, Mapping):
         if args is not None or kwargs is not None:
             raise UsageError(
                 "A recording has its own inputs. Leave out reference_inputs and reference_kwargs."
             )
-        return recording.read_run(reference)
+        with opened(reference, "the reference") as checkpoint:
+            run = recording.read_run(checkpoint)
+            if pulled and not run.cotangents:
+                raise UsageError("The recording has no gradients. Record it again with grad=True.")
+            yield run
+        return
+    name = method if isinstance(method, str) else getattr(method, "__name__", "")
+    shared = name if name != "__call__" and hasattr(type(reference), name) else None
     if args is not None and not isinstance(args, tuple | list):
         args = (args,)
     if kwargs is None:
-        called = method or ("forward" if is_pytorch(reference) else "")
+        called = shared or ("forward" if is_pytorch(reference) else "")
         kwargs = taken_by(getattr(reference, called, reference), inputs.kwargs)
     try:
-        return capture(reference, _inputs(inputs.args if args is None else args, kwargs), method)
-    except Exception as error:
-        if "Tracer" in f"{type(error).__name__} {error}":
-            error.add_note(
-                "The reference was traced as a JAX function. Write NumPy code with jax.numpy, and "
-                "put PyTorch code in a torch.nn.Module."
-            )
-        elif not isinstance(error, UsageError):
-            error.add_note(
-                "The reference raised this. If it takes other arguments than the port, such as "
-                "NCHW images for NHWC, pass them as reference_inputs and reference_kwargs."
-            )
-        raise
-
-
-def compare(program: Program, run: Run, rtol: float | None = None) -> Verification:
-    """Compares a port with a reference's run."""
-    pairing = Pairing(program, run, rtol)
-    with progress("Verifying", 2 * sum(node.nbytes for node in program.nodes)) as advance:
-        arrays = outputs.plain_run(pairing, advance)
-        paired = outputs.pair_outputs(pairing, arrays)
-        walk = Walk(pairing, paired)
-        walk.run(advance)
-        errors = [pairing.error(it.array, it.match) for it in paired]
-        agree = bool(paired) and all(
-            outputs.is_rounding(pairing, output, error) if rtol is None else error <= rtol
-            for output, error in zip(paired, errors, strict=True)
+        run = capture(
+            reference, as_inputs(inputs.args if args is None else args, kwargs), shared, pulled
         )
-    # An output that both name, but in different sizes, could not be paired and is surely wrong.
-    if agree and any(name in run.outputs for name in set(arrays) - {it.name for it in paired}):
-        agree, errors = False, []
-    found = [it for it in walk.divergences if it.confirmed or not agree]
-    found.sort(key=lambda it: it.cause.node.index)
-    modules = _agreements(walk)
-    faulty = [node.module for it in found for node in (it.node, it.cause.node)]
-    notes = outputs.notes(pairing, arrays, paired)
-    if not agree:
-        notes += _inputs_of_other_sizes(program, run)
-    if not program.followed:
-        notes.append("The calls of the port's modules could not be followed, so none is named.")
-    return Verification(
-        ok=agree and not found,
-        error=max(errors, default=None),
-        faults=_distinct(map(_fault, found)),
-        unchecked=_unchecked(program, [*modules, *faulty]),
-        modules=modules,
-        precision=pairing.precision,
-        notes=notes,
-        _outputs_agree=agree,
-    )
+    except ParamtreeError:
+        raise
+    except Exception as error:
+        error.add_note(
+            "The reference raised this. If it takes other arguments than the port, such as "
+            "NCHW images for NHWC, pass them as reference_inputs and reference_kwargs."
+        )
+        raise
+    yield run
 
 
-def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Inputs:
+def as_inputs(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Inputs:
+    """Checks a user's arguments for a model."""
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"Keyword arguments are given as a dict, not as {kwargs!r}.")
     return Inputs(tuple(args), dict(kwargs or {}))
-
-
-def _inputs_of_other_sizes(program: Program, run: Run) -> list[str]:
-    ours = [node.shape for node in program.inputs.values()]
-    theirs = [run.values[at].array.shape for at in run.inputs.values()]
-    if len(ours) != len(theirs) or sorted(map(math.prod, ours)) == sorted(map(math.prod, theirs)):
-        return []
-    shown = [", ".join(str(list(shape)) for shape in side) for side in (ours, theirs)]
-    return [f"The inputs differ in size: the port got {shown[0]}, and the reference {shown[1]}."]
-
-
-def _fault(divergence: Divergence) -> Fault:
-    _, value, error, cause, _ = divergence
-    node = cause.node
-    line = str(node.site) if node.site else None
-    module = node.module if cause.module is None else cause.module
-    theirs = value.module if value else None
-    kind = cause.kind or cause.text or NUMBER.sub("", module)
-    return Fault(module, node.step, line, theirs, error, cause.text, cause.rules, cause.facts, kind)
-
-
-def _distinct(faults: Iterable[Fault]) -> list[Fault]:
-    """Joins faults that are one mistake, as when a line is wrong for both queries and keys."""
-    first: dict[tuple[Any, ...], Fault] = {}
-    for fault in faults:
-        key = fault.module, fault.step, fault.line, fault.cause, _layer(fault.reference_module)
-        known = first.setdefault(key, fault)
-        first[key] = dataclasses.replace(
-            known, rules=list(dict.fromkeys([*known.rules, *fault.rules]))
-        )
-    return list(first.values())
-
-
-def _layer(module: str | None) -> tuple[str, ...]:
-    """The numbers in a module's name, which tell layers apart if the port has no modules."""
-    return tuple(NUMBER.findall(module or ""))
-
-
-def _agreements(walk: Walk) -> dict[str, Agreement]:
-    errors = collections.defaultdict(list)
-    for node, error in walk.errors.items():
-        if node.op != "input":
-            errors[node.module].append(error)
-    return {module: Agreement(len(them), float(max(them))) for module, them in errors.items()}
-
-
-def _unchecked(program: Program, compared: Iterable[str]) -> list[str]:
-    """The modules that compute from the inputs, with no compared module inside them."""
-    covered = {"", *(path for module in compared for path in (module, *prefixes(module)))}
-    nodes = (n for n in program.nodes if n.live and n.is_float)
-    working = [node.module for node in nodes if node.computes]
-    return [
-        module for module in dict.fromkeys([*working, *program.opaque]) if module not in covered
-    ]

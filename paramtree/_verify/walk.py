@@ -1,186 +1,321 @@
-"""Goes through a port in the order of execution, pinning twins and collecting where it diverges."""
+"""Goes through a port in the order of execution, pinning matches and noting where it goes wrong."""
 
-import functools
-from collections.abc import Callable, Sequence
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
-from paramtree._running.matching import Match
+import numpy as np
+
+from paramtree._running.arrays import Moments
+from paramtree._running.matching import SIMILAR, Match
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import PRODUCTS, Node, ancestors
+from paramtree._running.program import Node, ancestors
 from paramtree._running.rounding import few_roundings
-from paramtree._running.run import Moments, Value, as_numbers
-from paramtree._verify import recovery
-from paramtree._verify.causes.case import Cause
+from paramtree._verify import findings, recovery
+from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.constants import stated_epsilon
-from paramtree._verify.causes.explain import explain
-from paramtree._verify.outputs import Output
+from paramtree._verify.causes.weights import wrong_weights
+from paramtree._verify.findings import Finding
+from paramtree._verify.output import Output
 from paramtree._verify.suspects import Suspect
 
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT
-"""A stretch is lost at this length, in which a product counts `_PRODUCT` and other landmarks 1."""
+"""A segment is lost at this length, in which a product counts `_PRODUCT`, and other values 1."""
+_NEARLY_ZERO, _ROUNDED_ZERO = 1e-3, 1e-5
+"""Adam divides by the gradient. So the change is not judged where that is below this share of its
+own array's size, or of the largest gradient's."""
+_NEXT_STAGE = {"forward": ("backward", "update"), "backward": ("update",), "update": ("forward",)}
+"""After a fault in one phase, what these compute is only its consequence."""
 
 
-class Divergence(NamedTuple):
-    """A node that differs from the reference although all that it was made from agrees."""
-
-    node: Node
-    value: Value | None
-    error: float | None
-    cause: Cause
-    confirmed: bool
-    """Whether twins came back after it. If not, it may only be another way to the same result."""
-
-
-class _Place(NamedTuple):
-    """Where a node stands in its stretch."""
+class _Position(NamedTuple):
+    """Where a node stands in its segment."""
 
     since: int = -1
-    """The latest of the reference's values that the stretch starts from."""
+    """The latest of the reference's values that the segment starts from."""
     length: int = 0
     near: frozenset[Node] = frozenset()
     """The nodes in it that came close to a value."""
-    adrift: Node | None = None
-    """If a search for a fault has already failed, the first node that it could not account for."""
+    is_lost: bool = False
+    """Whether a search for a fault before it has already failed."""
 
 
 class Walk:
-    """One pass over a port. After a fault it goes back to it, and on from the right value."""
+    """One pass over a port. After a fault it goes back to it, and on from the right value.
 
-    def __init__(self, pairing: Pairing, outputs: Sequence[Output]) -> None:
-        self.divergences: list[Divergence] = []
+    Args:
+        pairing: The port and the reference.
+        outputs: The results that are compared.
+        suspected: Those of them that may be wrong. Without any, only a fault that a match hides is
+            looked for.
+        shapeless: The results that have another shape than the reference's.
+    """
+
+    def __init__(
+        self,
+        pairing: Pairing,
+        outputs: Sequence[Output],
+        suspected: Collection[Output],
+        shapeless: Sequence[Node],
+    ) -> None:
+        self.findings: list[Finding] = []
         self.errors: dict[Node, float] = {}
-        """The error of each node that has a twin."""
-        self._pairing, self._outputs = pairing, outputs
-        self._places: dict[Node, _Place] = {}
+        """The error of each node that has a match."""
+        self.output_errors: dict[Output, float] = {}
+        self.proved: set[Node] = set()
+        """The nodes without a match that lead to one."""
+        self.silenced: list[Node] = []
+        """The products without a match whose results are multiplied by zeros."""
+        self._pairing, self._suspected = pairing, set(suspected)
+        self._outputs = collections.defaultdict(list)
+        for output in outputs:
+            self._outputs[output.node].append(output)
+        self._needed = set(ancestors([*shapeless, *(it.node for it in outputs if it.node)]))
+        self._searched = set(ancestors([*shapeless, *(it.node for it in suspected if it.node)]))
+        self._positions: dict[Node, _Position] = {}
         self._near: dict[Node, Match] = {}
+        self._known: dict[Hashable, Finding] = {}
+        self._epsilons_seen: set[Hashable] = set()
+        self._largest_gradient = 0.0
+        self._has_updated = False
 
     def run(self, advance: Callable[[int], None] = lambda _: None) -> None:
-        nodes = self._pairing.program.nodes
-        positions = {node: at for at, node in enumerate(nodes)}
-        at = furthest = 0
-        while True:
-            wrong = self._visit(nodes[at]) if at < len(nodes) else self._wrong_output()
-            if at == len(nodes) and not wrong:
-                return
-            at = min((positions[node] for node in wrong), default=at + 1)
+        nodes, at, furthest = self._pairing.program.nodes, 0, 0
+        while at < len(nodes) and not self._is_consequence(nodes[at]):
+            wrong = self._visit(nodes[at])
+            at = min((node.index for node in wrong), default=at + 1)
             if at > furthest:
                 advance(nodes[furthest].nbytes)
                 furthest = at
 
+    def _is_consequence(self, node: Node) -> bool:
+        first = next(
+            (it.node for it in self.findings[:1] if it.confirmed or it.node.op == "change"), None
+        )
+        if not ((first and node.is_product) or (first and node.op == "change")):
+            return False
+        return node.index > first.index and node.phase in _NEXT_STAGE.get(first.phase, ())
+
     def _visit(self, node: Node) -> list[Node]:
-        """Looks for a node's twin. Returns the nodes that were found wrong, if any."""
+        """Looks for a node's match. Returns the nodes that were found wrong, if any."""
         pairing = self._pairing
-        if node in pairing.twins:
-            self._places[node] = _Place(pairing.twins[node].value.index if node.live else -1)
+        if node in pairing.matches:
+            index = pairing.matches[node].value.index
+            self._positions[node] = _Position(index if node.live else -1)
             return []
-        place = self._places[node] = self._place(node)
-        if not node.landmark or not node.has_numbers:
-            return []
-        array = pairing.array(node)
-        telling = node.op == "input" or Moments.of(array).telling
-        found = pairing.closest(array, place.since) if telling else []
-        if found and not self._is_unfinished(node, found[0]):
-            if cause := stated_epsilon(pairing, node, found[0]):
-                error = pairing.error(array, found[0])
-                self.divergences.append(Divergence(node, found[0].value, error, cause, True))
-                pairing.pin(node, found[0])
-                pairing.forget()
-                return [node]
-            if twin := pairing.twin(node, found):
-                return self._accept(node, twin)
-            if found[0].distance < 0.5:
-                self._near[node] = found[0]
-                self._places[node] = place._replace(near=place.near | {node})
-        wrong = self._search(node) if place.length >= _LOST else []
+        position = self._positions[node] = self._position(node)
+        self._has_updated |= node.op == "change" and node.phase == "update"
+        is_gradient = node.phase == "backward" and any(it.phase == "update" for it in node.users)
+        if is_gradient and node.is_float:
+            self._largest_gradient = max(
+                self._largest_gradient, Moments.of(pairing.array(node)).rms
+            )
+        wrong = [it for output in self._outputs.get(node, ()) for it in self._check(output)]
+        if not wrong and node.comparable and node not in pairing.values.pins:
+            wrong = self._compare(node)
+        if not wrong and node not in pairing.matches and node.live and node.has_numbers:
+            if node.comparable and position.length >= _LOST:
+                wrong = self._search(node)
+            elif is_gradient and node in self._searched and position.length >= _PRODUCT:
+                wrong = self._settle(recovery.recover(pairing, node, guess=False))
         pairing.values.release(node.index)
         return wrong
 
-    def _place(self, node: Node) -> _Place:
-        places = [self._places[source] for source in node.inputs] or [_Place()]
-        step = _PRODUCT if node.op in PRODUCTS else node.landmark
-        return _Place(
-            max(place.since for place in places),
-            max(place.length for place in places) + step if node.live else 0,
-            frozenset().union(*(place.near for place in places)),
-            next((place.adrift for place in places if place.adrift), None),
+    def _position(self, node: Node) -> _Position:
+        sources = [
+            self._positions[it]
+            for it in node.inputs
+            if it.phase != "update" or node.phase == "update"
+        ] or [_Position()]
+        step = _PRODUCT if node.is_product else node.comparable
+        if len(sources) == 1 and not step:
+            return sources[0]
+        return _Position(
+            max(it.since for it in sources),
+            max(it.length for it in sources) + step if node.live and node.phase != "update" else 0,
+            frozenset().union(*(it.near for it in sources)),
+            any(it.is_lost for it in sources),
         )
+
+    def _compare(self, node: Node) -> list[Node]:
+        pairing, position = self._pairing, self._positions[node]
+        array = pairing.array(node)
+        found = pairing.closest(array, position.since if node.live else None)
+        if found and self._is_unfinished(node, found[0]):
+            return []
+        if found and node in self._needed and node.place.call not in self._epsilons_seen:
+            self._epsilons_seen.add(node.place.call)
+            cause = stated_epsilon(pairing, node, found[0])
+            if cause:
+                self._note(findings.explained(Case(pairing, node, found[0]), cause))
+                return self._pin([Suspect(node, found[0])])
+        match = pairing.match(node, found)
+        if match:
+            return self._accept(node, match)
+        known = self._known.get(_signature(node))
+        if known and known.match and node in self._needed:
+            if np.array_equal(array, known.arrays[0]):
+                return self._settle([Suspect(node, known.match)])
+            if _length(pairing.segment(node)) <= _length(known.segment):
+                wrong = self._settle(recovery.repeated(pairing, node, known.match))
+                if wrong:
+                    return wrong
+        if found and found[0].distance < SIMILAR and node.live and node in self._needed:
+            self._near[node] = found[0]
+            self._positions[node] = position._replace(near=position.near | {node})
+        elif not found and node.op in ("mul", "dot_general", "conv_general_dilated"):
+            self._note_zeros(node)
+        return []
+
+    def _note_zeros(self, node: Node) -> None:
+        pairing = self._pairing
+        has_weight = any(it.origin.weight for it in node.inputs) and node.phase == "forward"
+        if has_weight and node.live and node in self._needed and not pairing.array(node).any():
+            earlier = pairing.segment(node)[:-1]
+            self.silenced += [it for it in earlier if it.is_product and pairing.array(it).any()][:1]
 
     def _is_unfinished(self, node: Node, match: Match) -> bool:
         """Whether the next operation, such as adding a bias, brings a node closer to a value."""
-        user = node.users[0] if len(node.users) == 1 else None
-        if not (user and user.landmark and user.op in ("add", "mul") and user.shape == node.shape):
+        pairing, users = self._pairing, node.users
+        if len(users) != 1 or not pairing.tolerance < match.distance < SIMILAR:
             return False
-        if match.distance > 0.5 or any(s.live and s.index > node.index for s in user.inputs):
+        (user,) = users
+        if not (user.comparable and user.op in ("add", "mul") and user.shape == node.shape):
             return False
-        error = functools.partial(self._pairing.error, match=match)
-        return error(self._pairing.values[user]) <= error(self._pairing.values[node])
+        if any(source.live and source.index > node.index for source in user.inputs):
+            return False
+        if match.distance > 0.05:  # It is no match in any case.
+            return False
+        errors = [pairing.error(pairing.values[it], match) for it in (user, node)]
+        return errors[0] <= errors[1]
 
-    def _accept(self, node: Node, twin: Match) -> list[Node]:
+    def _accept(self, node: Node, match: Match) -> list[Node]:
         pairing = self._pairing
-        near = sorted(self._places[node].near, key=lambda it: it.index)
-        suspects = [Suspect(it, self._near[it]) for it in near if it not in pairing.twins]
-        if suspects and (wrong := self._settle(recovery.hidden(pairing, node, twin, suspects))):
-            return wrong
-        pairing.pin(node, twin)
-        self.errors[node] = twin.distance
-        pairing.values.release(node.index)
+        near = sorted(self._positions[node].near, key=lambda it: it.index)
+        suspects = [Suspect(it, self._near[it]) for it in near if it not in pairing.matches]
+        # After an update, the weights differ wherever Adam has divided rounding by rounding.
+        if suspects and not self._has_updated:
+            wrong = self._settle(recovery.hidden(pairing, node, match, suspects))
+            if wrong:
+                return wrong
+        if self._searched:
+            self.proved.update(ancestors([node], self._is_settled))
+        pairing.pin(node, match)
+        self.errors[node] = match.distance
         return self._visit(node)
 
+    def _is_settled(self, node: Node) -> bool:
+        return node in self.proved or node in self._pairing.matches
+
     def _search(self, lost: Node) -> list[Node]:
-        pairing = self._pairing
-        wrong = self._settle(recovery.recover(pairing, lost))
-        wrong = wrong or self._settle(recovery.evident(pairing, lost), confirmed=False)
+        pairing, wrong = self._pairing, []
+        if lost in self._searched:
+            is_first = not self._positions[lost].is_lost
+            wrong = self._settle(recovery.recover(pairing, lost, guess=is_first))
+            if is_first and not wrong:
+                wrong = self._settle(recovery.evident(pairing, lost), confirmed=False)
         if not wrong:
             self._give_up(lost)
         return wrong
 
     def _give_up(self, lost: Node) -> None:
-        """Goes on from the port's own values, so that no stretch grows without bound."""
+        """Goes on from the port's own values, so that no segment grows without bound."""
         pairing = self._pairing
-        stretch = [node for node in pairing.stretch(lost) if node.live and node.inputs]
-        first = next((node for node in stretch if node.edge or node.op in PRODUCTS), lost)
-        for node in stretch:
-            if node is lost or node.users[-1].index > lost.index:
-                pairing.values.pin(node, functools.partial(as_numbers, pairing.values[node]))
-                place = self._places[node]
-                self._places[node] = _Place(place.since, adrift=place.adrift or first)
+        for node in pairing.segment(lost):
+            if node.live and node.inputs and node.has_numbers:
+                if node is lost or node.last_use > lost.index:
+                    pairing.put_aside(node)
+                    self._positions[node] = _Position(self._positions[node].since, is_lost=True)
 
-    def _wrong_output(self) -> list[Node]:
-        """Finds a fault behind an output that still differs at the end."""
-        pairing = self._pairing
-        for output in self._outputs:
-            node, match = output.node, output.match
-            error = pairing.error(pairing.values[node], match)
-            if any(it.node is node for it in self.divergences) or pairing.agrees(node, error):
-                continue
-            if wrong := self._settle(recovery.recover(pairing, node)):
-                return wrong
-            if first := self._places[node].adrift:
-                cause = Cause(
-                    None, first, facts=["No value from here on agrees with the reference."]
-                )
-                self.divergences.append(Divergence(node, None, None, cause, confirmed=False))
-                continue
-            return self._settle(recovery.narrow(pairing, Suspect(node, match)), confirmed=False)
-        return []
+    def _check(self, output: Output) -> list[Node]:
+        """Finds a fault behind a result that still differs when the walk comes to it."""
+        pairing, node = self._pairing, output.node
+        assert node is not None
+        if output.kind == "change" and self._largest_gradient:
+            output.match = output.match._replace(counted=self._certain(node))
+        array = pairing.array(node)
+        error = self.output_errors[output] = output.error(array)
+        if output not in self._suspected or pairing.agrees(node, error):
+            return []
+        if output.kind == "change" and output.is_same_change(array):
+            return []
+        if error < SIMILAR and pairing.fit_literals(node, output.match):
+            return []
+        wrong = [] if output.kind == "change" else self._settle(recovery.recover(pairing, node))
+        if wrong:
+            return wrong
+        suspects = recovery.narrow(pairing, Suspect(node, output.match))
+        if output.kind == "change" and self._has_updated:
+            return self._settle(suspects, confirmed=node.phase == "update", result=output)
+        return self._settle(suspects, confirmed=False, result=output)
 
-    def _settle(self, wrong: Sequence[Suspect], *, confirmed: bool = True) -> list[Node]:
-        """Records the faults, and pins their nodes to the reference's values."""
+    def _certain(self, change: Node) -> np.ndarray | None:  # type: ignore[type-arg]
+        """Where none of the gradients behind a weight's change was nearly zero."""
+        alike = ancestors([change], lambda it: it.phase != "update" or it.shape != change.shape)
+        gradients = {
+            s
+            for it in alike
+            for s in it.inputs
+            if s.phase == "backward" and s.shape == change.shape
+        }
+        certain = np.ones(change.shape, bool)
+        for node in gradients if any(it.op in ("sqrt", "rsqrt", "sign") for it in alike) else ():
+            sizes = np.abs(self._pairing.array(node))
+            own, rounded = Moments.of(sizes).rms, _ROUNDED_ZERO * self._largest_gradient
+            if 0 < own < rounded:
+                return ~certain
+            certain &= ~((sizes > 0) & (sizes < max(_NEARLY_ZERO * own, rounded)))
+        return None if certain.all() else certain
+
+    def _settle(
+        self, wrong: Sequence[Suspect], *, confirmed: bool = True, result: Output | None = None
+    ) -> list[Node]:
+        """Notes the faults, and pins their nodes to the reference's values."""
         pairing = self._pairing
         for node, match, _ in wrong:
             error = pairing.error(pairing.array(node), match)
             # Libraries' kernels differ by a few more roundings than the port's own code shows.
-            slight = error < 4 * min(pairing.tolerance, few_roundings("float32"))
+            slight = node.is_float and error < 4 * min(pairing.tolerance, few_roundings("float32"))
             if slight or pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
                 self.errors[node] = 0.0
             else:
-                cause = explain(pairing, node, match)
-                self.divergences.append(Divergence(node, match.value, error, cause, confirmed))
+                self._note(self._finding(Case(pairing, node, match), confirmed, result))
+        return self._pin(wrong)
+
+    def _finding(self, case: Case, confirmed: bool, result: Output | None) -> Finding:
+        known = self._known.get(_signature(case.node))
+        if known and known.error:
+            again = dataclasses.replace(known, first=known, node=case.node, error=case.error)
+            again.theirs, again.window = case.match.value, case.match.value.window
+            if known.cause.is_of_weights:
+                cause = wrong_weights(case)
+                if cause and cause.kind == known.cause.kind:
+                    return dataclasses.replace(again, cause=cause)
+            elif case.error < 100 * known.error or case.node.op == "change":
+                return again
+        finding = findings.explained(
+            case, confirmed=confirmed and not self._follows_update(case.node)
+        )
+        is_after_gap = any(s in self._pairing.set_aside for it in case.segment for s in it.inputs)
+        if is_after_gap and not finding.cause.text:
+            return findings.unmatched(self._pairing, case.node, self.proved, case.match.value)
+        return finding
+
+    def _follows_update(self, node: Node) -> bool:
+        return self._has_updated and node.phase != "update"
+
+    def _note(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        if finding.match and not finding.first:
+            self._known[_signature(finding.node)] = finding
+
+    def _pin(self, wrong: Sequence[Suspect]) -> list[Node]:
         for node, match, _ in wrong:
-            pairing.pin(node, match)
+            self._pairing.pin(node, match)
         if wrong:
-            pairing.forget()
+            self._pairing.forget()
         return [suspect.node for suspect in wrong]
 
     def _agrees_unpinned(self, node: Node, match: Match, error: float) -> bool:
@@ -188,12 +323,21 @@ class Walk:
         pairing = self._pairing
         freed, last = set[Node](), [node]
         for _ in range(3 if error < 100 * pairing.tolerance else 0):
-            before = (anchor for it in last for anchor in pairing.anchors(pairing.stretch(it)))
-            freed.update(
-                last := [it for it in before if it in self.errors and it.inputs and it not in freed]
-            )
+            before = (anchor for it in last for anchor in pairing.anchors(pairing.segment(it)))
+            last = [it for it in before if it in self.errors and it.inputs and it not in freed]
+            freed.update(last)
             nodes = ancestors([node], lambda it: it in pairing.values.pins and it not in freed)
             array = pairing.values.trial(nodes, {anchor: anchor.compute for anchor in freed})
-            if (after := pairing.error(array, match)) < error / 2 and pairing.agrees(node, after):
+            after = pairing.error(array, match)
+            if after < error / 2 and pairing.agrees(node, after):
                 return True
         return False
+
+
+def _signature(node: Node) -> Hashable:
+    """Equal for the nodes that one expression makes in each layer or step."""
+    return node.place.call or node.index, node.op, node.phase
+
+
+def _length(segment: Sequence[Node]) -> int:
+    return sum(node.comparable and node.live for node in segment)

@@ -21,7 +21,7 @@ from paramtree._models.pytorch.copies import copied_attributes
 
 # torch has no per-thread form of its kernel flags or its seed. Runs take turns, so that each puts
 # back the user's settings and not those of another run.
-_ONE_RUN = threading.RLock()
+ONE_RUN = threading.RLock()
 
 
 def path_of(name: str) -> str:
@@ -79,14 +79,14 @@ class Observer(TorchDispatchMode):  # type: ignore[misc]
                 "The module has lazy parameters, with no shapes yet. Call it once first."
             )
         copy = _clone if with_values else _empty_like
-        with _ONE_RUN, torch.random.fork_rng() if with_values else _fake_tensors():
+        with ONE_RUN, torch.random.fork_rng() if with_values else _fake_tensors():
             args, kwargs = tree_map_only(torch.Tensor, copy, tuple(inputs))
             with copied_attributes(model, copy) as root:
                 for name, module in root.named_modules():
                     if not isinstance(module, torch.jit.ScriptModule):
                         self._follow(path_of(name), module)
                 self.start(root, Inputs(args, kwargs))
-                with _unfused_kernels(), self:
+                with unfused_kernels(), torch.no_grad(), self:
                     return bound_method(root, method)(*args, **kwargs)
 
     def _follow(self, path: str, module: Any) -> None:
@@ -135,18 +135,23 @@ def _fake_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unfused_kernels() -> Iterator[None]:
-    """Makes attention and recurrent layers run as separate matrix products, with no gradients."""
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            sdpa_kernel(SDPBackend.MATH),
-            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
-            torch.backends.cudnn.flags(enabled=False),
-        ):
+def unfused_kernels() -> Iterator[None]:
+    """Makes attention and recurrent layers run as separate products, and none of those in TF32."""
+    backends = torch.backends
+    settings = [(backends.mkldnn, "enabled", False), (backends.cudnn, "enabled", False)]
+    if hasattr(backends.cuda.matmul, "fp32_precision"):
+        products = backends.cuda.matmul, backends.mkldnn.matmul
+        settings += [(owner, "fp32_precision", "ieee") for owner in products]
+    precision = "highest"
+    with contextlib.suppress(RuntimeError):  # It is raised once a program has set both ways.
+        precision = torch.get_float32_matmul_precision()
+    with contextlib.ExitStack() as stack:
+        for owner, name, value in settings:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        stack.callback(torch.set_float32_matmul_precision, precision)
+        torch.set_float32_matmul_precision("highest")
+        stack.callback(backends.mha.set_fastpath_enabled, backends.mha.get_fastpath_enabled())
+        backends.mha.set_fastpath_enabled(False)
+        with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
             yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)

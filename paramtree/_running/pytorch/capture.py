@@ -1,162 +1,342 @@
-"""Keeps the result of each operator of a PyTorch module, with what it was made from."""
+"""Runs a PyTorch module or function on its own tensors, widened, and puts back what it changed."""
 
+import contextlib
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_steps
+from torch.optim.optimizer import register_optimizer_step_pre_hook as before_steps
+from torch.utils._pytree import tree_map_only
 
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
-from paramtree._models.arguments import Inputs, Method
+from paramtree._core.leaves.layouts import sample_positions
+from paramtree._models import closures
+from paramtree._models.arguments import Inputs, Method, bound_method, named_arrays
 from paramtree._models.outputs import named_outputs
-from paramtree._models.pytorch.observer import Observer, as_tensors
-from paramtree._running.rounding import narrowest
-from paramtree._running.run import Parameter, Run, Source, Value, keep, named_arrays
+from paramtree._models.pytorch.observer import ONE_RUN, as_tensors, unfused_kernels
+from paramtree._running.arrays import commonest, narrowest, relative_error
+from paramtree._running.marking import LARGE
+from paramtree._running.pytorch.keeper import (
+    Guard,
+    Keeper,
+    address,
+    dtype_name,
+    numbers,
+    tensors_in,
+)
+from paramtree._running.pytorch.state import State
+from paramtree._running.pytorch.widening import is_narrow, widen_in_place
+from paramtree._running.run import Held, Parameter, Run, Value
 
-_COPIES = frozenset(["clone", "_to_copy", "_unsafe_view", "lift_fresh_copy"])
-_RESHAPES = frozenset(["view", "_unsafe_view"])
+_UNSHOWN_SETTINGS = ("params", "foreach", "fused", "capturable", "differentiable", "param_names")
 
 
-def capture_module(model: Any, inputs: Inputs, method: Method) -> Run:
-    """Runs a module on copies of its tensors, on the device that they are on."""
-    weights = _weights(model)
-    device = next((tensor.device for tensor in weights.values()), None)
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
-    inputs = as_tensors(inputs, like=(device, dtype))
-    if any(t.is_meta for t in (*weights.values(), *_tensors(tuple(inputs)))):
+def capture_pytorch(
+    model: Any,
+    inputs: Inputs,
+    method: Method,
+    cotangents: Callable[[Run], Mapping[str, Array]] | None,
+) -> Run:
+    """Runs a reference where its tensors are. If it has narrow dtypes, it also runs as it is."""
+    is_module = isinstance(model, torch.nn.Module)
+    function = bound_method(model, method) if is_module else model
+    state = State([model] if is_module else closures.held_by(model), tuple(inputs))
+    if any(tensor.is_meta for tensor in state.tensors()):
         raise UsageError("The reference is run, so its weights and inputs need values.")
-    keeper = _Keeper()
-    result = keeper.run(model, inputs, method, with_values=True)
-    outputs = {
-        name: keeper.source(tensor).value(-1, _numbers(tensor).copy(), "", "output")
-        for name, tensor in named_outputs(result, torch.is_tensor).items()
-    }
-    for output in outputs.values():
-        output.module = keeper.values[output.parents[-1]].module if output.parents else ""
-    parameters = {
-        name: Parameter.of(name, functools.partial(_numbers, tensor))
-        for name, tensor in weights.items()
-    }
-    training = any(m.training and hasattr(m, "running_mean") for m in model.modules())
-    precision = narrowest({str(dtype).removeprefix("torch.") for dtype in keeper.dtypes})
-    return Run(keeper.values, keeper.inputs, outputs, parameters, precision, training)
+    reference = _Reference(function, model.forward if is_module and not method else function, state)
+    # Autograd would hold every activation, so it is on only for a reference that needs it.
+    trains = cotangents is not None or state.has_optimizer
+    try:
+        run, dtypes = reference.capture(inputs, cotangents, trains=trains)
+    except RuntimeError as error:
+        if trains or "grad" not in str(error):
+            raise
+        trains = True
+        run, dtypes = reference.capture(inputs, None, trains=trains)
+    if not any(map(is_narrow, dtypes)):
+        return run
+    outputs, products = reference.call(inputs, trains=trains and cotangents is None)
+    errors = [
+        relative_error(array, run.outputs[name].array)
+        for name, array in outputs.items()
+        if name in run.outputs and run.outputs[name].shape == array.shape
+    ]
+    working = commonest(products) if products else run.precision
+    return dataclasses.replace(run, working=working, rounding=max(errors, default=0.0))
 
 
-class _Keeper(Observer):
-    """Follows tensors by where they are in memory, so that a write through a view is seen."""
+@dataclasses.dataclass
+class _Reference:
+    function: Callable[..., Any]
+    signature: Any
+    """The function whose parameters give the inputs their names."""
+    state: State
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: list[Value] = []
-        self.inputs: dict[str, int] = {}
-        self.dtypes: set[Any] = set()
-        self._storages: dict[int, dict[Any, Source]] = {}
-        self._paused = False
+    def call(self, inputs: Inputs, *, trains: bool) -> tuple[dict[str, Array], list[str]]:
+        """Runs it as it is. Returns its floating-point outputs, and the dtypes of its products."""
+        guard, given = Guard(self.state), self._tensors(inputs, widen=False)
+        with self._running(), before_steps(lambda optimizer, *_: self.state.save([optimizer])):
+            result = _call_reference(self.function, given, guard, trains=trains)
+            outputs = named_outputs(result, torch.is_tensor).items()
+            floats = {name: numbers(x).copy() for name, x in outputs if x.is_floating_point()}
+        return floats, guard.products
 
-    def start(self, root: Any, inputs: Inputs) -> None:
-        for name, tensor in _weights(root).items():
-            self._set(tensor, Source(parameters=frozenset([name])), fresh=True)
-        for name, tensor in named_arrays(inputs, torch.is_tensor, root.forward).items():
-            if tensor.numel():
-                self.inputs[name] = len(self.values)
-                self._set(tensor, self._keep(tensor, "input", Source(live=True)), fresh=True)
+    def capture(
+        self,
+        inputs: Inputs,
+        cotangents: Callable[[Run], Mapping[str, Array]] | None,
+        *,
+        trains: bool,
+    ) -> tuple[Run, set[Any]]:
+        """Runs it widened. Also returns the dtypes that it would have used."""
+        state = self.state
+        weights = {name: it for name, it in state.weights().items() if it.numel()}
+        keeper = Keeper(state)
+        training = _Training(keeper)
+        with self._running(), contextlib.ExitStack() as hooks:
+            widen_in_place(state.tensors(), for_training=trains)
+            given = self._tensors(inputs, widen=True)
+            if cotangents:
+                given = _differentiable(given, weights)
+            for name, tensor in weights.items():
+                keeper.add_weight(name, tensor)
+            named = named_arrays(given, torch.is_tensor, self.signature)
+            kept = {name: keeper.add_input(tensor) for name, tensor in named.items()}
+            hooks.enter_context(register_module_forward_pre_hook(keeper.enter))
+            hooks.enter_context(register_module_forward_hook(keeper.leave, always_call=True))
+            hooks.enter_context(before_steps(training.before_step))
+            hooks.enter_context(after_steps(training.after_step))
+            result = _call_reference(self.function, given, keeper, trains=trains)
+            held = training.held()
+            # A weight that is returned as well as changed is compared by its change.
+            changed = {address(it) for it in tensors_in([*keeper.weights.values()]) if held}
+            outputs = {
+                name: tensor
+                for name, tensor in named_outputs(result, torch.is_tensor).items()
+                if tensor.numel() and not (address(tensor) in changed and state.was_written(tensor))
+            }
+            used = {state.dtype_of(it) for it, _ in keeper.weights.values()}
+            used |= keeper.dtypes | {
+                it.dtype for it in tensors_in(self._tensors(inputs, widen=False))
+            }
+            run = Run(
+                keeper.shelf.values,
+                {name: at for name, at in kept.items() if at is not None},
+                {name: training.value(tensor, "output") for name, tensor in outputs.items()},
+                training.parameters(),
+                narrowest(dtype_name(it) for it in used if it.is_floating_point),
+                any(it.training and hasattr(it, "running_mean") for _, it in state.modules()),
+                held,
+                settings=training.settings(),
+            )
+            if cotangents:
+                run = training.pull_back(run, cotangents(run), outputs, named)
+        return run, used
 
-    def source(self, tensor: Any) -> Source:
-        views = self._storages.get(_storage(tensor), {})
-        return views.get(_view(tensor)) or Source.joined(views.values())
+    def _tensors(self, inputs: Inputs, *, widen: bool) -> Inputs:
+        """The inputs as tensors on the reference's device, in the dtype of its parameters."""
+        weights = list(self.state.weights().values()) or self.state.tensors()
+        device = next((tensor.device for tensor in weights), None)
+        dtypes = (self.state.dtype_of(it) for it in weights)
+        dtype = next((it for it in dtypes if it.is_floating_point and it.itemsize > 1), None)
+        if widen and is_narrow(dtype):
+            dtype = torch.float32
+        given = as_tensors(inputs, like=(device, dtype))
+        if any(tensor.is_meta for tensor in tensors_in(tuple(given))):
+            raise UsageError("The reference is run, so its weights and inputs need values.")
+        if not widen:
+            return given
+        widened = tree_map_only(
+            torch.Tensor, lambda x: x.float() if is_narrow(x.dtype) else x, (*given,)
+        )
+        return Inputs(*widened)
 
-    def call_module(
-        self, module: Any, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        result = run(*args, **kwargs)
-        self._paused = True
-        for tensor in _tensors(result):
-            source = self.source(tensor)
-            # A table of positions is worth keeping, but not a weight that is handed on.
-            if not source.live and tensor.is_floating_point() and not self._is_weight(tensor):
-                self._set(tensor, source := self._keep(tensor, "table", source), fresh=False)
-            if value := self._value_of(tensor, source):
-                value.edge = True
-        self._paused = False
-        return result
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        result = op(*args, **(kwargs or {}))
-        if self._paused:
-            return result
-        name, given = op.overloadpacket.__name__, _tensors((args, kwargs))
-        if name.endswith("_like") or name.startswith("new_"):
-            given = []  # These take only a shape.
-        numbers = Source(constants=frozenset(x for x in args if isinstance(x, float)))
-        source = Source.joined([numbers, *map(self.source, given)])
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-            source = source._replace(random=True)
-        given = [tensor for tensor in given if tensor.numel()]
-        copies = name in _COPIES or (name == "cat" and len(given) == 1)  # As onto an empty cache.
-        for tensor in _tensors(result):
-            shared = any(_storage(tensor) == _storage(other) for other in given)
-            moved = copies or (shared and not op._schema.is_mutable)
-            made = source
-            if source.live and tensor.is_floating_point() and tensor.numel():
-                self.dtypes.add(tensor.dtype)
-                if not moved or tensor.numel() < given[0].numel() or given[0].is_complex():
-                    made = self._keep(tensor, name.strip("_"), source)
-                elif name in _RESHAPES:
-                    self._refine(given[0], tensor)
-            if shared and not moved:  # It was written to, so all views of it have changed.
-                views = self._storages.get(_storage(tensor), {})
-                views.update({key: Source.joined([old, made]) for key, old in views.items()})
-            self._set(tensor, made, fresh=not shared)
-        return result
-
-    def _keep(self, tensor: Any, op: str, source: Source) -> Source:
-        return keep(self.values, _numbers(tensor).copy(), self.path.replace("/", "."), op, source)
-
-    def _set(self, tensor: Any, source: Source, *, fresh: bool) -> None:
-        if fresh:
-            self._storages.pop(_storage(tensor), None)
-        self._storages.setdefault(_storage(tensor), {})[_view(tensor)] = source
-
-    def _is_weight(self, tensor: Any) -> bool:
-        return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
-
-    def _value_of(self, tensor: Any, source: Source) -> Value | None:
-        """The kept value that a tensor is, in some layout."""
-        if len(source.parents) != 1 or source.parameters:
-            return None
-        value = self.values[min(source.parents)]
-        return value if value.array.size == tensor.numel() else None
-
-    def _refine(self, old: Any, new: Any) -> None:
-        """Gives a value back the axes that were joined for a matrix product."""
-        value = self._value_of(old, self.source(old))
-        same = value and value.op != "input" and value.array.shape == old.shape
-        if value and same and old.is_contiguous() and new.ndim > old.ndim:
-            value.array = value.array.reshape(new.shape)
-
-
-def _weights(model: Any) -> dict[str, Any]:
-    named = itertools.chain(model.named_parameters(), model.named_buffers())
-    return {name: t for name, t in named if t.is_floating_point() and t.numel()}
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        # By default, fork_rng would start every GPU.
+        devices = {it.device for it in self.state.tensors() if it.device.type == "cuda"}
+        with ONE_RUN, torch.random.fork_rng(sorted(devices, key=str)), unfused_kernels():
+            try:
+                yield
+            finally:
+                self.state.restore()
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return [x for x in tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided]
+def _call_reference(
+    function: Callable[..., Any], given: Inputs, mode: Guard, *, trains: bool
+) -> Any:
+    with torch.set_grad_enabled(trains), mode:
+        return function(*given.args, **given.kwargs)
 
 
-def _numbers(tensor: Any) -> Array:
-    narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if narrow else tensor).numpy(force=True)  # type: ignore[no-any-return]
+def _differentiable(given: Inputs, weights: Mapping[str, Any]) -> Inputs:
+    """Lets gradients reach the float inputs, and the parameters of a model that is all frozen."""
+    parameters = [it for it in weights.values() if isinstance(it, torch.nn.Parameter)]
+    if not any(it.requires_grad for it in parameters):
+        for parameter in parameters:
+            parameter.requires_grad_(parameter.is_floating_point())
+
+    def leaf(tensor: Any) -> Any:
+        # The clone may be written to, which a leaf may not.
+        return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
+
+    with torch.enable_grad():
+        return Inputs(*tree_map_only(torch.Tensor, leaf, (*given,)))
 
 
-def _storage(tensor: Any) -> int:
-    return int(tensor.untyped_storage().data_ptr())
+class _Training:
+    """Collects what a run does to its weights: their gradients, changes and optimizer state."""
 
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._optimizers: dict[int, Any] = {}
+        self._settings: dict[tuple[int, int], list[dict[str, Any]]] = {}
+        self._totals: dict[str, list[Value]] = {}
+        self._gradients = {id(it): it.grad for it in keeper.state.tensors()}
+        self._parameters: dict[str, Parameter] = {}
 
-def _view(tensor: Any) -> Any:
-    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    def before_step(self, optimizer: Any, *_: Any) -> None:
+        if not self._keeper.is_own_thread:
+            return
+        self._keeper.state.save([optimizer])
+        self._keeper.phase = "update"
+        self._optimizers[id(optimizer)] = optimizer
+        for at, group in enumerate(optimizer.param_groups):
+            shown = {key: it for key, it in group.items() if key not in _UNSHOWN_SETTINGS}
+            self._settings.setdefault((id(optimizer), at), []).append(shown)
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        keeper = self._keeper
+        if not keeper.is_own_thread:
+            return
+        with keeper.paused():
+            own = {id(it) for group in optimizer.param_groups for it in group["params"]}
+            for name, total in keeper.updates.items():
+                tensor = keeper.weights[name][0]
+                if total is not None and total.numel() <= LARGE and id(tensor) in own:
+                    self._totals.setdefault(name, []).append(self.value(tensor, "change", total))
+        keeper.phase = "forward"
+
+    def settings(self) -> list[str]:
+        """Each group of each optimizer as a call, with a list for a setting that changes."""
+        found = []
+        for (key, _), steps in self._settings.items():
+            words = []
+            for name, first in steps[0].items():
+                texts = [
+                    f"{it[name]:.6g}" if isinstance(first, float) else str(it[name]) for it in steps
+                ]
+                text = texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts[:6])}]"
+                if first not in (None, False) or name in ("lr", "weight_decay"):
+                    words.append(f"{name}={text}")
+            found.append(f"{type(self._optimizers[key]).__name__}({', '.join(words)})")
+        return found
+
+    def value(self, tensor: Any, op: str, elements: Any = None) -> Value:
+        """A value that is made as a tensor was, with its elements or others."""
+        shelf, source = self._keeper.shelf, self._keeper.source(tensor)
+        last = shelf.values[max(source.parents)] if source.parents else None
+        array = numbers(tensor if elements is None else elements)
+        if op == "change" and last and shelf.value_of(source, tensor.numel()):
+            made = dataclasses.replace(last, index=-1, read=shelf.store(array), shape=array.shape)
+            return dataclasses.replace(made, op=op)
+        phase = last.phase if last else "forward"
+        return shelf.value(array, source, last.module if last else "", op, phase)
+
+    def parameters(self) -> dict[str, Parameter]:
+        """The floating-point tensors from before the run. They are read when it is over."""
+        for name, (tensor, data) in self._keeper.weights.items():
+            if tensor.is_floating_point() and name not in self._parameters:
+                role = "frozen" if isinstance(tensor, torch.nn.Parameter) else "buffer"
+                role = "trained" if tensor.requires_grad else role
+                self._parameters[name] = self._parameter(name, tensor, data, role)
+        return self._parameters
+
+    def _parameter(self, name: str, tensor: Any, data: Any, role: str) -> Parameter:
+        earlier = self._keeper.state.earlier(data)
+        at = np.unravel_index(sample_positions(data.numel()), data.shape or (1,))
+        sample = numbers(torch.atleast_1d(earlier)[tuple(map(torch.as_tensor, at))])
+        dtype = dtype_name(self._keeper.state.dtype_of(tensor))
+        read = functools.partial(numbers, tensor)
+        return Parameter(name, tuple(data.shape), sample.astype(np.float64), dtype, role, read)
+
+    def held(self) -> list[Held]:
+        """What the run has changed in place."""
+        keeper, state, held = self._keeper, self._keeper.state, []
+        now, parameters = state.weights(), self.parameters()
+        for name, (tensor, data) in keeper.weights.items():
+            new, weight = now.pop(name, tensor), parameters.get(name)
+            is_changed = address(new) != address(data) or state.was_written(data)
+            if is_changed and (weight is None or new.shape != data.shape):
+                now[name] = new
+            elif is_changed:
+                total = keeper.updates.get(name) if address(new) == address(data) else None
+                change = new.detach().cpu() - state.earlier(data).cpu() if total is None else total
+                if change.any():
+                    value, earlier = self.value(new, "change", change), self._totals.get(name, [])
+                    held.append(
+                        Held(name, "change", value, weight, total is not None, earlier[:-1])
+                    )
+            if tensor.is_leaf and weight:
+                gradient = tensor.grad
+                if gradient is not None and gradient is not self._gradients.get(id(tensor)):
+                    held.append(Held(name, "gradient", self._kept(gradient.to_dense()), weight))
+            for optimizer in self._optimizers.values():
+                for key, moment in optimizer.state.get(tensor, {}).items():
+                    if torch.is_tensor(moment) and moment.shape == data.shape:
+                        held.append(Held(name, key, self._kept(moment), weight))
+        return held + [
+            Held(name, "state", self._kept(it)) for name, it in now.items() if it.numel()
+        ]
+
+    def _kept(self, tensor: Any) -> Value:
+        """A tensor as a value, which shares the stored array if it has been kept already."""
+        shelf = self._keeper.shelf
+        source = self._keeper.source(tensor)
+        kept = shelf.value_of(source, tensor.numel())
+        if kept is None or source.steps or math.prod(kept.shape) <= LARGE:
+            return self.value(tensor, "output")
+        return dataclasses.replace(kept, index=-1, shape=tuple(tensor.shape), parents=[kept.index])
+
+    def pull_back(
+        self,
+        run: Run,
+        chosen: Mapping[str, Array],
+        outputs: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+    ) -> Run:
+        """Adds to a run the gradients of its weights and inputs."""
+        keeper = self._keeper
+        seeds = {name: torch.tensor(x).to(outputs[name]) for name, x in chosen.items()}
+        indices = {name: keeper.add_input(seed) for name, seed in seeds.items()}
+        weights = {name: it for name, (it, _) in keeper.weights.items() if it.requires_grad}
+        parameters = dict(run.parameters)
+        for name, tensor in inputs.items():
+            if tensor.requires_grad and name in run.inputs:
+                value = run.values[run.inputs[name]]
+                name = f"input/{name}"
+                weights[name] = tensor.grad_fn.next_functions[0][0].variable
+                parameters[name] = Parameter(name, value.shape, value.sample, read=value.read)
+        live = [name for name in seeds if outputs[name].requires_grad]
+        gradients: Any = [None] * len(weights)
+        if live and weights:
+            with keeper:
+                tensors = (
+                    [outputs[it] for it in live],
+                    [*weights.values()],
+                    [seeds[it] for it in live],
+                )
+                gradients = torch.autograd.grad(*tensors, allow_unused=True)
+        held = list(run.held)
+        for (name, tensor), gradient in zip(weights.items(), gradients, strict=True):
+            dense = torch.zeros_like(tensor) if gradient is None else gradient.to_dense()
+            held.append(Held(name, "gradient", self._kept(dense), parameters[name]))
+        kept = {name: run.values[at] for name, at in indices.items() if at is not None}
+        return dataclasses.replace(run, held=held, cotangents=kept)

@@ -1,132 +1,225 @@
 """Causes that are one number: an epsilon, another constant in the code, a scale or a shift."""
 
 import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
+from paramtree._running.arrays import (
+    as_numbers,
+    fitted_line,
+    relative_error,
+    roundings,
+    unmasked,
+    widened,
+)
 from paramtree._running.matching import Match
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
-from paramtree._running.rounding import relative_error
-from paramtree._running.run import as_numbers
-from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
+from paramtree._running.weights import read_weight
+from paramtree._verify.causes.case import Case, Cause, Changes
 
 _EPSILONS = [10.0**-power for power in range(1, 13)]
+_LARGEST_EPSILON, _USUAL_EPSILON = 0.1, 1e-3
 _ROLES = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}
-_MOST_CONSTANTS = 8
+_MOST_CONSTANTS = 10
+_FITTING_STEPS = 12
+
+
+class _Constant(NamedTuple):
+    """A number in the code, with a node for each time that it is used."""
+
+    nodes: Sequence[Node]
+    user: Node
+    own: float
+
+    def changed(self, new: float) -> Changes:
+        return {node: np.full(node.shape, new, widened(node.dtype)) for node in self.nodes}
 
 
 def epsilon(case: Case) -> Cause | None:
     """A small number that is added before a root or a division."""
-    theirs = [number for value in case.theirs for number in value.constants if 0 < number < 0.1]
-    for constant, user, own in _constants(case):
+    theirs = [x for value in case.theirs for x in value.constants if 0 < x < _LARGEST_EPSILON]
+    for constant in _constants(case):
+        user, own = constant.user, constant.own
         guards = any(it.op in ("rsqrt", "sqrt", "div", "pow") for it in user.users)
-        if user.op in ("add", "max") and 0 <= own < 0.1 and (guards or own < 1e-3):
-            errors = {new: case.error_with({constant: new}) for new in [*theirs, *_EPSILONS]}
+        if user.op in ("add", "max") and 0 <= own < _LARGEST_EPSILON and guards and user.is_float:
+            errors = {new: case.error_with(constant.changed(new)) for new in [*theirs, *_EPSILONS]}
             best = min(errors.values())
             # Values too small to matter all fit, so a number that the reference has comes first.
             new = next(new for new, error in errors.items() if error <= 1.5 * best)
             if case.is_mended(errors[new]):
-                bound = " or less" * (new not in theirs and case.mended_by({constant: 0.0}))
-                return Cause(
-                    f"The port's epsilon is {own:g}, and the reference's {new:g}{bound}.", user
-                )
+                is_bound = new not in theirs and case.mended_by(constant.changed(0))
+                bound = " or less" if is_bound else ""
+                text = f"The port's epsilon is {own:g}, and the reference's {new:g}{bound}."
+                return Cause(text, user, kind=text, is_exact=True)
     return None
 
 
 def stated_epsilon(pairing: Pairing, node: Node, match: Match) -> Cause | None:
     """An epsilon other than that in the reference's code, even if its effect is rounding's size."""
-    theirs = [number for number in match.value.constants if 0 < number < 1e-3]
-    if not theirs or match.distance > pairing.tolerance * 100 or pairing.rtol:
+    if match.distance > pairing.tolerance * 100 or pairing.rtol or not node.live:
+        return None
+    constants = (x for value in pairing.leading_to(match.value) for x in value.constants)
+    theirs = [number for number in constants if 0 < number < _USUAL_EPSILON]
+    if not theirs:
         return None
     case = Case(pairing, node, match)
-    ours = [own for _, _, own in _constants(case) if 0 < own < 1e-3]
+    ours = [it.own for it in _constants(case) if 0 < it.own < _USUAL_EPSILON]
     same = any(math.isclose(a, b, rel_tol=0.01) for a in ours for b in theirs)
     return epsilon(case) if ours and not same else None
 
 
 def other_constant(case: Case) -> Cause | None:
-    """Any number in the code, such as attention's scale or the base of rotary positions."""
+    """Any number in the code, such as attention's scale, the rotary base or a weight decay."""
     # A mean's divisor or a polynomial's term is not the user's choice, so theirs come first.
-    found = sorted(_constants(case), key=lambda it: not (it[1].landmark or it[1].op == "pow"))
-    for constant, user, own in found[:_MOST_CONSTANTS]:
-        if not own or abs(own) > 1e9 or (new := _fitted(case, constant, own)) is None:
+    found = sorted(_constants(case), key=lambda it: not (it.user.comparable or it.user.op == "pow"))
+    for constant in found[:_MOST_CONSTANTS]:
+        new = _mending(case, constant)
+        if new is None:
             continue
-        if any(source.live for source in user.inputs) and user.op in _ROLES:
-            theirs = "the reference's scale" if user.op in ("mul", "div") else "the reference"
-            text = f"The port {_ROLES[user.op]} {own:.6g}, and {theirs} needs {new:g}."
-            return Cause(text, user, kind="constant")
-        role = (
-            "base"
-            if user.op in ("pow", "log") and user.inputs[0].origin is constant
-            else "constant"
-        )
-        return Cause(f"The port has the {role} {own:.6g}, and the reference needs {new:g}.", user)
+        user, own = constant.user, constant.own
+        place = f" in {user.place.library}" if user.place.library.startswith("optax") else ""
+        if (user.op in _ROLES and user.inputs[0].origin not in constant.nodes) or user.op in (
+            "mul",
+            "add",
+        ):
+            what = f"{_ROLES[user.op]} {own:.6g}"
+        elif user.op in ("pow", "log") and user.inputs[0].origin in constant.nodes:
+            what = f"has the base {own:.6g}"
+        else:
+            what = f"has the constant {own:.6g}"
+        text = f"The port {what}{place}, and needs {new:g} there to agree."
+        return Cause(text, user, kind="constant")
     return None
 
 
 def scale_or_shift(case: Case) -> Cause | None:
     """The whole value is a multiple of the right one, or is off by a constant."""
-    if how := affine_change(
-        case.array, case.expected, max(case.pairing.tolerance, case.error / 1e3)
-    ):
-        return Cause(
-            f"The reference's value is the port's {how}.", case.last_computation, kind="scale"
-        )
+    tolerance = max(case.pairing.tolerance, min(case.error / 1e3, 1e-5))
+    how = affine_change(case.array, case.expected, tolerance)
+    if how is None:
+        return None
+    text = f"The reference's value is the port's {how}."
+    return Cause(text, case.last_computation, kind="scale", may_be_passed=True)
+
+
+def other_change(case: Case) -> Cause | None:
+    """A weight's change that is a multiple of the right one, or lacks a multiple of the weight."""
+    changes = case.pairing.program.changes.values()
+    before = next((it.before for it in changes if case.node in (it.node, *it.earlier)), None)
+    if before is None:
+        return scale_or_shift(case)
+    counted = np.broadcast_to(
+        True if case.match.counted is None else case.match.counted, before.shape
+    )
+    arrays = case.array, read_weight(before), case.expected
+    own, weight, expected = (np.ravel(it[counted]).astype(np.float64) for it in arrays)
+    if not np.isfinite(own).all() or not np.isfinite(expected).all():
+        return None
+    with np.errstate(all="ignore"):
+        scale, decay = own @ expected / (own @ own), weight @ (expected - own) / (weight @ weight)
+    does = "as more weight decay gives" if decay < 0 else "as less weight decay gives"
+    options = {
+        f"times {scale:.4g}": own * scale,
+        f"{'minus' if decay < 0 else 'plus'} {abs(decay):.3g} times the weight, {does}": own
+        + decay * weight,
+    }
+    for how, array in options.items():
+        if relative_error(array, expected) < max(case.error / 100, case.pairing.tolerance):
+            text = f"The reference's change is the port's {how}."
+            return Cause(text, case.last_computation, kind="change")
     return None
 
 
 def affine_change(array: Array, expected: Array, tolerance: float) -> str | None:
     """The scale and shift that make an array agree with another, in words. None if none do."""
+    array, expected = (np.asarray(it, np.float64) for it in (array, expected))
     scale, shift = fitted_line(array, expected)
-    if not (math.isfinite(scale) and scale):
+    # Any two arrays with only two values at the same places are on one line.
+    if not (math.isfinite(scale) and scale) or np.unique(array.ravel()[:4096]).size < 3:
         return None
     simplest = [(a, 0.0) for a in roundings(scale)] + [(1.0, b) for b in roundings(shift)]
     for a, b in [*simplest, *((float(f"{scale:.{n}g}"), float(f"{shift:.{n}g}")) for n in (3, 7))]:
         if (a, b) != (1, 0) and relative_error(array * a + b, expected) <= 2 * tolerance:
-            words = [f"times {a:g} (a constant scale)"] * (a != 1)
-            return " ".join(
-                words + [f"{'plus' if b > 0 else 'minus'} {abs(b):g} (a constant shift)"] * (b != 0)
-            )
+            words = [] if a == 1 else [f"times {a:g} (a constant scale)"]
+            if b:
+                words.append(f"{'plus' if b > 0 else 'minus'} {abs(b):g} (a constant shift)")
+            return " ".join(words)
     return None
 
 
-def _constants(case: Case) -> list[tuple[Node, Node, float]]:
-    """The numbers in the stretch's code, each with the operation that uses it and its value."""
-    scalars = (n for n in case.stretch if n.op == "constant" and n.is_float and n.size == 1)
-    found = [(n, case.first_user(n), float(case.pairing.array(n).item())) for n in scalars]
-    # The root or the inverse of a number is a number too, and the one that the model uses.
-    for at, (node, user, own) in enumerate(found):
+def _constants(case: Case) -> list[_Constant]:
+    """The numbers in the segment's code, each with the operation that uses it."""
+    found: dict[object, _Constant] = {}
+    for node in case.segment:
+        if (
+            node.op != "constant"
+            or node.size != 1
+            or not node.has_numbers
+            or node.dtype.kind in "bc"
+        ):
+            continue
+        user = case.first_user(node)
+        # The root or the inverse of a number is a number too, and the one that the model uses.
         while user.size == 1 and not user.live and user is not node and user.op != "log":
-            node, user, own = user, case.first_user(user), float(case.pairing.array(user).item())
-        found[at] = node, user, own
-    return [it for it in dict.fromkeys(found) if it[0].is_float and math.isfinite(it[2])]
+            node, user = user, case.first_user(user)
+        if not node.has_numbers or node.dtype.kind in "bc" or user.op in ("gather", "pad"):
+            continue
+        own = float(case.pairing.array(node).item())
+        if abs(own) < 1e9:
+            known = found.setdefault((user.place.call, user.op, own), _Constant([], user, own))
+            found[user.place.call, user.op, own] = known._replace(nodes=[*known.nodes, node])
+    return list(found.values())
 
 
-def _fitted(case: Case, constant: Node, own: float) -> float | None:
-    """The value of a constant that mends the fault, by Gauss-Newton steps on its logarithm."""
+def _mending(case: Case, constant: _Constant) -> float | None:
+    """The simplest value of a constant that mends the fault."""
+    own = constant.own
+    if not constant.nodes[0].is_float:
+        return next((x for x in (own - 1, own + 1) if case.mended_by(constant.changed(x))), None)
+    errors = {new: case.error_with(constant.changed(new)) for new in _likely(case, constant)}
+    best = min(errors, key=errors.__getitem__)
+    if not case.is_mended(errors[best]):
+        best = _fitted(case, constant, best if errors[best] < case.error or not own else own)
+        if not case.mended_by(constant.changed(best)):
+            return None
+    return next(new for new in [*roundings(best), best] if case.mended_by(constant.changed(new)))
 
-    def result(log_factor: float) -> Array:
-        changed = np.full(constant.shape, own * math.exp(log_factor))
-        return as_numbers(case.result_with({constant: changed})).astype(np.float64).ravel()
 
-    expected, step = case.expected.ravel(), 0.1 if case.pairing.tolerance > 1e-4 else 0.01
-    starts = [0.0] if case.first_user(constant).live else np.log([1, 0.01, 0.1, 10, 100])
-    at = min(starts, key=lambda start: relative_error(result(start), expected))
-    error = math.inf
+def _likely(case: Case, constant: _Constant) -> Iterator[float]:
+    theirs = [x for value in case.theirs for x in value.constants if x and abs(x) < 1e9]
+    yield from [*list(dict.fromkeys(theirs))[:4], -constant.own, 1.0, 0.0]
+    if constant.own:
+        yield 1 / constant.own
+    if not constant.user.live:  # A base or a frequency may be far off, and has many false minima.
+        yield from (constant.own * factor for factor in (0.01, 0.1, 0.5, 2, 10, 100))
+
+
+def _fitted(case: Case, constant: _Constant, start: float) -> float:
+    """The value of a constant that brings the node closest, by Gauss-Newton steps."""
+    is_linear = not start or constant.user.op in ("add", "sub")
+
+    def number(at: float) -> float:
+        return start + at if is_linear else start * math.exp(at)
+
+    def result(at: float) -> Array:
+        array = as_numbers(case.result_with(constant.changed(number(at))))
+        return np.where(counted, unmasked(array), 0).astype(np.float64).ravel()
+
+    counted = True if case.match.counted is None else case.match.counted
+    expected = np.where(counted, unmasked(case.expected), 0).ravel()
+    at, best, least = 0.0, 0.0, math.inf
+    step = 0.5 if case.error < 1e-3 else 0.01
     with np.errstate(all="ignore"):
-        for _ in range(12):
+        for _ in range(_FITTING_STEPS):
             array = result(at)
-            previous, error = error, relative_error(array, expected)
-            if not error < 0.9 * previous:
+            error = relative_error(array, expected)
+            if not error < 0.97 * least:
                 break
+            best, least = at, error
             slope = (result(at + step) - array) / step
-            at += np.clip(np.nan_to_num(slope @ (expected - array) / (slope @ slope)), -1, 1)
-    if not case.is_mended(min(error, previous)):
-        return None
-    limit = 2 * max(min(error, previous), case.pairing.tolerance / 4)
-    for new in roundings(own * math.exp(at)):
-        if (left := case.error_with({constant: np.full(constant.shape, new)})) <= limit:
-            return new if case.is_mended(left) else None
-    return None
+            at += float(np.clip(np.nan_to_num(slope @ (expected - array) / (slope @ slope)), -2, 2))
+    return number(best)

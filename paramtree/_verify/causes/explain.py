@@ -1,23 +1,22 @@
 """Tries each kind of cause on a fault. If none mends it, says only what is known."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.names import quoted
-from paramtree._running.matching import Match
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
+from paramtree._running.run import Value
 from paramtree._verify.causes import constants, operations, rotary, weights, wiring
 from paramtree._verify.causes.case import Case, Cause
+from paramtree._verify.difference import Difference
 from paramtree._verify.report import module_name
 
 
-def explain(pairing: Pairing, node: Node, match: Match) -> Cause:
+def explain(case: Case, difference: Difference) -> Cause:
     """The cause of a node's differing from the value that it should have."""
-    case = Case(pairing, node, match)
     # Where two changes would both do, the more particular comes first.
     kinds: list[Callable[[Case], Cause | None]] = [
         _other_inputs,
@@ -30,18 +29,48 @@ def explain(pairing: Pairing, node: Node, match: Match) -> Cause:
         operations.causal_mask,
         rotary.rotary_order,
         wiring.crossed,
+        wiring.other_operand,
+        operations.operator,
         constants.other_constant,
-        weights.scaled_weight,
-        constants.scale_or_shift,
-        wiring.missing_step,
         wiring.extra_step,
         wiring.axis_order,
+        wiring.repetition,
+        weights.scaled_weight,
+        constants.scale_or_shift,
     ]
+    if case.node.phase in ("update", "state"):
+        kinds = [constants.epsilon, constants.other_constant, constants.other_change]
+    elif case.node.phase == "backward" or case.array.dtype.kind == "c":
+        kinds = [constants.scale_or_shift] if case.node.is_float else []
     for kind in kinds:
-        with contextlib.suppress(TypeError, ValueError):  # A change that does not fit the shapes.
-            if cause := kind(case):
-                return cause
-    return _unexplained(case)
+        cause = kind(case)
+        if cause:
+            return cause
+    return _unexplained(case, difference)
+
+
+def conventions(
+    pairing: Pairing, segment: Sequence[Node], theirs: Sequence[Value]
+) -> Iterator[str]:
+    """What the libraries on the two sides are known to do differently, where both are in use."""
+    names = {step.name for value in theirs for step in value.steps}
+    if segment[-1].phase == "update":
+        yield from (f"The reference has {settings}." for settings in pairing.run.settings[:2])
+    if segment[-1].phase == "state" and "native_batch_norm" in names:
+        yield (
+            "PyTorch's momentum m is 1 - m in Flax. It also stores the unbiased variance, which is "
+            "n / (n - 1) times the one that Flax stores."
+        )
+    resizes = [it for it in segment if it.place.function == "resize"]
+    if resizes and "upsample_bicubic2d" in names:
+        yield "PyTorch's cubic kernel has the coefficient -0.75, and jax.image.resize's -0.5."
+    is_plain = any(name.startswith("upsample") and not name.endswith("aa") for name in names)
+    if (
+        resizes
+        and is_plain
+        and resizes[-1].size < max(it.size for it in resizes[-1].inputs + tuple(resizes))
+    ):
+        yield "jax.image.resize antialiases unless antialias=False. The reference does not."
 
 
 def _other_inputs(case: Case) -> Cause | None:
@@ -50,18 +79,18 @@ def _other_inputs(case: Case) -> Cause | None:
     name = next(name for name, node in case.pairing.program.inputs.items() if node is case.node)
     how = constants.affine_change(case.array, case.expected, case.pairing.tolerance)
     detail = f": the reference's is the port's {how}" if how else ""
-    return Cause(f"The inputs differ, in {_input_name(name)}{detail}.", case.node)
+    return Cause(f"The inputs differ, in {_input_name(name)}{detail}.", case.node, is_exact=True)
 
 
 def _transposed_input(case: Case) -> Cause | None:
     """An input that has the reference's elements, but with axes of the same length swapped."""
     for name, node in case.pairing.program.inputs.items():
         if node in case.anchors:
-            value, own = case.pairing.twins[node][:2]
-            for layout in layouts_between(value.array.shape, node.shape)[0][:2]:
+            value, own = case.pairing.matches[node][:2]
+            for layout in layouts_between(value.shape, node.shape)[0][:2] if own.moves else ():
                 if layout != own and case.mended_by({node: layout.apply(value.array)}):
                     text = f"The inputs differ, in {_input_name(name)}: axes are in another order."
-                    return Cause(text, case.first_user(node))
+                    return Cause(text, case.first_user(node), is_exact=True)
     return None
 
 
@@ -71,46 +100,55 @@ def _input_name(name: str) -> str:
 
 def _training(case: Case) -> Cause | None:
     drawn: set[Node] = set()
-    for node in case.stretch:
+    for node in case.segment:
         if node.op == "random_bits" or not drawn.isdisjoint(node.inputs):
             drawn.add(node)
-    met = [n for n in case.stretch if n in drawn and n.is_float and n.live]
+    met = [it for it in case.segment if it in drawn and it.is_float and it.live]
     if met:
         text = "The port draws random numbers here. If that is dropout, make it deterministic."
-        return Cause(text, met[0])
-    if theirs := [value.module for value in case.theirs if value.random]:
-        where = f" in {module_name(theirs[0])}" * bool(theirs[0])
+        return Cause(text, met[0], kind="random", is_exact=True)
+    theirs = [value.module for value in case.theirs if value.random]
+    if theirs:
+        where = f" in {module_name(theirs[0])}" if theirs[0] else ""
         text = f"The reference draws random numbers{where}. If that is dropout, call its eval()."
-        return Cause(text, case.last_computation, kind="random reference")
-    if case.pairing.run.training and any("batch_norm" in value.op for value in case.theirs):
+        return Cause(text, case.last_computation, kind="random reference", is_exact=True)
+    sums = [it for it in case.segment if it.live and it.op == "reduce_sum" and len(it.shape) == 1]
+    over_batch = [it for it in sums if 0 in it.eqn.params["axes"]]
+    has_norm = any("batch_norm" in value.op for value in case.theirs)
+    if case.pairing.run.training and has_norm and not over_batch and _uses_stored(case):
         text = (
             "The reference is in training mode, and uses the batch's statistics. Call its eval()."
         )
-        return Cause(text, case.last_computation)
-    sums = [it for it in case.stretch if it.live and it.op == "reduce_sum" and len(it.shape) == 1]
-    over_batch = [it for it in sums if 0 in it.eqn.params["axes"]]
+        return Cause(text, case.last_computation, kind="training", is_exact=True)
     # The reference has two weights more, its stored mean and variance.
-    if len(over_batch) == 2 and len(case.parameters) >= len(case.weights) + 2:
+    is_stored = not case.pairing.run.training and len(case.parameters) >= len(case.weights) + 2
+    if len(over_batch) == 2 and is_stored:
         text = (
             "The port uses the batch's statistics, and the reference stored ones. If that is "
             "BatchNorm, set use_running_average=True."
         )
-        return Cause(text, over_batch[0])
+        return Cause(text, over_batch[0], kind="batch", is_exact=True)
     return None
 
 
-def _unexplained(case: Case) -> Cause:
-    unknown = [
-        weight
-        for weight in case.weights
-        if weight.weight and not case.pairing.parameters_in(weight)
-    ]
-    held = {it for weight in case.weights for it in case.pairing.parameters_in(weight)}
+def _uses_stored(case: Case) -> bool:
+    """Whether no matched mean over the batch goes into the port's segment, either."""
+    return not any(it.is_float and it.live and it.size < case.node.size for it in case.anchors)
+
+
+def _unexplained(case: Case, difference: Difference) -> Cause:
+    like = case.pairing.parameters.like
+    unknown = [weight for weight in case.weights if weight.weight and not like(weight)]
+    held = {it for weight in case.weights for it in like(weight)}
     # A table that the port computes, the reference may keep as a buffer.
     direct = {name for it in case.theirs if it.live == case.node.live for name in it.parameters}
     unused = [it.name for it in case.parameters if it not in held and it.name in direct]
-    node = case.first_user(unknown[0]) if unknown and unused else case.last_computation
-    return Cause(None, node, facts=list(_facts(case, unknown, unused)))
+    if case.node.phase != "forward" or (unknown and not case.parameters):
+        unknown, unused = [], []
+    node = difference.first_other_shape or case.last_computation
+    if unknown and unused:
+        node = case.first_user(unknown[0])
+    return Cause(None, node, facts=[*_facts(case, unknown, unused), *difference.facts])
 
 
 def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
@@ -118,21 +156,14 @@ def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
         yield "The reference has NaN here, which nothing agrees with."
     elif not np.isfinite(case.array).all() and np.isfinite(case.expected).all():
         yield "The port has NaN or infinity here, and the reference does not."
-    inputs = case.pairing.run.inputs
-    if ignored := [
-        name for name, at in inputs.items() if case.pairing.run.values[at] in case.theirs
-    ]:
-        yield f"The reference uses its input {quoted(ignored)} here, and the port does not."
+    if case.match.value.op == "zeros":
+        does = "change" if case.node.op == "change" else "train"
+        yield f"The reference does not {does} this weight."
     if unknown:
         names = quoted([weight.weight or "" for weight in unknown])
         yield f"No whole weight of the reference has the values of {names}."
-    if unused:
+    # A port that has fused or folded them would use them all the same.
+    if unused and not any(not case.pairing.parameters.like(it) for it in case.weights):
         yield f"The reference uses {quoted(unused)} here, and the port does not."
-    if not (ignored or unknown or unused):
-        ops = list(
-            dict.fromkeys(
-                value.op for value in case.theirs if value.op not in ("input", "output", "table")
-            )
-        )[-6:]
-        same = "inputs and weights" if case.weights else "inputs"
-        yield f"Its {same} agree." + f" The reference goes on with {', '.join(ops)}." * bool(ops)
+    elif unused:
+        yield f"The reference uses {quoted(unused)} here, which no whole weight of the port equals."

@@ -1,92 +1,161 @@
-"""Causes that are another form of one operation: its activation, its padding or its mask."""
+"""Causes that are another form of one operation: its operator, activation, padding or mask."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
-from paramtree._running.program import PRODUCTS, Node, ancestors
-from paramtree._running.rounding import relative_error
-from paramtree._running.run import as_numbers
-from paramtree._running.unrolling import bind
+from paramtree._running.arrays import as_numbers, relative_error, widened
+from paramtree._running.primitives import ELEMENTWISE, compute
+from paramtree._running.program import Node, ancestors
 from paramtree._verify.causes.case import Case, Cause
 
+
+def _sigmoid(x: Any) -> Any:
+    return 0.5 + 0.5 * np.tanh(x / 2)
+
+
+def _leaky(slope: float, x: Any) -> Any:
+    return np.where(x > 0, x, slope * x)
+
+
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "the exact GELU": functools.partial(jax.nn.gelu, approximate=False),
-    "the tanh approximation of GELU": jax.nn.gelu,
-    "quick GELU, x * sigmoid(1.702 * x)": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "ReLU": jax.nn.relu,
-    "SiLU": jax.nn.silu,
-    "ReLU6": jax.nn.relu6,
-    "squared ReLU": lambda x: jax.nn.relu(x) ** 2,
-    **{
-        f"leaky ReLU with slope {slope}": functools.partial(jax.nn.leaky_relu, negative_slope=slope)
-        for slope in (0.01, 0.1, 0.2)
-    },
-    "ELU": jax.nn.elu,
-    "SELU": jax.nn.selu,
-    "Mish": jax.nn.mish,
-    "hard SiLU": jax.nn.hard_silu,
-    "softplus": jax.nn.softplus,
-    "tanh": jnp.tanh,
-    "the sigmoid": jax.nn.sigmoid,
-    "the hard sigmoid": jax.nn.hard_sigmoid,
+    "the exact GELU": lambda x: x * scipy.special.ndtr(x),
+    "the tanh approximation of GELU": lambda x: (
+        x * _sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    ),
+    "quick GELU, x * sigmoid(1.702 * x)": lambda x: x * _sigmoid(1.702 * x),
+    "ReLU": lambda x: np.maximum(x, 0),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
+    **{f"leaky ReLU with slope {it}": functools.partial(_leaky, it) for it in (0.01, 0.1, 0.2)},
+    "ELU": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "SELU": lambda x: 1.05070099 * (np.maximum(x, 0) + 1.67326324 * np.expm1(np.minimum(x, 0))),
+    "Mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
+    "hard SiLU": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "tanh": np.tanh,
+    "the sigmoid": _sigmoid,
+    "the hard sigmoid": lambda x: np.clip(x + 3, 0, 6) / 6,
 }
-
-
-@jax.jit
-def _activations(x: Any) -> Any:
-    return jnp.stack([function(x) for function in _ACTIVATIONS.values()])
+_SIGNS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+}
+_ALIKE = [["add", "sub"], ["mul", "div"], ["lt", "le", "gt", "ge"], ["max", "min"], ["sin", "cos"]]
+_ALIKE += [["and", "or"], ["eq", "ne"], ["sqrt", "rsqrt"]]
+_ORDERED = ("sub", "div", "concatenate", "select_n")
+_MOST_OPERATORS = 24
 
 
 def activation_between(x: Any, y: Any, tolerance: float) -> str | None:
     """The name of the activation that takes one array to another, judged on a part of them."""
-    x, y = (np.resize(as_numbers(it).ravel()[:: it.size // 4096 | 1], 4096) for it in (x, y))
-    errors = [relative_error(row, y) for row in as_numbers(_activations(x))]
-    error, _, name = min(zip(errors, range(len(errors)), _ACTIVATIONS, strict=True))
-    return name if error <= 4 * tolerance else None
+    x, y = (as_numbers(it).ravel()[:: it.size // 4096 | 1].astype(np.float64) for it in (x, y))
+    with np.errstate(all="ignore"):
+        errors = {name: relative_error(function(x), y) for name, function in _ACTIVATIONS.items()}
+    name = min(errors, key=errors.__getitem__)
+    # On positive numbers, many of them do nothing.
+    return name if errors[name] <= 4 * tolerance < relative_error(x, y) else None
 
 
 def activation(case: Case) -> Cause | None:
     """An elementwise function of one array, where the reference has another."""
     pairing = case.pairing
-    for node in (it for it in case.stretch if it.live and (it.landmark or it is case.node)):
-        own = case.stretch if node is case.node else ancestors([node], lambda it: it.landmark)
+    for node in (it for it in case.segment if it.live and (it.comparable or it is case.node)):
+        own = case.segment if node is case.node else ancestors([node], lambda it: it.comparable)
         sources = {s for it in own for s in it.inputs if s.live}.difference(own)
-        if len(sources) != 1 or any(it.op in PRODUCTS for it in own):
+        if len(sources) != 1 or any(it.is_product for it in own) or not node.is_float:
             continue
-        if (source := sources.pop()).shape != node.shape or not source.is_float:
+        source = sources.pop()
+        if source.shape != node.shape or not source.is_float:
             continue
         x = pairing.array(source)
         ours = activation_between(x, pairing.array(node), pairing.tolerance)
         names = list(_ACTIVATIONS) if ours else []
-        if node is case.node:
+        if ours and node is case.node:
             names = list(filter(None, [activation_between(x, case.expected, pairing.tolerance)]))
-        errors = {name: case.error_with({node: _ACTIVATIONS[name](x)}) for name in names}
-        if errors and case.is_mended(errors[theirs := min(errors, key=errors.__getitem__)]):
-            return Cause(
-                f"The port has {ours or 'another activation'}, and the reference {theirs}.", node
-            )
+        with np.errstate(all="ignore"):
+            errors = {name: case.error_with({node: _ACTIVATIONS[name](x)}) for name in names}
+        theirs = min(errors, key=errors.__getitem__, default=None)
+        if theirs and case.is_mended(errors[theirs]):
+            text = f"The port has {ours}, and the reference {theirs}."
+            return Cause(text, node, kind=text, is_exact=True)
     return None
+
+
+def operator(case: Case) -> Cause | None:
+    """An operator of the user's for which another one mends it, or whose operands are swapped."""
+    own = [it for it in case.segment if it.eqn and not it.place.library and it.has_numbers]
+    found = []
+    for nodes in case.by_expression(own)[::-1]:
+        op = nodes[0].op
+        for other in (it for alike in _ALIKE if op in alike for it in alike if it != op):
+            changes = {it: functools.partial(_computed, other, it) for it in nodes}
+            signs = _SIGNS.get(op, op), _SIGNS.get(other, other)
+            found.append(
+                (changes, f"The port has `{signs[0]}`, and needs `{signs[1]}` there to agree.")
+            )
+        if op in _ORDERED and len({it.shape for it in nodes[0].inputs[-2:]}) <= 1 + (
+            op != "select_n"
+        ):
+            changes = {it: functools.partial(_swapped, it) for it in nodes}
+            found.append(
+                (changes, f"With the operands of its {op} the other way round, the port agrees.")
+            )
+    mending = [
+        (next(iter(changes)), text)
+        for changes, text in found[:_MOST_OPERATORS]
+        if case.mended_by(changes)
+    ]
+    if not mending:
+        return None
+    return Cause(
+        mending[0][1], mending[0][0], kind="operator", others=[node for node, _ in mending]
+    )
+
+
+def _computed(op: str, node: Node, *arrays: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(ELEMENTWISE[op](*map(as_numbers, arrays))).astype(widened(node.dtype))
+
+
+def _swapped(node: Node, *arrays: Any) -> Any:
+    return (
+        node.compute(*arrays[:-2], *arrays[:-3:-1])
+        if node.op != "concatenate"
+        else node.compute(*arrays[::-1])
+    )
 
 
 def padding(case: Case) -> Cause | None:
     """A convolution or a pooling whose window starts elsewhere, or that pads with other values."""
-    for node in (it for it in case.stretch if it.eqn and "window_strides" in it.eqn.params):
+    for node in (it for it in case.segment if it.eqn and "window_strides" in it.eqn.params):
         own = node.eqn.params["padding"]
-        for new in _other_paddings(node):
-            if case.mended_by({node: functools.partial(bind, node.eqn, 0, padding=new)}):
+        for new in (it for it in _other_paddings(node) if _is_possible(node, it)):
+            if case.mended_by({node: functools.partial(compute, node.eqn, 0, padding=new)}):
                 ours, theirs = (_spatial(node, it) for it in (own, new))
-                same = ' as padding="SAME" does,' * any(high == low + 1 for low, high in own)
+                is_uneven = any(high == low + 1 for low, high in own)
+                same = ' as padding="SAME" gives,' if is_uneven else ""
                 text = f"The port's padding is {ours},{same} and the reference's {theirs}."
-                return Cause(text, node, kind="padding")
+                return Cause(text, node, kind="padding", is_exact=True)
         plain = set(node.eqn.params.get("lhs_dilation", ())) == {1}
         for mode in ("reflect", "edge", "wrap") if plain else ():
             if min(map(min, own), default=-1) >= 0 and case.mended_by({node: _padded(node, mode)}):
-                return Cause(f"The port's padding is zeros, and the reference's is {mode!r}.", node)
+                return Cause(
+                    f"The port's padding is zeros, and the reference's is {mode!r}.",
+                    node,
+                    kind=mode,
+                    is_exact=True,
+                )
     return None
 
 
@@ -103,10 +172,15 @@ def _other_paddings(node: Node) -> Iterator[tuple[tuple[int, int], ...]]:
     yield tuple(((low + high) // 2, (low + high + 1) // 2) for low, high in own)
 
 
+def _is_possible(node: Node, pads: Any) -> bool:
+    """Whether a padding is one that users write: a convolution's may be negative, a pooling's not."""
+    return min(map(min, pads), default=0) >= 0 or node.op == "conv_general_dilated"
+
+
 def _moving_axes(node: Node) -> list[bool]:
     """For each padded axis, whether the window is longer than 1."""
-    if window := node.eqn.params.get("window_dimensions"):
-        return [length > 1 for length in window]
+    if "window_dimensions" in node.eqn.params:
+        return [length > 1 for length in node.eqn.params["window_dimensions"]]
     return [node.inputs[1].shape[i] > 1 for i in node.eqn.params["dimension_numbers"].rhs_spec[2:]]
 
 
@@ -125,24 +199,16 @@ def _padded(node: Node, mode: str) -> Callable[..., Any]:
     by_axis = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(len(node.shape))]
     none = ((0, 0),) * len(by_axis)
-    return lambda x, kernel: bind(node.eqn, 0, jnp.pad(x, widths, mode), kernel, padding=none)
+    return lambda x, kernel: compute(node.eqn, 0, np.pad(x, widths, mode), kernel, padding=none)
 
 
 def causal_mask(case: Case) -> Cause | None:
-    """A softmax over all positions where the reference hides the later ones, or the reverse."""
-    for node in case.stretch:
-        if node.op == "select_n" and node.live and len(node.shape) > 1:
-            kept = [it for it in node.inputs[1:] if it.live]
-            if kept and case.mended_by({node: case.pairing.values[kept[0]]}):
-                return Cause("The port applies a mask here, and the reference does not.", node)
-        elif (
-            node.op == "reduce_max"
-            and len(shape := node.inputs[0].shape) > 1
-            and shape[-1] == shape[-2]
-        ):
-            logits = case.pairing.values[node.inputs[0]]
-            if case.mended_by({node.inputs[0]: jnp.where(jnp.tri(shape[-1]), logits, -jnp.inf)}):
-                return Cause(
-                    "The reference applies a causal mask here, and the port does not.", node
-                )
+    """A softmax over all positions where the reference hides the later ones."""
+    for node in (it for it in case.segment if it.op == "reduce_max" and it.live):
+        scores = node.inputs[0]
+        if len(scores.shape) > 1 and scores.shape[-1] == scores.shape[-2]:
+            array = case.pairing.array(scores)
+            if case.mended_by({scores: np.where(np.tri(scores.shape[-1]), array, -np.inf)}):
+                text = "The reference hides all later positions here, with a causal mask. The port does not."
+                return Cause(text, node, kind="causal", may_be_passed=True)
     return None

@@ -4,11 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.capture import read_weight
+from paramtree._running.arrays import as_numbers
 from paramtree._running.matching import matches
-from paramtree._running.pairing import weights_of
 from paramtree._running.program import Node, ancestors
-from paramtree._running.run import as_numbers
+from paramtree._running.weights import read_weight, weights_of
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.rules import Regrouping, rules_for
 
@@ -16,23 +15,25 @@ _NEIGHBOURS, _HALVES = "neighbouring channels", "the two halves of each head"
 
 
 def rotary_order(case: Case) -> Cause | None:
-    """Reorders the channels of each head before the stretch, and back after it."""
-    anchors = [anchor for anchor in case.anchors if anchor.size == case.node.size]
-    if len(anchors) != 1 or not case.node.shape or not any(it.computes for it in case.stretch):
+    """Reorders the channels of each head before the segment, and back after it."""
+    anchors = [anchor for anchor in case.anchors if anchor.live and anchor.size == case.node.size]
+    if len(anchors) != 1 or not case.node.shape or not any(it.computes for it in case.segment):
         return None
     anchor, shape = anchors[0], case.node.shape
-    heads = {shape[-1], math.prod(shape[-2:]), *case.match.value.array.shape[-1:]}
-    for head in (it for it in sorted(heads) if it > 2 and it % 2 == 0):
+    heads = {shape[-1], math.prod(shape[-2:]), *case.match.value.shape[-1:]}
+    for head in (it for it in sorted(heads) if it > 2 and it % 2 == 0 and case.node.size % it == 0):
         for sides, ours, theirs in [
             ((2, head // 2), _NEIGHBOURS, _HALVES),
             ((head // 2, 2), _HALVES, _NEIGHBOURS),
         ]:
             moved = _reordered(case.pairing.array(anchor), sides)
-            if _mends(case, {anchor: moved}, case.stretch, sides):
+            if _mends(case, {anchor: moved}, case.segment, sides):
                 text = (
                     f"The rotary order differs: the port pairs {ours}, and the reference {theirs}."
                 )
-                return Cause(text, case.last_computation, _rules(case, anchor, sides))
+                return Cause(
+                    text, case.last_computation, _rules(case, anchor, sides), kind="rotary"
+                )
     return None
 
 
@@ -50,9 +51,9 @@ def _mends(
 def _rules(case: Case, anchor: Node, sides: tuple[int, int]) -> list[str]:
     """The rules that make the same change in the weights that made `anchor`."""
     pairing = case.pairing
-    weights = [weight for weight in weights_of(pairing.stretch(anchor)) if weight.shape]
+    weights = [weight for weight in weights_of(pairing.segment(anchor)) if weight.shape]
     nodes = ancestors([case.node], lambda it: it in pairing.values.pins and it is not anchor)
-    made = pairing.leading_to(pairing.twins[anchor].value)
+    made = pairing.leading_to(pairing.matches[anchor].value)
     parameters = [pairing.run.parameters[name] for value in made for name in value.parameters]
     if not any(len(weight.shape) > 1 for weight in weights):
         return []  # A norm lies between, and the weights before it would have to change too.
@@ -64,6 +65,8 @@ def _rules(case: Case, anchor: Node, sides: tuple[int, int]) -> list[str]:
                 return [
                     rule
                     for weight, way in ways.items()
-                    for rule in rules_for({weight: arrays[weight]}, parameters, regrouping=way)
+                    for rule in rules_for(
+                        pairing, {weight: arrays[weight]}, parameters, regrouping=way
+                    )
                 ]
     return []

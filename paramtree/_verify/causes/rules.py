@@ -1,22 +1,23 @@
-"""Writes the rule that makes a mended weight from one of the reference's parameters."""
+"""Writes the rules that make a mended weight from one of the reference's parameters."""
 
+import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
-from paramtree._rules.basic.rules import Map
-from paramtree._running import rounding
+from paramtree._core.leaves.layouts import layouts_between
+from paramtree._core.leaves.regions import Shape
+from paramtree._rules.writing.recipes import Recipe, Stored
+from paramtree._rules.writing.rule_writer import write_rules
+from paramtree._running.arrays import epsilon, fitted_line, norm, roundings
+from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
-from paramtree._running.run import Parameter, norm
-from paramtree._verify.causes.case import fitted_line, roundings
-
-_LETTERS = "abcdefghjklmnopq"  # `i` is the layer.
+from paramtree._running.run import Parameter
 
 
 class Regrouping(NamedTuple):
@@ -48,40 +49,38 @@ def window_axes(weight: Node) -> tuple[int, ...]:
 
 
 def rules_for(
+    pairing: Pairing,
     weights: Mapping[Node, Array],
     parameters: Sequence[Parameter],
     renamed: Mapping[str, str] | None = None,
     regrouping: Regrouping | None = None,
 ) -> list[str]:
-    """A rule for each weight whose new array is one of `parameters` in some layout, as source code.
+    """Rules for the weights whose new arrays are among `parameters` in some layout, as source code.
 
     `renamed` gives other parameters to take in their place.
     """
     rules: list[str] = []
     for weight, array in weights.items():
         found = (
-            _rule(weight, (renamed or {}).get(it.name, it.name), it.shape, way)
+            _for_leaf(pairing, weight, (renamed or {}).get(it.name, it.name), recipe)
             for it in parameters
-            if weight.weight and math.prod(it.shape) == weight.size and not it.name.endswith("]")
-            for way in _ways(it, weight, array, regrouping)
+            if weight.weight and it.size == weight.size and not it.name.endswith("]")
+            for recipe in _recipes(it, weight, array, regrouping)
         )
-        rules += itertools.islice(map(repr, filter(None, found)), 1)
+        for recipe in itertools.islice(filter(None, found), 1):
+            rules += map(
+                repr, write_rules({weight.weight or "": recipe}, list(pairing.run.parameters))
+            )
     return rules
 
 
-class _Way(NamedTuple):
-    layout: Layout
-    flipped: tuple[int, ...]
-    scale: float
-    offset: float
-
-
-def _ways(
+def _recipes(
     parameter: Parameter, weight: Node, array: Array, regrouping: Regrouping | None
-) -> Iterator[_Way]:
+) -> Iterator[Recipe]:
     """How the parameter becomes the array, judged on the parameter's sample."""
     shape = regrouping.split(array.shape) if regrouping else array.shape
-    limit, sample = 2 * rounding.epsilon(weight.dtype) + 1e-6, parameter.sample
+    limit, sample = 2 * epsilon(weight.dtype) + 1e-6, parameter.sample
+    stored = (Stored(parameter.name, parameter.shape),)
     for flipped in dict.fromkeys([(), window_axes(weight)]):
         flat = np.flip(array, flipped).ravel()
         for layout, positions in zip(*layouts_between(parameter.shape, shape), strict=True):
@@ -90,48 +89,22 @@ def _ways(
             for a, b in [(1, 0), (1, -1), (1, 1), *((a, 0) for a in scales)]:
                 distance = norm(sample * a + b - flat[positions])
                 if distance <= limit * norm(np.abs(sample * a) + abs(b)):
-                    yield _Way(layout, flipped, a, b)
+                    yield Recipe(stored, layout._replace(shape=array.shape), flipped, a, b)
 
 
-def _rule(weight: Node, source: str, shape: Shape, way: _Way) -> Map | None:
-    lengths = dict(zip(_LETTERS, way.layout.split, strict=False))
-    left = _grouped(lengths, lengths, shape)
-    right = _grouped((_LETTERS[axis] for axis in way.layout.order), lengths, weight.shape)
-    if left is None or right is None:
+def _for_leaf(pairing: Pairing, weight: Node, name: str, recipe: Recipe) -> Recipe | None:
+    """The recipe of a weight's whole leaf, which for one layer of a stack is that of them all."""
+    shape = recipe.parts[0].shape
+    if weight.layer is None:
+        return dataclasses.replace(recipe, parts=(Stored(name, shape),))
+    stack = weight.inputs[0]
+    number = rf"(?<!\d){weight.layer}(?!\d)"
+    names = [re.sub(number, str(layer), name, count=1) for layer in range(stack.shape[0])]
+    if len(set(names).intersection(pairing.run.parameters)) < len(names):
         return None
-    flip = " ".join(name for axis in way.flipped for name in right[axis]) or None
-    # The two shapes give the length of an axis that stands alone, and of the last in a group.
-    alone = {group[0] for group in (*left, *right) if len(group) == 1}
-    unknown = ([name for name in group if name not in alone] for group in left)
-    sizes = {name: lengths[name] for group in unknown for name in group[1:]}
-    unchanged = left == right and not flip
-    if weight.layer is not None:
-        source, count = re.subn(rf"(?<!\d){weight.layer}(?!\d)", "{i}", source, count=1)
-        if not count:
-            return None
-        stack = weight.inputs[0]
-        axis = stack.eqn.params["permutation"][0] if stack.op == "transpose" else 0
-        right = right[weight.op != "step" :]
-        right.insert(axis, ["i"])
-        unchanged = unchanged and not axis
-    layout = None if unchanged else f"{_written(left)} -> {_written(right)}"
-    return Map(source, weight.weight or "", layout, sizes or None, way.scale, way.offset, flip=flip)
-
-
-def _grouped(
-    names: Iterable[str], lengths: Mapping[str, int], shape: Shape
-) -> list[list[str]] | None:
-    """The names that make up each axis of a shape. None if an axis ends inside one of them."""
-    remaining, groups = iter(names), []
-    for length in shape:
-        group: list[str] = []
-        while (size := math.prod(lengths[name] for name in group)) < length:
-            group.append(next(remaining))
-        if size != length:
-            return None
-        groups.append(group)
-    return groups
-
-
-def _written(groups: Sequence[Sequence[str]]) -> str:
-    return " ".join(f"({' '.join(it)})" if len(it) > 1 else it[0] if it else "1" for it in groups)
+    axis = stack.eqn.params["permutation"][0] if stack.op == "transpose" else 0
+    parts, layout = (
+        tuple(Stored(it, shape) for it in names),
+        recipe.layout._replace(shape=stack.shape[1:]),
+    )
+    return dataclasses.replace(recipe, parts=parts, layout=layout, stack=((axis, len(names)),))

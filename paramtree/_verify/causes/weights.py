@@ -9,14 +9,16 @@ import numpy as np
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.names import quoted
-from paramtree._running.capture import read_weight
+from paramtree._running.arrays import Moments, fitted_line, roundings
 from paramtree._running.program import Node
-from paramtree._running.run import Moments, Parameter
-from paramtree._verify.causes.case import Case, Cause, fitted_line, roundings
+from paramtree._running.run import Parameter
+from paramtree._running.weights import read_weight
+from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.rules import Regrouping, rules_for, window_axes
 
 _MOST_LAYOUTS, _MOST_WEIGHTS = 24, 8
 _WIDEST_HEAD = 256
+_REORDERED = "has its elements in another order"
 _SCALED = "needs a constant scale of "
 
 
@@ -30,8 +32,11 @@ class _Change(NamedTuple):
 
 def wrong_weights(case: Case) -> Cause | None:
     """Changes one weight at a time, and keeps each change that helps, until the values agree."""
-    weights, made, error = case.weights[-_MOST_WEIGHTS:], dict[Node, _Change](), case.error
-    foreign = [w for w in weights if set(case.pairing.parameters_in(w)).isdisjoint(case.parameters)]
+    weights = [it for it in case.weights if it.weight or case.parameters][-_MOST_WEIGHTS:]
+    made, error = dict[Node, _Change](), case.error
+    foreign = [
+        w for w in weights if set(case.pairing.parameters.like(w)).isdisjoint(case.parameters)
+    ]
     # A bias hardly helps until its kernel is right, so foreign weights get a second turn.
     for weight in [*foreign, *(it for it in weights if it not in foreign), *foreign]:
         arrays = {node: change.array for node, change in made.items()}
@@ -54,45 +59,78 @@ def _needed(case: Case, made: dict[Node, _Change]) -> dict[Node, _Change]:
 
 
 def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
+    made = {weight: _named(case, weight, change) for weight, change in made.items()}
     rules = [
         rule
         for weight, change in made.items()
-        for rule in rules_for({weight: change.array}, case.parameters, regrouping=change.regrouping)
+        for rule in rules_for(
+            case.pairing, {weight: change.array}, case.parameters, regrouping=change.regrouping
+        )
     ]
     (first, change), *others = made.items()
     name = quoted([first.weight]) if first.weight else f"The weight of shape {list(first.shape)}"
     more = [weight.weight for weight, _ in others if weight.weight]
-    text = f"{name} {change.text}{change.particulars}." + f" Likewise {quoted(more)}." * bool(more)
-    return Cause(text, case.first_user(first), rules, kind=change.text)
+    text = f"{name} {change.text}{change.particulars}."
+    if more:
+        text += f" {quoted(more)} must change too."
+    # An offset or a factor may as well be missing from the code.
+    is_exact = not change.text.startswith(("needs an offset", _SCALED))
+    node = case.first_user(first)
+    return Cause(text, node, rules, kind=change.text, is_exact=is_exact, is_of_weights=True)
 
 
 def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_Change]:
-    own, held = read_weight(weight), case.pairing.parameters_in(weight)
+    own, held = read_weight(weight), case.pairing.parameters.like(weight)
     if own.squeeze().ndim == 1 and not others:
-        yield _Change(own - 1, "needs an offset of -1: only the port takes it as 1 + scale")
-        yield _Change(own + 1, "needs an offset of 1: only the reference takes it as 1 + scale")
-    for parameter in (it for it in case.parameters if math.prod(it.shape) == weight.size):
-        if (array := _values_of(case, parameter)) is None:
+        yield _Change(own - 1, "needs an offset of -1, as when only the port takes it as 1 + scale")
+        yield _Change(
+            own + 1, "needs an offset of 1, as when only the reference takes it as 1 + scale"
+        )
+    for parameter in (it for it in case.parameters if it.size == weight.size):
+        array = _values_of(case, parameter)
+        if array is None:
             continue
         text, which = "does not have the values of the reference's ", parameter.name
         if parameter in held:
-            text, which = "is transposed" if own.squeeze().ndim > 1 else "is in another order", ""
+            text, which = _REORDERED, ""
         elif held and held[0].moments.deviation:
-            text = "is swapped: it has the reference's "
+            text = "is swapped with another: it has the reference's "
             which = f"{held[0].name}, and needs {parameter.name}"
         elif own.any() and _is_multiple(Moments.of(own), parameter.moments, case):
             text, which = _SCALED, f"{parameter.moments.rms / Moments.of(own).rms:.4g}"
         for layout in layouts_between(array.shape, weight.shape)[0][:_MOST_LAYOUTS]:
             yield _Change(layout.apply(array), text, particulars=which)
-    if axes := window_axes(weight):
+    yield from _reorderings(case, weight, every=not others)
+
+
+def _reorderings(case: Case, weight: Node, *, every: bool) -> Iterator[_Change]:
+    """A weight's own elements in the orders that are known to be mixed up."""
+    own, axes = read_weight(weight), window_axes(weight)
+    if axes:
         yield _Change(np.flip(own, axes), "needs its window flipped")
         channels = [axis for axis in range(own.ndim) if axis not in axes]
         if len({own.shape[axis] for axis in channels}) == 1:
             both = np.flip(own, axes).swapaxes(*channels[:2])
             yield _Change(both, "is transposed, and needs its window flipped")
-    if not others:
-        for regrouping, text in _regroupings(case, weight):
-            yield _Change(regrouping.apply(own), text, regrouping)
+    for regrouping, text in _regroupings(case, weight) if every else ():
+        yield _Change(regrouping.apply(own), text, regrouping)
+
+
+def _named(case: Case, weight: Node, change: _Change) -> _Change:
+    """Says which order a weight is in, once it is known to need another."""
+    if change.text != _REORDERED:
+        return change
+    own = read_weight(weight)
+    for other in _reorderings(case, weight, every=True):
+        if np.allclose(other.array, change.array, 1e-2, 0):
+            return change._replace(text=other.text)
+    for axis in range(own.ndim):
+        if np.allclose(np.flip(own, axis), change.array, 1e-2, 0):
+            return change._replace(text=f"has its axis {axis} reversed")
+    is_layout = own.squeeze().ndim > 1 and case.pairing.parameters.laid_out(
+        own.astype(weight.dtype)
+    )
+    return change._replace(text="is transposed") if is_layout else change
 
 
 def _is_multiple(ours: Moments, theirs: Moments, case: Case) -> bool:
@@ -105,14 +143,19 @@ def _values_of(case: Case, parameter: Parameter) -> Array | None:
     """A parameter's elements, from the reference or else from a weight of the port with them."""
     if parameter.read:
         return parameter.read()
-    size, pairing = math.prod(parameter.shape), case.pairing
+    size, pairing = parameter.size, case.pairing
     weights = (it for it in [*case.weights, *pairing.program.weights] if it.size == size)
-    holder = next((it for it in weights if parameter in pairing.parameters_in(it)), None)
+    holder = next((it for it in weights if parameter in pairing.parameters.like(it)), None)
     return None if holder is None else read_weight(holder)
 
 
 def _regroupings(case: Case, weight: Node) -> Iterator[tuple[Regrouping, str]]:
-    sides = {side for anchor in case.anchors for side in anchor.shape[1:] + anchor.shape[:1]}
+    sides = {
+        side
+        for anchor in case.anchors
+        if anchor.live
+        for side in anchor.shape[1:] + anchor.shape[:1]
+    }
     reordered = np.allclose(
         np.sort(case.array, None),
         np.sort(case.expected, None),
@@ -134,7 +177,9 @@ def _regroupings(case: Case, weight: Node) -> Iterator[tuple[Regrouping, str]]:
 def scaled_weight(case: Case) -> Cause | None:
     """A weight that needs a constant factor, as when one side folds attention's scale into it."""
     scale, _ = fitted_line(case.array, case.expected)
-    own = {weight: read_weight(weight) for weight in case.weights[-2:]}
+    # A weight that equals the reference's is right, and the factor is then the code's to apply.
+    changed = [it for it in case.weights[-2:] if not case.pairing.parameters.like(it)]
+    own = {weight: read_weight(weight) for weight in changed}
     if not (own and math.isfinite(scale) and scale):
         return None
     for factor in roundings(scale):

@@ -1,108 +1,171 @@
 """Causes in how operations are connected: crossed, missing, extra or in the wrong order."""
 
+import functools
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+
+from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import layouts_between
-from paramtree._running.matching import matches
-from paramtree._running.pairing import weights_of
+from paramtree._core.names.names import and_more
+from paramtree._running.arrays import unmasked, widened
+from paramtree._running.matching import Match, matches
 from paramtree._running.program import REARRANGING, Node, ancestors
 from paramtree._running.run import Value
-from paramtree._verify.causes.case import Case, Cause
+from paramtree._running.weights import weights_of
+from paramtree._verify.causes.case import Case, Cause, Changes
 from paramtree._verify.causes.constants import affine_change
 from paramtree._verify.causes.operations import activation_between
 from paramtree._verify.causes.rules import rules_for
 from paramtree._verify.report import module_name
+from paramtree._verify.stand_ins import stand_ins, window_of
 
 _MOST_TRIED = 12
 
 
 def crossed(case: Case) -> Cause | None:
-    """Two layers on one input that hold each other's weights, so that each has the other's twin."""
+    """Two layers on one input, each of which has the value that the other should have."""
     pairing, region = case.pairing, _recent_anchors(case)
     nodes = ancestors([case.node], lambda it: it in pairing.values.pins and it not in region)
-    for anchor in region:
-        twin = pairing.twins[anchor]
-        for sibling in _siblings(case, anchor):
-            changes = {anchor: twin.layout.apply(sibling.array)}
-            if other := pairing.taken.get(sibling.index):
-                changes[other] = pairing.twins[other].layout.apply(twin.value.array)
-            if case.mended_by(changes, nodes):
-                text = f"It has {_named(twin.value)}, and needs {_named(sibling)}"
-                if _named(twin.value) == _named(sibling):
-                    text = f"It has {_named(twin.value)}, and needs another"
-                pairs = [(anchor, sibling), *([(other, twin.value)] if other else [])]
-                rules = [rule for node, value in pairs for rule in _reloading(case, node, value)]
-                return Cause(f"{text}: the two are swapped.", anchor, rules, kind="crossed")
+    for first, second in itertools.combinations(region, 2):
+        one, other = (pairing.matches[it] for it in (first, second))
+        if one.value.shape != other.value.shape or not (
+            one.value.parameters and other.value.parameters
+        ):
+            continue
+        changes = {
+            first: one.layout.apply(other.value.array),
+            second: other.layout.apply(one.value.array),
+        }
+        if one.value.index != other.value.index and case.mended_by(changes, nodes):
+            text = (
+                f"It has {_named(one.value)}, and needs {_named(other.value)}: the two are swapped."
+            )
+            rules = [*_reloading(case, first, other.value), *_reloading(case, second, one.value)]
+            return Cause(text, first, rules, kind="crossed", others=[second], may_be_passed=True)
     return None
 
 
 def _recent_anchors(case: Case) -> list[Node]:
-    """The twins that lead to the fault, back to the last layers with a matrix of weights."""
-    found, pending = list[Node](), list(case.anchors)
+    """The matches that lead to the fault, back to the last layers with a matrix of weights."""
+    found, pending = list[Node](), [it for it in case.anchors if it.live]
     while pending and len(found) < _MOST_TRIED:
-        found.append(anchor := pending.pop(0))
-        own = case.pairing.stretch(anchor)
+        found.append(pending.pop(0))
+        own = case.pairing.segment(found[-1])
         if all(len(weight.shape) < 2 for weight in weights_of(own)):
-            pending += [it for it in case.pairing.anchors(own) if it not in (*found, *pending)]
+            pending += [
+                it for it in case.pairing.anchors(own) if it.live and it not in (*found, *pending)
+            ]
     return sorted(found, key=lambda node: node.index)
 
 
-def _siblings(case: Case, anchor: Node) -> list[Value]:
-    """The values that the reference makes as it does an anchor's twin, and from the same input."""
-    pairing, twin = case.pairing, case.pairing.twins[anchor].value
-    inputs = {at for value in pairing.leading_to(twin) for at in value.parents}
-    after = dict.fromkeys(v for at in sorted(inputs) for v in pairing.index.nearby(at, anchor.size))
-    alike = (v for v in after if (v.op, v.array.shape) == (twin.op, twin.array.shape))
-    return [
-        value
-        for value in alike
-        if value is not twin
-        if any(inputs.intersection(it.parents) for it in pairing.leading_to(value))
-    ][:3]
-
-
 def _reloading(case: Case, node: Node, value: Value) -> list[str]:
-    """The rules that give a node's weights the parameters that made `value`, not its twin."""
+    """The rules that give a node's weights the parameters that made `value`, not its match."""
     pairing = case.pairing
     old, new = (
         [pairing.run.parameters[name] for it in pairing.leading_to(end) for name in it.parameters]
-        for end in (pairing.twins[node].value, value)
+        for end in (pairing.matches[node].value, value)
     )
     if [it.shape for it in old] != [it.shape for it in new] or old == new:
         return []
-    weights = {weight: pairing.array(weight) for weight in weights_of(pairing.stretch(node))}
-    return rules_for(weights, old, {a.name: b.name for a, b in zip(old, new, strict=True)})
+    weights = {weight: pairing.array(weight) for weight in weights_of(pairing.segment(node))}
+    return rules_for(pairing, weights, old, {a.name: b.name for a, b in zip(old, new, strict=True)})
 
 
 def _named(value: Value) -> str:
-    what = "the output of" if value.edge else f"one {value.op} in"
-    return f"{what} {module_name(value.module) or 'the reference'}"
+    if value.op == "input":
+        return "an input"
+    if value.edge and value.module:
+        return f"the output of {module_name(value.module)}"
+    return f"the result of {value.op} in {module_name(value.module) or 'the reference'}"
 
 
-def missing_step(case: Case) -> Cause | None:
-    """The reference does something more to an array, or uses another, before it goes on."""
+def other_operand(case: Case) -> Cause | None:
+    """The reference does something more to an array before it goes on, or uses another."""
     pairing, values = case.pairing, case.pairing.run.values
-    used = [values[at] for value in case.theirs for at in value.parents]
-    for anchor in case.anchors:
-        own, twin = pairing.array(anchor), pairing.twins[anchor].value
-        options = [v for v in dict.fromkeys(used) if v.array.size == anchor.size and v is not twin]
-        for match in matches(own, options)[:_MOST_TRIED]:
-            value = match.value
-            if value.array.shape == twin.array.shape:
-                match = match._replace(layout=pairing.twins[anchor].layout)
-            if not case.mended_by({anchor: match.array()}):
-                continue
-            where = f" in {module_name(value.module)}" * bool(value.module)
-            if value.index in pairing.taken:
-                text = f"The reference uses the result of {value.op}{where}, and the port another."
-            elif how := affine_change(own, match.array(), pairing.tolerance):
-                text = f"The reference first takes the value {how}, and the port does not."
-            else:
-                what = activation_between(own, match.array(), pairing.tolerance) or value.op
-                text = f"The reference first applies {what}{where}, and the port does not."
-            user = case.first_user(anchor)
-            return Cause(text, user, module=_common_module(anchor, user), kind=f"no {value.op}")
+    used = dict.fromkeys(values[at] for value in case.theirs for at in value.parents)
+    window = case.match.value.window or window_of(pairing, case.anchors)
+    for anchor in case.anchors[::-1]:
+        own, match = pairing.array(anchor), pairing.matches[anchor]
+        forms = [
+            form
+            for value in used
+            for form in stand_ins(
+                value, own, window, is_table=not (anchor.live and anchor.is_float)
+            )
+            if (form.index, form.window) != (match.value.index, match.value.window)
+        ]
+        for other in matches(unmasked(own), forms)[:_MOST_TRIED]:
+            for array in _layouts(case, anchor, other):
+                for user, changes in _replacements(case, anchor, array):
+                    if case.mended_by(changes):
+                        return _operand_cause(case, anchor, user, other.value, array)
     return None
+
+
+def _layouts(case: Case, anchor: Node, other: Match) -> list[Array]:
+    """Another value in the layouts in which it might take an anchor's place."""
+    match, holder = case.pairing.matches[anchor], case.pairing.node_with(other.value)
+    layouts = [match.layout] if other.value.shape == match.value.shape else []
+    if (
+        holder
+        and holder.shape == anchor.shape
+        and case.pairing.matches[holder].value.shape == other.value.shape
+    ):
+        layouts.append(case.pairing.matches[holder].layout)
+    layouts = layouts or [other.layout, case.pairing.likely_layouts(other.value, anchor)[0]]
+    with np.errstate(all="ignore"):
+        return [
+            it.apply(other.value.array).astype(widened(anchor.dtype))
+            for it in dict.fromkeys(layouts)
+        ]
+
+
+def _replacements(case: Case, anchor: Node, array: Array) -> Iterator[tuple[Node, Changes]]:
+    """Changes that put an array in an anchor's place: everywhere, in one expression, or once."""
+    yield case.first_user(anchor), {anchor: array}
+    uses = [
+        (it, at) for it in case.segment for at, source in enumerate(it.inputs) if source is anchor
+    ]
+    calls = itertools.groupby(uses, lambda use: use[0].site)
+    groups = [list(group) for _, group in calls] + [[use] for use in uses]
+    for group in (it for it in groups[:_MOST_TRIED] if len(it) < len(uses)):
+        yield (
+            group[0][0],
+            {user: functools.partial(_with_operand, user, at, array) for user, at in group},
+        )
+
+
+def _with_operand(node: Node, at: int, array: Array, *arrays: Any) -> Any:
+    return node.compute(*arrays[:at], array, *arrays[at + 1 :])
+
+
+def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Array) -> Cause:
+    pairing = case.pairing
+    own, holder = pairing.matches[anchor].value, pairing.node_with(right)
+    between = [] if holder else pairing.leading_to(right)
+    where = f" in {module_name(right.module)}" if right.module else ""
+    if right.index == own.index and right.window and own.window:
+        starts = own.window.start, right.window.start
+        text = (
+            f"The port takes {_named(own)} at position {starts[0]}, and needs position {starts[1]}."
+        )
+    elif any(own.index in it.parents for it in between):
+        how = affine_change(pairing.array(anchor), array, pairing.tolerance)
+        steps = sorted({step for it in between for step in it.steps if not step.moves})
+        names = list(dict.fromkeys(step.function or step.name for step in steps)) or [right.op]
+        what = activation_between(pairing.array(anchor), array, pairing.tolerance) or and_more(
+            names, 4
+        )
+        does = f"takes the value {how}" if how else f"applies {what}{where}"
+        text = f"The reference first {does}, and the port goes on without that."
+    else:
+        text = f"The port uses {_named(own)} here, and the reference {_named(right)}."
+    since = max(anchor.index, holder.index if holder and holder.index < user.index else -1)
+    module = _common_module(anchor, user)
+    return Cause(text, user, module=module, kind="operand", operand=anchor, since=since)
 
 
 def _common_module(first: Node, second: Node) -> str:
@@ -113,26 +176,77 @@ def _common_module(first: Node, second: Node) -> str:
 
 def extra_step(case: Case) -> Cause | None:
     """The port does something to an array that the reference does not."""
-    for node in [it for it in case.stretch if it.landmark and it.live][:_MOST_TRIED]:
-        own = ancestors([node], lambda it: it.landmark)
-        for source in {s for it in own for s in it.inputs if s.live}.difference(own):
-            if source.shape == node.shape and case.mended_by({node: case.pairing.values[source]}):
-                return Cause("The reference has no such step: without it, the two agree.", node)
+    for node in [it for it in case.segment if it.comparable][::-1][:_MOST_TRIED]:
+        own = ancestors([node], lambda it: it.comparable or it.weight is not None)
+        for source in dict.fromkeys(s for it in own for s in it.inputs if s not in own):
+            if (
+                source.shape == node.shape
+                and source.dtype == node.dtype
+                and source.live == node.live
+            ):
+                if case.mended_by({node: case.pairing.values[source]}):
+                    text = "Without this step, the port agrees."
+                    return Cause(text, node, kind="extra", may_be_passed=True)
     return None
 
 
 def axis_order(case: Case) -> Cause | None:
     """An array that is reshaped with its axes in the wrong order, as when heads are joined."""
     pairing = case.pairing
-    for node in case.stretch:
-        last = not node.users or any(user.op not in REARRANGING for user in node.users)
-        if node.op in REARRANGING and last and node.origin in case.anchors:
-            value = pairing.twins[node.origin].value.array
-            if value.size != node.size:
-                continue
-            for layout in layouts_between(value.shape, node.shape)[0][: 2 * _MOST_TRIED]:
-                if case.mended_by({node: layout.apply(value)}):
-                    shapes = f"{list(node.origin.shape)} becomes {list(node.shape)}"
-                    text = f"The axes are in the wrong order where {shapes}: a transpose mends it."
-                    return Cause(text, node, kind="axis order")
+    for node in case.segment:
+        is_last = node is case.node or any(user.op not in REARRANGING for user in node.users)
+        origin = node.origin
+        if not (node.rearranges and is_last and origin.size == node.size and origin.weight is None):
+            continue
+        moves = [it for it in ancestors([node], lambda it: it is origin) if it.op != "return"]
+        shapes = {origin.shape: pairing.array(origin)}
+        if origin in pairing.matches:
+            shapes.setdefault(
+                pairing.matches[origin].value.shape, pairing.matches[origin].value.array
+            )
+        for shape, array in shapes.items() if moves and node.has_numbers else ():
+            for layout in layouts_between(shape, node.shape)[0][: 2 * _MOST_TRIED]:
+                if case.mended_by({node: layout.apply(array).astype(widened(node.dtype))}):
+                    becomes = f"{list(origin.shape)} becomes {list(node.shape)}"
+                    text = (
+                        f"The axes are in the wrong order where {becomes}: another order mends it."
+                    )
+                    return Cause(
+                        text, moves[-1], kind="axis order", others=moves[::-1], may_be_passed=True
+                    )
+    return None
+
+
+def repetition(case: Case) -> Cause | None:
+    """An axis that is tiled where each entry should be repeated, or the reverse, as for key heads."""
+    groups: dict[tuple[str, Any], dict[Node, Array]] = {}
+    for node in (
+        it for it in case.segment if it.op in ("reshape", "tile", "concatenate") and it.inputs
+    ):
+        source = node.inputs[0]
+        while source.op in ("reshape", "broadcast_in_dim") and len(source.shape) != len(node.shape):
+            source = source.inputs[0]
+        longer = [
+            at
+            for at, pair in enumerate(zip(source.shape, node.shape, strict=False))
+            if pair[0] != pair[1]
+        ]
+        if len(source.shape) != len(node.shape) or len(longer) != 1 or node.size % source.size:
+            continue
+        array, count = case.pairing.array(source), node.size // source.size
+        ways = {
+            "tiles the axis, and needs to repeat each entry": np.repeat(array, count, longer[0]),
+            "repeats each entry, and needs to tile the axis": np.concatenate(
+                [array] * count, longer[0]
+            ),
+        }
+        if any(np.array_equal(it, case.pairing.array(node)) for it in ways.values()):
+            for text, new in ways.items():
+                groups.setdefault((text, None), {})[node] = new
+    for (text, _), changes in groups.items():
+        for tried in [changes, *({node: new} for node, new in changes.items())]:
+            if case.mended_by(tried):
+                return Cause(
+                    f"The port {text}.", next(iter(tried)), kind="repetition", others=list(tried)
+                )
     return None

@@ -1,0 +1,126 @@
+"""Says which of a reference's values are worth comparing with an array, without reading them."""
+
+import bisect
+import collections
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+
+from paramtree._core.leaves.dtypes import Array
+from paramtree._running.arrays import Moments, unmasked
+from paramtree._running.marking import LARGE
+from paramtree._running.run import Run, Value, Window
+
+_NEARBY = 160
+"""How many of the values that follow from a value count as being near it."""
+_MOST_OF_A_SIZE = 40
+_NEIGHBOURS = 4
+_MOST_SLICES = 3
+
+
+class Index:
+    """Finds values by their moments, by what they follow from, and by the moments of a slice."""
+
+    def __init__(self, run: Run) -> None:
+        self._values = run.values
+        self.children: list[list[int]] = [[] for _ in run.values]
+        self.made_with: dict[str, list[Value]] = collections.defaultdict(list)
+        """The values that each parameter went into."""
+        for value in run.values:
+            for parent in value.parents:
+                self.children[parent].append(value.index)
+            for name in value.parameters:
+                self.made_with[name].append(value)
+        informative = [value for value in run.values if value.moments.is_informative]
+        self._sorted = sorted(informative, key=lambda value: value.moments.key)
+        self._keys = [value.moments.key for value in self._sorted]
+        self._inputs = [value for value in run.values if value.op == "input"]
+        self._nearby: dict[int | None, list[Value]] = {}
+        self._profiles: dict[tuple[int, int], Array] = {}
+        self._slices: dict[tuple[int | None, int], tuple[Array, list[tuple[Value, int, int]]]] = {}
+        self.has_slices = False
+        """Whether any array has been found to be a slice."""
+
+    def alike(self, moments: Moments, within: float) -> list[Value]:
+        """The values, of any size, whose moments are closest to these."""
+        at = bisect.bisect(self._keys, moments.key)
+        limit = within * (moments.rms + moments.high - moments.low)
+        around = self._sorted[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+        return [it for it in around if abs(it.moments.key - moments.key) <= limit]
+
+    def nearby(self, since: int | None) -> Sequence[Value]:
+        """The values that soon follow from the one at `since`.
+
+        With -1 they follow from the start, and with None they are those that need no input.
+        """
+        if since not in self._nearby:
+            if since is None:
+                found = [it for it in self._values if not it.live]
+            elif since < 0:
+                found = [*self._inputs, *self._values[len(self._inputs) : _NEARBY]]
+            else:
+                found = [self._values[at] for at in self._following(since)]
+            self._nearby[since] = found
+        return self._nearby[since]
+
+    def of_size(self, since: int | None, size: int) -> list[Value]:
+        """The first of the nearby values that have a size."""
+        return [it for it in self.nearby(since) if it.size == size][:_MOST_OF_A_SIZE]
+
+    def _following(self, since: int) -> list[int]:
+        # A residual connection or an encoder's output is used again much later.
+        found = set(self.children[since][:_NEARBY])
+        found.update([at for child in found for at in self.children[child][:_NEIGHBOURS]])
+        pending, limit = sorted(found), len(found) + _NEARBY
+        while pending and len(found) < limit:
+            for child in self.children[heapq.heappop(pending)][:_NEARBY]:
+                if child not in found:
+                    found.add(child)
+                    heapq.heappush(pending, child)
+        return sorted(found)
+
+    def slices(self, since: int | None, size: int, moments: Moments, within: float) -> list[Value]:
+        """The slices of a size, of nearby values, that have about this mean and norm."""
+        if (since, size) not in self._slices:
+            self._slices[since, size] = self._all_slices(since, size)
+        figures, places = self._slices[since, size]
+        gaps = np.abs(figures - [[moments.mean], [moments.rms]]).sum(0)
+        found = []
+        for at in np.argsort(gaps)[:_MOST_SLICES]:
+            if gaps[at] <= within * moments.rms:
+                value, axis, start = places[at]
+                length = value.shape[axis]
+                stop = start + size * length // value.size
+                found.append(value.sliced(axis, Window(start, stop, length)))
+        return found
+
+    def _all_slices(
+        self, since: int | None, size: int
+    ) -> tuple[Array, list[tuple[Value, int, int]]]:
+        """The mean and the root mean square of each slice, and its value, axis and start."""
+        values = [*self.nearby(since)]
+        if since is not None and since >= 0:
+            values.append(self._values[since])
+        # Reading large values pays only if the port seems to work in steps.
+        reads_all = self.has_slices or not any(it.size == size for it in self.nearby(since))
+        figures, places = [np.empty((2, 0))], []
+        for value in [it for it in values if it.size > size][:_MOST_OF_A_SIZE]:
+            for axis, length in enumerate(value.shape):
+                count, rest = divmod(size * length, value.size)
+                if not rest and (reads_all or value.size <= LARGE):
+                    sums = self._profile(value, axis)
+                    mean, square = (sums[:, count:] - sums[:, :-count]) / size
+                    figures.append(np.stack([mean, np.sqrt(np.maximum(square, 0))]))
+                    places += [(value, axis, start) for start in range(len(mean))]
+        return np.concatenate(figures, 1), places
+
+    def _profile(self, value: Value, axis: int) -> Array:
+        """The sums of a value's elements and of their squares, up to each position of an axis."""
+        if (value.index, axis) not in self._profiles:
+            array = unmasked(value.array)
+            others = tuple(it for it in range(array.ndim) if it != axis)
+            with np.errstate(all="ignore"):
+                sums = [it.sum(others, np.float64) for it in (array, array * array)]
+                self._profiles[value.index, axis] = np.pad(np.cumsum(sums, 1), [(0, 0), (1, 0)])
+        return self._profiles[value.index, axis]

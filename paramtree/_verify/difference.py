@@ -1,0 +1,223 @@
+"""Shows where two computations differ: in their operations, and in the elements of their results."""
+
+import difflib
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from paramtree._core.names.folding import braces
+from paramtree._core.names.names import and_more
+from paramtree._running.arrays import unmasked
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node
+from paramtree._running.run import Value, Window
+from paramtree._running.steps import Step, step_of
+from paramtree._verify.causes.case import Case
+from paramtree._verify.report import GOES_ON
+
+_SAME_THING = {
+    "matmul": "mm addmm bmm baddbmm mv dot dot_general einsum matmul tensordot",
+    "convolution": "convolution conv_general_dilated",
+    "softmax": "softmax safe_softmax",
+    "lookup": "embedding gather index index_select take take_along_axis",
+    "concatenate": "cat concatenate stack",
+    "select": "select_n where masked_fill",
+    "slice": "slice dynamic_slice select split step unbind split_with_sizes",
+    "sigmoid": "logistic sigmoid",
+    "add": "add add_any",
+    "mul": "mul multiply",
+    "div": "div true_divide divide",
+    "sub": "sub subtract",
+    "pow": "pow integer_pow power square",
+    "sum": "sum reduce_sum",
+}
+_COMMON_NAME = {name: common for common, names in _SAME_THING.items() for name in names.split()}
+_SILENT = ("convert_element_type", "return", "change", "to_copy", "clone", "detach", "alias")
+_MOST_LINES, _MOST_STEPS = 3, 4
+_LONGEST_CODE = 64
+
+
+class Difference(NamedTuple):
+    """Where the operations of two segments differ."""
+
+    lines: Sequence[str]
+    facts: Sequence[str]
+    reference_line: str | None
+    first_other_shape: Node | None
+    """The port's first reshape to a shape that the reference never has, if sizes then differ."""
+
+
+def between(pairing: Pairing, segment: Sequence[Node], values: Sequence[Value]) -> Difference:
+    """Aligns the operations of the port and of the reference, and keeps those that differ."""
+    nodes = {it.index: it for it in segment if it.inputs and it.has_numbers and _is_shown(it)}
+    ours = _collapsed(step_of(node, pairing.values) for node in nodes.values())
+    theirs = _collapsed(sorted({step for value in values for step in value.steps}))
+    removed, added = _differing(ours, theirs)
+    if not removed and not added:  # The operations are alike, so their operands must differ.
+        removed, added = ([it for it in side if not it.moves][-1:] for side in (ours, theirs))
+    lines = [*_lines("- port     ", removed), *_lines("+ reference", added)]
+    said = [
+        f"the {side} runs {and_more([_operation(it) for it in steps], _MOST_STEPS)}"
+        for side, steps in {"port": removed, "reference": added}.items()
+        if steps
+    ]
+    sizes = {math.prod(it.shape) for it in theirs}
+    regrouped = [it for it in removed if it.moves and _axes(it.shape) != _axes(it.source)]
+    has_other_size = any(
+        math.prod(it.shape) not in sizes for it in removed if _common(it) == "matmul"
+    )
+    reference_lines = [it.line for it in added or theirs[::-1] if it.line]
+    return Difference(
+        lines,
+        [f"{GOES_ON}{', and '.join(said)}."] if said else [],
+        reference_lines[0] if reference_lines else None,
+        nodes[regrouped[0].order] if regrouped and has_other_size else None,
+    )
+
+
+def _is_shown(node: Node) -> bool:
+    """Leaves out what only prepares a weight or a number."""
+    is_prepared = node.origin.weight is not None or node.origin.op == "constant"
+    return not is_prepared and (node.live or node.size > 1)
+
+
+def _collapsed(steps: Iterable[Step]) -> list[Step]:
+    """Joins the parts of a function such as `softmax`, or of a layer such as `LayerNorm`."""
+
+    def whole(step: Step) -> tuple[object, str]:
+        if step.library and not step.library.startswith("torch."):
+            return step.line, step.library
+        return (step.call, step.function) if step.function else (step.order, step.name)
+
+    found = []
+    for (_, name), group in itertools.groupby(
+        (it for it in steps if it.name not in _SILENT), whole
+    ):
+        parts = list(group)
+        products = [it for it in parts if _common(it) in ("matmul", "convolution")]
+        if len(products) > 1 and name == parts[0].library:
+            found += _collapsed(it._replace(library="") for it in parts)
+        elif products or len(parts) == 1:
+            found.append((products or parts)[-1]._replace(shape=parts[-1].shape))
+        else:
+            words = [word for it in parts for word in it.arguments.split(", ") if word]
+            if name != parts[0].library:  # The numbers inside a function are not the user's.
+                words = [it for it in words if "=" in it] or words[: len(parts) < 4]
+            fields = {
+                "arguments": ", ".join(dict.fromkeys(words)),
+                "moves": all(it.moves for it in parts),
+            }
+            found.append(parts[0]._replace(name=name, shape=parts[-1].shape, **fields))  # type: ignore[arg-type]
+    return found
+
+
+def _differing(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps of each side that the other has nothing like."""
+    sides = [[it for it in side if not it.moves] for side in (ours, theirs)]
+    keys = [[(_common(it), math.prod(it.shape)) for it in side] for side in sides]
+    alike: set[Step] = set()
+    for first, second, count in difflib.SequenceMatcher(None, *keys, False).get_matching_blocks():
+        for pair in zip(sides[0][first:][:count], sides[1][second:][:count], strict=True):
+            if _numbers(pair[0]) == _numbers(pair[1]):
+                alike.update(pair)
+    # Each framework moves axes in its own way, so a move counts only if it groups them otherwise.
+    shapes = [{_axes(x) for it in side for x in (it.source, it.shape)} for side in (ours, theirs)]
+    return (
+        [it for it in ours if it not in alike and not (it.moves and _is_among(it, shapes[1]))],
+        [it for it in theirs if it not in alike and not (it.moves and _is_among(it, shapes[0]))],
+    )
+
+
+def _is_among(move: Step, shapes: set[tuple[int, ...]]) -> bool:
+    """Whether a move makes one of these shapes, in any order, or only joins axes."""
+    return _axes(move.shape) in shapes or len(_axes(move.shape)) <= len(_axes(move.source))
+
+
+def _axes(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(length for length in shape if length != 1))
+
+
+def _common(step: Step) -> str:
+    return _COMMON_NAME.get(step.name, step.name)
+
+
+def _numbers(step: Step) -> set[str]:
+    """What two frameworks spell alike of a step's arguments."""
+    return (
+        set(re.findall(r"-?[\d.]+(?:e-?\d+)?|True", step.arguments))
+        if _common(step) != "lookup"
+        else set()
+    )
+
+
+def _operation(step: Step) -> str:
+    return f"{step.name}({step.arguments})" if step.arguments else step.name
+
+
+def _lines(side: str, steps: Sequence[Step]) -> list[str]:
+    """A line for each line of code, the first ones and the last."""
+    groups = [list(group) for _, group in itertools.groupby(steps, lambda it: it.line)]
+    lines = []
+    for group in [*groups[:-1][: _MOST_LINES - 1], *groups[-1:]]:
+        first, last = group[0], group[-1]
+        code = (
+            first.code
+            if len(first.code) <= _LONGEST_CODE
+            else f"{first.code[: _LONGEST_CODE - 3]}..."
+        )
+        shapes = " -> ".join(
+            dict.fromkeys(str(list(it)).replace(" ", "") for it in (first.source, last.shape))
+        )
+        operations = and_more([_operation(it) for it in group], _MOST_STEPS)
+        place = [os.path.basename(first.line or ""), code]
+        lines.append("  ".join(filter(None, [side, *place, f"{operations} {shapes}"])))
+    return lines
+
+
+def where(case: Case, window: Window | None) -> str | None:
+    """Says which indices of which axes hold all of a node's error. None if it is everywhere."""
+    own, expected = (
+        it if it.dtype.kind == "c" else unmasked(it) for it in (case.array, case.expected)
+    )
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(own - expected), nan=np.inf)
+    if case.match.counted is not None:
+        gaps = np.where(case.match.counted, gaps, 0)
+    finite = np.abs(expected[np.isfinite(expected)])
+    wrong = gaps > min(1e-5 * finite.max(initial=0), gaps.max() / 100)
+    words = []
+    for axis, length in enumerate(wrong.shape if wrong.any() else ()):
+        hit = np.flatnonzero(wrong.any(tuple(it for it in range(wrong.ndim) if it != axis)))
+        runs = 1 + np.count_nonzero(np.diff(hit) > 1)
+        if len(hit) < length and (runs <= _MOST_STEPS or len(hit) <= length / 2):
+            listed = braces([*map(str, hit)]).strip("{}") if runs <= _MOST_STEPS else f"{len(hit)}"
+            words.append(f"{_axis_name(case, axis)} {listed} of {length}")
+    if window:
+        listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
+        words.append(f"the reference's positions {listed} of {window.length}")
+    return "; ".join(words) or None
+
+
+def _axis_name(case: Case, axis: int) -> str:
+    """An axis by its number, and by its meaning where the shapes leave no doubt of it."""
+    shape, inputs = case.node.shape, [it.shape for it in case.pairing.program.inputs.values()]
+    lengths = (
+        {it[1] for it in inputs if len(it) in (2, 3) and it[0] == inputs[0][0]}
+        if inputs and inputs[0]
+        else set()
+    )
+    sequences = [at for at, length in enumerate(shape) if at and length in lengths]
+    name = "indices"
+    if case.node.phase == "forward" and sequences and len(shape) > 2:
+        if axis in sequences:
+            name = "positions"
+        elif axis == len(shape) - 1:
+            name = "channels"
+        elif axis and len(shape) == 4:
+            name = "heads"
+    return f"axis {axis}, {name}"

@@ -1,0 +1,88 @@
+"""Turns findings into faults: one for each mistake, however many layers and steps repeat it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from paramtree._running.pairing import Pairing
+from paramtree._verify.findings import Finding
+from paramtree._verify.lines import Lines
+from paramtree._verify.report import Fault, Occurrence
+
+
+@dataclasses.dataclass
+class _Mistake:
+    findings: list[Finding]
+    lines: list[str]
+
+
+def faults_of(findings: Sequence[Finding], lines: Lines, pairing: Pairing) -> list[Fault]:
+    """Joins findings that repeat each other, or that the same lines can explain."""
+    mistakes: list[_Mistake] = []
+    mistake_of: dict[Finding, _Mistake] = {}
+    for finding in sorted(findings, key=lambda it: (it.first is not None, it.node.index)):
+        mistake = mistake_of.get(finding.first or finding)
+        if mistake is None:
+            own = lines.of(finding)
+            mistake = next((it for it in mistakes if _is_same(it, finding, own)), None)
+            if mistake is None and mistakes and not (finding.confirmed or finding.cause.is_exact):
+                continue  # Nothing shows that it is more than a consequence.
+            if mistake is None:
+                mistake = _Mistake([], own)
+                mistakes.append(mistake)
+        mistake.findings.append(finding)
+        mistake_of[finding] = mistake
+    return [_fault(mistake, pairing) for mistake in mistakes]
+
+
+def _is_same(mistake: _Mistake, finding: Finding, lines: Sequence[str]) -> bool:
+    first, cause = mistake.findings[0].cause, finding.cause
+    if first.is_exact and cause.is_exact:
+        return first.kind == cause.kind and mistake.lines == lines
+    if first.is_exact or cause.is_exact:
+        return mistake.lines[:1] == lines[:1] and not (first.is_of_weights or cause.is_of_weights)
+    if first.operand and first.operand is cause.operand:
+        return True
+    shared = set(mistake.findings[0].segment).intersection(finding.segment)
+    return any(it.computes for it in shared) or not set(mistake.lines).isdisjoint(lines)
+
+
+def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
+    first = mistake.findings[0]
+    cause, steps = first.cause, _steps(pairing)
+    occurrences = []
+    for it in sorted(mistake.findings, key=lambda it: it.node.index):
+        # A repeat has the first one's cause, which may be on a node in another module.
+        is_own = not it.first or it.cause is not it.first.cause
+        node = it.cause.node if is_own else it.node
+        module = it.cause.module if is_own and it.cause.module is not None else node.module
+        step = steps.get(it.window and it.window.start) if node.step is None else node.step
+        occurrences.append(
+            Occurrence(module, step, it.theirs and it.theirs.module, it.error, it.node.index)
+        )
+    module, step, reference_module, error, _ = occurrences[0]
+    return Fault(
+        module=module,
+        step=step,
+        line=mistake.lines[0] if mistake.lines else None,
+        reference_module=reference_module,
+        error=error,
+        cause=cause.text,
+        rules=list(dict.fromkeys(rule for it in mistake.findings for rule in it.cause.rules)),
+        facts=list(cause.facts),
+        lines=mistake.lines,
+        reference_line=first.reference_line,
+        operations=list(first.operations),
+        where=first.where,
+        phase=cause.phase or first.node.phase,
+        occurrences=list({it[:3]: it for it in reversed(occurrences)}.values())[::-1],
+        _arrays=first.arrays,
+    )
+
+
+def _steps(pairing: Pairing) -> dict[int | None, int]:
+    """The number of each step of a loop in Python, by the first position that it works on."""
+    windows = [
+        it.value.window for node, it in pairing.matches.items() if node.live and node.computes
+    ]
+    starts = sorted({window.start for window in windows if window})
+    return {start: step for step, start in enumerate(starts)}

@@ -1,0 +1,93 @@
+"""What is noted of a wrong node when it is found, before later pins change its segment."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from paramtree._running.matching import Match
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node
+from paramtree._running.run import Value, Window
+from paramtree._verify import difference
+from paramtree._verify.causes.case import Case, Cause
+from paramtree._verify.causes.explain import conventions, explain
+from paramtree._verify.stand_ins import window_of
+
+
+@dataclasses.dataclass(eq=False)
+class Finding:
+    """A node that differs from the reference although all that it was made from agrees."""
+
+    node: Node
+    cause: Cause
+    segment: Sequence[Node] = ()
+    theirs: Value | None = None
+    error: float | None = None
+    confirmed: bool = True
+    """Whether matches came back after it. If not, it may only be another way to the same result."""
+    match: Match | None = None
+    window: Window | None = None
+    operations: Sequence[str] = ()
+    reference_line: str | None = None
+    where: str | None = None
+    arrays: tuple[Any, Any] = (None, None)
+    """The port's array, and the reference's."""
+    first: "Finding | None" = None
+    """The earlier finding that this one repeats."""
+
+
+def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True) -> Finding:
+    """Looks for the cause of a wrong node, unless it is given, and shows both computations."""
+    pairing, value = case.pairing, case.match.value
+    shown = difference.between(pairing, case.segment, case.theirs)
+    cause = cause or explain(case, shown)
+    window = value.window or window_of(pairing, case.anchors)
+    return Finding(
+        case.node,
+        cause._replace(facts=[*cause.facts, *conventions(pairing, case.segment, case.theirs)]),
+        case.segment,
+        value,
+        case.error,
+        confirmed,
+        case.match,
+        window,
+        shown.lines,
+        shown.reference_line,
+        difference.where(case, window),
+        (case.array, case.expected.copy()),
+    )
+
+
+def unmatched(pairing: Pairing, node: Node, proved: set[Node], goal: Value | None) -> Finding:
+    """The first step on the way to a wrong result after which no value has a counterpart.
+
+    That is how a wrong shape shows. `goal` is the reference's result, and `proved` are the nodes
+    that lead to a match.
+    """
+    whole = pairing.segment(node, whole=True)
+    own = [it for it in whole if it.live and it.is_float and it.comparable and it not in proved]
+    theirs = pairing.leading_to(goal) if goal else []
+    live = [it for it in theirs if it.live]
+    sizes = {it.size for it in live}
+    first = next((it for it in own if it.edge or it.is_product or it.size not in sizes), node)
+    segment = pairing.segment(first, whole=True)
+    starts = {pairing.matches[it].value.index for it in pairing.anchors(segment)}
+    following = [it for it in live if starts.intersection(it.parents)]
+    latest = max((at for it in following for at in it.parents if at in starts), default=None)
+    value = next((it for it in following if latest in it.parents), goal)
+    shown = difference.between(pairing, segment, pairing.leading_to(value) if value else [])
+    facts = ["No value from here on agrees with the reference."] * (first is not node)
+    if value and value.size != first.size:
+        shapes = list(first.shape), list(value.shape)
+        facts.append(f"The port makes the shape {shapes[0]} here, and the reference {shapes[1]}.")
+    cause = Cause(None, shown.first_other_shape or first, facts=[*facts, *shown.facts])
+    return Finding(
+        first,
+        cause,
+        segment,
+        value,
+        confirmed=False,
+        operations=shown.lines,
+        reference_line=shown.reference_line,
+        arrays=(pairing.array(first), value.array.copy() if value else None),
+    )

@@ -1,0 +1,54 @@
+"""Finds a gradient that only one side stops. Such a mistake has no operation in the backward pass."""
+
+from collections.abc import Collection
+
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node, ancestors
+from paramtree._verify.causes.case import Cause
+from paramtree._verify.findings import Finding
+
+
+def stopped_on_one_side(
+    pairing: Pairing, wrong: Collection[Node], error: float | None
+) -> list[Finding]:
+    """Compares where the two stop gradients, in a forward pass whose gradients differ.
+
+    `wrong` are the weights and inputs whose gradients differ, if that is known.
+    """
+    stops = [it for it in pairing.program.nodes if it.op == "stop_gradient" and _is_users(it)]
+    stopped = {
+        pairing.matches[it.origin].value.index for it in stops if it.origin in pairing.matches
+    }
+    theirs = {it.index: it for it in pairing.run.values if it.stopped_at}
+    found = []
+    for node in stops:
+        match = pairing.matches.get(node.origin)
+        is_stray = match.value.index not in theirs if match else not theirs.keys() - stopped
+        if is_stray and _feeds(node, wrong):
+            text = "The port stops the gradient here, and the reference does not."
+            cause = Cause(text, node, kind="stop", is_exact=True, phase="backward")
+            value = match.value if match else None
+            found.append(
+                Finding(node, cause, (), value, error, reference_line=value and value.line)
+            )
+    has_unmatched = any(it.origin not in pairing.matches and it.live for it in stops)
+    for index, value in theirs.items():
+        node = pairing.node_with(value)
+        if node and index not in stopped and not has_unmatched and _feeds(node, wrong):
+            text = "The reference stops the gradient of this value, and the port does not."
+            users = [it for it in node.users if it.phase == "forward"]
+            cause = Cause(text, node, kind="no stop", others=users, phase="backward")
+            found.append(Finding(node, cause, (), value, error, reference_line=value.stopped_at))
+    return found
+
+
+def _is_users(stop: Node) -> bool:
+    """Whether a stop may matter. That of the maximum which a softmax subtracts does not."""
+    is_maximum = stop.origin.op in ("reduce_max", "max")
+    return stop.needed and stop.is_float and not stop.place.function and not is_maximum
+
+
+def _feeds(node: Node, wrong: Collection[Node]) -> bool:
+    """Whether a wrong gradient passes through a node."""
+    sources = [it for it in ancestors([node]) if it.op in ("weight", "input") and it.is_float]
+    return any(it in wrong for it in sources) if wrong else node.live
