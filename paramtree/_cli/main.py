@@ -125,11 +125,10 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             findings = pt.check(args.ckpt)
             return findings, findings.ok
         case "history":
-            options = _given(args, "depth", "only", "steps", "against")
-            paths = args.run if len(args.run) > 1 else args.run[0]
-            run = pt.history(paths, all_rows=args.all, **options)
-            parted = args.against is not None and run.to_dict()["first_difference"] is not None
-            return run, run.first_nonfinite is None and not run.damaged and not parted
+            options = _given(args, "depth", "only", "steps")
+            ours, theirs = (x[0] if x and len(x) == 1 else x for x in (args.run, args.against))
+            run = pt.history(ours, against=theirs, all_rows=args.all, **options)
+            return run, run.ok
         case "suggest":
             draft = pt.suggest_rules(args.src, args.like)
             useless = draft._loss is not None and draft._loss.is_total

@@ -25,7 +25,7 @@ _LEGEND: Mapping[Sign, str] = {"-": "only in the first", "+": "only in the secon
 
 def draw_figures(leaves: Sequence[LeafChange], bare: BareNames) -> list[Figure]:
     """Makes the figures of a diff's page."""
-    return [*_heat_maps(leaves, bare), _outline(leaves)]
+    return [*_heat_maps(leaves, bare), _outline(sorted(leaves, key=is_optimizers))]
 
 
 def _heat_maps(leaves: Sequence[LeafChange], bare: BareNames) -> list[HeatMap]:
@@ -42,6 +42,8 @@ def _heat_maps(leaves: Sequence[LeafChange], bare: BareNames) -> list[HeatMap]:
     names = [[leaf.name if leaf else "" for leaf in row] for row in grid]
     inside = {name for row in names for name in row}
     others = [x for x in leaves if x.name not in inside and x.status not in ("added", "removed")]
+    if not all(is_optimizers(cells[key]) for key in placed):  # Moments would take up the scale.
+        others = [x for x in others if not is_optimizers(x) or x.kind in ("nan", "inf")]
     others.sort(key=_badness, reverse=True)
     stem = common_start(layers).rstrip("0123456789") if placed is repeated else ""
     heat = HeatMap(
@@ -63,10 +65,10 @@ def _heat(leaf: LeafChange) -> Heat:
     return "was zero" if leaf.was_zero else leaf.rel_l2
 
 
-def _badness(leaf: LeafChange) -> tuple[bool, bool, bool, float]:
+def _badness(leaf: LeafChange) -> tuple[bool, bool, float]:
     heat = _heat(leaf)
     size = heat if isinstance(heat, float) else 0.0
-    return math.isnan(size), heat != 0, not is_optimizers(leaf), size
+    return math.isnan(size), heat != 0, size
 
 
 def _outline(leaves: Sequence[LeafChange]) -> Outline:

@@ -4,20 +4,21 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.names.names import natural_order
-from paramtree._formats.metadata import parse, source_metadata
+from paramtree._formats.huggingface.configs import CONFIG
+from paramtree._formats.metadata import parse, read_json, source_metadata
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.location import Location
 
 _INCIDENTAL = re.compile(
-    r"metrics(/.*)?"
+    r"metrics(/.*)?|config\.json/.*"
     r"|adapter_config/(peft_version|base_model_name_or_path|target_modules|inference_mode)"
 )
-"""What Orbax and PEFT record of how a checkpoint came about. The leaves show what was targeted."""
+"""What is listed but has no bearing on the stored values. The leaves show what PEFT targeted."""
 
-_CONFIGS = ("adapter_config", "quantization_config")
-"""The files beside the weights that say what their values mean."""
+_CONFIGS = ("adapter_config", "quantization_config", CONFIG)
+"""The files beside the weights. Libraries add fields, so only those in both are compared."""
 
 _PROCESS_FILE = re.compile(r"process_[0-9]+-of-[0-9]+\.json")
 
@@ -44,9 +45,13 @@ class StoredText:
 def compare_texts(a: StoredText, b: StoredText, names: Collection[str]) -> list[TextChange]:
     """Finds which of the fields with these names differ.
 
-    A string is part of its tree, so one that a side lacks counts. An item of metadata that a side
-    lacks does not, since most formats cannot hold another's, and it shows only within one format.
+    A string is part of its tree, so one that a side lacks counts, unless that side is what `load`
+    makes of a file: its arrays alone. An item of metadata that a side lacks does not count, since
+    most formats cannot hold another's, and it shows only within one format.
     """
+    is_loaded = a.format != b.format and any(
+        x.format == IN_MEMORY and not x.strings for x in (a, b)
+    )
     old, new = a.fields, b.fields
     shared = (a.items.keys() & b.items.keys()).difference(_CONFIGS)
     inside_shared = {
@@ -59,9 +64,9 @@ def compare_texts(a: StoredText, b: StoredText, names: Collection[str]) -> list[
             continue
         is_string = name in a.strings or name in b.strings
         comparable = in_both or name in inside_shared
-        counts = is_string or (comparable and not _INCIDENTAL.fullmatch(name))
+        counts = (is_string and not is_loaded) or (comparable and not _INCIDENTAL.fullmatch(name))
         same_format = a.format == b.format and not name.startswith(_CONFIGS)
-        if counts or comparable or same_format:
+        if is_string or comparable or same_format:
             found.append(TextChange(name, old.get(name), new.get(name), counts))
     return found
 
@@ -71,10 +76,14 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     stored = checkpoint.origin.metadata
     found = source_metadata(checkpoint) | {key: stored[key] for key in _CONFIGS if key in stored}
     found.pop("format", None)  # In safetensors, it only names the framework that wrote the file.
-    if checkpoint.origin.format == "orbax" and checkpoint.stored_in:
-        step = checkpoint.stored_in.folder
+    if checkpoint.stored_in is None or checkpoint.origin.combined:
+        return found
+    folder = checkpoint.stored_in.folder
+    if "architecture" in stored.keys() - found.keys():  # A note, which came from that file.
+        found[CONFIG] = read_json(folder / CONFIG)
+    if checkpoint.origin.format == "orbax":
         for item in set(checkpoint.origin.other_items).difference(found):
-            states = _json_files(step / item) if item in step.subdirectories() else {}
+            states = _json_files(folder / item) if item in folder.subdirectories() else {}
             if states:
                 found[item] = states
     return found

@@ -319,6 +319,7 @@ def test_parameters_rank_before_optimizer_state(layers):
 
     text = str(pt.diff(state(100), state(101)))
     assert text.index("params/") < text.index("opt_state")
+    assert "largest: params/" in pt.diff(state(100), state(101)).to_html()
 
 
 def test_damage_stops_the_threads(tmp_path):
@@ -397,3 +398,19 @@ def test_training_that_rounding_would_undo_is_not_called_rounding():
     assert only(ones, ones + 0.02 * normal(512)).kind is None
     pretrained = (1.5 + normal(512) / 10).astype("bfloat16").astype("float32")
     assert only(pretrained, pretrained + 1e-4 * normal(512, seed=1)).kind is None
+
+
+def test_a_file_is_the_same_as_what_load_gives_though_that_has_no_strings(tmp_path):
+    pt.save(tmp_path / "w.msgpack", {"w": normal(3), "activation": "gelu"})
+    report = pt.diff(tmp_path / "w.msgpack", pt.load(tmp_path / "w.msgpack"))
+    assert report.equal and 'activation  "gelu" -> none' in str(report)
+    assert not pt.diff({"w": normal(3), "activation": "gelu"}, {"w": normal(3)}).equal
+
+
+def test_the_fields_that_differ_between_two_configs_are_listed(tmp_path):
+    for name, more in (("gelu", {}), ("relu", {"use_cache": True})):
+        pt.save(tmp_path / name / "model.safetensors", {"w": normal(3)})
+        config = {"model_type": "bert", "hidden_act": name, **more}
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    report = pt.diff(tmp_path / "gelu", tmp_path / "relu")
+    assert report.equal and report.metadata == {"config.json/hidden_act": ("gelu", "relu")}

@@ -11,6 +11,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import paramtree as pt
+from paramtree._cli.main import main
 from paramtree._formats.open_path import open_path
 from tests.support import filled, flat, normal, watched
 
@@ -359,3 +360,10 @@ def test_damage_in_the_other_run_is_put_down_to_it(tmp_path):
 def test_a_table_that_grew_by_zeros_is_not_frozen(tmp_path):
     save_run(tmp_path, {1: {"w": W}, 2: {"w": W}, 3: {"w": np.concatenate([W, 0 * W])}})
     assert pt.history(tmp_path).frozen == []
+
+
+def test_the_command_compares_runs_or_lists_of_steps_and_fails_if_they_part(tmp_path, capsys):
+    a, b = map(str, two_runs(tmp_path))
+    assert main(["history", a, "--against", b]) == 1
+    assert "first differ at step 3" in capsys.readouterr().out
+    assert main(["history", a, "--against", f"{b}/1.safetensors", f"{b}/2.safetensors"]) == 0
