@@ -4,6 +4,7 @@ site_description: Load, diff and inspect the parameter trees and checkpoints of 
 nav:
   - Introduction: index.md
   - Loading: loading.md
+  - Fine-tuning and resuming: fine_tuning.md
   - Porting a model: porting.md
   - Verifying a port: verify.md
   - Rules: rules.md
@@ -16,6 +17,7 @@ nav:
   - Summary: summary.md
   - FLOPs: flops.md
   - How reports are computed: reports.md
+  - How weights load and resume: merging.md
   - Formats: formats.md
   - Remote paths: remote.md
   - Command line: cli.md
