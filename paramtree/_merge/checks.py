@@ -7,12 +7,14 @@ import numpy as np
 
 from paramtree._core.errors import MismatchError
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime.processes import require_agreement, require_same_values
 from paramtree._core.units import plural
 from paramtree._merge.plan import Request
 from paramtree._merge.report import MergePlan
+from paramtree._merge.transfer import Transferred
 from paramtree._numerics.changes import Tolerance
 from paramtree._numerics.reductions import compare
 from paramtree._rules.alignment import Alignment
@@ -46,22 +48,28 @@ def check_processes(
     require_same_values({name: leaf for name, leaf in leaves.items() if not leaf.is_global()})
 
 
-def check_values(plan: MergePlan, nan: Sequence[str], inf: Sequence[str], resuming: bool) -> None:
-    """Raises for the leaves that hold NaN or Inf."""
+def check_values(
+    plan: MergePlan, leaves: Mapping[str, Leaf], found: Transferred, request: Request
+) -> None:
+    """Raises for the leaves that hold NaN, or Inf that is not their own."""
+    model = request.model if request.tree else {}
+    inf = [x for x in found.inf if not _has_own_infinities(x, leaves[x], model.get(x))]
     ways = "Load an earlier step, keep them at init with dont_load, or pass check_nan=False."
-    if resuming:
+    if request.resuming:
         ways = "Resume from an earlier step, or start them anew with dont_load."
-    for what, names in (("NaN", nan), ("Inf", inf)):
+    for what, names in (("NaN", found.nan), ("Inf", inf)):
         if names:
             raise MismatchError(f"{plan.checkpoint} has {what} in {_leaves(names)}. {ways}", plan)
 
 
-def has_own_infinities(leaf: Leaf, like: Leaf | None) -> bool:
+def _has_own_infinities(name: str, leaf: Leaf, like: Leaf | None) -> bool:
     """Says whether a leaf's infinities are no sign of divergence.
 
-    They are not in an additive mask, which holds only 0 and -Inf, nor where the model's own leaf
-    `like` has the same ones, as the best loss so far does at init.
+    They are not in a number that is no parameter, such as the best loss so far, nor in an additive
+    mask, which holds only 0 and -Inf, nor where the model's own leaf `like` has the same ones.
     """
+    if not leaf.shape and role_of(name, leaf) is not Role.PARAMETER:
+        return True
     if leaf.is_global():
         return False
     values = leaf.read()

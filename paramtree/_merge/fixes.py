@@ -72,7 +72,7 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
             fix = [] if draft.prepared.refusals else fix
             return dataclasses.replace(plan, suggestion=suggestion, _fix=fix)
     if request.rules:
-        advice = ["Correct the rules; suggest_rules(loaded, inited) drafts them afresh."]
+        advice = ["Correct the rules. Without any, this error drafts them afresh."]
     elif plan.problems:
         advice = []
     elif draft.recipes:

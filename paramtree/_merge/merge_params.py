@@ -222,9 +222,8 @@ def carry_out(
         leaves[name] = resized_with(inits.get(name), name, alignment, casts.pop(name, None))
     found = transfer(leaves, request.tree, casts=casts, check_nan=check_nan, collective=shared)
     with together(shared):
-        inf = [n for n in found.inf if not checks.has_own_infinities(leaves[n], request.model[n])]
         checks.check_ties(plan, alignment, request.ties)
-        checks.check_values(plan, found.nan, inf, request.resuming)
+        checks.check_values(plan, leaves, found, request)
         checks.check_settings(plan, found.values, request.tree)
     return inits | found.values
 
@@ -256,9 +255,8 @@ def _without_model(loaded: Any, request: Request, check_nan: bool) -> Any:
         excused = matching(request.dont_load, tree.checkpoint)
         leaves = {n: x for n, x in tree.checkpoint.items() if not (x.abstract or n in excused)}
         found = transfer(leaves, tree, casts={}, check_nan=True, collective=False)
-        inf = [name for name in found.inf if not checks.has_own_infinities(leaves[name], None)]
-        if found.nan or inf:
-            checks.check_values(_plan_without_model(request), found.nan, inf, resuming=False)
+        if found.nan or found.inf:
+            checks.check_values(_plan_without_model(request), leaves, found, request)
     return result
 
 

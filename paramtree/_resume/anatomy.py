@@ -22,6 +22,8 @@ from paramtree._core.names.names import natural_order
 
 _USUAL_KEYS = ("params", "model", "target", "weights")
 """What a state calls its parameters, for when no optimizer's moments show where they are."""
+_WRAPPER = "params/"
+"""What Linen's `init` puts around the parameters, and so around each of their mirrors too."""
 _DEEPEST_ROOT = 3
 _ROOTS_TRIED = 4
 """How many subtrees of each depth are tried as the parameters, largest first."""
@@ -60,7 +62,9 @@ class Anatomy:
 
     def __init__(self, checkpoint: Checkpoint, is_module: bool = False) -> None:
         self.leaves = {checkpoint.bare[name]: leaf for name, leaf in checkpoint.leaves.items()}
-        self.root = "" if is_module else _find_root(self.leaves)
+        self.root = _find_root(self.leaves, is_module)
+        if self.root and all(x.startswith(_WRAPPER) for x in _under(self.root, self.leaves)):
+            self.root += _WRAPPER
         self.model = {} if self.root is None else _under(self.root, self.leaves)
         self._add_collections()
         self.places = _find_mirrors(self.model, self.leaves)
@@ -137,7 +141,7 @@ def _under(start: str, names: Collection[str]) -> dict[str, str]:
     return {name.removeprefix(start): name for name in names if name.startswith(start)}
 
 
-def _find_root(leaves: Mapping[str, Leaf]) -> str | None:
+def _find_root(leaves: Mapping[str, Leaf], is_module: bool) -> str | None:
     """Finds the parameters: the outermost subtree that an optimizer mirrors, or else by its key."""
     outside = [name for name in leaves if not optimizer_prefix(name)]
     sizes = Counter(start for name in outside for start in _subtrees(name)[:_DEEPEST_ROOT])
@@ -153,7 +157,7 @@ def _find_root(leaves: Mapping[str, Leaf]) -> str | None:
         if any(scores.values()):
             return max(scores, key=scores.__getitem__)
     usual = [start for start in starts if key_of(start) in _USUAL_KEYS]
-    if usual:
+    if usual and not is_module:
         return usual[0]
     if len(outside) == len(leaves):
         return ""
@@ -186,6 +190,10 @@ def _find_mirrors(model: Mapping[str, str], names: Collection[str]) -> dict[str,
             if whole:
                 found[name] = whole[0]
         free -= found.keys()
+    for name, place in found.items():
+        owner = owner_of(place.mirror)
+        if place.mirror == owner + _WRAPPER and sizes[owner] == sizes[place.mirror]:
+            found[name] = place._replace(mirror=owner)
     return found
 
 

@@ -120,6 +120,10 @@ class Mover:
             return self.starts_as_copy
         before = self.request.source
         names = probes({n: x for n, x in self.stored.items() if x.shape == before[n].shape})
+        if self.quantity.fields and all(
+            x.min >= 0 for x in measure([self.stored[n] for n in names])
+        ):
+            return False  # A second moment, though positive weights may resemble it.
         changes = compare([(before[name], self.stored[name]) for name in names], Tolerance())
         alike = [
             x.cosine > _ALIKE and _ALIKE < x.norm_b / x.norm_a < 1 / _ALIKE

@@ -31,7 +31,7 @@ from paramtree._rendering.text import to_text
 from paramtree._resume.anatomy import Anatomy, Quantity, owner_of
 from paramtree._resume.counters import HYPERPARAMETER, pair_rest
 from paramtree._resume.moments import Mover, NoMeaningError, probes
-from paramtree._rules.alignment import Alignment
+from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.basic.rules import Rule, python_string
 from paramtree._rules.writing.name_templates import exact_patterns
 from paramtree._sources import is_tree, need_values, opened
@@ -85,6 +85,9 @@ def resume(
         with together(shared):
             tree, source = open_tree(state, "the state"), stack.enter_context(opened(loaded))
             need_values(source.leaves)
+            if source.origin.format == "equinox":  # It has no names, so it takes the state's.
+                leaves = align(source, tree.checkpoint, ()).checked_leaves()
+                source = Checkpoint(leaves, dataclasses.replace(source.origin, format="named"))
             is_module = is_instance(state, "flax.nnx", "Module")
             job = _Resumption(source, tree, init_fn, shared, is_module)
             request = job.model_request(rules, dont_load)
@@ -112,7 +115,7 @@ class _Resumption:
     ) -> None:
         self.source, self.tree, self.init_fn, self.shared = source, tree, init_fn, shared
         self.new, self.old = Anatomy(tree.checkpoint, is_module), Anatomy(source)
-        if is_module and self.old.leaves.keys() & self.new.leaves.keys():
+        if self.old.leaves.keys() & self.new.leaves.keys() and is_module:  # It was saved alone.
             self.old = Anatomy(source, is_module)
         self.spelled = tree.checkpoint.bare.inverse()
         self.leaves: dict[str, Leaf] = {}
@@ -351,8 +354,8 @@ class _Resumption:
         needed = natural_order(abstract - self.inits.keys())
         if needed and self.init_fn is None:
             raise MismatchError(
-                f"The state is abstract, so it has no value for {quoted(needed)}, which the "
-                "checkpoint does not set. Pass init_fn, a function that returns the new state."
+                f"The state is abstract, so it has no value for {quoted(needed)}, which must come "
+                "from the code. Pass init_fn, a function that returns the new state."
             )
         with together(self.shared):
             programs = trace_init(self.init_fn, self.tree, needed)

@@ -5,6 +5,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -62,6 +63,17 @@ def main(port, rank, folder):
     assert {
         leaf.changed_rows for leaf in pt.diff(grown, jax.jit(normalised)(), rtol=1e-5).leaves
     } == {1}
+
+    def state():
+        params = {"a": normalised()["a"], "new": normalised()["b"]}
+        return {"params": params, "ema": params, "opt_state": optax.scale_by_rms().init(params)}
+
+    old = {"a": np.full((4, 6), 2, "f4")}
+    run = {"params": old, "ema": old, "opt_state": optax.ScaleByRmsState(old)}
+    like = jax.tree.map(lambda _: model["k"], jax.eval_shape(state))
+    resumed = pt.resume(run, like, "new", rules=pt.Resize("a", "overlap"), init_fn=state)
+    assert pt.diff(resumed["ema"], resumed["params"]).equal
+    assert [x.stats.min for x in pt.overview(resumed["opt_state"], stats=True).leaves] == [2, 18]
 
     # Each process has a file of its own: first with the same values, then with one that differs.
     own, other = f"{folder}/copy{rank}.npz", stored.copy()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -242,6 +243,10 @@ def test_a_flat_optimizer_is_refused_once_there_are_rules():
     assert "does not mirror" in refusal(stored, fresh(SCANNED, tx), rules=SCAN)
 
 
+def is_model(node):
+    return isinstance(node, dict) and "table" in node
+
+
 @pytest.mark.parametrize(
     "pack",
     [
@@ -250,6 +255,7 @@ def test_a_flat_optimizer_is_refused_once_there_are_rules():
         lambda s: {"run": {"model": {"params": s["params"]}, "opt": s["opt_state"]}},
         lambda s: {"params": s["params"], "m": s["opt_state"][0].mu, "v": s["opt_state"][0].nu},
         lambda s: TrainState(s["step"], None, s["params"], None, s["opt_state"]),
+        lambda s: jax.tree.map(lambda x: {"params": x} if is_model(x) else x, s, is_leaf=is_model),
     ],
 )
 def test_the_parameters_are_found_in_any_container(pack):
@@ -257,6 +263,35 @@ def test_the_parameters_are_found_in_any_container(pack):
     assert_close(
         pt.resume(pack(trained(OLD, ADAM)), pack(fresh(SCANNED, ADAM)), rules=SCAN), expected
     )
+
+
+def test_a_module_that_holds_its_model_and_optimizer_resumes():
+    class Trainer(nnx.Module):
+        def __init__(self, name, seed):
+            self.model = nnx.Module()
+            setattr(self.model, name, nnx.Linear(2, 3, rngs=nnx.Rngs(seed)))
+            self.optimizer = nnx.Optimizer(self.model, ADAM, wrt=nnx.Param)
+
+    old = Trainer("old", 0)
+    old.optimizer.update(old.model, nnx.state(old.model))
+    new = pt.resume(old, Trainer("new", 1), rules=pt.Rename("old(.*)", r"new\1"))
+    assert_bits(jax.tree.leaves(nnx.state(new)), jax.tree.leaves(nnx.state(old)))
+
+
+def test_an_equinox_file_resumes_into_the_state_that_saved_it(tmp_path):
+    equinox = pytest.importorskip("equinox")
+    stored = trained(OLD, ADAM)
+    equinox.tree_serialise_leaves(tmp_path / "run.eqx", stored)
+    assert_bits(pt.resume(tmp_path / "run.eqx", fresh(OLD, ADAM)), stored)
+    assert "has no names" in refusal(tmp_path / "run.eqx", fresh(SCANNED, ADAM), rules=SCAN)
+
+
+def test_a_best_loss_may_be_infinite_but_a_moment_may_not():
+    stored = trained(OLD, ADAM) | {"best_loss": np.float32(np.inf)}
+    model = jax.eval_shape(lambda: stored)
+    assert pt.resume(stored, model)["best_loss"] == np.inf
+    stored["opt_state"][0].nu["table"] *= np.inf
+    assert "has Inf" in refusal(stored, model)
 
 
 def test_a_layer_that_is_named_like_a_moment_is_no_moment():
