@@ -178,7 +178,7 @@ def _feed(tally: Tally, leaves: Sequence[Leaf], span: Region) -> None:
     """Reads one span of each leaf, and adds it to the tally a block at a time."""
     if not leaves[0].size:
         return
-    held = [None if leaf.grain is None else leaf.fetch(span) for leaf in leaves]
+    held = [_fetch_whole(leaf, span, side) for side, leaf in enumerate(leaves)]
     scratches = [buffer(f"read {i}", np.uint8, BLOCK * x.itemsize) for i, x in enumerate(leaves)]
     for region in regions.tiles(span, BLOCK):
         blocks = [
@@ -188,6 +188,15 @@ def _feed(tally: Tally, leaves: Sequence[Leaf], span: Region) -> None:
             for leaf, values, scratch in zip(leaves, held, scratches, strict=True)
         ]
         tally.add(region, *map(np.asarray, blocks))
+
+
+def _fetch_whole(leaf: Leaf, span: Region, side: int) -> Array | None:
+    """Reads a span at once, if the leaf has a grain. A buffer saves clearing fresh pages."""
+    if leaf.grain is None:
+        return None
+    size = _bytes([leaf], span)
+    scratch = buffer(f"span {side}", np.uint8, SLAB_BYTES) if size <= SLAB_BYTES else None
+    return leaf.fetch(span, scratch)
 
 
 Task = tuple[Callable[[], T], int, int]

@@ -76,10 +76,6 @@ class Blob(abc.ABC):
         if size > self.size:
             raise damage.truncated(self.path, self.size, size)
 
-    def require_unchanged(self) -> None:
-        """Raises if the file has been written to since it was opened, or is gone from a server."""
-        self.read(0, min(self.size, 1))
-
     def close(self) -> None:  # noqa: B027
         """Releases file descriptors and buffers. A later read still works, but is slower."""
 

@@ -48,10 +48,11 @@ def test_only_a_denial_beside_the_path_is_passed(
             pt.load(f"{served}/{path}")
 
 
+@pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize("record", [True, False])
 @pytest.mark.parametrize("second", [2.0, None])
 def test_plain_zarr_that_is_saved_again_while_it_is_read_is_an_error(
-    tmp_path, served, record, second
+    tmp_path, ranges, record, second
 ):
     def save(value):
         saver = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
@@ -60,7 +61,8 @@ def test_plain_zarr_that_is_saved_again_while_it_is_read_is_an_error(
             (tmp_path / "tree/_CHECKPOINT_METADATA").unlink()
 
     save(1.0)
-    with pt.open_checkpoint(f"{served}/tree/") as tree:
+    site = servers.Site(tmp_path, ranges=ranges)
+    with servers.web_server(site) as url, pt.open_checkpoint(f"{url}/tree/") as tree:
         assert tree["a"].read().tolist() == [1] * 4
         if second:
             save(second)

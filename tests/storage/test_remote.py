@@ -1,4 +1,5 @@
 import email.utils
+import json
 import os
 import signal
 import socket
@@ -307,3 +308,22 @@ def test_a_missing_client_gives_its_install_command(monkeypatch, url, package):
         monkeypatch.delitem(sys.modules, f"paramtree._storage.remote.{module}", raising=False)
     with pytest.raises(MissingPackageError, match=f"pip install {package}$"):
         open_path(url)
+
+
+@pytest.mark.parametrize("store", ["s3", "gs"])
+def test_chunks_that_are_replaced_in_a_bucket_are_not_mixed(request, store):
+    remote = request.getfixturevalue(store)
+    spec = {"zarr_format": 2, "shape": [2], "chunks": [1], "dtype": "|u1", "order": "C"}
+    spec |= {"compressor": None, "filters": None, "fill_value": 0}
+    remote.put("replaced/w/.zarray", json.dumps(spec).encode())
+
+    def save(value):
+        for chunk in "01":
+            remote.put(f"replaced/w/{chunk}", value)
+
+    save(b"\1")
+    with open_path(f"{remote.url}/replaced") as checkpoint:
+        assert checkpoint["w"].read(0) == 1
+        save(b"\2")
+        with pytest.raises(AccessError, match="changed while it was being read"):
+            checkpoint["w"].read(1)

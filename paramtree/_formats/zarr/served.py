@@ -4,7 +4,8 @@ TensorStore has clients of its own. But they take a chunk over one connection ho
 and know nothing of fsspec's credentials, of redirects or of the Hugging Face cache.
 """
 
-import functools
+import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -20,6 +21,10 @@ from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.downloads import Range, Source
 from paramtree._storage.location import Location, checked_relative
+from paramtree._storage.remote.client import changed
+
+_RECORD = "_CHECKPOINT_METADATA"
+_COMPARED_BYTES = 1 << 12
 
 
 class _File:
@@ -29,6 +34,7 @@ class _File:
         self.source = Source(self._download)
         self._opener, self._lock = opener, threading.Lock()
         self._blob: Blob | None = None
+        self.downloaded_at = math.inf
 
     def open(self) -> Blob:
         with self._lock:
@@ -45,6 +51,7 @@ class _File:
         blob = self.open()
         if offset < blob.size:
             blob.read_into(offset, buffer[: blob.size - offset])
+        self.downloaded_at = time.monotonic()
 
 
 class Folder:
@@ -73,50 +80,63 @@ class Folder:
 
     def _file(self, name: str) -> _File:
         location = self._folder / checked_relative(name, self._folder.path)
-        return self._files.setdefault(name, _File(functools.partial(self._open, location)))
+        return self._files.setdefault(name, _File(location.open))
 
-    def _open(self, file: Location) -> Blob:
-        return file.open()
+
+class _Witness(NamedTuple):
+    """A file as it was when it was opened."""
+
+    file: Location
+    version: tuple[int, str | None]
+    head: bytes
+    """Its first bytes, since a server may give only a time in seconds as a version, or none."""
+
+    def require_unchanged(self) -> None:
+        with contextlib.suppress(MissingPathError):
+            blob = self.file.open()
+            is_same = (blob.size, blob.version) == self.version
+            if is_same and blob.read(0, len(self.head)) == self.head:
+                return
+        raise changed(self.file.path)
 
 
 class Rewritable(Folder):
     """Plain zarr, in which a later save gives other values to the same keys.
 
-    Once open, a file is read in one version. To show that all are of one save, each opening is
-    followed by a look at some *witnesses* that were opened before it: Orbax's record of the save
-    (or else an array's metadata), the first chunk and the latest. Openings that overlap share one
-    look.
+    Once open, a file is read in one version. To show that all are of one save, a value is returned
+    only after a later look at some *witnesses*: Orbax's record of the save (or else an array's
+    metadata), the first chunk that was read, and the latest. Downloads run ahead of reads, so one
+    look serves many.
     """
 
     def __init__(self, folder: Location) -> None:
         super().__init__(folder)
-        self._lock, self._looked_at = threading.Lock(), 0.0
-        self._witnesses: dict[str, Blob] = {}
-        record = "_CHECKPOINT_METADATA"
+        self._lock, self._looked_at = threading.Lock(), -math.inf
+        self._witnesses: dict[str, _Witness] = {}
         with beside_the_path():
-            save = folder if record in folder.entries() else folder.parent
-            self._witnesses["record"] = (save / record).open()
+            record = (folder if _RECORD in folder.entries() else folder.parent) / _RECORD
+            blob = record.open()
+            self._witnesses["record"] = _Witness(record, (blob.size, blob.version), blob.head())
 
-    def _open(self, file: Location) -> Blob:
-        try:
-            blob = file.open()
-        finally:  # A chunk that is gone must not pass for one of zeros.
-            self._look(time.monotonic())
+    def read(self, key: str) -> bytes | bytearray | None:
+        chunk = self._file(key)
+        value, file = super().read(key), self._folder / key
         with self._lock:
-            if file.name in (".zarray", "zarr.json"):
-                self._witnesses.setdefault("record", blob)
-            else:
-                self._witnesses.setdefault("first chunk", blob)
-                self._witnesses["latest chunk"] = blob
-        return blob
-
-    def _look(self, since: float) -> None:
-        with self._lock:
-            if self._looked_at <= since:
-                now, blobs = time.monotonic(), set(self._witnesses.values())
-                for _, outcome in concurrently(lambda x: x.require_unchanged(), blobs, remote=True):
+            # Also for a chunk that is gone, which must not pass for one of zeros.
+            if self._looked_at <= chunk.downloaded_at:
+                now, witnesses = time.monotonic(), set(self._witnesses.values())
+                for _, outcome in concurrently(_Witness.require_unchanged, witnesses, remote=True):
                     outcome()
                 self._looked_at = now
+            if value is not None:
+                blob = chunk.open()
+                seen = _Witness(file, (blob.size, blob.version), bytes(value[:_COMPARED_BYTES]))
+                if file.name in (".zarray", "zarr.json"):
+                    self._witnesses.setdefault("record", seen)
+                else:
+                    self._witnesses.setdefault("first chunk", seen)
+                    self._witnesses["latest chunk"] = seen
+        return value
 
 
 class _Reference(NamedTuple):

@@ -56,10 +56,6 @@ class RemoteFile(Blob):
     def fill(self, offset: int, buffer: memoryview) -> None:
         self._source.fill(offset, buffer, self._fill_unplanned)
 
-    def require_unchanged(self) -> None:
-        if self.size:  # Each request is for one version, and this one passes by the caches.
-            self._download(0, memoryview(bytearray(1)))
-
     def _download(self, offset: int, buffer: memoryview) -> None:
         try:
             self._client.call(self._url, lambda: self._fetch(offset, buffer))
