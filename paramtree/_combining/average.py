@@ -24,6 +24,7 @@ from paramtree._numerics.casts import Rounded, unrounded
 from paramtree._numerics.engine import BLOCK, buffer
 from paramtree._rules.alignment import align
 from paramtree._rules.folding.adapters import adapters
+from paramtree._rules.folding.quantization import quantized_weights
 from paramtree._sources import need_values
 
 _FOLD_FIRST = "First convert each overlay(base, adapter) with FoldLora, and average those"
@@ -66,10 +67,16 @@ def average(
         if counters:
             labels = quoted([label for label, _ in fold(counters)])
             logs.log(f"Counters and keys are not averaged, but are {parts[-1].origin}'s: {labels}.")
+        codes = {group.codes for group in quantized_weights(first.leaves)}
         leaves: dict[str, Leaf] = {}
         for name in first:
             inputs = [side[name] for side in sides]
-            leaves[name] = inputs[-1] if name in counters else _averaged(name, inputs, factors)
+            if name in counters:
+                leaves[name] = inputs[-1]
+            elif name in codes or not all(map(_has_average, inputs)):
+                leaves[name] = _common(name, inputs)
+            else:
+                leaves[name] = _averaged(name, inputs, factors)
         title = f"the average of {', '.join(str(part.origin) for part in parts)}"
         return combined(parts, leaves, title, stack)
 
@@ -112,15 +119,20 @@ def _is_counter(name: str, leaf: Leaf) -> bool:
     return is_flag or role_of(name, leaf) in (Role.COUNTER, Role.RNG)
 
 
+def _has_average(leaf: Leaf) -> bool:
+    return dtypes.kind(leaf.dtype_name) not in ("bool", "int") and leaf.itemsize > 1
+
+
+def _common(name: str, inputs: Sequence[Leaf]) -> Leaf:
+    return Common(
+        inputs,
+        f"{quoted([name])} differs between the checkpoints, and holds integers or codes, which "
+        "cannot be averaged. If it is quantized, first convert each with Dequantize. Otherwise "
+        "leave it out.",
+    )
+
+
 def _averaged(name: str, inputs: Sequence[Leaf], factors: Sequence[float]) -> Leaf:
-    for leaf in inputs:
-        if dtypes.kind(leaf.dtype_name) in ("bool", "int") or leaf.itemsize == 1:
-            return Common(
-                inputs,
-                f"{quoted([name])} differs between the checkpoints, and holds {leaf.dtype_name}, "
-                "which cannot be averaged. If it is quantized, first convert each with "
-                "Dequantize. Otherwise leave it out.",
-            )
     widest, result = np.dtype(working_dtype(inputs, None)), common_dtype(inputs)
     # Past two terms, float32 would show its rounding, and move the leaves that all have in common.
     wide = np.result_type(widest, np.float64) if len(inputs) > 2 and widest == result else widest

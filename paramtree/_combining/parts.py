@@ -35,7 +35,7 @@ def _is_stored(source: Any) -> bool:
 def require_one_scale(parts: Sequence[Checkpoint], fix: str) -> None:
     """Refuses adapters that fold differently, since the result keeps only the last's settings."""
     configs = [part.origin.metadata.get("adapter_config") or {} for part in parts]
-    if not all(adapter_config.fold_alike(config, configs[0]) for config in configs):
+    if not all(adapter_config.fold_alike(config, configs[0]) for config in configs[1:]):
         raise UsageError("The adapters have different settings in adapter_config.json", fix)
 
 
@@ -46,11 +46,12 @@ def combined(
 
     It takes over the stack, and so closes what was opened for it.
     """
-    formats, nesting = {part.origin.format for part in parts}, parts[0].stored_tree
+    formats, items = {part.origin.format for part in parts}, {part.origin.item for part in parts}
+    nesting = parts[0].stored_tree
     origin = Origin(
         title,
         formats.pop() if len(formats) == 1 else "mixed",
-        item=items.pop() if len(items := {part.origin.item for part in parts}) == 1 else None,
+        item=items.pop() if len(items) == 1 else None,
         metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
         checksummed=all(part.origin.checksummed for part in parts),
         combined=True,

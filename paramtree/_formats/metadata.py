@@ -57,9 +57,12 @@ def parse(text: bytes, path: str, header: bool = False) -> Any:
 
     try:
         return json.loads(text, object_pairs_hook=unique)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as failure:
         error = None if header else unreadable.wrong_content(path, text[:512])
-        raise error or damage.corrupt(path, f"{what} is truncated, or is not valid JSON") from None
+        cause = f"{what} is truncated, or is not valid JSON"
+        if isinstance(failure, json.JSONDecodeError) and not header:
+            cause += f" at line {failure.lineno}, column {failure.colno}"
+        raise error or damage.corrupt(path, cause) from None
 
 
 def limit_depth(value: Any, depth: int = 16) -> Any:

@@ -124,6 +124,8 @@ class Affine(Arithmetic):
             out *= self._scale
         if self._offset:
             out += self._offset
+        if self.input.dtype_name.endswith("int64") and abs(out).max() >= 2**53:
+            raise MismatchError("A rule would round integers of over 53 bits. Give it a function.")
 
 
 class BlockScaled(Arithmetic):

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paramtree._core.errors import ParamtreeError
+from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.masks import count_in_use
 from paramtree._core.leaves.roles import collections_of
-from paramtree._core.names.names import check_depth, natural_order, unknown_name
+from paramtree._core.names.names import check_depth, natural_order, quoted, unknown_name
 from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.processes import is_collective, require_agreement, together
 from paramtree._overview.placement import placed
@@ -119,6 +119,7 @@ def log_overview(
 def count_params(source: Any, *, mask: Any = None) -> int:
     """Counts the elements in all arrays. One array under two names counts once.
 
+    A quantized weight counts at its true size, and without its scales.
     `mask` has some or all of the same names, with zeros for the elements that are pruned.
 
     >>> params = {"w": np.ones((3, 4)), "b": np.ones(4)}
@@ -138,11 +139,17 @@ def count_params(source: Any, *, mask: Any = None) -> int:
             if name not in rows:
                 raise unknown_name(name, rows, "The mask does not fit: the model")
             masked[rows[name].alias_of or name].append(leaf)
-        return sum(
-            count_in_use(name, row.shape, (leaf.read() for leaf in masked[name]))
-            for name, row in rows.items()
-            if row.alias_of is None
-        )
+        packed = parameter_counts(weights.leaves, weights.origin.metadata)
+        total = 0
+        for name in (name for name, row in rows.items() if row.alias_of is None):
+            count = packed.get(name, rows[name].size)
+            if count is None:
+                cause = f"{quoted([name])} is packed in an unknown way"
+                raise UsageError(cause, "overview(source).total.size counts the stored elements")
+            if masked[name]:
+                count = count_in_use(name, rows[name].shape, (x.read() for x in masked[name]))
+            total += count
+        return total
 
 
 def _weights(checkpoint: Checkpoint, tree: "OpenTree | None") -> Checkpoint:

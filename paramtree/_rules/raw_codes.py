@@ -164,14 +164,16 @@ def _only_in_config(
         return f"adapter_config.json, which alone says that the adapter uses {kind}"
 
     def block(group: Quantized, config: Config) -> Shape | None:
+        if unsupported(group, leaves, config):
+            return None
         try:
-            return None if group.scheme else scaled(group, leaves, config).block
+            return () if group.scheme else scaled(group, leaves, config).block
         except MisfitError:
             return None
 
     forms = {(leaves[x.codes].form(), leaves[x.scale].form()): x for x in groups}
-    if config := metadata.get("quantization_config"):
-        for group in forms.values():
-            if block(group, {}) not in (None, block(group, config)):
-                return f"config.json, which alone says how to read {quoted([group.codes])}"
+    config = metadata.get("quantization_config") or {}
+    for group in forms.values():
+        if block(group, {}) not in (None, block(group, config)):
+            return f"config.json, which alone says how to read {quoted([group.codes])}"
     return None

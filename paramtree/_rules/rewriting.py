@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -24,7 +25,7 @@ from paramtree._rules.folding.adapters import NNX_WRAPPER
 from paramtree._rules.folding.lora import FoldLora
 
 _TOO_LATE = "it matches only what an earlier Map has read or made. Put it before that Map."
-
+_LONGEST_RULE = 300  # A Take may list thousands of indices.
 
 T = TypeVar("T")
 
@@ -166,7 +167,8 @@ class Rewriting:
             self._put(self.unread, name, entry)
         for name in natural_order(misfits)[:1]:
             more = f" (and {plural(len(misfits) - 1, 'other')})" if len(misfits) > 1 else ""
-            self.problems.append(f"{rule} fails on {quoted([name])}{more}: {misfits[name]}.")
+            shown = textwrap.shorten(repr(rule), _LONGEST_RULE, placeholder=" ...)")
+            self.problems.append(f"{shown} fails on {quoted([name])}{more}: {misfits[name]}.")
 
     def _context(self, entries: Mapping[str, Entry], pattern: re.Pattern[str]) -> Context:
         return Context(
@@ -217,7 +219,8 @@ class Rewriting:
             self.made[name] = Entry(both, first.stored + copy.stored, first.rule)
 
     def _put(self, entries: dict[str, Entry], name: str, entry: Entry) -> None:
-        if (other := entries.setdefault(name, entry)) is not entry:
+        other = entries.setdefault(name, entry)
+        if other is not entry:
             self._clash(name, entry, other)
 
     def _clash(self, name: str, loser: Entry | Failure, winner: Entry | Failure) -> None:

@@ -169,3 +169,9 @@ def test_a_float_weight_does_not_get_the_scales_of_the_codes_that_it_replaces():
     both = pt.overlay({"q": layer, "v": layer}, {"q": {"weight": normal(2, 2)}})
     want = {"q": {"weight": normal(2, 2)}, "v": {"weight": np.full((2, 2), 3, "f4")}}
     assert_bits(pt.merge_params(both, None, rules=[pt.Dequantize()]), want)
+
+
+def test_codes_that_are_kept_in_floats_are_not_averaged():
+    a, b = ({"weight": normal(4, 1, seed=i), "weight.absmax": normal(1)} for i in range(2))
+    with pytest.raises(pt.MismatchError, match="first convert each with Dequantize"):
+        pt.average(a, b)["weight"].read()

@@ -1,7 +1,6 @@
 """Folds the adapters that real libraries write, and compares with what those compute."""
 
 import copy
-import os
 import random
 import re
 
@@ -81,7 +80,7 @@ def assert_folds(tmp_path, base, inputs=TOKENS, tolerance=2e-5, **options):
     np.testing.assert_allclose(logits(model, inputs), want, atol=tolerance)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("ADAPTER_TRIALS", 28))))
+@pytest.mark.parametrize("seed", range(28))
 def test_a_random_adapter_folds_to_pefts_own_logits(tmp_path, seed):
     rng = random.Random(seed)
     base = tiny([*DECODERS][seed % len(DECODERS)], tie_word_embeddings=rng.random() < 0.6)
@@ -115,6 +114,9 @@ def test_a_random_adapter_folds_to_pefts_own_logits(tmp_path, seed):
         ("llama", {"init_lora_weights": "orthogonal"}),
         ("gpt2", {"target_modules": r".*attn\.c_proj"}),
         ("gpt2", {"target_modules": r".*attn\.c_proj|lm_head", "use_dora": True}),
+        ("gpt2", {"modules_to_save": ["wte"], "ensure_weight_tying": True}),
+        ("gemma", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("gemma", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         ("gpt_bigcode", {"target_modules": r".*attn\.c_proj"}),
         ("gpt_neox", {"modules_to_save": ["lm_head", "embed_out"]}),
     ],
@@ -151,6 +153,12 @@ def test_an_adapter_under_the_names_of_transformers_5_finds_its_base(tmp_path, k
     assert_folds(tmp_path, base, inputs, target_modules="all-linear", modules_to_save=[saved])
 
 
+def renames_for(both):
+    with pytest.raises(pt.MismatchError, match="Transformers 5 renames") as error:
+        pt.merge_params(both, None, rules=[FoldLora()])
+    return eval(str(error.value).partition("first: ")[2].rstrip("."), {"Rename": pt.Rename})
+
+
 def test_other_names_get_an_error_with_renames_that_work(tmp_path):
     base = tiny("llama")
     tuned = trained(base, tmp_path, target_modules=["q_proj", "v_proj", "up_proj"])
@@ -160,11 +168,8 @@ def test_other_names_get_an_error_with_renames_that_work(tmp_path):
         return {k.replace("self_attn.", "mixer.w").replace("layers", "h"): x for k, x in items}
 
     with pt.overlay(on_disk(base), tmp_path) as both:
-        with pytest.raises(pt.MismatchError, match="Transformers 5 renames") as error:
-            pt.merge_params(both, None, rules=[FoldLora()])
-        renames = eval(str(error.value).partition("first: ")[2].rstrip("."), {"Rename": pt.Rename})
         merged = on_disk(tuned.merge_and_unload())
-        pt.assert_same(both, merged, rules=[*renames, FoldLora()], atol=1e-6)
+        pt.assert_same(both, merged, rules=[*renames_for(both), FoldLora()], atol=1e-6)
 
 
 def test_a_saved_module_that_the_base_may_have_by_another_name_is_refused(tmp_path):
@@ -177,6 +182,16 @@ def test_a_saved_module_that_the_base_may_have_by_another_name_is_refused(tmp_pa
         rename = pt.Rename(r"(.*)lm_head(.*)", r"\1output\2")
         head = pt.merge_params(both, None, rules=[rename, FoldLora()])["output.weight"]
     np.testing.assert_array_equal(head, tuned.merge_and_unload().lm_head.weight.detach())
+
+
+def test_the_renames_for_segformer_tell_its_two_dense_layers_apart(tmp_path):
+    stages = {"depths": [1] * 4, "hidden_sizes": [4, 4, 8, 8], "num_attention_heads": [1] * 4}
+    base = tiny("segformer", "AutoModel", **stages)
+    base.save_pretrained(tmp_path / "base")
+    tuned = trained(base, tmp_path / "adapter", target_modules="all-linear")
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    with pt.overlay(tmp_path / "base", tmp_path / "adapter") as both:
+        pt.assert_same(both, tmp_path / "merged", rules=[*renames_for(both), FoldLora()], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -205,28 +220,45 @@ def test_other_kinds_of_layer_fold_as_peft_merges_them(tmp_path, use_dora):
         pt.assert_same(both, merged.state_dict(), rules=[FoldLora()], atol=1e-5)
 
 
-def test_a_kohya_adapter_folds_as_diffusers_fuses_it(tmp_path):
+SDXL_LAYERS = {
+    "input_blocks_2_0_in_layers_2": (4, 4, 3, 3),
+    "input_blocks_3_0_op": (4, 4, 3, 3),
+    "input_blocks_4_0_emb_layers_1": (4, 16),
+    "input_blocks_5_1_transformer_blocks_0_attn2_to_k": (4, 6),
+    "middle_block_1_proj_in": (4, 4, 1, 1),
+    "middle_block_2_out_layers_3": (4, 4, 3, 3),
+    "output_blocks_1_1_transformer_blocks_0_attn1_to_q": (4, 4),
+    "output_blocks_2_2_conv": (4, 4, 3, 3),
+    "output_blocks_4_0_skip_connection": (4, 8, 1, 1),
+}
+
+
+@pytest.mark.parametrize("as_for_sdxl", [False, True])
+def test_a_kohya_adapter_folds_as_diffusers_fuses_it(tmp_path, as_for_sdxl):
     diffusers = pytest.importorskip("diffusers")
-    blocks = {
-        "down_block_types": ["CrossAttnDownBlock2D"],
-        "up_block_types": ["CrossAttnUpBlock2D"],
-    }
-    sizes = {"cross_attention_dim": 6, "attention_head_dim": 2, "norm_num_groups": 2}
     unet = diffusers.UNet2DConditionModel(
-        block_out_channels=[8], layers_per_block=1, **blocks, **sizes
+        block_out_channels=[4, 4],
+        down_block_types=["DownBlock2D", "CrossAttnDownBlock2D"],
+        up_block_types=["CrossAttnUpBlock2D", "UpBlock2D"],
+        cross_attention_dim=6,
+        attention_head_dim=2,
+        norm_num_groups=2,
     )
     unet.save_pretrained(tmp_path / "unet")
+    shapes = {
+        name.replace(".", "_"): layer.weight.shape
+        for name, layer in unet.named_modules()
+        if re.search(r"to_[qkv]$|to_out\.0$|proj_in$|conv[12]$|ff\.net\.2$", name)
+    }
     stored = {}
-    for at, (name, layer) in enumerate(unet.named_modules()):
-        if re.search(r"to_[qkv]$|to_out\.0$|proj_in$|conv[12]$|ff\.net\.2$", name):
-            outputs, inputs, *window = layer.weight.shape
-            stem = f"lora_unet_{name.replace('.', '_')}"
-            stored[f"{stem}.lora_down.weight"] = normal(2, inputs, *window, seed=at)
-            stored[f"{stem}.lora_up.weight"] = normal(outputs, 2, *[1] * len(window), seed=at + 1)
-            stored[f"{stem}.alpha"] = np.array(3, "f4")  # Diffusers mislays alphas that differ.
+    for at, (name, shape) in enumerate((SDXL_LAYERS if as_for_sdxl else shapes).items()):
+        stem, (outputs, inputs, *window) = f"lora_unet_{name}", shape
+        stored[f"{stem}.lora_down.weight"] = normal(2, inputs, *window, seed=at)
+        stored[f"{stem}.lora_up.weight"] = normal(outputs, 2, *[1] * len(window), seed=at + 1)
+        stored[f"{stem}.alpha"] = np.array(3, "f4")  # Diffusers mislays alphas that differ.
     save_file(stored, tmp_path / "style.safetensors")
     factors, alphas = diffusers.StableDiffusionPipeline.lora_state_dict(
-        {name: torch.tensor(x) for name, x in stored.items()}
+        {name: torch.tensor(x) for name, x in stored.items()}, unet_config=unet.config
     )[:2]
     unet.load_lora_adapter(factors, network_alphas=alphas, prefix="unet")
     unet.fuse_lora()

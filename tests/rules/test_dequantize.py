@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 
@@ -218,6 +219,8 @@ def count(stored, **config):
     overview = pt.overview(checkpoint(stored, quantization_config=config))
     size = overview.to_dict()["unpacked_size"]
     assert ("unknown way" if size is None else f"{size:,} ") in str(overview)
+    with pytest.raises(pt.UsageError) if size is None else contextlib.nullcontext():
+        assert pt.count_params(checkpoint(stored, quantization_config=config)) == size
     return size
 
 
@@ -267,7 +270,9 @@ def test_mxfp4_matches_transformers_own_dequantization(data):
     assert_reads(data, stored, [Dequantize()], {"experts.down_proj.weight": want.swapaxes(1, 2)})
     original = {"mlp1_weight.blocks": blocks, "mlp1_weight.scales": powers}
     assert_bits(applied(original, Dequantize()), {"mlp1_weight": want.swapaxes(1, 2)})
-    assert count(stored) == want.size
+    packed = {"weight_packed": blocks[0].reshape(64, 32), "weight_scale": powers[0]}
+    assert_reads(data, packed, [Dequantize()], {"weight": want[0].T})
+    assert count(stored) == want.size == 2 * count(packed)
 
 
 @pytest.mark.parametrize(

@@ -81,3 +81,8 @@ def test_a_stack_larger_than_a_piece_is_folded_moved_and_cast_rightly(dtype):
     rules = [pt.FoldLora(scale=1), pt.Map("h.{i}.weight", "w", "(h d) n -> n (i h) d")]
     got = pt.merge_params(stored, {"w": want.astype(dtype)}, match_dtype=True, rules=rules)
     np.testing.assert_allclose(got["w"].astype("f4"), want, rtol=2**-8, atol=1e-5)
+
+
+def test_an_integer_too_long_for_float64_is_not_rounded():
+    with pytest.raises(pt.MismatchError, match="over 53 bits"):
+        pt.merge_params({"seed": np.int64([2**60])}, None, rules=pt.Map("seed", "seed", offset=1))

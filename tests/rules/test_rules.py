@@ -248,6 +248,7 @@ def test_a_leaf_that_was_loaded_twice_goes_back_only_if_its_copies_are_equal(tmp
         lambda: pt.Split("w", "w{i}", 2, groups=10**12),
         lambda: pt.Take("w", range(10**30)),
         lambda: pt.Take("w", 10**30),
+        lambda: pt.invert_rules(pt.Take("w", range(10**30))),
         lambda: Map("w", "w{i:0..9999999999}"),
         lambda: Map("w", "w{i:0..999}.{j:0..999}.{k:0..999}"),
         lambda: Map("none", "w{i}"),

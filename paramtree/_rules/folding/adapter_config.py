@@ -27,8 +27,9 @@ def variant(config: Config) -> str | None:
 
     An option that it does not know counts, if it is spelled as PEFT spells its variants.
     """
-    if (kind := config.get("peft_type") or "LORA") != "LORA":
-        return str(kind)
+    kind = str(config.get("peft_type") or "LORA").upper()
+    if kind != "LORA":
+        return kind
     for key in (key for key, value in config.items() if value and key not in _HARMLESS):
         if key in _VARIANTS:
             return f"{_VARIANTS[key]} (`{key}`)"

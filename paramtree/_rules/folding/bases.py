@@ -1,15 +1,16 @@
 """Finds the leaves of a base model by the names that an adapter has for them.
 
 The two often differ. A base may be saved without its outermost key, such as GPT-2's
-`transformer.`. kohya writes `_` for every dot. And Transformers 5 renames many models as it loads
-them, so that PEFT saves an adapter under the new names, while the base on disk has the old ones.
+`transformer.`. kohya writes `_` for every dot, and numbers SDXL's blocks otherwise than Diffusers.
+And Transformers 5 renames many models as it loads them, so that PEFT saves an adapter under the
+new names, while the base on disk has the old ones.
 """
 
 import difflib
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._rules.basic.rules import Rename
@@ -32,7 +33,17 @@ _SYNONYMS = {
 }
 """Runs of keys that libraries spell in two ways, each with the one spelling that is compared."""
 _SYNONYM = re.compile("|".join(rf"(?<![^_])({keys})_" for keys in _SYNONYMS))
-_MOST_RENAMES = 8
+_UNET_LAYER = re.compile(
+    r"(?:(down|up)_blocks\.(\d+)|mid_block)\.(resnets|attentions|\w+samplers)\.(\d+)\.(\w+)"
+)
+_RESNET_KEYS = {
+    "conv1": "in_layers.2",
+    "conv2": "out_layers.3",
+    "time_emb_proj": "emb_layers.1",
+    "conv_shortcut": "skip_connection",
+}
+_NUMBER = re.compile(r"(?<![^./])[0-9]+(?![^./])")
+_MOST_RENAMES = 12
 
 
 class BaseNames:
@@ -68,8 +79,13 @@ class BaseNames:
     @functools.cached_property
     def _by_spelling(self) -> dict[str, list[str]]:
         found = defaultdict(list)
-        for name in self._base:
+        layers = {name: _UNET_LAYER.search(name) for name in self._base}
+        depth = len({x[4] for x in layers.values() if x and x[1] == "up"})
+        for name, layer in layers.items():
             found[_one_spelling(name)].append(name)
+            if layer:
+                for other in _in_stabilitys_unet(layer, depth):
+                    found[_one_spelling(name.replace(layer[0], other))].append(name)
         return found
 
     def _place(self, names: Sequence[str]) -> str | None:
@@ -99,6 +115,22 @@ def _one_spelling(name: str) -> str:
     return _SYNONYM.sub(lambda x: spellings[(x.lastindex or 1) - 1], re.sub("[./]", "_", name))
 
 
+def _in_stabilitys_unet(layer: re.Match[str], depth: int) -> list[str]:
+    """Lists the possible names for a layer of Diffusers' UNet, whose up blocks have `depth`."""
+    side, block, kind, number, key = layer.groups()
+    at, is_attention, first = int(number), int(kind == "attentions"), int(block or 0) * depth
+    key = _RESNET_KEYS.get(key, key)
+    if side is None:
+        return [f"middle_block.{2 * at + is_attention}.{key}"]
+    if kind == "downsamplers":
+        return [f"input_blocks.{first + depth}.0.op"]
+    if kind == "upsamplers":  # It follows the attention, if there is any.
+        return [f"output_blocks.{first + depth - 1}.{place}.conv" for place in (1, 2)]
+    if side == "down":
+        return [f"input_blocks.{first + at + 1}.{is_attention}.{key}"]
+    return [f"output_blocks.{first + at}.{is_attention}.{key}"]
+
+
 def _outermost(names: Collection[str]) -> list[str]:
     return sorted({match[0] for name in names if (match := re.match(r"[^./]+\.", name))})
 
@@ -115,37 +147,35 @@ def _weight_names(module: str) -> list[str]:
 def likely_renames(
     leaves: Mapping[str, Leaf], lost: Sequence[Adapter], weights: Collection[str]
 ) -> list[Rename]:
-    """Drafts rules that give lost adapters the names of `weights`, for an error to show.
+    """Drafts rules that give PEFT's lost factors the names of `weights`, for an error to show.
 
     Each goes to the most similar name that has its numbers and its shape. Returns no rules unless
     all have such a name.
     """
     free = defaultdict(list)
     for name in weights:
-        free[_numbers(name), *sorted(leaves[name].shape[:2])].append(name.removesuffix("weight"))
-    kinds = {re.sub("[0-9]+", "0", adapter.a): adapter for adapter in lost}
+        free[*_NUMBER.findall(name), *leaves[name].shape[:2]].append(name.removesuffix("weight"))
+    kinds = {_NUMBER.sub("0", adapter.a): adapter for adapter in lost}
     if len(kinds) > _MOST_RENAMES:
         return []
-    renames = []
+    pairs = []
     for adapter in kinds.values():
-        sides = sorted([*leaves[adapter.a].shape[1:2], *leaves[adapter.b].shape[:1]])
-        choices = free[_numbers(adapter.module), *sides]
-        for new in difflib.get_close_matches(adapter.module, choices, 1, 0):
-            choices.remove(new)
-            renames.append(_rename(adapter, new))
-    return renames if len(renames) == len(kinds) else []
+        outputs, inputs = leaves[adapter.b].shape[:1], leaves[adapter.a].shape[1:2]
+        for module in free[*_NUMBER.findall(adapter.module), *outputs, *inputs]:
+            spellings = _one_spelling(adapter.module), _one_spelling(module)
+            pairs.append((difflib.SequenceMatcher(None, *spellings).ratio(), adapter.a, module))
+    chosen: dict[str, str] = {}
+    for _, factor, module in sorted(pairs, reverse=True):
+        if factor not in chosen and module not in chosen.values():
+            chosen[factor] = module
+    return [_rename(*pair) for pair in sorted(chosen.items())] if len(chosen) == len(kinds) else []
 
 
-def _numbers(name: str) -> tuple[str, ...]:
-    return tuple(key for key in re.split("[./_]", name) if key.isdecimal())
-
-
-def _rename(adapter: Adapter, module: str) -> Rename:
+def _rename(factor: str, module: str) -> Rename:
     """Renames the leaves of an adapter, and those of the same one in all other layers."""
-    number = r"(?<![^./_])[0-9]+(?=[./_]|\\)"
-    stem = re.sub(r"lora[_.][^./]+(\.[^./]+)*\Z", "", adapter.a[1:])
-    pattern = re.sub(number, lambda _: r"(\d+)", re.escape(adapter.a[0] + stem))
-    groups: Iterator[str] = (rf"\g<{at}>" for at in range(1, pattern.count(r"(\d+)") + 2))
-    root = "base_model.model." if is_from_peft(adapter.a) else ""
-    new = re.sub(number, lambda _: next(groups), module.replace("\\", r"\\"))
-    return Rename(f"{pattern}(.*)", root + new + next(groups))
+    literals = _NUMBER.split(factor.rpartition("lora_")[0])
+    new = _NUMBER.split("base_model.model." + module.replace("\\", r"\\"))
+    return Rename(
+        r"(\d+)".join(map(re.escape, literals)) + "(.*)",
+        "".join(rf"{literal}\g<{at}>" for at, literal in enumerate(new, 1)),
+    )

@@ -77,6 +77,9 @@ class Dequantize(Folding):
         if self.block is None:
             context.require_readable("config", "block=(rows, columns)")
         name, leaves = group.weight, context.leaves
+        scheme = unsupported(group, leaves, config)
+        if scheme:
+            raise MisfitError(_unread(scheme))
         precision = "float64" if self.dtype == "float64" else context.precision
         if group.scheme == quantization.BITSANDBYTES:
             weight = _bitsandbytes(group, leaves, precision)
@@ -95,20 +98,20 @@ def _unread(scheme: str) -> str:
 
 
 def _other_method(config: Config) -> str | None:
-    method = config.get("quant_method")
-    return str(method).upper() if method and method not in _METHODS else None
+    method = quantization.method_of(config)
+    return method.upper() if method and method not in _METHODS else None
 
 
 def unsupported(group: Quantized, leaves: Mapping[str, Leaf], config: Config) -> str | None:
     """Names the scheme, if `Dequantize` does not read these codes."""
     codes = leaves[group.codes]
-    if group.scheme in (quantization.BITSANDBYTES, quantization.MXFP4):
-        return None
-    if scheme := group.scheme or _other_method(config):
-        return scheme
     if config.get("transform_config"):
         return "rotations (`transform_config`)"
-    if config.get("quant_method") == "fbgemm_fp8" and len(codes.shape) > 2:
+    if group.scheme in (quantization.BITSANDBYTES, quantization.MXFP4):
+        return None
+    if group.scheme or _other_method(config):
+        return group.scheme or _other_method(config)
+    if quantization.method_of(config) == "fbgemm_fp8" and len(codes.shape) > 2:
         return "FBGEMM's layout for experts"
     if quantization.holds_fp4(group, leaves, config):
         return "FP4, two values to a byte"
@@ -133,6 +136,8 @@ def _mxfp4(
     the blocks' name, and the two can be square. So only that transpose gets that name.
     """
     codes, scale = leaves[group.codes], leaves[group.scale]
+    if group.codes.endswith("_packed"):
+        codes = reshaped(codes, (*scale.shape, quantization.MXFP4_BYTES))
     if {codes.dtype_name, scale.dtype_name} != {"uint8"} or codes.shape[:-1] != scale.shape:
         raise MisfitError(f"it and {quoted([group.scale])} are not uint8 with one scale a block")
     *lead, count, width = codes.shape
@@ -143,7 +148,7 @@ def _mxfp4(
     weight = BlockScaled(values, (*[1] * len(lead), width * 2), precision, powers)
     if not group.codes.endswith("_blocks"):
         return group.weight, weight
-    if config.get("quant_method") == "mxfp4" and len(lead) == 2:
+    if quantization.method_of(config) == "mxfp4" and len(lead) == 2:
         return group.weight, Transposed(weight, (0, 2, 1))
     return f"{group.weight}.weight", weight
 
@@ -184,8 +189,6 @@ def scaled(
     precision: str | None = None,
 ) -> BlockScaled:
     """Reads a weight that is `(codes - zero_point) * scale`."""
-    if scheme := unsupported(group, leaves, config):
-        raise MisfitError(_unread(scheme))
     codes, scale = leaves[group.codes], leaves[group.scale]
     zero = leaves[group.zero_point] if group.zero_point else None
     if group.scale.endswith("SCB"):  # Each row's largest magnitude, whose code is 127.

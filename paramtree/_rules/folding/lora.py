@@ -66,7 +66,8 @@ class FoldLora(Folding):
 
     def steps(self, context: Context) -> Iterator[Step]:
         config = context.metadata.get("adapter_config") or {}
-        if context.leaves and (kind := adapter_config.variant(config)):
+        kind = adapter_config.variant(config)
+        if kind and context.leaves:
             raise MisfitError(f"the adapter uses {kind}, which it would get wrong. {_MERGE_IT}")
         found = adapters(context.leaves)
         parts = {name for adapter in found for name in adapter.parts}
@@ -120,15 +121,15 @@ class _Folder:
         """Gives a tied head its own copy of the embedding, if the adapter changes only one.
 
         The base stores no tied head. Under PEFT, the head keeps the old embedding when the
-        embedding is adapted, and the reverse.
+        embedding is adapted, and the reverse. Where `ensure_weight_tying` has had any effect, the
+        adapter has leaves for both.
         """
         kind = adapter_config.base_kind(self._config)
-        keeps_ties = adapter_config.flag(self._config, "ensure_weight_tying")
         heads = [x for x, weight in self._weights.items() if x.module == "lm_head." and not weight]
         for name in filter(_TOKEN_EMBEDDING.fullmatch, list(self.versions)):
             stored = self.versions[name]
             changed = name in self._weights.values() or len(stored) > 1
-            if not heads and (not changed or keeps_ties):
+            if not (heads or changed):
                 continue
             has_head = re.search("LM|Generation", kind) if kind else is_from_peft(stored[0])
             shapes = {self._leaves[x].shape for x in stored}
@@ -180,8 +181,9 @@ class _Folder:
         if all(is_from_peft(stored[-1]) for stored in self.versions.values()):
             return "there is no weight to add it to. Pass overlay(base, adapter), with its own base"
         lost = [x for x, weight in self._weights.items() if not weight]
-        whole = [x for x in lost if x.pytorch and x.a in self._leaves and x.b in self._leaves]
-        if renames := likely_renames(self._leaves, whole, sorted(weights)):
+        whole = [x for x in lost if is_from_peft(x.a) and {x.a, x.b} <= self._leaves.keys()]
+        renames = likely_renames(self._leaves, whole, sorted(weights))
+        if renames:
             return (
                 "the base has no layer of that name. Transformers 5 renames some models as it "
                 "loads them, and PEFT saves the new names. These renames fit the shapes; check "
@@ -256,7 +258,7 @@ class _Folder:
             return 1
         if not self._config:
             raise MisfitError(
-                "there is no adapter_config.json to give the update's scale. "
+                "no adapter_config.json gives the update's scale. "
                 f"Give FoldLora scale=alpha / {rank}, or scale=1 if the model had no alpha"
             )
         module = unwrapped(self._context.stored_name(adapter.a)).rpartition(".lora_")[0]

@@ -14,6 +14,8 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted, split_last
 
 BITSANDBYTES, MXFP4 = "NF4 or FP4 from bitsandbytes", "MXFP4"
+MXFP4_BYTES = 16
+"""The bytes that share a scale."""
 
 # In these tables, `{}` is the last key of the weight's name.
 _SCALES = ("{}_scale_inv", "{}_scale", "SCB", "scale_{}", "scale")
@@ -107,12 +109,18 @@ def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Q
         return [module + last for last in _keys(forms, key) if module + last in leaves]
 
     activations, marks = present(*_ACTIVATION_SCALES), present(*_SCHEMES)
-    if scales := present(*_SCALES)[:1] + marks:
+    scales = present(*_SCALES)[:1] + marks
+    if scales:
+        scheme = next((name for x, name in _SCHEMES.items() if marks and present(x)), None)
+        types = {leaves[codes].dtype_name, leaves[scales[0]].dtype_name}
+        if codes.endswith("_packed") and types == {"uint8"} and not marks:  # compressed-tensors.
+            is_four_bits = leaves[codes].size == MXFP4_BYTES * leaves[scales[0]].size
+            scheme = MXFP4 if is_four_bits else "a packing other than MXFP4"
         return Quantized(
             weight=module + key,
             codes=codes,
             scale=scales[0],
-            scheme=next(name for x, name in _SCHEMES.items() if present(x)) if marks else None,
+            scheme=scheme,
             zero_point=min(present("{}_zero_point", "zero_point"), default=None),
             shape=min(present(*_SHAPES), default=None),
             tables=scales[1:] + present(*_TABLES),
@@ -124,6 +132,11 @@ def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Q
         if _SCALE_LIKE.search(split_last(name)[1]) and not name.startswith((*others, *activations)):
             return Quantized(module + key, codes, name, f"a scheme with {quoted([name])}")
     return None
+
+
+def method_of(config: Mapping[str, Any]) -> str:
+    """Returns the method that a `quantization_config` names, in lower case, if it names one."""
+    return str(config.get("quant_method") or "").lower()
 
 
 def recorded_state(group: Quantized, leaves: Mapping[str, Leaf]) -> dict[str, Any]:
@@ -161,12 +174,13 @@ def parameter_counts(
 
 
 def _count(group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str, Any]) -> int | None:
-    codes, method = leaves[group.codes], config.get("quant_method")
+    codes, method = leaves[group.codes], method_of(config)
     try:
-        if state := recorded_state(group, leaves):
-            return int(math.prod(state["shape"]))
+        state = recorded_state(group, leaves)
     except ParamtreeError:  # The leaf is abstract or damaged.
         return None
+    if state:
+        return int(math.prod(state["shape"]))
     if holds_fp4(group, leaves, config):
         return 2 * codes.nbytes
     if method == "bitnet":
@@ -187,5 +201,5 @@ def holds_fp4(group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str,
     codes, small_scales = leaves[group.codes], leaves[group.scale].itemsize == 1
     if group.scheme in (BITSANDBYTES, MXFP4, "NVFP4"):
         return True
-    is_bytes = codes.dtype_name in ("int8", "uint8")
-    return is_bytes and (small_scales or config.get("quant_method") == "fp8")
+    is_bytes = codes.dtype_name in ("int8", "uint8") and not group.scheme
+    return is_bytes and (small_scales or method_of(config) == "fp8")

@@ -93,12 +93,16 @@ def _reverse_slicing(rule: Slicing) -> Slicing:
         return dataclasses.replace(cut, optional=rule.optional)
     assert isinstance(rule, Take)
     indices = rule.indices
-    if indices != slice(None, None, -1):
+    if isinstance(indices, list):
         # Indices from 0 up that change no order are only of use to cut an axis short.
-        order = [] if isinstance(indices, int | slice) else list(indices)
-        if sorted(order) != list(range(len(order))) or sorted(order) == order:
-            raise _refusal(rule, f"It does more than reorder. {_BY_HAND}")
-        indices = sorted(order, key=order.__getitem__)
+        reorders = indices != sorted(indices) == list(range(len(indices)))
+        indices = sorted(range(len(indices)), key=indices.__getitem__)
+    elif isinstance(indices, range):  # Of these, only a reversal does. It is its own inverse.
+        reorders = indices.start > 0 and indices == range(indices.start, -1, -1)
+    else:
+        reorders = indices == slice(None, None, -1)
+    if not reorders:
+        raise _refusal(rule, f"It does more than reorder. {_BY_HAND}")
     return Take(rule.pattern, indices, rule.axis, optional=rule.optional)
 
 
