@@ -205,6 +205,10 @@ class _Keeper:
             kept.stopped_at = str(node.site)
         if node.inputs and node.op not in ("return", "change") and (node.live or node.size > 1):
             source = source.after(step_of(node, self._numbers))
+        if node.op == "reshape" and node.phase == "forward":
+            weighted = (user for user in node.users if user.is_product)
+            if any(not operand.live for user in weighted for operand in user.inputs):
+                self._shelf.keep_operand(lambda: as_numbers(array), source, node.module)
         if node.comparable:
             source = self._shelf.keep(as_numbers(array), source, node.module, node.op, node.phase)
             kept = self._shelf.value_of(source, node.size)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ Read = Callable[[], Array]
 
 _IN_MEMORY_BYTES = 1 << 26
 _SMALL_BYTES = 1 << 12
+_SHUFFLE = re.compile("(permute|transpose) .*(clone|reshape)")
 _MOST_STEPS = 16
 
 
@@ -227,6 +229,14 @@ class Shelf:
             self.values.append(value)
             self._latest[array.shape, moments, source.live, phase] = value
         return Source(frozenset([value.index]), live=source.live)
+
+    def keep_operand(self, read: Read, source: Source, module: str) -> None:
+        """Adds what a weight is about to multiply, if its channels have been put in another order.
+
+        Nothing follows from this value. It shows the order that the weight's input axis has.
+        """
+        if source.live and _SHUFFLE.search(" ".join(step.name for step in source.steps)):
+            self.keep(read(), source, module, "operand", "forward")
 
     def value_of(self, source: Source, size: int) -> Value | None:
         """The kept value that an array of this source and size only rearranges."""

@@ -1,6 +1,7 @@
 """Keeps the result of each of PyTorch's operators, with what it was made from and where."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -182,6 +183,11 @@ class Keeper(Guard):
             source = source._replace(random=True)
         module, place, phase = self._where(source)
         given = [tensor for tensor in given if tensor.numel()]
+        if name in _PRODUCTS and source.parameters and phase == "forward":
+            for tensor in given:
+                self.shelf.keep_operand(
+                    functools.partial(numbers, tensor), self.source(tensor), module
+                )
         addresses = set(map(address, given))
         copies = name in _COPIES or (name == "cat" and len(given) == 1)  # As onto an empty cache.
         for at, tensor in enumerate(made):
