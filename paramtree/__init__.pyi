@@ -58,10 +58,10 @@ from ._rules.folding.weight_norm import FoldWeightNorm as FoldWeightNorm
 from ._rules.writing.inversion import invert_rules as invert_rules
 from ._rules.writing.rule_files import read_rules as read_rules
 from ._rules.writing.rule_files import write_rules as write_rules
+from ._solve.suggest_rules import suggest_rules as suggest_rules
 from ._sources import load as load
 from ._sources import open_checkpoint as open_checkpoint
 from ._suggest.report import Suggestion as Suggestion
-from ._solve.suggest_rules import suggest_rules as suggest_rules
 from ._summary.records import ModuleSummary as ModuleSummary
 from ._summary.report import Summary as Summary
 from ._summary.summarize import summarize as summarize

@@ -1,10 +1,11 @@
-"""Settles a draft by running the model beside a reference, so that names do not matter.
+"""Finds a model's rules by running it beside a reference, so that names do not matter.
 
-1. `slots` finds the model's weights in its unrolled program, a stacked leaf layer by layer.
-2. `candidates` ranks the `choices` for a slot. Their `materials` are leaves of the `pool` that the
-   reference used at that point, whole, cut, summed or joined, and they have each layout that fits.
-3. `search` tries them in the order of execution, until a value follows that the reference also has.
-   `trials` computes those values, and `probes` compares them.
-4. If no choice does, `dead_ends` tries `revisions` of the choices just before.
-5. `choice_rules` writes the result as few rules, with `name_templates`. `settle` runs it all.
+`suggest_rules` drafts from names, and hands that draft to the `solver`:
+
+1. `layers` finds the model's weights in its program, and groups those that are applied together.
+2. `reference` knows which stored leaves the reference applied to each of its values.
+3. `candidates` lists the recipes that make a layer from those leaves. The `solver` keeps the one
+   under which the layer gives a value of the reference.
+4. `orders` reads the order of a layer's inputs from the data, and writes orders as layouts.
+5. `revisions` has what only later operations can show, such as which layer is the key.
 """

@@ -1,6 +1,7 @@
-"""Ranks the choices for a slot, by where the reference used each stored leaf.
+"""Lists the recipes that could make a layer's weights, the likeliest first.
 
-Each choice has a cost, which only decides what is tried first.
+The likeliest are what the names suggest, and the leaves that the reference applies next. A weight
+may be one such leaf, a part of one, or several that are joined, in any layout that fits.
 """
 
 import dataclasses
@@ -8,213 +9,299 @@ import functools
 import heapq
 import itertools
 import math
-import re
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
-from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import NUMBER
-from paramtree._solve.choices import Choice, Combined, Cut, Material, Stack, Stored, Swap
-from paramtree._solve.materials import is_vector, materials_for
-from paramtree._solve.pool import Pool
-from paramtree._solve.slots import Slot
-from paramtree._suggest import vocabulary
-from paramtree._verify.layouts import Layout, layouts_between
+from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
+from paramtree._core.names.names import NUMBER, split_last
+from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
+from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
+from paramtree._solve.layers import Assignment, Layer, Slot, descendants
+from paramtree._solve.reference import Reference
 
-DRAFTED = "drafted"
-"""Stands for the values that the draft from names gives a slot, however it makes them."""
-
-ZEROS = "zeros"
-"""Stands for a bias that the stored layer does not have."""
-
-_MOST_MATERIALS, _MOST_LAYOUTS = 24, 12
+_MOST_WEIGHTS, _MOST_SOURCES, _MOST_NEIGHBOURS = 12, 24, 6
+_MOST_PARTS = 12
+"""A fused layer is at most this many times as wide as one of its parts."""
+_LAYOUTS_A_SOURCE = 4
+"""So many more layouts of a likely source are tried, for each further source."""
+_NODES_AHEAD = 40
+_MOST_COMBINATIONS = 5000
 
 
-class Ranking:
-    """Lists choices for slots, and learns from those that prove right."""
+class Candidates:
+    """Proposes assignments for layers, and learns from those that prove right."""
 
-    def __init__(self, pool: Pool, drafted: Collection[str]) -> None:
-        self._pool, self._drafted = pool, drafted
-        self._habits: set[Hashable] = set()
-        self.block_orders: list[tuple[int, ...]] = []
-        """Orders of gates that proved right, and that a layer's other weights will need too."""
-        self._first_use = pool.first_uses()
-        order = sorted(pool.leaves, key=self._first_use.__getitem__)
-        self._leaves = [Stored(name, pool.leaves[name].shape) for name in order]
-        stored = (leaf for leaf in self._leaves if "bias" in leaf.name)
-        pairs = itertools.pairwise(leaf for leaf in stored if len(leaf.shape) == 1)
-        self.sums = {a.name: Combined((a, b)) for a, b in pairs if a.shape == b.shape}
-        """Each bias plus the next one. PyTorch's recurrent layers have two where one will do."""
+    def __init__(self, reference: Reference, drafted: Mapping[Slot, Recipe]) -> None:
+        self._reference, self._drafted = reference, drafted
+        self._places = {weight: at for at, weight in enumerate(reference.weights)}
+        self._proved: set[Hashable] = set()
 
-    def learn(self, slot: Slot, choice: Any) -> None:
-        self._habits.update(_habits(slot, choice))
+    def learn(self, layer: Layer, recipes: Assignment) -> None:
+        """Puts first, from now on, what is made as these are."""
+        for slot, recipe in recipes.items():
+            if recipe:
+                self._proved |= {_source_kind(layer, slot, recipe.parts[0]), _way(layer, recipe)}
 
-    def assignments(
-        self, slots: Sequence[Slot], taken: Collection[Stored], since: int
-    ) -> Iterator[dict[Slot, Any]]:
-        """Yields a choice for each slot, cheapest first, never with one leaf in two of them.
+    def assignments(self, layer: Layer, since: int, solved: Assignment) -> Iterator[Assignment]:
+        """Yields recipes for a layer whose input follows from the reference's value at `since`."""
+        drafted = {slot: self._drafted.get(slot) for slot in layer.slots}
+        if drafted[layer.slots[0]]:
+            yield drafted
+        taken = set(pieces(solved.values()))
+        ranked = (
+            self._around(layer, source, taken, rank)
+            for rank, source in enumerate(self._sources(layer, since, taken))
+        )
+        for _, recipes in heapq.merge(*ranked, key=lambda item: item[0]):
+            if recipes != drafted:
+                yield recipes
 
-        `taken` has what other slots use, and `since` is how far the reference has been followed.
+    def others(self, layer: Layer, since: int, solved: Assignment) -> Iterator[Assignment]:
+        """Yields what a solved layer might have instead: a sum of two biases, or other leaves.
+
+        PyTorch's recurrent layers have two biases where one will do.
         """
-        lists = [self.choices(slot, taken, since) for slot in slots]
-        start = (0,) * len(slots)
-        waiting, seen = [(0.0, start)] if all(lists) else [], {start}
-        while waiting and len(seen) < 20_000:
-            _, picks = heapq.heappop(waiting)
-            chosen = [found[at][1] for found, at in zip(lists, picks, strict=True)]
-            if not overlapping(chosen):
-                yield dict(zip(slots, chosen, strict=True))
-            for axis, found in enumerate(lists):
-                later = (*picks[:axis], picks[axis] + 1, *picks[axis + 1 :])
-                if later[axis] < len(found) and later not in seen:
-                    seen.add(later)
-                    cost = sum(each[at][0] for each, at in zip(lists, later, strict=True))
-                    heapq.heappush(waiting, (cost, later))
+        taken = pieces(solved.values())
+        for slot in layer.slots[1:]:
+            recipe = solved.get(slot)
+            weights = self._reference.read_by([recipe])
+            for weight in weights if len(weights) == 1 else ():
+                later = self._reference.weights[self._places[weight] + 1 :][:_MOST_NEIGHBOURS]
+                for other in (x for x in later if x.shape == weight.shape and x not in taken):
+                    parts = tuple(_plus(part, other) for part in recipe.parts)
+                    yield {slot: dataclasses.replace(recipe, parts=parts)}
+        yield from self.assignments(layer, since, solved)
 
-    def choices(self, slot: Slot, taken: Collection[Stored], since: int) -> list[tuple[float, Any]]:
-        """Lists the choices for one slot with their costs, cheapest first."""
-        found: list[tuple[float, Any]] = [(2.0, DRAFTED)] if slot.name in self._drafted else []
-        found += [(1.2, ZEROS)] if slot.role == "bias" else []
-        used_up = {leaf.name for leaf in taken if leaf.cut is None}
-        touched = {leaf.name for leaf in taken}
-        ranks: dict[float, int] = {}
-        materials = []
-        for base, material in sorted(
-            materials_for(slot, self._leaves, self.sums, used_up, self._pool),
-            key=lambda item: self._urgency(item[1], taken, touched, since),
+    def _sources(self, layer: Layer, since: int, taken: Collection[Source]) -> list[Source]:
+        """Lists what a layer's first slot could be made from."""
+        reference, slot = self._reference, layer.slots[0]
+        used_up = reference.used_up(taken)
+        distances = reference.distances(since, used_up)
+        drafted = reference.read_by([self._drafted.get(slot)])
+        cuts = [piece for piece in taken if isinstance(piece, Cut)]
+
+        def rank(source: Source) -> tuple[float, bool, bool, bool]:
+            weights = reference.weights_in([source])
+            distance = min(distances.get(weight, math.inf) for weight in weights)
+            is_taken = not used_up.isdisjoint(weights) or any(_clash(source, cut) for cut in cuts)
+            is_new = _source_kind(layer, slot, source) not in self._proved
+            return distance, is_taken, source not in reference.uses, is_new
+
+        nearest = sorted(
+            reference.weights, key=lambda x: (distances.get(x, math.inf), x in used_up)
+        )
+        found = (list(self._made_from(weight, layer, slot)) for weight in [*drafted[:1], *nearest])
+        sources = itertools.chain(*itertools.islice(filter(None, found), _MOST_WEIGHTS))
+        return sorted(dict.fromkeys(sources), key=rank)[:_MOST_SOURCES]
+
+    def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> Iterator[Source]:
+        """Yields the sources of a slot's size that start with one of the reference's weights."""
+        size = math.prod(weight.shape)
+        if size == slot.size:
+            yield weight
+        elif size > slot.size:
+            # The reference applies a stack a layer at a time.
+            is_stack = len(self._reference.uses[weight]) >= weight.shape[0] > 1
+            if is_stack and size == slot.size * weight.shape[0]:
+                yield from (Cut(weight, 0, at, at + 1) for at in range(weight.shape[0]))
+            elif len(weight.shape) <= len(slot.shape):
+                yield from _cuts(weight, slot.size, _head_counts(layer))
+        elif weight.shape:
+            yield from self._joins(weight, slot)
+
+    def _joins(self, first: Source, slot: Slot) -> Iterator[Source]:
+        """Yields concatenations of a weight with the next ones, or with its numbered siblings."""
+        later = self._reference.weights[self._places[first] :]
+        count, odd = divmod(slot.size, math.prod(first.shape))
+        if len(slot.shape) > len(first.shape) and count in slot.shape and not odd:
+            yield from _numbered(first, self._reference.weights, count)
+        row = [x for x in later[: 2 * _MOST_NEIGHBOURS] if len(x.shape) == len(first.shape)]
+        for count, axis in itertools.product((2, 3, 4), dict.fromkeys([0, len(first.shape) - 1])):
+            parts = tuple(row[:count])
+            alike = len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1
+            if alike and len(parts) == count and math.prod(Joined(parts, axis).shape) == slot.size:
+                orders = (
+                    [parts] if len({x.shape for x in parts}) == 1 else itertools.permutations(parts)
+                )
+                yield from (Joined(order, axis) for order in orders)
+
+    def _around(
+        self, layer: Layer, source: Source, taken: Collection[Source], rank: int
+    ) -> Iterator[tuple[float, Assignment]]:
+        """Yields the assignments whose first slot has this source, each with its rank."""
+        lead, *others = layer.slots
+        options: list[Sequence[Recipe | None]] = [self._recipes(layer, lead, source)]
+        for slot in others:
+            sources = self._companions(layer, slot, source, taken)
+            recipes = (self._recipes(layer, slot, x)[:1] for x in sources)
+            options.append([*itertools.chain(*recipes), None])
+        steps = [1 / _LAYOUTS_A_SOURCE, *[1] * len(others)]
+        for cost, picks in _by_total(list(map(len, options)), steps):
+            chosen = [found[at] for found, at in zip(options, picks, strict=True)]
+            used = pieces(chosen)
+            if len(set(used)) == len(used):
+                yield rank + cost, dict(zip(layer.slots, chosen, strict=True))
+
+    def _companions(
+        self, layer: Layer, slot: Slot, lead: Source, taken: Collection[Source]
+    ) -> list[Source]:
+        """Lists the sources for a slot that go with that of the first, as a bias with a kernel."""
+        reference = self._reference
+        weights = reference.weights_in([lead])
+        place, value = self._places[weights[0]], reference.made_with(weights[:1], -1)
+        together = reference.applied(value) if value else set()
+        found: dict[Source, bool] = {}
+        for shift in sorted(
+            range(-_MOST_NEIGHBOURS, _MOST_NEIGHBOURS + 1), key=lambda n: abs(n - 0.1)
         ):
-            leaves = material.leaves
-            rank = ranks.setdefault(self._first_use[leaves[0].name], len(ranks))
-            reused = any(
-                x in taken or x.name in (touched if x.cut is None else used_up) for x in leaves
-            )
-            roles = {slot.role, vocabulary.ROLES.get(_key(leaves[0].name))}
-            cost = base + 0.8 * math.log2(1 + rank) + 1.5 * reused + 0.4 * (len(roles - {None}) > 1)
-            # Of two stacks of matrices, one that only needs its axes moved is far likelier.
-            stacks = len(material.shape) == len(slot.shape) == 3
-            materials.append(
-                (cost + (stacks and sorted(material.shape) != sorted(slot.shape)), material)
-            )
-        for cost, material in heapq.nsmallest(_MOST_MATERIALS, materials, key=lambda x: x[0]):
-            for extra, choice in self._arrangements(slot, material):
-                habitual = sum(habit in self._habits for habit in _habits(slot, choice))
-                found.append((cost + extra - 0.3 * habitual, choice))
-        return sorted(found, key=lambda item: item[0])
+            places = [self._places[weight] + shift for weight in weights]
+            if min(places) >= 0 and max(places) < len(reference.weights):
+                others = dict(zip(weights, map(reference.weights.__getitem__, places), strict=True))
+                neighbour = reference.weights[place + shift]
+                sources = [_like(lead, others), *self._made_from(neighbour, layer, slot)]
+                for source in sources:
+                    if source and source != lead and math.prod(source.shape) == slot.size:
+                        found.setdefault(source, neighbour in together)
 
-    def _urgency(
-        self, material: Material, taken: Collection[Stored], touched: set[str], since: int
-    ) -> tuple[bool, bool, float]:
-        """Sorts first what is free, and what the reference uses next."""
-        first = material.leaves[0]
-        use = self._first_use[first.name]
-        return first in taken, use < since and first.name not in touched, abs(use - since)
+        def rank(source: Source) -> tuple[bool, bool, bool]:
+            is_new = _source_kind(layer, slot, source) not in self._proved
+            return not found[source], source in taken, is_new
 
-    def _arrangements(self, slot: Slot, material: Material) -> Iterator[tuple[float, Choice]]:
-        """Yields each layout of a material, and what else often differs between frameworks."""
-        shape = material.shape
-        from_torch = "weight" in _key(material.leaves[0].name)
-        axes = material.axes if isinstance(material, Stack) else shape
-        for cost, layout in _layouts(axes, slot.shape, from_torch):
-            plain = Choice(material, layout)
-            variants = [(0.0, plain)]
-            if is_vector(shape):
-                variants += [(1.1, Choice(material, layout, offset=n)) for n in (-1, 1)]
-            elif len(shape) > 2:
-                window = range(2, len(shape)) if from_torch else range(len(shape) - 2)
-                if flip := tuple(axis for axis in window if shape[axis] > 1):
-                    variants.append((0.3, Choice(material, layout, flip=flip)))
-            for axis, length in enumerate(shape if len(shape) <= 2 else ()):
-                swaps = (Swap(axis, c, length // c) for c in _flattened(slot, length))
-                variants += [(0.9, Choice(material, layout, swap)) for swap in swaps]
-                blocks = (reordered(plain, axis, order) for order in self.block_orders)
-                variants += [(0.2, choice) for choice in blocks if choice]
-            yield from ((cost + extra, x) for extra, x in variants if not x.swap or x.pattern())
+        return sorted(found, key=rank)[: len(layer.slots)]
+
+    def _recipes(self, layer: Layer, slot: Slot, source: Source) -> list[Recipe]:
+        """Lists the layouts of a source, and for a convolution those with a flipped window."""
+        layouts = _layouts(source.shape, source.shape, slot.shape)
+        is_stack = len({x.shape for x in source.inputs}) == 1 and len(slot.shape) > len(
+            source.shape
+        )
+        if isinstance(source, Joined) and source.axis == 0 and is_stack:
+            axes = len(source.inputs), *source.inputs[0].shape
+            layouts = [*_layouts(source.shape, axes, slot.shape), *layouts]
+        flips: list[tuple[int, ...]] = [()]
+        if layer.entry.op == "conv_general_dilated" and slot is layer.slots[0]:
+            axes = tuple(range(len(slot.shape)))
+            flips += dict.fromkeys([axes[:-2], axes[2:]])
+        recipes = [Recipe((source,), layout, flip) for layout in layouts for flip in flips]
+        drafted = _way(layer, self._drafted[slot]) if slot in self._drafted else None
+        return sorted(
+            recipes, key=lambda x: (_way(layer, x) not in self._proved, _way(layer, x) != drafted)
+        )
 
 
-def reordered(choice: Choice, axis: int, order: Sequence[int], groups: int = 1) -> Choice | None:
-    """Puts the equal blocks of a stored axis, such as the gates of an LSTM, in another order.
-
-    With `groups`, the stored blocks are interleaved, and those of the result are not.
-    """
-    material = choice.material
-    step, odd = divmod(material.shape[axis], len(order))
-    if isinstance(material, Combined) and material.axis is not None:
-        fits = material.axis == axis and len(material.parts) == len(order) and groups == 1
-        parts = tuple(material.parts[at] for at in order) if fits else ()
-    elif odd or step % groups or any(leaf.cut for leaf in material.leaves):
-        parts = ()
-    else:
-        parts = tuple(material.part(Cut(axis, at * step, (at + 1) * step, groups)) for at in order)
-    return dataclasses.replace(choice, material=Combined(parts, axis)) if parts else None
+def pieces(recipes: Iterable[Recipe | None]) -> list[Source]:
+    """Lists the stored leaves, or the parts of them, that some recipes read."""
+    found = [part for recipe in recipes if recipe for part in recipe.parts]
+    for source in found:
+        if not isinstance(source, Cut):
+            found += source.inputs
+    return [source for source in found if isinstance(source, Stored | Cut)]
 
 
-def leaves_of(choices: Iterable[Any]) -> list[Stored]:
-    """Lists the stored leaves, or parts of them, that some choices read."""
-    return [leaf for x in choices if isinstance(x, Choice) for leaf in x.material.leaves]
+def _clash(source: Source, cut: Cut) -> bool:
+    """Whether a source takes from a leaf what a cut has taken, or cuts it in another way."""
+    if not isinstance(source, Cut) or source.whole != cut.whole:
+        return source == cut.whole
+    is_apart = source.stop <= cut.start or cut.stop <= source.start
+    return not is_apart or (source.axis, source.groups) != (cut.axis, cut.groups)
 
 
-def overlapping(choices: Iterable[Any]) -> bool:
-    """Says whether choices read a part twice, or cut one leaf in two ways."""
-    leaves = leaves_of(choices)
-    ways = {(leaf.name, leaf.cut.axis, leaf.cut.groups) for leaf in leaves if leaf.cut}
-    return len(set(leaves)) < len(leaves) or len({name for name, *_ in ways}) < len(ways)
+def _like(source: Source, others: Mapping[Source, Source]) -> Source | None:
+    """Cuts or joins other weights as a source does its own, along the axis of the same length."""
+    if source in others:
+        return others[source]
+    parts = tuple(filter(None, (_like(part, others) for part in source.inputs)))
+    if len(parts) < len(source.inputs) or not isinstance(source, Cut | Joined):
+        return None
+    if source.axis is None or len({len(part.shape) for part in parts}) > 1:
+        return None
+    length = source.inputs[0].shape[source.axis]
+    if length not in parts[0].shape:
+        return None
+    axis = parts[0].shape.index(length)
+    return Joined(parts, axis) if isinstance(source, Joined) else Cut(parts[0], axis, *source[2:])
 
 
-def _key(name: str) -> str:
-    return re.split(r"[/.]", name)[-1]
-
-
-def _habits(slot: Slot, choice: Any) -> list[Hashable]:
-    """Describes a choice in the ways in which a model's other layers will probably repeat it."""
-    if not isinstance(choice, Choice):
-        return [(slot.name, choice)] * 4
-    stored, keys = choice.material.leaves[0].name, (slot.role, len(slot.shape))
-    how = (
-        isinstance(choice.material, Stored),
-        choice.layout.order,
-        choice.flip,
-        choice.swap,
-        choice.offset,
-        (cut := choice.material.leaves[0].cut) and cut.groups,
+def _plus(source: Source, other: Source) -> Source:
+    """Adds a leaf to the one that a source reads, or the same part of it."""
+    if isinstance(source, Picked):
+        return source._replace(whole=_plus(source.whole, other))
+    return Joined(
+        (source, source._replace(whole=other) if isinstance(source, Cut) else other), None
     )
-    return [(*keys, _key(stored)), (*keys, how), (slot.name, NUMBER.sub("", stored), how)]
 
 
-def _squeezed(shape: Shape) -> list[int]:
-    return [length for length in shape if length != 1]
+def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
+    """Describes a source as the same slot of a similar layer will probably have it."""
+    parts = list(sources_in(source))
+    key = next(split_last(part.name)[1] for part in parts if isinstance(part, Stored))
+    groups = [part.groups for part in parts if isinstance(part, Cut)]
+    return layer.entry.op, layer.slots.index(slot), type(source), NUMBER.sub("", key), *groups
 
 
-@functools.cache
-def _layouts(shape: Shape, wanted: Shape, from_torch: bool) -> list[tuple[float, Layout]]:
-    """Lists the layouts between two shapes. One costs more the more it cuts and moves axes."""
-    found = []
-    for layout in (
-        layouts_between(shape, wanted)[0] if _squeezed(shape) else [Layout((), (), wanted)]
-    ):
-        if Choice(Stored("", shape), layout).pattern():
-            jumps = sum(b != a + 1 for a, b in itertools.pairwise(layout.order))
-            moved = [layout.split[at] for at in layout.order]
-            cut = len(layout.split) - len(_squeezed(shape)) + (moved != _squeezed(wanted))
-            # PyTorch has the outputs first, and JAX last.
-            last = layout.order[layout.order.index(0) :] if layout.moves else ()
-            usual = from_torch and last == tuple(range(len(last))) != ()
-            convolution = usual and not cut and layout.order == (*range(2, len(shape)), 1, 0)
-            convolution &= len(shape) > 2
-            found.append((0.4 * jumps + 0.7 * cut - 0.6 * usual - 0.5 * convolution, layout))
-    least = min((cost for cost, _ in found), default=0)
-    return sorted((cost - least, layout) for cost, layout in found)[:_MOST_LAYOUTS]
+def _way(layer: Layer, recipe: Recipe) -> Hashable:
+    return layer.entry.op, len(recipe.layout.shape), recipe.layout.order, recipe.flip
 
 
-def _flattened(slot: Slot, length: int) -> list[int]:
-    """Finds the channel counts of a feature map that was flattened to `length` just before."""
-    found: list[int] = []
-    nodes = [node for node in (slot.entry.inputs if slot.entry else ()) if node.live]
-    for _ in range(24):
-        for node in nodes:
-            for at in range(len(node.shape) - 1):
-                if math.prod(node.shape[at:]) == length:
-                    ends = node.shape[-1], node.shape[at]
-                    found += [c for n in ends if 1 < n < length for c in (n, length // n)]
-        nodes = [] if found else [x for node in nodes for x in node.inputs if x.live][:2]
-        nodes = [node for node in nodes if node.op != "dot_general"]
-    return list(dict.fromkeys(found))
+def _head_counts(layer: Layer) -> list[int]:
+    """Lists the numbers of heads, or of groups of them, that the shapes after a layer suggest."""
+    following = itertools.islice(descendants([layer.end]), _NODES_AHEAD)
+    lengths = [n for node in following if len(node.shape) > 3 for n in node.shape[-2:0:-1]][:2]
+    return [count for n in dict.fromkeys(lengths) for count in range(n, 1, -1) if n % count == 0]
+
+
+def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
+    """Lists the parts of a fused leaf that have some size, end to end or interleaved by head."""
+    cuts = []
+    for axis, length in enumerate(whole.shape):
+        step, odd = divmod(size * length, math.prod(whole.shape))
+        if not odd and step < length <= _MOST_PARTS * step:
+            # A query may be wider than its key and value, which then come last.
+            starts = [*range(0, length - step + 1, step), length - 2 * step, length - step]
+            cuts += [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
+    return cuts + [
+        cut._replace(groups=count)
+        for count, cut in itertools.product(head_counts, cuts)
+        if math.gcd(cut.start, cut.stop, whole.shape[cut.axis]) % count == 0
+    ]
+
+
+def _numbered(first: Source, weights: Sequence[Source], count: int) -> Iterator[Source]:
+    """Joins the leaves whose names differ from the first's in one number, as those of experts do."""
+    if not isinstance(first, Stored):
+        return
+    for number in NUMBER.finditer(first.name):
+        before, after = first.name[: number.start()], first.name[number.end() :]
+        parts = tuple(Stored(f"{before}{at}{after}", first.shape) for at in range(count))
+        if set(parts) <= set(weights):
+            yield Joined(parts, 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layouts(shape: Shape, axes: Shape, wanted: Shape) -> list[Layout]:
+    """Lists the layouts from `axes`, which is `shape` or finer, that a rule can express."""
+    if math.prod(shape) == 1:
+        return [Layout.reshaping(wanted)]
+    return [x for x in layouts_between(axes, wanted)[0] if is_expressible(shape, x)]
+
+
+def is_expressible(shape: Shape, layout: Layout) -> bool:
+    """Whether a pattern lays an array out so. None reshapes (4, 6) to (6, 4)."""
+    try:
+        pattern_for(shape, layout, (), Slots())
+    except InexpressibleError:
+        return False
+    return True
+
+
+def _by_total(counts: Sequence[int], steps: Sequence[float]) -> Iterator[tuple[float, Shape]]:
+    """Yields a position in each of some lists, by the sum of the positions times their steps."""
+    start = (0,) * len(counts)
+    waiting, seen = [(0.0, start)] if all(counts) else [], {start}
+    while waiting and len(seen) < _MOST_COMBINATIONS:
+        total, picks = heapq.heappop(waiting)
+        yield total, picks
+        for at, count in enumerate(counts):
+            later = (*picks[:at], picks[at] + 1, *picks[at + 1 :])
+            if later[at] < count and later not in seen:
+                seen.add(later)
+                heapq.heappush(waiting, (total + steps[at], later))

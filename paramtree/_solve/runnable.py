@@ -1,85 +1,96 @@
 """The user's model, in a form that can be run with any values for its leaves."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from paramtree._core.errors import UsageError
-from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import Checkpoint
-from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.dtypes import Array
+from paramtree._core.names.boxes import BareNames
+from paramtree._merge.merge_params import carry_out, fitting_plan, make_request
 from paramtree._models import function
-from paramtree._models.arguments import Inputs
-from paramtree._numerics.casts import widest_float
-from paramtree._rules.alignment import align
-from paramtree._rules.basic.rules import Rule
-from paramtree._trees.model_tree import OpenTree
-from paramtree._verify.program import Program
-from paramtree._verify.unrolling import program_of, unroll
+from paramtree._models.arguments import Inputs, Method, bound_method
+from paramtree._models.frameworks import pure_module
+from paramtree._models.pure_model import is_traced
+from paramtree._running.arrays import as_numbers
+from paramtree._running.calling import JaxModel
+from paramtree._solve.layers import Slot
+from paramtree._sources import is_tree
+from paramtree._suggest.report import Suggestion
+from paramtree._trees.model_tree import open_tree
 
 
-class RunnableModel:
+class Runnable:
     """A tree of parameters, which may be abstract, with its inputs and the way to run it."""
 
     def __init__(
-        self, tree: OpenTree | None, apply: Callable[..., Any] | None, inputs: Any
+        self,
+        inited: Any,
+        checkpoint: Checkpoint,
+        bare: BareNames,
+        apply: Callable[..., Any] | None,
+        method: Method,
+        inputs: Inputs,
     ) -> None:
-        if tree is None:
+        if not is_tree(inited):
             raise UsageError("To be run, the model must be in memory. Pass its tree, not a path.")
-        self._tree, self._apply, self.leaves = tree, apply, tree.checkpoint
-        self.inputs = Inputs(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
-        if not self.inputs.args:
+        if not (inputs.args or inputs.kwargs):
             raise UsageError("Running the model needs inputs. Pass one small batch: inputs=(x,).")
-        self.weights = {
-            name: leaf
-            for name, leaf in self.leaves.items()
-            if dtypes.kind(leaf.dtype_name) == "float" and hasattr(tree.values[name], "shape")
-        }
-        """The float arrays, without Python numbers such as a dropout rate."""
+        self._tree, self._checkpoint, self._bare, self._inputs = (
+            open_tree(inited),
+            checkpoint,
+            bare,
+            inputs,
+        )
+        self._inited, self._apply, self._method = inited, apply, method
+        if apply and method:
+            self._apply = functools.partial(apply, method=method)
 
-    def loaded(self, source: Checkpoint, rules: Sequence[Rule]) -> dict[str, Leaf]:
-        """Returns the leaves that some rules fill, as `match_dtype=True` would compute them."""
-        precision = widest_float({leaf.dtype_name for leaf in self.weights.values()})
-        alignment = align(source, self.leaves, rules, precision=precision)
-        made = alignment.with_ties(self._tree.ties()).made.items()
-        return {
-            n: leaf for n, leaf in made if n in self.leaves and leaf.shape == self.leaves[n].shape
-        }
+    def completed(self, names: Collection[str]) -> Any:
+        """Returns the tree, with zeros for those of some leaves that are abstract."""
+        leaves, own = self._tree.checkpoint, self._tree.values
+        empty = [name for name in names if name in leaves and leaves[name].abstract]
+        zeros = {name: jnp.zeros(own[name].shape, own[name].dtype) for name in empty}
+        return self._tree.rebuild(zeros) if zeros else self._inited
 
-    def abstract_program(self) -> Program:
-        """Unrolls the model with a node for each weight, which has the weight's name."""
+    def loaded(self, draft: Suggestion) -> Any:
+        """Returns the tree as a draft fills it."""
+        tree = open_tree(self.completed(draft.unmatched))
+        sides = self._checkpoint, tree.checkpoint, tree
+        request = make_request(*sides, draft.rules, draft.dont_load, (), None, match_dtype=True)
+        plan, alignment = fitting_plan(request)
+        return tree.rebuild(carry_out(plan, alignment, request, {}, check_nan=False, shared=False))
 
-        def run(weights: Mapping[str, Any], *args: Any) -> Any:
-            tree = self._rebuilt(weights)
-            if self._apply is not None:
-                return self._apply(tree, *args)
-            if callable(tree):
-                return tree(*args)
+    def at_init(self, slot: Slot) -> Array:
+        """Returns what a slot holds if nothing is loaded into it."""
+        leaf = self._tree.checkpoint[self._bare.inverse()[slot.name]]
+        if leaf.abstract:
+            return np.zeros(slot.shape, np.float32)
+        array = as_numbers(leaf.read())
+        return array if slot.position is None else array.take(slot.position, slot.axis)
+
+    def model(self, tree: Any) -> tuple[JaxModel, list[str | None]]:
+        """Returns the model with a tree's weights, and the leaf that each of its sources is."""
+        opened, names = open_tree(tree), {}
+        copies = {}
+        for name, array in opened.values.items():
+            if is_traced(array) and id(array) in names:  # Leaves are told apart by identity.
+                array = copies[name] = array.copy()
+            names[id(array)] = self._bare[name]
+        tree = opened.rebuild(copies) if copies else tree
+        pure = pure_module(tree, self._inputs, self._apply or self._method)
+        if pure is None and self._apply is None and not callable(tree):
             raise UsageError(
                 f"A {type(tree).__name__} cannot be called. Say how to run the model, as in "
                 "apply=model.apply, or apply=lambda params, x: model.apply({'params': params}, x)."
             )
-
-        weights = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in self.weights.items()}
-        return unroll(function.pure_model(run, weights, self.inputs))
-
-    def program(self, loaded: Mapping[str, Leaf]) -> Program:
-        """Unrolls the model with these leaves, and its own values for the others."""
-        own, apply = self._tree.values, self._apply
-        values = {
-            name: jnp.asarray(leaf.read(), jax.dtypes.canonicalize_dtype(own[name].dtype))
-            for name, leaf in loaded.items()
-            if hasattr(own[name], "shape") and not self.leaves[name].key_impl
-        }
-        tree = self._rebuilt(values)
-        return program_of(tree if apply is None else lambda *args: apply(tree, *args), self.inputs)
-
-    def _rebuilt(self, values: Mapping[str, Any]) -> Any:
-        """Copies the tree with these values, and with zeros for what is then still abstract."""
-        own = self._tree.values
-        idle = [name for name, leaf in self.leaves.items() if leaf.abstract and name not in values]
-        return self._tree.rebuild(
-            {**{n: jnp.zeros(own[n].shape, own[n].dtype) for n in idle}, **values}
+        apply = self._apply or (lambda own, *a, **k: bound_method(own, self._method)(*a, **k))
+        called = (
+            functools.partial(self._apply, tree) if self._apply else None if self._method else tree
         )
+        model = JaxModel(pure or function.pure_model(apply, tree, self._inputs), called)
+        return model, [names.get(id(source.array)) for source in model.sources]

@@ -1,93 +1,256 @@
-"""Computes a model's values under trial weights, reusing all that the trial does not change."""
+"""Runs part of a port under other recipes, and compares what it gives with the reference."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._solve.slots import Slot
-from paramtree._verify.program import Node, Program, ancestors
-from paramtree._verify.run import as_numbers
+from paramtree._rules.writing.recipes import Cut, Recipe
+from paramtree._running.arrays import as_numbers, described, roundings
+from paramtree._running.matching import SIMILAR, Match, matches
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.run import Value
+from paramtree._solve.candidates import pieces
+from paramtree._solve.layers import Assignment, Layer, Slot
+from paramtree._solve.orders import column_order, picked
+from paramtree._solve.reference import Reference
 
-_REMEMBERED_BYTES = 1 << 28
+_BETTER = 4
+"""Unless it is exact, a less likely assignment must have an error this many times smaller."""
+_FITTED_ELEMENTS = 1 << 14
 
-Weights = Mapping[Slot, Hashable]
-"""For some slots, a key that stands for their values. An int stands for noise of that seed."""
+
+class Trial(NamedTuple):
+    """An assignment for a layer, and how close it brought a node to a value of the reference."""
+
+    recipes: Assignment
+    node: Node | None = None
+    match: Match | None = None
+
+    @property
+    def error(self) -> float:
+        return self.match.distance if self.match else math.inf
 
 
 class Trials:
-    """The model's values under the weights that are fixed so far. The other slots hold noise."""
+    """Holds the recipes so far. A slot that has none has the values that the draft gave it."""
 
     def __init__(
-        self, program: Program, slots: Sequence[Slot], make: Callable[[Slot, Any], Array]
+        self, pairing: Pairing, reference: Reference, at_init: Callable[[Slot], Array]
     ) -> None:
-        self.fixed: dict[Slot, Hashable] = {}
-        self._make, self._slots = make, {node: slot for slot in slots for node in slot.nodes}
-        self.needs: dict[Node, int] = {}
-        """For each node, the bits of the slots that it depends on."""
-        for node in program.nodes:
-            self.needs[node] = self._slots[node].bit if node in self._slots else 0
-            for source in node.inputs:
-                self.needs[node] |= self.needs[source]
-        self._pins: dict[Node, Callable[[], Array]] = {}
-        self._values: dict[Node, Any] = {}
-        self._tried: dict[Hashable, Any] = {}
-        self._tried_bytes = 0
+        self.pairing, self.reference, self._at_init = pairing, reference, at_init
+        self.recipes: dict[Slot, Recipe | None] = {}
 
-    def array(self, target: Node, weights: Weights) -> Array:
-        """Computes a node's values, with these weights in place of the fixed ones."""
-        if self._tried_bytes > _REMEMBERED_BYTES:
-            self._tried, self._tried_bytes = {}, 0
+    def assign(self, recipes: Assignment) -> None:
+        """Gives slots their recipes from now on."""
+        self.recipes.update(recipes)
+        for slot, recipe in recipes.items():
+            for node in slot.nodes:
+                self.pairing.values.pin(node, functools.partial(self._array, slot, recipe, node))
 
-        def place(node: Node) -> tuple[dict[Any, Any], Hashable]:
-            changes = [item for item in weights.items() if self.needs[node] & item[0].bit]
-            return (self._tried, (node, *changes)) if changes else (self._values, node)
+    def _array(self, slot: Slot, recipe: Recipe | None, node: Node) -> Array:
+        array = recipe.array(self.reference.read) if recipe else self._at_init(slot)
+        return array.reshape(node.shape)
 
-        def is_known(node: Node) -> bool:
-            store, key = place(node)
-            if key not in store and (made := self._given(node, weights, store)) is not None:
-                store[key] = jnp.asarray(made.reshape(node.shape), node.dtype)
-                self._tried_bytes += made.nbytes
-            return key in store
+    def arrays(self, recipes: Assignment, slots: Iterable[Slot] = ()) -> dict[Node, Array]:
+        """Computes the nodes of some recipes' slots, and those of other `slots` as they are."""
+        arrays = {x: self._array(slot, recipes[slot], x) for slot in recipes for x in slot.nodes}
+        others = (node for slot in slots if slot not in recipes for node in slot.nodes)
+        return arrays | {node: self.pairing.values[node] for node in others}
 
-        for node in () if is_known(target) else ancestors([target], is_known):
-            store, key = place(node)
-            store[key] = node.compute(*(held[at] for held, at in map(place, node.inputs)))
-            self._tried_bytes += 4 * node.size
-        store, key = place(target)
-        return as_numbers(store[key])
+    def run(
+        self, nodes: Sequence[Node], arrays: Mapping[Node, Array]
+    ) -> Iterator[tuple[Node, Array]]:
+        """Evaluates those of some nodes that depend on the given arrays. Nothing is kept."""
+        changed, values = dict.fromkeys(arrays), self.pairing.values
+        for node in nodes:
+            if any(source in changed for source in node.inputs):
+                changed[node] = None
+        todo = list(changed)[len(arrays) :]
+        return stream(todo, lambda node: arrays[node] if node in arrays else values[node])
 
-    def _given(self, node: Node, weights: Weights, store: object) -> Array | None:
-        """Returns the values of a slot or of a pinned node, which are not computed."""
-        if slot := self._slots.get(node):
-            key = weights.get(slot, self.fixed.get(slot, 0))
-            return _noise(slot, key) if isinstance(key, int) else self._make(slot, key)
-        return self._pins[node]() if store is self._values and node in self._pins else None
+    def output(self, layer: Layer, arrays: Mapping[Node, Array]) -> Array:
+        """Computes the end of a layer."""
+        computed = self.run(layer.nodes, arrays)
+        return next(as_numbers(array) for node, array in computed if node is layer.end)
 
-    def fix(self, weights: Weights) -> None:
-        """Makes these the model's weights, and forgets what was computed or pinned without them."""
-        self.fixed |= weights
-        bits = sum(slot.bit for slot in weights)
-        self._values = {n: x for n, x in self._values.items() if not self.needs[n] & bits}
-        self._pins = {n: x for n, x in self._pins.items() if not self.needs[n] & bits}
-        self._tried, self._tried_bytes = {}, 0
+    def is_exact(self, trial: Trial) -> bool:
+        return trial.error <= self.reference.tolerance
 
-    def pin(self, node: Node, make: Callable[[], Array]) -> None:
-        """Goes on from the reference's values for a node, so that no error builds up."""
-        self._pins[node] = make
+    def best(self, trials: Iterable[Trial]) -> Trial:
+        """Returns the first trial that is exact, or else the first that none is far better than."""
+        best = None
+        for trial in trials:
+            if self.is_exact(trial):
+                return trial
+            if best is None or trial.error * _BETTER < best.error:
+                best = trial
+        return best or Trial({})
 
-    def release(self, position: int) -> None:
-        """Frees the values that no node from this index on uses."""
-        values = self._values.items()
-        self._values = {n: x for n, x in values if n.users and n.users[-1].index >= position}
+    def test(self, layer: Layer, since: int, recipes: Assignment) -> Trial:
+        """Looks for a value of the reference among those that a layer gives and leads to."""
+        trial, arrays = Trial(recipes), self.arrays(recipes, layer.slots)
+        for node, array in self.run(layer.nodes, arrays):
+            if node not in layer.probes:
+                continue
+            array = as_numbers(array)
+            if node is layer.end:
+                trial = Trial(recipes, node, self.compare(array, self.expected(recipes, since)))
+                if self.is_exact(trial):
+                    return trial
+            # Any cut of a fused leaf gives a slice. Only those that the reference takes count.
+            is_cut = any(isinstance(piece, Cut) for piece in pieces(recipes.values()))
+            found = [
+                x for x in self.pairing.closest(array, since) if not (is_cut and x.value.window)
+            ]
+            exact = Trial(recipes, node, self._measured(array, found[0]) if found else None)
+            if self.is_exact(exact) and self._depends_on_layer(layer, exact, arrays):
+                return exact
+        return trial
 
+    def _depends_on_layer(self, layer: Layer, trial: Trial, arrays: Mapping[Node, Array]) -> bool:
+        """Whether a match needs a layer, unlike that of a residual sum to which it adds little."""
+        if trial.node is layer.end or trial.match is None:
+            return True
+        emptied = {node: np.zeros_like(array) for node, array in arrays.items()}
+        array = next(x for node, x in self.run(layer.nodes, emptied) if node is trial.node)
+        return self.pairing.error(array, trial.match) > _BETTER * self.reference.tolerance
 
-def _noise(slot: Slot, seed: int) -> Array:
-    """Makes harmless values: a vector may be a variance, and a matrix must not saturate."""
-    pool = np.random.default_rng([seed, slot.bit.bit_length()]).random(4099, np.float32)
-    longest = max(slot.shape, default=1)
-    return np.resize(
-        pool + 0.5 if longest == slot.size else (pool - 0.5) / longest**0.5, slot.shape
-    )
+    def expected(self, recipes: Assignment, since: int) -> Value | None:
+        """Returns the value that the reference made with the stored leaves of some recipes."""
+        return self.reference.made_with(self.reference.read_by(recipes.values()), since)
+
+    def compare(self, array: Array, value: Value | None) -> Match | None:
+        """Lays a value out as an array, and gives their relative error as the distance."""
+        if value is None or value.size != array.size:
+            return None
+        return self._measured(array, matches(described(array)[0], [value])[0])
+
+    def output_error(self, name: str, array: Array) -> float:
+        """The error of an output against the reference's of that name, or else against any.
+
+        Its channel axis may have moved, but its axes must be the same ones.
+        """
+        outputs, errors = self.pairing.run.outputs, [math.inf]
+        # Positions are names only if both sides have the same.
+        is_named = not name.isdigit() or outputs.keys() == self.pairing.program.outputs.keys()
+        for value in [outputs[name]] if is_named and name in outputs else outputs.values():
+            match = self.compare(as_numbers(array), value)
+            if match and (
+                match.layout.moves
+                or array.shape == value.shape
+                or sorted(array.shape) != sorted(value.shape)
+            ):
+                errors.append(match.distance if match.layout.moves_one_axis else math.inf)
+        return min(errors)
+
+    def _measured(self, array: Array, match: Match) -> Match:
+        if match.distance > SIMILAR and not self.pairing.padding.may_apply(array.shape):
+            return match
+        return match._replace(distance=self.pairing.error(array, match))
+
+    def has_counterpart(self, array: Array) -> bool:
+        """Whether a value of the reference has the elements of an array, in whatever order."""
+        ours, within = described(as_numbers(array))[1], self.reference.tolerance / 10
+        extreme = 10 * max(-ours.low, ours.high)  # One element has more error than a mean does.
+        limits = np.multiply([ours.rms, ours.rms, extreme, extreme], within)
+        alike = self.pairing.index.alike(ours, 10 * within) if ours.is_informative else []
+        return any((np.abs(np.subtract(x.moments, ours)) <= limits).all() for x in alike)
+
+    def with_input_order(
+        self, layer: Layer, since: int, recipes: Assignment
+    ) -> Iterator[Assignment]:
+        """Yields recipes whose input axis is in the order that the port's operand has."""
+        lead, value = recipes.get(layer.slots[0]), self.expected(recipes, since)
+        ours = self._operand(layer)
+        if lead is None or value is None or ours is None:
+            return
+        width = ours.shape[1]
+        for operand in (x.array for x in self.reference.inputs_of(value, 3) if x.size == ours.size):
+            views = [
+                np.moveaxis(operand, at, -1) for at, n in enumerate(operand.shape) if n == width
+            ]
+            for view in views or [operand]:
+                order = column_order(ours, view.reshape(-1, width), self.reference.tolerance)
+                if order is not None and (np.diff(order) != 1).any():
+                    axes = [at for at, n in enumerate(lead.parts[0].shape) if n == width]
+                    yield from ({**recipes, layer.slots[0]: picked(lead, at, order)} for at in axes)
+
+    def _operand(self, layer: Layer) -> Array | None:
+        """What a product takes from the inputs, as a matrix with a column for each channel."""
+        entry = layer.entry
+        side = next(at for at, source in enumerate(entry.inputs) if source.live)
+        if entry.op == "dot_general":
+            channels = entry.eqn.params["dimension_numbers"][0][side]
+        elif entry.op == "conv_general_dilated":
+            channels = entry.eqn.params["dimension_numbers"][side][1:2]
+        else:
+            return None
+        array = self.pairing.array(entry.inputs[side])
+        width = math.prod(array.shape[axis] for axis in channels)
+        return np.moveaxis(array, channels, range(-len(channels), 0)).reshape(-1, width)
+
+    def with_fitted_line(
+        self, layer: Layer, since: int, recipes: Assignment
+    ) -> Iterator[Assignment]:
+        """Yields recipes of which one has the scale and the offset that least squares gives."""
+        arrays = self.arrays(recipes, layer.slots)
+        plain = self.output(layer, arrays)
+        match = self.compare(plain, self.expected(recipes, since))
+        step = plain.size // _FITTED_ELEMENTS | 1
+        for slot, recipe in recipes.items():
+            if recipe is None or match is None:
+                continue
+            fills = ({x: np.full(x.shape, n, plain.dtype) for x in slot.nodes} for n in (0, 1))
+            outputs = [plain, match.array(), *(self.output(layer, arrays | it) for it in fills)]
+            own, wanted, zero, one = (x.ravel()[::step].astype(np.float64) for x in outputs)
+            effects = np.stack([own - zero, one - zero], 1)
+            if not np.isfinite(effects).all():
+                continue
+            line = np.linalg.lstsq(effects, wanted - zero, rcond=None)[0]
+            limit = self.reference.tolerance * np.linalg.norm(wanted)
+            if line[0] <= 0 or not np.linalg.norm(effects @ line + zero - wanted) <= limit:
+                continue  # No framework stores a weight negated, so that is a mistake in the code.
+            limit = 2 * np.linalg.norm(effects @ line + zero - wanted) + limit / 100
+            shortest = itertools.product(roundings(line[0]), [0, *roundings(line[1])])
+            fits = (x for x in shortest if np.linalg.norm(effects @ x + zero - wanted) <= limit)
+            scale, offset = (int(x) if x == int(x) else x for x in next(fits, line.tolist()))
+            line = {"scale": recipe.scale * scale, "offset": recipe.offset * scale + offset}
+            yield {**recipes, slot: dataclasses.replace(recipe, **line)}
+
+    def from_their_input(
+        self, layer: Layer, since: int, recipes: Assignment
+    ) -> Iterator[tuple[Trial, Node, Match]]:
+        """Tests a layer with a node before it replaced by a value before the reference's layer.
+
+        The earliest nodes come first, so that a norm mends the residual stream that it reads.
+        """
+        value, pins = self.expected(recipes, since), self.pairing.values.pins
+        if value is None or value.size != layer.end.size:
+            return
+        count = 2 if layer.is_matrix else 6
+        arrays = self.arrays(recipes, layer.slots)
+        own = {node for node, _ in self.run(layer.nodes, arrays)}
+        nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
+        starts = [x for node in nodes for x in node.inputs if x.live and x not in own]
+        starts = sorted({x.origin for x in starts if x.origin.comparable}, key=lambda x: x.index)
+        longer = dataclasses.replace(
+            layer, nodes=sorted({*nodes, *layer.nodes}, key=lambda x: x.index)
+        )
+        for node, theirs in itertools.product(
+            starts[-count:], self.reference.inputs_of(value, count)
+        ):
+            related = self.compare(self.pairing.array(node), theirs) if node.is_float else None
+            layouts = (
+                [related.layout, *self.pairing.likely_layouts(theirs, node)] if related else []
+            )
+            for layout in list(dict.fromkeys(layouts))[:4]:
+                given = Match(theirs, layout)
+                array = self.output(longer, arrays | {node: given.array()})
+                yield Trial(recipes, layer.end, self.compare(array, value)), node, given

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from paramtree._core.errors import printable
+from paramtree._core.errors import UsageError, printable
 from paramtree._core.names.folding import fold_subtrees
 from paramtree._core.names.names import and_more, natural_order
 from paramtree._core.units import plural
@@ -56,6 +56,16 @@ class Suggestion(Report):
     _model: Sequence[str]
     _stored: Sequence[str]
     verification: "Verification | None" = None
+    _load: Callable[[], Any] | None = dataclasses.field(default=None, compare=False)
+
+    def load(self) -> Any:
+        """Loads the checkpoint by these rules, and returns the model's tree with its weights.
+
+        After a run beside a reference, this is the tree that was verified, in the model's dtypes.
+        """
+        if self._load is None:
+            raise UsageError("Only what suggest_rules returns can load. Use merge_params.")
+        return self._load()
 
     @property
     def unsure(self) -> list[str]:

@@ -1,0 +1,163 @@
+"""A reference's run, with the stored leaves that it applied to each of its values."""
+
+import collections
+import functools
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from rapidfuzz import fuzz
+
+from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import NUMBER, prefixes
+from paramtree._rules.writing.recipes import Cut, Recipe, Source, Stored, sources_in
+from paramtree._running.arrays import Moments, as_numbers, epsilon
+from paramtree._running.run import Parameter, Run, Value
+
+_EXACT = 1e-4
+"""A relative error that float32 stays well below in a layer, and that wrong weights are above."""
+_MOST_LAYERS = 256
+_VALUES_AHEAD = 2000
+_LEAVES_HELD = 16
+
+
+class Reference:
+    """Says what the reference did with the stored leaves.
+
+    Attributes:
+        weights: The stored leaves, or the layers of stacked ones, in the order of their first use.
+        uses: For each of those, the values that came from applying it to the inputs.
+        tolerance: The relative error up to which two arrays are equal.
+    """
+
+    def __init__(self, run: Run, leaves: Mapping[str, Leaf]) -> None:
+        self.run = run
+        self.read = functools.lru_cache(_LEAVES_HELD)(lambda name: as_numbers(leaves[name].read()))
+        floats = {
+            n: x for n, x in leaves.items() if dtypes.kind(x.dtype_name) == "float" and x.size
+        }
+        stored = {leaf.dtype_name for leaf in floats.values()}
+        rounded = {parameter.dtype for parameter in run.parameters.values()} - stored
+        rounded |= set() if run.widened else {run.precision}
+        self.tolerance = max([_EXACT, *(4 * epsilon(dtype) for dtype in rounded)])
+        held = self._by_parameter(floats)
+        self.uses: dict[Source, list[Value]] = {x: [] for them in held.values() for x in them}
+        self._applied: list[set[Source]] = []
+        for value in run.values:
+            applied = {weight for name in value.parameters for weight in held.get(name, ())}
+            tables = (at for at in value.parents if not run.values[at].live)
+            self._applied.append(applied.union(*(self._applied[at] for at in tables)))
+            if value.live:
+                for weight in self._applied[-1]:
+                    self.uses[weight].append(value)
+        self.weights = sorted(
+            self.uses, key=lambda x: [it.index for it in self.uses[x]] or [math.inf]
+        )
+
+    def _by_parameter(self, leaves: Mapping[str, Leaf]) -> dict[str, list[Source]]:
+        """Finds the stored leaves that each parameter was loaded from. The others are under ""."""
+        parameters = self.run.parameters
+        held: dict[str, list[Source]] = collections.defaultdict(list)
+        by_name = {_words(name): parameter for name, parameter in parameters.items()}
+        by_size = collections.defaultdict(list)
+        for parameter in parameters.values():
+            by_size[parameter.size].append(parameter)
+
+        def parameter_of(source: Source, name: str) -> str | None:
+            """Goes by the values, since a library may rename weights. Names break ties."""
+            size = math.prod(source.shape)
+            if not by_size[size]:
+                return None
+            moments = Moments.of(source.array(self.read))
+            rounding = max(epsilon(self.run.precision), epsilon(leaves[name].dtype))
+            alike = [it for it in by_size[size] if it.is_like(size, moments, rounding)]
+            return max(alike, key=functools.partial(_likeness, name)).name if alike else None
+
+        changed = []
+        for name, leaf in leaves.items():
+            whole, namesake = Stored(name, leaf.shape), by_name.get(_words(name))
+            found = namesake.name if namesake and namesake.shape == leaf.shape else None
+            ties: dict[Source, str | None] = {whole: found or parameter_of(whole, name)}
+            for axis, length in enumerate(leaf.shape[:-1][:2]):
+                if not all(ties.values()) and length <= _MOST_LAYERS:
+                    layers = [Cut(whole, axis, at, at + 1) for at in range(length)]
+                    ties = {layer: parameter_of(layer, name) for layer in layers}
+            if all(ties.values()):
+                for source, found in ties.items():
+                    held[found or ""].append(source)
+            else:
+                changed.append(whole)
+        # A leaf that was changed on loading, as experts are joined, goes with the closest name.
+        others = [name for name in parameters if name not in held]
+        for whole in changed:
+            shared = {name: len({*prefixes(name)} & {*prefixes(whole.name)}) for name in others}
+            most = max(shared.values(), default=0)
+            for name in [name for name in others if shared[name] == most] if most else [""]:
+                held[name].append(whole)
+        return held
+
+    def used_up(self, pieces: Iterable[Source]) -> set[Source]:
+        """Finds the weights of which some leaves, or parts of leaves, leave nothing over."""
+        taken = collections.Counter[Source]()
+        for piece in pieces:
+            taken.update(dict.fromkeys(self.weights_in([piece]), math.prod(piece.shape)))
+        return {weight for weight in taken if taken[weight] >= math.prod(weight.shape)}
+
+    def distances(self, since: int, taken: Collection[Source]) -> dict[Source, int]:
+        """Counts the layers between a value and each weight that the reference applies after it.
+
+        A layer whose weights are `taken` does not count.
+        """
+        depths, found = {since: 0}, dict[Source, int]()
+        for value in self.run.values[since + 1 : since + _VALUES_AHEAD]:
+            reached = [depths[at] for at in value.parents if at in depths]
+            if since < 0 and value.op == "input":
+                depths[value.index] = 0
+            elif reached:
+                applied = self._applied[value.index]
+                depths[value.index] = max(reached) + any(x not in taken for x in applied)
+                for weight in applied:
+                    found.setdefault(weight, max(reached))
+        return found
+
+    def weights_in(self, sources: Iterable[Source]) -> list[Source]:
+        """Lists those of `weights` that some sources are made from."""
+        return [part for source in sources for part in sources_in(source) if part in self.uses]
+
+    def read_by(self, recipes: Iterable[Recipe | None]) -> list[Source]:
+        """Lists those of `weights` that some recipes read."""
+        return self.weights_in(part for recipe in recipes if recipe for part in recipe.parts)
+
+    def made_with(self, weights: Iterable[Source], since: int) -> Value | None:
+        """Returns the value by which the reference has applied some weights, after another."""
+        firsts = [
+            next((value for value in uses if value.index > since), uses[0])
+            for uses in map(self.uses.__getitem__, weights)
+            if uses
+        ]
+        return max(firsts, key=lambda value: value.index, default=None)
+
+    def applied(self, value: Value) -> set[Source]:
+        """Returns the weights that went into a value."""
+        return self._applied[value.index]
+
+    def inputs_of(self, value: Value, count: int) -> list[Value]:
+        """Lists the last few values that lead to one, back to the layers before it."""
+        before = self.run.values[max(value.index - 2, 0) : value.index]
+        found = [value, *(it for it in before if it.op == "operand")]
+        for later in found:
+            if later is value or not self.applied(later):
+                parents = (self.run.values[at] for at in reversed(later.parents))
+                found += [parent for parent in parents if parent.live and parent not in found]
+            if len(found) > count:
+                break
+        return found[1 : count + 1]
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.split(r"[/.]", name))
+
+
+def _likeness(name: str, parameter: Parameter) -> tuple[bool, float]:
+    return NUMBER.findall(name) == NUMBER.findall(parameter.name), fuzz.ratio(name, parameter.name)

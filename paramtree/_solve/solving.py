@@ -1,0 +1,167 @@
+"""Takes a draft from names through the solver, and verifies the rules that result."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from paramtree._core.names.patterns import Patterns
+from paramtree._core.runtime.progress import progress
+from paramtree._rules.writing.name_templates import grouped
+from paramtree._rules.writing.recipes import Recipe
+from paramtree._running.padding import Padding
+from paramtree._running.pairing import Pairing
+from paramtree._running.program import Program, stream
+from paramtree._running.run import Run
+from paramtree._running.unrolling import unroll
+from paramtree._solve.candidates import pieces
+from paramtree._solve.layers import Assignment, Slot, find_slots, stacked
+from paramtree._solve.orders import without_picks
+from paramtree._solve.reference import Reference
+from paramtree._solve.runnable import Runnable
+from paramtree._solve.solver import Solver
+from paramtree._solve.trials import Trials
+from paramtree._suggest.doubts import Doubt
+from paramtree._suggest.draft import Draft
+from paramtree._suggest.report import Suggestion, summarize
+from paramtree._verify.comparing import Port, compare
+
+_UNPROVED = Doubt(
+    "the model and the reference differ around it, so the run could not prove it",
+    "Mend what the verification shows, and draft again.",
+)
+_UNVERIFIED = Doubt(
+    "it was chosen in a run that was interrupted, or that could show too little",
+    "Draft again, on inputs such as the model is meant for.",
+)
+_INTERRUPTED = "Solving was interrupted. This is the draft so far, which has not been verified."
+_SCALED = "Some rules scale weights. Check that your code is meant to lack those factors."
+_MOST_ROUNDS = 4
+
+
+def solve(named: Draft, port: Runnable, run: Run, ignore: Patterns, padding: Any) -> Suggestion:
+    """Corrects a draft from names by running the model. See `suggest_rules`.
+
+    Which branch a `cond` takes depends on the weights, so a model that then takes another is
+    solved again.
+    """
+    reference, draft, paths = Reference(run, named.prepared.leaves), named, []
+    solver, proved = None, set[str]()
+    try:
+        model, names = port.model(port.loaded(summarize(draft)))
+        program = unroll(model)
+        while len(paths) < _MOST_ROUNDS and _path(program) not in paths:
+            paths.append(_path(program))
+            trials = Trials(
+                Pairing(program, run, padding=Padding(run, padding)), reference, port.at_init
+            )
+            slots = find_slots(program, names)
+            if _gives_outputs(trials, slots, draft):
+                proved = _applied_by_both(slots, draft, reference)
+                break
+            solver = _solver(trials, slots, draft)
+            with progress("Solving", sum(4 * slot.size for slot in slots)) as advance:
+                solver.run(advance)
+            draft, proved = _revised(draft, solver, slots)
+            solver = trials = None  # These hold the weights of the draft before.
+            model, names = port.model(port.loaded(summarize(draft)))
+            if any(node.live and not (node.users or node.is_float) for node in program.nodes):
+                program = unroll(model)
+        verification = compare(Port(model), run, ignore=ignore, padding=padding)
+    except KeyboardInterrupt:
+        draft = _revised(draft, solver, slots)[0] if solver else draft
+        draft = _unverified(draft, named)
+        return summarize(dataclasses.replace(draft, causes=[_INTERRUPTED, *draft.causes]))
+    if verification.verdict == "inconclusive":
+        draft = _unverified(draft, named)
+    else:
+        if verification.ok:
+            proved |= _applied_by_both(slots, draft, reference)
+        doubts = {name: why for name, why in draft.doubts.items() if name not in proved}
+        draft = dataclasses.replace(draft, doubts=doubts)
+    return dataclasses.replace(summarize(draft), verification=verification)
+
+
+def _path(program: Program) -> list[tuple[str, Any]]:
+    """Describes the branches that a program takes, and how often it goes round its loops."""
+    return [(node.op, node.place) for node in program.nodes]
+
+
+def _gives_outputs(trials: Trials, slots: Sequence[Slot], draft: Draft) -> bool:
+    """Whether the draft is right as it is."""
+    program, pins = trials.pairing.program, trials.pairing.values.pins
+    if any(slot.nodes[0].needed and slot.name not in draft.recipes for slot in slots):
+        return False
+    outputs = {node: name for name, node in program.outputs.items() if node.is_float}
+    needed = [node for node in program.nodes if node.needed and node not in pins]
+    return bool(outputs) and all(
+        trials.output_error(outputs[node], array) <= trials.reference.tolerance
+        for node, array in stream(needed, lambda pinned: pins[pinned]())
+        if node in outputs
+    )
+
+
+def _applied_by_both(slots: Sequence[Slot], draft: Draft, reference: Reference) -> set[str]:
+    """Finds the leaves that equal outputs vouch for. An expert that got no token is not one."""
+    needed = {slot.name for slot in slots if slot.nodes[0].needed} & draft.recipes.keys()
+    return {
+        name
+        for name in needed
+        if any(reference.uses[weight] for weight in reference.read_by([draft.recipes[name]]))
+    }
+
+
+def _solver(trials: Trials, slots: Sequence[Slot], draft: Draft) -> Solver:
+    named = [slot for slot in slots if slot.name in draft.recipes]
+    shares = {x: x.share_of(draft.recipes[x.name]) for x in named if x.name not in draft.resizes}
+    drafted = {slot: recipe for slot, recipe in shares.items() if recipe}
+    return Solver(trials, slots, drafted, {x for x in named if not draft.doubts.get(x.name)})
+
+
+def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft, set[str]]:
+    """Puts what the solver found into a draft. Also returns the leaves that it proved."""
+    recipes, resizes, doubts = dict(draft.recipes), dict(draft.resizes), dict(draft.doubts)
+    found, proved = solver.trials.recipes, set()
+    reached = {slot for layer in solver.layers for slot in layer.slots}
+    for layers in grouped(slots, lambda slot: slot.name):
+        name = layers[0].name
+        is_proved = all(slot in reached and slot not in solver.unsure for slot in layers)
+        if all(found.get(slot, True) is None for slot in layers):
+            recipes.pop(name, None)
+        elif any(slot in found for slot in layers):
+            recipe = _leaf_recipe(layers, found)
+            is_proved &= recipe is not None
+            if recipe:
+                recipes[name] = recipe
+                resizes.pop(name, None)
+        if is_proved:
+            proved.add(name)
+        elif not reached.isdisjoint(layers):
+            doubts[name] = [*doubts.get(name, ()), _UNPROVED]
+    changed = {name for name in recipes if recipes[name] != draft.recipes.get(name)}
+    taken = set(pieces(recipes[name] for name in changed & proved))
+    for name in (doubts.keys() & recipes.keys()) - proved:
+        if name not in changed and not taken.isdisjoint(pieces([recipes[name]])):
+            del recipes[name]  # It was a guess, and the stored leaf has proved to be another's.
+    causes = (
+        [*draft.causes, _SCALED] if any(recipes[x].scale != 1 for x in changed) else draft.causes
+    )
+    revised = dataclasses.replace(
+        draft, recipes=recipes, resizes=resizes, doubts=doubts, causes=causes
+    )
+    return revised, proved
+
+
+def _leaf_recipe(layers: Sequence[Slot], found: Assignment) -> Recipe | None:
+    """Returns the recipe for a leaf, unless it is a stack whose layers have none in common."""
+    recipes = [without_picks(recipe) for recipe in map(found.get, layers) if recipe]
+    if len(recipes) < len(layers):
+        return None
+    return recipes[0] if layers[0].position is None else stacked(recipes, layers[0].axis)
+
+
+def _unverified(draft: Draft, named: Draft) -> Draft:
+    """Keeps every doubt that the names left, and adds one wherever the solver changed a recipe."""
+    changed = (name for name, recipe in draft.recipes.items() if recipe != named.recipes.get(name))
+    return dataclasses.replace(
+        draft, doubts={**named.doubts, **{x: [_UNVERIFIED] for x in changed}}
+    )
