@@ -47,8 +47,8 @@ def diffs(folder: Path, dtype: str) -> None:
     old = rng.standard_normal((2048, 2048), np.float32)
     new = old + rng.standard_normal(old.shape, np.float32) / 100
     paths = {name: str(folder / f"{name}.safetensors") for name in ("old", "equal", "trained")}
-    for path, values in zip(paths.values(), (old, old, new), strict=True):
-        layers = np.broadcast_to(values.astype(dtype), (LAYERS, *values.shape))
+    for path, values in zip(paths.values(), np.stack([old, old, new]).astype(dtype), strict=True):
+        layers = np.broadcast_to(values, (LAYERS, *old.shape))
         pt.save(path, {f"w{i}": layer for i, layer in enumerate(layers)}, overwrite=True)
     for name in ("trained", "equal"):
         pair = paths["old"], paths[name]

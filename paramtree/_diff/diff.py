@@ -191,8 +191,8 @@ def _row(
     if sharding and new_sharding and sharding != new_sharding:
         row = row._replace(sharding=sharding, new_sharding=new_sharding)
     if explanation:
-        *fields, lined_up = explanation
-        row = row._replace(**dict(zip(explanation._fields, fields, strict=False)))
+        kind, factor, offset, axis, through, lined_up = explanation
+        row = row._replace(kind=kind, factor=factor, offset=offset, axis=axis, through=through)
         change = change or lined_up
     if change is None:
         return row

@@ -12,12 +12,17 @@ from typing import Literal, NamedTuple
 Sign = Literal["", "-", "+", "~"]
 """Only on the left, only on the right, or different."""
 
+Style = Literal["", "heading", "error", "warning", "code", "source", "-", "+"]
+"""`code` is to paste. `source` is code to read, as are `-` and `+`, the two sides of a diff."""
+
+CODE_STYLES = ("code", "source", "-", "+")
+
 
 class Line(NamedTuple):
-    """A sentence. `code` is meant to be pasted, so it is never wrapped."""
+    """A sentence, or a line of code, which text never wraps."""
 
     text: str = ""
-    style: Literal["", "heading", "code", "error", "warning"] = ""
+    style: Style = ""
     full: str = ""
     """What `text` abbreviates, in any number of lines. On a page, a sentence opens to show it, and
     code is replaced by it."""

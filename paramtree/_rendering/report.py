@@ -26,6 +26,10 @@ class Report(abc.ABC):
     def _blocks(self) -> Sequence[Block]:
         """Lays out the lines and tables. The first line is the headline."""
 
+    def _page_blocks(self) -> Sequence[Block]:
+        """Lays out the lines and tables for a page, if it has more room for them."""
+        return self._blocks()
+
     def _figures(self) -> Sequence[Figure]:
         """Returns the figures, which only a page shows."""
         return ()
@@ -34,12 +38,12 @@ class Report(abc.ABC):
         """Returns a whole web page, which needs no network."""
         from paramtree._rendering import html
 
-        return html.page(self._blocks(), self._figures())
+        return html.page(self._page_blocks(), self._figures())
 
     def _repr_html_(self) -> str:
         from paramtree._rendering import html
 
-        return html.fragment(self._blocks(), self._figures())
+        return html.fragment(self._page_blocks(), self._figures())
 
     def __repr__(self) -> str:
         return to_text(self._blocks(), width=self._WIDTH)

@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from paramtree._core.errors import printable
-from paramtree._rendering.blocks import Block, Line, Row, Table
+from paramtree._rendering.blocks import CODE_STYLES, Block, Line, Row, Table
 
 _ANSI = {"-": 31, "+": 32, "~": 33, "error": 31, "warning": 33, "heading": 1}
 _GAP = "  "
@@ -36,7 +36,7 @@ def to_text(blocks: Iterable[Block], *, width: int | None = None, color: bool = 
 
 def _line(line: Line, width: int | None) -> Styled:
     text = printable(line.text)
-    for part in _wrap(text, None if line.style == "code" else width, 2):
+    for part in _wrap(text, None if line.style in CODE_STYLES else width, 2):
         yield part, line.style
 
 

@@ -10,9 +10,9 @@ from paramtree._core.names.folding import braces, fold
 from paramtree._core.names.names import and_more
 from paramtree._core.units import plural
 from paramtree._models.lines import code_at
-from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
+from paramtree._rendering.blocks import Block, Figure, Line, Row, Style, Table
 from paramtree._rendering.report import Report, plain
-from paramtree._rendering.text import to_text
+from paramtree._verify import page
 
 GOES_ON = "Since the last values that agree, "
 """Starts the fact that says in words what a fault's `operations` show."""
@@ -20,6 +20,7 @@ _MOST_LINES = 28
 _MOST_LABELS = 3
 _MOST_RULES = 4
 _LONGEST_CODE = 100
+_SIDES: Mapping[str, Style] = {"-": "-", "+": "+"}
 
 
 class Occurrence(NamedTuple):
@@ -131,6 +132,25 @@ class Verification(Report):
         return found
 
     def _blocks(self) -> Sequence[Block]:
+        blocks: list[Block] = [Line(self._headline(), "" if self.ok else "error")]
+        ending = self._ending()
+        for at, fault in enumerate(self.faults):
+            lines = fault_blocks(fault)
+            if at and len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
+                count = plural(len(self.faults) - at, "more fault")
+                places = labels(it.module for it in self.faults[at:])
+                blocks.append(
+                    Line(f"... and {count}, in {places}. The page and the JSON have all.")
+                )
+                break
+            blocks += lines
+        return [*blocks, *ending]
+
+    def _page_blocks(self) -> Sequence[Block]:
+        sections = page.sections(page.ranked([_mark(fault) for fault in self.faults]))
+        return [self._blocks()[0], *sections, Line(), *self._ending()]
+
+    def _ending(self) -> list[Line]:
         ending = [Line(note, "warning") for note in self.notes]
         if self.unchecked:
             text = f"Could not be compared: {labels(self.unchecked)}."
@@ -139,7 +159,8 @@ class Verification(Report):
             ending.append(
                 Line(
                     f"Rounding to {self.precision} moves the port's outputs by "
-                    f"{self.rounding.port or 0:.1e}, and the reference's by {self.rounding.reference:.1e}."
+                    f"{self.rounding.port or 0:.1e}, and the reference's by "
+                    f"{self.rounding.reference:.1e}."
                 )
             )
         if self.modules:
@@ -156,17 +177,7 @@ class Verification(Report):
             )
             where = f"{plural(count, 'value')} in {plural(len(self.modules), 'module')}"
             ending.append(Line(f"{start}{widened} to {worst:.0e}: {where}."))
-        blocks: list[Block] = [Line(self._headline(), "" if self.ok else "error")]
-        for at, fault in enumerate(self.faults):
-            lines = fault_blocks(fault)
-            if at and len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
-                rest = self.faults[at:]
-                more = f"... and {plural(len(rest), 'more fault')}, in {labels(it.module for it in rest)}."
-                hidden = to_text([block for it in rest for block in fault_blocks(it)])
-                blocks.append(Line(f"{more} The page and the JSON have all.", full=hidden))
-                break
-            blocks += lines
-        return [*blocks, *ending]
+        return ending
 
     def _headline(self) -> str:
         errors = {"outputs": self.error, "gradients": self.gradient_error}
@@ -189,7 +200,9 @@ class Verification(Report):
         return f"{start}: its outputs are {_off_by([self.error])}."
 
     def _figures(self) -> Sequence[Figure]:
-        return []
+        marks = page.ranked([_mark(fault) for fault in self.faults])
+        agreeing = [page.Point(*value) for value in self._trail]
+        return [page.errors_in_order(marks, agreeing), page.tree(marks, agreeing, self.unchecked)]
 
 
 def module_name(label: str) -> str:
@@ -197,27 +210,37 @@ def module_name(label: str) -> str:
     return f"module {label}" if re.match(r"[\d{]", label) else label
 
 
-def fault_blocks(fault: Fault) -> list[Block]:
-    """The lines that show one fault."""
-    every = fault.occurrences
-    place = labels(it.module for it in every)
-    steps = sorted({it.step for it in every if it.step is not None})
+def _place(fault: Fault) -> str:
+    place = labels(it.module for it in fault.occurrences)
+    steps = sorted({it.step for it in fault.occurrences if it.step is not None})
     if steps:
         place += f", {'steps' if steps[1:] else 'step'} {braces([*map(str, steps)]).strip('{}')}"
-    if fault.phase != "forward":
-        place += f" ({fault.phase})"
-    errors, how = [it.error for it in every if it.error is not None], ""
-    if errors:
-        theirs = [it.reference_module for it in every if it.reference_module]
-        how = _off_by(errors) + (f" from {module_name(labels(theirs, 1))}" if theirs else "")
-    blocks: list[Block] = [Table("<<", [Row([place, how], "~")])]
+    return place if fault.phase == "forward" else f"{place} ({fault.phase})"
+
+
+def _how(fault: Fault) -> str:
+    errors = [it.error for it in fault.occurrences if it.error is not None]
+    if not errors:
+        return ""
+    theirs = [it.reference_module for it in fault.occurrences if it.reference_module]
+    return _off_by(errors) + (f" from {module_name(labels(theirs, 1))}" if theirs else "")
+
+
+def _mark(fault: Fault) -> page.Mark:
+    points = [page.Point(it.order, it.module, it.error) for it in fault.occurrences]
+    return page.Mark(_place(fault), _how(fault), fault_blocks(fault)[1:], points)
+
+
+def fault_blocks(fault: Fault) -> list[Block]:
+    """The lines that show one fault, starting with its place."""
+    blocks: list[Block] = [Table("<<", [Row([_place(fault), _how(fault)], "~")])]
     is_shown = any(f" {_short(fault.line or '')} " in line for line in fault.operations)
     if fault.line and not (is_shown and not fault.rules):
         code = code_at(fault.line)
         code = code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 3] + "..."
-        blocks.append(Line(f"   {_short(fault.line)}  {code}".rstrip(), "code"))
+        blocks.append(Line(f"   {_short(fault.line)}  {code}".rstrip(), "source"))
     if not fault.rules:
-        blocks += [Line(f"   {line}", "code") for line in fault.operations]
+        blocks += [Line(f"   {x}", _SIDES.get(x[:1], "source")) for x in fault.operations]
     said = [fault.cause, *(it for it in fault.facts if not it.startswith(GOES_ON))]
     blocks += [Line(f"   {text}") for text in said if text]
     if fault.where:

@@ -104,7 +104,11 @@ def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[flo
         line += "M" + "L".join(run)
         if len(run) == 1 or len(xs) <= _MOST_STEPS_WITH_DOTS:
             dots += "".join(f"M{point}h0" for point in run)
-    paths = {"pt-stroke": line, "pt-dots": dots, "pt-crosses": crosses}
+    paths = {
+        "pt-stroke": line,
+        "pt-dots" if "L" in line else "pt-dots pt-points": dots,
+        "pt-crosses": crosses,
+    }
     return "".join(f'<path class="{kind}" d="{d}"/>' for kind, d in paths.items() if d)
 
 

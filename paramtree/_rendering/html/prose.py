@@ -1,10 +1,11 @@
 """Draws lines, code and tables, each with what its text leaves out. They open without scripts."""
 
 import itertools
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from paramtree._core.units import plural
-from paramtree._rendering.blocks import Block, Line, Row, Sign, Table
+from paramtree._rendering.blocks import CODE_STYLES, Block, Line, Row, Sign, Table
 from paramtree._rendering.html.markup import SIGN_CLASSES, breakable, text
 
 _ROWS_IN_SIGHT = 100
@@ -56,6 +57,9 @@ def _opening(summary: str, full: str) -> str:
 
 
 def _line(line: Line) -> str:
+    if line.style in CODE_STYLES:  # Each of its columns wraps as a whole, if the screen is narrow.
+        columns = "".join(f"<span>{text(x)}</span> " for x in re.split("  +", line.text.strip()))
+        return f'<div class="pt-source {SIGN_CLASSES.get(line.style, "")}">{columns}</div>'
     style = (line.style or "plain") if line.text else "gap"
     full = "" if line.full == line.text else line.full
     inside = _opening(text(line.text) + _link(line.link), full)
