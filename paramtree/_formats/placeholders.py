@@ -12,7 +12,7 @@ from paramtree._core.leaves.nesting import ends
 from paramtree._core.names.names import quoted
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
-from paramtree._formats.shardings import Shardings
+from paramtree._formats.zarr.shardings import Shardings
 from paramtree._numerics.packing import Reinterpreted
 from paramtree._storage.location import Location
 

@@ -83,7 +83,7 @@ def read(
 def read_keras(index: Location, listing: Listing, context: ReadContext) -> Checkpoint:
     """Reads Keras's shards. Their names are known only from all of them together."""
     blobs = [context.open_shard(index.parent / file, listing[file]) for file in sorted(listing)]
-    checkpoint: Checkpoint = table.reader("hdf5", index.path).read_files(blobs, index, context)
+    checkpoint: Checkpoint = table.module("hdf5", index.path).read_files(blobs, index, context)
     return checkpoint
 
 

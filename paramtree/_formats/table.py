@@ -1,4 +1,4 @@
-"""The formats that are one file: how each starts, what it is called, and what reads it."""
+"""The formats that are one file: how each starts, what it is called, and its module."""
 
 import importlib
 import re
@@ -25,8 +25,11 @@ class Format(NamedTuple):
     """Patterns for those first bytes."""
     package: str = ""
     """The optional package that the module imports."""
+    writable: bool = False
+    """Whether the module also has `check_writable` and `write`, for files of its name's suffix."""
 
 
+_SAFETENSORS = rb"(?!\0{4}).{4}\0{4}\s*\{"
 _ZIP = rb"PK\x03\x04.{26}"  # The first member's name follows.
 _TORCH_ZIP = _ZIP + rb"(?![^\0]*(\.npy|\Z))[^/\0]*/"  # In a folder, and not an array.
 _TORCH_LEGACY = rb"\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P"
@@ -34,20 +37,19 @@ _KERAS_ZIP = _ZIP + rb"(metadata\.json|config\.json|model\.weights\.h5)(?!\.npy)
 _MSGPACK_MAP = rb"\x80\Z|([\x81-\x8f]|\xde..|\xdf\0...)[\0-\x1f\xa0-\xbf\xcc-\xd3\xd9\xda]"
 _MSGPACK_LIST = rb"([\x91-\x9f]|\xdc..)[\x80-\x9f\xc7-\xc9\xd8\xde]"
 _MSGPACK_EXTENSION = rb"(\xc7.|\xc8..|\xc9....|\xd8)[\x01\x03\x04]"
+_MSGPACK = [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION]
 _PICKLE = [rb"\x80[\x02-\x05]", rb"\([dl]p\d", rb"[}\]]q[\0\x01]", rb"c[\w.]+\n\w+\n[pq]"]
 _ONNX = rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]"  # Its version, then a field up to the graph.
 
 FORMATS = {
-    "safetensors": Format("files.safetensors", [".safetensors"], [rb"(?!\0{4}).{4}\0{4}\s*\{"]),
-    "msgpack": Format(
-        "files.msgpack", [".msgpack", ".flax"], [_MSGPACK_MAP, _MSGPACK_LIST, _MSGPACK_EXTENSION]
-    ),
+    "safetensors": Format("files.safetensors", [".safetensors"], [_SAFETENSORS], writable=True),
+    "msgpack": Format("files.msgpack", [".msgpack", ".flax"], _MSGPACK, writable=True),
     "pytorch": Format(
         "torch.saved", [".bin", ".pt", ".pth", ".ckpt", ".pth.tar"], [_TORCH_ZIP, _TORCH_LEGACY]
     ),
     "keras": Format("files.keras", [".keras"], [_KERAS_ZIP], "h5py"),
     "hdf5": Format("files.keras", [".h5", ".hdf5"], [rb"(.{512})?\x89HDF\r\n"], "h5py"),
-    "npz": Format("files.npz", [".npz"], [rb"PK\x03\x04", rb"PK\x05\x06"]),
+    "npz": Format("files.npz", [".npz"], [rb"PK\x03\x04", rb"PK\x05\x06"], writable=True),
     "npy": Format("files.npy", [".eqx", ".npy"], [rb"\x93NUMPY"]),
     "gguf": Format("files.gguf", [".gguf"], [rb"GGUF"]),
     "pickle": Format("files.pickle.reader", [".pkl", ".pickle"], _PICKLE),
@@ -65,7 +67,7 @@ def identify(blob: Blob) -> str:
         if any(re.match(start, head, re.DOTALL) for start in format.starts):
             return name
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{"):
-        return "npy" if reader("npy", blob.path).json_line(blob) else "json"
+        return "npy" if module("npy").json_line(blob) else "json"
     raise unreadable.unrecognised(blob.path, head)
 
 
@@ -74,7 +76,7 @@ def read_weights(blob: Blob, location: Location, context: ReadContext) -> Checkp
     name = identify(blob)
     if name == "json":
         raise damage.corrupt(blob.path, "it is JSON, and should be a shard")
-    checkpoint: Checkpoint = reader(name, blob.path).read(blob, location, context)
+    checkpoint: Checkpoint = module(name, blob.path).read(blob, location, context)
     return checkpoint
 
 
@@ -88,12 +90,13 @@ def shapes_in(file: Location) -> dict[str, tuple[int, ...]]:
         context.close()
 
 
-def reader(name: str, path: str) -> ModuleType:
-    module, _, _, package = FORMATS[name]
+def module(name: str, path: str = "") -> ModuleType:
+    """Imports a format's module. `path` is the file that needs it, for the error."""
+    format = FORMATS[name]
     try:
-        return importlib.import_module(f"paramtree._formats.{module}")
-    except ModuleNotFoundError as error:
-        if error.name != package:
-            raise
-        message = f"{path}: reading this format needs {package}. Run: pip install {package}"
+        if format.package:
+            importlib.import_module(format.package)
+    except ImportError:
+        message = f"{path}: its format needs {format.package}. Run: pip install {format.package}"
         raise MissingPackageError(printable(message)) from None
+    return importlib.import_module(f"paramtree._formats.{format.module}")

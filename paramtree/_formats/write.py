@@ -10,7 +10,7 @@ from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
 from paramtree._core.runtime.progress import progress
-from paramtree._formats.files import msgpack, npz, safetensors
+from paramtree._formats import table
 from paramtree._formats.huggingface.writer import ModelFolder
 from paramtree._formats.metadata import carried_metadata, source_metadata
 from paramtree._formats.orbax import collective, layout, saves
@@ -18,7 +18,7 @@ from paramtree._formats.writing import single_writer, writable
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.paths import destination_for
 
-_FILES = {"safetensors": safetensors, "npz": npz, "msgpack": msgpack}
+_FILES = {name: table.module(name) for name, format in table.FORMATS.items() if format.writable}
 """The formats that are one file, each with its name as its suffix."""
 
 _FOLDERS = {"orbax": "orbax", "orbax-step": "orbax", "huggingface": "safetensors"}

@@ -90,9 +90,6 @@ def test_a_cut_file_is_damaged_and_a_missing_package_is_named(tmp_path, monkeypa
     os.truncate(path, path.stat().st_size - 9)
     with pytest.raises(pt.FormatError, match="truncated"):
         pt.open_checkpoint(path)
-    for module in ("keras", "hdf5"):
-        monkeypatch.delitem(sys.modules, f"paramtree._formats.files.{module}")
-        monkeypatch.delattr(f"paramtree._formats.files.{module}")
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(pt.MissingPackageError, match="pip install h5py"):
         pt.open_checkpoint(path)

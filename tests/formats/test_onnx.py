@@ -156,7 +156,6 @@ def test_a_cut_model_is_damaged_and_a_missing_package_is_named(tmp_path, monkeyp
         (tmp_path / "cut.onnx").write_bytes(data[:size])
         with pytest.raises(pt.FormatError, match=r"truncated|damaged"):
             pt.open_checkpoint(tmp_path / "cut.onnx")
-    monkeypatch.delitem(sys.modules, "paramtree._formats.files.onnx")
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(pt.MissingPackageError, match="pip install onnx"):
         pt.open_checkpoint(tmp_path / "m.onnx")

@@ -162,8 +162,10 @@ def _value(
         blob = model
     elif tensor.data_location == tensor.EXTERNAL:
         blob = open_data(place.get("location"))
-    elif tensor.HasField("raw_data"):
-        blob, place = Memory(model.path, tensor.raw_data), {"length": str(len(tensor.raw_data))}
+    elif tensor.HasField("raw_data") or tensor.float_data or tensor.double_data:
+        floats = np.array(tensor.float_data, "<f4"), np.array(tensor.double_data, "<f8")
+        data = b"".join([tensor.raw_data, *(x.tobytes() for x in floats)])
+        blob, place = Memory(model.path, data), {"length": str(len(data))}
     else:
         return _Listed(tensor, shape, dtype, Span(model, 0, 0))
     numbers = str(place.get("offset", 0)), str(place.get("length", size))
@@ -193,7 +195,7 @@ def _data_file(model: Location, name: str | None) -> Location:
 
 
 class _Listed(Leaf):
-    """A tensor that is stored as a list of numbers, which onnx decodes whole.
+    """A tensor that is stored as a list of integers, which onnx decodes whole.
 
     `span` has the bytes of that list, if they were left in the file.
     """
