@@ -55,7 +55,7 @@ def stored_once(
     """
     leaves, optional = dict(leaves), set()
     tied, may_have_tied = is_tied(config), is_tied(original_config) is not False
-    pairs = _pairs({**original, **leaves})
+    pairs = _pairs({**original, **leaves}, leaves)
     had_head = any(HEAD.fullmatch(name) for name in pairs if name in original)
     unties = tied is False and may_have_tied
     for name, main in pairs.items():
@@ -93,7 +93,7 @@ def stored_once(
     return leaves, optional
 
 
-def _pairs(leaves: Leaves) -> dict[str, str]:
+def _pairs(leaves: Leaves, preferred: Leaves) -> dict[str, str]:
     """Returns each name that may be tied, with the name of the leaf that it would be tied to."""
     pairs = {}
     for main, module, key in _COPIES:
@@ -101,7 +101,7 @@ def _pairs(leaves: Leaves) -> dict[str, str]:
             if any(name.startswith(match.expand(module)) for name in leaves):
                 pairs[match.expand(module) + key] = match.string
     embeddings = [name for name in leaves if EMBEDDING.fullmatch(name) and name not in pairs]
-    embeddings.sort(key=lambda name: "decoder" not in name)
+    embeddings.sort(key=lambda name: (name not in preferred, "decoder" not in name))
     for head in filter(HEAD.fullmatch, leaves):
         alike = [x for x in embeddings if leaves[x].shape[1:] == leaves[head].shape[1:]]
         # After a change of vocabulary, the original's head is still of the old size.
