@@ -10,8 +10,9 @@ _TOKEN = re.compile(
 )
 """What a token in a path has, and a name has not: a long run without a break, or a UUID's end."""
 
-_JOINT = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9])|[0-9](?=[A-Za-z])")
+_JOINT = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9]|[A-Z][a-z])|[0-9](?=[A-Za-z])")
 _SHORTEST_TOKEN = 10
+_FEWEST_JOINTS = 5  # `Mixtral-8x7B-Instruct-v0` has 4, and 22 random characters have about 11.
 _HARMLESS = ("download", "raw", "dl", "alt", "generation", "versionId")
 """The parameters whose values are shown. Servers give their tokens too many names to list those."""
 
@@ -40,8 +41,9 @@ def without_secrets(path: str | os.PathLike[str]) -> str:
 def _masked_word(word: re.Match[str]) -> str:
     """Hides a part of a path if it is long, or if letters, capitals and digits keep alternating."""
     text = word[0]
-    is_random = len(text) >= _SHORTEST_TOKEN and 3 * len(_JOINT.findall(text)) >= len(text)
-    return "***" if is_random or (_TOKEN.search(text) and not text.isdecimal()) else text
+    joints = len(_JOINT.findall(text))
+    is_random = len(text) >= _SHORTEST_TOKEN and joints >= min(_FEWEST_JOINTS, len(text) // 3)
+    return "***" if is_random or _TOKEN.search(text) else text
 
 
 def _masked(query: str) -> str:

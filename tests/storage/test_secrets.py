@@ -1,8 +1,10 @@
 """A URL's signature and password go to the server, and nowhere else."""
 
+import base64
 import json
 import logging
 import os
+import random
 import traceback
 
 import pytest
@@ -74,6 +76,31 @@ def test_errors_and_their_chains_have_no_secret(http, path, start, monkeypatch):
     while error:
         assert SECRET not in repr(error) + repr(vars(error))
         error = error.__cause__ or error.__context__
+
+
+def test_tokens_as_services_make_them_are_hidden():
+    rng = random.Random(0)
+    for data in (rng.randbytes(size) for size in (24, 32) for _ in range(300)):
+        for token in (data.hex(), base64.urlsafe_b64encode(data).decode().rstrip("=")):
+            assert without_secrets(f"https://host/{token}/w.npz") == "https://host/***/w.npz"
+
+
+@pytest.mark.parametrize("path", ["{}.npz", "{}/w.npz", "{}/tree/", "{}/", "{}/v.npz", "{}.bin"])
+def test_a_token_in_a_path_is_in_no_report_and_no_error(path, tmp_path, caplog):
+    token = "k3Jx9QzT7mWv2LpR8sYd4HbN6cFa1UeG"
+    for name in (f"{token}.npz", f"{token}/w.npz", f"{token}/tree"):
+        pt.save(tmp_path / name, {"w": 1.0})
+    (tmp_path / f"{token}.bin").write_text("no weights")
+    caplog.set_level(logging.INFO)
+    calls = (pt.check, pt.overview, pt.history, lambda x: pt.diff(x, {"w": 2.0}))
+    with servers.web_server(servers.Site(tmp_path)) as url:
+        for call in (*calls, lambda x: pt.plan_merge(x, {"v": 1.0})):
+            try:
+                report = call(f"{url}/{path.format(token)}")
+                shown = f"{report} {report.to_dict()}"
+            except pt.ParamtreeError as error:
+                shown = str(error)
+            assert token not in shown + caplog.text
 
 
 def test_files_that_differ_only_in_a_secret_are_not_taken_for_one(tmp_path):
