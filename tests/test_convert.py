@@ -166,3 +166,42 @@ def test_a_node_that_rules_empty_is_gone(tmp_path):
     rules = [pt.Drop("step|opt_state/.*"), pt.Rename("params/(.*)", r"\1")]
     pt.convert(state(1), tmp_path / "w.msgpack", rules=rules)
     assert list(flax.serialization.msgpack_restore((tmp_path / "w.msgpack").read_bytes())) == ["w"]
+
+
+def test_only_keeps_the_strings_that_it_matches(tmp_path):
+    tree = {"net": {"w": normal(2), "act": "gelu"}, "name": "run"}
+    pt.save(path := tmp_path / "w.msgpack", tree, only="net/.*")
+    assert flax.serialization.msgpack_restore(path.read_bytes())["net"]["act"] == "gelu"
+    assert list(pt.open_checkpoint(path).strings) == ["net/act"]
+
+
+STATE = {"params": {"w": normal(2, 3)}, "ema": {"w": normal(2, 3, seed=1)}, "step": 7}
+
+
+@pytest.mark.parametrize("suffix", ["", ".msgpack", ".npz", ".safetensors"])
+def test_converting_in_place_keeps_every_leaf_or_is_refused(tmp_path, suffix):
+    pt.save(path := tmp_path / f"state{suffix}", STATE)
+    losing = [
+        (f"{path}:params", {}),
+        (path, {"only": "params/.*|step"}),
+        (path, {"rules": [pt.Drop("step")]}),
+        (path, {"rules": [pt.Drop("params/w"), pt.Rename("ema/w", "params/w")]}),
+        (pt.overlay(f"{path}:ema", {"b": normal(2)}), {}),
+    ]
+    for source, options in losing:
+        with pytest.raises(pt.OverwriteError, match="is the source, and the result lacks"):
+            pt.convert(source, path, overwrite=True, **options)
+    pt.assert_same(path, STATE)
+    rules = [pt.Rename("step", "count"), pt.Map("{*}/w", "{*}/k", "a b -> b a")]
+    pt.convert(pt.overlay(path, {"step": 8}), path, overwrite=True)
+    pt.convert(path, path, rules=rules, dtype="float16", overwrite=True)
+    turned = {f"{name}/k": STATE[name]["w"].T.astype("f2") for name in ("params", "ema")}
+    assert_bits(flat(pt.load(path)), turned | {"count": np.array(8)})
+
+
+def test_converting_in_place_keeps_the_metadata_or_is_refused(tmp_path):
+    safetensors.numpy.save_file({"w": normal(2)}, path := tmp_path / "w", {"seed": "3"})
+    with pytest.raises(pt.OverwriteError, match="'seed'"):
+        pt.convert(path, path, format="npz", overwrite=True)
+    pt.convert(path, path, format="safetensors", dtype="float16", overwrite=True)
+    assert safetensors.safe_open(path, "numpy").metadata() == {"seed": "3"}

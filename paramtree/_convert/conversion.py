@@ -6,17 +6,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paramtree._convert import export, results
-from paramtree._core.errors import FormatError, OverwriteError, UsageError, printable
+from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.views import View
-from paramtree._core.names.names import quoted
 from paramtree._core.names.patterns import Patterns
 from paramtree._formats.huggingface.writer import shard_bytes
-from paramtree._formats.write import write
+from paramtree._formats.write import loses, write
 from paramtree._merge.plan import Request
 from paramtree._numerics.casts import float_name
-from paramtree._rules.basic.rules import Rule, check_rules
+from paramtree._rules.basic.rules import Drop, Rule, check_rules
 from paramtree._sources import Path, is_path, need_values, opened, opened_with_tree
 
 
@@ -93,7 +92,8 @@ def convert(
             "Only a Hugging Face folder has shards and a config. Set format to 'huggingface'."
         )
     with contextlib.ExitStack() as stack:
-        source, tree = stack.enter_context(opened_with_tree(src))
+        whole = only is None and not any(isinstance(rule, Drop) for rule in rules)
+        source, tree = stack.enter_context(opened_with_tree(src, whole=whole))
         need_values(source.leaves)
         model = source  # What gives the result its nesting.
         if like is not None:
@@ -104,41 +104,44 @@ def convert(
         folder, old_names = None, dict[str, str]()
         if format == "huggingface":
             leaves, stored, folder = export.fit(request, config, shard_bytes(max_shard_size))
-        elif like is None:
-            leaves, old_names = results.rewritten(request, keeps_config=False)
         else:
-            leaves = results.fitted(request, keeps_config=False)
-        result = results.assembled(
-            request, stored if folder else results.cast(leaves, dtype), old_names
-        )
-        if overwrite:
-            _require_no_loss(dst, source, leaves, result.strings)
-        write(dst, result, format=format, overwrite=overwrite, model_folder=folder)
+            if like is None:
+                leaves, old_names = results.rewritten(request, keeps_config=False)
+            else:
+                leaves = results.fitted(request, keeps_config=False)
+            stored = results.cast(leaves, dtype)
+        result = results.assembled(request, stored, old_names)
+        old = _source_at(dst, source) if overwrite else None
+        if old is not None:
+            _require_no_loss(old, source, leaves, result.strings)
+        write(dst, result, format, overwrite, in_place=old is not None, model_folder=folder)
+
+
+def _source_at(dst: Path, source: Checkpoint) -> Checkpoint | None:
+    """Lists the checkpoint at `dst`, if the source is read from it."""
+    read = _stamps(source.values())
+    if read:
+        # If nothing there opens, it is not the source. `write` judges whether it may be replaced.
+        with contextlib.suppress(FormatError), opened(dst, tolerant=True) as old:
+            lies_there = source.stored_in and source.stored_in.folder.lies_in(os.fspath(dst))
+            if lies_there or read & _stamps(old.values()):
+                return old
+    return None
 
 
 def _require_no_loss(
-    dst: Path, source: Checkpoint, leaves: Mapping[str, Leaf], strings: Mapping[str, str]
+    old: Checkpoint, source: Checkpoint, leaves: Mapping[str, Leaf], strings: Mapping[str, str]
 ) -> None:
     """Refuses to replace the checkpoint that is being read by one that has only a part of it."""
     read, kept = _stamps(source.values()), _stamps(leaves.values())
-    if not read:
-        return
-    lost = []
-    # If nothing there opens, it is not the source. `write` judges whether it may be replaced.
-    with contextlib.suppress(FormatError), opened(dst, tolerant=True) as old:
-        lies_there = source.stored_in and source.stored_in.folder.lies_in(os.fspath(dst))
-        if lies_there or read & _stamps(old.values()):
-            for name, leaf in old.items():
-                stamps = _stamps([leaf])
-                is_laid_over = name in leaves and not stamps & read
-                if not (stamps & kept or is_laid_over):
-                    lost.append(name)
-            lost += [name for name in old.strings if name not in strings]
+    lost = [name for name in old.strings if name not in strings]
+    for name, leaf in old.items():
+        stamps = _stamps([leaf])
+        is_laid_over = source.origin.combined and name in leaves and not stamps & read
+        if not (stamps & kept or is_laid_over):
+            lost.append(name)
     if lost:
-        raise OverwriteError(
-            f"{printable(old.origin.path)} is the source, and the result lacks its {quoted(lost)}, "
-            "so it is never replaced. Choose a new path, and delete the old one afterwards."
-        )
+        raise loses(old.origin.path, lost)
 
 
 def _stamps(leaves: Iterable[Leaf]) -> set[str]:

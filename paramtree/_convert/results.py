@@ -13,14 +13,14 @@ from paramtree._core.leaves.nesting import Tree, children, graft
 from paramtree._core.leaves.views import Cropped
 from paramtree._core.names.boxes import in_a_box
 from paramtree._core.names.names import quoted
-from paramtree._core.names.patterns import as_regexes, select
+from paramtree._core.names.patterns import as_regexes, matching, select
 from paramtree._core.runtime import logs
 from paramtree._core.units import plural
 from paramtree._formats.writing.writable import too_deep
 from paramtree._merge.fixes import make_plan
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._numerics import arithmetic
-from paramtree._rules.alignment import Alignment, align
+from paramtree._rules.alignment import align
 from paramtree._rules.raw_codes import check_copy
 from paramtree._rules.rewriting import Entry
 
@@ -34,7 +34,7 @@ def rewritten(request: Request, keeps_config: bool) -> tuple[dict[str, Leaf], di
     if request.rules:
         alignment = align(request.source, None, request.rules, precision=request.dtype)
         leaves, given = alignment.checked_leaves(), alignment.given
-        _log_drops(alignment)
+        _log_drops(alignment.dropped)
     leaves = _chosen(leaves, request, given)
     check_copy(request.source, given, leaves, request.dtype, keeps_config)
     return leaves, {name: entry.stored[0] for name, entry in (given or {}).items()}
@@ -47,18 +47,16 @@ def aimed(request: Request) -> dict[str, Leaf]:
     if plan.problems:
         plan, _ = make_plan(whole)
         raise MismatchError(str(plan), plan)
-    _log_drops(alignment)
+    _log_drops(alignment.dropped)
     made = {name: leaf for name, leaf in alignment.made.items() if name not in plan.reasons}
     leaves = _chosen(made, request, alignment.given)
     check_copy(request.source, alignment.given, leaves, request.dtype, keeps_config=True)
     return leaves
 
 
-def _log_drops(alignment: Alignment) -> None:
-    if alignment.dropped:
-        logs.log(
-            f"Rules drop {plural(len(alignment.dropped), 'leaf')}: {quoted(alignment.dropped)}."
-        )
+def _log_drops(dropped: Sequence[str]) -> None:
+    if dropped:
+        logs.log(f"Rules drop {plural(len(dropped), 'leaf')}: {quoted(dropped)}.")
 
 
 def fitted(request: Request, keeps_config: bool) -> dict[str, Leaf]:
@@ -121,7 +119,7 @@ def cast(leaves: Mapping[str, Leaf], dtype_name: str | None) -> dict[str, Leaf]:
 def assembled(
     request: Request, leaves: Mapping[str, Leaf], old_names: Mapping[str, str]
 ) -> Checkpoint:
-    """Makes the checkpoint to write. With `only`, it has no strings."""
+    """Makes the checkpoint to write."""
     try:
         nested = _nested(leaves, old_names, request)
     except RecursionError:
@@ -129,12 +127,13 @@ def assembled(
     source, strings = request.source, request.model.strings
     if request.only is not None:
         only = as_regexes(request.only, [*source, *leaves], source, request.model)
-        strings, nested = {}, nested and _pruned(nested, only)
+        strings = {name: strings[name] for name in strings if matching(only, [name])}
+        nested = nested and _pruned(nested, only)
     return Checkpoint(leaves, source.origin, strings, nested, stored_in=source.stored_in)
 
 
 def _pruned(node: Tree, only: Sequence[re.Pattern[str]], prefix: str = "") -> Tree:
-    """Keeps a tree's leaves, and the empty nodes that `only` matches, as restoring it needs them.
+    """Keeps a tree's leaves, and the strings and empty nodes that `only` matches.
 
     A list that loses a child becomes a dict, so that the others keep their names.
     """
@@ -144,9 +143,10 @@ def _pruned(node: Tree, only: Sequence[re.Pattern[str]], prefix: str = "") -> Tr
         if isinstance(child, Leaf):
             kept[key] = child
         elif child and isinstance(child, dict | list | tuple):
-            if inner := _pruned(child, only, f"{name}/"):
+            inner = _pruned(child, only, f"{name}/")
+            if inner:
                 kept[key] = inner
-        elif not isinstance(child, str) and any(pattern.fullmatch(name) for pattern in only):
+        elif matching(only, [name]):
             kept[key] = child
     return kept if isinstance(node, dict) or len(kept) < len(node) else type(node)(kept.values())
 

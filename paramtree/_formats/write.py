@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 
-from paramtree._core.errors import UsageError, printable
+from paramtree._core.errors import OverwriteError, UsageError, printable
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
@@ -28,18 +28,27 @@ _FOLDERS = {"orbax": "orbax", "orbax-step": "orbax", "huggingface": "safetensors
 def write(
     path: str | os.PathLike[str],
     checkpoint: Checkpoint,
-    *,
     format: str | None = None,
     overwrite: bool = False,
+    *,
+    in_place: bool = False,
     model_folder: ModelFolder | None = None,
 ) -> None:
-    """Writes all of a checkpoint under `path`, or leaves `path` as it was."""
+    """Writes all of a checkpoint under `path`, or leaves `path` as it was.
+
+    `in_place` says that the checkpoint is read from there, so that what is not written is lost.
+    """
     destination = destination_for(os.fspath(path))
     format = _choose_format(os.fspath(path), destination, format)
     writable.require_readable(checkpoint)
+    arrays_format = _FOLDERS.get(format, format)
+    kept = {*carried_metadata(arrays_format, checkpoint), "format"}  # It only names a framework.
+    notes = [key for key in source_metadata(checkpoint) if key not in kept]
+    if notes and in_place:
+        raise loses(os.fspath(path), notes)
     spread = collective.spread_names(checkpoint)
     if spread:
-        if _FOLDERS.get(format) != "orbax" or not collective.can_reach(destination):
+        if arrays_format != "orbax" or not collective.can_reach(destination):
             raise UsageError(
                 f"No process holds all of {quoted(spread)}, so only Orbax can write it, to a "
                 "shared file system or to gs://. Save it there, then convert it from one process."
@@ -50,7 +59,22 @@ def write(
             _write_alone, destination, checkpoint, format, overwrite, model_folder or ModelFolder()
         )
         single_writer.write_once(destination, checkpoint, format, write_alone)
-    _log_what_is_not_kept(checkpoint, _FOLDERS.get(format, format))
+    keys = [name for name, leaf in checkpoint.leaves.items() if leaf.key_impl]
+    if keys and arrays_format != "orbax":
+        logs.log(
+            f"{arrays_format} has no typed PRNG keys, so it holds the uint32 data of "
+            f"{quoted(keys)}. jax.random.wrap_key_data turns that back into keys."
+        )
+    if notes:
+        logs.log(f"The {format} checkpoint does not keep the source's metadata: {quoted(notes)}.")
+
+
+def loses(path: str, names: list[str]) -> OverwriteError:
+    """Makes the error for a conversion in place that would not keep all of its source."""
+    return OverwriteError(
+        f"{printable(path)} is the source, and the result lacks its {quoted(names)}, so it is "
+        "never replaced. Choose a new path, and delete the old one afterwards."
+    )
 
 
 def _write_alone(
@@ -108,16 +132,3 @@ def _choose_format(path: str, destination: Destination, format: str | None) -> s
             f"{quoted([f'{path}model.{format}'])}{hint}."
         )
     return format
-
-
-def _log_what_is_not_kept(checkpoint: Checkpoint, format: str) -> None:
-    """Tells the user about typed PRNG keys and metadata that the format could not keep."""
-    keys = [name for name, leaf in checkpoint.leaves.items() if leaf.key_impl]
-    if keys and format != "orbax":
-        logs.log(
-            f"{format} has no typed PRNG keys, so it holds the uint32 data of {quoted(keys)}. "
-            "jax.random.wrap_key_data turns that back into keys."
-        )
-    kept = {*carried_metadata(format, checkpoint), "format"}  # It only names a framework.
-    if notes := [key for key in source_metadata(checkpoint) if key not in kept]:
-        logs.log(f"The {format} checkpoint does not keep the source's metadata: {quoted(notes)}.")

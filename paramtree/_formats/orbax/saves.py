@@ -50,7 +50,8 @@ class Save:
             "init_timestamp_nsecs": self.started,
             "commit_timestamp_nsecs": time.time_ns(),
         }
-        if old := self.old_step:
+        old = self.old_step
+        if old:
             for name in self._kept:
                 (destination / name).copy(old / name)
             # Managers choose the steps to delete by their times and metrics, so those stay.
@@ -109,7 +110,8 @@ def plan(
     source = _step_of(checkpoint) if as_step or old_items else None
     if replaced and old_items:
         _require_items(replaced, old_items, trees)
-        if checkpoint.stored_in and checkpoint.stored_in.folder.lies_in(replaced.path):
+        place = None if origin.combined else checkpoint.stored_in  # Another run may be in it.
+        if place and place.folder.lies_in(replaced.path):
             source = replaced
         _require_one_run(replaced, source, old_items)
     if source is None:
@@ -169,7 +171,8 @@ def _tree_items(folder: Location) -> list[str]:
 
 
 def _require_items(step: Location, old: list[str], new: Collection[str]) -> None:
-    if lost := [item for item in old if item not in new]:
+    lost = [item for item in old if item not in new]
+    if lost:
         raise OverwriteError(
             f"{printable(step.path)} is a manager's step with the items {quoted(old)}, and the new "
             f"checkpoint lacks {quoted(lost)}, so it is never replaced. Choose a new path, or "
