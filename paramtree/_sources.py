@@ -76,14 +76,15 @@ def is_tree(source: Any) -> bool:
 
 @contextlib.contextmanager
 def opened_with_tree(
-    source: Any, label: str = "the tree", *, tolerant: bool = False
+    source: Any, label: str = "the tree", *, tolerant: bool = False, whole: bool = False
 ) -> Iterator[tuple[Checkpoint, "OpenTree | None"]]:
     """Opens a source for the block, and gives its tree too if it is in memory.
 
     `label` is what messages call a tree. A checkpoint that the caller opened stays open.
+    `whole` says that every value is going to be read.
     """
     if is_path(source):
-        with open_path(source, tolerant=tolerant) as checkpoint:
+        with open_path(source, tolerant=tolerant, whole=whole) as checkpoint:
             yield checkpoint, None
     elif isinstance(source, Checkpoint):
         yield source, None

@@ -6,15 +6,19 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+import numpy as np
+
 from paramtree._core.errors import FormatError, MissingPathError
 from paramtree._core.leaves.checkpoint import Finding
 from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
-from paramtree._storage.blobs import Blob
+from paramtree._storage.blobs import Blob, Memory
 from paramtree._storage.location import DeniedError, Location
 
 PART = "::part"
 """Ends a path to say that a part of a checkpoint is what is wanted."""
+
+_SMALL_BYTES = 1 << 29  # Past this, the round trips cost less than writing nothing meanwhile.
 
 
 def digest(*versions: str) -> str:
@@ -33,6 +37,8 @@ class ReadContext:
     tolerant: bool = False
     allow_part: bool = False
     """Whether the user knows, or will be shown, that what is read is not the whole."""
+    whole: bool = False
+    """Whether every value is going to be read."""
     parts: list[str] = dataclasses.field(default_factory=list)
     """The signs of that."""
     findings: list[Finding] = dataclasses.field(default_factory=list)
@@ -41,6 +47,7 @@ class ReadContext:
     opened: set[str] = dataclasses.field(default_factory=set)
     """The paths of the files that were opened."""
     _blobs: list[Blob] = dataclasses.field(default_factory=list)
+    _downloaded: int = 0
 
     def open(self, location: Location) -> Blob:
         """Opens a file, which stays open until the checkpoint is closed."""
@@ -56,6 +63,19 @@ class ReadContext:
         except MissingPathError:
             cause = f"this {what} is missing" + (f", and with it {quoted(names)}" if names else "")
             raise FormatError(location.path, cause, "Download or copy the whole folder") from None
+
+    def to_hop_through(self, blob: Blob) -> Blob:
+        """Readies a file in which each header is found only by reading the one before it.
+
+        On a server that takes a dozen round trips. If all of a small file is needed anyway, it is
+        quicker to download it first.
+        """
+        if not (self.whole and blob.request_bytes and self._downloaded + blob.size <= _SMALL_BYTES):
+            return blob
+        self._downloaded += blob.size
+        data = np.empty(blob.size, np.uint8).data
+        blob.read_into(0, data)
+        return Memory(blob.path, data)
 
     def stamp(self) -> str | None:
         """Returns a digest of the open files' versions, or None if any has none."""

@@ -22,6 +22,7 @@ def open_path(
     tolerant: bool = False,
     listed: bool = False,
     allow_part: bool = False,
+    whole: bool = False,
 ) -> Checkpoint:
     """Opens a file, a directory or a URL, which may end in `:sub/tree`. Reads only metadata.
 
@@ -29,12 +30,13 @@ def open_path(
     instead, and `Checkpoint.audit` reports it. `listed` is for a path from `list_steps`: its run is
     not listed again, so the origin names no steps. With `allow_part`, or if the path ends in
     `::part`, what is not the whole opens too, and the note `part` in its metadata says so.
+    `whole` says that every value is going to be read.
     """
     location, subtree = _split_subtree(os.fspath(path))
     asks_for_part = f":{subtree}:".startswith(f"{PART}:")
     if asks_for_part:
         subtree = subtree[len(PART) :]
-    context = ReadContext(tolerant, allow_part or asks_for_part)
+    context = ReadContext(tolerant, allow_part or asks_for_part, whole=whole and not subtree)
     try:
         checkpoint = (detection.read_alone if listed else detection.read)(location, context)
         checkpoint = with_origin(checkpoint, metadata=limit_depth(dict(checkpoint.origin.metadata)))

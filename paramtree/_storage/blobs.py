@@ -91,12 +91,12 @@ class Span(NamedTuple):
 class Memory(Blob):
     """A blob whose bytes are in memory."""
 
-    def __init__(self, path: str, data: bytes) -> None:
+    def __init__(self, path: str, data: bytes | memoryview) -> None:
         super().__init__(path, len(data))
-        self._data = memoryview(data)
+        self._data = np.frombuffer(data, np.uint8)
 
     def fill(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self._data[offset : offset + len(buffer)]
+        np.asarray(buffer)[:] = self._data[offset : offset + len(buffer)]  # Without the GIL.
 
 
 class Joined(Blob):

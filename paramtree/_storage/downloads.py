@@ -53,7 +53,8 @@ class Source:
         with fetching([Range(self, offset, stop)] if len(buffer) > REQUEST_BYTES else []):
             while buffer:
                 request = self.request_at(offset)
-                if not (count := request.plan.take(request, offset, buffer) if request else 0):
+                count = request.plan.take(request, offset, buffer) if request else 0
+                if not count:
                     count = min(len(buffer), REQUEST_BYTES - offset % REQUEST_BYTES)
                     (unplanned or self.download)(offset, buffer[:count])
                 offset, buffer = offset + count, buffer[count:]
@@ -144,7 +145,8 @@ class Plan:
             if request.result is None or request.turn >= self._next:
                 for soon in self._requests[request.turn : request.turn + _OUT_OF_TURN]:
                     self._start(soon)
-            if (result := request.result) is None:
+            result = request.result
+            if result is None:
                 return 0
             self._ahead.remove(request)
             request.unread -= count
@@ -175,7 +177,8 @@ class Plan:
                 last.stop, last.unread = max(last.stop, stop), last.unread + stop - start
                 last.turn, last.last_step = min(last.turn, turn), max(last.last_step, step)
             else:
-                yield (last := _Request(self, source, start, stop, turn, step, stop - start))
+                last = _Request(self, source, start, stop, turn, step, stop - start)
+                yield last
 
     def _top_up(self) -> None:
         while self._next < len(self._requests) and self._ahead.bytes < _AHEAD_BYTES:

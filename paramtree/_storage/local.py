@@ -52,7 +52,8 @@ class LocalFile(Blob):
 
     def fill_each(self, reads: Iterable[tuple[int, memoryview]]) -> None:
         try:
-            if (kept := self._kept) is not None:
+            kept = self._kept
+            if kept is not None:
                 self._read(kept, reads)
             else:
                 with io.FileIO(self._absolute) as file:

@@ -178,7 +178,8 @@ def _rename(old: Path, new: Path, flag: int) -> bool:
         return False
     if call(_AT_FDCWD, bytes(old), _AT_FDCWD, bytes(new), flag) == 0:
         return True
-    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
         return False
     raise OSError(code, os.strerror(code))
 

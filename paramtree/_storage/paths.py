@@ -32,13 +32,15 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
     The second result is where the scheme and host end in `text`: 0 for a plain path.
     `known_files` are the names to try in a directory that a web server does not list.
     """
-    if not (url := _URL.match(text)):
+    url = _URL.match(text)
+    if not url:
         return lambda path: LocalPath(os.path.expanduser(path)), 0
     if url[1] == "file":
         from urllib.request import url2pathname
 
         return lambda path: LocalPath(url2pathname(path[url.end() :])), url.end()
-    if (scheme := url[1].lower()) not in _PACKAGES:
+    scheme = url[1].lower()
+    if scheme not in _PACKAGES:
         known = "Give a local path, or a gs://, s3://, hf:// or https:// address"
         cause = f"{without_secrets(text)}: paramtree does not read {scheme}:// paths"
         raise UsageError(printable(cause), known)
@@ -65,7 +67,8 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
 
 
 def _refuse_login(text: str, scheme: str) -> None:
-    if (shown := without_secrets(text)).startswith("://***@", len(scheme)):
+    shown = without_secrets(text)
+    if shown.startswith("://***@", len(scheme)):
         fix = "Put the credentials in the environment, or in fsspec's configuration"
         raise UsageError(printable(f"{shown}: {scheme}:// paths take no login"), fix)
 
@@ -77,13 +80,15 @@ def destination_for(text: str) -> Destination:
     shown = quoted([without_secrets(text)])
     if not text or "\0" in text:
         raise UsageError(f"{shown} is not a path. Name the file or directory to write.")
-    if not (url := _URL.match(text)):
+    url = _URL.match(text)
+    if not url:
         if _URL_THROUGH_PATHLIB.match(text):
             raise UsageError(
                 f"{shown} is a URL that has lost a slash. Pass it as a str, not a Path."
             )
         return LocalDestination(text)
-    if (scheme := url[1].lower()) not in ("gs", "gcs", "s3"):
+    scheme = url[1].lower()
+    if scheme not in ("gs", "gcs", "s3"):
         raise UsageError(
             f"{shown} is a URL, and of those only gs:// and s3:// are written to. "
             "Write to a local path, then upload the result."

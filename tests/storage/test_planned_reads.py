@@ -16,7 +16,7 @@ import paramtree as pt
 from paramtree._formats.zarr import served
 from paramtree._storage import downloads, read_ahead
 from paramtree._storage.paths import locator
-from paramtree._storage.remote.file import RemoteFile
+from paramtree._storage.remote.file import SHORTEST_REQUEST, RemoteFile
 from tests.storage import servers
 
 MB = 1 << 20
@@ -105,6 +105,24 @@ def test_the_headers_between_repeated_layers_are_fetched_together(site, monkeypa
     monkeypatch.setattr(RemoteFile, "_download", counted)
     assert list(pt.open_checkpoint(f"{site.url}/w.msgpack")) == sorted(tree)
     assert sum(waits) < 15 and len(waits) < 100  # There are 80 large arrays.
+
+
+def test_a_small_msgpack_file_is_converted_without_hopping_from_header_to_header(site):
+    tree = {f"w{i}": rng.random(40_000 + 9_000 * i, "f4") for i in range(12)}
+    (site.root / "w.msgpack").write_bytes(flax.serialization.msgpack_serialize(tree))
+    pt.convert(f"{site.url}/w.msgpack", site.root / "w.safetensors")
+    assert_equal(load_file(site.root / "w.safetensors"), tree)
+    assert sum("w.msgpack" in request.path for request in site.log) == 3
+    site.log = []
+    pt.convert(f"{site.url}/w.msgpack", site.root / "w0.safetensors", only="w0")
+    assert site.sent < MB
+
+
+def test_long_metadata_takes_one_request(site):
+    pt.save(site.root / "small.orbax", {"params": SMALL})
+    assert (site.root / "small.orbax/_METADATA").stat().st_size > SHORTEST_REQUEST
+    pt.open_checkpoint(f"{site.url}/small.orbax")
+    assert sum(request.path.endswith("/_METADATA") for request in site.log) == 1
 
 
 @pytest.mark.parametrize("layout", ["a b -> a b", "a b -> b a"])

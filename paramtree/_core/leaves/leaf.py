@@ -121,10 +121,14 @@ class Leaf(abc.ABC):
             return np.asarray(np.empty(shape, self.dtype)[rest])
         return np.asarray(dtypes.from_carrier(self.fetch(region), self.dtype_name)[rest])
 
+    def slab_regions(self) -> Iterator[Region]:
+        """Cuts the leaf into pieces of bounded size, which follow each other in C order."""
+        grain = self.grain and regions.band(self.grain, self.shape)
+        return regions.tiles(regions.whole(self.shape), SLAB_BYTES // self.itemsize, grain)
+
     def slabs(self) -> Iterator[Array]:
         """Yields all values in C order and in the carrier, in contiguous pieces of bounded size."""
-        grain = self.grain and regions.band(self.grain, self.shape)
-        for region in regions.tiles(regions.whole(self.shape), SLAB_BYTES // self.itemsize, grain):
+        for region in self.slab_regions():
             yield np.asarray(self.fetch(region), order="C")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

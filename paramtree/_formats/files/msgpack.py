@@ -20,13 +20,12 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, number
 from paramtree._formats.limits import checked_tree
 from paramtree._formats.writing import writable
-from paramtree._formats.writing.streaming import stream, write_pieces
+from paramtree._formats.writing.streaming import streams, write_pieces
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Joined, Span
 from paramtree._storage.cursor import Cursor
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
-from paramtree._storage.read_ahead import read_ahead
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
@@ -57,7 +56,7 @@ _Pieces = Iterator[bytes | memoryview]
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     """Reads a msgpack file, along with any arrays that it refers to in zarr folders nearby."""
-    tree = placeholders.mark(read_tree(blob, context))
+    tree = placeholders.mark(read_tree(context.to_hop_through(blob), context))
     if any(placeholders.find(tree)):
         # Flax puts sharded arrays in a folder beside the file; Orbax and T5X, around it.
         beside = location.parent / f"{location.name}_gda"
@@ -229,8 +228,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
     import msgpack
 
     packer, tree = msgpack.Packer(), checkpoint.tree()
-    upcoming = read_ahead([end for _, end in ends(tree) if isinstance(end, Leaf)])
-    data = (stream(leaf, destination, advance) for leaf in upcoming)
+    data = streams([end for _, end in ends(tree) if isinstance(end, Leaf)], destination, advance)
     with destination.create() as file:
         write_pieces(file, _encode(tree, data, packer))
 

@@ -15,14 +15,13 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.files import npy
 from paramtree._formats.limits import Node, checked_tree
 from paramtree._formats.writing import writable
-from paramtree._formats.writing.streaming import stream
+from paramtree._formats.writing.streaming import streams
 from paramtree._storage import damage, zips
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.cursor import Cursor
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
-from paramtree._storage.read_ahead import read_ahead
 
 # The one-byte types that NumPy lacks would all be `V1`, and could not be told apart again.
 _DESCRIPTORS = {
@@ -90,7 +89,8 @@ def check_writable(checkpoint: Checkpoint) -> None:
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Writes an uncompressed npz as `numpy.savez` does, with bfloat16 as `V2`."""
     with destination.create() as file, zipfile.ZipFile(file, "w") as archive:
-        for name, leaf in zip(checkpoint, read_ahead(list(checkpoint.values())), strict=True):
+        data = streams(list(checkpoint.values()), destination, advance)
+        for (name, leaf), pieces in zip(checkpoint.items(), data, strict=True):
             header = {
                 "descr": _DESCRIPTORS[leaf.dtype_name],
                 "fortran_order": False,
@@ -98,7 +98,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
             }
             with _create_member(archive, name) as member:
                 np.lib.format.write_array_header_1_0(member, header)
-                member.writelines(stream(leaf, destination, advance))
+                member.writelines(pieces)
         for name, text in checkpoint.strings.items():
             with _create_member(archive, name) as member:
                 np.save(member, np.array(text))

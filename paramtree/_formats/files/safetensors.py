@@ -16,12 +16,11 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, unpacked
 from paramtree._formats.metadata import carried_metadata, parse_object
 from paramtree._formats.writing import writable
-from paramtree._formats.writing.streaming import stream, write_pieces
+from paramtree._formats.writing.streaming import streams, write_pieces
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Span
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
-from paramtree._storage.read_ahead import read_ahead
 
 _DTYPES = {
     "BOOL": "bool",
@@ -114,11 +113,10 @@ def check_writable(checkpoint: Checkpoint) -> None:
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Writes a safetensors file. The checkpoint's strings go into the header's metadata."""
     header = _header(checkpoint)
-    leaves = read_ahead([leaf for _, leaf in _widest_first(checkpoint)])
+    data = streams([leaf for _, leaf in _widest_first(checkpoint)], destination, advance)
     with destination.create() as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        streams = (stream(leaf, destination, advance) for leaf in leaves)
-        write_pieces(file, itertools.chain.from_iterable(streams))
+        write_pieces(file, itertools.chain.from_iterable(data))
 
 
 def _widest_first(checkpoint: Checkpoint) -> list[tuple[str, Leaf]]:

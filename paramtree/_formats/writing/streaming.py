@@ -1,8 +1,11 @@
 """Gives writers a leaf's bytes in C order and in bounded memory, however the leaf is stored."""
 
+import collections
 import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -10,11 +13,15 @@ import numpy as np
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
+from paramtree._core.leaves.regions import Region
+from paramtree._core.runtime.threads import Threads
 from paramtree._storage.destination import Destination
+from paramtree._storage.read_ahead import read_ahead
 
 _LARGEST_BAND_BYTES = 1 << 28
+_DECODING_THREADS, _DECODED_AHEAD_BYTES = 3, 2 * SLAB_BYTES
 _WORTH_A_THREAD = range(1 << 18, 2 * SLAB_BYTES)
-"""The sizes of piece that are written in the background. Two larger ones would cost much memory."""
+"""The sizes of piece that go to another thread. Two larger ones would cost much memory."""
 
 
 class Background(contextlib.AbstractContextManager["Background"]):
@@ -54,17 +61,48 @@ def write_pieces(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
             del piece
 
 
-def stream(
-    leaf: Leaf, destination: Destination, advance: Callable[[int], None]
-) -> Iterator[memoryview]:
-    """Yields a leaf's bytes in pieces, and calls `advance` with the size of each.
+def streams(
+    leaves: Sequence[Leaf], destination: Destination, advance: Callable[[int], None]
+) -> Iterator[Iterator[memoryview]]:
+    """Yields the bytes of each leaf in pieces, which must be taken before the next leaf's.
 
-    A leaf that cannot be put in C order in memory goes through a temporary file of `destination`.
+    `advance` is called with the size of each piece. A leaf that cannot be put in C order in memory
+    goes through a temporary file of `destination`.
     """
-    for slab in _reorder_on_disk(leaf, destination) if _band_is_too_large(leaf) else leaf.slabs():
-        yield slab.reshape(-1).view(np.uint8).data
-        advance(slab.nbytes)
-        del slab  # Or two large grains would be held at once.
+
+    def pieces(slabs: Iterable[Array]) -> Iterator[memoryview]:
+        for slab in slabs:
+            yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
+            advance(slab.nbytes)
+            del slab  # Or two large grains would be held at once.
+
+    cuts = [None if _band_is_too_large(leaf) else list(leaf.slab_regions()) for leaf in leaves]
+    reads = ((leaf, region) for leaf, cut in zip(leaves, cuts, strict=True) for region in cut or ())
+    with contextlib.closing(_fetched(reads)) as slabs:
+        for leaf, cut in zip(read_ahead(leaves), cuts, strict=True):
+            if cut is None:
+                yield pieces(_reorder_on_disk(leaf, destination))
+            else:
+                yield pieces(itertools.islice(slabs, len(cut)))
+
+
+def _fetched(reads: Iterable[tuple[Leaf, Region]]) -> Generator[Array, None, None]:
+    """Yields the values of regions in order, while threads decompress those that come next."""
+    pending = collections.deque[tuple[Callable[[], Array], int]]()
+    ahead = 0
+    with Threads(_DECODING_THREADS) as threads:
+        for leaf, region in reads:
+            size = math.prod(regions.extent(region)) * leaf.itemsize
+            fetch: Callable[[], Array] = functools.partial(leaf.fetch, region)
+            if leaf.grain and not leaf.sequential and size in _WORTH_A_THREAD:
+                fetch = threads.submit(fetch).result
+            pending.append((fetch, size))
+            ahead += size
+            while ahead > _DECODED_AHEAD_BYTES:
+                ahead -= pending[0][1]
+                yield pending.popleft()[0]()
+        while pending:
+            yield pending.popleft()[0]()
 
 
 def _band_is_too_large(leaf: Leaf) -> bool:

@@ -56,6 +56,10 @@ class Client(abc.ABC):
     @abc.abstractmethod
     def open(self, url: str) -> Blob: ...
 
+    def open_small(self, url: str) -> Blob:
+        """Opens a file that will be read whole, such as JSON."""
+        return self.open(url)
+
     def if_missing(self, url: str) -> str:
         """Returns the fix that an error suggests when nothing is at an address."""
         return "Check the address"
@@ -83,7 +87,8 @@ class Client(abc.ABC):
             except Exception as error:  # Each library has exceptions of its own, with no base.
                 failure, status = error, status_of(error)
             # A server that turns some requests away while it answers others is only full.
-            failures += status not in _BUSY or self._answered == answered
+            if status not in _BUSY or self._answered == answered:
+                failures += 1
             headers = getattr(getattr(failure, "response", failure), "headers", None)
             wait = asked_wait(status, headers or {})
             hopeless = status and status < 500 and status not in (408, 429)
@@ -222,7 +227,10 @@ class RemotePath(Location):
                 file._contents, file._entry_type = contents(), "file"
 
     def read_bytes(self) -> bytes:
-        return super().read_bytes() if self._contents is None else self._contents
+        if self._contents is not None:
+            return self._contents
+        with contextlib.closing(self._call(self._client.open_small)) as blob:
+            return blob.read_all()
 
     def _call(self, method: Callable[[str], T]) -> T:
         return self._client.call(self.address, lambda: method(self.address))

@@ -47,7 +47,7 @@ class RemoteFile(Blob):
         super().__init__(without_secrets(url), size)
         # `path` would not do: two URLs may differ only in what it hides.
         self.version = tag and hashlib.sha256(ascii((url, size, tag)).encode()).hexdigest()
-        self._url, self._client, self._fetch = url, client, fetch
+        self._url, self._client, self._fetch, self._head_bytes = url, client, fetch, len(head)
         self._source, self._short = Source(self._download), _ShortReads(self._download, size, head)
 
     def ranges(self, offset: int, count: int) -> Iterable[Range]:
@@ -63,7 +63,10 @@ class RemoteFile(Blob):
             raise changed(self.path) from None
 
     def _fill_unplanned(self, offset: int, buffer: memoryview) -> None:
-        (self._short.fill if len(buffer) < SHORTEST_REQUEST else self._download)(offset, buffer)
+        if len(buffer) < SHORTEST_REQUEST or offset + len(buffer) <= self._head_bytes:
+            self._short.fill(offset, buffer)
+        else:
+            self._download(offset, buffer)
 
 
 class _Block(NamedTuple):
@@ -97,7 +100,8 @@ class _ShortReads:
             if jumped:
                 self._landings.append(offset)
             self._position = offset
-            if block := self._find(offset):
+            block = self._find(offset)
+            if block:
                 return block
             # Blocks grow while reads stay close.
             before = [x.stop - x.start for x in self._blocks if 0 <= offset - x.stop < _NEARBY]

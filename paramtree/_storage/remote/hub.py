@@ -21,6 +21,7 @@ from paramtree._storage.local import LocalFile, LocalPath
 from paramtree._storage.location import EntryType
 from paramtree._storage.remote import web
 from paramtree._storage.remote.client import Client
+from paramtree._storage.remote.file import SHORTEST_REQUEST
 from paramtree._storage.remote.http import Session, StatusError
 
 _ADDRESS = re.compile(
@@ -106,7 +107,7 @@ class Hub(Client):
         prefix = "" if address.kind == "model" else f"{address.kind}s/"
         parts = [prefix + address.repo, "resolve", self._commit(address), quote(address.file)]
         link = "/".join([self._endpoint, *filter(None, parts)])
-        with web.first_request(self._session, link) as first:
+        with self._session.get(link, 0, SHORTEST_REQUEST) as first:
             return web.open_file(self._session, link, first, self, url)
 
     def _commit(self, address: _Address) -> str:

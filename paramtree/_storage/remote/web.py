@@ -52,7 +52,7 @@ class Web(Client):
         return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
 
     def entry_type(self, url: str) -> EntryType:
-        with first_request(self._session, url) as first:
+        with self._session.get(url, 0, SHORTEST_REQUEST) as first:
             # Readers look for JSON beside the weights, which must cost only the one request.
             may_be_folder = first.status in (403, 404) and not self.split(url)[1].endswith(".json")
             if may_be_folder and self._probe(url):
@@ -96,11 +96,14 @@ class Web(Client):
             if answers[name] not in (403, 404)
         }
 
-    def open(self, url: str) -> Blob:
-        if blob := self._opened.pop(url, None):
-            return blob
-        with first_request(self._session, url) as first:
+    def open(self, url: str, head_bytes: int = SHORTEST_REQUEST) -> Blob:
+        if url in self._opened:
+            return self._opened.pop(url)
+        with self._session.get(url, 0, head_bytes) as first:
             return open_file(self._session, url, first, self)
+
+    def open_small(self, url: str) -> Blob:
+        return self.open(url, _PIECE_BYTES)
 
 
 def _links(response: Response) -> dict[str, EntryType]:
@@ -118,22 +121,17 @@ def _links(response: Response) -> dict[str, EntryType]:
     return found
 
 
-def first_request(session: Session, url: str) -> Response:
-    """Asks for a file's first bytes. The answer also shows its size and version."""
-    return session.get(url, 0, SHORTEST_REQUEST)
-
-
 def open_file(
     session: Session, url: str, first: Response, client: Client, name: str | None = None
 ) -> RemoteFile:
-    """Opens the file whose `first_request` was answered by `first`. Errors call it `name`."""
+    """Opens a file, given the answer to a request for its first bytes. Errors call it `name`."""
     first.require_success()
     name = name or url
     if first.status == 416:  # An empty file has no first byte.
         return RemoteFile(name, 0, client, lambda *_: None, first.tag)
     link = _Link(session, url, first, name)
     if first.start == 0 and first.size is not None:
-        head = first.read(SHORTEST_REQUEST)
+        head = first.read(min(first.size, _PIECE_BYTES))
         return RemoteFile(name, first.size, client, link.fetch, first.tag, head)
     download = _Download(link.get if first.start is None else lambda: session.get(url))
     return RemoteFile(name, first.size or download.extend(None), client, download.fetch, first.tag)

@@ -18,7 +18,7 @@ from paramtree._storage.location import Location
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     """Reads a file of one pickle, or of several in a row, which become a list."""
-    cursor = Cursor(blob)
+    cursor = Cursor(context.to_hop_through(blob))
     trees = [read_tree(cursor)]
     with context.tolerating_damage():
         while cursor.remaining:  # A program may dump several objects into one file.
