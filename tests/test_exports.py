@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -156,6 +157,92 @@ def test_a_whole_config_is_held_against_its_class(family, tmp_path):
             pt.convert(source, tmp_path / "out", format="huggingface", **options)
 
 
+@pytest.mark.parametrize("family", ["GPTNeoXForCausalLM", "MixtralForCausalLM"])
+def test_the_names_that_transformers_gives_on_loading_go_back_like_the_stored_ones(
+    family, tmp_path
+):
+    model = tiny(family, **FAMILIES[family])
+    model.save_pretrained(tmp_path / "like")
+    train(model.parameters())
+    pt.convert(model, tmp_path / "out", format="huggingface", like=tmp_path / "like")
+    assert_computes(type(model), tmp_path / "out", model)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"head_dim": 2}, r"needs '.*q_proj\.weight' of shape \(4, 8\), not \(8, 8\)"),
+        ({"attention_bias": True}, r"q_proj\.bias.*which the source lacks"),
+        ({"tie_word_embeddings": True}, "ties the two"),
+        ({"pad_token_id": 99}, "Transformers refuses"),
+        ({"vocab_size": "32"}, "has text for 'vocab_size'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "no weight is quantized"),
+    ],
+)
+def test_a_config_that_the_weights_contradict_is_refused(config, words, tmp_path):
+    tiny("LlamaForCausalLM", **MLP).save_pretrained(tmp_path / "base")
+    with pytest.raises(pt.ParamtreeError, match=words):
+        pt.convert(tmp_path / "base", tmp_path / "out", format="huggingface", config=config)
+
+
+def test_a_tie_that_only_the_class_knows_of_is_held_to(tmp_path):
+    weights = stored(tiny("GPT2LMHeadModel", **UNTIE), tmp_path / "theirs")
+    config = json.loads((tmp_path / "theirs/config.json").read_text())
+    del config["tie_word_embeddings"]
+    with pytest.raises(pt.MismatchError, match="tie_word_embeddings"):
+        pt.convert(weights, tmp_path / "out", format="huggingface", config=config)
+
+
+def test_a_head_that_is_given_up_for_a_tie_need_not_be_there(tmp_path):
+    tiny("LlamaForCausalLM", **MLP).save_pretrained(like := tmp_path / "like")
+    model, options = tiny("LlamaForCausalLM", **MLP, tie_word_embeddings=True), {"like": like}
+    tuned = stored(model, tmp_path / "tuned")
+    with pytest.raises(pt.MismatchError, match="lm_head"):
+        pt.convert(tuned, tmp_path / "out", format="huggingface", **options)
+    config = {"tie_word_embeddings": True}
+    pt.convert(tuned, tmp_path / "out", format="huggingface", config=config, **options)
+    assert_computes(type(model), tmp_path / "out", model)
+
+
+def test_a_port_that_has_grown_goes_back_through_its_rules(tmp_path):
+    tiny("LlamaForCausalLM", **MLP).save_pretrained(like := tmp_path / "like")
+    rules = [
+        pt.Map("model.layers.{i}.{*}_proj.weight", "blocks/{*}/kernel", "o n -> i n o"),
+        pt.Map("model.embed_tokens.weight", "embed/embedding"),
+        pt.Map("lm_head.weight", "head/kernel", "v d -> d v"),
+    ]
+    config = {"vocab_size": np.int64(37), "num_hidden_layers": 3}
+    model = tiny("LlamaForCausalLM", **MLP, vocab_size=37, num_hidden_layers=3)
+    params = pt.merge_params(stored(model, tmp_path / "tuned"), None, rules=rules)
+    params["rngs"] = nnx.state(nnx.Rngs(dropout=0))
+    options = {"format": "huggingface", "like": like, "rules": pt.invert_rules(rules)}
+    with pytest.raises(pt.MismatchError, match="pass config="):
+        pt.convert(params, tmp_path / "out", **options)
+    pt.convert(params, tmp_path / "out", config=config, **options)
+    assert_computes(type(model), tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("seed", range(7))
+def test_factors_trained_in_jax_compute_the_same_in_peft(seed, tmp_path):
+    rng, family = random.Random(seed), list(FAMILIES)[seed]
+    model = tiny(family, **FAMILIES[family])
+    weights = stored(model, like := tmp_path / "like")
+    layers = [x for x in weights if re.search(r"\.[01]\.(?!.*(experts|gate\.))", x)]
+    layers = rng.sample([x for x in layers if weights[x].ndim == 2], 3)
+    layers += [x for x in weights if x == "embed_out.weight"]  # Renamed as it is loaded.
+    layout = "n o -> n o" if "GPT2" in family else "o n -> n o"
+    rules = [pt.Map(name, f"{at}/kernel", layout) for at, name in enumerate(layers)]
+    params = dict(pt.tree_flatten_with_names(pt.merge_params(like, None, rules=rules))[0])
+    shapes = {str(at): params[f"{at}/kernel"].shape for at in range(len(layers))}
+    factors, folded = lora_of(params, {x: ((n, 2), (2, o)) for x, (n, o) in shapes.items()})
+    options = {"format": "huggingface", "like": like, "rules": pt.invert_rules(rules)}
+    pt.convert(folded, tmp_path / "folded", **options)
+    config = rng.choice([{"lora_alpha": 3}, {"lora_alpha": 1.5 * 2**0.5, "use_rslora": True}])
+    pt.convert(params | factors, tmp_path / "adapter", config=config, **options)
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_computes(type(model), tmp_path / "folded", adapted)
+
+
 def lora_of(params, names):
     """Returns seeded factors for some kernels, and the parameters with their updates added."""
     rng, factors, folded = np.random.default_rng(0), {}, dict(params)
@@ -262,5 +349,14 @@ def test_factors_under_pefts_names_are_checked_and_need_no_base(tmp_path):
     assert peft.PeftConfig.from_pretrained(like).r == 2
     with pytest.raises(pt.MismatchError, match=r"PEFT needs \(rank, inputs\)"):
         pt.convert(factors | {a: factors[a].T}, tmp_path / "x", config={"lora_alpha": 4}, **options)
+    named = {name.replace(".weight", ".default.weight"): x for name, x in factors.items()}
+    with pytest.raises(pt.MismatchError, match="PEFT would ignore"):
+        pt.convert(named, tmp_path / "x", config={"lora_alpha": 4}, **options)
+    pt.convert(factors, tmp_path / "other", config={"lora_alpha": 8}, **options)
+    with pytest.raises(pt.MismatchError, match="scales the factors otherwise"):
+        pt.convert(tmp_path / "other", tmp_path / "x", like=like, **options)
+    state = factors | {"fc.kernel": np.ones((4, 6))}
+    pt.convert(state, tmp_path / "only", like=like, only=".*lora.*", **options)
+    assert pt.diff(like, tmp_path / "only").equal
     with pytest.raises(pt.MismatchError, match='"r": 3'):
         pt.convert({a: np.ones((3, 4)), b: np.ones((6, 3))}, tmp_path / "x", like=like, **options)

@@ -151,6 +151,10 @@ def test_the_weights_of_sentence_transformers_modules_are_copied(tmp_path):
     folder(original / "2_Dense", {"linear.weight": table})
     export(WEIGHTS, tmp_path / "out", like=original / "model.safetensors")
     assert names(tmp_path / "out") == names(original)
+    tuned = folder(tmp_path / "tuned")
+    folder(tuned / "2_Dense", dense := {"linear.weight": 2 * table})
+    export(tuned / "model.safetensors", tmp_path / "out", like=original / "model.safetensors")
+    assert_bits(load_file(tmp_path / "out/2_Dense/model.safetensors"), dense)
 
 
 def test_an_adapters_tokenizer_replaces_the_bases_in_whatever_files(tmp_path):
@@ -218,14 +222,38 @@ def test_a_weight_that_was_trained_in_a_wider_dtype_is_not_rounded_on_loading(tm
     like = folder(tmp_path / "like", halves, dtype="float16")
     export(halves | {"layer.0.weight": WEIGHTS["layer.0.weight"]}, tmp_path / "out", like=like)
     assert config_of(tmp_path / "out")["dtype"] == "float32"
+    like = folder(tmp_path / "unsaid", halves)
+    export(halves | {"layer.4.weight": WEIGHTS["layer.4.weight"]}, tmp_path / "out", like=like)
+    assert config_of(tmp_path / "out")["dtype"] == "float32"
 
 
 def test_floats_go_back_like_a_quantized_folder_without_its_settings(tmp_path):
     codes = {"fc.weight": np.int8([[1, 2], [3, 4]]), "fc.SCB": np.float32([127, 254])}
     codes["position_ids"] = np.arange(4, dtype="int32")[None]
+    codes["routes"] = (routes := np.arange(4, dtype="int32"))
     like = folder(tmp_path / "like", codes, quantization_config={"quant_method": "bitsandbytes"})
-    assert export({"fc.weight": normal(2, 2)}, tmp_path / "out", like=like) == {"fc.weight"}
+    floats = {"fc.weight": normal(2, 2), "routes": routes}
+    assert export(floats, tmp_path / "out", like=like) == {*floats}
     assert config_of(tmp_path / "out") == {"model_type": "made-up"}
+
+
+def test_codes_are_not_put_under_another_folders_settings(tmp_path):
+    codes = {"fc.qweight": np.int32([[1, 2]]), "fc.scales": np.float16([[1, 2]])}
+    ours, theirs = (
+        folder(tmp_path / f"{sym}", codes, quantization_config={"quant_method": "gptq", "sym": sym})
+        for sym in (True, False)
+    )
+    for options in ({"like": theirs}, {"config": {"quantization_config": None}}):
+        with pytest.raises(pt.MismatchError, match="source's quantization_config"):
+            export(ours, tmp_path / "out", **options)
+
+
+def test_a_tie_that_a_pytorch_file_shows_is_held_to_whatever_its_names(tmp_path):
+    torch, like = pytest.importorskip("torch"), tmp_path / "like"
+    (folder(like) / "model.safetensors").unlink()
+    torch.save(dict.fromkeys(["a.w", "b.w"], torch.ones(2)), like / "pytorch_model.bin")
+    with pytest.raises(pt.MismatchError, match="ties the two"):
+        export({"a.w": np.ones(2, "f4"), "b.w": np.zeros(2, "f4")}, tmp_path / "out", like=like)
 
 
 def logits(model):
@@ -247,7 +275,7 @@ def tiny(family, **options):
     sizes = {"vocab_size": 32, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     kind = getattr(transformers, family)
     torch.manual_seed(0)
-    return kind(kind.config_class(**sizes, **options))
+    return kind(kind.config_class(**sizes | options))
 
 
 LLAMA_RULES = [pt.Map("model.layers.{i}.{*}_proj.weight", "blocks/{*}/kernel", "o n -> i n o")]
