@@ -227,7 +227,7 @@ def test_factors_trained_in_jax_compute_the_same_in_peft(seed, tmp_path):
     rng, family = random.Random(seed), list(FAMILIES)[seed]
     model = tiny(family, **FAMILIES[family])
     weights = stored(model, like := tmp_path / "like")
-    layers = [x for x in weights if re.search(r"\.[01]\.(?!.*(experts|gate\.))", x)]
+    layers = [x for x in weights if re.search(r"\.[01]\.", x) and "moe" not in x]
     layers = rng.sample([x for x in layers if weights[x].ndim == 2], 3)
     layers += [x for x in weights if x == "embed_out.weight"]  # Renamed as it is loaded.
     layout = "n o -> n o" if "GPT2" in family else "o n -> n o"

@@ -104,10 +104,9 @@ def fit(
     if changes.get("r", usual) not in (*ranks.values(), *stored_ranks):
         raise MismatchError(f"`config` has r = {changes['r']}, but the factors have rank {usual}.")
     modules = _loaded_modules([*ranks], leaves, original)
-    folder = original.files[CONFIG].parent.path if original.files else ""
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": folder.removeprefix("hf://").partition("@")[0],
+        **_base_settings(original),
         **settings,
         "r": usual,
         "rank_pattern": {re.escape(modules[x]): rank for x, rank in ranks.items() if rank != usual},
@@ -121,6 +120,20 @@ def fit(
         module = _module_of(name)
         named[_ROOT + modules.get(module, module) + name.removeprefix(module)] = leaf
     return named, config
+
+
+def _base_settings(original: Original) -> dict[str, Any]:
+    """Returns the settings by which PEFT's Auto classes load the base."""
+    if not original.files:
+        return {}
+    folder = original.files[CONFIG].parent.path.removeprefix("hf://")
+    name, _, revision = folder.partition("@") if original.files[CONFIG].remote else (folder, "", "")
+    found: dict[str, Any] = {"base_model_name_or_path": name, "revision": revision or None}
+    for kind in original.config.get("architectures") or ():
+        found["auto_mapping"] = {"base_model_class": kind, "parent_library": "transformers"}
+        if kind.endswith(("ForCausalLM", "LMHeadModel")):
+            found["task_type"] = "CAUSAL_LM"
+    return found
 
 
 def _has_pefts_factors(leaves: Leaves) -> bool:

@@ -119,7 +119,7 @@ def test_a_small_msgpack_file_is_converted_without_hopping_from_header_to_header
 
 
 def test_long_metadata_takes_one_request(site):
-    pt.save(site.root / "small.orbax", {"params": SMALL})
+    pt.save(site.root / "small.orbax", {"params": SMALL}, format="orbax")
     assert (site.root / "small.orbax/_METADATA").stat().st_size > SHORTEST_REQUEST
     pt.open_checkpoint(f"{site.url}/small.orbax")
     assert sum(request.path.endswith("/_METADATA") for request in site.log) == 1
