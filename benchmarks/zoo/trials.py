@@ -77,6 +77,7 @@ def planted(pair: Pair, settings: Settings) -> Iterator[Counts]:
     for port, mutant in _wrong_ports(pair, settings, settings.count):
         report = pair.verify(port.holding(pair.right_weights))
         settings.show(report)
+        settings.show(_score(report, mutant))
         yield _score(report, mutant)
 
 
@@ -142,4 +143,5 @@ def _score(report: Any, mutant: mutants.Mutant) -> Counts:
     if mutant.text == "pass":
         found = bool(first.get("cause")) or any(abs(at - mutant.line) <= 2 for at in lines)
     alone = len({fault["line"] for fault in faults}) == 1
-    return {"of": 1, "caught": not report.ok, "found": found, "alone": alone}
+    placed = {"found": found, "alone": alone, "exact": lines[:1] == [mutant.line]}
+    return {"of": 1, "caught": not report.ok, **placed, "lines": len(around)}

@@ -47,8 +47,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     results = {
         name: node
         for name, node in zip(trace.output_names, made, strict=True)
-        if node.has_numbers and (node.weight is None or not name.startswith("state/"))
-        if node.op != "input" or not name.startswith("state/")
+        if node.has_numbers and not (name.startswith("state/") and _is_unchanged(node))
     }
     nodes = builder.nodes
     _link(nodes)
@@ -79,6 +78,12 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         followed=trace.failure is None,
         donates=builder.donates,
     )
+
+
+def _is_unchanged(node: Node) -> bool:
+    """Whether a result is a weight or an input that was only handed on, perhaps through a scan."""
+    parts = node.origin.inputs if node.origin.op == "stack" else [node]
+    return all(it.origin.weight is not None or it.origin.op == "input" for it in parts)
 
 
 def _returned(node: Node, index: int) -> Node:

@@ -196,7 +196,7 @@ def where(case: Case, window: Window | None) -> str | None:
         runs = 1 + np.count_nonzero(np.diff(hit) > 1)
         if len(hit) < length and (runs <= _MOST_STEPS or len(hit) <= length / 2):
             listed = braces([*map(str, hit)]).strip("{}") if runs <= _MOST_STEPS else f"{len(hit)}"
-            words.append(f"{_axis_name(case, axis)} {listed} of {length}")
+            words.append(f"{_axis_name(case, axis)} {listed} of {length} (axis {axis})")
     if window:
         listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
         words.append(f"the reference's positions {listed} of {window.length}")
@@ -204,7 +204,7 @@ def where(case: Case, window: Window | None) -> str | None:
 
 
 def _axis_name(case: Case, axis: int) -> str:
-    """An axis by its number, and by its meaning where the shapes leave no doubt of it."""
+    """What an axis counts, where the shapes leave no doubt of it."""
     shape, inputs = case.node.shape, [it.shape for it in case.pairing.program.inputs.values()]
     lengths = (
         {it[1] for it in inputs if len(it) in (2, 3) and it[0] == inputs[0][0]}
@@ -220,4 +220,4 @@ def _axis_name(case: Case, axis: int) -> str:
             name = "channels"
         elif axis and len(shape) == 4:
             name = "heads"
-    return f"axis {axis}, {name}"
+    return name

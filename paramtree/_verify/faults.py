@@ -17,6 +17,8 @@ class _Mistake:
 
 def faults_of(findings: Sequence[Finding], lines: Lines, pairing: Pairing) -> list[Fault]:
     """Joins findings that repeat each other, or that the same lines can explain."""
+    if any(it.node.phase == "forward" for it in findings):  # Wrong values make wrong statistics.
+        findings = [it for it in findings if it.node.phase != "state"]
     mistakes: list[_Mistake] = []
     mistake_of: dict[Finding, _Mistake] = {}
     for finding in sorted(findings, key=lambda it: (it.first is not None, it.node.index)):

@@ -19,8 +19,10 @@ from paramtree._running import rounding
 from paramtree._running.arrays import as_numbers, unmasked, widened
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node
+from paramtree._running.program import SELECTING, Node
 from paramtree._running.run import Value
+from paramtree._verify.causes.case import Case
+from paramtree._verify.causes.rotary import rotary_order
 from paramtree._verify.suspects import (
     RELATED,
     Suspect,
@@ -73,6 +75,10 @@ def repeated(pairing: Pairing, node: Node, first: Match) -> list[Suspect]:
 def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
     """The earliest nodes whose replacement makes a wrong node agree. Itself, if there are none."""
     segment, theirs = pairing.segment(wrong.node), pairing.leading_to(wrong.match.value)
+    if any(it.op in SELECTING for it in segment) and rotary_order(
+        Case(pairing, wrong.node, wrong.match)
+    ):
+        return [wrong]  # Its halves differ too, but rules can mend only the whole.
     values = pairing.run.values
     parents = [values[at] for it in theirs for at in it.parents]
     whole = [values[it.index] for it in theirs if it.index >= 0 and not wrong.node.is_float]
@@ -93,7 +99,17 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         if after < before / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
     live = [it for it in likely if it.node.live and it.node.is_float]
-    return first_evident(pairing, earlier, live, among) or [wrong]
+    return first_evident(pairing, earlier, live, among) or [_with_bias(pairing, wrong)]
+
+
+def _with_bias(pairing: Pairing, wrong: Suspect) -> Suspect:
+    """Moves a suspect past a bias of zeros, which may be as wrong as the weights before it."""
+    users = wrong.node.users
+    if len(users) == 1 and users[0].op == "add" and users[0].shape == wrong.node.shape:
+        others = [it for it in users[0].inputs if it.origin.weight is not None]
+        if others and not pairing.array(others[0]).any():
+            return wrong._replace(node=users[0])
+    return wrong
 
 
 def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) -> list[Suspect]:

@@ -143,6 +143,8 @@ class Walk:
         pairing, position = self._pairing, self._positions[node]
         array = pairing.array(node)
         found = pairing.closest(array, position.since if node.live else None)
+        # An operation that changes nothing, as a weight of zeros does, stays in the segment.
+        found = [it for it in found if not self._is_its_operand(node, it)]
         if found and self._is_unfinished(node, found[0]):
             return []
         if found and node in self._needed and node.place.call not in self._epsilons_seen:
@@ -168,6 +170,11 @@ class Walk:
         elif not found and node.op in ("mul", "dot_general", "conv_general_dilated"):
             self._note_zeros(node)
         return []
+
+    def _is_its_operand(self, node: Node, match: Match) -> bool:
+        holder = self._pairing.node_with(match.value)
+        is_latest = match.value.index == self._positions[node].since
+        return bool(is_latest and holder and holder.size == node.size and node.computes)
 
     def _note_zeros(self, node: Node) -> None:
         pairing = self._pairing

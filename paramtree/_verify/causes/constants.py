@@ -76,24 +76,27 @@ def other_constant(case: Case) -> Cause | None:
     """Any number in the code, such as attention's scale, the rotary base or a weight decay."""
     # A mean's divisor or a polynomial's term is not the user's choice, so theirs come first.
     found = sorted(_constants(case), key=lambda it: not (it.user.comparable or it.user.op == "pow"))
+    mending = []
     for constant in found[:_MOST_CONSTANTS]:
         new = _mending(case, constant)
-        if new is None:
-            continue
-        user, own = constant.user, constant.own
-        place = f" in {user.place.library}" if user.place.library.startswith("optax") else ""
-        if (user.op in _ROLES and user.inputs[0].origin not in constant.nodes) or user.op in (
-            "mul",
-            "add",
-        ):
-            what = f"{_ROLES[user.op]} {own:.6g}"
-        elif user.op in ("pow", "log") and user.inputs[0].origin in constant.nodes:
-            what = f"has the base {own:.6g}"
-        else:
-            what = f"has the constant {own:.6g}"
-        text = f"The port {what}{place}, and needs {new:g} there to agree."
-        return Cause(text, user, kind="constant")
-    return None
+        if new is not None:
+            mending.append((constant, new))
+    if not mending:
+        return None
+    # Where several would do, the number that was meant is the one with the fewest digits.
+    constant, new = min(mending, key=lambda it: len(roundings(it[1])))
+    user, own = constant.user, f"{constant.own:.6g}"
+    is_first = user.inputs[0].origin in constant.nodes
+    if user.op in ("mul", "add") or (user.op in _ROLES and not is_first):
+        what = f"{_ROLES[user.op]} {own}"
+    elif user.op in ("pow", "log") and is_first:
+        what = f"has the base {own}"
+    else:
+        what = f"has the constant {own}"
+    if user.place.library.startswith("optax"):
+        what += f" in {user.place.library}"
+    text = f"The port {what}, and needs {new:g} there to agree."
+    return Cause(text, user, kind="constant", others=[it.user for it, _ in mending])
 
 
 def scale_or_shift(case: Case) -> Cause | None:

@@ -31,9 +31,7 @@ def crossed(case: Case) -> Cause | None:
     nodes = ancestors([case.node], lambda it: it in pairing.values.pins and it not in region)
     for first, second in itertools.combinations(region, 2):
         one, other = (pairing.matches[it] for it in (first, second))
-        if one.value.shape != other.value.shape or not (
-            one.value.parameters and other.value.parameters
-        ):
+        if (one.value.shape, one.value.op) != (other.value.shape, other.value.op):
             continue
         changes = {
             first: one.layout.apply(other.value.array),
@@ -179,40 +177,48 @@ def extra_step(case: Case) -> Cause | None:
     for node in [it for it in case.segment if it.comparable][::-1][:_MOST_TRIED]:
         own = ancestors([node], lambda it: it.comparable or it.weight is not None)
         for source in dict.fromkeys(s for it in own for s in it.inputs if s not in own):
-            if (
-                source.shape == node.shape
-                and source.dtype == node.dtype
-                and source.live == node.live
-            ):
-                if case.mended_by({node: case.pairing.values[source]}):
-                    text = "Without this step, the port agrees."
-                    return Cause(text, node, kind="extra", may_be_passed=True)
+            is_alike = (source.shape, source.dtype, source.live) == (
+                node.shape,
+                node.dtype,
+                node.live,
+            )
+            if is_alike and case.mended_by({node: case.pairing.values[source]}):
+                text = "Without this step, the port agrees."
+                return Cause(text, node, kind="extra", may_be_passed=True)
     return None
 
 
 def axis_order(case: Case) -> Cause | None:
-    """An array that is reshaped with its axes in the wrong order, as when heads are joined."""
+    """An array that is used with its axes in the wrong order, as when heads are joined."""
     pairing = case.pairing
-    for node in case.segment:
-        is_last = node is case.node or any(user.op not in REARRANGING for user in node.users)
+    ends = [
+        it
+        for it in case.segment
+        if it.rearranges
+        and (it is case.node or any(user.op not in REARRANGING for user in it.users))
+    ]
+    for node in [*ends, *case.anchors]:
         origin = node.origin
-        if not (node.rearranges and is_last and origin.size == node.size and origin.weight is None):
+        if origin.size != node.size or origin.weight is not None or not node.has_numbers:
             continue
-        moves = [it for it in ancestors([node], lambda it: it is origin) if it.op != "return"]
-        shapes = {origin.shape: pairing.array(origin)}
+        arrays = {origin.shape: pairing.array(origin)}
         if origin in pairing.matches:
-            shapes.setdefault(
-                pairing.matches[origin].value.shape, pairing.matches[origin].value.array
-            )
-        for shape, array in shapes.items() if moves and node.has_numbers else ():
+            value = pairing.matches[origin].value
+            arrays.setdefault(value.shape, value.array)
+        for shape, array in arrays.items():
             for layout in layouts_between(shape, node.shape)[0][: 2 * _MOST_TRIED]:
                 if case.mended_by({node: layout.apply(array).astype(widened(node.dtype))}):
-                    becomes = f"{list(origin.shape)} becomes {list(node.shape)}"
+                    moves = [
+                        it
+                        for it in ends + case.segment[::-1]
+                        if it.origin is origin and it.op != "return"
+                    ]
                     text = (
-                        f"The axes are in the wrong order where {becomes}: another order mends it."
+                        f"The port agrees if this {list(node.shape)} has its axes in another order."
                     )
+                    others = [*moves, origin]
                     return Cause(
-                        text, moves[-1], kind="axis order", others=moves[::-1], may_be_passed=True
+                        text, others[0], kind="axis order", others=others, may_be_passed=True
                     )
     return None
 
