@@ -1,0 +1,18 @@
+"""A quick sample of the generator's pairs."""
+
+import pytest
+
+from tests.verify import generator
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_verdict_is_that_of_a_plain_comparison(seed):
+    kind, report = generator.outcome(seed, with_torch=False)
+    assert not kind.startswith("false"), f"{generator.spec_of(seed, False)}\n{report}"
+
+
+@pytest.mark.parametrize("seed", [it for it in range(10, 30) if generator.spec_of(it, True).torch])
+def test_the_verdict_against_pytorch_is_that_of_a_plain_comparison(seed):
+    pytest.importorskip("torch")
+    kind, report = generator.outcome(seed)
+    assert not kind.startswith("false"), f"{generator.spec_of(seed)}\n{report}"
