@@ -27,6 +27,7 @@ from paramtree._running.run import Held, Parameter, Run, Shelf, Source, Value
 from paramtree._running.steps import step_of
 from paramtree._running.unrolling import unroll
 from paramtree._running.weights import read_weight
+from paramtree._running.widening import Literals
 
 Cotangents = Callable[[Run], Mapping[str, Array]]
 """Chooses, from a run that has come as far as its outputs, what to pull back from which of them."""
@@ -136,6 +137,7 @@ class _Keeper:
     def run(self, real: Mapping[str, Any]) -> tuple[Run, dict[str, Value]]:
         """Returns the run, and its results as they were evaluated here."""
         program, shelf = self._program, self._shelf
+        Literals(program)  # This gives a GELU back its constants.
         inputs = {}
         for name, node in program.inputs.items():
             self._sources[node] = Source(live=True)

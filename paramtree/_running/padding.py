@@ -8,7 +8,6 @@ import numpy as np
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import last_key
 from paramtree._running.arrays import as_numbers, relative_error
 from paramtree._running.run import Run
 
@@ -29,8 +28,10 @@ class Padding:
         self._run = run
         theirs = {name: run.values[at] for name, at in run.inputs.items()}
         self._other_sequences = {it.shape[:2] for n, it in theirs.items() if "decoder" in n}
-        masks = [it.array for name, it in theirs.items() if last_key(name) == _ASSUMED]
-        masks += [as_numbers(it) for name, it in inputs.items() if last_key(name) == _ASSUMED]
+        masks = [it.array for name, it in theirs.items() if name.rpartition("/")[2] == _ASSUMED]
+        masks += [
+            as_numbers(it) for name, it in inputs.items() if name.rpartition("/")[2] == _ASSUMED
+        ]
         masks = [it for it in masks if it.ndim == 2 and np.isin(it, (0, 1)).all()]
         if self.is_given:
             masks = [as_numbers(given)]

@@ -65,11 +65,11 @@ class Pairing:
         self.tolerance = max(rounding.few_roundings(self.precision), rtol or 0)
         self.inexact = widening.restore(program, run, self.values)
         self._literals = widening.Literals(program)
-        self.is_widened = bool(self.values.pins or self.inexact) or any(
-            is_narrow(it.dtype) for it in program.nodes if it.needed and it.computes
+        is_changed = widening.round_like(program, run) or bool(self.values.pins or self.inexact)
+        self.is_widened = is_changed or any(
+            is_narrow(it.dtype) and (it.live or it.computes) for it in program.nodes if it.needed
         )
-        """Whether the port is computed here with more digits than when it is called."""
-        self.is_widened |= any(map(is_narrow, dtypes))
+        """Whether the port is computed here with other digits than when it is called."""
         self.set_aside: set[Node] = set()
         """The nodes that are pinned to their own arrays, since nothing matched for long."""
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
@@ -202,7 +202,9 @@ class Pairing:
             # A value that is far from zero resembles any other with the same mean.
             is_distinct = error * spread.rms <= 0.3 * spread.deviation
             if worst <= largest and is_distinct and not self.node_with(match.value):
-                if self.agrees(node, worst) or self.fit_literals(node, match):
+                if self.agrees(node, worst):
+                    return match._replace(distance=error)
+                if self.fit_literals(node, match):
                     return match._replace(distance=self.error(self.array(node), match))
         return None
 

@@ -101,16 +101,41 @@ def _laid_out(read: Read, layout: Layout) -> Array:
     return layout.apply(as_numbers(read()))
 
 
+def round_like(program: Program, run: Run) -> bool:
+    """Rounds the port's numbers that a narrow JAX reference has rounded. Returns whether any was."""
+    theirs = {number for value in run.values for number in value.constants}
+    changed = False
+    for node in program.nodes if run.precision in _HALVES else ():
+        if node.op == "constant" and node.size == 1 and node.is_float:
+            own = float(as_numbers(node.compute()).item())
+            number = float(rounded(own, run.precision))
+            is_there = (
+                any(math.isclose(own, it, rel_tol=1e-6) for it in theirs)
+                if number in theirs
+                else True
+            )
+            if not is_there and _may_be_rounded(number):
+                node.compute, changed = (
+                    functools.partial(np.full, node.shape, number, np.float32),
+                    True,
+                )
+    return changed
+
+
+def _may_be_rounded(number: float) -> bool:
+    """A number that is exact in three digits, or a mask's, is as it was written."""
+    return abs(number) < 1e4 and number != float(f"{number:.3g}")
+
+
 class Literals:
-    """The numbers in a port's code that were rounded to a narrow dtype when it was traced."""
+    """The numbers in a model's code that were rounded to a narrow dtype when it was traced."""
 
     def __init__(self, program: Program) -> None:
         self._nodes: dict[tuple[float, Any], list[Node]] = collections.defaultdict(list)
         for node in program.nodes:
             if node.op == "constant" and node.size == 1 and is_narrow(node.dtype):
                 number = float(rounded(node.compute(), node.dtype).item())
-                # A number that is exact in three digits, or a mask's, is as it was written.
-                if abs(number) < 1e4 and number != float(f"{number:.3g}"):
+                if _may_be_rounded(number):
                     self._nodes[number, node.dtype].append(node)
         self._keys = {node: key for key, nodes in self._nodes.items() for node in nodes}
         for number, dtype in self._nodes:

@@ -3,10 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 
+from paramtree._models.lines import Site
 from paramtree._running.pairing import Pairing
+from paramtree._running.program import Node
 from paramtree._verify.findings import Finding
 from paramtree._verify.lines import Lines
 from paramtree._verify.report import Fault, Occurrence
+
+_STEPS_AFTER = 8
 
 
 @dataclasses.dataclass
@@ -26,8 +30,10 @@ def faults_of(findings: Sequence[Finding], lines: Lines, pairing: Pairing) -> li
         if mistake is None:
             own = lines.of(finding)
             mistake = next((it for it in mistakes if _is_same(it, finding, own)), None)
-            if mistake is None and mistakes and not (finding.confirmed or finding.cause.is_exact):
-                continue  # Nothing shows that it is more than a consequence.
+            # If the two were lost for a while, nothing shows that it is more than a consequence.
+            is_sure = finding.confirmed and all(it.findings[0].error for it in mistakes)
+            if mistake is None and mistakes and not (is_sure or finding.cause.is_exact):
+                continue
             if mistake is None:
                 mistake = _Mistake([], own)
                 mistakes.append(mistake)
@@ -44,8 +50,19 @@ def _is_same(mistake: _Mistake, finding: Finding, lines: Sequence[str]) -> bool:
         return mistake.lines[:1] == lines[:1] and not (first.is_of_weights or cause.is_of_weights)
     if first.operand and first.operand is cause.operand:
         return True
+    if not cause.text and first.node.site in _sites_after(finding.node):
+        return True  # The right value for an earlier node can make up for a wrong line.
     shared = set(mistake.findings[0].segment).intersection(finding.segment)
     return any(it.computes for it in shared) or not set(mistake.lines).isdisjoint(lines)
+
+
+def _sites_after(node: Node) -> set[Site | None]:
+    """The expressions that a node goes through before the next product."""
+    found, level = set[Site | None](), [node]
+    for _ in range(_STEPS_AFTER):
+        level = list({user for it in level for user in it.users if not user.is_product})
+        found.update(it.site for it in level)
+    return found
 
 
 def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:

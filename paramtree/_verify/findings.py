@@ -74,7 +74,7 @@ def unmatched(pairing: Pairing, node: Node, proved: set[Node], goal: Value | Non
     starts = {pairing.matches[it].value.index for it in pairing.anchors(segment)}
     following = [it for it in live if starts.intersection(it.parents)]
     latest = max((at for it in following for at in it.parents if at in starts), default=None)
-    value = next((it for it in following if latest in it.parents), goal)
+    value = next((it for it in following if latest in it.parents), live[0] if live else goal)
     shown = difference.between(pairing, segment, pairing.leading_to(value) if value else [])
     facts = ["No value from here on agrees with the reference."] * (first is not node)
     if value and value.size != first.size:

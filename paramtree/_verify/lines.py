@@ -49,8 +49,10 @@ class Lines:
             yield from _sites([cause.operand])
             # A value that the port has twice was made from the wrong variable further back.
             match = pairing.matches.get(cause.operand)
-            if match and pairing.node_with(match.value) is not cause.operand:
+            is_table = not (cause.operand.live and cause.operand.is_float)
+            if match and (is_table or pairing.node_with(match.value) is not cause.operand):
                 earlier = pairing.segment(cause.operand)
+                yield from _sites(earlier[::-1])
                 for anchor in pairing.anchors(earlier):
                     yield from self._passing(anchor, cause.operand, earlier)
             return
@@ -67,7 +69,8 @@ class Lines:
                 yield from self._passing(source, finding.node, finding.segment)
         for line in _sites(doubtful):
             yield from self._trace[1].get(line, ())
-        yield from _sites(reversed(own))
+        for source in reversed(own):
+            yield from (*_sites([source]), *self._passing(source, finding.node, finding.segment))
 
     def _passing(
         self, source: Node, user: Node, segment: Sequence[Node], since: int = -1
@@ -143,7 +146,7 @@ class _Follower:
             variables = frame.f_locals
             for name in loads:
                 items = _items(variables.get(name))
-                if any(isinstance(it, _NUMBERS) and not isinstance(it, bool) for it in items):
+                if any(map(_is_number, items)):
                     self.feeds[line].update(dict.fromkeys(made[name]))
                 for array in items:
                     if isinstance(array, jax.core.Tracer) and isinstance(array.dtype, np.dtype):
@@ -152,6 +155,13 @@ class _Follower:
             for name in stores:
                 made[name] = [line, *self.feeds.get(line, ())]
         return None if event == "return" else functools.partial(self._step, made)
+
+
+def _is_number(value: Any) -> bool:
+    """Whether a value leaves no trace of its own in a jaxpr, as a number or a NumPy table does."""
+    if isinstance(value, jax.Array):
+        return value.size == 1
+    return isinstance(value, _NUMBERS) and not isinstance(value, bool)
 
 
 def _items(value: Any) -> list[Any]:

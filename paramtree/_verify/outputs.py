@@ -13,7 +13,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, sample_positions
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import fold
-from paramtree._core.names.names import and_more, family_of, last_key, prefixes, quoted
+from paramtree._core.names.names import and_more, family_of, prefixes, quoted
 from paramtree._core.names.patterns import Patterns, select
 from paramtree._running.arrays import as_numbers, elements_at, relative_error, unmasked
 from paramtree._running.matching import CLOSE, Match, matches
@@ -106,7 +106,8 @@ class _Pairs:
             for at, (other, value, held) in enumerate(offers):
                 is_free = held is not None or bool(CACHE.search(other))
                 found = self._laid_out(array, other, value, any_layout=is_free)
-                is_alike = last_key(name) == last_key(other.replace(".", "/"))
+                is_alike = re.split("[./]", name)[-1] == re.split("[./]", other)[-1]
+                is_alike &= not name[-1].isdigit()
                 is_output = name.startswith("output/") and held is None
                 if found and (is_output or is_alike or _may_be(found)):
                     options.append((min(found.distance, 1) - found.correlation, name, at, found))

@@ -23,6 +23,7 @@ from paramtree._running.program import SELECTING, Node
 from paramtree._running.run import Value
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.rotary import rotary_order
+from paramtree._verify.causes.wiring import other_operand
 from paramtree._verify.suspects import (
     RELATED,
     Suspect,
@@ -41,7 +42,13 @@ def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect
     """The first wrong nodes in the segment that ends at `lost`. Empty if none is confirmed."""
     segment = pairing.segment(lost)
     guesses = guessed_suspects(pairing, segment if guess else [])
-    for suspect in itertools.chain(likely_suspects(pairing, segment), guesses):
+    for suspect in likely_suspects(pairing, segment):
+        if _later_values_match(pairing, suspect):
+            return narrow(pairing, suspect)
+        # A wrong variable makes all its users wrong, so that mending one brings no match back.
+        if other_operand(Case(pairing, suspect.node, suspect.match), held_only=True):
+            return [suspect]
+    for suspect in guesses:
         if _later_values_match(pairing, suspect):
             return narrow(pairing, suspect)
     return []
@@ -98,7 +105,10 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         after = pairing.error(pairing.values.trial(segment, changes), wrong.match)
         if after < before / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
+    # A node that resembles the right value itself may only lack what follows it.
+    goal = wrong.match.value.sample
     live = [it for it in likely if it.node.live and it.node.is_float]
+    live = [it for it in live if not np.array_equal(it.match.value.sample, goal)]
     return first_evident(pairing, earlier, live, among) or [_with_bias(pairing, wrong)]
 
 

@@ -40,6 +40,10 @@ def stand_ins(
             yield form
 
 
+def is_mask(array: Array) -> bool:
+    return array.dtype.kind != "c" and _mask_sides(array) is not None
+
+
 def _mask_sides(array: Array) -> tuple[Array, Array] | None:
     """The low and the high number of a mask of zeros and ones, or of one that is added."""
     low, high = array.min(), array.max()

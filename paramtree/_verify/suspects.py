@@ -1,6 +1,7 @@
 """Proposes the values of the reference that a wrong node might stand for."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,7 +45,12 @@ def likely_suspects(
         shared = {it.index for it in sharing}
         nearby = [it for it in candidates(pairing, own, None, among) if it.index not in shared]
         found = sorted(matches(array, [*sharing, *nearby]), key=_unlikeness)
-        related = [it for it in found if it.correlation > RELATED or it.distance < CLOSE][:2]
+        related = [it for it in found if it.correlation > RELATED or it.distance < CLOSE][:3]
+        # A norm's result is as related as its input, and would lead to the same matches.
+        best = related[0].correlation if related else 0
+        related.sort(
+            key=lambda it: it.value.index if 1 - it.correlation < 2 * (1 - best) else math.inf
+        )
         yield from (Suspect(node, it, it.value.index in shared) for it in related)
         if node.edge or any(it.is_product for it in own) or not np.isfinite(array).all():
             for value in sharing:

@@ -76,6 +76,7 @@ def other_constant(case: Case) -> Cause | None:
     """Any number in the code, such as attention's scale, the rotary base or a weight decay."""
     # A mean's divisor or a polynomial's term is not the user's choice, so theirs come first.
     found = sorted(_constants(case), key=lambda it: not (it.user.comparable or it.user.op == "pow"))
+    found = [it for it in found if not (it.user.op == "max" and it.user.place.library)]
     mending = []
     for constant in found[:_MOST_CONSTANTS]:
         new = _mending(case, constant)

@@ -20,7 +20,7 @@ from paramtree._verify.causes.constants import affine_change
 from paramtree._verify.causes.operations import activation_between
 from paramtree._verify.causes.rules import rules_for
 from paramtree._verify.report import module_name
-from paramtree._verify.stand_ins import stand_ins, window_of
+from paramtree._verify.stand_ins import is_mask, stand_ins, window_of
 
 _MOST_TRIED = 12
 
@@ -80,10 +80,17 @@ def _named(value: Value) -> str:
     return f"the result of {value.op} in {module_name(value.module) or 'the reference'}"
 
 
-def other_operand(case: Case) -> Cause | None:
-    """The reference does something more to an array before it goes on, or uses another."""
+def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
+    """The reference does something more to an array before it goes on, or uses another.
+
+    With `held_only`, that other must be one that the port has too.
+    """
     pairing, values = case.pairing, case.pairing.run.values
-    used = dict.fromkeys(values[at] for value in case.theirs for at in value.parents)
+    used = list(dict.fromkeys(values[at] for value in case.theirs for at in value.parents))
+    if held_only:
+        used = [it for it in used if pairing.node_with(it)]
+    elif case.match.value.index >= 0 and is_mask(case.expected):
+        used.append(values[case.match.value.index])
     window = case.match.value.window or window_of(pairing, case.anchors)
     for anchor in case.anchors[::-1]:
         own, match = pairing.array(anchor), pairing.matches[anchor]
