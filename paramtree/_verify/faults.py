@@ -10,6 +10,7 @@ from paramtree._verify.findings import Finding
 from paramtree._verify.lines import Lines
 from paramtree._verify.report import Fault, Occurrence
 
+_MOST_LINES = 8
 _STEPS_AFTER = 8
 
 
@@ -48,12 +49,13 @@ def _is_same(mistake: _Mistake, finding: Finding, lines: Sequence[str]) -> bool:
         return first.kind == cause.kind and mistake.lines == lines
     if first.is_exact or cause.is_exact:
         return mistake.lines[:1] == lines[:1] and not (first.is_of_weights or cause.is_of_weights)
-    if first.operand and first.operand is cause.operand:
-        return True
+    if first.operand and cause.operand:
+        return first.operand is cause.operand or not set(mistake.lines).isdisjoint(lines)
     if not cause.text and first.node.site in _sites_after(finding.node):
         return True  # The right value for an earlier node can make up for a wrong line.
     shared = set(mistake.findings[0].segment).intersection(finding.segment)
-    return any(it.computes for it in shared) or not set(mistake.lines).isdisjoint(lines)
+    likeliest = set(mistake.lines[:_MOST_LINES]).intersection(lines[:_MOST_LINES])
+    return bool(likeliest) or any(it.computes for it in shared)
 
 
 def _sites_after(node: Node) -> set[Site | None]:
@@ -88,7 +90,7 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         cause=cause.text,
         rules=list(dict.fromkeys(rule for it in mistake.findings for rule in it.cause.rules)),
         facts=list(cause.facts),
-        lines=mistake.lines,
+        lines=mistake.lines[:_MOST_LINES],
         reference_line=first.reference_line,
         operations=list(first.operations),
         where=first.where,

@@ -5,9 +5,12 @@ or a shape. So a port with a fault is traced once more, while each line of the u
 arrays that it reads, and the earlier lines whose plain numbers it uses.
 """
 
+import ast
 import collections
 import dis
 import functools
+import itertools
+import linecache
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
@@ -23,7 +26,7 @@ from paramtree._running.program import Node
 from paramtree._running.unrolling import READ_SCOPE, unroll
 from paramtree._verify.findings import Finding
 
-MOST_LINES = 8
+_MOST_FEEDS = 3
 _MOST_ITEMS = 6
 _NUMBERS = (int, float, slice, np.ndarray, np.generic)
 
@@ -35,42 +38,53 @@ class Lines:
         self._model, self._pairing, self._proved = model, pairing, proved
 
     def of(self, finding: Finding) -> list[str]:
-        """The lines that can hold a finding's mistake, the likeliest first."""
+        """The lines that can hold a finding's mistake, the likeliest first, one for a statement."""
         cause = finding.cause
-        lines = [str(cause.node.site)] if cause.node.site else []
+        lines = _sites([cause.node])
         if not cause.is_exact:
             lines += self._others(finding)
-        return list(dict.fromkeys(lines))[:MOST_LINES]
+        statements: dict[tuple[str, int], str] = {}
+        for line in lines:
+            file, _, number = line.rpartition(":")
+            if file in self._files:
+                statements.setdefault((file, _statements(file).get(int(number), int(number))), line)
+        return list(statements.values())
+
+    @functools.cached_property
+    def _files(self) -> set[str]:
+        """The files that compute something, unlike that of a class which only holds outputs."""
+        return {node.site.file for node in self._pairing.program.nodes if node.site}
 
     def _others(self, finding: Finding) -> Iterator[str]:
-        cause, pairing = finding.cause, self._pairing
+        cause, pairing, segment = finding.cause, self._pairing, finding.segment
         if cause.operand:
-            yield from self._passing(cause.operand, cause.node, finding.segment, cause.since)
+            yield from self._passing(cause.operand, cause.node, segment, cause.since)
             yield from _sites([cause.operand])
-            # A value that the port has twice was made from the wrong variable further back.
-            match = pairing.matches.get(cause.operand)
-            is_table = not (cause.operand.live and cause.operand.is_float)
-            if match and (is_table or pairing.node_with(match.value) is not cause.operand):
+            # A table, or a value that the port has twice, may have gone wrong further back.
+            holder = pairing.node_with(pairing.matches[cause.operand].value)
+            if not (cause.operand.live and cause.operand.is_float and holder is cause.operand):
                 earlier = pairing.segment(cause.operand)
                 yield from _sites(earlier[::-1])
                 for anchor in pairing.anchors(earlier):
                     yield from self._passing(anchor, cause.operand, earlier)
             return
-        own = [it for it in finding.segment if it.inputs and it.origin.weight is None]
-        doubtful = [it for it in reversed(own) if it not in self._proved or it.live]
-        # A number may stand on another line that has the same effect, but in no other way.
-        for line in _sites([cause.node, *cause.others]):
-            yield from (line, *self._trace[1].get(line, ())[:3])
+        own = [it for it in segment[::-1] if it.inputs and it.origin.weight is None]
+        doubtful = [it for it in own if it not in self._proved or it.live]
+        for line in _sites([cause.node, *cause.others]) if cause.text else ():
+            yield from (line, *self._feeds(line)[:_MOST_FEEDS])
         yield from _sites(doubtful)
         if cause.text and not cause.may_be_passed:
             return
-        for source in [*reversed(pairing.anchors(finding.segment)), *doubtful]:
-            if source.live or source in pairing.matches:
-                yield from self._passing(source, finding.node, finding.segment)
-        for line in _sites(doubtful):
-            yield from self._trace[1].get(line, ())
-        for source in reversed(own):
-            yield from (*_sites([source]), *self._passing(source, finding.node, finding.segment))
+        yield from self._feeds(str(cause.node.site))[:1]
+        sources = [*pairing.anchors(segment)[::-1], *doubtful, *own]
+        passing = [self._passing(source, finding.node, segment) for source in sources]
+        yield from (line for rank in itertools.zip_longest(*passing) for line in rank if line)
+        yield from (line for site in _sites(doubtful) for line in self._feeds(site))
+        yield from _sites(own)
+
+    def _feeds(self, line: str) -> Sequence[str]:
+        """The lines whose numbers a line uses."""
+        return self._trace[1].get(line, ())
 
     def _passing(
         self, source: Node, user: Node, segment: Sequence[Node], since: int = -1
@@ -93,7 +107,9 @@ class Lines:
         # What was read before another call, and not for this one, is not on the way.
         callers = [str(site) for site in user.place.sites]
         on_the_way = [it for it in lines if it in callers]
-        return list(dict.fromkeys([*lines[:1], *on_the_way[::-1], *lines[:0:-1]]))
+        return list(
+            dict.fromkeys([*lines[:1], *on_the_way[:1], *lines[1:3], *on_the_way, *lines[::-1]])
+        )
 
     @functools.cached_property
     def _trace(self) -> tuple[Mapping[int, Sequence[tuple[int, str]]], Mapping[str, Sequence[str]]]:
@@ -117,6 +133,23 @@ class Lines:
 
 def _sites(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(str(node.site) for node in nodes if node.site))
+
+
+def _statements(file: str) -> Mapping[int, int]:
+    """For each line that continues a statement, the line on which that starts."""
+    return _statements_in("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=16)
+def _statements_in(source: str) -> Mapping[int, int]:
+    try:
+        every = ast.walk(ast.parse(source))
+    except SyntaxError:  # It has been edited since it was imported.
+        return {}
+    simple = [
+        it for it in every if isinstance(it, ast.Assign | ast.Return | ast.Expr | ast.AugAssign)
+    ]
+    return {line: it.lineno for it in simple for line in range(it.lineno, (it.end_lineno or 0) + 1)}
 
 
 class _Follower:

@@ -276,7 +276,7 @@ class _Pairs:
         names = self._needs([value]) - used
         parameters = Parameters(self._run.parameters[name] for name in names)
         for weight in self._program.weights if self._program and names else ():
-            if weight.needed or any(user.op != "return" for user in weight.users):
+            if weight.needed:
                 found = {it.name for it in parameters.like(weight)}
                 # Ones and zeros are in any model, and in a head that has not been trained.
                 names -= {it for it in found if self._run.parameters[it].moments.is_informative}

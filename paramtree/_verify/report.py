@@ -176,7 +176,8 @@ class Verification(Report):
                 ", widened to float32," if self.precision not in ("float32", "float64") else ""
             )
             where = f"{plural(count, 'value')} in {plural(len(self.modules), 'module')}"
-            ending.append(Line(f"{start}{widened} to {worst:.0e}: {where}."))
+            how = f"to {worst:.0e}" if worst else "exactly"
+            ending.append(Line(f"{start}{widened} {how}: {where}."))
         return ending
 
     def _headline(self) -> str:
