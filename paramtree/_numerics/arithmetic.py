@@ -27,7 +27,7 @@ _SERIAL_MULTIPLICATIONS = 1 << 18
 def working_dtype(leaves: Sequence[Leaf], precision: str | None) -> str:
     """Returns the dtype to compute in: float32, unless a leaf or `precision` needs more."""
     names = [leaf.dtype_name for leaf in leaves if leaf.itemsize > 2]
-    return np.result_type("float32", *names, *[precision] * (precision == "float64")).name
+    return np.result_type("float64" if precision == "float64" else "float32", *names).name
 
 
 def common_dtype(leaves: Sequence[Leaf]) -> str:
@@ -54,11 +54,10 @@ def cast(leaf: Leaf, dtype_name: str, name: str | None = None) -> Leaf:
 
 def rounded(leaf: Leaf, dtype_name: str, precision: str | None, name: str) -> Leaf:
     """Rounds a result back to a dtype, unless that is FP8 or a cast to `precision` will follow."""
-    is_float, is_narrow = (
-        dtypes.kind(dtype_name) == "float",
-        dtypes.CARRIERS[dtype_name].itemsize == 1,
-    )
-    return leaf if is_float and (precision or is_narrow) else cast(leaf, dtype_name, name)
+    is_narrow = dtypes.CARRIERS[dtype_name].itemsize == 1
+    if dtypes.kind(dtype_name) == "float" and (precision or is_narrow):
+        return leaf
+    return cast(leaf, dtype_name, name)
 
 
 class Computed(View):

@@ -79,10 +79,9 @@ class Alignment:
 def first_problems(problems: Sequence[str]) -> list[str]:
     """Shortens a list of problems to its first few and a count of the rest."""
     more = len(problems) - _MOST_PROBLEMS
-    return [
-        *problems[:_MOST_PROBLEMS],
-        *([f"And {plural(more, 'more problem')}."] if more > 0 else []),
-    ]
+    if more <= 0:
+        return list(problems)
+    return [*problems[:_MOST_PROBLEMS], f"And {plural(more, 'more problem')}."]
 
 
 def align(
@@ -126,7 +125,8 @@ def align(
         for name in coarse.keys() & exact.keys():
             given[name] = exact[name]._replace(leaf=cast(exact[name].leaf, coarse[name], name))
     for name in given.keys() & wanted.keys():  # NumPy's files do not say which float8 they hold.
-        if (leaf := typed_like(given[name].leaf, wanted[name])) is not given[name].leaf:
+        leaf = typed_like(given[name].leaf, wanted[name])
+        if leaf is not given[name].leaf:
             given[name] = given[name]._replace(leaf=leaf)
     resized = _resize(given, rewriting, resizes)
     if rules:
@@ -170,7 +170,8 @@ def _in_order(
     order = natural_order(stored)
     pairs = list(zip(order, wanted, strict=False))
     odd = [(a, b) for a, b in pairs if stored[a].shape != wanted[b].shape and b not in may_differ]
-    if (same := len(stored) == len(wanted)) and not odd:
+    same = len(stored) == len(wanted)
+    if same and not odd:
         return {name: Entry(stored[at], (at,)) for at, name in pairs}, []
     given = {name: Entry(leaf, (name,)) for name, leaf in stored.items()}
     if all(name.isdecimal() for name in wanted):  # Another such file, so positions are names.
@@ -194,7 +195,8 @@ def _resize(
     for rule in rules:
         pattern = rewriting.regex(rule, given | failed)
         shared = (given.keys() | failed.keys()) & wanted.keys()
-        if not (names := matching([pattern], shared)) and not rule.optional:
+        names = matching([pattern], shared)
+        if not names and not rule.optional:
             why = no_match(pattern, shared) if wanted else "it needs the model's shapes, as `like`."
             rewriting.problems.append(f"{rule}: {why}")
         for name in natural_order(names - resized.keys() - failed.keys()):

@@ -31,8 +31,9 @@ def code_problems(
         is_float: Says whether a result will be taken for floats.
     """
     leaves = _without_boxes(source)
-    unscaled = _unscaled(source, leaves, quantized_weights(leaves), results, is_float)
-    return unscaled or _lone(source, results, is_float)
+    groups = quantized_weights(leaves)
+    unscaled = _unscaled(source, leaves, groups, results, is_float)
+    return unscaled or _lone(source, groups, results, is_float)
 
 
 def check_copy(
@@ -59,6 +60,7 @@ def check_copy(
         return dtypes.kind(leaf.dtype_name) == "float" and dtype_name not in (None, leaf.dtype_name)
 
     problems = _unscaled(source, leaves, groups, results, lambda _: dtype_name is not None)
+    problems += _lone(source, groups, results, lambda name: is_cast(results[name].leaf))
     sources = [{source.bare[name] for name in entry.stored} for entry in results.values() if groups]
     together = {name: names for names in sources for name in names}
     # The codes that are written, and that no rule has combined with their scales.
@@ -69,7 +71,6 @@ def check_copy(
         if not problems and any(is_cast(leaves[name]) for name in exact):
             cause = f"{quoted([group.codes])} holds quantized codes, and a cast applies no scales"
             problems.append(f"{cause}. {_fix(group, leaves, source)}")
-    problems += _lone(source, results, lambda name: is_cast(results[name].leaf))
     lost = None if keeps_config else _only_in_config(source, leaves, groups, names)
     if lost:
         problems.append(
@@ -96,12 +97,12 @@ def _unscaled(
     if not groups:
         return []
     used = {source.bare[name] for entry in results.values() for name in entry.stored}
-    bereft = {group.codes: group for group in groups if group.scale not in used}
+    without_scales = {group.codes: group for group in groups if group.scale not in used}
     wrong = {
-        name: bereft[source.bare[stored]]
+        name: without_scales[source.bare[stored]]
         for name, entry in results.items()
         for stored in entry.stored
-        if source.bare[stored] in bereft
+        if source.bare[stored] in without_scales
         and (is_float(name) or dtypes.kind(entry.leaf.dtype_name) == "float")
     }
     if not wrong:
@@ -115,29 +116,34 @@ def _unscaled(
 
 def _fix(group: Quantized, leaves: Mapping[str, Leaf], source: Checkpoint) -> str:
     config = source.origin.metadata.get("quantization_config") or {}
-    if scheme := unsupported(group._replace(tables=()), leaves, config):
+    scheme = unsupported(group._replace(tables=()), leaves, config)
+    if scheme:
         return f"paramtree does not read {scheme}. Apply the scales yourself, with Combine."
     return "Put Dequantize() first in the rules."
 
 
 def _lone(
-    source: Checkpoint, results: Mapping[str, Entry], is_float: Callable[[str], bool]
+    source: Checkpoint,
+    groups: Sequence[Quantized],
+    results: Mapping[str, Entry],
+    is_float: Callable[[str], bool],
 ) -> list[str]:
     """Reports codes that become floats, and that have no scales in the checkpoint."""
     # A plain FP8 weight needs no scale, unless the model's configuration says otherwise.
     quantized = source.origin.metadata.keys() & {"quantization_config", "unread_config"}
-    lone = {
-        name
-        for name, leaf in source.leaves.items()
-        if leaf.dtype_name in ("int8", "int4", "int2", "uint8", "uint4", "uint2")
-        or (quantized and leaf.dtype_name.startswith("float8"))
-        if len(leaf.shape) > 1
-        and (leaf.dtype_name.startswith("int") or _WEIGHT.fullmatch(source.bare[name]))
-    }
+    with_scales = {name for group in groups for name in group.needed}
+
+    def is_lone(name: str, leaf: Leaf) -> bool:
+        if leaf.itemsize > 1 or len(leaf.shape) < 2 or source.bare[name] in with_scales:
+            return False
+        # Other bytes may be a mask or an image.
+        may_be = leaf.dtype_name.startswith(("uint", "float8") if quantized else "uint")
+        is_weight = _WEIGHT.fullmatch(source.bare[name]) is not None
+        return leaf.dtype_name.startswith("int") or (may_be and is_weight)
+
+    lone = {name for name, leaf in source.leaves.items() if is_lone(name, leaf)}
     if not lone:
         return []
-    with_scales = {x for group in quantized_weights(_without_boxes(source)) for x in group.needed}
-    lone = {name for name in lone if source.bare[name] not in with_scales}
     names = natural_order(
         name
         for name, entry in results.items()

@@ -57,7 +57,6 @@ def test_a_scale_belongs_to_the_tensor_or_to_an_output(weight, scale, stored, br
     ("shape", "grid", "config", "block"),
     [
         ((576, 256), (5, 2), {}, (128, 128)),
-        ((192, 256), (2, 2), {}, (128, 128)),
         ((4, 192), (4, 2), {}, (1, 96)),
         ((192, 192), (2, 2), {"weight_block_size": [128, 128]}, (128, 128)),
         (
@@ -74,9 +73,15 @@ def test_the_block_comes_from_the_config_or_from_the_shapes(shape, grid, config,
     assert_bits(applied(stored, Dequantize(), quantization_config=config), {"weight": want})
 
 
-def test_an_open_block_is_not_guessed():
+@pytest.mark.parametrize("shape", [(192, 192), (192, 256)])
+def test_an_open_block_is_not_guessed(shape):
     with pytest.raises(pt.MismatchError, match=r"block=\(rows, columns\)"):
-        applied({"weight": codes(192, 192), "weight_scale_inv": scales(2, 2)}, Dequantize())
+        applied({"weight": codes(*shape), "weight_scale_inv": scales(2, 2)}, Dequantize())
+
+
+def test_the_axis_of_a_square_matrixs_scales_is_not_guessed():
+    with pytest.raises(pt.MismatchError, match="does not show which axes"):
+        applied({"mix": codes(4, 4), "mix_scale": scales(4)}, Dequantize())
 
 
 def test_bitsandbytes_stores_each_rows_largest_magnitude():

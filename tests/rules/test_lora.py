@@ -158,6 +158,15 @@ def test_a_square_einsum_of_unknown_axes_is_refused():
         applied(stored, FoldLora(scale=1))
 
 
+@pytest.mark.parametrize(("window", "of_factors"), [((), (1, 1)), ((1, 1), ())])
+def test_a_linear_layer_and_a_1_by_1_convolution_take_each_others_factors(window, of_factors):
+    stored = {"proj.weight": WEIGHT.reshape(6, 4, *window)}
+    for key, factor in (("down", A), ("up", B)):
+        stored[f"lora_unet_proj.lora_{key}.weight"] = factor.reshape(factor.shape + of_factors)
+    want = (WEIGHT + B @ A).reshape(6, 4, *window)
+    pt.assert_same(applied(stored, FoldLora()), {"proj.weight": want}, atol=1e-5)
+
+
 def test_a_kohya_adapter_finds_each_model_of_a_pipeline():
     stored, want = {}, {}
     for root, model, alpha in [

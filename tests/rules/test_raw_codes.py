@@ -3,7 +3,6 @@ import pytest
 
 import paramtree as pt
 from paramtree import Dequantize, Drop, Linear, Map, Rename
-from paramtree._rules.raw_codes import check_copy
 from tests.rules.checks import FP8, checkpoint, codes, scales
 from tests.support import assert_bits
 
@@ -43,13 +42,7 @@ def test_codes_do_not_convert_to_floats_without_their_scales(tmp_path, options, 
 @pytest.mark.parametrize("options", [{"dtype": "float32"}, {"only": "fc.weight"}])
 def test_a_copy_keeps_fp8_codes_as_codes_with_their_scales(tmp_path, options):
     with pytest.raises(pt.MismatchError, match=r"quantized codes.*Dequantize\(\)"):
-        check_copy(
-            checkpoint(LAYER),
-            None,
-            [options.get("only", name) for name in LAYER],
-            options.get("dtype"),
-            False,
-        )
+        pt.convert(LAYER, tmp_path / "out.safetensors", **options)
 
 
 @pytest.mark.parametrize(
@@ -100,13 +93,15 @@ def test_codes_that_have_lost_their_scales_need_a_map_with_one(name, dtype, meta
         ({"fc.lora_A.weight": scales(2, 2)}, {"adapter_config": {"init_lora_weights": "pissa"}}),
     ],
 )
-def test_a_copy_does_not_lose_a_configuration_that_it_cannot_be_read_without(stored, metadata):
+def test_a_copy_does_not_lose_a_configuration_that_it_cannot_be_read_without(
+    tmp_path, stored, metadata
+):
     source = checkpoint(stored, **metadata)
     with pytest.raises(pt.MismatchError, match=r"would lose \w*config.json"):
-        check_copy(source, None, list(stored), None, keeps_config=False)
-    check_copy(source, None, list(stored), None, keeps_config=True)
+        pt.convert(source, tmp_path / "out.safetensors")
     plain = checkpoint(LAYER, quantization_config={"quant_method": "fp8"})
-    check_copy(plain, None, list(LAYER), None, keeps_config=False)
+    pt.convert(plain, tmp_path / "out.safetensors")
+    pt.assert_same(tmp_path / "out.safetensors", LAYER)
 
 
 def test_a_quantized_model_and_plain_fp8_load_without_a_word():

@@ -34,7 +34,8 @@ def number(value: Any, name: str) -> float:
 
 def choose(word: object, choices: Iterable[str], what: str) -> None:
     """Raises unless `word` is among the choices, and suggests the nearest."""
-    if word not in (choices := list(choices)):
+    choices = list(choices)
+    if word not in choices:
         near = nearest(str(word).lower(), choices, 1)
         fix = f"Did you mean {quoted(near)}? " if near else ""
         raise UsageError(f"{word!r} is no {what}", f"{fix}The choices are {quoted(choices, 20)}")

@@ -74,9 +74,9 @@ class Layout:
         """
         # The last axis of typed keys is their data, which stays last unless the layout names it.
         hidden = bool(leaf.key_impl) and ((REST,) in self.left or len(self.left) < len(leaf.shape))
-        left, right = (
-            side + (_KEY_DATA,) * hidden for side in self._expand(len(leaf.shape) - hidden)
-        )
+        left, right = self._expand(len(leaf.shape) - hidden)
+        if hidden:
+            left, right = (*left, _KEY_DATA), (*right, _KEY_DATA)
         known = dict(sizes)
         _solve(left, leaf.shape, known)
         if hint is not None and len(hint) == len(right):
@@ -91,7 +91,8 @@ class Layout:
         for at, axis in enumerate(_axes(left)):
             if ("..." if axis.startswith(REST) else axis) in flip:
                 leaf = Taken(leaf, range(known[axis])[::-1], at)
-        if (order := [_axes(left).index(axis) for axis in _axes(right)]) != sorted(order):
+        order = [_axes(left).index(axis) for axis in _axes(right)]
+        if order != sorted(order):
             leaf = views.Transposed(leaf, order)
         if any(len(group) != 1 for group in right):
             leaf = views.MergedAxes(leaf, [tuple(known[axis] for axis in group) for group in right])

@@ -122,7 +122,7 @@ def _arrange(
 ) -> Leaf:
     """Applies the layout, giving the targets stacked along the slots that only they have."""
     target, split = rule.names[1], rule.lone_slots[1]
-    sizes = {slot: len(words) for slot in split if (words := target.slots[slot])}
+    sizes = {slot: len(words) for slot, words in target.slots.items() if words and slot in split}
     if callable(rule.layout):
         leaf = recent.computed([leaf], rule.layout)
         lead = dict(zip(split, leaf.shape, strict=False))

@@ -52,7 +52,8 @@ class Template:
         >>> parse("h.{i}.{t:q,k,v}").match("h.10.k")
         {'i': '10', 't': 1}
         """
-        if (found := self.regex.fullmatch(name)) is None:
+        found = self.regex.fullmatch(name)
+        if found is None:
             return None
         pairs = zip(self.slots.items(), found.groups(), strict=True)
         return {slot: words.index(text) if words else text for (slot, words), text in pairs}

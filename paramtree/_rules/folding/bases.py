@@ -132,7 +132,7 @@ def _in_stabilitys_unet(layer: re.Match[str], depth: int) -> list[str]:
 
 
 def _outermost(names: Collection[str]) -> list[str]:
-    return sorted({match[0] for name in names if (match := re.match(r"[^./]+\.", name))})
+    return sorted({key for name in names for key in re.findall(r"^[^./]+\.", name)})
 
 
 def _weight_names(module: str) -> list[str]:

@@ -224,10 +224,13 @@ def _scale_grid(group: Quantized, shape: Shape, scales: Shape) -> Shape:
     options = [(*scales, *ones), (*ones, *scales)]
     if group.weight.endswith(("kernel", "/w")):
         options = [(*scales[:-1], *ones, scales[-1]), *reversed(options)]
-    for grid in options if ones else ():
-        if all(count in (1, length) for count, length in zip(grid, shape, strict=True)):
-            return grid
-    raise MisfitError(f"its shape {shape} does not fit that of {quoted([group.scale])}, {scales}")
+    fits = [x for x in options if ones and all(n in (1, m) for n, m in zip(x, shape, strict=True))]
+    if not fits or (len(set(fits)) > 1 and not group.weight.endswith(("weight", "kernel", "/w"))):
+        raise MisfitError(
+            f"its shape {shape} does not show which axes {quoted([group.scale])}, of shape "
+            f"{scales}, is for. Apply it with Combine"
+        )
+    return fits[0]
 
 
 def _is_block(block: Any) -> bool:
@@ -271,14 +274,8 @@ def _block_shape(shape: Shape, grid: Shape, stated: Sequence[Sequence[int]]) -> 
     if len(fitting) == 1:
         return fitting.pop()
     options = [_sides(length, count) for length, count in axes]
-    known = {
-        sides[0]
-        for sides, count in zip(options, grid, strict=True)
-        if len(sides) == 1 and count > 1
-    }
     if grid[-2] == shape[-2]:  # Groups within a row always divide it.
         options[-1] = options[-1][:1]
-    options = [x if len(x) == 1 else [side for side in x if side in known] for x in options]
     if stated or any(len(sides) != 1 for sides in options):
         raise MisfitError(
             f"its shape {shape} and scales of shape {grid} "

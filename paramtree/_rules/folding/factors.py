@@ -42,8 +42,8 @@ class Factors:
         weight, adapter = self._weights[name], self._adapted[name]
         left, right = self._leaves[adapter.a], self._leaves[adapter.b]
         inputs_first = self._inputs_first(name) if len(weight.shape) == 2 else not adapter.pytorch
-        if adapter.pytorch and len(right.shape) > 2 and set(right.shape[2:]) == {1}:  # A Conv's.
-            right = reshaped(right, right.shape[:2])
+        if adapter.pytorch:
+            left, right = _without_window(left), _without_window(right)
         if inputs_first == adapter.pytorch and len(left.shape) == len(right.shape) == 2:
             left, right = Transposed(left, (1, 0)), Transposed(right, (1, 0))
         if not inputs_first:
@@ -84,7 +84,8 @@ class Factors:
         if weight is None or len(set(weight.shape)) != 2 or len(weight.shape) != 2:
             return set()
         if adapter:
-            return {self._leaves[adapter.a].shape[-1 if adapter.pytorch else 0] == weight.shape[0]}
+            shape = self._leaves[adapter.a].shape
+            return {weight.shape[:1] == (shape[1:2] if adapter.pytorch else shape[:1])}
         bias = self._weights.get(name.removesuffix("weight") + "bias")
         return {bias.size == weight.shape[1]} if bias is not None else set()
 
@@ -100,6 +101,11 @@ class Factors:
         if len(found) == 1 and self._flag is not None:
             next(iter(found.values())).add(bool(self._flag))
         return found
+
+
+def _without_window(factor: Leaf) -> Leaf:
+    """Makes a matrix of a factor that is a 1 x 1 convolution."""
+    return reshaped(factor, factor.shape[:2]) if set(factor.shape[2:]) == {1} else factor
 
 
 def _add_product(

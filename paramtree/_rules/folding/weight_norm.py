@@ -25,9 +25,8 @@ class Normed(NamedTuple):
 def normed_weights(leaves: Mapping[str, Leaf]) -> list[Normed]:
     """Finds the weights under `weight_norm`, in PyTorch's old spelling and its new one."""
     found = [Normed(name[:-2], name, name[:-1] + "v") for name in leaves if name.endswith("_g")]
-    for name in leaves:
-        if name.endswith("original0") and (match := _PARAMETRIZED.fullmatch(name)):
-            found.append(Normed(match[1] + match[2], name, name[:-1] + "1"))
+    for match in filter(None, map(_PARAMETRIZED.fullmatch, leaves)):
+        found.append(Normed(match[1] + match[2], match[0], match[0][:-1] + "1"))
     return [x for x in found if x.direction in leaves and _fits(x, leaves)]
 
 

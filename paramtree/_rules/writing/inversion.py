@@ -181,14 +181,18 @@ def _undo(name: str, rules: Sequence[Rule]) -> tuple[str, int]:
     for rule in rules:
         if _reads(rule, name):
             break
-        if isinstance(rule, Rename) and (match := compile_pattern(rule.pattern).fullmatch(name)):
+        if not isinstance(rule, Rename):
+            continue
+        match = compile_pattern(rule.pattern).fullmatch(name)
+        if match:
             name, hits = match.expand(rule.replacement), hits + 1
     return name, hits
 
 
 def _probes(template: Template) -> Iterator[Binding]:
     """Yields sample values for a template's slots, to test a claim about all its names."""
-    yield (first := dict.fromkeys(template.slots, 0))
+    first = dict.fromkeys(template.slots, 0)
+    yield first
     for slot, words in template.slots.items():
         for value in range(1, len(words) if words else _PROBED_NUMBERS):
             yield {**first, slot: value}

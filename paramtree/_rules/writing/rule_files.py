@@ -113,7 +113,8 @@ def _rule(table: dict[str, Any]) -> Rule:
             choose(key, ["kind", *sorted(every_key)], "key of a rule")
         raise UsageError("`kind` is missing", f"Give one of {', '.join(KINDS)}")
     word = str(table.pop("kind")).strip().lower()
-    word = plain if (plain := re.sub("[-_ ]", "", word)) in KINDS else word  # As in "fold_lora".
+    joined = re.sub("[-_ ]", "", word)  # As in "fold_lora".
+    word = joined if joined in KINDS else word
     choose(word, KINDS, "kind of rule")
     fields = dataclasses.fields(KINDS[word])
     for key in table:
