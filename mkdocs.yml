@@ -18,6 +18,7 @@ nav:
   - FLOPs: flops.md
   - How reports are computed: reports.md
   - How weights load and resume: merging.md
+  - How rules apply: rule_reference.md
   - Formats: formats.md
   - Remote paths: remote.md
   - Command line: cli.md

@@ -58,6 +58,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "action": "append",
         "help": "add this checkpoint's leaves to SRC's, or replace them; may be repeated",
     },
+    "--factorwise": {"action": "store_true", "help": "mix two adapters' factors like any leaves"},
     "--weights": {
         "type": float,
         "nargs": "+",
@@ -108,12 +109,12 @@ _COMMANDS = {
     ),
     "convert": (
         "write a checkpoint in another format, naming or dtype",
-        f"SRC DST --overlay --rules --like {_WRITING}",
+        f"SRC DST --overlay --factorwise --rules --like {_WRITING}",
         "convert run/:params model.safetensors --dtype bfloat16",
     ),
     "average": (
         "write the average, or a weighted sum, of checkpoints",
-        f"DST SRC... --weights {_WRITING}",
+        f"DST SRC... --weights --factorwise {_WRITING}",
         "average soup.safetensors run/1000:params run/2000:params",
     ),
     "suggest": (

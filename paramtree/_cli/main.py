@@ -137,13 +137,13 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             return draft, not useless
         case "convert":
             with (
-                pt.overlay(args.src, *args.overlay)
+                pt.overlay(args.src, *args.overlay, factorwise=args.factorwise)
                 if args.overlay
                 else contextlib.nullcontext(args.src) as source
             ):
                 pt.convert(source, args.dst, rules=rules, **_given(args, *_WRITING))
         case "average":
-            with pt.average(*args.src, weights=args.weights) as source:
+            with pt.average(*args.src, weights=args.weights, factorwise=args.factorwise) as source:
                 pt.convert(source, args.dst, **_given(args, *_WRITING))
         case "cat":
             from paramtree._cli.cat import cat

@@ -59,7 +59,8 @@ def average(
         if found and not factorwise:
             raise UsageError(
                 f"The average of LoRA factors such as {quoted([found[0].a])} is not the average of "
-                f"their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True."
+                f"their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True "
+                "(--factorwise)."
             )
         if found:
             require_one_scale(parts, _FOLD_FIRST)

@@ -51,7 +51,8 @@ def overlay(*sources: Any, factorwise: bool = False) -> Checkpoint:
             if lost and not factorwise:
                 raise UsageError(
                     f"{part.origin} would replace {quoted(lost, 1)} of an earlier adapter, rather "
-                    f"than add to it. {_ONE_AT_A_TIME}. To replace it, pass factorwise=True."
+                    f"than add to it. {_ONE_AT_A_TIME}. To replace it, pass factorwise=True "
+                    "(--factorwise)."
                 )
             if replaced:
                 labels = quoted([label for label, _ in fold(replaced)])

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import paramtree as pt
 from paramtree._cli.main import main
+from paramtree._cli.main import main
 from tests.support import assert_bits, normal, watched
 
 
@@ -152,6 +153,8 @@ def test_several_adapters_are_never_combined_wrongly_in_silence(tmp_path):
         assert [leaf.read()[0, 0] for leaf in total.values()] == [3, 3]
     with pytest.raises(pt.UsageError, match="different settings"):
         pt.average(q, stronger, factorwise=True)
+    command = ["average", str(tmp_path / "mean.npz"), str(q), str(q)]
+    assert main(command) == 2 and main([*command, "--factorwise"]) == 0
 
 
 @pytest.mark.parametrize("match_dtype", [False, True])

@@ -87,8 +87,8 @@ def test_codes_that_have_lost_their_scales_need_a_map_with_one(name, dtype, meta
         (LAYER, {"quantization_config": {"transform_config": {"config_groups": {"v": 1}}}}),
         (LAYER, {"quantization_config": {"quant_method": "higgs"}}),
         (
-            {"weight": codes(192, 256), "weight_scale_inv": scales(2, 2)},
-            {"quantization_config": {"weight_block_size": [96, 128]}},
+            {"weight": codes(250, 256), "weight_scale_inv": scales(4, 2)},
+            {"quantization_config": {"weight_block_size": [80, 128]}},
         ),
         ({"fc.lora_A.weight": scales(2, 2)}, {"adapter_config": {"init_lora_weights": "pissa"}}),
     ],
