@@ -59,10 +59,7 @@ def read_alone(location: Location, context: ReadContext) -> Checkpoint:
             else:
                 parts.report_passed_over(checkpoint, location, context)
             return dataclasses.replace(checkpoint, stored_in=checkpoint.stored_in or here)
-    names = location.subdirectories()
-    if names and parts.other_ranks(names[0], names):
-        raise parts.unmerged(location.path, names)
-    raise unreadable.no_checkpoint(location.path, location.entries())
+    raise parts.no_checkpoint(location)
 
 
 def _is_file(location: Location) -> bool:

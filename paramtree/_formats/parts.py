@@ -51,8 +51,10 @@ _EXPORT = rf"\.(gguf|onnx|tflite|ot)$|{unreadable.TENSORFLOW_DATA}"
 _UNREADABLE = rf"\.(tflite|distcp)$|{unreadable.TENSORFLOW_DATA}"
 _ARCHIVE = r"(\.(zip|tar|tgz|gz|bz2|xz|zst|lz4|7z))+$"
 _LEVELS, _MOST_SUBFOLDERS = 2, 16  # How far to look for weights below a folder.
-_DATA = (".npy", ".pkl", ".pickle")  # In a subfolder, these are samples or logs.
-_LATER_STEP = r"(?i)last|latest|final|checkpoint|ckpt|step|epoch|iter|^[0-9]"
+# In a subfolder, these are samples or logs, unless their names say otherwise.
+_DATA = r"(?!.*(param|weight|model|state|ckpt|checkpoint)).*\.(npy|pkl|pickle)"
+_COPY_OF_A_STEP = r"(?i)[^0-9]*(best|export|wandb)[^0-9]*|hf|huggingface"
+_STEP_WORD = r"(?i)checkpoint|ckpt|step|epoch|iter|^[0-9]"
 
 
 def report_if_part(checkpoint: Checkpoint, file: Location, context: ReadContext) -> None:
@@ -79,6 +81,18 @@ def report_passed_over(checkpoint: Checkpoint, folder: Location, context: ReadCo
         fix = "To apply the adapter, join the two files with paramtree.overlay, and use FoldLora()"
     cause = f"besides {read}, the directory holds weights in {quoted(others, 10)}"
     context.report_part(folder.path, cause, fix)
+
+
+def no_checkpoint(folder: Location) -> FormatError:
+    """Makes the error for a folder that is no checkpoint itself, and says what it does hold."""
+    names = folder.subdirectories()
+    if names and other_ranks(names[0], names):
+        return unmerged(folder.path, names)
+    inner = [name for name in names[:_MOST_SUBFOLDERS] if _holds_weights(folder / name)]
+    if inner:
+        cause = f"the directory holds no checkpoint itself, but weights in {quoted(inner, 10)}"
+        return FormatError(folder.path, cause, "Give the path of one")
+    return unreadable.no_checkpoint(folder.path, folder.entries())
 
 
 def unmerged(path: str, names: list[str]) -> FormatError:
@@ -149,17 +163,16 @@ def _is_passed_over(entry: Location, checkpoint: Checkpoint) -> bool:
     read = {os.path.realpath(place.path) for place in (folder, folder / file)}
     if not entry.remote and os.path.realpath(entry.path) in read:  # A link, such as `latest`.
         return False
-    if in_run and "best" in name and not re.search("[0-9]", name):  # A copy of one of its steps.
+    if in_run and re.fullmatch(_COPY_OF_A_STEP, name):
         return False
     if entry.entry_type() != "directory":
         packed = re.search(rf"([0-9]{{1,18}})(\.[a-z]+)?{_ARCHIVE}", name)
-        if in_run and packed and re.search(_LATER_STEP, name):  # An old step may be packed away.
+        if in_run and packed and re.search(_STEP_WORD, name):  # An old step may be packed away.
             return int(packed[1]) > (checkpoint.origin.step or 0)
         is_beside = file and (folder / name).path == entry.path
         return not (is_beside and _is_copy(entry, file, checkpoint)) and _holds_arrays(entry)
-    if in_run:
-        return bool(re.search(_LATER_STEP, name)) and _holds_weights(entry)
-    return not re.fullmatch(_COPY, name) and _holds_weights(entry) and not runs.is_step(entry)
+    # Beside a final model, the steps that led to it are expected.
+    return not re.fullmatch(_COPY, name) and _holds_weights(entry, steps_count=in_run)
 
 
 def _is_copy(file: Location, read: str, checkpoint: Checkpoint) -> bool:
@@ -188,16 +201,16 @@ def _holds_arrays(file: Location) -> bool:
     return any(map(file_names.is_weights, names)) or bool(re.search(_UNREADABLE, file.name))
 
 
-def _holds_weights(folder: Location, levels: int = _LEVELS) -> bool:
+def _holds_weights(folder: Location, steps_count: bool = True, levels: int = _LEVELS) -> bool:
     """Whether a subfolder is a checkpoint, or has one in it or a few levels below it."""
     with beside_the_path():  # Such as lost+found.
+        if not steps_count and runs.is_step(folder):
+            return False
         if layout.has_own_files(folder) or file_names.is_distcp(folder):
             return True
-        names = [name for name in file_names.weight_files(folder) if not name.endswith(_DATA)]
+        names = [name for name in file_names.weight_files(folder) if not re.fullmatch(_DATA, name)]
         if any(_holds_arrays(folder / name) for name in names):
             return True
         below = [folder / x for x in folder.subdirectories()[:_MOST_SUBFOLDERS] if x[0] != "."]
-        return levels > 1 and any(
-            _holds_weights(child, levels - 1) for child in below if not runs.is_step(child)
-        )
+        return levels > 1 and any(_holds_weights(x, steps_count, levels - 1) for x in below)
     return False

@@ -82,9 +82,10 @@ def series_of(entry: Location) -> list[Step]:
 
 
 def are_shards(steps: list[Step]) -> bool:
-    """Whether numbered files hold different leaves, going by the last two. Steps hold the same."""
-    files = list({x.number: x.location for x in steps if x.entry_type == "file"}.values())[-2:]
-    if len(files) < 2 or _says_step(files[0].name) or not file_names.is_weights(files[0].name):
+    """Whether the last two of some numbered entries hold different leaves, as steps do not."""
+    last_two = list({step.number: step for step in steps}.values())[-2:]
+    files = [file for step in last_two for file in _weights_if_shard(step)]
+    if len(files) < 2:
         return False
     with contextlib.suppress(FormatError):  # Opening that step says what is wrong with it.
         first, second = (table.shapes_in(file).keys() for file in files)
@@ -183,9 +184,15 @@ def _lacks_commit(step: Step, first: Step) -> bool:
     return not is_marked and layout.COMMITTED in first.location.entries()
 
 
-def _says_step(name: str) -> bool:
-    parsed = _parse(name)
-    return parsed is not None and bool(re.search(_SAYS_STEP, parsed[0]))
+def _weights_if_shard(step: Step) -> list[Location]:
+    """Returns the one file of weights of an entry, unless its name says that it is a step."""
+    place, prefix = step.location, (_parse(step.location.name) or ("", 0))[0]
+    if re.search(_SAYS_STEP, prefix):
+        return []
+    if step.entry_type == "file":
+        return [place] if file_names.is_weights(place.name) else []
+    names = [] if re.search("checkpoint|ckpt", prefix) else file_names.weight_files(place)
+    return [place / names[0]] if len(names) == 1 else []
 
 
 def _awaits_weights(step: Location) -> bool:

@@ -197,7 +197,7 @@ def test_trees_saved_one_by_one_are_items_only_inside_a_step(tmp_path):
         == list(open_path(tmp_path / "run/5"))
         == ["ema/w", "params/w"]
     )
-    with pytest.raises(FormatError, match="only 'large', 'small'"):
+    with pytest.raises(FormatError, match="weights in 'large', 'small'"):
         open_path(tmp_path / "zoo")
 
 

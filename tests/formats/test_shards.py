@@ -184,7 +184,9 @@ def test_a_part_can_be_cut_to_a_subtree_and_its_copy_is_whole(tmp_path):
     assert not pt.open_checkpoint(tmp_path / "copy.safetensors").origin.metadata
 
 
-@pytest.mark.parametrize("name", ["model-0000{}.safetensors", "{}.bin", "checkpoint_{}.pt"])
+@pytest.mark.parametrize(
+    "name", ["model-0000{}.safetensors", "{}.bin", "checkpoint_{}.pt", "{}/model.safetensors"]
+)
 def test_numbered_files_with_different_leaves_are_not_steps(tmp_path, name):
     write_shards(tmp_path, [name.format(number) for number in (1, 2, 3)])
     for use in (pt.load, pt.history):
