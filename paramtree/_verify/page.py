@@ -90,19 +90,18 @@ def tree(marks: Mapping[str, Mark], agreeing: Sequence[Point], unchecked: Sequen
     statuses = dict.fromkeys(map(_row, unchecked), "not compared") | statuses
     own, nodes = set(map(_row, modules)), []
     for name in dict.fromkeys(name for module in modules for name in _around(module)):
-        found, count = faults.get(name, {}), len(values[name])
-        status = statuses.get(name, "agrees" if count else "")
+        found = faults.get(name, {})
+        status = statuses.get(name, "agrees" if values[name] else "")
         cells = [
             Cell(" ".join(found)),
             _error([point for points in found.values() for point in points]),
-            Cell(f"{count:,}" if count else "", count or None),
             _error(values[name]),
             Cell(status if status == "not compared" else ""),
         ]
         sign: Sign = "~" if found else ""
         nodes.append(Node(name, cells, 0, sign, status=status, is_total=name not in own))
-    header = ["module", "faults", "off by", "agree", "within", ""]
-    return Outline("Modules, with their faults and the values that agree", header, nodes)
+    header = ["module", "faults", "off by", "the rest", ""]
+    return Outline("Modules, with the largest error of their faults and of the rest", header, nodes)
 
 
 def _row(module: str) -> str:

@@ -229,7 +229,11 @@ def _how(fault: Fault) -> str:
 
 def _mark(fault: Fault) -> page.Mark:
     points = [page.Point(it.order, it.module, it.error) for it in fault.occurrences]
-    return page.Mark(_place(fault), _how(fault), fault_blocks(fault)[1:], points)
+    blocks = fault_blocks(dataclasses.replace(fault, rules=()))[1:]
+    if fault.rules:
+        code = ["rules = [", *(f"    pt.{rule}," for rule in fault.rules), "]"]
+        blocks += [Line(text, "code") for text in code]
+    return page.Mark(_place(fault), _how(fault), blocks, points)
 
 
 def fault_blocks(fault: Fault) -> list[Block]:

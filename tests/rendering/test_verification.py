@@ -79,3 +79,14 @@ def test_the_diff_reads_on_a_phone(page):
     assert "logistic" in page.locator(".pt-source.pt-added").first.inner_text()
     too_wide = "all => all.filter(x => x.scrollWidth > x.clientWidth).map(x => x.className)"
     assert page.locator("html, .pt-source, .pt-wide, .pt-line").evaluate_all(too_wide) == []
+
+
+def test_the_rules_that_mend_a_weight_run_as_copied(show):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    reference = torch.nn.Linear(8, 8, bias=False)
+    untransposed = {"params": {"kernel": reference.weight.detach().numpy()}}
+    report = pt.verify(nn.Dense(8, use_bias=False).bind(untransposed), reference, normal(5, 8))
+    scope = {"pt": pt}
+    exec(show(report.to_html()).locator(".pt-code").text_content(), scope)
+    assert [str(rule) for rule in scope["rules"]] == list(report.faults[0].rules) != []
