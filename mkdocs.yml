@@ -11,6 +11,7 @@ nav:
   - Quantized weights and LoRA: folding.md
   - Drafting rules: drafts.md
   - Saving: saving.md
+  - Exporting: exporting.md
   - Diff: diff.md
   - Watching a run: training.md
   - Overview: overview.md
@@ -20,6 +21,7 @@ nav:
   - How weights load and resume: merging.md
   - How rules apply: rule_reference.md
   - Formats: formats.md
+  - How checkpoints are written: writing.md
   - Remote paths: remote.md
   - Command line: cli.md
   - API reference: api.md

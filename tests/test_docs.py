@@ -52,8 +52,8 @@ def examples(page):
 def test_examples_print_what_the_page_shows(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = path.read_text(encoding="utf-8")
-    if re.search(r"^import torch$", page, re.MULTILINE):
-        pytest.importorskip("torch")
+    for library in re.findall(r"^import (torch|transformers|peft)$", page, re.MULTILINE):
+        pytest.importorskip(library)
     for (start, stop), printed in examples(page):
         assert printed == page[start:stop]
 

@@ -32,6 +32,13 @@ FAMILIES = {
 UNTIE = {"tie_word_embeddings": False}
 
 
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """PEFT asks the Hub about any file that a folder lacks."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 def train(parameters):
     with torch.no_grad():
         for parameter in parameters:

@@ -13,6 +13,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._storage import bucket_destination
+from paramtree._storage.bucket_destination import BucketDestination
 from paramtree._storage.remote.stores import CLIENTS
 from tests.formats.test_writers import restore
 from tests.storage import servers
@@ -196,23 +197,23 @@ def test_a_file_of_too_many_parts_is_refused_before_any_request(s3):
     assert not s3.wire.heard
 
 
-def test_a_refusal_just_after_the_claim_leaves_none_behind(bucket, url, monkeypatch):
-    write_bytes = bucket_destination.BucketDestination.write_bytes
+@pytest.mark.parametrize("moment", ["claimed", "written"])
+def test_a_refused_request_leaves_no_claim_behind(bucket, url, moment, monkeypatch):
+    write_bytes = BucketDestination.write_bytes
+    last = "unfinished" if moment == "claimed" else "commit_success"
 
     def write_then_refuse(self, data):
         write_bytes(self, data)
-        bucket.wire.once = [DENIED.replace(b"403 Forbidden", b"400 Bad Request")] * 2
+        if last in self.address.rpartition("/")[2]:
+            bucket.wire.once = [DENIED.replace(b"403 Forbidden", b"400 Bad Request")]
 
-    monkeypatch.setattr(bucket_destination.BucketDestination, "write_bytes", write_then_refuse)
-    monkeypatch.setattr(bucket_destination.BucketDestination, "_delete", forgiving(bucket.wire))
-    with pytest.raises(pt.AccessError):
+    monkeypatch.setattr(BucketDestination, "write_bytes", write_then_refuse)
+    try:
         pt.save(url, NEW)
-    assert filesystem(url).find(url) == []
-
-
-def forgiving(wire, delete=bucket_destination.BucketDestination._delete):
-    """Ends the refusals, however many requests the library made, when a deletion comes."""
-    return lambda self: (wire.once.clear(), delete(self))
+    except pt.AccessError:
+        assert filesystem(url).find(url) == []
+    else:  # The library has asked again in another way.
+        assert_bits(pt.load(url), NEW)
 
 
 def test_an_old_claim_does_not_let_other_checkpoints_be_deleted(bucket, url, tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import email.utils
 import json
 import os
@@ -157,6 +158,15 @@ def test_403_means_absent_only_from_a_server_that_says_it_of_everything(site):
         open_path(f"{site.url}/{path}")
     site.denied = r"(?!.*(-of-|safetensors\.index|/config)).*"
     assert read_bits(f"{site.url}/{path}") == read_bits(site.root / path)
+
+
+def test_a_silent_bucket_times_out(gs, site, monkeypatch):
+    site.answers = 0
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", site.url)
+    monkeypatch.setattr("paramtree._storage.remote.http._TIMEOUT_SECONDS", (15, 0.1))
+    monkeypatch.setattr("gcsfs.retry.asyncio.sleep", lambda _, sleep=asyncio.sleep: sleep(0))
+    with pytest.raises(AccessError, match="Timeout"):
+        open_path(f"{gs.url}/big.safetensors")
 
 
 def test_missing_credentials_do_not_pass_for_a_missing_checkpoint(gs, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Makes HTTP requests with fsspec's aiohttp session.
 
-fsspec's own ranged read trusts whatever the server sends. Here each response is checked.
+fsspec's own ranged read trusts whatever the server sends. Here each response is checked. obstore
+takes no less CPU to fill a buffer, and does not read fsspec's settings.
 """
 
 import contextlib
