@@ -23,7 +23,7 @@ from paramtree._numerics.arithmetic import Common, Computed, common_dtype, worki
 from paramtree._numerics.casts import Rounded, unrounded
 from paramtree._numerics.engine import BLOCK, buffer
 from paramtree._rules.alignment import align
-from paramtree._rules.folding.adapters import adapters
+from paramtree._rules.folding.adapters import adapter_leaves
 from paramtree._rules.folding.quantization import quantized_weights
 from paramtree._sources import need_values
 
@@ -55,10 +55,10 @@ def average(
         parts = open_parts(stack, sources, "average")
         factors, first = _checked(weights, len(parts)), parts[0]
         sides = [_lined_up(part, first) for part in parts]
-        found = adapters(first.leaves) if len(parts) > 1 else []
+        found = adapter_leaves(first.leaves) if len(parts) > 1 else []
         if found and not factorwise:
             raise UsageError(
-                f"The average of LoRA factors such as {quoted([found[0].a])} is not the average of "
+                f"The average of LoRA factors such as {quoted(found[:1])} is not the average of "
                 f"their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True "
                 "(--factorwise)."
             )

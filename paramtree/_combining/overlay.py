@@ -15,7 +15,7 @@ from paramtree._core.runtime import logs
 from paramtree._core.units import plural
 from paramtree._numerics.arithmetic import is_wide_float
 from paramtree._rules.alignment import align
-from paramtree._rules.folding.adapters import adapters, is_from_peft
+from paramtree._rules.folding.adapters import adapter_leaves, adapters, is_from_peft
 from paramtree._rules.folding.quantization import quantized_weights
 
 _ONE_AT_A_TIME = "To apply both, convert the base and one with FoldLora, and overlay the other"
@@ -46,7 +46,7 @@ def overlay(*sources: Any, factorwise: bool = False) -> Checkpoint:
             old_names = dict(zip(alignment.wanted, so_far, strict=True))
             new = {old_names.get(n, x.stored[0]): x.leaf for n, x in alignment.given.items()}
             replaced = [name for name in new if name in leaves]
-            factors = {name for adapter in adapters(leaves) for name in adapter.parts}
+            factors = set(adapter_leaves(leaves))
             lost = [name for name in replaced if name in factors or is_from_peft(name)]
             if lost and not factorwise:
                 raise UsageError(

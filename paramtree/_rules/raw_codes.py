@@ -14,7 +14,12 @@ from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.preparation import Config
 from paramtree._rules.folding import adapter_config
 from paramtree._rules.folding.dequantize import scaled, unsupported
-from paramtree._rules.folding.quantization import BITSANDBYTES, Quantized, quantized_weights
+from paramtree._rules.folding.quantization import (
+    BITSANDBYTES,
+    CODE_DTYPES,
+    Quantized,
+    quantized_weights,
+)
 from paramtree._rules.rewriting import Entry
 
 _WEIGHT = re.compile(r"(.*[./_])?(w|q?weights?|kernel|embeddings?|proj)")
@@ -61,10 +66,7 @@ def check_copy(
 
     problems = _unscaled(source, leaves, groups, results, lambda _: dtype_name is not None)
     problems += _lone(source, groups, results, lambda name: is_cast(results[name].leaf))
-    sources = [{source.bare[name] for name in entry.stored} for entry in results.values() if groups]
-    together = {name: names for names in sources for name in names}
-    # The codes that are written, and that no rule has combined with their scales.
-    groups = [x for x in groups if x.scale not in together.get(x.codes, [x.scale])]
+    groups = _still_coded(source, groups, results)
     for group in groups:
         # bitsandbytes takes its tables for float32, whatever they are.
         exact = group.needed if group.scheme == BITSANDBYTES else [group.codes]
@@ -84,6 +86,17 @@ def check_copy(
 def _without_boxes(source: Checkpoint) -> Mapping[str, Leaf]:
     bare = source.bare
     return {bare[name]: leaf for name, leaf in source.leaves.items()} if bare else source.leaves
+
+
+def _still_coded(
+    source: Checkpoint, groups: Sequence[Quantized], results: Mapping[str, Entry]
+) -> list[Quantized]:
+    """Picks the weights whose codes go into a result, but not together with their scales."""
+    by_codes, found = {group.codes: group for group in groups}, []
+    for entry in results.values():
+        stored = {source.bare[name] for name in entry.stored}
+        found += [by_codes[x] for x in stored if x in by_codes and by_codes[x].scale not in stored]
+    return found
 
 
 def _unscaled(
@@ -132,16 +145,16 @@ def _lone(
     # A plain FP8 weight needs no scale, unless the model's configuration says otherwise.
     quantized = source.origin.metadata.keys() & {"quantization_config", "unread_config"}
     with_scales = {name for group in groups for name in group.needed}
-
-    def is_lone(name: str, leaf: Leaf) -> bool:
-        if leaf.itemsize > 1 or len(leaf.shape) < 2 or source.bare[name] in with_scales:
-            return False
-        # Other bytes may be a mask or an image.
+    lone = set()
+    for name, leaf in source.leaves.items():
+        if leaf.dtype_name not in CODE_DTYPES or len(leaf.shape) < 2:
+            continue
+        # Unsigned bytes may be a mask or an image.
         may_be = leaf.dtype_name.startswith(("uint", "float8") if quantized else "uint")
-        is_weight = _WEIGHT.fullmatch(source.bare[name]) is not None
-        return leaf.dtype_name.startswith("int") or (may_be and is_weight)
-
-    lone = {name for name, leaf in source.leaves.items() if is_lone(name, leaf)}
+        bare = source.bare[name]
+        is_codes = leaf.dtype_name.startswith("int") or (may_be and _WEIGHT.fullmatch(bare))
+        if is_codes and bare not in with_scales:
+            lone.add(name)
     if not lone:
         return []
     names = natural_order(

@@ -13,7 +13,6 @@ from safetensors.numpy import load_file, save_file
 
 import paramtree as pt
 from paramtree._cli.main import main
-from paramtree._cli.main import main
 from tests.support import assert_bits, normal, watched
 
 
@@ -178,3 +177,9 @@ def test_codes_that_are_kept_in_floats_are_not_averaged():
     a, b = ({"weight": normal(4, 1, seed=i), "weight.absmax": normal(1)} for i in range(2))
     with pytest.raises(pt.MismatchError, match="first convert each with Dequantize"):
         pt.average(a, b)["weight"].read()
+
+
+@pytest.mark.parametrize("combine", [pt.average, pt.overlay])
+def test_adapters_that_cannot_be_folded_are_not_mixed_either(combine):
+    with pytest.raises(pt.UsageError, match="factorwise=True"):
+        combine({"fc.hada_w1_a": normal(2, 2)}, {"fc.hada_w1_a": normal(2, 2, seed=1)})

@@ -117,3 +117,11 @@ def unknown_leaves(names: Collection[str]) -> dict[str, str]:
         elif _KOHYA_ROOT.search(name) or (is_from_peft(name) and ".lora_" in name):
             found[name] = "such leaves"
     return found
+
+
+def adapter_leaves(names: Collection[str]) -> list[str]:
+    """Lists the leaves of all adapters, whether or not they can be folded."""
+    return [
+        *(name for adapter in adapters(names) for name in adapter.parts),
+        *unknown_leaves(names),
+    ]

@@ -43,7 +43,7 @@ _ACTIVATION_SCALES = (
     *("activation_scale", "{}_activation_scale", "scale_input"),
 )
 _SCALE_LIKE = re.compile("scale|absmax|zero", re.IGNORECASE)
-_CODE_DTYPES = {x for x in dtypes.CARRIERS if dtypes.CARRIERS[x].itemsize == 1 and x != "bool"}
+CODE_DTYPES = {x for x in dtypes.CARRIERS if dtypes.CARRIERS[x].itemsize == 1 and x != "bool"}
 
 
 class Quantized(NamedTuple):
@@ -77,7 +77,7 @@ def quantized_weights(leaves: Mapping[str, Leaf]) -> list[Quantized]:
     suspects = [
         name
         for name, leaf in leaves.items()
-        if (leaf.dtype_name in _CODE_DTYPES or name in marked or _is_packed(name, leaf))
+        if (leaf.dtype_name in CODE_DTYPES or name in marked or _is_packed(name, leaf))
         and len(leaf.shape) > 1
         and not _SCALE_LIKE.search(split_last(name)[1])
     ]
