@@ -10,7 +10,7 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import last_key, natural_order, quoted
 from paramtree._suggest import doubts, vocabulary
 from paramtree._suggest.doubts import Doubt
-from paramtree._suggest.layers import find_field, part_of, quantities, split_suffix
+from paramtree._suggest.layers import find_field, is_in_block, part_of, quantities, split_suffix
 
 _TABLE = frozenset({"embed", "token", "shared"})
 _TIEABLE = _TABLE | {"head", "out"}
@@ -71,7 +71,7 @@ def _by_ending(names: Iterable[str]) -> dict[tuple[str, ...], list[tuple[str, bo
 def _meaning(name: str, shape: Shape) -> frozenset[str]:
     """The words of a matrix outside the blocks. One whose name says nothing may be a head."""
     layer = split_suffix(name)[0]
-    if len(shape) != 2 or shape[0] == shape[1] or re.search(r"\d[/.]", layer) or find_field(name):
+    if len(shape) != 2 or shape[0] == shape[1] or is_in_block(name) or find_field(name):
         return frozenset()
     words = vocabulary.words(name)
     if words & {"pos", "attn", "mlp"}:

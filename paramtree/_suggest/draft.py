@@ -86,11 +86,19 @@ def draft_part(
     seconds = tuple(natural_order(second_sets(ours, theirs)))
     ours = {name: shape for name, shape in ours.items() if not name.startswith(seconds)}
     draft = _Choices(empty, ours, Depths(), seconds).draft()
-    depths = find_depths(ours, theirs) if not draft.unused.isdisjoint(ours) else Depths()
-    if depths.doubts:
-        options = draft, _Choices(empty, ours, depths, seconds).draft()
-        return min(options, key=lambda x: sum(math.prod(ours.get(name, [0])) for name in x.unused))
-    return draft
+    if not draft.doubts and draft.unused.isdisjoint(ours):
+        return draft
+
+    def cost(option: Draft) -> tuple[int, int]:
+        lost = sum(math.prod(ours[name]) for name in option.unused if name in ours)
+        return lost, len(option.doubts)
+
+    depths = find_depths(ours, theirs)
+    return (
+        min(_Choices(empty, ours, depths, seconds).draft(), draft, key=cost)
+        if depths.doubts
+        else draft
+    )
 
 
 class _Choices:

@@ -94,6 +94,11 @@ def is_trained(name: str, leaf: Leaf) -> bool:
     return role_of(name, leaf) in (Role.PARAMETER, Role.STATE) and not find_field(name)
 
 
+def is_in_block(name: str) -> bool:
+    """Whether a leaf or a layer lies in one of the numbered blocks of a model's body."""
+    return bool(re.search(r"[0-9][/.]", split_suffix(name)[0]))
+
+
 def state_kind(name: str) -> str | None:
     """Says which statistic or counter a leaf is, if it is one. A layer may match without these."""
     if role_of(name) in (Role.CONSTANT, Role.COUNTER):

@@ -43,7 +43,9 @@ def choose_layouts(matches: Sequence[Match]) -> None:
         elif shares_layout(match.stored, match.model) and (len(turned) == 1 or not match.same_name):
             match.doubt(doubts.UNEXPECTED_TRANSPOSE)
     for match in matches:
-        match.fits.sort(key=lambda fit: _flips(fit) != ("transposed" in match.words))
+        # Of two rare kinds, a depthwise kernel mostly has an odd window, and a transposed one not.
+        is_depthwise = "depthwise" in match.words and all(n % 2 for n in match.stored.shapes[0][2:])
+        match.fits.sort(key=_flips, reverse="transposed" in match.words and not is_depthwise)
         match.doubts += _doubts_by_convention(match)
     _doubt_feature_maps(crossing)
     _doubt_norm_offsets(matches)

@@ -15,6 +15,7 @@ from paramtree._suggest.doubts import Doubt
 from paramtree._suggest.layers import (
     find_collections,
     find_field,
+    is_in_block,
     is_trained,
     part_of,
     split_suffix,
@@ -58,7 +59,7 @@ def find_loss(
     kept = {n: x.shape for n, x in stored.items() if n not in dropped and is_trained(n, x)}
     gone = {name: stored[name].shape for name in lost}
     is_second_set = not fresh and bool(second_sets(kept | gone, kept))
-    copies = {} if is_second_set else _likely_copies(gone, kept)
+    copies = {} if is_second_set else _likely_copies(gone, {n: stored[n] for n in (*kept, *gone)})
     gone = {name: shape for name, shape in gone.items() if name not in copies}
     cut, added = -sum(n for n in growth if n < 0), sum(n for n in growth if n > 0)
     costs, sentences = [], []
@@ -85,7 +86,9 @@ def lost_siblings(
     stored: Mapping[str, Leaf], unused: Collection[str]
 ) -> Iterator[tuple[str, Doubt]]:
     """Doubts each stored leaf that is used, while a trained one in or under its layer is not."""
-    lost = [*_lost_weights(stored, unused), *_weight_masks(stored, unused)]
+    lost = _lost_weights(stored, unused)
+    copies = _likely_copies(set(lost), stored)
+    lost = [*(name for name in lost if name not in copies), *_weight_masks(stored, unused)]
     if not lost:
         return
     collections = find_collections(stored)
@@ -138,20 +141,27 @@ def _lost_state(
     return Loss([name for name in dropped if find_field(name)], state, summary) if state else None
 
 
-def _likely_copies(lost: Mapping[str, Shape], kept: Mapping[str, Shape]) -> dict[str, str]:
-    """Pairs each lost head or table that is as long as a kept table with a leaf of its shape."""
-    tables = {n: s for n, s in kept.items() if lost and len(s) == 2 and vocabulary.is_table(n)}
-    lengths = {shape[0] for shape in tables.values()}
-    sources = {tuple(sorted(s)): n for n, s in [*kept.items(), *tables.items()] if lengths & {*s}}
-    copies = {
-        name: sources[tuple(sorted(shape))]
-        for name, shape in lost.items()
-        if tuple(sorted(shape)) in sources
-        and (vocabulary.is_table(name) or _is_named_a_head(split_suffix(name)[0]))
+def _likely_copies(lost: Collection[str], leaves: Mapping[str, Leaf]) -> dict[str, str]:
+    """Pairs each lost leaf that is as long as a kept table with a kept one of its shape.
+
+    Without reading values, that is all that shows a tied head or a shared embedding.
+    """
+    kept = {name: leaf.shape for name, leaf in leaves.items() if lost and name not in lost}
+    tables = {
+        n: s for n, s in kept.items() if len(set(s)) == len(s) == 2 and vocabulary.is_table(n)
     }
-    # A head with a bias of its own is more than a copy.
-    others = {split_suffix(name)[0] for name in lost if name not in copies}
-    return {name: source for name, source in copies.items() if split_suffix(name)[0] not in others}
+    lengths = {shape[:1] for shape in tables.values()}
+    biases = {name: shape for name, shape in kept.items() if shape in lengths}
+    sources = {tuple(sorted(shape)): name for name, shape in (biases | tables).items()}
+    copies = {
+        name: sources[tuple(sorted(leaves[name].shape))]
+        for name in natural_order(lost)
+        if tuple(sorted(leaves[name].shape)) in sources and not is_in_block(name)
+    }
+    # A head with a bias of its own is more than a copy, and a bias alone is none.
+    heads = {split_suffix(name)[0] for name, source in copies.items() if source in tables}
+    heads -= {split_suffix(name)[0] for name in lost if name not in copies}
+    return {name: source for name, source in copies.items() if split_suffix(name)[0] in heads}
 
 
 def _diagnosis(lost: Mapping[str, Shape], fresh: Mapping[str, Leaf]) -> list[str]:
@@ -205,6 +215,6 @@ def _is_head(lost: Mapping[str, Shape], fresh: Mapping[str, Shape]) -> bool:
 
 def _is_named_a_head(layer: str) -> bool:
     words = vocabulary.words(layer)
-    in_block = any(module[-1:].isdigit() for module in prefixes(layer)[1:]) or "attn" in words
+    in_block = is_in_block(layer) or "attn" in words
     is_token = bool(words & {"embed", "token"}) or layer.endswith(("cls", "cls_token"))
     return bool(_LAST_LAYER.fullmatch(layer) or (words & _HEAD and not in_block and not is_token))

@@ -379,3 +379,84 @@ def test_a_weight_that_loses_what_modifies_it_is_unsure(r, kind, outputs):
     model = {"fc/kernel": r(8, outputs), "head/kernel": r(outputs, 2)}
     assert pt.suggest_rules(stored, model).unsure == ["fc/kernel"]
     assert_bits(follow(stored, model)["fc/kernel"], weight.T)
+
+
+@pytest.mark.parametrize("prefix", ["", "cls/"])
+def test_the_bias_of_a_tied_head_is_loaded_and_its_weight_is_no_lost_head(r, prefix):
+    table = r(10, 4)
+    stored = {"embed.weight": table, "projector.weight": table.copy(), "projector.bias": r(10)}
+    model = {"embed/embedding": r(10, 4), f"{prefix}projector/bias": r(10)}
+    assert_bits(follow(stored, model)[f"{prefix}projector/bias"], stored["projector.bias"])
+    text = str(pt.suggest_rules(stored, model))
+    assert "'projector.weight' may be tied to 'embed.weight'" in text
+    assert "0 unsure" in text and "no head" not in text and "body" not in text
+
+
+@pytest.mark.parametrize("key", ["q_proj.weight", "query/kernel", "wq.weight"])
+def test_the_order_of_a_ggufs_rotary_rows_is_a_doubt(r, key):
+    stored = {f"blk.{i}.attn_{x}.weight": r(6, 4) for i in (0, 1) for x in "qv"}
+    keys = [key, key.replace("query", "value").replace("q", "v")]
+    shape = (4, 6) if "kernel" in key else (6, 4)
+    model = {f"layers.{i}.attention.{x}": r(*shape) for i in (0, 1) for x in keys}
+    draft = pt.suggest_rules(stored, model)
+    assert draft.unsure == [f"layers.{i}.attention.{key}" for i in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("own", "second"),
+    [("model.{}", "model_ema.{}"), ("{}", "ema.{}"), ("student.{}", "teacher.{}"), ("net.{}", "")],
+)
+def test_a_second_set_of_weights_is_never_chosen_without_a_doubt(r, own, second):
+    shapes = {f"h.{i}.{k}.weight": s for i in (0, 1) for k, s in (("up", (8, 4)), ("down", (4, 8)))}
+    stored = {own.format(name): r(*shape) for name, shape in shapes.items()}
+    for at, (name, shape) in enumerate(shapes.items()):
+        stored[second.format(name) or f"shadow_params.{at}"] = r(*shape)
+    model = {
+        f"b{i}/{k}/kernel": r(*s) for i in (0, 1) for k, s in (("up", (4, 8)), ("down", (8, 4)))
+    }
+    assert_bits(follow(stored, model)["b1/up/kernel"], stored[own.format("h.1.up.weight")].T)
+    assert all("second set" in pt.suggest_rules(stored, model).doubts[name] for name in model)
+
+
+@pytest.mark.parametrize(("name", "channels"), [("deconv", 3), ("deconv", 5), ("last", 5)])
+def test_a_transposed_convolution_runs_in_equinox_as_in_pytorch(r, name, channels):
+    torch, eqx = pytest.importorskip("torch"), pytest.importorskip("equinox")
+    original, x = torch.nn.ConvTranspose2d(3, channels, 3, 2), r(3, 4, 4)
+    port = {name: eqx.nn.ConvTranspose2d(3, channels, 3, 2, key=jax.random.key(0))}
+    got = follow(original.state_dict(prefix=f"{name}."), port)[name](x)
+    np.testing.assert_allclose(got, original(torch.tensor(x)).detach(), atol=1e-5)
+
+
+def test_a_kernel_for_equinox_that_may_be_a_transposed_one_is_a_doubt(r):
+    draft = pt.suggest_rules({"last.weight": r(3, 3, 4, 4)}, {"last/weight": r(3, 3, 4, 4)})
+    assert draft.unsure == ["last/weight"]
+
+
+@pytest.mark.parametrize("name", ["depthwise_conv2d", "block"])
+@pytest.mark.parametrize("multiplier", [1, 2])
+def test_a_depthwise_kernel_runs_in_keras_as_in_pytorch_and_in_flax(r, name, multiplier):
+    torch, keras = pytest.importorskip("torch"), pytest.importorskip("keras")
+    original, x = torch.nn.Conv2d(4, 4 * multiplier, 3, groups=4, bias=False), r(1, 5, 5, 4)
+    want = original(torch.tensor(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).detach()
+    leaf = f"{name}/kernel"
+    ported = follow(original.state_dict(prefix=f"{name}."), {leaf: r(3, 3, 4, multiplier)})
+    np.testing.assert_allclose(keras.ops.depthwise_conv(x, ported[leaf]), want, atol=1e-5)
+    kernel = follow(ported, {leaf: r(3, 3, 1, 4 * multiplier)})[leaf]
+    linen = nn.Conv(4 * multiplier, (3, 3), padding=0, feature_group_count=4, use_bias=False)
+    np.testing.assert_allclose(linen.apply({"params": {"kernel": kernel}}, x), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_interleaved_heads_are_cut_and_joined(r, kv_heads):
+    parts = {"query": r(8, 4, 3), "key": r(8, kv_heads, 3), "value": r(8, kv_heads, 3)}
+    rows = np.concatenate([x.reshape(8, kv_heads, -1) for x in parts.values()], -1)
+    fused = {"attn.query_key_value.weight": rows.reshape(8, -1).T}
+    apart = {f"attn/{name}/kernel": x for name, x in parts.items()}
+    for stored, want in ((fused, apart), (apart, fused)):
+        assert_bits(follow(stored, jax.tree.map(np.zeros_like, want)), want)
+        assert len(pt.suggest_rules(stored, want).unsure) == len(want)
+
+
+def test_an_empty_leaf_is_renamed(r):
+    stored, model = ({f"{x}/kernel": r(0, 4), f"{x}/bias": r(4)} for x in ("fc", "dense"))
+    assert not pt.suggest_rules(stored, model).unmatched
