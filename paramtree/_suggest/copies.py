@@ -1,16 +1,14 @@
-"""Fills single leaves that no family has placed: namesakes, tied tables, and step counts."""
+"""Fills single leaves that no family has placed: tied tables, and step counts."""
 
 import math
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import last_key, natural_order, quoted
 from paramtree._suggest import doubts, vocabulary
 from paramtree._suggest.doubts import Doubt
-from paramtree._suggest.layers import find_field, is_in_block, part_of, quantities, split_suffix
+from paramtree._suggest.layers import find_field, is_in_block, quantities, split_suffix
 
 _TABLE = frozenset({"embed", "token", "shared"})
 _TIEABLE = _TABLE | {"head", "out"}
@@ -28,7 +26,6 @@ def find_copies(
     stored: Mapping[str, Shape], empty: Mapping[str, Shape], unused: Collection[str]
 ) -> Iterator[Copy]:
     """Yields what could fill the model's `empty` leaves, the likeliest first."""
-    yield from _namesakes(unused, empty)
     tables = [name for name in stored if _meaning(name, stored[name]) & _TIEABLE]
     table = max(tables, key=lambda name: math.prod(stored[name]), default=None)
     # A stored leaf of the same size that has found no place is more likely the leaf's own.
@@ -42,30 +39,6 @@ def find_copies(
     counts = _counts(stored) if wanted else {}
     for source in sorted(counts, key=counts.__getitem__)[:1]:
         yield from (Copy(source, name, doubts.COUNT.about(quoted([source]))) for name in wanted)
-
-
-def _namesakes(stored: Iterable[str], model: Iterable[str]) -> Iterator[Copy]:
-    """Pairs the biases and statistics whose names are the same, but for punctuation and a prefix.
-
-    Their layers did not match, as when the model has a head's bias and ties its weight.
-    """
-    ours, theirs = _by_ending(stored), _by_ending(model)
-    for ending in sorted(ours.keys() & theirs.keys()):
-        (source, is_whole), (target, is_whole_too) = ours[ending][0], theirs[ending][0]
-        if len(ours[ending]) == len(theirs[ending]) == 1 and (is_whole or is_whole_too):
-            yield Copy(source, target)
-
-
-def _by_ending(names: Iterable[str]) -> dict[tuple[str, ...], list[tuple[str, bool]]]:
-    """Lists the biases and statistics under each end of their names, with whether that is all."""
-    found = defaultdict(list)
-    for name in names:
-        layer, suffix = split_suffix(name)
-        if part_of(suffix) != "main" and not find_field(name):
-            keys = re.findall(r"[^/._]+", layer.lower())
-            for start in range(len(keys)):
-                found[*keys[start:], part_of(suffix)].append((name, start == 0))
-    return found
 
 
 def _meaning(name: str, shape: Shape) -> frozenset[str]:

@@ -26,7 +26,12 @@ from paramtree._suggest.layout_choice import MAIN_LEAF_ONLY, choose_layouts
 from paramtree._suggest.losses import lost_siblings
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
-from paramtree._suggest.preparations import Prepared, adapt, prepare
+from paramtree._suggest.preparations import (
+    Prepared,
+    join_recurrent_cells,
+    prepare,
+    remove_class_tokens,
+)
 from paramtree._suggest.resizes import Resizing, find_resizes
 from paramtree._suggest.wrappers import Wrapper, find_wrapper, second_sets, unwrap
 
@@ -110,7 +115,8 @@ class _Choices:
         self._empty, self._depths, self._seconds = empty, depths, seconds
         theirs = _without(shapes_of(empty.model), depths.new) | shapes_of(depths.resizes)
         sources = depths.shortened({name: Stored(name, shape) for name, shape in stored.items()})
-        self._source_doubts = [(sources[name], why) for name, why in adapt(sources, theirs)]
+        join_recurrent_cells(sources, theirs)
+        self._grids = remove_class_tokens(sources, theirs)
         self._wrapper = find_wrapper(shapes_of(sources), theirs)
         self._sources = {new: sources[old] for new, old in unwrap(sources, self._wrapper).items()}
         """What is matched, under the names that it has once the outer prefix is the model's."""
@@ -199,9 +205,7 @@ class _Choices:
             grows = rule.mode == "overlap" and draft.model[name].size > math.prod(shape)
             self._doubt([name], doubts.NEW_MOMENTS if grows and find_field(name) else doubt)
         by_stored = [*draft.prepared.doubts, *lost_siblings(draft.prepared.leaves, draft.unused)]
-        by_stored += [
-            (name, why) for source, why in self._source_doubts for name in stored_in(source)
-        ]
+        by_stored += [(name, doubts.CLASS_TOKEN.about(quoted([name]))) for name in self._grids]
         if by_stored:
             readers = defaultdict(list)
             for name, recipe in draft.recipes.items():

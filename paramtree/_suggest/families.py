@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import NUMBER, natural_key, split_last
+from paramtree._core.names.names import NUMBER, natural_key, split_last, without_numbers
 from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import Layer, Quantity, find_layers, number_the_first
 
@@ -62,7 +62,7 @@ class Family:
         return self.label.split("*")
 
     @functools.cached_property
-    def path(self) -> tuple[object, ...]:
+    def path(self) -> tuple[tuple[str, ...], frozenset[str]]:
         """The name without punctuation, and the ranks, as `ln_1` may be the first or the second."""
         return tuple(re.findall(r"[^/._~]+", self.label.lower().replace("*", ".*."))), self.ranks
 
@@ -98,7 +98,7 @@ class Family:
     @property
     def sort(self) -> str:
         """The name without any number, which `Dense_0` and `Dense_1` share."""
-        return re.sub(r"[\d*]", "", self.label)
+        return without_numbers(self.label.replace("*", "0"))
 
     @property
     def title(self) -> str:
@@ -114,11 +114,6 @@ class Family:
         """What the main leaf is called, such as `weight` or `kernel`."""
         suffix = self.parts["main"].suffix if "main" in self.parts else ""
         return suffix.lstrip("/._").removesuffix("_orig")
-
-    @property
-    def may_interleave(self) -> bool:
-        """Whether its name is one under which query, key and value often lie together by head."""
-        return "interleaved" in self.words or self.own_key == "wqkv"
 
     def names(self, role: str, at: int) -> list[str]:
         """The name of one layer's leaf, or several names if the family is `fused`."""
@@ -154,17 +149,15 @@ class Grouping:
             key: _are_repeats([self._contents[key][number] for number in ranks])
             for key, ranks in self._ranks.items()
         }
-        self._cache: dict[tuple[int, Granularity], list[Family]] = {}
+        self._cache: dict[tuple[frozenset[str], Granularity], list[Family]] = {}
 
     def families(
         self, names: Collection[str], granularity: Granularity = "repeats"
     ) -> list[Family]:
-        """Groups these leaves. Each call must pass a subset of the last one's, as it is cached."""
-        key = len(names), granularity if any(self._repeats.values()) else "repeats"
+        """Groups these leaves."""
+        key = frozenset(names), granularity if any(self._repeats.values()) else "repeats"
         if key not in self._cache:
-            self._cache[key] = [
-                f for t in self._alike for f in self._families(t, names, granularity)
-            ]
+            self._cache[key] = [family for x in self._alike for family in self._families(x, *key)]
         return self._cache[key]
 
     def _families(

@@ -94,7 +94,7 @@ def _doubts_by_convention(match: Match) -> Iterator[Doubt]:
     has_usual_heads = "qkv" not in match.words and match.words & _ATTENTION
     crossing = crosses_frameworks(stored, model) or is_respelled(stored, model)
     kernels = _kernel_shapes(match) if crossing and way.transposed is None else []
-    if (regroups or end_to_end) and (stored.may_interleave or model.may_interleave):
+    if (regroups or end_to_end) and ("interleaved" in match.words or whole.own_key == "wqkv"):
         yield doubts.INTERLEAVED
     elif end_to_end and "gateup" in match.words and not whole.main_key:
         yield doubts.FUSED_ORDER.about(quoted([whole.title]))

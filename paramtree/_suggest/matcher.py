@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import last_key, natural_key, parent_of
+from paramtree._core.names.names import last_key, natural_key, parent_of, without_numbers
 from paramtree._suggest import doubts, vocabulary
 from paramtree._suggest.assignment import Modules, assign
 from paramtree._suggest.families import Family, Granularity, Grouping
 from paramtree._suggest.fusions import fuse
+from paramtree._suggest.layers import part_of, split_suffix
 from paramtree._suggest.matches import Match, find_matches
 
 _MOST_RIVALS = 64
@@ -44,7 +45,6 @@ _PASSES = (
     _Pass(named_fusions=False),
     _Pass(rare=True),
     _Pass(loose=True),
-    _Pass("unrolled", "unrolled"),
     _Pass("layers", "layers"),
     _Pass("layers", "layers", rare=True),
     _Pass("layers", "layers", loose=True),
@@ -88,6 +88,9 @@ def match_families(
             ours -= read
             theirs -= filled
             matches.append(match)
+    for match in _namesakes(stored_grouping, ours, model_grouping, theirs):
+        theirs -= match.names()[1]
+        matches.append(match)
     _doubt_broken_orders(matches)
     # A layer that nothing else could fill is right, unless others of its sort have found nothing.
     is_nearly_full = 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model)
@@ -124,11 +127,30 @@ def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool)
                     yield from find_matches(stored, model, loose=loose)
 
 
+def _namesakes(stored: Grouping, ours: set[str], model: Grouping, theirs: set[str]) -> list[Match]:
+    """Pairs the biases and statistics whose names are the same, but for punctuation and a prefix.
+
+    Their layers did not match, as when the model has a head's bias and ties its weight.
+    """
+    left, right = (
+        side.families([x for x in names if part_of(split_suffix(x)[1]) != "main"], "layers")
+        for side, names in ((stored, ours), (model, theirs))
+    )
+    found = []
+    for match in _candidates(left, right, loose=False):
+        shorter, longer = sorted((match.stored.path[0], match.model.path[0]), key=len)
+        if longer[-len(shorter) :] == shorter != ():
+            found.append(match)
+    counts = Counter(family for match in found for family in (match.stored, match.model))
+    return [match for match in found if counts[match.stored] == counts[match.model] == 1]
+
+
 def _doubt_names(match: Match) -> None:
     """Notes what the names say against a match, even if it has no rival."""
     stored, model = match.stored, match.model
     whole = model if stored.fused else stored
-    if (stored.fused or model.fused) and not stored.own_words & model.own_words:
+    parts = stored.fused or model.fused
+    if parts and not (stored.own_words & model.own_words and parts[0].own_words):
         match.doubt(doubts.FUSED_ORDER, whole)
     ours = vocabulary.unexplained(stored.own_words, model.words)
     theirs = vocabulary.unexplained(model.own_words, stored.words)
@@ -158,7 +180,7 @@ def _doubt_broken_orders(matches: Sequence[Match]) -> None:
     pairs = [pair for found in layers.values() for pair in found]
     ours, theirs = set(_irregular(pairs)), set(_irregular([pair[::-1] for pair in pairs]))
     for match, found in layers.items():
-        stored, model = (_sort(parent_of(layer)) for layer in found[0])
+        stored, model = (without_numbers(parent_of(layer)) for layer in found[0])
         if (stored in ours or model in theirs) and not match.doubts:
             match.doubt(doubts.ORDERS_DIFFER)
 
@@ -171,13 +193,8 @@ def _irregular(pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
     siblings, partners = defaultdict(list), defaultdict(set)
     for ours, theirs in sorted(pairs, key=lambda pair: natural_key(pair[0])):
         module = parent_of(ours)
-        siblings[module, _sort(ours), _sort(theirs)].append(natural_key(theirs))
-        if last_key(ours)[-1:].isdigit() and module != _sort(module):
-            partners[_sort(module), last_key(ours)].add(_sort(theirs))
-    yield from (_sort(key[0]) for key, others in siblings.items() if others != sorted(others))
+        siblings[module, without_numbers(ours), without_numbers(theirs)].append(natural_key(theirs))
+        if last_key(ours)[-1:].isdigit() and module != without_numbers(module):
+            partners[without_numbers(module), last_key(ours)].add(without_numbers(theirs))
+    yield from (without_numbers(key[0]) for key, others in siblings.items() if others != sorted(others))
     yield from (module for (module, _), others in partners.items() if len(others) > 1)
-
-
-def _sort(name: str) -> str:
-    """A name without its numbers, which is the same for all repeats."""
-    return re.sub(r"_?\d+", "", name)

@@ -1,15 +1,15 @@
 """Turns the stored leaves that the model keeps in another form into ones that can be matched."""
 
 import dataclasses
+import itertools
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import quoted, split_last
 from paramtree._rules.basic.rules import Rule
 from paramtree._rules.basic.slices import Take
 from paramtree._rules.folding.adapters import adapters
@@ -22,13 +22,10 @@ from paramtree._rules.writing.name_templates import exact_patterns
 from paramtree._rules.writing.recipes import Joined, Picked, Source
 from paramtree._suggest import doubts
 from paramtree._suggest.doubts import Doubt
-from paramtree._suggest.fusions import unnamed_parts
 from paramtree._suggest.layers import find_field, shapes_of, split_suffix
 from paramtree._suggest.resizes import changed_tables, class_tokens
 
 _RECURRENT = re.compile(r"(.*[/.]|)(weight|bias)_(ih|hh)((?:_l\d+)?(?:_reverse)?)")
-_MOST_MODULES = 2000
-"""With more, only one module of each kind is dequantized."""
 
 
 @dataclasses.dataclass
@@ -61,46 +58,6 @@ class Prepared:
             self.causes.append(cause)
             self.dropped += rewriting.dropped
 
-    def dequantize(self) -> None:
-        """Applies `Dequantize`, if any weight is quantized.
-
-        Such checkpoints can be huge, so it runs on one of each kind of module. Its results then
-        stand in for those of the others, since a draft needs only their shapes.
-        """
-        sample, alike = _sample_modules(self.leaves)
-        if not quantized_weights(sample):
-            return
-        whole, self.entries = self.entries, {name: self.entries[name] for name in sample}
-        self.apply(Dequantize(), "The checkpoint is quantized.")
-
-        def copies(name: str) -> list[tuple[str, int]]:
-            module = split_last(name)[0]
-            return [(other, len(module)) for other in alike[module]]
-
-        self.dropped = [other + name[cut:] for name in self.dropped for other, cut in copies(name)]
-        made = {
-            other + name[cut:]: Entry(leaf, tuple([other + old[cut:] for old in stored]))
-            for name, (leaf, stored, _) in self.entries.items()
-            for other, cut in copies(name)
-        }
-        self.entries = whole if self.refusals else made
-
-
-def _sample_modules(leaves: Mapping[str, Leaf]) -> tuple[dict[str, Leaf], dict[str, list[str]]]:
-    """Picks one of each kind of module, by its keys, shapes and dtypes, if there are very many.
-
-    Returns the leaves in those, and for each of them all the modules of its kind.
-    """
-    contents = defaultdict(list)
-    for name, leaf in leaves.items():
-        module, key = split_last(name)
-        contents[module].append((key, leaf.shape, leaf.dtype_name))
-    kinds = defaultdict(list)
-    for module, found in contents.items():
-        kinds[tuple(found) if len(contents) > _MOST_MODULES else module].append(module)
-    alike = {modules[0]: modules for modules in kinds.values()}
-    return {x + key: leaves[x + key] for x in alike for key, *_ in contents[x]}, alike
-
 
 def prepare(
     stored: Mapping[str, Leaf],
@@ -113,8 +70,8 @@ def prepare(
     if count := _replicas(shapes_of(stored), shapes_of(model)):
         rule = Take("|".join(exact_patterns(stored, spare)) if spare else ".*", 0)
         prepared.apply(rule, f"Every stored leaf has an extra first axis of length {count}.")
-    if not quantized_weights(_sample_modules(model)[0]):
-        prepared.dequantize()
+    if quantized_weights(prepared.leaves) and not quantized_weights(model):
+        prepared.apply(Dequantize(), "The checkpoint is quantized.")
     if normed_weights(prepared.leaves) and not normed_weights(model):
         prepared.apply(FoldWeightNorm(), "The checkpoint keeps weights as gain and direction.")
     found = adapters(prepared.leaves)
@@ -147,57 +104,35 @@ def _replicas(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> int:
     return count if without > whole and 2 * without >= len(model) and lacks_room else 0
 
 
-class _Change(NamedTuple):
-    """Some sources, and those that are matched in their place."""
-
-    old: Collection[str]
-    new: Mapping[str, Source]
-    doubt: Doubt | None = None
-
-
-def adapt(sources: dict[str, Source], model: Mapping[str, Shape]) -> list[tuple[str, Doubt]]:
-    """Sums, cuts and renames some `sources` in place. Returns the doubts about the new ones."""
-    found = []
-    for find_changes in (_recurrent_cells, _class_tokens, _unnamed_parts):
-        for old, new, doubt in list(find_changes(sources, model)):
-            if all(name in old or name not in sources for name in new):
-                for name in old:
-                    del sources[name]
-                sources.update(new)
-                found += [(name, doubt) for name in new if doubt]
-    return found
-
-
-def _recurrent_cells(stored: Mapping[str, Source], model: Mapping[str, Shape]) -> Iterator[_Change]:
+def join_recurrent_cells(stored: dict[str, Source], model: Mapping[str, Shape]) -> None:
     """Makes layers of PyTorch's `weight_ih` and `weight_hh`, with one bias if the model has one."""
-    cells = [
-        x for x in map(_RECURRENT.fullmatch, stored) if x and x.group(2, 3) == ("weight", "hh")
-    ]
+    found = (_RECURRENT.fullmatch(name) for name in stored if "weight_hh" in name)
+    cells = [cell for cell in found if cell and len(stored[cell[0]].shape) == 2]
     if not cells or any(map(_RECURRENT.fullmatch, model)):
         return
     biases = Counter(s for n, s in model.items() if split_suffix(n)[1].endswith(("b", "bias")))
-    for cell in (cell for cell in cells if len(stored[cell[0]].shape) == 2):
+    for cell in cells:
         (before, after), (gates, width) = cell.group(1, 4), stored[cell[0]].shape
-        keys = [(key, kind) for key in ("weight", "bias") for kind in ("ih", "hh")]
-        names = {f"{before}{key}_{x}{after}": f"{before}{x}{after}.{key}" for key, x in keys}
-        new = {names[old]: stored[old] for old in names if old in stored}
+        for key, kind in itertools.product(("weight", "bias"), ("ih", "hh")):
+            old, new = f"{before}{key}_{kind}{after}", f"{before}{kind}{after}.{key}"
+            if old in stored and new not in stored:
+                stored[new] = stored.pop(old)
+        first, second = f"{before}ih{after}.bias", f"{before}hh{after}.bias"
         room = biases[gates,] + (biases[width,] // 4 if gates > width else 0)
         # A GRU's reset gate multiplies one of its biases, so those two do not add up.
-        if gates in (width, 4 * width) and len(new) == len(keys) and room < 2 * len(cells):
-            *_, first, second = new
-            new[second] = Joined((new.pop(first), new[second]), None)
-        yield _Change(names.keys() & stored.keys(), new)
+        adds_up = gates in (width, 4 * width) and first in stored and second in stored
+        if adds_up and room < 2 * len(cells):
+            stored[second] = Joined((stored.pop(first), stored[second]), None)
 
 
-def _class_tokens(stored: Mapping[str, Source], model: Mapping[str, Shape]) -> Iterator[_Change]:
-    """Takes the rows of class tokens off a grid of positions, if the model's has none."""
-    grids = {x.stored: x for x in changed_tables(shapes_of(stored), model) if x.is_grid}
+def remove_class_tokens(stored: dict[str, Source], model: Mapping[str, Shape]) -> list[str]:
+    """Takes the rows of class tokens off each grid of positions, if the model's has none.
+
+    Returns the names of those grids.
+    """
+    tables = changed_tables(shapes_of(stored), model)
+    grids = {x.stored: x for x in tables if x.is_grid and class_tokens(x.old, x.new)}
     for name, table in grids.items():
-        if count := class_tokens(table.old, table.new):
-            rows = Picked(stored[name], len(stored[name].shape) - 2, range(count, table.old))
-            yield _Change([name], {name: rows}, doubts.CLASS_TOKEN.about(quoted([name])))
-
-
-def _unnamed_parts(stored: Mapping[str, Source], model: Mapping[str, Shape]) -> Iterator[_Change]:
-    for whole, name, parts in unnamed_parts(stored, model):
-        yield _Change([name], parts, doubts.INTERLEAVED if whole.may_interleave else None)
+        rows = range(class_tokens(table.old, table.new), table.old)
+        stored[name] = Picked(stored[name], len(stored[name].shape) - 2, rows)
+    return list(grids)

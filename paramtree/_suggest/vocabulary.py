@@ -92,10 +92,14 @@ _AKIN = (
 )
 """Words that different authors use for one layer, though they do not mean the same."""
 _SHOWN_BY_SHAPE = ("norm", "conv", "depthwise")
-_RUNNING_ORDER = "embed input attn query key value cross postattn mlp gate up out down post final"
+_RUNNING_ORDER = (
+    "encoder decoder embed input attn query key value cross postattn mlp gate up out down post "
+    "final"
+)
 
 FUSIONS = (
     ("qkv", ("query", "key", "value")),
+    ("qkv", ("query", "kv")),
     ("kv", ("key", "value")),
     ("gateup", ("gate", "up")),
     ("gateup", ("w1", "w3")),

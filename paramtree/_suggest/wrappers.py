@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.names.names import NUMBER, natural_key, prefixes
+from paramtree._core.names.names import family_of, natural_key, prefixes, without_numbers
 from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import field_of, find_field, state_kind
 
@@ -83,9 +83,9 @@ def find_wrapper(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wra
 
     It first ignores the numbers in names, since the layers may be renumbered as well.
     """
-    ours, theirs = ({NUMBER.sub("0", n): s for n, s in side.items()} for side in (stored, model))
+    ours, theirs = ({family_of(n): s for n, s in side.items()} for side in (stored, model))
     found = _find(ours, theirs)
-    numbered = found and NUMBER.search(found.stored + found.model)
+    numbered = found and "#" in found.stored + found.model
     return found if found and not numbered else _find(stored, model)
 
 
@@ -113,7 +113,7 @@ def _find(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Wrapper | 
         for (old, new), count in votes.items()
         if count > already
         and 2 * count >= len(sample)
-        and NUMBER.sub("", old) != NUMBER.sub("", new)
+        and without_numbers(old) != without_numbers(new)
         and (not old or all(name.startswith(new) for name in sample))
         and _shapes_agree(stored, model, old, new)
     ]

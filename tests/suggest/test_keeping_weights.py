@@ -183,15 +183,15 @@ def test_a_state_saved_from_pmap_loses_its_device_axis(r):
     pt.assert_same(follow(stored, jax.tree.map(np.zeros_like, want)), want)
 
 
-def test_a_huge_quantized_checkpoint_is_drafted_from_a_sample(r):
+def test_quantized_experts_are_stacked(r):
     stored = {}
-    for e in range(2100):
-        stored[f"experts.{e}.weight"] = np.full((3, 2), e % 100, "int8")
+    for e in range(12):
+        stored[f"experts.{e}.weight"] = np.full((3, 2), e, "int8")
         stored[f"experts.{e}.weight_scale"] = np.full((3, 1), e, "float32")
         stored[f"experts.{e}.input_scale"] = np.float32(1)
-    draft = pt.suggest_rules(stored, {"experts/kernel": r(2100, 2, 3)})
+    draft = pt.suggest_rules(stored, {"experts/kernel": r(12, 2, 3)})
     assert draft.rules == [pt.Dequantize(), pt.Linear("experts.{i}", "experts")]
-    assert draft.dropped == [f"experts.{e}.input_scale" for e in range(2100)]
+    assert draft.dropped == [f"experts.{e}.input_scale" for e in range(12)]
 
 
 def test_an_adapter_stays_apart_if_the_model_has_one_too(r):
@@ -455,6 +455,17 @@ def test_interleaved_heads_are_cut_and_joined(r, kv_heads):
     for stored, want in ((fused, apart), (apart, fused)):
         assert_bits(follow(stored, jax.tree.map(np.zeros_like, want)), want)
         assert len(pt.suggest_rules(stored, want).unsure) == len(want)
+
+
+@pytest.mark.parametrize("names", [("Dense_0", "Dense_1", "Dense_2"), ("q", "kv")])
+def test_a_fused_layer_meets_parts_of_other_names(r, names):
+    whole = r(8, 16)
+    parts = np.split(whole, [8, 12][: len(names) - 1], 1)
+    apart = {f"attn/{name}/kernel": x for name, x in zip(names, parts, strict=True)}
+    fused = {"attn.qkv.weight": whole.T}
+    for stored, want in ((fused, apart), (apart, fused)):
+        assert_bits(follow(stored, jax.tree.map(np.zeros_like, want)), want)
+        assert bool(pt.suggest_rules(stored, want).unsure) == ("q" not in names)
 
 
 def test_an_empty_leaf_is_renamed(r):

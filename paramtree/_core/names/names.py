@@ -42,6 +42,15 @@ def family_of(name: str) -> str:
     return NUMBER.sub("#", name)
 
 
+def without_numbers(name: str) -> str:
+    """Returns what numbered siblings share, also with a first one that has no number.
+
+    >>> without_numbers("block_11/linear_1"), without_numbers("block/linear")
+    ('block/linear', 'block/linear')
+    """
+    return re.sub("_?[0-9]+", "", name)
+
+
 def prefixes(name: str) -> list[str]:
     """Lists the modules around a leaf, outermost first. Dots nest as slashes do.
 

@@ -28,9 +28,11 @@ class Background(contextlib.AbstractContextManager["Background"]):
     """Does one write at a time in another thread, so that the next piece is read meanwhile."""
 
     def __init__(self) -> None:
-        from concurrent.futures import Future, ThreadPoolExecutor
+        from concurrent.futures import Future
 
-        self._thread = ThreadPoolExecutor(1, "paramtree")
+        from paramtree._core.runtime.threads import Threads
+
+        self._thread = Threads(1)
         self._running: Future[object] | None = None
 
     def start(self, write: Callable[..., object], *args: object) -> None:
@@ -44,7 +46,9 @@ class Background(contextlib.AbstractContextManager["Background"]):
             self._running.result()
 
     def __exit__(self, failure: object, *_: object) -> None:
-        self._thread.shutdown()
+        if self._running:
+            self._running.exception()  # Waits, since the file is about to be closed.
+        self._thread.close()
         if not failure:
             self.wait()
 

@@ -98,7 +98,7 @@ def _listing(slot: str, words: Sequence[str]) -> str:
     return f"{{{slot}:{','.join(words)}}}"
 
 
-def without_numbers(template: str) -> tuple[str, ...]:
+def template_family(template: str) -> tuple[str, ...]:
     """What the templates of repeated layers have in common."""
     return tuple("" if part.isdigit() else part for part in _NUMBER_OR_SLOT.split(template))
 
@@ -119,7 +119,7 @@ def generalize(
         yield pairs[0], pairs
         return
     free = [slot for slot in _SLOTS if "{" + slot not in "".join(pairs[0])]
-    if len({without_numbers(target) for _, target in pairs}) == 1:
+    if len({template_family(target) for _, target in pairs}) == 1:
         for listed in (False, True):
             found = _slot_for_each_number(pairs, free, listed=listed)
             if found and is_exact(found[0], pairs):

@@ -25,7 +25,7 @@ from paramtree._rules.writing.name_templates import (
     grid_template,
     grouped,
     widenings,
-    without_numbers,
+    template_family,
 )
 from paramtree._rules.writing.recipe_steps import Options, Step, steps_for, usual_layout
 from paramtree._rules.writing.recipes import Recipe, Stored
@@ -222,7 +222,7 @@ def _repeated(steps: Sequence[Step], index: NameIndex) -> list[Step]:
 
     def key(step: Step) -> Any:
         seen[step.source] += 1  # A tied leaf goes into two rules.
-        return step.kind, step.options, without_numbers(step.source), seen[step.source]
+        return step.kind, step.options, template_family(step.source), seen[step.source]
 
     return [step for group in grouped(steps, key) for step in _generalized(group, index)]
 
