@@ -131,10 +131,9 @@ def _operate(args: argparse.Namespace) -> tuple[Any, bool]:
             return run, run.ok
         case "suggest":
             draft = pt.suggest_rules(args.src, args.like)
-            useless = draft._loss is not None and draft._loss.is_total
-            if useless:
+            if draft._loads_nothing:
                 _complain(f"no weight of {args.src} fits {args.like}. Check both paths.")
-            return draft, not useless
+            return draft, not draft._loads_nothing
         case "convert":
             with (
                 pt.overlay(args.src, *args.overlay, factorwise=args.factorwise)

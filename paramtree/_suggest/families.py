@@ -49,6 +49,8 @@ class Family:
     """What it holds, if it is optimizer state."""
     fused: tuple["Family", ...] = ()
     """The siblings that it stands for, such as query, key and value, if the other side has one."""
+    by_sizes: bool = False
+    """Whether only their sizes speak for those siblings."""
     implied: frozenset[str] = frozenset()
     """Words that it is supposed to deserve, though its name lacks them."""
 

@@ -23,15 +23,16 @@ def fuse(families: Sequence[Family], others: Sequence[Family], *, named: bool) -
         sizes = {other.size for other in others if word in other.own_words or not named}
         for module in grouped(result, _module) if sizes else ():
             siblings = _named_parts(module, members)
-            if not siblings and named:
+            by_sizes = named and not siblings
+            if by_sizes:
                 siblings = next(_unnamed_parts(module, len(members), sizes - own_sizes), ())
             if siblings and sum(family.size for family in siblings) in sizes:
                 for sibling in siblings:
                     del result[sibling]
-                first = siblings[0]
+                first = dataclasses.replace(siblings[0], fused=siblings, by_sizes=by_sizes)
                 label = first.label.removesuffix(first.own_key) + word
                 ranks = first.ranks & siblings[1].ranks
-                result[dataclasses.replace(first, label=label, ranks=ranks, fused=siblings)] = None
+                result[dataclasses.replace(first, label=label, ranks=ranks)] = None
     return list(result)
 
 

@@ -1,7 +1,6 @@
 """Finds the stored families that could fill each of the model's, in ever looser passes."""
 
 import dataclasses
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -92,6 +91,7 @@ def match_families(
         theirs -= match.names()[1]
         matches.append(match)
     _doubt_broken_orders(matches)
+    _doubt_possible_parts(matches)
     # A layer that nothing else could fill is right, unless others of its sort have found nothing.
     is_nearly_full = 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model)
     empty = {family.sort for family in model_grouping.families(theirs)}
@@ -149,8 +149,8 @@ def _doubt_names(match: Match) -> None:
     """Notes what the names say against a match, even if it has no rival."""
     stored, model = match.stored, match.model
     whole = model if stored.fused else stored
-    parts = stored.fused or model.fused
-    if parts and not (stored.own_words & model.own_words and parts[0].own_words):
+    is_named = stored.own_words & model.own_words and not (stored.by_sizes or model.by_sizes)
+    if (stored.fused or model.fused) and not is_named:
         match.doubt(doubts.FUSED_ORDER, whole)
     ours = vocabulary.unexplained(stored.own_words, model.words)
     theirs = vocabulary.unexplained(model.own_words, stored.words)
@@ -161,6 +161,17 @@ def _doubt_names(match: Match) -> None:
             links = {(stored.numbers[i][at], model.numbers[j][at]) for i, j in match.pairs}
             if any(len(set(side)) < len(links) for side in zip(*links, strict=True)):
                 match.doubt(doubts.NESTING_DIFFERS)
+
+
+def _doubt_possible_parts(matches: Sequence[Match]) -> None:
+    """Doubts the unnamed layers that could be parts of a fused one, as well as those taken for it."""
+    sides = [(match, side) for match in matches for side in (match.stored, match.model)]
+    parts = {
+        (parent_of(x.label), x.shapes) for _, side in sides if side.by_sizes for x in side.fused
+    }
+    for match, side in sides:
+        if not side.own_words and (parent_of(side.label), side.shapes) in parts:
+            match.doubt(doubts.SEVERAL_PLACES)
 
 
 def _doubt_broken_orders(matches: Sequence[Match]) -> None:
@@ -196,5 +207,7 @@ def _irregular(pairs: Sequence[tuple[str, str]]) -> Iterator[str]:
         siblings[module, without_numbers(ours), without_numbers(theirs)].append(natural_key(theirs))
         if last_key(ours)[-1:].isdigit() and module != without_numbers(module):
             partners[without_numbers(module), last_key(ours)].add(without_numbers(theirs))
-    yield from (without_numbers(key[0]) for key, others in siblings.items() if others != sorted(others))
+    yield from (
+        without_numbers(key[0]) for key, others in siblings.items() if others != sorted(others)
+    )
     yield from (module for (module, _), others in partners.items() if len(others) > 1)

@@ -72,6 +72,11 @@ class Suggestion(Report):
         """The model's leaves for which the stored leaf or the layout is a guess. Check these."""
         return natural_order(self.doubts)
 
+    @property
+    def _loads_nothing(self) -> bool:
+        """Whether the rules fill no leaf, or none that holds weights."""
+        return len(self.unmatched) == len(self._model) or bool(self._loss and self._loss.is_total)
+
     def to_dict(self) -> dict[str, Any]:
         rules = [{"kind": type(r).__name__.lower(), **plain(r.arguments())} for r in self.rules]
         return {

@@ -237,6 +237,17 @@ def test_suggest_fails_if_no_weight_would_load(capsys):
     assert "no weight of a.npz fits b.npz" in capsys.readouterr().err
 
 
+def test_two_adapters_are_combined_only_with_factorwise():
+    for name, value in (("a.npz", 1.0), ("b.npz", 3.0)):
+        factors = {"q.lora_A.weight": (2, 4), "q.lora_B.weight": (4, 2)}
+        np.savez(name, **{key: np.full(shape, value) for key, shape in factors.items()})
+    average = ["average", "mean.npz", "a.npz", "b.npz"]
+    overlay = ["convert", "a.npz", "last.npz", "--overlay", "b.npz"]
+    for command, result, value in ((average, "mean.npz", 2), (overlay, "last.npz", 3)):
+        assert (main(command), main([*command, "--factorwise"])) == (2, 0)
+        assert (np.load(result)["q.lora_A.weight"] == value).all()
+
+
 @pytest.mark.parametrize("text", ["vocab_size=3", "[3]", "{'a': 1}"])
 def test_a_config_that_is_no_json_object_is_refused(text, capsys):
     with pytest.raises(SystemExit, match="2"):

@@ -468,6 +468,12 @@ def test_a_fused_layer_meets_parts_of_other_names(r, names):
         assert bool(pt.suggest_rules(stored, want).unsure) == ("q" not in names)
 
 
+def test_a_layer_that_could_be_a_part_of_a_fused_one_is_a_doubt(r):
+    stored = {"attn.qkv.weight": r(12, 4), "attn.out.weight": r(4, 4)}
+    model = {f"attn/Dense_{i}/kernel": r(4, 4) for i in range(4)}
+    assert pt.suggest_rules(stored, model).unsure == list(model)
+
+
 def test_an_empty_leaf_is_renamed(r):
     stored, model = ({f"{x}/kernel": r(0, 4), f"{x}/bias": r(4)} for x in ("fc", "dense"))
     assert not pt.suggest_rules(stored, model).unmatched

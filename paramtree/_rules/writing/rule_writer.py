@@ -24,8 +24,8 @@ from paramtree._rules.writing.name_templates import (
     generalize,
     grid_template,
     grouped,
-    widenings,
     template_family,
+    widenings,
 )
 from paramtree._rules.writing.recipe_steps import Options, Step, steps_for, usual_layout
 from paramtree._rules.writing.recipes import Recipe, Stored
