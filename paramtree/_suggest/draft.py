@@ -193,8 +193,11 @@ class _Choices:
 
     def _doubt_the_whole(self, draft: Draft) -> None:
         """Adds the doubts about the part of the checkpoint, its depth, and single stored leaves."""
-        if self._seconds:
-            self._doubt(draft.recipes, doubts.SECOND_SET.about(quoted(self._seconds, 1)))
+        seconds, stored = self._seconds, shapes_of(draft.prepared.leaves)
+        if draft.unused and not seconds:  # A model that has grown may seem to have room for both.
+            seconds = second_sets(stored, _without(stored, draft.unused))
+        if seconds:
+            self._doubt(draft.recipes, doubts.SECOND_SET.about(quoted(seconds, 1)))
         if draft.wrapper and vocabulary.contradict(*map(vocabulary.words, draft.wrapper)):
             self._doubt(
                 draft.recipes, doubts.OTHER_PART.about(*(quoted([x]) for x in draft.wrapper))

@@ -164,7 +164,7 @@ def _doubt_names(match: Match) -> None:
 
 
 def _doubt_possible_parts(matches: Sequence[Match]) -> None:
-    """Doubts the unnamed layers that could be parts of a fused one, as well as those taken for it."""
+    """Doubts the unnamed layers that could be parts of a fused one, like those taken for it."""
     sides = [(match, side) for match in matches for side in (match.stored, match.model)]
     parts = {
         (parent_of(x.label), x.shapes) for _, side in sides if side.by_sizes for x in side.fused
