@@ -1,13 +1,11 @@
 """Drafts the rules that would make a checkpoint fit a model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names.patterns import Patterns
-from paramtree._merge.merge_params import merge_params
 from paramtree._sources import need_values, opened, opened_with_tree
 from paramtree._suggest.draft import draft_whole
 from paramtree._suggest.report import Suggestion, summarize
@@ -84,6 +82,9 @@ def suggest_rules(
 
 
 def _loading(suggestion: Suggestion, loaded: Any, inited: Any, **options: Any) -> Suggestion:
-    arguments = loaded, inited, suggestion.dont_load
-    load = functools.partial(merge_params, *arguments, rules=suggestion.rules, **options)
+    def load() -> Any:
+        from paramtree._merge.merge_params import merge_params  # This imports JAX.
+
+        return merge_params(loaded, inited, suggestion.dont_load, rules=suggestion.rules, **options)
+
     return dataclasses.replace(suggestion, _load=load)
