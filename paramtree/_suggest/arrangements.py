@@ -206,9 +206,8 @@ def _splits_one_axis(before: Sequence[int], after: Sequence[int]) -> bool:
     if len(after) < len(before):
         before, after = after, before
     pairs = enumerate(itertools.pairwise(after))
-    return len(after) <= 3 and before in (
-        [*after[:i], x * y, *after[i + 2 :]] for i, (x, y) in pairs
-    )
+    merged = [[*after[:at], x * y, *after[at + 2 :]] for at, (x, y) in pairs]
+    return len(after) <= 3 and list(before) in merged
 
 
 def _is_vector(shape: Shape) -> bool:

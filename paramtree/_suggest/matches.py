@@ -134,7 +134,8 @@ class Match:
         stored_stack, model_stack = (stack, ()) if self.unstacks else ((), stack)
         if way.stacks and way.fused_axis is not None and self.stored.fused:
             model_stack += ((_in_stack(way.fused_axis, model_stack), len(self.stored.fused)),)
-        parts, layouts, taken = defaultdict(list), {}, Counter[int]()
+        parts: dict[str, list[Source]] = defaultdict(list)
+        layouts, taken = {}, Counter[int]()
         for (i, j), options in zip(self.pairs, self.arrangements(role, stack), strict=True):
             arrangement = options[way]
             read = [sources[name] for name in self.stored.names(role, i)]

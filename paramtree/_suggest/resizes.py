@@ -7,7 +7,7 @@ the change. So the matching needs to know nothing of it, whatever else has chang
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import natural_order
@@ -73,7 +73,7 @@ def _rule_for(table: ChangedTable) -> Resize | None:
     """The rule under which a table's rows keep their meaning, if there is one."""
     prefixes = grid_prefixes(table.old, table.new)
     # Bicubic resampling overshoots, which could make a second moment negative.
-    method = "bilinear" if find_field(table.model) else "bicubic"
+    method: Literal["bilinear", "bicubic"] = "bilinear" if find_field(table.model) else "bicubic"
     if table.is_relative:
         # A window of w by w has (2w - 1)^2 distances. An overlap would move the middle row.
         is_window = 0 in prefixes and table.old % 2 == table.new % 2 == 1
