@@ -83,7 +83,8 @@ def job(name: str, paths: list[Path]) -> None:
     import paramtree as pt
 
     jobs: dict[str, Callable[..., object]] = {"load": pt.load, "diff": pt.diff}
-    work = jobs.get(name, tensorstore_read)
+    jobs["floor"] = tensorstore_read
+    work = jobs[name]
     start = time.perf_counter()
     work(*paths)
     print(f"\ntimed {time.perf_counter() - start}", file=sys.stderr)
