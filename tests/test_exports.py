@@ -200,6 +200,19 @@ def test_a_tie_that_only_the_class_knows_of_is_held_to(tmp_path):
         pt.convert(weights, tmp_path / "out", format="huggingface", config=config)
 
 
+def test_a_body_that_was_saved_alone_gets_its_key_beside_a_head(tmp_path):
+    weights = stored(tiny("GPT2LMHeadModel"), like := tmp_path / "like")
+    bare = {name.removeprefix("transformer."): x for name, x in weights.items()}
+    pt.save(like / "model.safetensors", bare, overwrite=True)
+    options = {"format": "huggingface", "like": like}
+    with pytest.raises(pt.MismatchError, match="transformer"):
+        pt.convert(bare | weights, tmp_path / "out", **options)
+    model = tiny("GPT2LMHeadModel", **UNTIE)
+    tuned = {x.removeprefix("transformer."): y for x, y in stored(model, tmp_path / "t").items()}
+    pt.convert(tuned, tmp_path / "out", config=UNTIE, **options)
+    assert pt.diff(tmp_path / "out", tmp_path / "t").equal
+
+
 def test_a_head_that_is_given_up_for_a_tie_need_not_be_there(tmp_path):
     tiny("LlamaForCausalLM", **MLP).save_pretrained(like := tmp_path / "like")
     model, options = tiny("LlamaForCausalLM", **MLP, tie_word_embeddings=True), {"like": like}
@@ -365,5 +378,7 @@ def test_factors_under_pefts_names_are_checked_and_need_no_base(tmp_path):
     state = factors | {"fc.kernel": np.ones((4, 6))}
     pt.convert(state, tmp_path / "only", like=like, only=".*lora.*", **options)
     assert pt.diff(like, tmp_path / "only").equal
+    with pytest.raises(pt.MismatchError, match="the adapter would lose it"):
+        pt.convert(state, tmp_path / "x", config={"lora_alpha": 4}, **options)
     with pytest.raises(pt.MismatchError, match='"r": 3'):
         pt.convert({a: np.ones((3, 4)), b: np.ones((6, 3))}, tmp_path / "x", like=like, **options)

@@ -90,8 +90,8 @@ def fit(
         raise UsageError("lora_alpha must be a number: the updates' scale times their rank.")
     settings = {**source.origin.metadata.get("adapter_config", {}), **changes}
     alignment = align(source, None, rules)
-    if not any("/" in name for name in alignment.made) and _has_pefts_factors(alignment.made):
-        leaves = {unwrapped(name): leaf for name, leaf in alignment.checked_leaves().items()}
+    if any(found.pytorch and "/" not in found.a for found in adapters(alignment.made)):
+        leaves = _as_peft_names_them(alignment.checked_leaves(), original, settings)
     elif variant(settings) or settings.get("use_dora"):
         raise UsageError(f"`config` asks for {variant(settings) or 'DoRA'}, not for plain LoRA.")
     else:
@@ -136,8 +136,12 @@ def _base_settings(original: Original) -> dict[str, Any]:
     return found
 
 
-def _has_pefts_factors(leaves: Leaves) -> bool:
-    return any(adapter.pytorch for adapter in adapters(leaves))
+def _as_peft_names_them(leaves: Leaves, original: Original, settings: Config) -> dict[str, Leaf]:
+    """Returns the adapter's leaves, of a source that may also have the base's."""
+    factors = {name for adapter in adapters(leaves) for name in adapter.parts}
+    rest = {x: leaf for x, leaf in leaves.items() if not (x in factors or x.startswith(_ROOT))}
+    own = {name.removeprefix(_ROOT): leaf for name, leaf in leaves.items() if name not in rest}
+    return _saved_modules(rest, original, (), settings) | own if rest else own
 
 
 def _module_of(name: str) -> str:
@@ -190,7 +194,7 @@ def _in_base_layout(
         leaves[f"{module}.lora_B.weight"] = HeldLeaf(scaled.astype(joined.dtype))
     factors = {name for adapter in found for name in adapter.parts}
     rest = {name: leaf for name, leaf in tree.items() if found and name not in factors}
-    return leaves | _saved_modules(rest, original, rules, settings.get("modules_to_save") or [])
+    return leaves | _saved_modules(rest, original, rules, settings)
 
 
 def _updates(
@@ -227,10 +231,10 @@ def _updates(
 
 
 def _saved_modules(
-    tree: Leaves, original: Original, rules: Sequence[Rule], modules: Sequence[str]
+    tree: Leaves, original: Original, rules: Sequence[Rule], settings: Config
 ) -> dict[str, Leaf]:
     """Returns the weights of `modules_to_save`, and refuses any other that is not the base's."""
-    base = original.weights
+    base, modules = original.weights, settings.get("modules_to_save") or []
     loaded = align(base, None, invert_rules(rules)).made
     loaded = {unwrapped(name): leaf for name, leaf in loaded.items()}
     rngs = rng_names(tree, Checkpoint(tree, base.origin).bare)

@@ -118,16 +118,20 @@ def _compare(model: Class, leaves: Leaves, config: Config) -> _Misfits:
         for name, leaf in leaves.items():
             if not (name.removeprefix(model.prefix) in known or is_buffer(name, leaf.shape)):
                 found.ignored[name] = f"would ignore {quoted([name])}"
+            elif model.prefix + name in leaves and name not in weights:
+                found.wrong[name] = f"would load only one of {quoted([name, model.prefix + name])}"
         tries.append(found)
     return min(tries, key=lambda found: sum(map(len, found)))
 
 
 def with_prefix(model: Class, leaves: Leaves) -> Leaves:
     """Puts the body's key before its names, without which Transformers 4 ignores a head."""
-    heads = {name for name in (*model.saved, *model.loaded) if not name.startswith(model.prefix)}
-    if heads >= model.loaded.keys() or heads.isdisjoint(leaves):
+    names = {*model.saved, *model.loaded}
+    if names.isdisjoint(leaves):  # A body alone is loaded with the key or without it.
         return leaves
-    if any(name.startswith(model.prefix) for name in leaves):
+    if not any(name not in names and model.prefix + name in names for name in leaves):
         return leaves
-
-    return {x if x in heads else model.prefix + x: leaf for x, leaf in leaves.items()}
+    return {
+        name if name in names else model.prefix + name.removeprefix(model.prefix): leaf
+        for name, leaf in leaves.items()
+    }

@@ -62,6 +62,7 @@ def fit(request: Request, changes: Config | None, shard_bytes: float) -> Export:
             "on the command line). For the weights alone, pass config={}."
         )
     changes = _as_json_has_it({} if changes is None else changes)
+    leaves: Leaves
     if "lora_alpha" in changes and not original.is_adapter:
         if has_like and not original.weights:  # PEFT adapts any PyTorch model.
             original = original._replace(weights=request.model)
@@ -111,8 +112,9 @@ def _changed(config: Config, changes: Config) -> dict[str, Any]:
         new["scale_decoder_outputs"] = False  # Which is what untying means to Transformers 4.
     for key, value in changes.items():
         old = new.get(key)
-        if isinstance(value, str) and isinstance(old, int | float | list):
-            raise UsageError(f"`config` has text for {quoted([key])}, which was {old!r:.40}.")
+        if isinstance(value, str) and (isinstance(old, int | float) or key == "architectures"):
+            kind = "a list" if key == "architectures" else f"a value such as {old}"
+            raise UsageError(f"`config` has text for {quoted([key])}. Give {kind}.")
         is_part = key.endswith("_config") or key in ("encoder", "decoder")
         if is_part and isinstance(value, dict) and isinstance(old, dict):
             value = _changed(old, value)
@@ -255,7 +257,7 @@ def _in_the_same_form(original: Original, leaves: Leaves) -> tuple[Leaves, Confi
     if settings and not lost and (codes or _needs_no_codes(settings)):
         return weights, original.config
     floats = align(weights, None, [Dequantize()]).made if lost else weights
-    dtype_name = _dtype(leaves, floats)
+    dtype_name = _dtype(leaves, floats, original.config)
     config = _described(original.config, dtype_name)
     # Without the key, Transformers casts to the dtype of the first weight.
     is_mixed = any(is_wide_float(x) and x.dtype_name != dtype_name for x in leaves.values())
@@ -274,7 +276,9 @@ def _require_quantization(source: Checkpoint, leaves: Leaves, config: Config) ->
     settings, own = _quantization(config), source.origin.metadata.get("quantization_config")
     codes = _codes(leaves)
     if settings and not (_not_floats(leaves) or _needs_no_codes(settings)):
-        raise MismatchError("`config` has a quantization_config, but no weight is quantized.")
+        raise MismatchError(
+            "`config` has a quantization_config, but no weight is quantized. Remove it."
+        )
     if codes and own and config and settings != own:
         raise MismatchError(
             f"{quoted(codes, 1)} must be read by the source's quantization_config, and the folder "
@@ -282,14 +286,16 @@ def _require_quantization(source: Checkpoint, leaves: Leaves, config: Config) ->
         )
 
 
-def _dtype(leaves: Leaves, original: Leaves) -> str | None:
-    """Chooses the dtype that Transformers casts to, so that it rounds no weight that is new."""
+def _dtype(leaves: Leaves, original: Leaves, config: Config) -> str | None:
+    """Chooses the dtype that Transformers casts to, so that it rounds no more than it did."""
     weights = {x: y for x, y in leaves.items() if is_wide_float(y) and not is_buffer(x, y.shape)}
     counts = Counter[str]()
     for leaf in weights.values():
         counts[leaf.dtype_name] += leaf.size
     names = {weights[name].dtype_name for name in weights.keys() - _same_dtype(weights, original)}
     names |= {name for name, _ in counts.most_common(1)}
+    stated = config.get("dtype") or config.get("torch_dtype")
+    names |= {name for name in counts if stated in (None, name)}
     if len(names) > 1:
         return "float64" if "float64" in names else "float32"
     return min(names, default=None)

@@ -98,9 +98,8 @@ def _follows(was: int, length: int, key: Key, old: Mapping[Key, int], value: int
     if key not in old:  # It had its default, unless it belongs in an inner configuration.
         return length == value and not any(other[-1] == key[-1] for other in old)
     in_proportion = length * old[key] == was * value and not max(was, old[key]) % min(was, old[key])
-    return in_proportion or (
-        0 <= was - old[key] <= _SPARE_ROWS and length - value == was - old[key]
-    )
+    spare = was - old[key]
+    return in_proportion or (spare in _SPARE_ROWS and length == value + spare)
 
 
 def _require_whole(leaves: Leaves, layers: str, was: int, count: int) -> None:

@@ -207,6 +207,18 @@ def test_weights_that_the_config_does_not_describe_are_refused(options, words, t
     assert not (tmp_path / "out").exists()
 
 
+def test_several_sizes_change_at_once_and_a_table_may_have_spare_rows(tmp_path):
+    def weights(tokens, positions):
+        return {"wte.weight": normal(tokens, 4), "embed_positions.weight": normal(positions + 2, 4)}
+
+    like = folder(tmp_path / "like", weights(6, 11), vocab_size=6, max_position_embeddings=11)
+    config = {"vocab_size": 9, "max_position_embeddings": 20}
+    with pytest.raises(pt.MismatchError, match=r"embed_positions|max_position_embeddings"):
+        export(weights(9, 21), tmp_path / "out", like=like, config=config)
+    export(weights(9, 20), tmp_path / "out", like=like, config=config)
+    assert config_of(tmp_path / "out") == {"model_type": "made-up", **config}
+
+
 def test_a_key_is_changed_in_the_configuration_that_has_it(tmp_path):
     inner = {"vocab_size": 6, "hidden_size": 4}
     like = folder(tmp_path / "like", TIED, text_config=inner)
@@ -222,6 +234,8 @@ def test_a_weight_that_was_trained_in_a_wider_dtype_is_not_rounded_on_loading(tm
     like = folder(tmp_path / "like", halves, dtype="float16")
     export(halves | {"layer.0.weight": WEIGHTS["layer.0.weight"]}, tmp_path / "out", like=like)
     assert config_of(tmp_path / "out")["dtype"] == "float32"
+    export(tmp_path / "out", tmp_path / "copy")
+    assert config_of(tmp_path / "copy")["dtype"] == "float32"
     like = folder(tmp_path / "unsaid", halves)
     export(halves | {"layer.4.weight": WEIGHTS["layer.4.weight"]}, tmp_path / "out", like=like)
     assert config_of(tmp_path / "out")["dtype"] == "float32"
