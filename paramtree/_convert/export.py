@@ -62,7 +62,6 @@ def fit(request: Request, changes: Config | None, shard_bytes: float) -> Export:
             "on the command line). For the weights alone, pass config={}."
         )
     changes = _as_json_has_it({} if changes is None else changes)
-    leaves: Leaves
     if "lora_alpha" in changes and not original.is_adapter:
         if has_like and not original.weights:  # PEFT adapts any PyTorch model.
             original = original._replace(weights=request.model)
@@ -76,7 +75,7 @@ def fit(request: Request, changes: Config | None, shard_bytes: float) -> Export:
         leaves = results.fitted(request, keeps_config=True)
     else:
         leaves, _ = results.rewritten(request, keeps_config=True)
-    stored = results.cast(leaves, request.dtype)
+    stored: Leaves = results.cast(leaves, request.dtype)
     if original.is_adapter:
         return Export(leaves, stored, _like_adapter(request, stored, original, changes))
     stored, config = _like_model(request, stored, original, changes)
