@@ -14,7 +14,6 @@ from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
 from paramtree._core.leaves.regions import Region
-from paramtree._core.runtime.threads import Threads
 from paramtree._storage.destination import Destination
 from paramtree._storage.read_ahead import read_ahead
 
@@ -92,6 +91,8 @@ def streams(
 
 def _fetched(reads: Iterable[tuple[Leaf, Region]]) -> Generator[Array, None, None]:
     """Yields the values of regions in order, while threads decompress those that come next."""
+    from paramtree._core.runtime.threads import Threads  # Listing a file has no need of it.
+
     pending = collections.deque[tuple[Callable[[], Array], int]]()
     ahead = 0
     with Threads(_DECODING_THREADS) as threads:
