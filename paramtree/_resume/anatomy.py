@@ -132,6 +132,11 @@ def owner_of(name: str) -> str:
     return name.removesuffix("/").removesuffix(key_of(name))
 
 
+def ends_in(name: str, parameters: Collection[str]) -> bool:
+    """Says whether a name is some subtree followed by the name of one of these parameters."""
+    return any(_readings(name, parameters, with_suffix=False))
+
+
 def _subtrees(name: str) -> list[str]:
     """Lists the subtrees around a name, outermost first, each with its closing slash."""
     return [name[: at + 1] for at, character in enumerate(name) if character == "/"]

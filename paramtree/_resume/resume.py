@@ -28,7 +28,7 @@ from paramtree._numerics.reductions import measure
 from paramtree._rendering.blocks import Block, Line, Sign, Table
 from paramtree._rendering.cuts import name_rows
 from paramtree._rendering.text import to_text
-from paramtree._resume.anatomy import Anatomy, Quantity, owner_of
+from paramtree._resume.anatomy import Anatomy, Quantity, ends_in, owner_of
 from paramtree._resume.counters import HYPERPARAMETER, pair_rest
 from paramtree._resume.moments import Mover, NoMeaningError, probes
 from paramtree._rules.alignment import Alignment, align
@@ -122,6 +122,7 @@ class _Resumption:
         """What the new state gets. A stored leaf that lacks the place it needs is here too."""
         self.fates: dict[str, set[str]] = defaultdict(set)
         self.excused: set[str] = set()
+        """What `dont_load` names outside the model."""
         self.inits: dict[str, Any] = {}
 
     def model_request(self, rules: Rule | Iterable[Rule], dont_load: Patterns | None) -> Request:
@@ -264,6 +265,7 @@ class _Resumption:
         """Takes the counters and all else. `changed` says whether there are any rules."""
         old, new = self.old, self.new
         pairs, used, blind = pair_rest(old, new, suppliers), set(), []
+        moved = {name for name, whole in new.model.items() if whole in self.fates[_MOVED]}
         for name in new.rest:
             stored = None if name in self.excused else pairs.get(name)
             if HYPERPARAMETER.fullmatch(name) or name in self.fates[_OWN]:
@@ -272,7 +274,7 @@ class _Resumption:
             elif stored is not None and stored not in self.excused:
                 self._take(name, old.leaves[stored], stored)
                 used.add(stored)
-                if changed and new.is_bulk(name):
+                if changed and (new.is_bulk(name) or ends_in(name, moved)):
                     blind.append(name)
             elif stored is not None or name in self.excused or _is_number(name, new):
                 self.fates[_ANEW].add(name)
@@ -284,9 +286,8 @@ class _Resumption:
             )
         for name in set(old.rest) - used:
             self.fates[_LEFT_OUT].add(name)
-            if not (
-                _is_number(name, old) or name in self.excused or HYPERPARAMETER.fullmatch(name)
-            ):
+            is_spare = _is_number(name, old) or HYPERPARAMETER.fullmatch(name)
+            if not (is_spare or name in self.excused):
                 self._leave_over(name)
 
     def load(self) -> dict[str, Any]:
@@ -309,6 +310,7 @@ class _Resumption:
             fix.append(Line(self._excuse([x.removesuffix(_STORED) for x in odd]), "code"))
             plan = dataclasses.replace(plan, _fix=fix if odd else ())
             raise MismatchError(str(plan), plan)
+        # The plan keeps what its model lacks, and also RNG state that is new.
         kept_too = {self.tree.checkpoint.bare[name] for name in plan.kept} & self.new.leaves.keys()
         self.fates[_ANEW] |= kept_too - kept
         self._initialise(kept_too)

@@ -236,6 +236,12 @@ def test_a_second_models_moments_go_by_name_and_are_never_borrowed():
     )
 
 
+def test_a_copy_among_other_leaves_does_not_stay_behind_when_its_weight_moves():
+    stored = with_ema(trained({"w": (4, 4)}, ADAM))
+    stored["ema"]["updates"] = 3
+    assert "'ema/w'" in refusal(stored, stored, rules=pt.Map("w", "w", "a b -> b a"))
+
+
 def test_a_flat_optimizer_is_refused_once_there_are_rules():
     tx = optax.flatten(ADAM)
     stored = trained(OLD, tx)
