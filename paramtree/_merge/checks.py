@@ -1,6 +1,6 @@
 """Checks what a plan cannot show: the values that a merge loads, and that processes agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -93,5 +93,5 @@ def check_settings(plan: MergePlan, values: Mapping[str, Any], model: OpenTree) 
         )
 
 
-def _leaves(names: Sequence[str]) -> str:
+def _leaves(names: Collection[str]) -> str:
     return f"{plural(len(names), 'leaf')}: {quoted([found.label for found in fold(names)])}"

@@ -129,28 +129,29 @@ def merge_params(
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
     shared = is_collective(inited)
     with contextlib.ExitStack() as stack:
-        with together(shared), _collector_paused():
+        if is_tree(loaded) and not rules:
+            stack.enter_context(_collector_paused())
+        with together(shared):
             model = open_tree(inited, "the model")
             source = stack.enter_context(opened(loaded))
             request = make_request(
                 source, model.checkpoint, model, rules, dont_load, any_shape, init_fn, match_dtype
             )
             plan, alignment = fitting_plan(request)
-        with together(shared):
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         if shared:
             checks.check_processes(plan, alignment, request, model)
         inits = {name: value for program in programs for name, value in program().items()}
         values = carry_out(plan, alignment, request, inits, check_nan=check_nan, shared=shared)
-    logs.log(str(plan))
-    return model.rebuild(values)
+        logs.log(str(plan))
+        return model.rebuild(values)
 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Keeps Python from searching for cycles while a plan makes a few objects for every leaf.
+    """Keeps Python from searching for cycles while arrays in memory are only handed over.
 
-    They all stay alive, and on a large tree the searches would take a third of the time.
+    A merge keeps a few objects for every leaf, so the searches would take a third of its time.
     """
     was_enabled = gc.isenabled()
     gc.disable()

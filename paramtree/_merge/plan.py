@@ -95,7 +95,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     resized = {name: how for name, how in alignment.resized.items() if name not in reasons}
     shapes |= {name: Shapes(wanted[name].shape, x.input.shape) for name, (_, x) in resized.items()}
     kept = natural_order(n for n in reasons if n in wanted or n in request.not_arrays)
-    unexpected = natural_order(given.keys() - wanted.keys() - reasons.keys())
+    unexpected = natural_order(n for n in given if n not in wanted and n not in reasons)
     problems = [*alignment.problems, *slips, *alignment.failures([*mismatched, *unexpected])]
     problems += _doubtful(loaded, mismatched, alignment, request.match_dtype)
     problems += _codes_for_weights(request, loaded, alignment)
@@ -224,7 +224,7 @@ def _rng_reasons(request: Request, alignment: Alignment) -> dict[str, str]:
     wanted, made, bare = alignment.wanted, alignment.made, alignment.bare
     ours = rng_names(wanted, bare)
     lacking = ours.difference(alignment.sources)
-    extra = rng_names({name: made[name] for name in made.keys() - wanted.keys()}, bare)
+    extra = rng_names({name: made[name] for name in made if name not in wanted}, bare)
     if request.resuming and lacking and extra:  # The streams have moved, and need a rule.
         return {}
     reasons = dict.fromkeys(lacking | extra, "it is RNG state")

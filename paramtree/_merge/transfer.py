@@ -2,15 +2,14 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.dtypes import Array, numpy_dtype
 from paramtree._core.leaves.leaf import HeldLeaf, Leaf
 from paramtree._core.leaves.views import by_root
-from paramtree._core.names.names import natural_order
 from paramtree._core.runtime.jax_versions import enable_x64, x64_enabled
 from paramtree._core.runtime.processes import together
 from paramtree._core.runtime.progress import progress
@@ -26,12 +25,24 @@ from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement
 
 
-class Transferred(NamedTuple):
+class Transferred:
     """The arrays of a merge by name, and the names of those that hold NaN or Inf."""
 
-    values: dict[str, Any]
-    nan: list[str]
-    inf: list[str]
+    def __init__(self, check_nan: bool) -> None:
+        self._check_nan = check_nan
+        self.values: dict[str, Any] = {}
+        self.nan: set[str] = set()
+        self.inf: set[str] = set()
+
+    def inspect(self, name: str, piece: Any) -> None:
+        if self._check_nan:
+            self.note(name, *count_nonfinite(np.asarray(piece)))
+
+    def note(self, name: str, nans: int, infinities: int) -> None:
+        if nans:
+            self.nan.add(name)
+        if infinities:
+            self.inf.add(name)
 
 
 def transfer(
@@ -51,26 +62,12 @@ def transfer(
         check_nan: Whether to look for NaN and Inf.
         collective: Whether other processes are doing the same, and must hear of an error.
     """
-    values: dict[str, Any] = {}
-    nan: set[str] = set()
-    inf: set[str] = set()
-
-    def note(name: str, nans: int, infinities: int) -> None:
-        if nans:
-            nan.add(name)
-        if infinities:
-            inf.add(name)
-
-    def inspect(name: str, piece: Any) -> None:
-        if check_nan:
-            note(name, *count_nonfinite(np.asarray(piece)))
-
+    found = Transferred(check_nan)
     # Work on devices comes first and in one order: in a job of several processes it is collective.
     unread: dict[str, tuple[Leaf, Placement]] = {}
     on_devices: dict[str, Leaf] = {}
     at_hand: dict[str, Any] = {}
     users: dict[Hashable, Hashable] = {}
-    on_host: list[Cast] = []
     ordered: dict[str, Placement] = {}
     for name, leaf in leaves.items():
         like, placement = model.checkpoint.leaves[name], model.placement(name)
@@ -81,55 +78,62 @@ def transfer(
             ordered[name] = placement
         if name in casts and leaf.is_global():
             value = placement.move(_cast_on_devices(name, leaf, casts[name]))
-        elif name in casts:
-            on_host.append(Cast(leaf, casts[name], name))
-            unread[name] = on_host[-1], placement
+        else:
+            value = None if name in casts else leaf.reuse(placement)
+        if value is None:
+            unread[name] = Cast(leaf, casts[name], name) if name in casts else leaf, placement
             continue
-        elif (value := leaf.reuse(placement)) is None:
-            unread[name] = leaf, placement
-            continue
-        elif placement.sharding is not None:
+        if placement.sharding is not None and name not in casts:
             # One array under two names could not be donated, unless the model ties them too.
             user = like.identity or name
             if users.setdefault(leaf.identity or id(value), user) != user:
                 value = placement.move(value.copy())
-        values[name] = value
+        found.values[name] = value
         if reductions.on_devices(leaf):
             on_devices[name] = leaf
         elif check_nan and not leaf.key_impl:
             at_hand[name] = leaf.read() if placement.spans_processes else value
     if check_nan:
         for name in _suspects(at_hand, leaves):
-            inspect(name, at_hand[name])
+            found.inspect(name, at_hand[name])
         for name, stats in zip(on_devices, reductions.measure([*on_devices.values()]), strict=True):
-            note(name, stats.nan, stats.inf)
-    for name, (leaf, placement) in unread.items():
-        if leaf.remote:
-            unread[name] = for_shards(leaf, placement.regions(leaf)), placement
-    names, pending, x64 = list(unread), [x for x, _ in unread.values()], x64_enabled()
+            found.note(name, stats.nan, stats.inf)
+    with together(collective):
+        _read(unread, casts, found)
+    for name, placement in ordered.items():
+        found.values[name] = placement.lay_out(found.values[name])
+    return found
 
-    def read(name: str) -> None:
-        leaf, placement = unread[name]
+
+def _read(
+    unread: Mapping[str, tuple[Leaf, Placement]], cast: Collection[str], found: Transferred
+) -> None:
+    """Reads leaves into their places, on several threads. `cast` names those that are casts."""
+    names, x64 = list(unread), x64_enabled()
+    placements = [placement for _, placement in unread.values()]
+    leaves = [for_shards(x, to.regions(x)) if x.remote else x for x, to in unread.values()]
+
+    def read(at: int) -> None:
+        inspect = functools.partial(found.inspect, names[at])
         with enable_x64(x64):  # The setting is the calling thread's own.
-            values[name] = placement.read(leaf, functools.partial(inspect, name))
-        advance(leaf.nbytes)
+            found.values[names[at]] = placements[at].read(leaves[at], inspect)
+        advance(leaves[at].nbytes)
 
     def task(at: int) -> tuple[Any, int, int]:
-        leaf = pending[at]
-        held = leaf.nbytes if leaf.grain is not None or names[at] in casts else 0
-        return functools.partial(read, names[at]), leaf.nbytes, held
+        leaf = leaves[at]
+        held = leaf.nbytes if leaf.grain is not None or names[at] in cast else 0
+        return functools.partial(read, at), leaf.nbytes, held
 
     def reads(at: int) -> Reads:
-        leaf, placement = unread[names[at]]
-        return [(leaf, region) for region in placement.regions(leaf)] if leaf.remote else ()
+        leaf = leaves[at]
+        return [(leaf, region) for region in placements[at].regions(leaf)] if leaf.remote else ()
 
-    with together(collective), progress("Loading", sum(x.nbytes for x in pending)) as advance:
-        order, remote = by_root(pending), any(leaf.remote for leaf in pending)
+    with progress("Loading", sum(leaf.nbytes for leaf in leaves)) as advance:
+        order, remote = by_root(leaves), any(leaf.remote for leaf in leaves)
         list(in_order(map(task, order), map(reads, order) if remote else ()))
-        for cast in on_host:  # A process may have read only its own shards.
-            cast.refuse_flushes()
-    values |= {name: placement.lay_out(values[name]) for name, placement in ordered.items()}
-    return Transferred(values, natural_order(nan), natural_order(inf))
+    for name, (leaf, _) in unread.items():
+        if name in cast and isinstance(leaf, Cast):  # A process may have read only its own shards.
+            leaf.refuse_flushes()
 
 
 def _suspects(arrays: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> Iterator[str]:
@@ -141,11 +145,12 @@ def _suspects(arrays: Mapping[str, Any], leaves: Mapping[str, Leaf]) -> Iterator
             yield name
         else:
             small[leaf.dtype_name].append(name)
-    for names in small.values():
+    for dtype_name, names in small.items():
+        dtype = numpy_dtype(dtype_name)
         for start in range(0, len(names), SMALL):
             batch = names[start : start + SMALL]
-            joined = np.concatenate([np.asarray(arrays[name]) for name in batch], axis=None)
-            if any(count_nonfinite(joined)):
+            joined = b"".join(np.asarray(arrays[name], dtype).tobytes() for name in batch)
+            if any(count_nonfinite(np.frombuffer(joined, dtype))):
                 yield from batch
 
 

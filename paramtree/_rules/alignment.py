@@ -8,8 +8,7 @@ from typing import Self
 
 from paramtree._core.errors import MismatchError, printable
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
-from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.leaves.untyped import typed_like
+from paramtree._core.leaves.leaf import Leaf, UntypedLeaf
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order, quoted
 from paramtree._core.names.patterns import as_regexes, matching, no_match
@@ -124,10 +123,9 @@ def align(
         exact = rewrite(widest_float(coarse.values()))[1]
         for name in coarse.keys() & exact.keys():
             given[name] = exact[name]._replace(leaf=cast(exact[name].leaf, coarse[name], name))
-    for name in given.keys() & wanted.keys():  # NumPy's files do not say which float8 they hold.
-        leaf = typed_like(given[name].leaf, wanted[name])
-        if leaf is not given[name].leaf:
-            given[name] = given[name]._replace(leaf=leaf)
+    for name, entry in given.items():  # NumPy's files do not say which float8 they hold.
+        if type(entry.leaf) is UntypedLeaf and name in wanted:
+            given[name] = entry._replace(leaf=entry.leaf.typed_like(wanted[name]))
     resized = _resize(given, rewriting, resizes)
     if rules:
         _refuse_square_weights(given, rewriting, source.bare)

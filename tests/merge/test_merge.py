@@ -1,3 +1,4 @@
+import gc
 import json
 import pickle
 import subprocess
@@ -331,6 +332,11 @@ def test_weights_alone_leave_the_models_seed_and_a_whole_state_does_not(tmp_path
     assert key(pt.merge_params(path, abstract)) == key(Net(0))
     whole = pt.merge_params({"model": Net(0), "step": 5}, {"model": Net(1), "step": 0})
     assert key(whole["model"]) == key(Net(0))
+
+
+def test_a_merge_leaves_the_cycle_collector_on_even_if_it_fails():
+    refusal(filled({"a": (2,)}), filled({"a": (3,)}))
+    assert gc.isenabled()
 
 
 def test_a_merge_that_fits_imports_no_drafting_code():

@@ -1,6 +1,7 @@
 """A leaf is a shape, a dtype and a way to read any region."""
 
 import abc
+import copy
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from paramtree._core.errors import FormatError
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.regions import Region, Shape
@@ -148,6 +150,29 @@ class HeldLeaf(Leaf):
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         return np.array(self._bits[region])
+
+
+class UntypedLeaf(Leaf):
+    """A leaf whose file has its bytes but not its dtype, as NumPy saves float8 and int4.
+
+    It is listed as uint8, and reading it raises `error`.
+    """
+
+    def __init__(self, stored: Leaf, error: FormatError) -> None:
+        super().__init__(stored.shape, "uint8")
+        self.stored, self._error = stored, error
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        raise copy.copy(self._error)
+
+    def typed_like(self, like: Leaf) -> Leaf:
+        """Takes the dtype of `like`, if NumPy saves that dtype as one raw byte."""
+        name = like.dtype_name
+        if name in ("uint8", "float8_e5m2") or dtypes.CARRIERS[name] != "uint8":
+            return self
+        typed = copy.copy(self.stored)
+        typed.dtype_name = name
+        return typed
 
 
 def _split_index(index: Any, shape: Shape) -> tuple[Region, tuple[Any, ...]]:

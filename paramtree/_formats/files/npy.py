@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
-from paramtree._core.leaves.untyped import UntypedLeaf
+from paramtree._core.leaves.leaf import UntypedLeaf
 from paramtree._core.names.names import quoted
 from paramtree._core.units import plural
 from paramtree._formats import limits, numpy_types
