@@ -27,7 +27,7 @@ from paramtree._numerics.changes import Tolerance
 from paramtree._numerics.reductions import compare, measure
 from paramtree._resume.anatomy import Anatomy, Quantity, key_of
 from paramtree._rules.alignment import Alignment, align
-from paramtree._rules.basic.resizing import resize
+from paramtree._rules.basic.resizing import Resized, resize
 from paramtree._rules.basic.rules import Resize, Rule
 
 _HEADROOM = 9
@@ -185,6 +185,7 @@ class Mover:
         """Returns the value at which this moment starts, beside some of its leaves."""
         if not self._headroom:
             return 0
+        neighbours = [x.input if isinstance(x, Resized) else x for x in neighbours]  # As stored.
         unread = [leaf for leaf in neighbours if leaf not in self._measured]
         self._measured.update(zip(unread, measure(unread), strict=True))
         found = [self._measured[leaf] for leaf in neighbours]
