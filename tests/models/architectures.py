@@ -1,10 +1,15 @@
 """More Flax models to port weights into, named as different authors would name them."""
 
+import dataclasses
 import functools
+import math
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+
+from tests.models.faulty import rotate
 
 
 class ResNetBlock(nn.Module):
@@ -44,37 +49,72 @@ class ResNet(nn.Module):
         return nn.Dense(1000)(x.mean((1, 2)))
 
 
-def _rotate(x, theta):
-    half = x.shape[-1] // 2
-    angles = jnp.arange(x.shape[1])[:, None, None] * theta ** (-jnp.arange(half) / half)
-    a, b, cos, sin = x[..., :half], x[..., half:], jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+@dataclasses.dataclass(frozen=True)
+class LlamaConfig:
+    """By default SmolLM2-135M, scanned on axis 1 and with an axis for its heads."""
+
+    vocabulary: int = 49152
+    width: int = 576
+    hidden: int = 1536
+    depth: int = 30
+    heads: tuple[int, int, int] = (9, 3, 3)
+    base: float = 1e5
+    eps: float = 1e-5
+    scan_axis: int | None = 1
+    activation: Any = nn.silu
+    unusual: bool = False
+    """Interleaved rotary rows, `1 + scale` norms, flat layers made in reverse, and no names."""
+
+
+def _norm(module, x, name, nonsense):
+    config = module.config
+    if not config.unusual:
+        return nn.RMSNorm(config.eps, name=name)(x)
+    scale = module.param(nonsense, nn.initializers.zeros, (config.width,))
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + config.eps) * (1 + scale)
 
 
 class LlamaLayer(nn.Module):
+    config: LlamaConfig
+
+    def project(self, x, **shapes):
+        """Applies a layer of each name and shape to all of `x` but its batch and position."""
+        if not self.config.unusual:
+            dense = functools.partial(nn.DenseGeneral, axis=tuple(range(2, x.ndim)), use_bias=False)
+            return [dense(shape, name=name)(x) for name, shape in shapes.items()]
+        x, shapes = x.reshape(*x.shape[:2], -1), reversed(shapes.values())
+        return [nn.Dense(math.prod(s), False)(x).reshape(*x.shape[:2], *s) for s in shapes][::-1]
+
     @nn.compact
-    def __call__(self, x, _):
-        dense = functools.partial(nn.DenseGeneral, use_bias=False)
-        h = nn.RMSNorm(1e-5, name="attention_norm")(x)
-        q, k, v = (dense((n, 64), name=f"w{w}")(h) for w, n in zip("qkv", (9, 3, 3), strict=True))
-        h = jax.nn.dot_product_attention(_rotate(q, 1e5), _rotate(k, 1e5), v, is_causal=True)
-        x = x + dense(576, axis=(-2, -1), name="wo")(h)
-        h = nn.RMSNorm(1e-5, name="ffn_norm")(x)
-        h = nn.silu(dense(1536, name="gate")(h)) * dense(1536, name="up")(h)
-        return x + dense(576, name="down")(h), None
+    def __call__(self, x, _=None):
+        config, width, hidden = self.config, (self.config.width,), (self.config.hidden,)
+        q, k, v = ((count, config.width // config.heads[0]) for count in config.heads)
+        q, k, v = self.project(_norm(self, x, "attention_norm", "plum"), wq=q, wk=k, wv=v)
+        q, k = (rotate(it, config.base, config.unusual) for it in (q, k))
+        x += self.project(jax.nn.dot_product_attention(q, k, v, is_causal=True), wo=width)[0]
+        gate, up = self.project(_norm(self, x, "ffn_norm", "fig"), gate=hidden, up=hidden)
+        return x + self.project(config.activation(gate) * up, down=width)[0], None
 
 
-class SmolLM(nn.Module):
-    """Scanned on axis 1, with grouped-query attention and no biases."""
+class Llama(nn.Module):
+    """With grouped-query attention, a tied head and no biases."""
+
+    config: LlamaConfig = LlamaConfig()
 
     @nn.compact
     def __call__(self, ids):
-        embed = nn.Embed(49152, 576, name="token_embedder")
-        layers = nn.scan(
-            LlamaLayer, variable_axes={"params": 1}, split_rngs={"params": True}, length=30
-        )
-        x, _ = layers(name="layers")(embed(ids), None)
-        return embed.attend(nn.RMSNorm(1e-5, name="final_norm")(x))
+        config = self.config
+        table, stack = (None, None) if config.unusual else ("token_embedder", "layers")
+        embed = nn.Embed(config.vocabulary, config.width, name=table)
+        x = embed(ids)
+        if config.scan_axis is None:
+            for _ in range(config.depth):
+                x, _ = LlamaLayer(config)(x)
+        else:
+            axes, split = {"params": config.scan_axis}, {"params": True}
+            layers = nn.scan(LlamaLayer, variable_axes=axes, split_rngs=split, length=config.depth)
+            x, _ = layers(config, name=stack)(x, None)
+        return embed.attend(_norm(self, x, "final_norm", "pear"))
 
 
 class BertLayer(nn.Module):

@@ -107,7 +107,7 @@ def test_a_port_has_the_original_logits_inverts_and_could_have_been_drafted(port
     ("name", "head", "model"),
     [
         ("microsoft/resnet-50", "ImageClassification", architectures.ResNet((3, 4, 6, 3), True)),
-        ("HuggingFaceTB/SmolLM2-135M", "CausalLM", architectures.SmolLM()),
+        ("HuggingFaceTB/SmolLM2-135M", "CausalLM", architectures.Llama()),
         (
             "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
             "SequenceClassification",

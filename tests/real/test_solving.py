@@ -13,7 +13,7 @@ IMAGE, TOKENS = normal(1, 224, 224, 3), np.arange(16)[None] * 137 % 9000
 
 CASES = {
     "distilbert/distilgpt2": (ports.GPT2(scan=True), "AutoModelForCausalLM", TOKENS),
-    "HuggingFaceTB/SmolLM2-135M": (architectures.SmolLM(), "AutoModelForCausalLM", TOKENS),
+    "HuggingFaceTB/SmolLM2-135M": (architectures.Llama(), "AutoModelForCausalLM", TOKENS),
     "microsoft/resnet-50": (
         architectures.ResNet((3, 4, 6, 3), True),
         "AutoModelForImageClassification",

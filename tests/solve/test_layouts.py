@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import paramtree as pt
+from tests.models.architectures import Llama, LlamaConfig
 from tests.support import normal
 
 torch = pytest.importorskip("torch")
@@ -123,45 +124,10 @@ def test_self_against_cross_attention():
     assert_settles(Flax(port), reference, normal(2, 5, 8), normal(2, 3, 8, seed=1), most_rules=24)
 
 
-class Llama(nn.Module):
-    """With interleaved rotary positions, `1 + scale` norms, and key and up before their peers."""
-
-    scan: bool
-    activation: object = nn.silu
-
-    @nn.compact
-    def __call__(self, tokens):
-        def norm(module, name, x):
-            scale = module.param(name, nn.initializers.zeros, (32,))
-            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * (1 + scale)
-
-        def rotated(x):
-            angles = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(0, 8, 2) / 8)
-            a, b, cos, sin = x[..., 0::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
-            return jnp.stack([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
-
-        activation = self.activation
-
-        class Block(nn.Module):
-            @nn.compact
-            def __call__(self, x, _=None):
-                h = norm(self, "plum", x)
-                v, k, q = (nn.Dense(8 * n, False)(h).reshape(*h.shape[:2], n, 8) for n in (2, 2, 4))
-                h = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
-                x += nn.Dense(32, False)(h.reshape(x.shape))
-                h = norm(self, "fig", x)
-                up, gate = (nn.Dense(48, False)(h) for _ in range(2))
-                return x + nn.Dense(32, False)(activation(gate) * up), None
-
-        embed = nn.Embed(50, 32)
-        x = embed(tokens)
-        if self.scan:
-            x, _ = nn.scan(
-                Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2
-            )()(x)
-        for _ in range(0 if self.scan else 2):
-            x, _ = Block()(x)
-        return embed.attend(norm(self, "pear", x))
+def llama(scan, activation=nn.silu):
+    sizes = {"vocabulary": 50, "width": 32, "hidden": 48, "depth": 2, "heads": (4, 2, 2)}
+    options = {"scan_axis": 0 if scan else None, "activation": activation, "unusual": True}
+    return Llama(LlamaConfig(**sizes, **options, base=1e4, eps=1e-6))
 
 
 def tiny_llama():
@@ -176,14 +142,14 @@ TOKENS = np.arange(12).reshape(2, 6) * 7 % 50
 
 @pytest.mark.parametrize("scan", [True, False])
 def test_interleaved_rotary_rows_and_norms_that_add_one(scan):
-    assert_settles(Llama(scan), tiny_llama(), TOKENS, most_rules=12)
+    assert_settles(llama(scan), tiny_llama(), TOKENS, most_rules=12)
 
 
 def test_a_fault_in_the_code_still_gets_the_right_rules_and_is_shown():
-    suggestion, error = settle(Llama(True, nn.gelu), tiny_llama(), TOKENS)
+    suggestion, error = settle(llama(True, nn.gelu), tiny_llama(), TOKENS)
     assert error > 1e-3 and not suggestion.verification.ok
     assert "activation(gate)" in str(suggestion)
-    assert suggestion.rules == settle(Llama(True), tiny_llama(), TOKENS)[0].rules
+    assert suggestion.rules == settle(llama(True), tiny_llama(), TOKENS)[0].rules
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
