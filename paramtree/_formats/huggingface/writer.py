@@ -132,7 +132,7 @@ def module_files(folders: Sequence[Location]) -> dict[str, Location]:
 
 def _code(entries: Mapping[str, Location], settings: bytes) -> dict[str, Location]:
     """Finds the modules that the settings name as "module.Class", and those that they import."""
-    found = {}
+    found: dict[str, Location] = {}
     pending = re.findall(rb'"(?:[^"]*--)?([\w-]+)\.[A-Za-z]\w*"', settings)
     while pending:
         name = f"{pending.pop().decode()}.py"
@@ -144,7 +144,7 @@ def _code(entries: Mapping[str, Location], settings: bytes) -> dict[str, Locatio
 
 def _entries(folder: Location) -> dict[str, Location]:
     """Lists a folder's entries by their paths. A model's own subfolders stand as their entries."""
-    found = {}
+    found: dict[str, Location] = {}
     for name, entry_type in sorted(folder.entries().items()):
         entry = folder / name
         if entry_type == "directory" and _FOLDER.fullmatch(name):
