@@ -169,10 +169,10 @@ class _Choices:
 
     def _take_copies(self) -> None:
         """Fills what it can of the rest, if need be with stored leaves that are read twice."""
-        empty = _matchable(_without(self._theirs, self._recipes), ())
+        empty = _writable(_without(self._theirs, self._recipes))
         if not empty:
             return
-        stored = _matchable(self._ours, ())
+        stored = _writable(self._ours)
         # A safetensors file may record, in its metadata, other names that a leaf had.
         entries = self._empty.prepared.entries
         aliases = {
@@ -226,7 +226,15 @@ def _match(
     ours: Mapping[str, Shape], theirs: Mapping[str, Shape], same: set[str]
 ) -> tuple[set[str], list[Match]]:
     """Matches the leaves that are not the `same`. Returns those that still are, and the matches."""
-    stored, model = _matchable(ours, theirs), _matchable(theirs, ours)
+    if len(same) in (len(ours), len(theirs)):
+        return same, []
+    our_kinds, their_kinds = ({name: state_kind(name) for name in side} for side in (ours, theirs))
+    # State of a kind that the other side lacks must not keep its layer from matching.
+    lacking = ({*our_kinds.values()} ^ {*their_kinds.values()}) - {None}
+    stored, model = (
+        {name: shape for name, shape in _writable(side).items() if kinds[name] not in lacking}
+        for side, kinds in ((ours, our_kinds), (theirs, their_kinds))
+    )
     matches = match_families(stored, model, done=same)
     if any(m.stored.main_key == m.model.main_key and m.is_surely_transposed for m in matches):
         # Then an equal name and shape no longer show that a square matrix is right as it is.
@@ -236,14 +244,9 @@ def _match(
     return same, matches
 
 
-def _matchable(shapes: Mapping[str, Shape], others: Collection[str]) -> dict[str, Shape]:
-    """Leaves out names that no template can hold, and state of a kind that the others lack."""
-    shared = set(map(state_kind, others)) | {None}
-    return {
-        name: shape
-        for name, shape in shapes.items()
-        if state_kind(name) in shared and not _TEMPLATE_SYNTAX.search(name)
-    }
+def _writable(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """Leaves out the names that no template can hold."""
+    return {name: shape for name, shape in shapes.items() if not _TEMPLATE_SYNTAX.search(name)}
 
 
 def _causes(wrapper: Wrapper | None, matches: Sequence[Match]) -> Iterator[str]:

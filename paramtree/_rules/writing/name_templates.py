@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -18,6 +19,7 @@ Pair = tuple[str, str]
 _TOKEN = re.compile(r"\{[^}]*\}|[0-9]+|[A-Za-z]+|.", re.DOTALL)
 _NUMBER_OR_SLOT = re.compile(r"(\{[^}]*\}|[0-9]+)")
 _SLOTS = "ijklm"
+_LAST = chr(sys.maxunicode)
 _MOST_ROOTS = 32
 _MOST_SIBLINGS = 4
 
@@ -32,9 +34,8 @@ class NameIndex:
         """Whether a template matches no name but those that are meant."""
         parsed, names = parse(template), self._names
         start = parsed.pieces[0]
-        after = (names[at] for at in range(bisect.bisect_left(names, start), len(names)))
-        near = itertools.takewhile(lambda name: name.startswith(start), after)
-        return not any(name not in meant and parsed.regex.fullmatch(name) for name in near)
+        near = names[bisect.bisect_left(names, start) : bisect.bisect_left(names, start + _LAST)]
+        return all(name in meant for name in filter(parsed.regex.fullmatch, near))
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
