@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from paramtree._core.leaves.checkpoint import IN_MEMORY
 from paramtree._core.names.names import quoted
-from paramtree._core.names.patterns import as_regexes, compile_pattern, matching
+from paramtree._core.names.patterns import as_regexes, matching
 from paramtree._merge.plan import Request, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._rendering.blocks import Line
@@ -156,7 +156,11 @@ def _without_needless_drops(suggestion: Suggestion) -> Suggestion:
     def is_needless(rule: Rule) -> bool:
         if not (excused and isinstance(rule, Drop)):
             return False
-        return set() < matching([compile_pattern(rule.pattern)], suggestion.dropped) <= excused
+        return (
+            set()
+            < matching(as_regexes(rule.pattern, suggestion.dropped), suggestion.dropped)
+            <= excused
+        )
 
     rules = [rule for rule in suggestion.rules if not is_needless(rule)]
     dropped = [name for name in suggestion.dropped if name not in excused]

@@ -25,7 +25,8 @@ def pair_rest(
         new: The state to fill.
         suppliers: For each owner whose moments go on, the stored owners that they come from.
     """
-    old_kinds, stored, pairs = _kinds(old), set(old.rest), {}
+    old_kinds, stored = _kinds(old), set(old.rest)
+    pairs: dict[str, str] = {}
     for name, kind in _kinds(new).items():
         owner = owner_of(name)
         if not new.in_optimizer(name) or new.is_bulk(name):

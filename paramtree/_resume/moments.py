@@ -191,7 +191,7 @@ class Mover:
         found = [self._measured[leaf] for leaf in neighbours]
         if any(stats.min < 0 for stats in found):
             return 0
-        return self._headroom * max(stats.mean for stats in found)
+        return self._headroom * float(max(stats.mean for stats in found))
 
     def _factor(self, name: str) -> Leaf:
         """Moves one of Adafactor's factors, each a mean over one axis of the squared gradients.

@@ -10,7 +10,7 @@ from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._core.names.patterns import AllBut, Patterns, listed, matching
+from paramtree._core.names.patterns import AllBut, Patterns, as_regexes, listed, matching
 from paramtree._core.runtime import logs
 from paramtree._core.runtime.imports import is_instance
 from paramtree._core.runtime.processes import (
@@ -136,9 +136,8 @@ class _Resumption:
         parameters = [*old.model, *new.model, *old.model.values(), *new.model.values()]
         inner = []
         for pattern in listed(dont_load or ()):
-            regexes = []
-            if not (callable(pattern) or isinstance(pattern, AllBut)):
-                regexes = make_request(source, model, None, (), pattern, (), None).dont_load
+            is_filter = callable(pattern) or isinstance(pattern, AllBut)  # Those are the model's.
+            regexes = [] if is_filter else as_regexes(pattern, parameters, model, source)
             others = matching(regexes, [*old.leaves, *new.leaves])
             if matching(regexes, parameters) or not others:
                 inner.append(pattern)
