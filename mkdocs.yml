@@ -10,6 +10,7 @@ nav:
   - Rules: rules.md
   - Quantized weights and LoRA: folding.md
   - Drafting rules: drafts.md
+  - Solving rules: solving.md
   - Saving: saving.md
   - Exporting: exporting.md
   - Diff: diff.md

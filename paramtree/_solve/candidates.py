@@ -10,28 +10,63 @@ import heapq
 import itertools
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
 from paramtree._core.names.names import NUMBER, split_last
 from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
-from paramtree._solve.layers import Assignment, Layer, Slot, descendants
+from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, descendants
 from paramtree._solve.reference import Reference
 
 _MOST_WEIGHTS, _MOST_SOURCES, _MOST_NEIGHBOURS = 12, 24, 6
-_MOST_PARTS = 12
-"""A fused layer is at most this many times as wide as one of its parts."""
 _LAYOUTS_A_SOURCE = 4
 """So many more layouts of a likely source are tried, for each further source."""
+_FAR = 2
+"""Weights that the reference applies this many layers on are no likelier than any others."""
 _NODES_AHEAD = 40
 _MOST_COMBINATIONS = 5000
+
+
+class Hints(NamedTuple):
+    """What the draft from names says about the slots."""
+
+    recipes: Mapping[Slot, Recipe]
+    trusted: Collection[Slot]
+    """Those about which it has no doubt. Only proof changes them."""
+    arbitrary: Collection[Slot]
+    """Those for which it chose a stored leaf by its shape alone."""
+
+    def suggested(self, slot: Slot) -> Recipe | None:
+        return None if slot in self.arbitrary else self.recipes.get(slot)
+
+
+class _Taken:
+    """Holds the sources that would read what a solved slot reads, or cut a leaf in another way."""
+
+    def __init__(self, reference: Reference, solved: Assignment) -> None:
+        self._reference, taken = reference, pieces(solved.values())
+        self._cuts = [piece for piece in taken if isinstance(piece, Cut)]
+        self.used_up = reference.used_up(taken)
+
+    def __contains__(self, source: Source) -> bool:
+        if not self.used_up.isdisjoint(self._reference.weights_in([source])):
+            return True
+        if not isinstance(source, Cut):
+            return any(cut.whole == source for cut in self._cuts)
+        return any(
+            (cut.axis, cut.groups) != (source.axis, source.groups)
+            or (cut.start < source.stop and source.start < cut.stop)
+            for cut in self._cuts
+            if cut.whole == source.whole
+        )
 
 
 class Candidates:
     """Proposes assignments for layers, and learns from those that prove right."""
 
-    def __init__(self, reference: Reference, drafted: Mapping[Slot, Recipe]) -> None:
-        self._reference, self._drafted = reference, drafted
+    def __init__(self, reference: Reference, hints: Hints) -> None:
+        self._reference, self._hints = reference, hints
         self._places = {weight: at for at, weight in enumerate(reference.weights)}
         self._proved: set[Hashable] = set()
 
@@ -43,16 +78,16 @@ class Candidates:
 
     def assignments(self, layer: Layer, since: int, solved: Assignment) -> Iterator[Assignment]:
         """Yields recipes for a layer whose input follows from the reference's value at `since`."""
-        drafted = {slot: self._drafted.get(slot) for slot in layer.slots}
-        if drafted[layer.slots[0]]:
+        drafted = {slot: self._hints.suggested(slot) for slot in layer.slots}
+        if all(drafted.values()):
             yield drafted
-        taken = set(pieces(solved.values()))
+        taken = _Taken(self._reference, solved)
         ranked = (
             self._around(layer, source, taken, rank)
             for rank, source in enumerate(self._sources(layer, since, taken))
         )
         for _, recipes in heapq.merge(*ranked, key=lambda item: item[0]):
-            if recipes != drafted:
+            if recipes != drafted or None in drafted.values():
                 yield recipes
 
     def others(self, layer: Layer, since: int, solved: Assignment) -> Iterator[Assignment]:
@@ -71,27 +106,26 @@ class Candidates:
                     yield {slot: dataclasses.replace(recipe, parts=parts)}
         yield from self.assignments(layer, since, solved)
 
-    def _sources(self, layer: Layer, since: int, taken: Collection[Source]) -> list[Source]:
+    def _sources(self, layer: Layer, since: int, taken: _Taken) -> list[Source]:
         """Lists what a layer's first slot could be made from."""
         reference, slot = self._reference, layer.slots[0]
-        used_up = reference.used_up(taken)
+        used_up = taken.used_up
         distances = reference.distances(since, used_up)
-        drafted = reference.read_by([self._drafted.get(slot)])
-        cuts = [piece for piece in taken if isinstance(piece, Cut)]
 
-        def rank(source: Source) -> tuple[float, bool, bool, bool]:
+        def rank(source: Source) -> tuple[int, bool, bool, bool]:
             weights = reference.weights_in([source])
-            distance = min(distances.get(weight, math.inf) for weight in weights)
-            is_taken = not used_up.isdisjoint(weights) or any(_clash(source, cut) for cut in cuts)
+            distance = min(_FAR, *(distances.get(weight, _FAR) for weight in weights))
             is_new = _source_kind(layer, slot, source) not in self._proved
-            return distance, is_taken, source not in reference.uses, is_new
+            return distance, source in taken, source not in reference.uses, is_new
 
         nearest = sorted(
             reference.weights, key=lambda x: (distances.get(x, math.inf), x in used_up)
         )
-        found = (list(self._made_from(weight, layer, slot)) for weight in [*drafted[:1], *nearest])
+        found = (list(self._made_from(weight, layer, slot)) for weight in nearest)
         sources = itertools.chain(*itertools.islice(filter(None, found), _MOST_WEIGHTS))
-        return sorted(dict.fromkeys(sources), key=rank)[:_MOST_SOURCES]
+        drafted = self._hints.suggested(slot)
+        first = drafted.parts if drafted and not drafted.stack else ()
+        return list(dict.fromkeys([*first, *sorted(sources, key=rank)]))[:_MOST_SOURCES]
 
     def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> Iterator[Source]:
         """Yields the sources of a slot's size that start with one of the reference's weights."""
@@ -125,7 +159,7 @@ class Candidates:
                 yield from (Joined(order, axis) for order in orders)
 
     def _around(
-        self, layer: Layer, source: Source, taken: Collection[Source], rank: int
+        self, layer: Layer, source: Source, taken: _Taken, rank: int
     ) -> Iterator[tuple[float, Assignment]]:
         """Yields the assignments whose first slot has this source, each with its rank."""
         lead, *others = layer.slots
@@ -141,9 +175,7 @@ class Candidates:
             if len(set(used)) == len(used):
                 yield rank + cost, dict(zip(layer.slots, chosen, strict=True))
 
-    def _companions(
-        self, layer: Layer, slot: Slot, lead: Source, taken: Collection[Source]
-    ) -> list[Source]:
+    def _companions(self, layer: Layer, slot: Slot, lead: Source, taken: _Taken) -> list[Source]:
         """Lists the sources for a slot that go with that of the first, as a bias with a kernel."""
         reference = self._reference
         weights = reference.weights_in([lead])
@@ -157,6 +189,8 @@ class Candidates:
             if min(places) >= 0 and max(places) < len(reference.weights):
                 others = dict(zip(weights, map(reference.weights.__getitem__, places), strict=True))
                 neighbour = reference.weights[place + shift]
+                if neighbour not in together and self._is_bias(neighbour):
+                    continue
                 sources = [_like(lead, others), *self._made_from(neighbour, layer, slot)]
                 for source in sources:
                     if source and source != lead and math.prod(source.shape) == slot.size:
@@ -167,6 +201,11 @@ class Candidates:
             return not found[source], source in taken, is_new
 
         return sorted(found, key=rank)[: len(layer.slots)]
+
+    def _is_bias(self, weight: Source) -> bool:
+        """Whether the reference applies a vector together with a matrix."""
+        uses = self._reference.uses[weight][:1] if len(weight.shape) == 1 else []
+        return any(len(x.shape) > 1 for use in uses for x in self._reference.applied(use))
 
     def _recipes(self, layer: Layer, slot: Slot, source: Source) -> list[Recipe]:
         """Lists the layouts of a source, and for a convolution those with a flipped window."""
@@ -182,7 +221,8 @@ class Candidates:
             axes = tuple(range(len(slot.shape)))
             flips += dict.fromkeys([axes[:-2], axes[2:]])
         recipes = [Recipe((source,), layout, flip) for layout in layouts for flip in flips]
-        drafted = _way(layer, self._drafted[slot]) if slot in self._drafted else None
+        hint = self._hints.recipes.get(slot)
+        drafted = hint and _way(layer, hint)
         return sorted(
             recipes, key=lambda x: (_way(layer, x) not in self._proved, _way(layer, x) != drafted)
         )
@@ -195,14 +235,6 @@ def pieces(recipes: Iterable[Recipe | None]) -> list[Source]:
         if not isinstance(source, Cut):
             found += source.inputs
     return [source for source in found if isinstance(source, Stored | Cut)]
-
-
-def _clash(source: Source, cut: Cut) -> bool:
-    """Whether a source takes from a leaf what a cut has taken, or cuts it in another way."""
-    if not isinstance(source, Cut) or source.whole != cut.whole:
-        return source == cut.whole
-    is_apart = source.stop <= cut.start or cut.stop <= source.start
-    return not is_apart or (source.axis, source.groups) != (cut.axis, cut.groups)
 
 
 def _like(source: Source, others: Mapping[Source, Source]) -> Source | None:
@@ -254,7 +286,7 @@ def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
     cuts = []
     for axis, length in enumerate(whole.shape):
         step, odd = divmod(size * length, math.prod(whole.shape))
-        if not odd and step < length <= _MOST_PARTS * step:
+        if not odd and step < length <= MOST_PARTS * step:
             # A query may be wider than its key and value, which then come last.
             starts = [*range(0, length - step + 1, step), length - 2 * step, length - step]
             cuts += [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
@@ -266,7 +298,7 @@ def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
 
 
 def _numbered(first: Source, weights: Sequence[Source], count: int) -> Iterator[Source]:
-    """Joins the leaves whose names differ from the first's in one number, as those of experts do."""
+    """Joins the leaves whose names differ from the first's in one number, as experts' do."""
     if not isinstance(first, Stored):
         return
     for number in NUMBER.finditer(first.name):

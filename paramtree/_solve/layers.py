@@ -11,6 +11,9 @@ from paramtree._core.leaves.layouts import Layout, Shape
 from paramtree._rules.writing.recipes import Cut, Recipe
 from paramtree._running.program import PRODUCTS, REARRANGING, Node, Program, ancestors
 
+MOST_PARTS = 12
+"""A fused layer is at most this many times as wide as one of its parts."""
+
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div"])
 _LONGEST_CHAIN = 12
 _MOST_PROBES, _MOST_NODES_AHEAD = 6, 60
@@ -127,7 +130,9 @@ def layer_at(
         if any(source.live and any(unsolved(source)) for source in others):
             break
         new = [slot for source in others for slot in unsolved(source) if slot not in slots]
-        if not _continues(entry, node, slots, new):
+        if not _continues(entry, node, max(slot.size for slot in slots), new) or (
+            entry.is_product and last and new
+        ):
             break
         chain.append(node)
         if new:
@@ -138,20 +143,19 @@ def layer_at(
         return all(slot in slots for slot in unsolved(node))
 
     following = itertools.islice(descendants([end], needs_no_others), 1, _MOST_NODES_AHEAD)
-    probes = (end, *(node for node in following if node.comparable and node.is_float))[
-        :_MOST_PROBES
-    ]
+    # A sum over many elements, such as a norm's mean, is the same under many a wrong weight.
+    large = (node for node in following if node.size * MOST_PARTS >= end.size)
+    probes = (end, *(node for node in large if node.comparable and node.is_float))[:_MOST_PROBES]
     slots.sort(key=lambda slot: -slot.size)
     return Layer(tuple(slots), entry, end, probes, ancestors(probes, known.__contains__))
 
 
-def _continues(entry: Node, node: Node, slots: Sequence[Slot], new: Sequence[Slot]) -> bool:
-    """Whether a node may be part of a layer. A product can have a bias, and a norm several steps."""
+def _continues(entry: Node, node: Node, size: int, new: Sequence[Slot]) -> bool:
+    """Whether a node may go on a layer. A product can have a bias, and a norm several steps."""
     if node.op in REARRANGING:
         return True
     if entry.op in PRODUCTS:
-        are_biases = all(slots[0].size % x.size == 0 and x.size < slots[0].size for x in new)
-        return node.op == "add" and are_biases and slots[-1].size == slots[0].size
+        return node.op == "add" and all(size % x.size == 0 and x.size < size for x in new)
     return node.op in _ARITHMETIC and entry.op != "gather"
 
 
@@ -168,3 +172,7 @@ def descendants(
             if user not in seen and follow(user):
                 heapq.heappush(waiting, (user.index, user))
             seen.add(user)
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(set(nodes), key=lambda node: node.index)

@@ -16,9 +16,9 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, Shape
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored
 from paramtree._solve.candidates import is_expressible
+from paramtree._solve.layers import MOST_PARTS
 
 _UNKNOWN = -1
-_MOST_BLOCKS = 12
 
 
 def column_order(ours: Array, theirs: Array, tolerance: float) -> Array | None:
@@ -123,7 +123,7 @@ def _as_blocks(source: Source) -> Source:
         return source
     whole, axis, positions = source
     edges = [0, *(1 + np.flatnonzero(np.diff(positions) != 1)).tolist(), len(positions)]
-    if len(edges) > _MOST_BLOCKS + 1:
+    if len(edges) > MOST_PARTS + 1:
         return source
     if isinstance(whole, Joined) and whole.axis == axis:
         starts = itertools.accumulate((part.shape[axis] for part in whole.inputs), initial=0)

@@ -19,6 +19,7 @@ _EXACT = 1e-4
 """A relative error that float32 stays well below in a layer, and that wrong weights are above."""
 _MOST_LAYERS = 256
 _VALUES_AHEAD = 2000
+_MOST_INPUTS = 12
 _LEAVES_HELD = 16
 
 
@@ -142,17 +143,18 @@ class Reference:
         """Returns the weights that went into a value."""
         return self._applied[value.index]
 
-    def inputs_of(self, value: Value, count: int) -> list[Value]:
-        """Lists the last few values that lead to one, back to the layers before it."""
-        before = self.run.values[max(value.index - 2, 0) : value.index]
-        found = [value, *(it for it in before if it.op == "operand")]
+    def inputs_of(self, weights: Collection[Source], since: int) -> list[Value]:
+        """Lists the last few values before some weights are applied, the latest first."""
+        value = self.made_with(weights, since)
+        found = [value] if value else []
         for later in found:
-            if later is value or not self.applied(later):
-                parents = (self.run.values[at] for at in reversed(later.parents))
+            is_another_layer = later is not value and not self.applied(later) <= set(weights)
+            if len(found) < _MOST_INPUTS and not is_another_layer:
+                parents = [self.run.values[at] for at in reversed(later.parents)]
+                if self.applied(later) and self.run.values[later.index - 1].op == "operand":
+                    parents.insert(0, self.run.values[later.index - 1])
                 found += [parent for parent in parents if parent.live and parent not in found]
-            if len(found) > count:
-                break
-        return found[1 : count + 1]
+        return [value for value in found if self.applied(value).isdisjoint(weights)]
 
 
 def _words(name: str) -> tuple[str, ...]:

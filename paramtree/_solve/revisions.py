@@ -14,7 +14,7 @@ import numpy as np
 from paramtree._core.leaves.dtypes import Array
 from paramtree._rules.writing.recipes import Recipe
 from paramtree._running.program import PRODUCTS, SELECTING, Node, ancestors
-from paramtree._solve.layers import Assignment, Layer, Slot, descendants
+from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, descendants
 from paramtree._solve.orders import picked
 
 Revision = tuple[Hashable, Assignment]
@@ -22,7 +22,6 @@ Revision = tuple[Hashable, Assignment]
 
 _MOST_SHUFFLED = 4
 """Of more things than this, only two at a time change places."""
-_MOST_BLOCKS = 12
 
 
 @dataclasses.dataclass
@@ -137,7 +136,7 @@ class Segment:
         """Into how many equal parts the model may split a layer's output."""
         parts = (node for node in self._following(layer) if node.op in (*SELECTING, "gather"))
         counts = {1, *(layer.end.size // node.size for node in parts if node.size)}
-        return sorted(count for count in counts if 1 <= count <= _MOST_BLOCKS)
+        return sorted(count for count in counts if 1 <= count <= MOST_PARTS)
 
     @staticmethod
     def _recipes_of(layer: Layer, recipes: Assignment) -> dict[Slot, Recipe]:

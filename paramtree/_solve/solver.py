@@ -18,11 +18,13 @@ import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from paramtree._core.leaves.dtypes import Array
 from paramtree._rules.writing.recipes import Recipe, Source
 from paramtree._running.arrays import as_numbers
 from paramtree._running.program import Node, ancestors
-from paramtree._solve.candidates import Candidates, pieces
+from paramtree._solve.candidates import Candidates, Hints, pieces
 from paramtree._solve.layers import Assignment, Layer, Slot, layer_at
 from paramtree._solve.revisions import Revision, Segment
 from paramtree._solve.trials import Trial, Trials
@@ -46,25 +48,12 @@ class _Outcome(NamedTuple):
 
 
 class Solver:
-    """Finds recipes for slots. They are in `trials`, and `unsure` has the slots left unproved.
+    """Finds recipes for slots. They are in `trials`, and `unsure` has the slots left unproved."""
 
-    Args:
-        trials: The port and its reference.
-        slots: The weights to solve.
-        drafted: What their names suggest.
-        trusted: Those for which that is no guess. Only proof changes them.
-    """
-
-    def __init__(
-        self,
-        trials: Trials,
-        slots: Sequence[Slot],
-        drafted: Mapping[Slot, Recipe],
-        trusted: Collection[Slot],
-    ) -> None:
-        self.trials, self._drafted, self._trusted = trials, drafted, trusted
+    def __init__(self, trials: Trials, slots: Sequence[Slot], hints: Hints) -> None:
+        self.trials, self._drafted, self._trusted = trials, hints.recipes, hints.trusted
         self._pairing, self._reference = trials.pairing, trials.reference
-        self._candidates = Candidates(self._reference, drafted)
+        self._candidates = Candidates(self._reference, hints)
         self.unsure: set[Slot] = set()
         self._pending: set[Slot] = set()
         """The slots that are unproved so far, which a later match may still prove."""
@@ -93,7 +82,7 @@ class Solver:
         self._give_back()
 
     def _unsolved(self, node: Node) -> Iterator[Slot]:
-        """Yields the open slots that affect a node. A recurrent layer's first state is all zeros."""
+        """Yields the open slots that affect a node. None does so through a state of zeros."""
         pending, seen = [node], {node}
         while pending:
             node = pending.pop()
@@ -110,10 +99,12 @@ class Solver:
             return False  # What nothing could be found for may be all zeros, too.
         return not self._pairing.array(known[0]).any()
 
+    def _start_of(self, layer: Layer) -> int:
+        return max(self._since.get(source, -1) for source in layer.entry.inputs)
+
     def _solve(self, layer: Layer) -> None:
         trials = self.trials
-        sources = (source for node in layer.nodes for source in node.inputs)
-        since = max(self._since.get(x, -1) for x in sources if x.index < layer.end.index)
+        since = self._start_of(layer)
         before = dict(trials.recipes)
         trial = self._search(layer, since)
         segment = self._segment(layer.end)
@@ -185,6 +176,9 @@ class Solver:
         if trials.is_exact(found) or known is None:
             return found
         remedies = [plain, in_another_order, fitted, after_revisions]
+        operands = (self._pairing.array(source) for source in layer.entry.inputs if source.live)
+        if layer.is_matrix and not all(map(trials.has_counterpart, operands)):
+            remedies.insert(0, remedies.pop())
         for remedy in sorted(remedies, key=lambda it: it.__name__ != known):
             trial = remedy()
             if trials.is_exact(trial):
@@ -198,11 +192,11 @@ class Solver:
     def _is_plausible(self, recipes: Assignment, layer: Layer) -> bool:
         """Whether a fitted line is a way to store a weight, and no cover for a mistake.
 
-        Where the names leave no doubt, it must be `1 + scale`, or a factor that the code has.
+        Where the names leave no doubt, its numbers must be 1, or ones that the code has.
         """
         factors = [1, *self._factors(self._segment(layer.end))]
         return all(
-            x.offset in (0, 1, -1) and any(math.isclose(x.scale, n, rel_tol=1e-4) for n in factors)
+            all(np.isclose(abs(n), factors, rtol=1e-4).any() for n in (x.scale, x.offset or 1))
             for slot, x in recipes.items()
             if x and slot in self._trusted
         )
@@ -239,6 +233,7 @@ class Solver:
         depths: dict[Node, int] = {}
         for node in segment.nodes:
             depths[node] = max((depths.get(x, 0) for x in node.inputs), default=0) + node.computes
+        depths[last] += 1
 
         def outcome(changes: Assignment, matched: Mapping[Node, bool]) -> _Outcome:
             matched, error = dict(matched), math.inf
@@ -253,15 +248,19 @@ class Solver:
 
         place = last.place, "revision"
         start = outcome({x: trials.recipes[x] for x in segment.slots if x in trials.recipes}, {})
+        inner = max((depths[node] for node in start.matched if node is not last), default=0)
         for _ in range(_MOST_REVISIONS):
+            needed = [inner if start.reach[:1] < [inner] else depths[last]]
             best, chosen, known = start, None, self._remedies.get(place)
             for label, changes in sorted(self._revisions(segment), key=lambda it: it[0] != known):
-                if best.matched.get(last):
+                if best.reach[:1] >= needed:
                     break
                 found = outcome(changes, start.matched)
                 may_guess = all(x not in self._trusted and _keeps_size(changes[x]) for x in changes)
                 is_closer = may_guess and found.reach >= best.reach and 2 * found.error < best.error
-                if found.reach > best.reach or is_closer:
+                # With a factor, a node that the port scales matches the value before the scaling.
+                is_whole = found.reach[:1] >= needed or all(map(_keeps_size, changes.values()))
+                if (found.reach > best.reach and is_whole) or is_closer:
                     best, chosen, self._remedies[place] = found, changes, label
             if chosen is None:
                 return
@@ -273,7 +272,7 @@ class Solver:
         """Yields the segment's own revisions, and the other candidates for its layers."""
         yield from segment.revisions(self._factors(segment))
         for at, layer in enumerate(segment.matrices):
-            since = max(self._since.get(x, -1) for x in layer.entry.inputs)
+            since = self._start_of(layer)
             others = itertools.islice(
                 self._candidates.others(layer, since, self.trials.recipes), _SEVERAL
             )
@@ -285,10 +284,9 @@ class Solver:
         scalars = [x.origin for node in products for x in node.inputs if x.origin.size == 1]
         known = [x for x in scalars if not x.live and x in self._since]
         numbers = {float(self._pairing.array(x).item()) for x in known}
-        starts = [self._since.get(x, -1) for layer in segment.layers for x in layer.entry.inputs]
-        ends = [self._since.get(x, -1) for node in segment.nodes for x in node.inputs]
-        first, last = min((at for at in starts if at >= 0), default=0), max(ends, default=0)
-        theirs = self._pairing.run.values[first if starts else last : last + len(segment.nodes)]
+        last = max(0, *(self._since.get(x, 0) for node in segment.nodes for x in node.inputs))
+        first = max(0, min(map(self._start_of, segment.layers), default=last))
+        theirs = self._pairing.run.values[first : last + 2 * len(segment.nodes)]
         numbers.update(number for value in theirs for number in value.constants)
         # Fused attention does not show its factor.
         numbers.update(x.shape[-1] ** 0.5 for x in segment.nodes if x.live and len(x.shape) > 3)
@@ -307,7 +305,7 @@ class Solver:
         self._pairing.forget()
 
     def _doubt(self, segment: Segment, before: Assignment) -> None:
-        """Marks the layers that lead to a mistake. Revisions that were not proved yield to names."""
+        """Marks the layers that lead to a mistake. Unproved revisions yield to names."""
         self._pending.update(
             x for it in segment.matrices for x in it.slots if x not in self._trusted
         )
@@ -316,7 +314,7 @@ class Solver:
             self._change(revised)
 
     def _despite_a_mistake(self, layer: Layer, since: int) -> Trial:
-        """Solves a layer on the reference's input, or failing that takes the likeliest candidate."""
+        """Solves a layer on the reference's input, or else takes the likeliest candidate."""
         trials = self.trials
         every = self._candidates.assignments(layer, since, trials.recipes)
         candidates = list(itertools.islice(every, 2 * _SEVERAL))
@@ -326,6 +324,8 @@ class Solver:
         else:
             candidates = self._applied_next(candidates, since)
         for recipes in candidates:
+            if list(recipes.values()).count(None) > list(candidates[0].values()).count(None):
+                continue  # Leaving a weight out may hide the mistake.
             for trial, node, given in trials.from_their_input(layer, since, recipes):
                 if trials.is_exact(trial):
                     if not trials.has_counterpart(self._pairing.array(node)):

@@ -13,14 +13,14 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Program, stream
 from paramtree._running.run import Run
 from paramtree._running.unrolling import unroll
-from paramtree._solve.candidates import pieces
+from paramtree._solve.candidates import Hints, pieces
 from paramtree._solve.layers import Assignment, Slot, find_slots, stacked
 from paramtree._solve.orders import without_picks
 from paramtree._solve.reference import Reference
 from paramtree._solve.runnable import Runnable
 from paramtree._solve.solver import Solver
 from paramtree._solve.trials import Trials
-from paramtree._suggest.doubts import Doubt
+from paramtree._suggest.doubts import Arbitrary, Doubt
 from paramtree._suggest.draft import Draft
 from paramtree._suggest.report import Suggestion, summarize
 from paramtree._verify.comparing import Port, compare
@@ -58,7 +58,7 @@ def solve(named: Draft, port: Runnable, run: Run, ignore: Patterns, padding: Any
             if _gives_outputs(trials, slots, draft):
                 proved = _applied_by_both(slots, draft, reference)
                 break
-            solver = _solver(trials, slots, draft)
+            solver = Solver(trials, slots, _hints(slots, draft))
             with progress("Solving", sum(4 * slot.size for slot in slots)) as advance:
                 solver.run(advance)
             draft, proved = _revised(draft, solver, slots)
@@ -110,11 +110,14 @@ def _applied_by_both(slots: Sequence[Slot], draft: Draft, reference: Reference) 
     }
 
 
-def _solver(trials: Trials, slots: Sequence[Slot], draft: Draft) -> Solver:
-    named = [slot for slot in slots if slot.name in draft.recipes]
-    shares = {x: x.share_of(draft.recipes[x.name]) for x in named if x.name not in draft.resizes}
-    drafted = {slot: recipe for slot, recipe in shares.items() if recipe}
-    return Solver(trials, slots, drafted, {x for x in named if not draft.doubts.get(x.name)})
+def _hints(slots: Sequence[Slot], draft: Draft) -> Hints:
+    doubts = {x: draft.doubts.get(x.name, ()) for x in slots if x.name in draft.recipes}
+    shares = {x: x.share_of(draft.recipes[x.name]) for x in doubts if x.name not in draft.resizes}
+    return Hints(
+        recipes={slot: recipe for slot, recipe in shares.items() if recipe},
+        trusted={slot for slot in doubts if not doubts[slot]},
+        arbitrary={slot for slot in doubts if any(isinstance(x, Arbitrary) for x in doubts[slot])},
+    )
 
 
 def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft, set[str]]:
@@ -136,7 +139,7 @@ def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft
         if is_proved:
             proved.add(name)
         elif not reached.isdisjoint(layers):
-            doubts[name] = [*doubts.get(name, ()), _UNPROVED]
+            doubts[name] = [_UNPROVED] if layers[0] in found else [*doubts.get(name, ()), _UNPROVED]
     changed = {name for name in recipes if recipes[name] != draft.recipes.get(name)}
     taken = set(pieces(recipes[name] for name in changed & proved))
     for name in (doubts.keys() & recipes.keys()) - proved:

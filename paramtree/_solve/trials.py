@@ -17,12 +17,13 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors, stream
 from paramtree._running.run import Value
 from paramtree._solve.candidates import pieces
-from paramtree._solve.layers import Assignment, Layer, Slot
+from paramtree._solve.layers import Assignment, Layer, Slot, in_order
 from paramtree._solve.orders import column_order, picked
 from paramtree._solve.reference import Reference
 
 _BETTER = 4
 """Unless it is exact, a less likely assignment must have an error this many times smaller."""
+_STEPS_OF_A_NORM = 12
 _FITTED_ELEMENTS = 1 << 14
 
 
@@ -167,12 +168,12 @@ class Trials:
         self, layer: Layer, since: int, recipes: Assignment
     ) -> Iterator[Assignment]:
         """Yields recipes whose input axis is in the order that the port's operand has."""
-        lead, value = recipes.get(layer.slots[0]), self.expected(recipes, since)
-        ours = self._operand(layer)
-        if lead is None or value is None or ours is None:
+        lead, ours = recipes.get(layer.slots[0]), self._operand(layer)
+        if lead is None or ours is None:
             return
         width = ours.shape[1]
-        for operand in (x.array for x in self.reference.inputs_of(value, 3) if x.size == ours.size):
+        inputs = self.reference.inputs_of(self.reference.read_by([lead]), since)
+        for operand in [value.array for value in inputs if value.size == ours.size][:2]:
             views = [
                 np.moveaxis(operand, at, -1) for at, n in enumerate(operand.shape) if n == width
             ]
@@ -234,23 +235,20 @@ class Trials:
         value, pins = self.expected(recipes, since), self.pairing.values.pins
         if value is None or value.size != layer.end.size:
             return
-        count = 2 if layer.is_matrix else 6
         arrays = self.arrays(recipes, layer.slots)
         own = {node for node, _ in self.run(layer.nodes, arrays)}
         nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
-        starts = [x for node in nodes for x in node.inputs if x.live and x not in own]
-        starts = sorted({x.origin for x in starts if x.origin.comparable}, key=lambda x: x.index)
-        longer = dataclasses.replace(
-            layer, nodes=sorted({*nodes, *layer.nodes}, key=lambda x: x.index)
-        )
-        for node, theirs in itertools.product(
-            starts[-count:], self.reference.inputs_of(value, count)
-        ):
-            related = self.compare(self.pairing.array(node), theirs) if node.is_float else None
-            layouts = (
-                [related.layout, *self.pairing.likely_layouts(theirs, node)] if related else []
-            )
+        longer = dataclasses.replace(layer, nodes=in_order([*nodes, *layer.nodes]))
+        starts = in_order(x.origin for node in nodes for x in node.inputs if x not in own)
+        ours = [node for node in starts if node.live and node.comparable and node.is_float]
+        theirs = self.reference.inputs_of(self.reference.read_by(recipes.values()), since)
+        count = 2 if layer.is_matrix else _STEPS_OF_A_NORM
+        for node, their_input in itertools.product(ours[-count:], theirs[:count][::-1]):
+            related = self.compare(self.pairing.array(node), their_input)
+            if related is None:
+                continue
+            layouts = [related.layout, *self.pairing.likely_layouts(their_input, node)]
             for layout in list(dict.fromkeys(layouts))[:4]:
-                given = Match(theirs, layout)
+                given = Match(their_input, layout)
                 array = self.output(longer, arrays | {node: given.array()})
                 yield Trial(recipes, layer.end, self.compare(array, value)), node, given

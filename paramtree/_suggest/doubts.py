@@ -18,6 +18,10 @@ class Doubt(NamedTuple):
         return self._replace(reason=self.reason.format(*details))
 
 
+class Arbitrary(Doubt):
+    """A choice of stored layer about which the names say nothing."""
+
+
 # About the whole checkpoint.
 SECOND_SET = Doubt(
     "{} is a second set of the weights, by its shapes, and may be the one to load",
@@ -37,9 +41,9 @@ DEPTH = Doubt(
 )
 
 # About the stored layer.
-SEVERAL_LAYERS = Doubt("{} fit alike, and could be swapped")
-SEVERAL_PLACES = Doubt("{} fits another of the model's layers as well")
-SHAPES_ONLY = Doubt("only its shape speaks for {}, which may be another layer")
+SEVERAL_LAYERS = Arbitrary("{} fit alike, and could be swapped")
+SEVERAL_PLACES = Arbitrary("{} fits another of the model's layers as well")
+SHAPES_ONLY = Arbitrary("only its shape speaks for {}, which may be another layer")
 NAMES_DIFFER = Doubt("{} fits but has another name, so it may be another layer")
 CONTENTS_DIFFER = Doubt("only one side has a bias for {}, so it may be another layer")
 MOSTLY_UNMATCHED = Doubt("most of the model has no match, so these may fit by chance")

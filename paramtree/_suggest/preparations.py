@@ -72,7 +72,7 @@ def prepare(
         prepared.apply(rule, f"Every stored leaf has an extra first axis of length {count}.")
     if quantized_weights(prepared.leaves) and not quantized_weights(model):
         prepared.apply(Dequantize(), "The checkpoint is quantized.")
-    if normed_weights(prepared.leaves) and not normed_weights(model):
+    if not _has_room_for_gains(prepared.leaves, model):
         prepared.apply(FoldWeightNorm(), "The checkpoint keeps weights as gain and direction.")
     found = adapters(prepared.leaves)
     if found and not any("lora" in name.lower() for name in model):
@@ -84,6 +84,15 @@ def prepare(
     if count > 1:
         prepared.doubts += [(name, doubts.REPLICAS.about(count)) for name in prepared.entries]
     return prepared
+
+
+def _has_room_for_gains(stored: Mapping[str, Leaf], model: Mapping[str, Leaf]) -> bool:
+    """Whether a model keeps the gains of any weights under `weight_norm`, by its names or sizes."""
+    gains = {stored[normed.gain].size for normed in normed_weights(stored)}
+    if not gains or normed_weights(model):
+        return True
+    ours, theirs = (Counter(leaf.size for leaf in side.values()) for side in (stored, model))
+    return all(ours[size] == theirs[size] for size in gains)
 
 
 def _replicas(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> int:

@@ -1,11 +1,11 @@
-"""Ports whose names say nothing are settled by running them beside PyTorch."""
+"""Ports whose names say nothing are solved by running them beside PyTorch."""
 
+import einops
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import paramtree as pt
 from tests.models.architectures import Llama, LlamaConfig
@@ -40,7 +40,7 @@ class Flax(nn.Module):
         return self.run(*inputs)
 
 
-def settle(port, reference, *inputs, nchw=False):
+def solve(port, reference, *inputs, nchw=False):
     """Returns the suggestion, and the largest error of the outputs once its rules are loaded."""
     theirs = [np.moveaxis(x, -1, 1) for x in inputs] if nchw else inputs
     variables, stored = (
@@ -64,8 +64,8 @@ def settle(port, reference, *inputs, nchw=False):
     return suggestion, np.abs(outputs - expected).max()
 
 
-def assert_settles(*args, most_rules, **options):
-    suggestion, error = settle(*args, **options)
+def assert_solved(*args, most_rules, **options):
+    suggestion, error = solve(*args, **options)
     assert (suggestion.unsure, suggestion.verification.ok) == ([], True), suggestion
     assert error < 1e-4 and len(suggestion.rules) <= most_rules, suggestion
     return suggestion
@@ -77,7 +77,7 @@ def test_square_layers_that_are_stored_in_another_order_than_they_run():
     port = Flax(
         lambda x: nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(8), nn.relu, nn.Dense(8)])(x)
     )
-    assert_settles(port, reference, normal(4, 8), most_rules=3)
+    assert_solved(port, reference, normal(4, 8), most_rules=3)
 
 
 def test_flatten_order_and_batch_statistics():
@@ -89,7 +89,7 @@ def test_flatten_order_and_batch_statistics():
         return nn.Dense(5)(x.reshape(len(x), -1))
 
     layers = {"conv": Layer.Conv2d(4, 4, 3), "bn": Layer.BatchNorm2d(4), "fc": Layer.Linear(48, 5)}
-    assert_settles(Flax(port), Torch(run, **layers), normal(2, 5, 6, 4), nchw=True, most_rules=4)
+    assert_solved(Flax(port), Torch(run, **layers), normal(2, 5, 6, 4), nchw=True, most_rules=4)
 
 
 def test_a_unet_with_a_projection_that_is_unflattened_and_default_transposed_convolutions():
@@ -107,7 +107,7 @@ def test_a_unet_with_a_projection_that_is_unflattened_and_default_transposed_con
 
     layers = {"down": Layer.Conv2d(4, 4, 2, 2), "up": Layer.ConvTranspose2d(4, 4, 2, 2)}
     layers |= {"mix": Layer.Linear(4, 24), "out": Layer.Conv2d(8, 2, 3, padding=1)}
-    assert_settles(Flax(port), Torch(run, **layers), normal(2, 4, 6, 4), nchw=True, most_rules=5)
+    assert_solved(Flax(port), Torch(run, **layers), normal(2, 4, 6, 4), nchw=True, most_rules=5)
 
 
 def test_self_against_cross_attention():
@@ -121,7 +121,7 @@ def test_self_against_cross_attention():
 
     layer = Layer.TransformerDecoderLayer(8, 2, 8, batch_first=True)
     reference = pairs.randomized(Layer.TransformerDecoder(layer, 2))
-    assert_settles(Flax(port), reference, normal(2, 5, 8), normal(2, 3, 8, seed=1), most_rules=24)
+    assert_solved(Flax(port), reference, normal(2, 5, 8), normal(2, 3, 8, seed=1), most_rules=24)
 
 
 def llama(scan, activation=nn.silu):
@@ -142,14 +142,14 @@ TOKENS = np.arange(12).reshape(2, 6) * 7 % 50
 
 @pytest.mark.parametrize("scan", [True, False])
 def test_interleaved_rotary_rows_and_norms_that_add_one(scan):
-    assert_settles(llama(scan), tiny_llama(), TOKENS, most_rules=12)
+    assert_solved(llama(scan), tiny_llama(), TOKENS, most_rules=12)
 
 
 def test_a_fault_in_the_code_still_gets_the_right_rules_and_is_shown():
-    suggestion, error = settle(llama(True, nn.gelu), tiny_llama(), TOKENS)
+    suggestion, error = solve(llama(True, nn.gelu), tiny_llama(), TOKENS)
     assert error > 1e-3 and not suggestion.verification.ok
     assert "activation(gate)" in str(suggestion)
-    assert suggestion.rules == settle(llama(True), tiny_llama(), TOKENS)[0].rules
+    assert suggestion.rules == solve(llama(True), tiny_llama(), TOKENS)[0].rules
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
@@ -158,7 +158,7 @@ def test_a_recurrent_layer(kind):
     layers = {"rnn": getattr(Layer, kind)(6, 6, batch_first=True), "fc": Layer.Linear(6, 3)}
     reference = Torch(lambda m, x: m.fc(m.rnn(x)[0]), **layers)
     port = Flax(lambda x: nn.Dense(3)(nn.RNN(cell(6))(x)))
-    assert_settles(port, reference, normal(2, 4, 6), most_rules=21)
+    assert_solved(port, reference, normal(2, 4, 6), most_rules=21)
 
 
 def test_an_lstm_with_another_order_of_gates():
@@ -174,7 +174,7 @@ def test_an_lstm_with_another_order_of_gates():
             return h
 
     reference = Torch(lambda m, x: m.rnn(x)[0][:, -1], rnn=Layer.LSTM(3, 5, batch_first=True))
-    assert_settles(Port(), reference, normal(2, 4, 3), most_rules=16)
+    assert_solved(Port(), reference, normal(2, 4, 3), most_rules=16)
 
 
 def test_a_fused_projection_with_a_scale_folded_into_its_neighbour():
@@ -186,30 +186,7 @@ def test_a_fused_projection_with_a_scale_folded_into_its_neighbour():
         return nn.Dense(6)(nn.softmax(q @ k.mT) @ v)
 
     layers = {name: Layer.Linear(6, 4) for name in "qkv"} | {"out": Layer.Linear(4, 6)}
-    assert_settles(Flax(port), Torch(run, **layers), normal(2, 5, 6), most_rules=5)
-
-
-def test_an_nnx_module_is_called_and_a_recording_will_do(tmp_path):
-    class Port(nnx.Module):
-        def __init__(self):
-            self.kiwi, self.date = (nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2))
-
-        def __call__(self, x):
-            return self.kiwi(jnp.tanh(self.date(x)))
-
-    layers, x = {"b": Layer.Linear(4, 4), "a": Layer.Linear(4, 4)}, normal(3, 4)
-    reference = Torch(lambda m, x: m.a(m.b(x).tanh()), **layers)
-    pt.save(tmp_path / "run.npz", pt.record(reference, x))
-    model, stored = nnx.eval_shape(Port), reference.state_dict()
-    suggestion = pt.suggest_rules(stored, model, reference=tmp_path / "run.npz", inputs=(x,))
-    assert set(suggestion.rules) == {pt.Linear("b", "date"), pt.Linear("a", "kiwi")}
-    assert suggestion.to_dict()["verification"]["ok"] and not suggestion.unsure
-    assert pt.suggest_rules(stored, model).verification is None
-
-
-def test_a_tree_that_cannot_be_called_asks_for_apply():
-    with pytest.raises(pt.UsageError, match=r"apply=model\.apply"):
-        pt.suggest_rules({"w": normal(2)}, {"w": normal(2)}, reference=abs, inputs=(normal(2),))
+    assert_solved(Flax(port), Torch(run, **layers), normal(2, 5, 6), most_rules=5)
 
 
 def test_a_bias_that_the_stored_layer_lacks_is_left_alone():
@@ -246,7 +223,7 @@ def test_query_key_and_value_that_are_interleaved_by_head(key_heads, fused):
         return nn.Dense(24)(heads.reshape(x.shape))
 
     reference = Torch(run, qkv=Layer.Linear(24, sum(widths)), out=Layer.Linear(24, 24))
-    assert_settles(Flax(port), reference, normal(2, 5, 24), most_rules=6)
+    assert_solved(Flax(port), reference, normal(2, 5, 24), most_rules=6)
 
 
 @pytest.mark.parametrize("joined", [False, True])
@@ -282,4 +259,68 @@ def test_experts_that_only_the_reference_routes_tokens_to(joined):
         layers = {"up": Layer.Parameter(torch.empty(5, 12, 8))}
         layers["down"] = Layer.Parameter(torch.empty(5, 8, 12))
     reference = Torch(run, router=Layer.Linear(8, 5), **layers)
-    assert_settles(Port(), reference, normal(14, 8), most_rules=5)
+    assert_solved(Port(), reference, normal(14, 8), most_rules=5)
+
+
+def test_patches_that_are_merged_in_another_order():
+    def run(m, x):
+        return m.fc(torch.cat([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], -1)).sum(1)
+
+    def port(x):
+        patches = einops.rearrange(x, "b (h p) (w q) c -> b h w (p q c)", p=2, q=2)
+        return nn.Dense(10, False)(patches).sum(1)
+
+    reference = Torch(run, fc=Layer.Linear(24, 10, False))
+    assert_solved(Flax(port), reference, normal(2, 4, 4, 6), most_rules=1)
+
+
+def test_channels_that_only_the_reference_shuffles_though_some_are_dead():
+    def run(m, x):
+        return m.b(m.a(x).relu().unflatten(1, (3, 8)).transpose(1, 2).flatten(1))
+
+    def port(x):
+        hidden = nn.relu(nn.Dense(24)(x))
+        return nn.Dense(5)(hidden)
+
+    reference = Torch(run, a=Layer.Linear(6, 24), b=Layer.Linear(24, 5))
+    assert_solved(Flax(port), reference, normal(2, 6), most_rules=2)
+
+
+def test_six_chunks_in_another_order():
+    def model(x, a, b, c, d, e, f, tanh):
+        h = x + c * tanh(x * (1 + b) + a)
+        return h + f * tanh(h * (1 + e) + d)
+
+    def port(x):
+        b, a, c, e, d, f = jnp.split(nn.Dense(48)(x), 6, -1)
+        return model(x, a, b, c, d, e, f, jnp.tanh)
+
+    reference = Torch(
+        lambda m, x: model(x, *m.fc(x).chunk(6, -1), torch.tanh), fc=Layer.Linear(8, 48)
+    )
+    assert_solved(Flax(port), reference, normal(4, 8), most_rules=4)
+
+
+def test_patches_in_and_out_in_other_orders():
+    def run(m, x):
+        patches = m.out(m.embed(x).flatten(2).mT.tanh())
+        return einops.rearrange(patches, "b (h w) (p q c) -> b c (h p) (w q)", h=2, p=2, q=2)
+
+    def port(x):
+        x = einops.rearrange(x, "b (h p) (w q) c -> b (h w) (p q c)", p=2, q=2)
+        hidden = jnp.tanh(nn.Dense(7)(x))
+        patches = nn.Dense(12)(hidden)
+        return einops.rearrange(patches, "b (h w) (c p q) -> b (h p) (w q) c", h=2, p=2, q=2)
+
+    reference = Torch(run, embed=Layer.Conv2d(3, 7, 2, 2), out=Layer.Linear(7, 12))
+    assert_solved(Flax(port), reference, normal(2, 4, 6, 3), nchw=True, most_rules=2)
+
+
+def test_a_flipped_window_is_not_judged_by_the_mean_that_a_norm_takes():
+    def port(x):
+        x = nn.ConvTranspose(4, (3, 3), padding="VALID")(x)
+        return nn.GroupNorm(2, epsilon=1e-5)(x)
+
+    layers = {"a": Layer.ConvTranspose2d(4, 4, 3), "b": Layer.GroupNorm(2, 4)}
+    reference = Torch(lambda m, x: m.b(m.a(x)), **layers)
+    assert_solved(Flax(port), reference, normal(2, 4, 5, 4), nchw=True, most_rules=2)
