@@ -55,6 +55,9 @@ def mark_comparable(nodes: Sequence[Node]) -> None:
         node.comparable |= node.edge or node.op in PRODUCTS or not node.users
         for source in node.inputs:
             is_last = source.place.call != node.place.call or source.step != node.step
+            # A framework's norm is one step: no mistake of the user's is between its parts.
+            if node.place.library.endswith("Norm") and source.place[::2] == node.place[::2]:
+                is_last = source.module != node.module
             if is_last or node.op == "return":
                 source.origin.comparable = True
     for node in nodes:

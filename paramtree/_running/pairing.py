@@ -72,6 +72,9 @@ class Pairing:
         """Whether the port is computed here with other digits than when it is called."""
         self.set_aside: set[Node] = set()
         """The nodes that are pinned to their own arrays, since nothing matched for long."""
+        self.proved: set[Node] = set()
+        """The nodes without a match that lead to one, if a search for faults has noted them."""
+        self._sliced: set[int] = set()
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}
 
@@ -102,7 +105,9 @@ class Pairing:
         if match.value.index >= 0:
             self._taken.setdefault((match.value.index, match.value.window), node)
         self._layouts[match.value.shape, node.shape] = match.layout
-        self.index.has_slices |= node.live and match.value.window is not None
+        if node.live and match.value.window:
+            self._sliced.add(match.value.index)
+            self.index.has_slices = True
         self.set_aside.discard(node)
         self.values.pin(node, make)
 
@@ -142,7 +147,10 @@ class Pairing:
         while pending:
             for parent in (self.run.values[at] for at in pending.pop().parents):
                 is_weight = parent.phase == "update" and value.phase != "update"
-                if not (parent.index in found or is_weight or self.node_with(parent, value.window)):
+                is_matched = self.node_with(parent, value.window) or (
+                    parent.index in self._sliced and not value.window
+                )
+                if not (parent.index in found or is_weight or is_matched):
                     found[parent.index] = parent
                     pending.append(parent)
         return [*(found[at] for at in sorted(found)), value]
@@ -186,6 +194,8 @@ class Pairing:
         largest = max(largest, self.tolerance)
         if self.inexact or self._literals:
             largest = max(largest, _AFTER_ROUNDED_WEIGHTS)
+        if node.phase == "update":  # A loose match would hide a small term of the update.
+            largest = 4 * self.tolerance
         is_padded = self.padding.may_apply(node.shape)
         for match in found[:2]:
             if match.distance > 2 * largest and not is_padded:
@@ -230,6 +240,10 @@ class Pairing:
         error = relative_error(array, expected)
         if error <= self.tolerance or array.dtype.kind == "c":
             return error
+        if match.value.window and array.any():  # A cache has zeros where it has not been filled.
+            filled = np.flatnonzero(array.reshape(-1, array.shape[-1]).any(0))[-1] + 1
+            array, expected = array[..., :filled], expected[..., :filled]
+            error = relative_error(array, expected)
         if min(array.min(), expected.min()) < MASKED:
             array, expected = unmasked(array), unmasked(expected)
             error = relative_error(array, expected)

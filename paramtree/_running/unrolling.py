@@ -18,7 +18,7 @@ from paramtree._running import primitives, shards
 from paramtree._running.arrays import as_numbers
 from paramtree._running.calling import JaxModel, gradient_name
 from paramtree._running.marking import find_changes, mark_comparable, mark_phases
-from paramtree._running.program import Evaluation, Node, Program, ancestors
+from paramtree._running.program import Evaluation, Node, Program, ancestors, of_kind
 
 READ_SCOPE = "paramtree_read_"
 """Starts the scope of an equation that only marks a line's reading an array. A number follows."""
@@ -55,6 +55,8 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     changes, added = find_changes(results)
     # A result has a node of its own, since it may be wrong although what it returns is right.
     results = {name: _returned(node, len(nodes)) for name, node in results.items()}
+    for node in of_kind("gradient", results).values():
+        node.phase = "backward"  # Even if it is only zeros.
     nodes = sorted([*nodes, *added, *results.values()], key=lambda node: node.index)
     _link(nodes)
     for node in ancestors([*results.values(), *added]):

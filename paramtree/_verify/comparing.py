@@ -14,7 +14,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.names.names import and_more, prefixes, quoted
 from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.progress import progress
-from paramtree._running.arrays import as_numbers, compact, narrowest, norm, relative_error
+from paramtree._running.arrays import Moments, as_numbers, compact, narrowest, relative_error
 from paramtree._running.calling import JaxModel
 from paramtree._running.capture import program_and_results, summary
 from paramtree._running.padding import Padding
@@ -133,8 +133,8 @@ class _Comparison:
         self.pairing = Pairing(port.program, run, rtol, padding) if port.program else None
         self._walk: Walk | None = None
         self._found: list[Finding] = []
+        self._tiny = _tiny_gradients(paired.outputs)
         self._errors = {it: it.real_error() for it in paired.outputs if it.kind != "change"}
-        self._tiny = self._tiny_gradients()
         self._wrong = [it for it in self._errors if not self._is_surely_right(it)]
         if padding.real is not None and not padding.real.all():
             self._note_padding(padding)
@@ -160,29 +160,10 @@ class _Comparison:
         self._note_weak_run()
         return self._verification()
 
-    def _tiny_gradients(self) -> dict[Output, float]:
-        """Each gradient or moment that is far smaller than the largest, with its share of that."""
-        sizes: dict[str, dict[Output, float]] = collections.defaultdict(dict)
-        for it in self._errors:
-            if it.node and it.node.phase in ("backward", "update") and it.node.is_float:
-                size = max(norm(as_numbers(it.real)), norm(it.match.array())) / math.sqrt(
-                    it.node.size
-                )
-                # A second moment is a square.
-                is_square = it.node.phase == "update" and it.match.array().min() >= 0
-                sizes[f"{it.node.phase} {is_square}"][it] = math.sqrt(size) if is_square else size
-        largest = {kind: max(each.values()) for kind, each in sizes.items()}
-        shares = {
-            it: x / largest[k] for k, each in sizes.items() for it, x in each.items() if largest[k]
-        }
-        return {it: share for it, share in shares.items() if share < 100 * NEGLIGIBLE}
-
     def _is_surely_right(self, output: Output) -> bool:
         error = self._errors[output]
         if output.is_integer:
             return error == 0
-        if self._tiny.get(output, 1) < NEGLIGIBLE:
-            return True
         if self._rtol is not None:
             return error <= self._rtol
         if output.kind == "change":
@@ -194,19 +175,20 @@ class _Comparison:
         """Walks through the port. Returns why that says nothing of the real port, if it does not."""
         outputs = self.paired.outputs
         changes = [it for it in outputs if it.kind == "change"]
-        suspected = [*self._wrong, *changes]
-        if pairing.is_widened:
-            suspected = [it for it in outputs if it not in self._tiny]
+        suspected = outputs if pairing.is_widened else [*self._wrong, *changes]
         shapeless = [it for it in self.paired.unpaired if it.node]
         walk = self._walk = Walk(
             pairing, outputs, suspected, [it.node for it in shapeless if it.node]
         )
         with progress("Verifying", sum(node.nbytes for node in pairing.program.nodes)) as advance:
             walk.run(advance)
-        for output in (it for it in changes if it.real is not None):
-            self._errors[output] = output.real_error()
-            if not self._is_surely_right(output):
-                self._wrong.append(output)
+        for output in (it for it in changes if it in walk.output_errors):
+            if output.node in pairing.matches:
+                self._errors[output] = walk.output_errors[output]
+            elif output.real is not None and not walk.findings:
+                self._errors[output] = output.real_error()
+                if not self._is_surely_right(output):
+                    self._wrong.append(output)
         self._found = list(walk.findings)
         if pairing.is_widened:
             why = self._judge_narrow(pairing)
@@ -214,9 +196,7 @@ class _Comparison:
             why = self._judge(pairing, walk)
         for unpaired in shapeless[:1] if not self._found else ():
             assert unpaired.node is not None
-            self._found.append(
-                findings.unmatched(pairing, unpaired.node, walk.proved, unpaired.value)
-            )
+            self._found.append(findings.unmatched(pairing, unpaired.node, unpaired.value))
         self._explain_gradients(pairing)
         if walk.silenced:
             self._doubts.append(
@@ -235,6 +215,8 @@ class _Comparison:
         ]
         checked = [it for it in dict.fromkeys([*self._wrong, *strayed]) if it.real is not None]
         checked = [it for it in checked if it.kind != "change" or it in self._wrong]
+        if any(it.node.op == "change" for it in self._found):
+            checked = [it for it in checked if it.kind == "output"]
         if not checked:
             self._found = [it for it in self._found if it.confirmed]
             return ""
@@ -263,9 +245,7 @@ class _Comparison:
         elif not self._found:
             first = self._wrong[0]
             assert first.node is not None
-            self._found.append(
-                findings.unmatched(pairing, first.node, walk.proved, first.match.value)
-            )
+            self._found.append(findings.unmatched(pairing, first.node, first.match.value))
         return ""
 
     def _judge_narrow(self, pairing: Pairing) -> str:
@@ -323,7 +303,7 @@ class _Comparison:
     def _explain_gradients(self, pairing: Pairing) -> None:
         """Puts a gradient that only one side stops in the place of its consequences."""
         wrong = [it for it in self._wrong if it.node and it.node.phase in ("backward", "update")]
-        phases = {it.node.phase for it in self._found[:1]}
+        phases = {"backward" if self._forward else it.node.phase for it in self._found[:1]}
         if phases - {"backward"} or not (wrong or phases):
             return
         names = {f"gradient/{it.name}" for it in wrong}
@@ -341,7 +321,9 @@ class _Comparison:
         error = max((self._errors[it] for it in wrong), default=None)
         self._found = stops.stopped_on_one_side(pairing, owners, error) or self._found
         if wrong:
-            self._notes.append(f"These differ: {labels(it.name for it in wrong)}.")
+            self._notes.append(
+                f"The gradients or moments that differ are those of {labels(it.name for it in wrong)}."
+            )
 
     def _note_padding(self, padding: Padding) -> None:
         masked = [it for it in self._errors if it.match.counted is not None]
@@ -391,7 +373,7 @@ class _Comparison:
             is_forward = any(it.cause.phase for it in self._found)
             source = forward if is_forward else self
             assert source.pairing is not None
-            lines = Lines(source.port.model, source.pairing, walk.proved)
+            lines = Lines(source.port.model, source.pairing)
             faults = faults_of(self._found, lines, pairing)
             modules = _agreements(walk.errors)
             faulty = [it.module for fault in faults for it in fault.occurrences]
@@ -423,9 +405,33 @@ class _Comparison:
             rounding=Rounding(error if dtypes else 0.0, self._run.rounding)
             if is_narrow and not differs
             else None,
-            _outputs_agree=not self._wrong,
+            _outputs_agree=not self._wrong
+            and all(it.phase in ("forward", "backward") for it in faults),
             _trail=sorted(trail),
         )
+
+
+def _tiny_gradients(outputs: Sequence[Output]) -> set[Output]:
+    """Tells each gradient and moment what counts as zero. Returns those that are not far above it."""
+    sizes: dict[tuple[str, int], dict[Output, float]] = collections.defaultdict(dict)
+    for it in outputs:
+        if (
+            it.node
+            and it.node.phase in ("backward", "update")
+            and it.node.is_float
+            and not it.before
+        ):
+            moments = Moments.of(it.match.array())
+            power = 2 if it.node.phase == "update" and moments.low >= 0 else 1  # A second moment.
+            sizes[it.node.phase, power][it] = moments.rms
+    tiny = set()
+    for (_, power), each in sizes.items():
+        largest = max((size for size in each.values() if math.isfinite(size)), default=0)
+        for output, size in each.items():
+            output.zero = largest * NEGLIGIBLE**power
+            if size < largest * (100 * NEGLIGIBLE) ** power:
+                tiny.add(output)
+    return tiny
 
 
 def _evaluated(

@@ -52,12 +52,16 @@ class Difference(NamedTuple):
     """The port's first reshape to a shape that the reference never has, if sizes then differ."""
 
 
-def between(pairing: Pairing, segment: Sequence[Node], values: Sequence[Value]) -> Difference:
+def between(
+    pairing: Pairing, segment: Sequence[Node], values: Sequence[Value], *, is_sliced: bool = False
+) -> Difference:
     """Aligns the operations of the port and of the reference, and keeps those that differ."""
     nodes = {it.index: it for it in segment if it.inputs and it.has_numbers and _is_shown(it)}
+    if is_sliced:  # What earlier steps have put in a cache has been seen to be right.
+        nodes = {at: it for at, it in nodes.items() if it not in pairing.proved}
     ours = _collapsed(step_of(node, pairing.values) for node in nodes.values())
     theirs = _collapsed(sorted({step for value in values for step in value.steps}))
-    removed, added = _differing(ours, theirs)
+    removed, added = _differing(ours, theirs, by_size=not is_sliced)
     if not removed and not added:  # The operations are alike, so their operands must differ.
         removed, added = ([it for it in side if not it.moves][-1:] for side in (ours, theirs))
     lines = [*_lines("- port     ", removed), *_lines("+ reference", added)]
@@ -76,7 +80,7 @@ def between(pairing: Pairing, segment: Sequence[Node], values: Sequence[Value]) 
         lines,
         [f"{GOES_ON}{', and '.join(said)}."] if said else [],
         reference_lines[0] if reference_lines else None,
-        nodes[regrouped[0].order] if regrouped and has_other_size else None,
+        nodes[regrouped[0].order] if regrouped and has_other_size and not is_sliced else None,
     )
 
 
@@ -116,10 +120,12 @@ def _collapsed(steps: Iterable[Step]) -> list[Step]:
     return found
 
 
-def _differing(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+def _differing(
+    ours: Sequence[Step], theirs: Sequence[Step], *, by_size: bool
+) -> tuple[list[Step], list[Step]]:
     """The steps of each side that the other has nothing like."""
     sides = [[it for it in side if not it.moves] for side in (ours, theirs)]
-    keys = [[(_common(it), math.prod(it.shape)) for it in side] for side in sides]
+    keys = [[(_common(it), by_size and math.prod(it.shape)) for it in side] for side in sides]
     alike: set[Step] = set()
     for first, second, count in difflib.SequenceMatcher(None, *keys, False).get_matching_blocks():
         for pair in zip(sides[0][first:][:count], sides[1][second:][:count], strict=True):
@@ -199,7 +205,7 @@ def where(case: Case, window: Window | None) -> str | None:
             words.append(f"{_axis_name(case, axis)} {listed} of {length} (axis {axis})")
     if window:
         listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
-        words.append(f"the reference's positions {listed} of {window.length}")
+        words.append(f"the reference's indices {listed} of {window.length}")
     return "; ".join(words) or None
 
 

@@ -105,5 +105,6 @@ def _steps(pairing: Pairing) -> dict[int | None, int]:
     windows = [
         it.value.window for node, it in pairing.matches.items() if node.live and node.computes
     ]
-    starts = sorted({window.start for window in windows if window})
+    is_sharded = any(node.op == "shard" for node in pairing.program.nodes)
+    starts = sorted({window.start for window in windows if window and not is_sharded})
     return {start: step for step, start in enumerate(starts)}

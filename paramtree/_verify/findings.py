@@ -39,9 +39,9 @@ class Finding:
 def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True) -> Finding:
     """Looks for the cause of a wrong node, unless it is given, and shows both computations."""
     pairing, value = case.pairing, case.match.value
-    shown = difference.between(pairing, case.segment, case.theirs)
-    cause = cause or explain(case, shown)
     window = value.window or window_of(pairing, case.anchors)
+    shown = difference.between(pairing, case.segment, case.theirs, is_sliced=window is not None)
+    cause = cause or explain(case, shown)
     return Finding(
         case.node,
         cause._replace(facts=[*cause.facts, *conventions(pairing, case.segment, case.theirs)]),
@@ -58,14 +58,15 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
     )
 
 
-def unmatched(pairing: Pairing, node: Node, proved: set[Node], goal: Value | None) -> Finding:
+def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     """The first step on the way to a wrong result after which no value has a counterpart.
 
-    That is how a wrong shape shows. `goal` is the reference's result, and `proved` are the nodes
-    that lead to a match.
+    That is how a wrong shape shows. `goal` is the reference's result.
     """
     whole = pairing.segment(node, whole=True)
-    own = [it for it in whole if it.live and it.is_float and it.comparable and it not in proved]
+    own = [
+        it for it in whole if it.live and it.is_float and it.comparable and it not in pairing.proved
+    ]
     theirs = pairing.leading_to(goal) if goal else []
     live = [it for it in theirs if it.live]
     sizes = {it.size for it in live}

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,10 +55,12 @@ class _Found(NamedTuple):
     """The layout from `held` to the part, if that is one whole array."""
 
 
-def pair(program: Program, ours: MutableMapping[str, Any], run: Run) -> tuple[Paired, list[Held]]:
+def pair(
+    program: Program, ours: MutableMapping[str, Any], run: Run, left_out: Collection[str]
+) -> tuple[Paired, list[Held]]:
     """Pairs the results that belong to weights, and takes them out of `ours`.
 
-    Also returns what the reference holds that is still free.
+    Also returns what the reference holds that is still free. A pair is `left_out` by either name.
     """
     paired, used = Paired(), set[int]()
     kinds = collections.defaultdict(list)
@@ -68,7 +70,10 @@ def pair(program: Program, ours: MutableMapping[str, Any], run: Run) -> tuple[Pa
     changes = {name: it.before for name, it in program.changes.items() if name in ours}
     groups = [("change", changes), *_mirrors(program, ours, kinds)]
     if program.owners:
-        groups.append(("gradient", {n: it for n, it in program.owners.items() if n in ours}))
+        used_ones = {
+            name: it for name, it in program.owners.items() if it.needed or it.op == "input"
+        }
+        groups.append(("gradient", used_ones))
     for kind, owners in groups:
         # What the reference has nothing for, it does not change or train.
         idle = _idle(run, kinds[kind], kind) if kind in ("change", "gradient") else []
@@ -77,8 +82,12 @@ def pair(program: Program, ours: MutableMapping[str, Any], run: Run) -> tuple[Pa
         arrays = {name: _own(program, name, ours[name], kind) for name in owners}
         for name, found in _find(owners, arrays, [*kinds[kind], *idle], kind).items():
             used.update(id(held) for it in found for held in it.held)
-            paired.outputs += _outputs(program, name, ours.pop(name), kind, found)
-    free = [it for it in run.held if id(it) not in used]
+            real, theirs = ours.pop(name), [held.name for it in found for held in it.held]
+            if not (name.partition("/")[2] in left_out or all(it in left_out for it in theirs)):
+                paired.outputs += _outputs(program, name, real, kind, found)
+    free = [it for it in run.held if id(it) not in used and it.name not in left_out]
+    for name in [it for it in ours if it in program.owners and it.partition("/")[2] in left_out]:
+        del ours[name]
     if program.owners:
         _unpaired_gradients(
             program, ours, [it for it in free if it.kind == "gradient"], run, paired

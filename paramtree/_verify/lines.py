@@ -22,20 +22,23 @@ import numpy as np
 from paramtree._models.lines import is_users
 from paramtree._running.calling import JaxModel
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node
+from paramtree._running.program import Node, ancestors
 from paramtree._running.unrolling import READ_SCOPE, unroll
 from paramtree._verify.findings import Finding
+from paramtree._verify.stand_ins import is_mask
 
 _MOST_FEEDS = 3
 _MOST_ITEMS = 6
+_MOST_PARTS = 12
+_DEEPEST = 3
 _NUMBERS = (int, float, slice, np.ndarray, np.generic)
 
 
 class Lines:
     """Chooses the lines for each finding of a port."""
 
-    def __init__(self, model: JaxModel, pairing: Pairing, proved: set[Node]) -> None:
-        self._model, self._pairing, self._proved = model, pairing, proved
+    def __init__(self, model: JaxModel, pairing: Pairing) -> None:
+        self._model, self._pairing = model, pairing
 
     def of(self, finding: Finding) -> list[str]:
         """The lines that can hold a finding's mistake, the likeliest first, one for a statement."""
@@ -43,11 +46,10 @@ class Lines:
         lines = _sites([cause.node])
         if not cause.is_exact:
             lines += self._others(finding)
-        statements: dict[tuple[str, int], str] = {}
+        statements: dict[str, str] = {}
         for line in lines:
-            file, _, number = line.rpartition(":")
-            if file in self._files:
-                statements.setdefault((file, _statements(file).get(int(number), int(number))), line)
+            if line.rpartition(":")[0] in self._files:
+                statements.setdefault(_statement(line), line)
         return list(statements.values())
 
     @functools.cached_property
@@ -58,33 +60,66 @@ class Lines:
     def _others(self, finding: Finding) -> Iterator[str]:
         cause, pairing, segment = finding.cause, self._pairing, finding.segment
         if cause.operand:
-            yield from self._passing(cause.operand, cause.node, segment, cause.since)
-            yield from _sites([cause.operand])
-            # A table, or a value that the port has twice, may have gone wrong further back.
-            holder = pairing.node_with(pairing.matches[cause.operand].value)
-            if not (cause.operand.live and cause.operand.is_float and holder is cause.operand):
-                earlier = pairing.segment(cause.operand)
-                yield from _sites(earlier[::-1])
-                for anchor in pairing.anchors(earlier):
-                    yield from self._passing(anchor, cause.operand, earlier)
+            since = self._last_seen(cause.right, finding.node)
+            yield from self._behind(cause.operand, finding.node, segment, since)
+            yield from self._behind(cause.operand, finding.node, segment)
             return
         own = [it for it in segment[::-1] if it.inputs and it.origin.weight is None]
-        doubtful = [it for it in own if it not in self._proved or it.live]
+        doubtful = [it for it in own if it not in pairing.proved or it.live]
         for line in _sites([cause.node, *cause.others]) if cause.text else ():
             yield from (line, *self._feeds(line)[:_MOST_FEEDS])
         yield from _sites(doubtful)
         if cause.text and not cause.may_be_passed:
             return
-        yield from self._feeds(str(cause.node.site))[:1]
-        sources = [*pairing.anchors(segment)[::-1], *doubtful, *own]
-        passing = [self._passing(source, finding.node, segment) for source in sources]
+        yield from self._feeds(str(cause.node.site))[:_MOST_FEEDS]
+        passing = [self._behind(it, finding.node, segment) for it in pairing.anchors(segment)[::-1]]
+        passing += [self._passing(source, finding.node, segment) for source in (*doubtful, *own)]
         yield from (line for rank in itertools.zip_longest(*passing) for line in rank if line)
         yield from (line for site in _sites(doubtful) for line in self._feeds(site))
         yield from _sites(own)
 
+    def _behind(
+        self,
+        anchor: Node,
+        user: Node,
+        segment: Sequence[Node],
+        since: int = -1,
+        depth: int = _DEEPEST,
+    ) -> list[str]:
+        """The lines that lead to a value which has a match, but may not be the one that is needed.
+
+        A table, a value that the port has twice, or a part of the same norm may have gone wrong
+        further back.
+        """
+        pairing = self._pairing
+        lines = [*self._passing(anchor, user, segment, since), *_sites([anchor])]
+        if anchor not in pairing.matches or not anchor.inputs or not depth:
+            return lines
+        earlier = pairing.segment(anchor)
+        before = pairing.anchors(earlier)[::-1]
+        further = [
+            it for node in before for it in self._behind(node, anchor, earlier, since, depth - 1)
+        ]
+        if anchor.module == user.module and not anchor.edge and _is_norm(anchor):
+            return further + lines
+        is_twice = pairing.node_with(pairing.matches[anchor].value) is not anchor
+        if is_twice or not (anchor.live and anchor.is_float) or is_mask(pairing.array(anchor)):
+            return [*lines, *_sites(earlier[::-1]), *further]
+        return lines
+
+    def _last_seen(self, right: Node | None, user: Node) -> int:
+        """When a value that should have been used was made or, if it is never used, last read."""
+        if right is None or right.index > user.index:
+            return -1
+        forms = [right, *(it for it in right.users if it.rearranges)]
+        reads = [
+            at for it in forms for at, _ in self._trace[0].get(it.index, ()) if at < user.index
+        ]
+        return right.index if right.needed else max([right.index, *reads])
+
     def _feeds(self, line: str) -> Sequence[str]:
         """The lines whose numbers a line uses."""
-        return self._trace[1].get(line, ())
+        return self._trace[1].get(_statement(line), ())
 
     def _passing(
         self, source: Node, user: Node, segment: Sequence[Node], since: int = -1
@@ -106,7 +141,7 @@ class Lines:
         lines = list(dict.fromkeys(line for at, line in every if since <= at < last))
         # What was read before another call, and not for this one, is not on the way.
         callers = [str(site) for site in user.place.sites]
-        on_the_way = [it for it in lines if it in callers]
+        on_the_way = [it for it in lines if it in map(_statement, callers)]
         return list(
             dict.fromkeys([*lines[:1], *on_the_way[:1], *lines[1:3], *on_the_way, *lines[::-1]])
         )
@@ -131,13 +166,25 @@ class Lines:
         ) else {}, feeds
 
 
+def _is_norm(node: Node) -> bool:
+    """Whether a node is near a root, as the parts of a norm are, and no product is between."""
+    near = ancestors([node], lambda it: it.is_product or it.module != node.module or not it.live)
+    return not node.is_product and any(
+        it.op in ("rsqrt", "sqrt", "reduce_sum") for it in near[-_MOST_PARTS:]
+    )
+
+
 def _sites(nodes: Iterable[Node]) -> list[str]:
     return list(dict.fromkeys(str(node.site) for node in nodes if node.site))
 
 
-def _statements(file: str) -> Mapping[int, int]:
-    """For each line that continues a statement, the line on which that starts."""
-    return _statements_in("".join(linecache.getlines(file)))
+def _statement(line: str) -> str:
+    """The first line of the statement that a line is part of."""
+    file, _, number = line.rpartition(":")
+    if not number.isdigit():
+        return line
+    starts = _statements_in("".join(linecache.getlines(file)))
+    return f"{file}:{starts.get(int(number), number)}"
 
 
 @functools.lru_cache(maxsize=16)
@@ -157,6 +204,7 @@ class _Follower:
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
+        self._statement = functools.cache(_statement)
         self.feeds: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
     def enter(self, frame: FrameType, *_: Any) -> Any:
@@ -167,13 +215,13 @@ class _Follower:
         back = frame.f_back
         while back and not is_users(back.f_code.co_filename):
             back = back.f_back
-        caller = f"{back.f_code.co_filename}:{back.f_lineno}" if back else None
+        caller = self._statement(f"{back.f_code.co_filename}:{back.f_lineno}") if back else None
         callers = [caller, *self.feeds.get(caller, ())] if caller in self.lines else []
         return functools.partial(self._step, made)
 
     def _step(self, made: dict[str, list[str]], frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
-            line = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            line = self._statement(f"{frame.f_code.co_filename}:{frame.f_lineno}")
             number = self.lines.setdefault(line, len(self.lines))
             loads, stores = _names_by_line(frame.f_code)[frame.f_lineno]
             variables = frame.f_locals

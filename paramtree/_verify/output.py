@@ -1,6 +1,7 @@
 """One result of a port beside that of its reference, and how far apart they may be."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class Output:
     """Whether both sides have a change without the weight's own rounding."""
     reference_name: str | None = None
     """The output of the reference that it is paired with, if it is one."""
+    zero: float = 0.0
+    """If both sides are smaller than this, they are what rounding leaves of zero."""
     has_nan: bool = False
     """Whether both sides have been seen to have NaN at the same place."""
 
@@ -50,6 +53,8 @@ class Output:
             return (
                 0.0 if np.array_equal(own, expected) else max(relative_error(own, expected), 1e-18)
             )
+        if self.zero and all(norm(it) < self.zero * math.sqrt(it.size) for it in (expected, own)):
+            return 0.0
         error = relative_error(own, expected)
         if error == np.inf:
             shared = np.isnan(own) & np.isnan(expected)

@@ -36,12 +36,17 @@ def pair_results(
         *run.outputs,
         *(it.name for it in run.held),
     }
+    # A weight's name is known before its gradient is taken.
+    names |= {*run.parameters, *(f"input/{name}" for name in run.inputs)}
+    if program:
+        names |= {it.weight for it in program.weights if it.weight}
+        names |= {f"input/{name}" for name in program.inputs}
     left_out = _ignored(names, ignore)
-    ours = {name: x for name, x in real.items() if name.partition("/")[2] not in left_out}
+    ours = dict(real)
     outputs = {name: it for name, it in run.outputs.items() if name not in left_out}
-    held = [it for it in run.held if it.name not in left_out]
-    pairs = _Pairs(ours, program, dataclasses.replace(run, outputs=outputs, held=held), padding)
-    paired = pairs.pair()
+    paired = _Pairs(
+        ours, program, dataclasses.replace(run, outputs=outputs), padding, left_out
+    ).pair()
     if (
         padding.is_given
         and paired.outputs
@@ -67,16 +72,26 @@ class _Pairs:
     """Takes results out of `_ours` and `_theirs` as it pairs them."""
 
     def __init__(
-        self, real: Mapping[str, Any], program: Program | None, run: Run, padding: Padding
+        self,
+        real: Mapping[str, Any],
+        program: Program | None,
+        run: Run,
+        padding: Padding,
+        left_out: set[str],
     ) -> None:
         self._ours, self._theirs, self._held = dict(real), dict(run.outputs), list(run.held)
         self._program, self._run, self._padding = program, run, padding
         self._nodes: Mapping[str, Node] = program.results if program else {}
-        self._paired = Paired()
+        self._paired, self._left_out = Paired(), left_out
 
     def pair(self) -> Paired:
         if self._program:
-            self._paired, self._held = by_weight.pair(self._program, self._ours, self._run)
+            self._paired, self._held = by_weight.pair(
+                self._program, self._ours, self._run, self._left_out
+            )
+        self._held = [it for it in self._held if it.name not in self._left_out]
+        for name in [it for it in self._ours if it.partition("/")[2] in self._left_out]:
+            del self._ours[name]
         self._by_name()
         self._by_value()
         self._only_ours()

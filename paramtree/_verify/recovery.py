@@ -86,6 +86,8 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         Case(pairing, wrong.node, wrong.match)
     ):
         return [wrong]  # Its halves differ too, but rules can mend only the whole.
+    if other_operand(Case(pairing, wrong.node, wrong.match), held_only=True):
+        return [wrong]
     values = pairing.run.values
     parents = [values[at] for it in theirs for at in it.parents]
     whole = [values[it.index] for it in theirs if it.index >= 0 and not wrong.node.is_float]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import Moments
 from paramtree._running.matching import SIMILAR, Match
 from paramtree._running.pairing import Pairing
@@ -64,8 +65,6 @@ class Walk:
         self.errors: dict[Node, float] = {}
         """The error of each node that has a match."""
         self.output_errors: dict[Output, float] = {}
-        self.proved: set[Node] = set()
-        """The nodes without a match that lead to one."""
         self.silenced: list[Node] = []
         """The products without a match whose results are multiplied by zeros."""
         self._pairing, self._suspected = pairing, set(suspected)
@@ -203,18 +202,18 @@ class Walk:
         near = sorted(self._positions[node].near, key=lambda it: it.index)
         suspects = [Suspect(it, self._near[it]) for it in near if it not in pairing.matches]
         # After an update, the weights differ wherever Adam has divided rounding by rounding.
-        if suspects and not self._has_updated:
+        if suspects and not self._has_updated and node.phase != "update":
             wrong = self._settle(recovery.hidden(pairing, node, match, suspects))
             if wrong:
                 return wrong
         if self._searched:
-            self.proved.update(ancestors([node], self._is_settled))
+            pairing.proved.update(ancestors([node], self._is_settled))
         pairing.pin(node, match)
         self.errors[node] = match.distance
         return self._visit(node)
 
     def _is_settled(self, node: Node) -> bool:
-        return node in self.proved or node in self._pairing.matches
+        return node in self._pairing.proved or node in self._pairing.matches
 
     def _search(self, lost: Node) -> list[Node]:
         pairing, wrong = self._pairing, []
@@ -244,21 +243,42 @@ class Walk:
             output.match = output.match._replace(counted=self._certain(node))
         array = pairing.array(node)
         error = self.output_errors[output] = output.error(array)
-        if output not in self._suspected or pairing.agrees(node, error):
+        if output not in self._suspected:
             return []
-        if output.kind == "change" and output.is_same_change(array):
+        if output.kind == "change":
+            return self._check_change(output, array, error)
+        if (
+            output.zero
+            and pairing.is_widened
+            and Moments.of(array - output.match.array()).rms < output.zero
+        ):
             return []
-        if error < SIMILAR and pairing.fit_literals(node, output.match):
+        if pairing.agrees(node, error) or (
+            error < SIMILAR and pairing.fit_literals(node, output.match)
+        ):
             return []
-        wrong = [] if output.kind == "change" else self._settle(recovery.recover(pairing, node))
-        if wrong:
-            return wrong
-        suspects = recovery.narrow(pairing, Suspect(node, output.match))
-        if output.kind == "change" and self._has_updated:
-            return self._settle(suspects, confirmed=node.phase == "update", result=output)
-        return self._settle(suspects, confirmed=False, result=output)
+        wrong = self._settle(recovery.recover(pairing, node))
+        return wrong or self._settle(
+            recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False
+        )
 
-    def _certain(self, change: Node) -> np.ndarray | None:  # type: ignore[type-arg]
+    def _check_change(self, output: Output, array: Array, error: float) -> list[Node]:
+        pairing, node = self._pairing, output.node
+        assert node is not None
+        if output.is_same_change(array):
+            return []
+        wrong = [Suspect(node, output.match)]
+        # The mistake may be before the update, if its gradient or its statistics have no match.
+        if any(it.live and it.computes and it.phase != "update" for it in pairing.segment(node)):
+            if pairing.agrees(node, error):
+                return []
+            wrong = recovery.narrow(pairing, wrong[0])
+        if wrong[0].node.phase not in ("update", "state"):
+            return self._settle(wrong)
+        self._note(self._finding(Case(pairing, node, output.match), confirmed=True))
+        return self._pin([Suspect(node, output.match)])
+
+    def _certain(self, change: Node) -> Array | None:
         """Where none of the gradients behind a weight's change was nearly zero."""
         alike = ancestors([change], lambda it: it.phase != "update" or it.shape != change.shape)
         gradients = {
@@ -268,17 +288,17 @@ class Walk:
             if s.phase == "backward" and s.shape == change.shape
         }
         certain = np.ones(change.shape, bool)
-        for node in gradients if any(it.op in ("sqrt", "rsqrt", "sign") for it in alike) else ():
+        divides = any(it.op in ("sqrt", "rsqrt", "sign") for it in alike)
+        for node in gradients:
             sizes = np.abs(self._pairing.array(node))
             own, rounded = Moments.of(sizes).rms, _ROUNDED_ZERO * self._largest_gradient
             if 0 < own < rounded:
                 return ~certain
-            certain &= ~((sizes > 0) & (sizes < max(_NEARLY_ZERO * own, rounded)))
+            if divides:
+                certain &= ~((sizes > 0) & (sizes < max(_NEARLY_ZERO * own, rounded)))
         return None if certain.all() else certain
 
-    def _settle(
-        self, wrong: Sequence[Suspect], *, confirmed: bool = True, result: Output | None = None
-    ) -> list[Node]:
+    def _settle(self, wrong: Sequence[Suspect], *, confirmed: bool = True) -> list[Node]:
         """Notes the faults, and pins their nodes to the reference's values."""
         pairing = self._pairing
         for node, match, _ in wrong:
@@ -288,10 +308,10 @@ class Walk:
             if slight or pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
                 self.errors[node] = 0.0
             else:
-                self._note(self._finding(Case(pairing, node, match), confirmed, result))
+                self._note(self._finding(Case(pairing, node, match), confirmed=confirmed))
         return self._pin(wrong)
 
-    def _finding(self, case: Case, confirmed: bool, result: Output | None) -> Finding:
+    def _finding(self, case: Case, *, confirmed: bool) -> Finding:
         known = self._known.get(_signature(case.node))
         if known and known.error:
             again = dataclasses.replace(known, first=known, node=case.node, error=case.error)
@@ -307,7 +327,7 @@ class Walk:
         )
         is_after_gap = any(s in self._pairing.set_aside for it in case.segment for s in it.inputs)
         if is_after_gap and not finding.cause.text:
-            return findings.unmatched(self._pairing, case.node, self.proved, case.match.value)
+            return findings.unmatched(self._pairing, case.node, case.match.value)
         return finding
 
     def _follows_update(self, node: Node) -> bool:

@@ -177,7 +177,9 @@ class Keeper(Guard):
         name = op.overloadpacket.__name__
         if name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
             given = []  # These take only a shape, or numbers from Python.
-        constants = Source(constants=frozenset(x for x in args if isinstance(x, float)))
+        constants = Source(
+            constants=frozenset(x for x in (*args, *kwargs.values()) if isinstance(x, float))
+        )
         source = Source.joined([constants, *map(self.source, given)])
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
             source = source._replace(random=True)

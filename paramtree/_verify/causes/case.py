@@ -10,6 +10,9 @@ from paramtree._running.program import Node
 from paramtree._running.run import Parameter
 from paramtree._running.weights import weights_of
 
+_SAME_CHANGE = 3e-5
+"""How far apart two optimizers' roundings leave the same change of a weight."""
+
 Changes = Mapping[Node, Any]
 """For some nodes another array, or another function to compute it, as in `Evaluation.trial`."""
 
@@ -36,8 +39,8 @@ class Cause(NamedTuple):
     """Nodes on other lines that can hold it too."""
     operand: Node | None = None
     """The node that is used where the reference uses another value."""
-    since: int = -1
-    """The index from which on the port has both that node and the right one."""
+    right: Node | None = None
+    """The node that has that other value, if there is one."""
 
 
 class Case:
@@ -74,6 +77,8 @@ class Case:
         return self.pairing.error(self.result_with(changes, nodes), self.match)
 
     def is_mended(self, error: float) -> bool:
+        if self.node.op == "change":
+            return error < min(self.error / 4, _SAME_CHANGE)
         return error < self.error / 2 and self.pairing.agrees(self.node, error)
 
     def mended_by(self, changes: Changes, nodes: Sequence[Node] = ()) -> bool:

@@ -76,7 +76,11 @@ def other_constant(case: Case) -> Cause | None:
     """Any number in the code, such as attention's scale, the rotary base or a weight decay."""
     # A mean's divisor or a polynomial's term is not the user's choice, so theirs come first.
     found = sorted(_constants(case), key=lambda it: not (it.user.comparable or it.user.op == "pow"))
+    found.sort(key=lambda it: it.user in case.pairing.proved)
     found = [it for it in found if not (it.user.op == "max" and it.user.place.library)]
+    if case.node.phase == "update":  # Any factor of an update could stand in for another.
+        theirs = [abs(number) for value in case.theirs for number in value.constants]
+        found = [it for it in found if not np.isclose(abs(it.own), theirs, 1e-6, 0).any()]
     mending = []
     for constant in found[:_MOST_CONSTANTS]:
         new = _mending(case, constant)
@@ -93,7 +97,7 @@ def other_constant(case: Case) -> Cause | None:
     elif user.op in ("pow", "log") and is_first:
         what = f"has the base {own}"
     else:
-        what = f"has the constant {own}"
+        what = f"has the {'index' if user.op.startswith('dynamic') else 'constant'} {own}"
     if user.place.library.startswith("optax"):
         what += f" in {user.place.library}"
     text = f"The port {what}, and needs {new:g} there to agree."
@@ -156,27 +160,29 @@ def affine_change(array: Array, expected: Array, tolerance: float) -> str | None
 
 
 def _constants(case: Case) -> list[_Constant]:
-    """The numbers in the segment's code, each with the operation that uses it."""
+    """The numbers that meet an array in the segment, the latest first.
+
+    One that is worked out from others, as by a root or a schedule, counts as it is used.
+    """
     found: dict[object, _Constant] = {}
-    for node in case.segment:
-        if (
-            node.op != "constant"
-            or node.size != 1
-            or not node.has_numbers
-            or node.dtype.kind in "bc"
-        ):
-            continue
-        user = case.first_user(node)
-        # The root or the inverse of a number is a number too, and the one that the model uses.
-        while user.size == 1 and not user.live and user is not node and user.op != "log":
-            node, user = user, case.first_user(user)
-        if not node.has_numbers or node.dtype.kind in "bc" or user.op in ("gather", "pad"):
-            continue
-        own = float(case.pairing.array(node).item())
-        if abs(own) < 1e9:
-            known = found.setdefault((user.place.call, user.op, own), _Constant([], user, own))
-            found[user.place.call, user.op, own] = known._replace(nodes=[*known.nodes, node])
-    return list(found.values())
+    for user in (it for it in case.segment[::-1] if it.inputs and not it.rearranges):
+        for node in (it.origin for it in user.inputs if user.live or user.size > 1):
+            if (
+                node.size != 1
+                or node.live
+                or node.weight is not None
+                or user.op in ("gather", "pad")
+            ):
+                continue
+            is_base = node.op == "log"
+            holder, node = (node, node.inputs[0].origin) if is_base else (user, node)
+            if node.has_numbers and node.dtype.kind not in "bc":
+                own = float(case.pairing.array(node).item())
+                # An index is another in each step, and only one of those need be wrong.
+                key = (user.site, user.place.library, own) if node.is_float else node
+                known = found.setdefault(key, _Constant([], holder, own))
+                found[key] = known._replace(nodes=[*known.nodes, node])
+    return [it for it in found.values() if abs(it.own) < 1e9]
 
 
 def _mending(case: Case, constant: _Constant) -> float | None:
@@ -184,6 +190,8 @@ def _mending(case: Case, constant: _Constant) -> float | None:
     own = constant.own
     if not constant.nodes[0].is_float:
         return next((x for x in (own - 1, own + 1) if case.mended_by(constant.changed(x))), None)
+    if not own and constant.user.place.library:  # Such as the zero that a sum starts from.
+        return None
     errors = {new: case.error_with(constant.changed(new)) for new in _likely(case, constant)}
     best = min(errors, key=errors.__getitem__)
     if not case.is_mended(errors[best]):

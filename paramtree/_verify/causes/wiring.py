@@ -92,40 +92,47 @@ def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
     elif case.match.value.index >= 0 and is_mask(case.expected):
         used.append(values[case.match.value.index])
     window = case.match.value.window or window_of(pairing, case.anchors)
-    for anchor in case.anchors[::-1]:
-        own, match = pairing.array(anchor), pairing.matches[anchor]
+    own_nodes = [it for it in case.segment[:-1] if it.comparable][-_MOST_TRIED:]
+    for operand in [*case.anchors[::-1], *own_nodes[::-1]]:
+        own, match = pairing.array(operand), pairing.matches.get(operand)
+        # What has no match may be wrong in any way, unless the port also has the right one.
+        others = used if match else [it for it in used if _is_left_unused(case, it)]
+        is_table = not (operand.live and operand.is_float)
         forms = [
-            form
-            for value in used
-            for form in stand_ins(
-                value, own, window, is_table=not (anchor.live and anchor.is_float)
-            )
-            if (form.index, form.window) != (match.value.index, match.value.window)
+            it
+            for it in others
+            if it.size == own.size and pairing.node_with(it) and operand.is_float
         ]
-        for other in matches(unmasked(own), forms)[:_MOST_TRIED]:
-            for array in _layouts(case, anchor, other):
-                for user, changes in _replacements(case, anchor, array):
+        forms += [it for value in others for it in stand_ins(value, own, window, is_table=is_table)]
+        if match:
+            forms = [
+                it
+                for it in forms
+                if (it.index, it.window) != (match.value.index, match.value.window)
+            ]
+        for other in matches(unmasked(own), dict.fromkeys(forms))[:_MOST_TRIED]:
+            for array in _layouts(case, operand, other):
+                for user, changes in _replacements(case, operand, array):
                     if case.mended_by(changes):
-                        return _operand_cause(case, anchor, user, other.value, array)
+                        return _operand_cause(case, operand, user, other.value, array)
     return None
 
 
-def _layouts(case: Case, anchor: Node, other: Match) -> list[Array]:
-    """Another value in the layouts in which it might take an anchor's place."""
-    match, holder = case.pairing.matches[anchor], case.pairing.node_with(other.value)
-    layouts = [match.layout] if other.value.shape == match.value.shape else []
-    if (
-        holder
-        and holder.shape == anchor.shape
-        and case.pairing.matches[holder].value.shape == other.value.shape
-    ):
-        layouts.append(case.pairing.matches[holder].layout)
-    layouts = layouts or [other.layout, case.pairing.likely_layouts(other.value, anchor)[0]]
+def _is_left_unused(case: Case, value: Value) -> bool:
+    holder = case.pairing.node_with(value)
+    return holder is not None and holder not in case.anchors
+
+
+def _layouts(case: Case, operand: Node, other: Match) -> list[Array]:
+    """Another value in the layouts in which it might take an operand's place."""
+    pairing = case.pairing
+    known = [pairing.matches.get(it) for it in (operand, pairing.node_with(other.value)) if it]
+    shapes = other.value.shape, operand.shape
+    layouts = [it.layout for it in known if it and (it.value.shape, it.layout.shape) == shapes]
+    layouts = layouts or [other.layout, pairing.likely_layouts(other.value, operand)[0]]
     with np.errstate(all="ignore"):
-        return [
-            it.apply(other.value.array).astype(widened(anchor.dtype))
-            for it in dict.fromkeys(layouts)
-        ]
+        arrays = [layout.apply(other.value.array) for layout in dict.fromkeys(layouts)]
+        return [array.astype(widened(operand.dtype)) for array in arrays]
 
 
 def _replacements(case: Case, anchor: Node, array: Array) -> Iterator[tuple[Node, Changes]]:
@@ -149,15 +156,21 @@ def _with_operand(node: Node, at: int, array: Array, *arrays: Any) -> Any:
 
 def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Array) -> Cause:
     pairing = case.pairing
-    own, holder = pairing.matches[anchor].value, pairing.node_with(right)
+    holder = pairing.node_with(right)
+    found = Cause(None, user, kind="operand", operand=anchor, right=holder)
+    if anchor not in pairing.matches:
+        text = f"The reference uses {_named(right)} here. The port has that too, but uses another."
+        return found._replace(text=text)
+    own = pairing.matches[anchor].value
     between = [] if holder else pairing.leading_to(right)
+    is_derived = any(own.index in it.parents for it in between)
     where = f" in {module_name(right.module)}" if right.module else ""
     if right.index == own.index and right.window and own.window:
         starts = own.window.start, right.window.start
         text = (
             f"The port takes {_named(own)} at position {starts[0]}, and needs position {starts[1]}."
         )
-    elif any(own.index in it.parents for it in between):
+    elif is_derived:
         how = affine_change(pairing.array(anchor), array, pairing.tolerance)
         steps = sorted({step for it in between for step in it.steps if not step.moves})
         names = list(dict.fromkeys(step.function or step.name for step in steps)) or [right.op]
@@ -168,9 +181,10 @@ def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Ar
         text = f"The reference first {does}, and the port goes on without that."
     else:
         text = f"The port uses {_named(own)} here, and the reference {_named(right)}."
-    since = max(anchor.index, holder.index if holder and holder.index < user.index else -1)
-    module = _common_module(anchor, user)
-    return Cause(text, user, module=module, kind="operand", operand=anchor, since=since)
+    # A table that the port has only in its wrong form was made wrong.
+    if not anchor.live and anchor.computes and not holder and not is_derived:
+        return found._replace(text=text, node=anchor)
+    return found._replace(text=text, module=_common_module(anchor, user))
 
 
 def _common_module(first: Node, second: Node) -> str:

@@ -1,0 +1,190 @@
+"""Gradients and training steps against PyTorch's autograd and optimizers."""
+
+import copy
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import paramtree as pt
+from tests.verify.test_training import X, Y, code
+
+torch = pytest.importorskip("torch")
+
+
+class Attention(torch.nn.Module):
+    """Its key's bias has no gradient but rounding, which Adam divides by itself."""
+
+    def __init__(self, detach=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.q, self.k, self.v = (torch.nn.Linear(8, 8) for _ in range(3))
+        self.detach = detach
+
+    def forward(self, x):
+        k = self.k(x).detach() if self.detach else self.k(x)  # detach
+        return x + (self.q(x) @ k.T).softmax(-1) @ self.v(x)
+
+
+def params_of(model):
+    return {name: it.detach().float().numpy().T.copy() for name, it in model.named_parameters()}
+
+
+def attention(p, x):
+    q, k, v = (x @ p[f"{name}.weight"] + p[f"{name}.bias"] for name in "qkv")
+    return x + jax.nn.softmax(q @ k.T) @ v
+
+
+def verify_steps(make, tx, schedule=None, clip=None, with_state=False):
+    model = Attention()
+    start, optimizer = params_of(model), make(model.parameters())
+    scheduler = schedule and torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    before = copy.deepcopy(optimizer.state_dict())
+
+    def reference(xs, ys):
+        for x, y in zip(xs, ys, strict=True):
+            optimizer.zero_grad()
+            loss = (model(x) - y).square().mean()
+            loss.backward()
+            if clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+        return loss
+
+    def port(xs, ys):
+        def step(carry, batch):
+            (params, state), (x, y) = carry, batch
+            loss, grads = jax.value_and_grad(lambda p: ((attention(p, x) - y) ** 2).mean())(params)
+            updates, state = tx.update(grads, state, params)  # update
+            return (optax.apply_updates(params, updates), state), loss
+
+        (params, state), losses = jax.lax.scan(step, (start, tx.init(start)), (xs, ys))
+        return losses[-1], params, state if with_state else None
+
+    report = pt.verify(port, reference, X * np.float32([[[2]], [[0.5]]]), Y)
+    assert optimizer.state_dict() == before and all(it.grad is None for it in model.parameters())
+    jax.tree.map(np.testing.assert_array_equal, params_of(model), start)
+    return report
+
+
+def adamw(**options):
+    return functools.partial(torch.optim.AdamW, lr=1e-3, **options)
+
+
+def sgd(**options):
+    return functools.partial(torch.optim.SGD, lr=0.1, **options)
+
+
+def warm_up(step):
+    return (step + 1) / 10
+
+
+def kernels(params):
+    return {name: it.ndim > 1 for name, it in params.items()}
+
+
+def clipped(norm, tx):
+    return optax.chain(optax.clip_by_global_norm(norm), tx)
+
+
+SAME = {
+    "adamw": (adamw(), optax.adamw(1e-3, weight_decay=0.01), {"with_state": True}),
+    "nesterov": (sgd(momentum=0.9, nesterov=True), optax.sgd(0.1, 0.9, True), {"with_state": True}),
+    "schedule": (sgd(), optax.sgd(lambda step: 0.1 * warm_up(step)), {"schedule": warm_up}),
+    "clipping": (sgd(), clipped(0.5, optax.sgd(0.1)), {"clip": 0.5}),
+}
+OTHER = {
+    "decay": (adamw(), optax.adamw(1e-3), {}, "needs 0.01"),
+    "mask": (adamw(), optax.adamw(1e-3, weight_decay=0.01, mask=kernels), {}, "more weight decay"),
+    "epsilon": (adamw(weight_decay=0), optax.adam(1e-3, eps=0, eps_root=1e-8), {}, "eps=1e-08"),
+    "betas": (adamw(weight_decay=0, betas=(0.8, 0.999)), optax.adam(1e-3), {}, "betas=(0.8"),
+    "nesterov": (sgd(momentum=0.9, nesterov=True), optax.sgd(0.1, 0.9), {}, "nesterov=True"),
+    "amsgrad": (adamw(weight_decay=0, amsgrad=True), optax.amsgrad(1e-3), {}, "amsgrad=True"),
+    "clipping": (sgd(), clipped(1.0, optax.sgd(0.1)), {"clip": 0.5}, "0.5"),
+    "schedule": (sgd(), optax.sgd(lambda t: 0.1 * warm_up(t + 1)), {"schedule": warm_up}, "[0.01,"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_two_steps_of_the_same_optimizer_agree(name):
+    make, tx, options = SAME[name]
+    report = verify_steps(make, tx, **options)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("name", OTHER)
+def test_what_differs_between_two_optimizers_is_shown(name):
+    make, tx, options, words = OTHER[name]
+    report = verify_steps(make, tx, **options)
+    print(report)
+    (fault,) = report.faults
+    assert fault.phase == "update" and words in str(report), report
+    assert any("# update" in code(line) for line in fault.lines), report
+
+
+def test_gradients_of_a_module_and_of_its_recording():
+    model = Attention()
+    port = functools.partial(attention, params_of(model))
+    for theirs in (model, pt.record(model, X[0], grad=True), copy.deepcopy(model).requires_grad_(False)):
+        report = pt.verify(port, theirs, X[0], grad=True)
+        assert report.ok and report.gradient_error < 1e-5, report
+    assert all(it.grad is None for it in model.parameters())
+    (fault,) = pt.verify(port, Attention(detach=True), X[0], grad=True).faults
+    assert fault.phase == "backward" and "# detach" in code(fault.reference_line)
+
+
+def test_gradients_in_bfloat16():
+    model = Attention().bfloat16()
+    params = jax.tree.map(lambda it: jnp.asarray(it, "bfloat16"), params_of(model))
+    assert pt.verify(lambda x: attention(params, x.astype("bfloat16")), model, X[0], grad=True)
+    assert model.q.weight.dtype == torch.bfloat16
+
+
+def test_a_weight_that_only_the_port_trains():
+    model = Attention()
+    port = functools.partial(attention, params_of(model))
+    model.v.weight.requires_grad_(False)
+    report = pt.verify(port, model, X[0], grad=True)
+    assert "does not train" in str(report) and "v.weight" in str(report), report
+    assert pt.verify(port, model, X[0], grad=True, ignore="v.weight")
+
+
+def test_a_gradient_that_is_nan_at_zero():
+    x = X[0] * np.float32([1, 1, 1, 1, 1, 0])[:, None]
+
+    def port(x):
+        length = jnp.linalg.norm(x, axis=-1, keepdims=True)  # norm
+        return x / jnp.maximum(length, 1e-12)
+
+    report = pt.verify(port, lambda x: torch.nn.functional.normalize(x), x, grad=True)
+    print(report)
+    (fault,) = report.faults
+    assert fault.phase == "backward" and "NaN" in fault.facts[0] and "# norm" in code(fault.line)
+
+
+@pytest.mark.parametrize("momentum, words", [(0.99, "1 - m"), (0.9, "unbiased")])
+def test_batch_statistics_count(momentum, words):
+    reference, model = torch.nn.BatchNorm1d(8), nn.BatchNorm(False, momentum=momentum)
+    variables = model.init(jax.random.key(0), X[0])
+    report = pt.verify(lambda x: model.apply(variables, x, mutable="batch_stats"), reference, X[0])
+    print(report)
+    assert report.faults[0].phase == "state" and words in str(report), report
+    assert not reference.running_mean.any() and reference.num_batches_tracked == 0
+
+
+def test_state_that_the_port_does_not_return_leaves_it_inconclusive():
+    reference, model = torch.nn.BatchNorm1d(8), nn.BatchNorm(False)
+    variables = model.init(jax.random.key(0), X[0])
+
+    def port(x):
+        return model.apply(variables, x, mutable="batch_stats")[0]
+
+    report = pt.verify(port, reference, X[0])
+    assert report.verdict == "inconclusive" and 'ignore=["running_mean", "running_var"]' in str(report)
+    assert pt.verify(port, reference, X[0], ignore=["running_mean", "running_var"])
