@@ -57,9 +57,14 @@ class Padding:
                 return None
         return real.reshape(real.shape + (1,) * (len(shape) - real.ndim))
 
-    def explaining(self, array: Array, expected: Array, error: float) -> tuple[Array, float] | None:
-        """The mask and the error without it, if most of an inner value's error is in padding."""
-        for real in self._spread(array.shape):
+    def explaining(
+        self, array: Array, expected: Array, error: float, *, has_mask: bool = False
+    ) -> tuple[Array, float] | None:
+        """The mask and the error without it, if most of an inner value's error is in padding.
+
+        Where attention's mask has been added, the padded keys are what matters.
+        """
+        for real in (it for it in self._spread(array.shape) if not has_mask or it.shape[-1] == 1):
             left = relative_error(np.where(real, array, 0), np.where(real, expected, 0))
             if left < error / 3:
                 return real, left

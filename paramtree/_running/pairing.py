@@ -244,10 +244,15 @@ class Pairing:
             filled = np.flatnonzero(array.reshape(-1, array.shape[-1]).any(0))[-1] + 1
             array, expected = array[..., :filled], expected[..., :filled]
             error = relative_error(array, expected)
-        if min(array.min(), expected.min()) < MASKED:
+        if array.dtype.kind != "f":
+            return error
+        has_mask = min(array.min(), expected.min()) < MASKED
+        if has_mask:
             array, expected = unmasked(array), unmasked(expected)
             error = relative_error(array, expected)
-        explained = error > self.tolerance and self.padding.explaining(array, expected, error)
+        if error <= self.tolerance:
+            return error
+        explained = self.padding.explaining(array, expected, error, has_mask=has_mask)
         return explained[1] if explained else error
 
     def agrees(self, node: Node, error: float) -> bool:

@@ -125,6 +125,15 @@ class Change(NamedTuple):
     """The sum after each update but the last."""
 
 
+class Reading(NamedTuple):
+    """A line of code that reads a variable."""
+
+    node: int
+    after: int
+    """The last node that was made before it."""
+    line: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """The nodes of a model in the order of execution, with those whose results go unused."""
@@ -139,8 +148,8 @@ class Program:
     """For the name of each gradient, the weight or input that it belongs to."""
     changes: Mapping[str, Change]
     """For the name of each result that is a new version of a weight, how it changed."""
-    reads: Mapping[int, Sequence[tuple[int, str]]]
-    """For a node's index, when and on which line the user's code read it, if that was followed."""
+    reads: Sequence[Reading]
+    """Each time that a line of the user's read an array, in order, if that was followed."""
     opaque: Sequence[str] = ()
     """Modules that run inside a primitive that is evaluated whole, such as a Pallas kernel."""
     followed: bool = True

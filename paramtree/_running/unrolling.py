@@ -1,6 +1,5 @@
 """Turns a JAX model into a `Program`, by inlining its calls and unrolling its loops."""
 
-import collections
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from paramtree._running import primitives, shards
 from paramtree._running.arrays import as_numbers
 from paramtree._running.calling import JaxModel, gradient_name
 from paramtree._running.marking import find_changes, mark_comparable, mark_phases
-from paramtree._running.program import Evaluation, Node, Program, ancestors, of_kind
+from paramtree._running.program import Evaluation, Node, Program, Reading, ancestors, of_kind
 
 READ_SCOPE = "paramtree_read_"
 """Starts the scope of an equation that only marks a line's reading an array. A number follows."""
@@ -72,10 +71,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         [it for it in nodes if it.weight is not None and it.users and it not in stacked],
         {name: node for name, node in owners.items() if name in results},
         changes,
-        {
-            node.index: [(it.index, line) for it, line in reads]
-            for node, reads in builder.reads.items()
-        },
+        [Reading(node.index, after.index, line) for node, after, line in builder.reads],
         sorted(builder.opaque),
         followed=trace.failure is None,
         donates=builder.donates,
@@ -114,7 +110,7 @@ class _Builder:
     def __init__(self, trace: Trace, lines: Sequence[str]) -> None:
         self.nodes: list[Node] = []
         self.opaque: set[str] = set()
-        self.reads: dict[Node, list[tuple[Node, str]]] = collections.defaultdict(list)
+        self.reads: list[tuple[Node, Node, str]] = []
         self.donates = False
         self._trace, self._lines = trace, lines
         self._path = functools.cache(trace.path)
@@ -182,7 +178,7 @@ class _Builder:
         read = re.search(rf"{READ_SCOPE}(\d+)", stack)
         for node in subjects:
             if read:
-                self.reads[node].append((self.nodes[-1], self._lines[int(read[1])]))
+                self.reads.append((node, self.nodes[-1], self._lines[int(read[1])]))
             else:
                 node.origin.edge = True
 

@@ -1,6 +1,7 @@
 """Turns findings into faults: one for each mistake, however many layers and steps repeat it."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 
 from paramtree._models.lines import Site
@@ -89,7 +90,7 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         error=error,
         cause=cause.text,
         rules=list(dict.fromkeys(rule for it in mistake.findings for rule in it.cause.rules)),
-        facts=list(cause.facts),
+        facts=[*_dropped(first), *cause.facts],
         lines=mistake.lines[:_MOST_LINES],
         reference_line=first.reference_line,
         operations=list(first.operations),
@@ -98,6 +99,14 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         occurrences=list({it[:3]: it for it in reversed(occurrences)}.values())[::-1],
         _arrays=first.arrays,
     )
+
+
+def _dropped(finding: Finding) -> list[str]:
+    site = finding.dropped and finding.dropped.site
+    if not site:
+        return []
+    made = f"{os.path.basename(site.file)}:{site.line}"
+    return [f"The port makes a value at {made} that it never uses. The reference does use it."]
 
 
 def _steps(pairing: Pairing) -> dict[int | None, int]:

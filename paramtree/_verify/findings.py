@@ -32,6 +32,8 @@ class Finding:
     where: str | None = None
     arrays: tuple[Any, Any] = (None, None)
     """The port's array, and the reference's."""
+    dropped: Node | None = None
+    """A node that the port never uses, although the reference uses its value here."""
     first: "Finding | None" = None
     """The earlier finding that this one repeats."""
 
@@ -55,6 +57,7 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
         shown.reference_line,
         difference.where(case, window),
         (case.array, case.expected.copy()),
+        _dropped(pairing, case.anchors, case.theirs),
     )
 
 
@@ -91,4 +94,13 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
         operations=shown.lines,
         reference_line=shown.reference_line,
         arrays=(pairing.array(first), value.array.copy() if value else None),
+        dropped=_dropped(pairing, pairing.anchors(whole), theirs),
     )
+
+
+def _dropped(pairing: Pairing, anchors: Sequence[Node], theirs: Sequence[Value]) -> Node | None:
+    used = {at for value in theirs for at in (value.index, *value.parents) if at >= 0}
+    used -= {pairing.matches[it].value.index for it in anchors}
+    holders = (pairing.node_with(pairing.run.values[at]) for at in used)
+    unused = [it for it in holders if it and not it.needed and it.inputs]
+    return min(unused, key=lambda it: it.index, default=None)

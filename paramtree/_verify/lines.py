@@ -22,7 +22,7 @@ import numpy as np
 from paramtree._models.lines import is_users
 from paramtree._running.calling import JaxModel
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors
+from paramtree._running.program import Node, Reading, ancestors
 from paramtree._running.unrolling import READ_SCOPE, unroll
 from paramtree._verify.findings import Finding
 from paramtree._verify.stand_ins import is_mask
@@ -31,6 +31,7 @@ _MOST_FEEDS = 3
 _MOST_ITEMS = 6
 _MOST_PARTS = 12
 _DEEPEST = 3
+_MOST_READINGS = 24
 _NUMBERS = (int, float, slice, np.ndarray, np.generic)
 
 
@@ -45,7 +46,12 @@ class Lines:
         cause = finding.cause
         lines = _sites([cause.node])
         if not cause.is_exact:
-            lines += self._others(finding)
+            after = self._after(finding.dropped) if finding.dropped else []
+            # A value is dropped by the first line that then reads the wrong one.
+            wrong = {it.index for node in finding.segment for it in (node, *node.inputs)}
+            culprit = [it.line for it in after if it.node in wrong][:1]
+            following = list(dict.fromkeys(it.line for it in after))[:_MOST_FEEDS]
+            lines = [*culprit, *lines, *following, *self._others(finding)]
         statements: dict[str, str] = {}
         for line in lines:
             if line.rpartition(":")[0] in self._files:
@@ -60,7 +66,8 @@ class Lines:
     def _others(self, finding: Finding) -> Iterator[str]:
         cause, pairing, segment = finding.cause, self._pairing, finding.segment
         if cause.operand:
-            since = self._last_seen(cause.right, finding.node)
+            is_earlier = cause.right and cause.right.index < finding.node.index
+            since = cause.right.index if cause.right and is_earlier else -1
             yield from self._behind(cause.operand, finding.node, segment, since)
             yield from self._behind(cause.operand, finding.node, segment)
             return
@@ -107,15 +114,15 @@ class Lines:
             return [*lines, *_sites(earlier[::-1]), *further]
         return lines
 
-    def _last_seen(self, right: Node | None, user: Node) -> int:
-        """When a value that should have been used was made or, if it is never used, last read."""
-        if right is None or right.index > user.index:
-            return -1
-        forms = [right, *(it for it in right.users if it.rearranges)]
-        reads = [
-            at for it in forms for at, _ in self._trace[0].get(it.index, ()) if at < user.index
-        ]
-        return right.index if right.needed else max([right.index, *reads])
+    def _after(self, dropped: Node) -> Sequence[Reading]:
+        """The readings that follow the last sight of a value that is never used."""
+        forms = {dropped.index, *(it.index for it in dropped.users if it.rearranges)}
+        reads = self._trace[0]
+        seen = [at + 1 for at, it in enumerate(reads) if it.node in forms]
+        made = next((at for at, it in enumerate(reads) if it.after >= dropped.index), len(reads))
+        # What is computed from it, in vain, is no sight of it.
+        last = max((at for at in seen if reads[at - 1].after <= max(forms)), default=made)
+        return reads[last : last + _MOST_READINGS]
 
     def _feeds(self, line: str) -> Sequence[str]:
         """The lines whose numbers a line uses."""
@@ -134,11 +141,9 @@ class Lines:
             it.index for form in forms for it in form.users if it in segment and it not in forms
         ]
         last = min(max(uses, default=user.index), user.index)
-        every = sorted(
-            (it for form in forms for it in self._trace[0].get(form.index, ())),
-            key=lambda it: it[0],
-        )
-        lines = list(dict.fromkeys(line for at, line in every if since <= at < last))
+        indices = {form.index for form in forms}
+        reads = (it for it in self._trace[0] if it.node in indices and since <= it.after < last)
+        lines = list(dict.fromkeys(it.line for it in reads))
         # What was read before another call, and not for this one, is not on the way.
         callers = [str(site) for site in user.place.sites]
         on_the_way = [it for it in lines if it in map(_statement, callers)]
@@ -147,23 +152,23 @@ class Lines:
         )
 
     @functools.cached_property
-    def _trace(self) -> tuple[Mapping[int, Sequence[tuple[int, str]]], Mapping[str, Sequence[str]]]:
-        """Who reads each node and when, and the lines whose numbers each line uses."""
+    def _trace(self) -> tuple[Sequence[Reading], Mapping[str, Sequence[str]]]:
+        """What each line reads, and the lines whose numbers each line uses."""
         if self._pairing.program.owners:
-            return {}, {}
+            return [], {}
         follower, earlier = _Follower(), sys.gettrace()
         sys.settrace(follower.enter)
         try:
             trace = self._model.new_trace()
         except Exception:  # A line has read an array that is no longer valid, as in dead code.
-            return {}, {}
+            return [], {}
         finally:
             sys.settrace(earlier)
         program = unroll(self._model, trace, list(follower.lines))
         feeds = {line: list(found) for line, found in follower.feeds.items()}
         return program.reads if len(program.nodes) == len(
             self._pairing.program.nodes
-        ) else {}, feeds
+        ) else [], feeds
 
 
 def _is_norm(node: Node) -> bool:

@@ -217,7 +217,8 @@ class Walk:
 
     def _search(self, lost: Node) -> list[Node]:
         pairing, wrong = self._pairing, []
-        if lost in self._searched:
+        # The node may be in a branch that a mistake has left unused, and still follow from one.
+        if any(it.is_product and it in self._searched for it in pairing.segment(lost)) or lost in self._searched:
             is_first = not self._positions[lost].is_lost
             wrong = self._settle(recovery.recover(pairing, lost, guess=is_first))
             if is_first and not wrong:
@@ -307,7 +308,7 @@ class Walk:
             slight = node.is_float and error < 4 * min(pairing.tolerance, few_roundings("float32"))
             if slight or pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
                 self.errors[node] = 0.0
-            else:
+            elif node in self._needed:
                 self._note(self._finding(Case(pairing, node, match), confirmed=confirmed))
         return self._pin(wrong)
 
