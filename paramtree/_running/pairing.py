@@ -90,16 +90,22 @@ class Pairing:
         """Makes the port go on from the reference's value, but for its own masks and padding."""
         own, expected = self.array(node), match.array()
         kept, elements = None, np.empty(0)
-        explained = None
-        if self.padding.may_apply(node.shape):
-            error = relative_error(own, expected)
-            explained = error > self.tolerance and self.padding.explaining(own, expected, error)
-        if explained:
-            kept = np.broadcast_to(~explained[0], node.shape)
-            elements = own[kept]
         lowest = None
         if node.is_float and match.value.moments.low < 0 and own.min() < MASKED:
             lowest = own.min()
+        # A node that is wrong gets all of the value, whatever the padding would excuse.
+        if (
+            match.distance <= rounding.LARGEST
+            and node.is_float
+            and self.padding.may_apply(node.shape)
+        ):
+            sides = [it if lowest is None else unmasked(it) for it in (own, expected)]
+            error = relative_error(*sides)
+            if error > max(self.tolerance, 3 * match.distance):
+                explained = self.padding.explaining(*sides, error, has_mask=lowest is not None)
+                if explained:
+                    kept = np.broadcast_to(~explained[0], node.shape)
+                    elements = own[kept]
         make = functools.partial(_pinned, match, widened(node.dtype), lowest, kept, elements)
         self.matches[node] = match
         if match.value.index >= 0:

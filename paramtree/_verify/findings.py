@@ -103,4 +103,4 @@ def _dropped(pairing: Pairing, anchors: Sequence[Node], theirs: Sequence[Value])
     used -= {pairing.matches[it].value.index for it in anchors}
     holders = (pairing.node_with(pairing.run.values[at]) for at in used)
     unused = [it for it in holders if it and not it.needed and it.inputs]
-    return min(unused, key=lambda it: it.index, default=None)
+    return min(unused, key=lambda it: (not it.live, it.index), default=None)

@@ -41,7 +41,7 @@ def stand_ins(
 
 
 def is_mask(array: Array) -> bool:
-    return array.dtype.kind != "c" and _mask_sides(array) is not None
+    return array.dtype.kind != "c" and array.size <= LARGE and _mask_sides(array) is not None
 
 
 def _mask_sides(array: Array) -> tuple[Array, Array] | None:

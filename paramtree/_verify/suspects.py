@@ -15,7 +15,7 @@ from paramtree._running.run import Value
 from paramtree._running.weights import weights_of
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.weights import wrong_weights
-from paramtree._verify.stand_ins import stand_ins, window_of
+from paramtree._verify.stand_ins import is_mask, stand_ins, window_of
 
 RELATED = 0.4
 """The correlation above which two arrays are taken to be versions of each other."""
@@ -39,7 +39,7 @@ def likely_suspects(
     pairing: Pairing, nodes: Sequence[Node], among: Among = None
 ) -> Iterator[Suspect]:
     """The nodes that resemble a free value, or that share a weight with one, in order."""
-    for node in _worth_trying(nodes, among):
+    for node in _worth_trying(pairing, nodes, among):
         array, own = unmasked(pairing.array(node)), pairing.segment(node)
         sharing = candidates(pairing, own, _sharing_weights(pairing, own), among)
         shared = {it.index for it in sharing}
@@ -70,7 +70,7 @@ def guessed_suspects(
     suspects = (
         Suspect(node, Match(value, layout))
         for node in sorted(
-            _worth_trying(nodes, among), key=lambda it: not (it.edge or it.is_product)
+            _worth_trying(pairing, nodes, among), key=lambda it: not (it.edge or it.is_product)
         )
         for value in candidates(pairing, pairing.segment(node), None, among)[:3]
         for layout in pairing.likely_layouts(value, node)[:2]
@@ -78,9 +78,14 @@ def guessed_suspects(
     return itertools.islice(suspects, _MOST_GUESSES)
 
 
-def _worth_trying(nodes: Sequence[Node], among: Among) -> list[Node]:
-    """Tables are tried only against those that a known value was made from."""
-    return [it for it in nodes if it.comparable and (among is not None or it.live)]
+def _worth_trying(pairing: Pairing, nodes: Sequence[Node], among: Among) -> list[Node]:
+    """Tables and masks are tried only against those that a known value was made from."""
+    comparable = [it for it in nodes if it.comparable]
+    if among is not None:
+        return comparable
+    return [
+        it for it in comparable if it.op == "input" or (it.live and not is_mask(pairing.array(it)))
+    ]
 
 
 def candidates(

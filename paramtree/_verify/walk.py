@@ -218,7 +218,10 @@ class Walk:
     def _search(self, lost: Node) -> list[Node]:
         pairing, wrong = self._pairing, []
         # The node may be in a branch that a mistake has left unused, and still follow from one.
-        if any(it.is_product and it in self._searched for it in pairing.segment(lost)) or lost in self._searched:
+        if (
+            any(it.is_product and it in self._searched for it in pairing.segment(lost))
+            or lost in self._searched
+        ):
             is_first = not self._positions[lost].is_lost
             wrong = self._settle(recovery.recover(pairing, lost, guess=is_first))
             if is_first and not wrong:
