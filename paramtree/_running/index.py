@@ -3,7 +3,7 @@
 import bisect
 import collections
 import heapq
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from paramtree._running.run import Run, Value, Window
 
 _NEARBY = 160
 """How many of the values that follow from a value count as being near it."""
-_MOST_OF_A_SIZE = 40
+_MOST_OF_A_SIZE = 24
+_SIMILAR_NORM = 0.1
 _NEIGHBOURS = 4
 _MOST_SLICES = 3
 
@@ -37,6 +38,7 @@ class Index:
         self._keys = [value.moments.key for value in self._sorted]
         self._inputs = [value for value in run.values if value.op == "input"]
         self._nearby: dict[int | None, list[Value]] = {}
+        self._sizes: dict[int | None, dict[int, list[Value]]] = {}
         self._profiles: dict[tuple[int, int], Array] = {}
         self._slices: dict[tuple[int | None, int], tuple[Array, list[tuple[Value, int, int]]]] = {}
         self.has_slices = False
@@ -64,9 +66,19 @@ class Index:
             self._nearby[since] = found
         return self._nearby[since]
 
-    def of_size(self, since: int | None, size: int) -> list[Value]:
-        """The first of the nearby values that have a size."""
-        return [it for it in self.nearby(since) if it.size == size][:_MOST_OF_A_SIZE]
+    def resembling(self, since: int | None, size: int, rms: float | None) -> list[Value]:
+        """The first of the nearby values that have a size, and about a norm if that is given."""
+        values = self._by_size(since).get(size, [])
+        if rms is not None:
+            values = [it for it in values if abs(it.moments.rms - rms) < _SIMILAR_NORM * rms]
+        return values[:_MOST_OF_A_SIZE]
+
+    def _by_size(self, since: int | None) -> Mapping[int, list[Value]]:
+        if since not in self._sizes:
+            self._sizes[since] = collections.defaultdict(list)
+            for value in self.nearby(since):
+                self._sizes[since][value.size].append(value)
+        return self._sizes[since]
 
     def _following(self, since: int) -> list[int]:
         # A residual connection or an encoder's output is used again much later.
@@ -103,7 +115,7 @@ class Index:
         if since is not None and since >= 0:
             values.append(self._values[since])
         # Reading large values pays only if the port seems to work in steps.
-        reads_all = self.has_slices or not any(it.size == size for it in self.nearby(since))
+        reads_all = self.has_slices or size not in self._by_size(since)
         figures, places = [np.empty((2, 0))], []
         for value in [it for it in values if it.size > size][:_MOST_OF_A_SIZE]:
             for axis, length in enumerate(value.shape):

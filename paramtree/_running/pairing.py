@@ -147,6 +147,11 @@ class Pairing:
         found = {s for node in nodes for s in node.inputs if s in self.matches}.difference(nodes)
         return sorted(found, key=lambda node: node.index)
 
+    def since(self, segment: Iterable[Node]) -> int:
+        """The latest of the reference's values that a segment starts from, or -1."""
+        live = (it for it in self.anchors(segment) if it.live)
+        return max((self.matches[it].value.index for it in live), default=-1)
+
     def leading_to(self, value: Value) -> list[Value]:
         """The reference's side of a segment: the values without matches that lead to `value`."""
         found, pending = {}, [value]
@@ -174,11 +179,12 @@ class Pairing:
             return matches(seen, [it for it in inputs if it.size == size and since == -1])
         alike = self.index.alike(moments, within)
         values = [it for it in alike if it.size == size]
-        if since is None or moments.high <= 1:  # Masks and tables may be there once, or in copies.
+        if since is None or moments.high in (0, 1):  # A table or a mask may be there in copies.
             values += [new for it in alike for new in broadcasts(it, array.shape)]
         found = matches(seen, values)
         if not found or found[0].distance > 4 * self.tolerance:
-            more = [it for it in self.index.of_size(since, size) if it not in values]
+            rms = None if self.padding.may_apply(array.shape) else moments.rms
+            more = [it for it in self.index.resembling(since, size, rms) if it not in values]
             if array.shape[-1:] != (1,):
                 more += self.index.slices(
                     since, size, moments, max(within, *self.inexact.values(), 0)

@@ -71,7 +71,7 @@ class Value:
         """Its elements, which must not be written to. Most are read from disk each time."""
         return self.read().reshape(self.shape)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

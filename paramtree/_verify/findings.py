@@ -34,6 +34,8 @@ class Finding:
     """The port's array, and the reference's."""
     dropped: Node | None = None
     """A node that the port never uses, although the reference uses its value here."""
+    ahead: int = 0
+    """How many of the reference's values there are from the latest anchor's to `theirs`."""
     first: "Finding | None" = None
     """The earlier finding that this one repeats."""
 
@@ -58,6 +60,7 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
         difference.where(case, window),
         (case.array, case.expected.copy()),
         _dropped(pairing, case.anchors, case.theirs),
+        value.index - pairing.since(case.segment),
     )
 
 

@@ -60,22 +60,27 @@ def evident(pairing: Pairing, lost: Node) -> list[Suspect]:
     return first_evident(pairing, segment, likely_suspects(pairing, segment))
 
 
-def repeated(pairing: Pairing, node: Node, first: Match) -> list[Suspect]:
-    """The value for a node that its line has made wrong before. `first` was that one's value."""
+def repeated(pairing: Pairing, node: Node, first: Match, ahead: int) -> list[Suspect]:
+    """The value for a node that its line has made wrong before.
+
+    `first` was that one's value, which came `ahead` values after the latest of its anchors.
+    """
 
     def origin(value: Value) -> tuple[str, str | None, str]:
         return value.op, value.line, family_of(value.module)
 
-    nearby = candidates(pairing, pairing.segment(node), None)
-    values = [it for it in nearby if origin(it) == origin(first.value)][:3]
-    array = unmasked(pairing.array(node))
-    for match in sorted(matches(array, values), key=lambda it: -it.correlation):
-        if match.correlation > max(2 * RELATED, 4 / math.sqrt(node.size)) and len(values) == 1:
-            return [Suspect(node, match)]
-        if match.correlation < RELATED:
-            match = Match(match.value, pairing.likely_layouts(match.value, node)[0])
-        if _later_values_match(pairing, Suspect(node, match)):
-            return [Suspect(node, match)]
+    segment, array = pairing.segment(node), unmasked(pairing.array(node))
+    at = pairing.since(segment) + ahead
+    for values in (pairing.run.values[max(at, 0) : at + 1], None):
+        alike = [
+            it for it in candidates(pairing, segment, values) if origin(it) == origin(first.value)
+        ]
+        for match in sorted(matches(array, alike[:3]), key=lambda it: -it.correlation):
+            is_related = match.correlation > max(RELATED, 4 / math.sqrt(node.size))
+            if not is_related:
+                match = Match(match.value, pairing.likely_layouts(match.value, node)[0])
+            if (is_related and values) or _later_values_match(pairing, Suspect(node, match)):
+                return [Suspect(node, match)]
     return []
 
 

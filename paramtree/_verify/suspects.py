@@ -99,8 +99,7 @@ def candidates(
     elif values is None and among is not None:
         values = among
     elif values is None:
-        starts = [pairing.matches[it].value.index for it in anchors if it.live]
-        nearby = pairing.index.nearby(max(starts, default=-1))
+        nearby = pairing.index.nearby(pairing.since(segment))
         values = [it for it in nearby if it.live and it.op != "input" and it.phase == node.phase]
     elif among is not None:
         values = [it for it in values if it in among]

@@ -152,23 +152,40 @@ class Walk:
             if cause:
                 self._note(findings.explained(Case(pairing, node, found[0]), cause))
                 return self._pin([Suspect(node, found[0])])
-        match = pairing.match(node, found)
+        known = self._known.get(_signature(node)) if node in self._needed else None
+        # An error as large as a known fault's needs no test for noise.
+        is_like_known = known and known.error and found and found[0].distance > known.error / 4
+        match = (
+            None
+            if is_like_known and not pairing.padding.may_apply(node.shape)
+            else pairing.match(node, found)
+        )
         if match:
             return self._accept(node, match)
-        known = self._known.get(_signature(node))
-        if known and known.match and node in self._needed:
-            if np.array_equal(array, known.arrays[0]):
-                return self._settle([Suspect(node, known.match)])
-            if _length(pairing.segment(node)) <= _length(known.segment):
-                wrong = self._settle(recovery.repeated(pairing, node, known.match))
-                if wrong:
-                    return wrong
+        wrong = self._repeats(node, known) if known else []
+        for suspect in wrong:
+            self._note(self._finding(Case(pairing, node, suspect.match), confirmed=True))
+        if wrong:
+            return self._pin(wrong)
         if found and found[0].distance < SIMILAR and node.live and node in self._needed:
             self._near[node] = found[0]
             self._positions[node] = position._replace(near=position.near | {node})
         elif not found and node.op in ("mul", "dot_general", "conv_general_dilated"):
             self._note_zeros(node)
         return []
+
+    def _repeats(self, node: Node, known: Finding) -> list[Suspect]:
+        """The right value for a node, if it is wrong as another from the same line was."""
+        pairing = self._pairing
+        assert known.match is not None
+        if np.array_equal(pairing.array(node), known.arrays[0]):
+            return [Suspect(node, known.match)]
+        if _length(pairing.segment(node)) > _length(known.segment):
+            return []
+        wrong = recovery.repeated(pairing, node, known.match, known.ahead)
+        return [
+            it for it in wrong if pairing.error(pairing.array(node), it.match) > pairing.tolerance
+        ]
 
     def _is_its_operand(self, node: Node, match: Match) -> bool:
         holder = self._pairing.node_with(match.value)
