@@ -3,8 +3,9 @@
     pip install -e '.[test]' torch transformers
     python -m benchmarks.verify [ROW...]
 
-A row is chosen by the start of its name. The first run and the verification each have a new process,
-so both include JAX's compilation. Memory is read from Linux's /proc. The last row needs 16 GB.
+A row is chosen by the start of its name. The first run and the verification each have a new
+process, so both include JAX's compilation. Memory is read from Linux's /proc. The last row needs
+20 GB.
 """
 
 import concurrent.futures
@@ -112,7 +113,10 @@ def gradients() -> Job:
 def training() -> Job:
     model, start, _ = _smollm()
     batches = RNG.integers(0, model.config.vocab_size, (2, 1, 32))
-    optimizer, tx = torch.optim.AdamW(model.parameters(), 1e-4), optax.adamw(1e-4, weight_decay=0.01)
+    optimizer, tx = (
+        torch.optim.AdamW(model.parameters(), 1e-4),
+        optax.adamw(1e-4, weight_decay=0.01),
+    )
 
     def reference(batches: Any) -> Any:
         for ids in batches:
@@ -190,11 +194,18 @@ def _in_new_process(row: str, verifies: bool) -> tuple[float, int]:
 
 
 def main() -> None:
-    print("| Job | Verifying | Times a first run | Memory beyond the models | That of a first run |")
+    print(
+        "| Job | Verifying | Times a first run | Memory beyond the models | That of a first run |"
+    )
     print("|---|---:|---:|---:|---:|")
     for row in (it for it in ROWS if it.startswith(tuple(sys.argv[1:]) or "")):
         (once, usual), (seconds, peak) = _in_new_process(row, False), _in_new_process(row, True)
-        cells = f"{seconds:.1f} s", f"{seconds / once:.1f}", f"{peak / 1e6:.0f} MB", f"{usual / 1e6:.0f} MB"
+        cells = (
+            f"{seconds:.1f} s",
+            f"{seconds / once:.1f}",
+            f"{peak / 1e6:.0f} MB",
+            f"{usual / 1e6:.0f} MB",
+        )
         print(f"| {row} | {' | '.join(cells)} |", flush=True)
 
 

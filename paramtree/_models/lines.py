@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jax
 
 _FRAMEWORKS = ("flax", "equinox", "haiku", "keras", "optax", "chex", "torch")
-_PLUMBING = ("jax", "jaxlib", "einops", "opt_einsum", "jaxtyping", "typeguard", "numpy", "paramtree")
+_CHECKERS = ("jaxtyping", "typeguard")
+_PLUMBING = ("jax", "jaxlib", "einops", "opt_einsum", "numpy", "paramtree", *_CHECKERS)
 _OPENED = ("dot_product_attention", "standardize", "vectorize", "apply_along_axis")
 """Functions of JAX whose parts count as operations of their own."""
 

@@ -22,6 +22,7 @@ from paramtree._running.arrays import (
     sample_of,
 )
 from paramtree._running.calling import JaxModel
+from paramtree._running.primitives import CannotFollowError, summary
 from paramtree._running.program import Evaluation, Node, Program, of_kind, stream
 from paramtree._running.run import Held, Parameter, Run, Shelf, Source, Value
 from paramtree._running.steps import step_of
@@ -72,11 +73,6 @@ def program_and_results(model: JaxModel) -> tuple[Program | None, dict[str, Any]
     return None, model.call_untraceable(), why
 
 
-def summary(error: Exception) -> str:
-    """An exception's class and first line."""
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:120]}".rstrip(".: ")
-
-
 def working_dtype(program: Program) -> str:
     """The dtype of most of a program's products, or if it has none, of most of its operations."""
     nodes = [it for it in program.nodes if it.needed and it.live and it.is_float and it.computes]
@@ -93,10 +89,8 @@ def _capture(model: JaxModel) -> Run:
     if program:
         try:
             run, results = _Keeper(program, model).run(real)
-        except ParamtreeError:
-            raise
-        except Exception as error:
-            why = summary(error)
+        except CannotFollowError as failure:
+            why = str(failure)
         else:
             floats = [name for name, it in of_kind("output", real).items() if is_float(it.dtype)]
             errors = [

@@ -12,11 +12,12 @@ from paramtree._running.arrays import Moments, unmasked
 from paramtree._running.marking import LARGE
 from paramtree._running.run import Run, Value, Window
 
-_NEARBY = 160
+_NEARBY = 120
 """How many of the values that follow from a value count as being near it."""
 _MOST_OF_A_SIZE = 24
 _SIMILAR_NORM = 0.1
 _NEIGHBOURS = 4
+_REMEMBERED = 1024
 _MOST_SLICES = 3
 
 
@@ -40,7 +41,6 @@ class Index:
         self._nearby: dict[int | None, list[Value]] = {}
         self._sizes: dict[int | None, dict[int, list[Value]]] = {}
         self._profiles: dict[tuple[int, int], Array] = {}
-        self._slices: dict[tuple[int | None, int], tuple[Array, list[tuple[Value, int, int]]]] = {}
         self.has_slices = False
         """Whether any array has been found to be a slice."""
 
@@ -57,6 +57,9 @@ class Index:
         With -1 they follow from the start, and with None they are those that need no input.
         """
         if since not in self._nearby:
+            if len(self._nearby) > _REMEMBERED:
+                self._nearby.clear()
+                self._sizes.clear()
             if since is None:
                 found = [it for it in self._values if not it.live]
             elif since < 0:
@@ -75,9 +78,10 @@ class Index:
 
     def _by_size(self, since: int | None) -> Mapping[int, list[Value]]:
         if since not in self._sizes:
-            self._sizes[since] = collections.defaultdict(list)
+            sizes = collections.defaultdict(list)
             for value in self.nearby(since):
-                self._sizes[since][value.size].append(value)
+                sizes[value.size].append(value)
+            self._sizes[since] = sizes
         return self._sizes[since]
 
     def _following(self, since: int) -> list[int]:
@@ -94,38 +98,31 @@ class Index:
 
     def slices(self, since: int | None, size: int, moments: Moments, within: float) -> list[Value]:
         """The slices of a size, of nearby values, that have about this mean and norm."""
-        if (since, size) not in self._slices:
-            self._slices[since, size] = self._all_slices(since, size)
-        figures, places = self._slices[since, size]
-        gaps = np.abs(figures - [[moments.mean], [moments.rms]]).sum(0)
-        found = []
-        for at in np.argsort(gaps)[:_MOST_SLICES]:
-            if gaps[at] <= within * moments.rms:
-                value, axis, start = places[at]
-                length = value.shape[axis]
-                stop = start + size * length // value.size
-                found.append(value.sliced(axis, Window(start, stop, length)))
-        return found
-
-    def _all_slices(
-        self, since: int | None, size: int
-    ) -> tuple[Array, list[tuple[Value, int, int]]]:
-        """The mean and the root mean square of each slice, and its value, axis and start."""
         values = [*self.nearby(since)]
         if since is not None and since >= 0:
-            values.append(self._values[since])
+            values.insert(0, self._values[since])
         # Reading large values pays only if the port seems to work in steps.
         reads_all = self.has_slices or size not in self._by_size(since)
-        figures, places = [np.empty((2, 0))], []
-        for value in [it for it in values if it.size > size][:_MOST_OF_A_SIZE]:
+        larger = [it for it in values if it.size > size and (reads_all or it.size <= LARGE)]
+        found = []
+        for value in larger[:_MOST_OF_A_SIZE]:
+            low, high = value.moments.low, value.moments.high
+            slack = within * (high - low)
+            if moments.low < low - slack or moments.high > high + slack:
+                continue
             for axis, length in enumerate(value.shape):
                 count, rest = divmod(size * length, value.size)
-                if not rest and (reads_all or value.size <= LARGE):
-                    sums = self._profile(value, axis)
-                    mean, square = (sums[:, count:] - sums[:, :-count]) / size
-                    figures.append(np.stack([mean, np.sqrt(np.maximum(square, 0))]))
-                    places += [(value, axis, start) for start in range(len(mean))]
-        return np.concatenate(figures, 1), places
+                if rest:
+                    continue
+                sums = self._profile(value, axis)
+                mean, square = (sums[:, count:] - sums[:, :-count]) / size
+                gaps = np.abs(mean - moments.mean) + np.abs(np.sqrt(np.abs(square)) - moments.rms)
+                start = int(gaps.argmin())
+                if gaps[start] <= within * moments.rms:
+                    found.append(
+                        (gaps[start], value.sliced(axis, Window(start, start + count, length)))
+                    )
+        return [value for _, value in sorted(found, key=lambda it: it[0])[:_MOST_SLICES]]
 
     def _profile(self, value: Value, axis: int) -> Array:
         """The sums of a value's elements and of their squares, up to each position of an axis."""

@@ -132,7 +132,7 @@ def _chain(result: Node) -> list[Node]:
             return chain
         sources = node.inputs if node.op in _KEEP_SHAPE and node.phase != "backward" else ()
         sources = tuple(it for it in sources if it.shape == result.shape and it.is_float)
-        # An optimizer's update holds the weight too, for its decay. The first operand is the weight.
+        # An update holds the weight too, for its decay. The first operand is the weight itself.
         for source in sources[:1] if node.place.library == "optax.apply_updates" else sources:
             if source not in later:
                 later[source] = node

@@ -73,7 +73,7 @@ class Pairing:
         self.set_aside: set[Node] = set()
         """The nodes that are pinned to their own arrays, since nothing matched for long."""
         self.proved: set[Node] = set()
-        """The nodes without a match that lead to one, if a search for faults has noted them."""
+        """The nodes that lead to a match, as far as a walk has noted them."""
         self._sliced: set[int] = set()
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}
@@ -166,11 +166,11 @@ class Pairing:
                     pending.append(parent)
         return [*(found[at] for at in sorted(found)), value]
 
-    def closest(self, array: Array, since: int | None) -> list[Match]:
+    def closest(self, array: Array, since: int | None, *, hard: bool = True) -> list[Match]:
         """The values that may equal an array, closest first.
 
         `since` is the latest value that the array follows from: -1 for none, or None if the array
-        does not depend on the inputs.
+        does not depend on the inputs. Without looking `hard`, only its moments are looked up.
         """
         seen, moments = described(array)
         within, size = max(_LOOKUP, 4 * self.tolerance), array.size
@@ -182,7 +182,7 @@ class Pairing:
         if since is None or moments.high in (0, 1):  # A table or a mask may be there in copies.
             values += [new for it in alike for new in broadcasts(it, array.shape)]
         found = matches(seen, values)
-        if not found or found[0].distance > 4 * self.tolerance:
+        if hard and (not found or found[0].distance > 4 * self.tolerance):
             rms = None if self.padding.may_apply(array.shape) else moments.rms
             more = [it for it in self.index.resembling(since, size, rms) if it not in values]
             if array.shape[-1:] != (1,):

@@ -166,11 +166,22 @@ def compute(eqn: Any, result: int, *arrays: Any, **other_params: Any) -> Any:
         if op == "convert_element_type" and arrays[0].dtype.kind != "c":
             if is_float(dtype) or not is_float(arrays[0].dtype):
                 return arrays[0].astype(widened(dtype), copy=False)
+        elif op == "gather" and _takes_rows(params, *arrays):
+            return as_numbers(arrays[0][arrays[1][..., 0]])
         elif op in ELEMENTWISE:
             return np.asarray(ELEMENTWISE[op](*map(as_numbers, arrays)), widened(dtype))
         elif op in _OTHERS:
             return np.asarray(_OTHERS[op](params, *map(as_numbers, arrays)), widened(dtype))
         return _by_jax(eqn, result, params, arrays)
+
+
+def _takes_rows(params: Params, table: Any, indices: Any) -> bool:
+    """Whether a gather looks up whole rows that are there, as an embedding does."""
+    first = indices.ndim - 1
+    plain = tuple(range(first, first + table.ndim - 1)), (0,), (0,), (), ()
+    is_plain = tuple(params["dimension_numbers"]) == plain
+    is_whole = params["slice_sizes"] == (1, *table.shape[1:])
+    return bool(is_plain and is_whole and ((indices >= 0) & (indices < len(table))).all())
 
 
 def _suits_numpy(eqn: Any) -> bool:
@@ -186,7 +197,25 @@ def keeps_its_dtypes(eqn: Any) -> bool:
     return holds_code or eqn.primitive.name in ("bitcast_convert_type", "nextafter")
 
 
+class CannotFollowError(Exception):
+    """A model runs, but cannot be evaluated one operation at a time."""
+
+
 def _by_jax(eqn: Any, result: int, params: Params, arrays: Sequence[Any]) -> Any:
+    try:
+        return _bound(eqn, result, params, arrays)
+    except Exception as error:  # Any library may define a primitive.
+        name = eqn.primitive.name
+        raise CannotFollowError(f"{name} cannot run by itself: {summary(error)}") from error
+
+
+def summary(error: Exception) -> str:
+    """An exception's class and the start of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:120]}".rstrip(".: ")
+
+
+def _bound(eqn: Any, result: int, params: Params, arrays: Sequence[Any]) -> Any:
     op = eqn.primitive.name
     params = {key: None if key.endswith("sharding") else value for key, value in params.items()}
     if keeps_its_dtypes(eqn):

@@ -2,8 +2,8 @@
 
 A recording has only arrays, so every format can hold it. In version 2 they are:
 
-- `recording`: JSON in UTF-8, as bytes. It has `version`, the fields of `Run`, the `steps`, and a row
-  for each value and parameter. A value's row names its array, and numbers its steps.
+- `recording`: JSON in UTF-8, as bytes. It has `version`, the fields of `Run`, the `steps`, and a
+  row for each value and parameter. A value's row names its array, and numbers its steps.
 - `values/N`: the array of a value, an output, or a weight that has a gradient or a change.
 - `samples`: the elements at `layouts.sample_positions` of each value and parameter, end to end.
 

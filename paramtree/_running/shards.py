@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from paramtree._running.arrays import as_numbers
+from paramtree._running.primitives import CannotFollowError
 from paramtree._running.program import Node
 
 Params = Mapping[str, Any]
@@ -120,7 +121,7 @@ def _run(eqn: Any, own: int, shape: Sequence[int], *parts: Any) -> Any:
 
 
 def not_connected(*_: Any) -> None:
-    raise NotImplementedError("a branch inside shard_map depends on a collective")
+    raise CannotFollowError("a branch inside shard_map depends on a collective")
 
 
 def joined(everyone: Sequence[Device], spec: Any, shape: Sequence[int], *parts: Any) -> Any:

@@ -86,7 +86,7 @@ def _restored(
                     values.pin(node, make)
                     break
         else:
-            if node.dtype.name in _HALVES or found:
+            if node.dtype.name in _HALVES or found or (has_more and node.weight):
                 inexact[node] = epsilon(dtype) / 4
     return inexact
 
@@ -102,7 +102,7 @@ def _laid_out(read: Read, layout: Layout) -> Array:
 
 
 def round_like(program: Program, run: Run) -> bool:
-    """Rounds the port's numbers that a narrow JAX reference has rounded. Returns whether any was."""
+    """Rounds the port's numbers as a narrow JAX reference has. Returns whether any changed."""
     theirs = {number for value in run.values for number in value.constants}
     changed = False
     for node in program.nodes if run.precision in _HALVES else ():

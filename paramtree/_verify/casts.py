@@ -1,100 +1,103 @@
-"""Finds a cast to a narrow dtype that does harm, in a port whose widened arithmetic is right.
+"""Judges the rounding of a narrow port whose widened arithmetic is right.
 
 A cast is a fault if the port is otherwise wider and the reference does not round there, or if it
-alone causes far more error than all other rounding, as rotary angles in bfloat16 do.
+alone causes far more error than all other rounding, as rotary angles in bfloat16 do. Both are seen
+by evaluating the port with only some of its nodes rounded.
 """
 
 import collections
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paramtree._running.arrays import as_numbers, epsilon, is_narrow, narrowest, rounded
 from paramtree._running.capture import working_dtype
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors, stream
-from paramtree._running.rounding import MARGIN
+from paramtree._running.rounding import LARGEST, MARGIN
 from paramtree._verify.causes.case import Cause
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
 
-_MOST_LINES = 6
+_MOST_LINES = 3
+"""More lines than this are no one cast, unless they make a table."""
 
 
-def harmful_cast(pairing: Pairing, outputs: Sequence[Output], error: float) -> Finding | None:
-    """The cast to blame for a real call's `error`, if there is one."""
+def narrow_dtypes(pairing: Pairing) -> list[str]:
+    """The dtypes narrower than float32 that the port uses."""
+    dtypes = {it.dtype for it in pairing.program.nodes if it.needed}
+    return [dtype.name for dtype in dtypes if is_narrow(dtype)]
+
+
+def is_rounding(pairing: Pairing, outputs: Sequence[Output], error: float) -> bool:
+    """Whether a real call's error is about that of an evaluation which rounds as the port does."""
+    if error <= MARGIN * epsilon(narrowest([*narrow_dtypes(pairing), pairing.run.precision])) / 2:
+        return True
+    expected = _error_with(outputs, filter(_is_rounded, pairing.program.nodes))
+    return error <= min(MARGIN * expected, 2 * LARGEST)
+
+
+def harmful_casts(pairing: Pairing, outputs: Sequence[Output], error: float) -> list[Finding]:
+    """The casts to blame for a real call's `error`."""
     nodes = ancestors(it.node for it in outputs if it.node)
-    narrow = [it for it in nodes if is_rounded(it)]
-    working, theirs = working_dtype(pairing.program), pairing.run.working
-    own = [it for it in narrow if not _reference_rounds(pairing, it)]
-    stray = [
-        it for it in own if epsilon(it.dtype) > epsilon(working) and it.op == "convert_element_type"
-    ]
-    floor = max(error_with(pairing, outputs, ()) if stray else 0, pairing.tolerance)
-    for casts in _by_line(stray).values():
-        alone = error_with(pairing, outputs, casts)
+    narrow, working = [it for it in nodes if _is_rounded(it)], working_dtype(pairing.program)
+    casts = [it for it in narrow if it.op == "convert_element_type"]
+    stray = [it for it in casts if epsilon(it.dtype) > epsilon(working)]
+    stray = [it for it in stray if not _reference_rounds(pairing, it)]
+    floor, found = max(_error_with(outputs, ()) if stray else 0, pairing.tolerance), []
+    for line in _by_line(stray):
+        alone = _error_with(outputs, line)
         if alone > MARGIN * floor:
             text = (
-                f"The port rounds to {casts[0].dtype.name} here, and is otherwise in {working}. "
-                f"The reference does not round here."
+                f"The port rounds to {line[0].dtype.name} here, and the reference does not. "
+                f"Most of the port is in {working}."
             )
-            return _finding(casts, text, alone)
-    floor = max(
-        epsilon(working) / 2, pairing.run.rounding if epsilon(theirs) >= epsilon(working) else 0
-    )
-    if error <= MARGIN * floor:
-        return None
-    error = error_with(pairing, outputs, narrow)
-    lines, blamed = list(_by_line(narrow).values()), False
+            found.append(_finding(line, text, alone))
+    floor = max(epsilon(working) / 2, pairing.run.rounding)
+    if found or error <= MARGIN * floor:
+        return found
+    return _dominant(outputs, narrow, _tables(nodes), floor)
+
+
+def _dominant(
+    outputs: Sequence[Output], narrow: Sequence[Node], tables: set[Node], floor: float
+) -> list[Finding]:
+    """Halves the lines that round, for as long as one half makes nearly all of the error."""
+    error, without = _error_with(outputs, narrow), None
     # A table takes several lines to make, and each of them rounds it.
-    tables = _tables(nodes)
-    lines.sort(key=lambda it: it[0] not in tables)
-    middle = sum(it[0] in tables for it in lines) or len(lines) // 2
-    while error > MARGIN * floor and 0 < middle < len(lines):
-        for half in (lines[:middle], lines[middle:]):
-            exact = {node for line in half for node in line}
-            rest = error_with(pairing, outputs, [it for it in narrow if it not in exact])
-            if MARGIN * rest < error:
-                lines, blamed, without = half, True, rest
-                break
-        else:
+    lines = sorted(_by_line(narrow), key=lambda it: it[0] not in tables)
+    middle = sum(it[0] in tables for it in lines) % max(len(lines), 1) or len(lines) // 2
+    while error > MARGIN * floor and middle:
+        halves = lines[:middle], lines[middle:]
+        errors = (_error_with(outputs, set(narrow).difference(*half)) for half in halves)
+        guilty = next(
+            (it for it in zip(halves, errors, strict=True) if MARGIN * it[1] < error), None
+        )
+        if guilty is None:
             break
+        lines, without = guilty
         middle = len(lines) // 2
-    if not blamed or (len(lines) > _MOST_LINES and lines[-1][0] not in tables):
-        return None
-    casts = sorted((node for line in lines for node in line), key=lambda it: it.index)
+    if without is None or (len(lines) > _MOST_LINES and lines[-1][0] not in tables):
+        return []
+    nodes = sorted((node for line in lines for node in line), key=lambda it: it.index)
     how = f"makes the error {error:.1e}" if math.isfinite(error) else "overflows"
-    text = f"Rounding to {casts[0].dtype.name} here {how}. All other rounding makes {without:.1e}."
-    return _finding(casts, text, error)
+    text = f"Rounding to {nodes[0].dtype.name} here {how}. All other rounding makes {without:.1e}."
+    return [_finding(nodes, text, error)]
 
 
-def error_with(pairing: Pairing, outputs: Sequence[Output], narrow: Collection[Node]) -> float:
+def _error_with(outputs: Sequence[Output], narrow: Iterable[Node]) -> float:
     """The largest error of the outputs, if only some nodes are rounded to their dtypes."""
     chosen = set(narrow)
 
     def alter(node: Node, array: Any) -> Any:
         return rounded(array, node.dtype) if node in chosen else array
 
-    wanted = {it.node: it for it in outputs if it.node and not it.is_integer}
-    arrays = stream(ancestors(wanted), alter=alter)
-    return max(
-        (wanted[node].error(as_numbers(x)) for node, x in arrays if node in wanted), default=0
-    )
+    wanted = {it.node: it for it in outputs if it.node}
+    arrays = (it for it in stream(ancestors(wanted), alter=alter) if it[0] in wanted)
+    return max((wanted[node].error(as_numbers(array)) for node, array in arrays), default=0)
 
 
-def narrow_dtypes(pairing: Pairing) -> list[str]:
-    """The dtypes narrower than float32 that the port uses."""
-    return list(
-        {it.dtype.name for it in pairing.program.nodes if it.needed and is_narrow(it.dtype)}
-    )
-
-
-def usual_error(pairing: Pairing) -> float:
-    """An error in the outputs that is too small to ask which rounding made it."""
-    return MARGIN * epsilon(narrowest([*narrow_dtypes(pairing), pairing.run.precision])) / 2
-
-
-def is_rounded(node: Node) -> bool:
+def _is_rounded(node: Node) -> bool:
     """Whether a node is narrow, and can have more digits when it is widened."""
     if not is_narrow(node.dtype):
         return False
@@ -104,39 +107,38 @@ def is_rounded(node: Node) -> bool:
     return node.computes or node.op in ("iota", "constant")
 
 
-def _reference_rounds(pairing: Pairing, node: Node) -> bool:
-    dtypes = [pairing.run.working]
-    source = node.inputs[0].origin if node.inputs else node
+def _reference_rounds(pairing: Pairing, cast: Node) -> bool:
+    source, values = cast.inputs[0].origin, pairing.run.values
     if source in pairing.matches:
-        dtypes.append(pairing.matches[source].value.cast_to or "float32")
-    else:  # Any value that follows the same ones in the reference may be its counterpart.
-        for anchor in pairing.anchors(pairing.segment(node)):
-            index = pairing.matches[anchor].value.index
-            later = [pairing.run.values[at] for at in pairing.index.children[index]]
-            dtypes += [it.cast_to for it in later if it.cast_to and not pairing.node_with(it)]
-    return max(map(epsilon, dtypes)) >= epsilon(node.dtype)
+        counterparts = [pairing.matches[source].value]
+    else:  # Any free value that follows the same ones in the reference may be its counterpart.
+        starts = [pairing.matches[it].value.index for it in pairing.anchors(pairing.segment(cast))]
+        later = [values[at] for start in starts for at in pairing.index.children[start]]
+        counterparts = [it for it in later if not pairing.node_with(it)]
+    dtypes = [pairing.run.working, *(it.cast_to for it in counterparts if it.cast_to)]
+    return epsilon(narrowest(dtypes)) >= epsilon(cast.dtype)
 
 
 def _tables(nodes: Iterable[Node]) -> set[Node]:
     """The nodes that follow from positions and constants alone."""
     found = set()
     for node in nodes:
-        is_data = node.is_float and (
-            node.op == "input" or (node.weight is not None and len(node.shape) > 1)
-        )
+        is_matrix = node.weight is not None and len(node.shape) > 1
+        is_data = node.is_float and (node.op == "input" or is_matrix)
         if not is_data and all(source in found for source in node.inputs):
             found.add(node)
     return found
 
 
-def _by_line(nodes: Iterable[Node]) -> Mapping[Any, list[Node]]:
+def _by_line(nodes: Iterable[Node]) -> list[list[Node]]:
     lines = collections.defaultdict(list)
     for node in nodes:
         lines[str(node.site)].append(node)
-    return lines
+    return list(lines.values())
 
 
-def _finding(casts: Sequence[Node], text: str, error: float) -> Finding:
-    first = next((it for it in casts if it.op == "convert_element_type" and it.size > 1), casts[0])
-    cause = Cause(text, first, kind="cast", others=[it for it in casts if it.site != first.site])
-    return Finding(first, cause._replace(is_exact=not cause.others), error=error)
+def _finding(nodes: Sequence[Node], text: str, error: float) -> Finding:
+    first = next((it for it in nodes if it.op == "convert_element_type" and it.size > 1), nodes[0])
+    others = [it for it in nodes if str(it.site) != str(first.site)]
+    cause = Cause(text, first, kind="cast", others=others, is_exact=not others)
+    return Finding(first, cause, error=error)

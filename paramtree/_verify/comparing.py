@@ -1,41 +1,29 @@
-"""Compares a port with a reference's run, and comes to the verdict."""
+"""Compares a port with a reference's run, forward and then backward, and makes the report."""
 
 import collections
 import dataclasses
-import math
-import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
-import numpy as np
-
-from paramtree._core.errors import ParamtreeError, UsageError
-from paramtree._core.leaves.dtypes import Array
-from paramtree._core.names.names import and_more, prefixes, quoted
+from paramtree._core.errors import UsageError
+from paramtree._core.names.names import prefixes, quoted
 from paramtree._core.names.patterns import Patterns
-from paramtree._core.runtime.progress import progress
-from paramtree._running.arrays import Moments, as_numbers, compact, narrowest, relative_error
+from paramtree._running.arrays import narrowest
 from paramtree._running.calling import JaxModel
-from paramtree._running.capture import program_and_results, summary
+from paramtree._running.capture import program_and_results
 from paramtree._running.padding import Padding
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, Program, ancestors, stream
-from paramtree._running.rounding import LARGEST, MARGIN, few_roundings
+from paramtree._running.primitives import CannotFollowError
+from paramtree._running.program import Node, Program
 from paramtree._running.run import Run
-from paramtree._verify import casts, findings, stops
+from paramtree._verify import casts, doubts
 from paramtree._verify.faults import faults_of
-from paramtree._verify.findings import Finding
-from paramtree._verify.held import NEGLIGIBLE
+from paramtree._verify.judging import Judgement
 from paramtree._verify.lines import Lines
-from paramtree._verify.output import Output, Paired
+from paramtree._verify.output import Paired
 from paramtree._verify.outputs import pair_results
-from paramtree._verify.report import Agreement, Rounding, Verification, labels
-from paramtree._verify.walk import Walk
-
-_SURELY_ROUNDING = 10
-"""An error in the outputs of this many times a value's tolerance needs no test for noise."""
-_REAL_CHANGE = 1e-3
-"""How far a real call's change of a weight may be off. Its exact change is judged more finely."""
+from paramtree._verify.report import Agreement, Fault, Rounding, Verification, labels
+from paramtree._verify.stops import stopped_on_one_side
 
 
 class Port:
@@ -48,12 +36,11 @@ class Port:
             raise UsageError("The port returns no arrays, so there is nothing to compare.")
 
     def paired(self, run: Run, ignore: Patterns, padding: Any) -> tuple[Paired, Padding]:
+        """Pairs its results with a reference's. Also returns the positions that count."""
         inputs = {it.name: it.array for it in self.model.sources if it.kind == "input"}
         mask = Padding(run, padding, inputs)
-        if not self.program or not self.program.owners:  # Gradients are paired when they are taken.
-            run = dataclasses.replace(
-                run, held=[it for it in run.held if it.kind != "gradient" or not run.cotangents]
-            )
+        if run.cotangents and not (self.program and self.program.owners):
+            run = dataclasses.replace(run, held=[it for it in run.held if it.kind != "gradient"])
         return pair_results(self.results, self.program, run, ignore, mask), mask
 
 
@@ -66,34 +53,32 @@ def compare(
     padding: Any = None,
     grad: bool = False,
 ) -> Verification:
-    """Compares a port with a reference's run. With `grad`, the gradients too, if all else agrees."""
-    forward = _Comparison(port, run, *port.paired(run, ignore, padding), rtol)
+    """Compares a port with a reference's run. With `grad`, their gradients come last."""
+    forward = _Pass(port, run, *port.paired(run, ignore, padding), rtol)
     report = forward.report()
     if not grad:
         return report
-    if report.verdict == "differs":
-        note = "The gradients are compared once the forward pass agrees."
-        return dataclasses.replace(report, notes=[*report.notes, note])
     outputs = {it.reference_name: it for it in forward.paired.outputs if it.kind == "output"}
     missing = [name for name in run.cotangents if name not in outputs]
-    if missing or not run.cotangents or not port.program:
-        note = (
-            f"The recorded gradients are of {quoted(missing)} too, which the port does not return."
-        )
-        note = note if missing else "The gradients could not be taken."
-        return dataclasses.replace(report, verdict="inconclusive", notes=[*report.notes, note])
+    if report.verdict == "differs":
+        return _noted(report, "The gradients are compared once the forward pass agrees.")
+    if missing:
+        note = f"The recorded gradients are those of {quoted(missing)}, which is not compared."
+        return _noted(report, note, verdict="inconclusive")
+    if not (run.cotangents and port.program):
+        return _noted(report, "No gradients could be taken.", verdict="inconclusive")
     pulled = {
         f"output/{outputs[name].name}": outputs[name].match.layout.apply(value.array)
         for name, value in run.cotangents.items()
     }
+    port.results = {}
     differentiated = Port(port.model.backward(pulled))
     paired, mask = differentiated.paired(run, ignore, padding)
     paired.outputs = [it for it in paired.outputs if it.kind == "gradient"]
-    backward = _Comparison(differentiated, run, paired, mask, rtol, forward).report()
-    verdict = report.verdict if backward.ok else backward.verdict
+    backward = _Pass(differentiated, run, paired, mask, rtol).report(forward)
     return dataclasses.replace(
         backward,
-        verdict=verdict,
+        verdict=report.verdict if backward.ok else backward.verdict,
         error=report.error,
         gradient_error=backward.error,
         unchecked=report.unchecked,
@@ -102,376 +87,81 @@ def compare(
     )
 
 
-def cotangents(run: Run, counted: Mapping[str, Array | None]) -> dict[str, Array]:
-    """Seeded noise for some outputs, with zeros where they do not count or are masked."""
-    chosen = {}
-    for name, mask in counted.items():
-        array = run.outputs[name].array
-        if array.dtype.kind == "f":
-            noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(
-                array.shape, "f4"
-            )
-            chosen[name] = np.where(np.isfinite(array) & (True if mask is None else mask), noise, 0)
-    return chosen
+def _noted(report: Verification, note: str, **fields: Any) -> Verification:
+    return dataclasses.replace(report, notes=[*report.notes, note], **fields)
 
 
-class _Comparison:
-    """One pass of a port against a run. `forward` is the pass before, if this is the backward one."""
+class _Pass:
+    """The forward or the backward pass of a port, judged."""
 
     def __init__(
-        self,
-        port: Port,
-        run: Run,
-        paired: Paired,
-        padding: Padding,
-        rtol: float | None,
-        forward: "_Comparison | None" = None,
+        self, port: Port, run: Run, paired: Paired, padding: Padding, rtol: float | None
     ) -> None:
-        self.port, self.paired = port, paired
-        self._run, self._rtol, self._forward = run, rtol, forward
-        self._notes, self._doubts = [*run.gaps, *paired.notes], list(paired.doubts)
+        self.port, self.paired, self._run, self._padding = port, paired, run, padding
         self.pairing = Pairing(port.program, run, rtol, padding) if port.program else None
-        self._walk: Walk | None = None
-        self._found: list[Finding] = []
-        self._tiny = _tiny_gradients(paired.outputs)
-        self._errors = {it: it.real_error() for it in paired.outputs if it.kind != "change"}
-        self._wrong = [it for it in self._errors if not self._is_surely_right(it)]
-        if padding.real is not None and not padding.real.all():
-            self._note_padding(padding)
-
-    def report(self) -> Verification:
-        """Judges the outputs, and looks inside for the faults."""
-        why = self.port.failure
-        try:
-            if self.pairing:
-                why = self._look_inside(self.pairing)
-        except ParamtreeError:
-            raise
-        except Exception as error:
-            if not _cannot_evaluate(error):
-                raise
-            why = summary(error)
+        self._judged = Judgement(paired, self.pairing, rtol)
+        why = port.failure
+        if self.pairing:
+            try:
+                self._judged.look_inside(self.pairing)
+            except CannotFollowError as error:
+                why, self.pairing = str(error), None
         if why:
-            self._walk, self._found = None, []
-            self._notes.append(
-                f"The port could not be followed inside ({why}), so no fault is placed."
-            )
-            self._judge_from_outside()
-        self._note_weak_run()
-        return self._verification()
+            paired.notes.append(f"The port could not be followed inside ({why}).")
+            self._judged.look_from_outside()
+        elif port.program and not port.program.followed:
+            paired.notes.append("The calls of the port's modules could not be followed.")
 
-    def _is_surely_right(self, output: Output) -> bool:
-        error = self._errors[output]
-        if output.is_integer:
-            return error == 0
-        if self._rtol is not None:
-            return error <= self._rtol
-        if output.kind == "change":
-            return error <= _REAL_CHANGE
-        precision = self.pairing.precision if self.pairing else "float32"
-        return error <= min(_SURELY_ROUNDING * few_roundings(precision), 0.01)
-
-    def _look_inside(self, pairing: Pairing) -> str:
-        """Walks through the port. Returns why that says nothing of the real port, if it does not."""
-        outputs = self.paired.outputs
-        changes = [it for it in outputs if it.kind == "change"]
-        suspected = outputs if pairing.is_widened else [*self._wrong, *changes]
-        shapeless = [it for it in self.paired.unpaired if it.node]
-        walk = self._walk = Walk(
-            pairing, outputs, suspected, [it.node for it in shapeless if it.node]
-        )
-        with progress("Verifying", sum(node.nbytes for node in pairing.program.nodes)) as advance:
-            walk.run(advance)
-        for output in (it for it in changes if it in walk.output_errors):
-            if output.node in pairing.matches:
-                self._errors[output] = walk.output_errors[output]
-            elif output.real is not None and not walk.findings:
-                self._errors[output] = output.real_error()
-                if not self._is_surely_right(output):
-                    self._wrong.append(output)
-        self._found = list(walk.findings)
-        if pairing.is_widened:
-            why = self._judge_narrow(pairing)
+    def report(self, forward: "_Pass | None" = None) -> Verification:
+        """`forward` is the pass before, if this is the backward one."""
+        judged, paired, run, pairing = self._judged, self.paired, self._run, self.pairing
+        faults = self._faults(pairing, forward or self) if pairing else []
+        modules = _agreements(judged.matched)
+        faulty = [it.module for fault in faults for it in fault.occurrences]
+        notes = [
+            *run.gaps,
+            *paired.notes,
+            *doubts.padding_that_mattered(self._padding, judged.errors),
+        ]
+        verdict: Literal["agrees", "differs", "inconclusive"] = "differs"
+        dtypes, rounding = casts.narrow_dtypes(pairing) if pairing else [], None
+        if faults or judged.wrong or paired.unpaired:
+            sizes = doubts.inputs_of_other_sizes(self.port.model, run)
+            notes = [*(it.text for it in paired.unpaired), *sizes, *notes]
         else:
-            why = self._judge(pairing, walk)
-        for unpaired in shapeless[:1] if not self._found else ():
-            assert unpaired.node is not None
-            self._found.append(findings.unmatched(pairing, unpaired.node, unpaired.value))
-        self._explain_gradients(pairing)
-        if walk.silenced:
-            self._doubts.append(
-                f"Nothing could show a mistake in {labels(it.module for it in walk.silenced)}, whose "
-                "result has no match and is multiplied by zeros. Give those weights random values."
-            )
-        return why
-
-    def _judge(self, pairing: Pairing, walk: Walk) -> str:
-        """Clears the outputs whose error rounding explains, and checks the evaluation on the rest."""
-        surely = _SURELY_ROUNDING * pairing.tolerance
-        strayed = [
-            it
-            for it, error in walk.output_errors.items()
-            if error > surely and it not in self._tiny
-        ]
-        checked = [it for it in dict.fromkeys([*self._wrong, *strayed]) if it.real is not None]
-        checked = [it for it in checked if it.kind != "change" or it in self._wrong]
-        if any(it.node.op == "change" for it in self._found):
-            checked = [it for it in checked if it.kind == "output"]
-        if not checked:
-            self._found = [it for it in self._found if it.confirmed]
-            return ""
-        plain = _evaluated(checked)
-        gaps = {it: it.gap(plain[it], it.real_array()) for it in checked}
-        is_proved = any(it.confirmed for it in self._found)
-        unclear = [it for it in checked if gaps[it] > max(surely, self._errors[it] / 10)]
-        tested = [it for it in checked if it in unclear or not is_proved]
-        noisy = _evaluated(tested, pairing.with_noise)
-        limits = {it: MARGIN * it.gap(noisy[it], plain[it]) for it in tested}
-        for output in unclear:
-            if gaps[output] > min(limits[output], LARGEST) and output not in self._tiny:
-                return (
-                    f"evaluated here, its outputs are {gaps[output]:.0e} from those of a real call"
-                )
-        for output, limit in limits.items() if self._rtol is None else ():
-            most = math.inf if output in self._tiny else LARGEST
-            if (
-                output in self._wrong
-                and not output.is_integer
-                and self._errors[output] <= min(limit, most)
-            ):
-                self._wrong.remove(output)
-        if not self._wrong:
-            self._found = [it for it in self._found if it.confirmed]
-        elif not self._found:
-            first = self._wrong[0]
-            assert first.node is not None
-            self._found.append(findings.unmatched(pairing, first.node, first.match.value))
-        return ""
-
-    def _judge_narrow(self, pairing: Pairing) -> str:
-        """Judges the rounding of a port whose widened arithmetic the walk has judged."""
-        if self._found or not self._wrong:
-            return ""
-        floats = [it for it in self._wrong if not it.is_integer and it.kind != "change"]
-        floats = [it for it in floats if it not in self._tiny]
-        error = max((self._errors[it] for it in floats), default=0.0)
-        has_integers = len([it for it in self._wrong if it.is_integer]) > 0
-        # The forward pass has shown any cast, and gradients round far more than values do.
-        cast = casts.harmful_cast(pairing, floats, error) if floats and not self._forward else None
-        if cast:
-            self._found.append(cast)
-            return ""
-        if self._rtol is not None or not math.isfinite(error):
-            self._notes.append("Widened to float32, the two agree. The error comes from rounding.")
-            return ""
-        self._wrong = []
-        if has_integers:
-            self._doubts.append(
-                "Widened to float32, the two agree, but rounding changes the port's integers. "
-                "Verify it in float32, or leave them out with ignore=."
-            )
-        elif error > casts.usual_error(pairing):
-            narrow = [it for it in pairing.program.nodes if casts.is_rounded(it)]
-            if error > min(MARGIN * casts.error_with(pairing, floats, narrow), 2 * LARGEST):
-                self._doubts.append(
-                    f"Widened to float32, the two agree, but a real call is off by {error:.1e}, "
-                    "which rounding was not seen to explain. Verify it in float32."
-                )
-        return ""
-
-    def _judge_from_outside(self) -> None:
-        """Without a look inside, a narrow port's error may be rounding or may hide a mistake."""
-        for output in (it for it in self.paired.outputs if it.real is not None):
-            self._errors.setdefault(output, output.real_error())
-        self._wrong = [it for it in self._errors if not self._is_surely_right(it)]
-        limits = [
-            _SURELY_ROUNDING * few_roundings(it.real.dtype)
-            for it in self._wrong
-            if not it.is_integer
-        ]
-        errors = [self._errors[it] for it in self._wrong]
-        is_small = len(limits) == len(errors) and all(
-            a <= b for a, b in zip(errors, limits, strict=True)
-        )
-        if errors and is_small and self._rtol is None:
-            self._wrong = []
-            self._doubts.append(
-                f"An error of {max(errors):.1e} may be rounding or a mistake. Verify it in float32, or "
-                f"accept it with rtol={2 * max(errors):.0e}."
-            )
-
-    def _explain_gradients(self, pairing: Pairing) -> None:
-        """Puts a gradient that only one side stops in the place of its consequences."""
-        wrong = [it for it in self._wrong if it.node and it.node.phase in ("backward", "update")]
-        phases = {"backward" if self._forward else it.node.phase for it in self._found[:1]}
-        if phases - {"backward"} or not (wrong or phases):
-            return
-        names = {f"gradient/{it.name}" for it in wrong}
-        owners = {node for name, node in pairing.program.owners.items() if name in names}
-        if self._forward and self._forward.pairing:
-            # The forward pass's own nodes have the lines and modules that the user wrote.
-            weights = {it.weight for it in owners if it.weight}
-            shapes = {(it.op, it.shape) for it in owners if not it.weight}
-            pairing = self._forward.pairing
-            owners = {
-                it
-                for it in pairing.program.nodes
-                if it.weight in weights or (it.op, it.shape) in shapes
-            }
-        error = max((self._errors[it] for it in wrong), default=None)
-        self._found = stops.stopped_on_one_side(pairing, owners, error) or self._found
-        if wrong:
-            self._notes.append(
-                f"The gradients or moments that differ are those of {labels(it.name for it in wrong)}."
-            )
-
-    def _note_padding(self, padding: Padding) -> None:
-        masked = [it for it in self._errors if it.match.counted is not None]
-        if any(
-            relative_error(as_numbers(it.real), it.match.array()) > 3 * self._errors[it] + 1e-5
-            for it in masked
-        ):
-            source = "padding" if padding.is_given else "attention_mask"
-            self._notes.append(
-                f"They differ at positions that {source} marks as padding, which are left out."
-            )
-
-    def _note_weak_run(self) -> None:
-        """Notes what would have kept a mistake from showing."""
-        run, doubts = self._run, self._doubts
-        given = [run.values[at] for name, at in run.inputs.items() if "mask" not in name]
-        given = [it for it in given if it.size > 1 and it.read().dtype.kind != "b"]
-        outputs = [it for it in self.paired.outputs if it.kind == "output"]
-        if not self.paired.outputs and not self.paired.unpaired:
-            doubts.append("No output is left to compare. Pass fewer patterns in ignore=.")
-        elif given and not any(it.moments.low < it.moments.high for it in given):
-            doubts.append(
-                "The inputs are constant, which hides many faults. Use real or random ones."
-            )
-        elif outputs and all(_shows_nothing(it, run) for it in outputs):
-            doubts.append(
-                "The reference's outputs are constant, as after a weight of zeros or where all is "
-                "padding. Give it random weights and real inputs."
-            )
-        undefined = [it.name for it in self._errors if it.has_nan]
-        if undefined:
-            doubts.append(
-                f"Both have NaN in {and_more([it or 'the output' for it in undefined])}. Use inputs for which they do not."
-            )
-        if not run.widened and run.precision not in ("float32", "float64"):
-            doubts.append(
-                f"The reference's values are in {run.precision}, which hides faults below about 1%. "
-                "Record it again, or run it in float32."
-            )
-
-    def _verification(self) -> Verification:
-        pairing, walk, paired = self.pairing, self._walk, self.paired
-        faults, modules, unchecked, trail = [], {}, [], []
-        notes = [it.text for it in paired.unpaired] + self._notes
-        if pairing and walk:
-            forward = self._forward if self._forward and self._forward.pairing else self
-            is_forward = any(it.cause.phase for it in self._found)
-            source = forward if is_forward else self
-            assert source.pairing is not None
-            lines = Lines(source.port.model, source.pairing)
-            faults = faults_of(self._found, lines, pairing)
-            modules = _agreements(walk.errors)
-            faulty = [it.module for fault in faults for it in fault.occurrences]
-            unchecked = _unchecked(
-                pairing.program, [*modules, *faulty, *(it.node.module for it in self._found)]
-            )
-            trail = [(it.index, it.module, error) for it, error in walk.errors.items() if it.live]
-            if not pairing.program.followed:
-                notes.append(
-                    "The calls of the port's modules could not be followed, so none is named."
-                )
-        differs = bool(faults or self._wrong or paired.unpaired)
-        if differs:
-            notes += _inputs_of_other_sizes(self.port.model, self._run)
-        counted = [
-            error for it, error in self._errors.items() if it not in self._tiny or it in self._wrong
-        ]
-        error = max(counted, default=None)
-        dtypes = casts.narrow_dtypes(pairing) if pairing else []
-        is_narrow = bool(dtypes) or self._run.rounding > 0
+            reasons = [*paired.doubts, *doubts.weaknesses(paired, run)]
+            verdict, notes = "inconclusive" if reasons else "agrees", [*reasons, *notes]
+            if dtypes or run.rounding:
+                rounding = Rounding(judged.error if dtypes else 0.0, run.rounding)
+        is_inner = all(it.phase in ("forward", "backward") for it in faults)
         return Verification(
-            verdict="differs" if differs else "inconclusive" if self._doubts else "agrees",
-            error=None if any(it.value for it in paired.unpaired) else error,
+            verdict=verdict,
+            error=None if any(it.value for it in paired.unpaired) else judged.error,
             faults=faults,
-            unchecked=unchecked,
+            unchecked=_unchecked(pairing.program, [*modules, *faulty]) if pairing else [],
             modules=modules,
-            precision=narrowest([*dtypes, self._run.precision]),
-            notes=[*([] if differs else self._doubts), *notes],
-            rounding=Rounding(error if dtypes else 0.0, self._run.rounding)
-            if is_narrow and not differs
-            else None,
-            _outputs_agree=not self._wrong
-            and all(it.phase in ("forward", "backward") for it in faults),
-            _trail=sorted(trail),
+            precision=narrowest([*dtypes, run.precision]),
+            notes=notes,
+            rounding=rounding,
+            _outputs_agree=is_inner and not judged.wrong,
+            _trail=sorted((it.index, it.module, x) for it, x in judged.matched.items() if it.live),
         )
 
-
-def _tiny_gradients(outputs: Sequence[Output]) -> set[Output]:
-    """Tells each gradient and moment what counts as zero. Returns those that are not far above it."""
-    sizes: dict[tuple[str, int], dict[Output, float]] = collections.defaultdict(dict)
-    for it in outputs:
-        if (
-            it.node
-            and it.node.phase in ("backward", "update")
-            and it.node.is_float
-            and not it.before
-        ):
-            moments = Moments.of(it.match.array())
-            power = 2 if it.node.phase == "update" and moments.low >= 0 else 1  # A second moment.
-            sizes[it.node.phase, power][it] = moments.rms
-    tiny = set()
-    for (_, power), each in sizes.items():
-        largest = max((size for size in each.values() if math.isfinite(size)), default=0)
-        for output, size in each.items():
-            output.zero = largest * NEGLIGIBLE**power
-            if size < largest * (100 * NEGLIGIBLE) ** power:
-                tiny.add(output)
-    return tiny
-
-
-def _evaluated(
-    outputs: Sequence[Output], alter: Callable[[Node, Any], Any] = lambda _, array: array
-) -> dict[Output, Array]:
-    """The arrays of some outputs, with nothing pinned."""
-    wanted = {it.node for it in outputs if it.node}
-    arrays = {node: x for node, x in stream(ancestors(wanted), alter=alter) if node in wanted}
-    return {it: as_numbers(arrays[it.node]) for it in outputs if it.node}
-
-
-def _cannot_evaluate(error: Exception) -> bool:
-    """Whether an error came from JAX's evaluation of a primitive, and not from the comparison."""
-    trace, names = error.__traceback__, []
-    while trace:
-        names.append(trace.tb_frame.f_code.co_name)
-        trace = trace.tb_next
-    return "_by_jax" in names or isinstance(error, NotImplementedError)
-
-
-def _shows_nothing(output: Output, run: Run) -> bool:
-    """Whether an output of the reference is one number, or only a bias after a weight of zeros."""
-    array = output.match.array()
-    if output.match.counted is not None:
-        array = array[np.broadcast_to(output.match.counted, array.shape)]
-    if array.size <= 1:
-        return not array.any()
-    if (array == array.flat[0]).all():
-        return True
-    has_zeros = any(len(it.shape) > 1 and not it.sample.any() for it in run.parameters.values())
-    return has_zeros and array.squeeze().ndim > 1 and compact(array).squeeze().ndim < 2
-
-
-def _inputs_of_other_sizes(model: JaxModel, run: Run) -> list[str]:
-    ours = [it.array.shape for it in model.sources if it.kind == "input"]
-    theirs = [run.values[at].shape for at in run.inputs.values()]
-    if len(ours) != len(theirs) or sorted(map(math.prod, ours)) == sorted(map(math.prod, theirs)):
-        return []
-    shown = [", ".join(str(list(shape)) for shape in side) for side in (ours, theirs)]
-    return [f"The inputs differ in size: the port got {shown[0]}, and the reference {shown[1]}."]
+    def _faults(self, pairing: Pairing, forward: "_Pass") -> list[Fault]:
+        """A gradient that only one side stops takes the place of its consequences."""
+        judged, found = self._judged, self._judged.findings
+        wrong = [it for it in judged.wrong if it.node and it.node.phase in ("backward", "update")]
+        is_backward = found[0].node.phase == "backward" if found else bool(wrong)
+        if wrong and (is_backward or forward is not self):
+            self.paired.notes.append(f"It differs in {labels(it.name for it in wrong)}.")
+        if forward.pairing and (is_backward or (found and forward is not self)):
+            names = {f"gradient/{it.name}" for it in wrong}
+            owners = [node for name, node in pairing.program.owners.items() if name in names]
+            error = max((judged.errors[it] for it in wrong), default=None)
+            stops = stopped_on_one_side(forward.pairing, owners, error)
+            if stops:
+                return faults_of(stops, Lines(forward.port.model, forward.pairing), forward.pairing)
+        return faults_of(found, Lines(self.port.model, pairing), pairing)
 
 
 def _agreements(errors: Mapping[Node, float]) -> dict[str, Agreement]:

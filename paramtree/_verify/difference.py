@@ -1,4 +1,4 @@
-"""Shows where two computations differ: in their operations, and in the elements of their results."""
+"""Shows where the operations of two computations differ, as lines of a diff."""
 
 import difflib
 import itertools
@@ -8,16 +8,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from paramtree._core.names.folding import braces
 from paramtree._core.names.names import and_more
-from paramtree._running.arrays import unmasked
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
-from paramtree._running.run import Value, Window
+from paramtree._running.run import Value
 from paramtree._running.steps import Step, step_of
-from paramtree._verify.causes.case import Case
 from paramtree._verify.report import GOES_ON
 
 _SAME_THING = {
@@ -183,47 +178,3 @@ def _lines(side: str, steps: Sequence[Step]) -> list[str]:
         place = [os.path.basename(first.line or ""), code]
         lines.append("  ".join(filter(None, [side, *place, f"{operations} {shapes}"])))
     return lines
-
-
-def where(case: Case, window: Window | None) -> str | None:
-    """Says which indices of which axes hold all of a node's error. None if it is everywhere."""
-    own, expected = (
-        it if it.dtype.kind == "c" else unmasked(it) for it in (case.array, case.expected)
-    )
-    with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(own - expected), nan=np.inf)
-    if case.match.counted is not None:
-        gaps = np.where(case.match.counted, gaps, 0)
-    finite = np.abs(expected[np.isfinite(expected)])
-    wrong = gaps > min(1e-5 * finite.max(initial=0), gaps.max() / 100)
-    words = []
-    for axis, length in enumerate(wrong.shape if wrong.any() else ()):
-        hit = np.flatnonzero(wrong.any(tuple(it for it in range(wrong.ndim) if it != axis)))
-        runs = 1 + np.count_nonzero(np.diff(hit) > 1)
-        if len(hit) < length and (runs <= _MOST_STEPS or len(hit) <= length / 2):
-            listed = braces([*map(str, hit)]).strip("{}") if runs <= _MOST_STEPS else f"{len(hit)}"
-            words.append(f"{_axis_name(case, axis)} {listed} of {length} (axis {axis})")
-    if window:
-        listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
-        words.append(f"the reference's indices {listed} of {window.length}")
-    return "; ".join(words) or None
-
-
-def _axis_name(case: Case, axis: int) -> str:
-    """What an axis counts, where the shapes leave no doubt of it."""
-    shape, inputs = case.node.shape, [it.shape for it in case.pairing.program.inputs.values()]
-    lengths = (
-        {it[1] for it in inputs if len(it) in (2, 3) and it[0] == inputs[0][0]}
-        if inputs and inputs[0]
-        else set()
-    )
-    sequences = [at for at, length in enumerate(shape) if at and length in lengths]
-    name = "indices"
-    if case.node.phase == "forward" and sequences and len(shape) > 2:
-        if axis in sequences:
-            name = "positions"
-        elif axis == len(shape) - 1:
-            name = "channels"
-        elif axis and len(shape) == 4:
-            name = "heads"
-    return name

@@ -11,6 +11,7 @@ from paramtree._running.run import Value, Window
 from paramtree._verify import difference
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.explain import conventions, explain
+from paramtree._verify.positions import where
 from paramtree._verify.stand_ins import window_of
 
 
@@ -57,7 +58,7 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
         window,
         shown.lines,
         shown.reference_line,
-        difference.where(case, window),
+        where(case, window),
         (case.array, case.expected.copy()),
         _dropped(pairing, case.anchors, case.theirs),
         value.index - pairing.since(case.segment),

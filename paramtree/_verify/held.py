@@ -29,11 +29,9 @@ from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.program import Evaluation, Node, Program
 from paramtree._running.run import Held, Parameter, Run, Value
 from paramtree._running.weights import Parameters
-from paramtree._verify.output import Output, Paired, Unpaired, to_paste
+from paramtree._verify.output import NEGLIGIBLE, Output, Paired, Unpaired, to_paste
 
 _MOST_LAYERS = 256
-NEGLIGIBLE = 1e-6
-"""A gradient of this share of the largest is what rounding leaves of zero, as for a key's bias."""
 
 
 class _Part(NamedTuple):
@@ -212,7 +210,7 @@ def _whole(
     *,
     sums: bool,
 ) -> dict[int, _Found]:
-    """Pairs parts with the parameters that have their values. Among equal ones, the closest first."""
+    """Pairs parts with the parameters that have their values, the closest of equals first."""
     options = []
     for at, (part, ways) in enumerate(zip(parts, layouts, strict=True)):
         for parameter, layout in ways:

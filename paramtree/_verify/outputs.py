@@ -241,7 +241,8 @@ class _Pairs:
             self._theirs.clear()
         if outputs:
             shapes = {name.removeprefix("output/"): self._ours[name].shape for name in outputs}
-            text = f"Only the port returns {_listed(shapes)}. If that is meant, pass {to_paste(shapes)}."
+            text = f"Only the port returns {_listed(shapes)}."
+            text += f" If that is meant, pass {to_paste(shapes)}."
             self._paired.unpaired.append(Unpaired(text))
         rest = [name for name in self._ours if name not in outputs]
         shapes = {name.partition("/")[2]: self._ours[name].shape for name in rest}
@@ -268,8 +269,9 @@ class _Pairs:
         missing = [name for name in shapes if unused[name] or is_opaque]
         if missing:
             needs = f", which needs {quoted(unused[missing[0]])}" if unused[missing[0]] else ""
+            listed = _listed({name: shapes.pop(name) for name in missing})
             text = (
-                f"Only the reference returns {_listed({it: shapes.pop(it) for it in missing})}{needs}. "
+                f"Only the reference returns {listed}{needs}. "
                 f"If the port is meant to lack that, pass {to_paste(missing)}."
             )
             paired.unpaired.append(Unpaired(text))
@@ -313,7 +315,7 @@ def _may_be(found: Match) -> bool:
 
 
 def _channel_moves(theirs: Shape, ours: Shape) -> list[tuple[int, ...]]:
-    """The orders that move the second axis last or the last second, and make one shape the other."""
+    """The moves of the second axis to the end, or back, that make one shape the other."""
     rank = max(len(theirs), len(ours))
     if rank < 3 or math.prod(theirs) != math.prod(ours):
         return []

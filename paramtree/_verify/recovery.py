@@ -2,7 +2,7 @@
 
 A wrong array need not resemble the right one: after a transposed weight they are unrelated. So a
 *suspect*, a node with a value that it might stand for, is tested. The node is given that value, and
-if matches then follow, all that was wrong lies before it. `narrow` then moves it as early as it can.
+if matches then follow, all that was wrong lies before it. `narrow` moves it as early as it can.
 """
 
 import collections
@@ -172,7 +172,7 @@ def _array(suspect: Suspect) -> Any:
 def _groups(
     pairing: Pairing, likely: Sequence[Suspect], every: Sequence[Suspect]
 ) -> Iterator[Sequence[Suspect]]:
-    """Suspects on separate branches, such as a query's and a key's. Those of one line come first."""
+    """Suspects on separate branches, such as a query's and a key's. One line's come first."""
     by_line = collections.defaultdict(list)
     for suspect in every:
         by_line[suspect.node.site and suspect.node.site[:2]].append(suspect)
@@ -190,7 +190,7 @@ def _groups(
 
 
 def _later_values_match(pairing: Pairing, suspect: Suspect) -> bool:
-    """Whether the nodes after a suspect get matches, or nearly, once it has the reference's value."""
+    """Whether the nodes after a suspect get matches, or nearly, once it has its value."""
     start, match, _ = suspect
     arrays = {start: _array(suspect)}
     products, since, used = {start: 0}, {start: match.value.index}, {match.value.index}

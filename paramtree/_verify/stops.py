@@ -1,4 +1,4 @@
-"""Finds a gradient that only one side stops. Such a mistake has no operation in the backward pass."""
+"""Finds a gradient that only one side stops, which leaves no operation in the backward pass."""
 
 from collections.abc import Collection
 
@@ -50,5 +50,8 @@ def _is_users(stop: Node) -> bool:
 
 def _feeds(node: Node, wrong: Collection[Node]) -> bool:
     """Whether a wrong gradient passes through a node."""
-    sources = [it for it in ancestors([node]) if it.op in ("weight", "input") and it.is_float]
-    return any(it in wrong for it in sources) if wrong else node.live
+    if not wrong:
+        return node.live
+    # The backward pass has nodes of its own for the weights.
+    keys = {(it.op, it.weight, it.shape) for it in wrong}
+    return any((it.op, it.weight, it.shape) in keys for it in ancestors([node]))

@@ -2,10 +2,12 @@
 
 import contextlib
 import numbers
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
@@ -20,7 +22,7 @@ from paramtree._running.capture import Cotangents, capture
 from paramtree._running.padding import Padding
 from paramtree._running.run import Run
 from paramtree._sources import is_path, opened
-from paramtree._verify.comparing import Port, compare, cotangents
+from paramtree._verify.comparing import Port, compare
 from paramtree._verify.outputs import CACHE
 from paramtree._verify.report import Verification
 
@@ -96,7 +98,7 @@ def verify(
             name, match = output.reference_name, output.match
             if output.kind == "output" and name is not None and not CACHE.search(name):
                 counted[name] = None if match.counted is None else match.in_reference(match.counted)
-        return cotangents(run, counted)
+        return _seeded(run, counted)
 
     theirs = reference_inputs, reference_kwargs, method, for_paired_outputs if grad else None
     with reference_run(reference, given, *theirs) as run:
@@ -140,9 +142,18 @@ def _for_last_outputs(run: Run) -> dict[str, Array]:
     floats = [name for name in names if run.outputs[name].read().dtype.kind == "f"]
     last = [name for name in floats if not used.issuperset(run.outputs[name].parents)]
     mask = Padding(run)
-    return cotangents(
-        run, {it: mask.over_output(it, run.outputs[it].shape) for it in last or floats}
-    )
+    return _seeded(run, {it: mask.over_output(it, run.outputs[it].shape) for it in last or floats})
+
+
+def _seeded(run: Run, counted: Mapping[str, Array | None]) -> dict[str, Array]:
+    """Seeded noise for some outputs, with zeros where they do not count or are masked."""
+    chosen = {}
+    for name, mask in counted.items():
+        array, rng = run.outputs[name].array, np.random.default_rng(zlib.crc32(name.encode()))
+        if array.dtype.kind == "f":
+            is_counted = np.isfinite(array) if mask is None else np.isfinite(array) & mask
+            chosen[name] = np.where(is_counted, rng.standard_normal(array.shape, np.float32), 0)
+    return chosen
 
 
 @contextlib.contextmanager

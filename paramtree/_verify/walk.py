@@ -19,11 +19,13 @@ from paramtree._verify.causes.constants import stated_epsilon
 from paramtree._verify.causes.weights import wrong_weights
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
+from paramtree._verify.report import labels
 from paramtree._verify.suspects import Suspect
 
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT
 """A segment is lost at this length, in which a product counts `_PRODUCT`, and other values 1."""
+_PATIENCE = 4
 _NEARLY_ZERO, _ROUNDED_ZERO = 1e-3, 1e-5
 """Adam divides by the gradient. So the change is not judged where that is below this share of its
 own array's size, or of the largest gradient's."""
@@ -65,8 +67,7 @@ class Walk:
         self.errors: dict[Node, float] = {}
         """The error of each node that has a match."""
         self.output_errors: dict[Output, float] = {}
-        self.silenced: list[Node] = []
-        """The products without a match whose results are multiplied by zeros."""
+        self._silenced: list[Node] = []
         self._pairing, self._suspected = pairing, set(suspected)
         self._outputs = collections.defaultdict(list)
         for output in outputs:
@@ -77,6 +78,7 @@ class Walk:
         self._near: dict[Node, Match] = {}
         self._known: dict[Hashable, Finding] = {}
         self._epsilons_seen: set[Hashable] = set()
+        self._spared: collections.Counter[Hashable] = collections.Counter()
         self._largest_gradient = 0.0
         self._has_updated = False
 
@@ -89,13 +91,21 @@ class Walk:
                 advance(nodes[furthest].nbytes)
                 furthest = at
 
+    def doubts(self) -> list[str]:
+        """Names the products without a match whose results are multiplied by zeros."""
+        if not self._silenced:
+            return []
+        return [
+            f"Nothing could show a mistake in {labels(it.module for it in self._silenced)}, whose "
+            "result has no match and is multiplied by zeros. Give those weights random values."
+        ]
+
     def _is_consequence(self, node: Node) -> bool:
-        first = next(
-            (it.node for it in self.findings[:1] if it.confirmed or it.node.op == "change"), None
-        )
-        if not ((first and node.is_product) or (first and node.op == "change")):
+        if not self.findings or not (node.is_product or node.op == "change"):
             return False
-        return node.index > first.index and node.phase in _NEXT_STAGE.get(first.phase, ())
+        first = self.findings[0]
+        is_later = node.index > first.node.index
+        return first.confirmed and is_later and node.phase in _NEXT_STAGE.get(first.node.phase, ())
 
     def _visit(self, node: Node) -> list[Node]:
         """Looks for a node's match. Returns the nodes that were found wrong, if any."""
@@ -141,7 +151,9 @@ class Walk:
     def _compare(self, node: Node) -> list[Node]:
         pairing, position = self._pairing, self._positions[node]
         array = pairing.array(node)
-        found = pairing.closest(array, position.since if node.live else None)
+        # What has led to matches several times without having one, the reference does not compute.
+        hard = self._spared[_signature(node)] < _PATIENCE
+        found = pairing.closest(array, position.since if node.live else None, hard=hard)
         # An operation that changes nothing, as a weight of zeros does, stays in the segment.
         found = [it for it in found if not self._is_its_operand(node, it)]
         if found and self._is_unfinished(node, found[0]):
@@ -178,7 +190,7 @@ class Walk:
         """The right value for a node, if it is wrong as another from the same line was."""
         pairing = self._pairing
         assert known.match is not None
-        if np.array_equal(pairing.array(node), known.arrays[0]):
+        if not node.live and np.array_equal(pairing.array(node), known.arrays[0]):
             return [Suspect(node, known.match)]
         if _length(pairing.segment(node)) > _length(known.segment):
             return []
@@ -197,7 +209,9 @@ class Walk:
         has_weight = any(it.origin.weight for it in node.inputs) and node.phase == "forward"
         if has_weight and node.live and node in self._needed and not pairing.array(node).any():
             earlier = pairing.segment(node)[:-1]
-            self.silenced += [it for it in earlier if it.is_product and pairing.array(it).any()][:1]
+            self._silenced += [it for it in earlier if it.is_product and pairing.array(it).any()][
+                :1
+            ]
 
     def _is_unfinished(self, node: Node, match: Match) -> bool:
         """Whether the next operation, such as adding a bias, brings a node closer to a value."""
@@ -223,8 +237,10 @@ class Walk:
             wrong = self._settle(recovery.hidden(pairing, node, match, suspects))
             if wrong:
                 return wrong
-        if self._searched:
-            pairing.proved.update(ancestors([node], self._is_settled))
+        proved = ancestors([node], self._is_settled)
+        pairing.proved.update(proved)
+        self._spared.update(_signature(it) for it in proved[:-1] if it.comparable)
+        self._spared[_signature(node)] = -len(pairing.program.nodes)
         pairing.pin(node, match)
         self.errors[node] = match.distance
         return self._visit(node)
@@ -268,11 +284,7 @@ class Walk:
             return []
         if output.kind == "change":
             return self._check_change(output, array, error)
-        if (
-            output.zero
-            and pairing.is_widened
-            and Moments.of(array - output.match.array()).rms < output.zero
-        ):
+        if output.zero and Moments.of(array - output.match.array()).rms < output.zero:
             return []
         if pairing.agrees(node, error) or (
             error < SIMILAR and pairing.fit_literals(node, output.match)
@@ -314,7 +326,7 @@ class Walk:
             sizes = np.abs(self._pairing.array(node))
             own, rounded = Moments.of(sizes).rms, _ROUNDED_ZERO * self._largest_gradient
             if 0 < own < rounded:
-                return ~certain
+                return np.zeros(change.shape, bool)
             if divides:
                 certain &= ~((sizes > 0) & (sizes < max(_NEARLY_ZERO * own, rounded)))
         return None if certain.all() else certain
@@ -335,8 +347,19 @@ class Walk:
     def _finding(self, case: Case, *, confirmed: bool) -> Finding:
         known = self._known.get(_signature(case.node))
         if known and known.error:
-            again = dataclasses.replace(known, first=known, node=case.node, error=case.error)
-            again.theirs, again.window = case.match.value, case.match.value.window
+            value = case.match.value
+            again = dataclasses.replace(
+                known,
+                node=case.node,
+                segment=case.segment,
+                theirs=value,
+                error=case.error,
+                match=case.match,
+                window=value.window,
+                arrays=(case.array if not case.node.live else None, None),
+                ahead=value.index - self._pairing.since(case.segment),
+                first=known.first or known,
+            )
             if known.cause.is_of_weights:
                 cause = wrong_weights(case)
                 if cause and cause.kind == known.cause.kind:
@@ -356,7 +379,7 @@ class Walk:
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
-        if finding.match and not finding.first:
+        if finding.match:
             self._known[_signature(finding.node)] = finding
 
     def _pin(self, wrong: Sequence[Suspect]) -> list[Node]:

@@ -66,8 +66,9 @@ def resnet(model, faults=(), dtype="float32"):
 
 
 def llama(model, faults=(), dtype="float32", rules=()):
-    mended = {rule.target for rule in rules}
-    rules = [*rules, *(rule for rule in faulty.llama_rules(faults) if rule.target not in mended)]
+    mended = {rule.target.removesuffix("/kernel") for rule in rules}
+    usual = faulty.llama_rules(faults)
+    rules = [*rules, *(it for it in usual if it.target.removesuffix("/kernel") not in mended)]
     port = nnx.eval_shape(lambda: faulty.Llama(model.config, faults, dtype))
     port = pt.merge_params(pairs.arrays(model), port, rules=rules)
     nnx.update(port, cast(nnx.state(port), dtype))
@@ -110,11 +111,11 @@ PLANTED = [
     (llama, ["scale"], "layers/attn", 0, "# scale", "needs 2.8"),
     (llama, ["no mask"], "layers/attn", 0, "# no mask", "causal mask"),
     (llama, ["interleaved"], "layers/attn", 0, "# interleaved", "port pairs neighbouring"),
-    (llama, ["base"], "layers/attn", 0, "# base", "base 500000, and the reference needs 10000"),
+    (llama, ["base"], "layers/attn", 0, "# base", "base 500000, and needs 10000"),
     (llama, ["offset"], "layers/norm1", 0, "# offset", "1 + scale"),
     (llama, ["gate and up"], "layers/mlp/gate", 0, "# gate and up", "swapped"),
-    (llama, ["heads"], "layers/attn", 0, "# heads", "wrong order"),
+    (llama, ["heads"], "layers/attn", 0, "# heads", "another order"),
     (whisper, ["same"], "conv2", None, "# same", "the reference's [(1, 1)]"),
     (whisper, ["no mask"], "decoder_0/attn", None, "# no mask", "causal mask"),
-    (whisper, ["positions"], "pos", None, "# positions", None),
+    (whisper, ["positions"], "", None, "# positions", "uses the result of arange"),
 ]

@@ -226,7 +226,9 @@ def reference_of(spec, weights, dtype):
     def forward(own, x, mask):
         x = ops.moveaxis(x, 1, -1) if spec.image else x
         y = _features(ops, spec, own, x, mask, None)
-        return _outputs(ops, spec, y, own["head"], lambda y: ops.moveaxis(y, -1, 1) if spec.image else y)
+        return _outputs(
+            ops, spec, y, own["head"], lambda y: ops.moveaxis(y, -1, 1) if spec.image else y
+        )
 
     if not spec.torch:
         own = {name: jnp.asarray(it, dtype) for name, it in weights.items()}
@@ -263,7 +265,9 @@ def true_error(spec, weights, x, theirs, mask):
         if spec.masked:
             a, b = a[mask > 0], b[mask > 0]
         is_exact = b.dtype.kind == "i"
-        errors.append(float((a != b).any() if is_exact else np.linalg.norm(a - b) / np.linalg.norm(b)))
+        errors.append(
+            float((a != b).any() if is_exact else np.linalg.norm(a - b) / np.linalg.norm(b))
+        )
     return max(errors)
 
 
@@ -273,7 +277,10 @@ def outcome(seed, with_torch=HAS_TORCH):
     weights, x, mask = data(spec)
     theirs = np.moveaxis(x, -1, 1).copy() if spec.image else x
     error = true_error(spec, weights, x, theirs, mask)
-    port, reference = port_of(spec, weights, spec.dtype), reference_of(spec, weights, spec.reference_dtype)
+    port, reference = (
+        port_of(spec, weights, spec.dtype),
+        reference_of(spec, weights, spec.reference_dtype),
+    )
     if spec.recorded:
         report = pt.verify(port, pt.record(reference, theirs, mask), x, mask)
     else:

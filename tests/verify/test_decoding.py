@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec as P  # noqa: N817
+from jax.sharding import PartitionSpec as P
 
 import paramtree as pt
-from tests.verify.test_training import code
+from tests.verify.test_verdicts import code
 
 RNG = np.random.default_rng(0)
 LAYERS = RNG.standard_normal((2, 4, 16, 16), np.float32) / 4
@@ -65,7 +65,6 @@ def test_decoding_agrees_with_the_full_pass_inside_too(decode):
 @pytest.mark.parametrize("decode, step", [(by_loop, 2), (by_scan, 4)])
 def test_a_mistake_in_decoding_has_its_line_and_its_step(decode, step, mistake):
     report = pt.verify(lambda x: decode(x, mistake), full, X)
-    print(report)
     (fault,) = report.faults
     assert f"# {mistake}" in code(fault.line) and fault.step == step, report
 
@@ -103,6 +102,5 @@ def test_shard_map_is_followed_inside(reduce):
         return jnp.tanh(jax.shard_map(shard, mesh=mesh, **specs)(x, *LAYERS[0, :2]))
 
     report = pt.verify(port, lambda x: jnp.tanh(jax.nn.relu(x @ LAYERS[0, 0]) @ LAYERS[0, 1]), X)
-    print(report)
     assert report.ok == (reduce is jax.lax.psum)
     assert report.ok or "# reduce" in code(report.faults[0].line)

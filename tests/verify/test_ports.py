@@ -6,8 +6,6 @@ import linecache
 
 import pytest
 
-import paramtree as pt
-
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
@@ -56,7 +54,8 @@ def test_a_right_port_passes(case):
 @pytest.mark.parametrize("case", [cases.resnet, cases.llama], ids=lambda case: case.__name__)
 def test_a_right_port_passes_in_bfloat16(case):
     report = case(TINY[case](), dtype="bfloat16")
-    assert report.ok and report.precision == "bfloat16" and report.error > 1e-3, report
+    assert report.ok and report.precision == "bfloat16", report
+    assert report.rounding.port > 1e-3 and report.rounding.reference == 0
 
 
 def test_a_right_port_passes_against_a_reference_in_bfloat16():
@@ -64,16 +63,18 @@ def test_a_right_port_passes_against_a_reference_in_bfloat16():
     assert report.ok and report.precision == "bfloat16", report
 
 
-def test_a_fault_is_placed_in_bfloat16():
-    report = cases.llama(pairs.tiny_llama(), ("scale",), "bfloat16")
-    assert_placed(report, "layers/attn", 0, "# scale")
+@pytest.mark.parametrize(
+    "fault, module, code", [("tanh", "blocks/mlp", "nn.gelu"), ("1e-5", "blocks/ln1", "ln1")]
+)
+def test_a_fault_far_smaller_than_the_rounding_is_placed_in_bfloat16(fault, module, code):
+    assert_placed(cases.vit(pairs.tiny_vit(), (fault,), "bfloat16"), module, 0, code)
 
 
 @planted(cases.PLANTED)
 def test_a_fault_is_placed_and_explained(case, faults, module, step, code, cause):
     report = case(TINY[case](), tuple(faults))
     assert_placed(report, module, step, code)
-    assert cause in report.faults[0].cause if cause else report.faults[0].cause is None
+    assert cause in (report.faults[0].cause or ""), report
 
 
 def test_two_faults_come_in_the_order_of_execution():
@@ -82,9 +83,8 @@ def test_two_faults_come_in_the_order_of_execution():
     assert [(it["module"], it["step"], it["reference_module"]) for it in found] == [
         ("blocks/mlp", 0, "vit.layers.0.mlp.activation_fn"),
         ("blocks/attn/out", 1, "vit.layers.1.attention.o_proj"),
-        ("blocks/mlp", 1, "vit.layers.1.mlp.activation_fn"),
-        ("blocks/mlp", 2, "vit.layers.2.mlp.activation_fn"),
     ]
+    assert [it["step"] for it in found[0]["occurrences"]] == [0, 1, 2]
     assert "blocks/mlp, steps 0..2" in str(report)
     assert "vit.layers.{0..2}.mlp.activation_fn" in report.to_html()
 
@@ -93,7 +93,7 @@ def test_the_rules_of_a_report_mend_the_port():
     faults = "offset", "interleaved", "gate and up"
     report = cases.llama(pairs.tiny_llama(), faults)
     written = {rule for fault in report.faults for rule in fault.rules}
-    rules = [eval(rule, {"Map": pt.Map}) for rule in written]
+    rules = [eval(f"pt.{rule}") for rule in written]
     assert len(rules) == 7 and len(str(report).splitlines()) < 30, report
     assert cases.llama(pairs.tiny_llama(), faults, rules=rules).ok
 
@@ -117,4 +117,4 @@ def test_a_right_port_of_a_pretrained_model_passes(case, dtype):
 def test_a_fault_in_a_pretrained_model_is_placed(case, faults, module, step, code, cause):
     report = case(pretrained(case), tuple(faults))
     assert_placed(report, module, step, code)
-    assert bool(report.faults[0].cause) == bool(cause), report
+    assert report.faults[0].cause, report

@@ -1,6 +1,10 @@
 """References that are built from torch.nn's own layers."""
 
+import threading
+
 import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -22,7 +26,7 @@ def verify(port, params, model):
 
 def mended(report, params, model):
     """The parameters, with the report's rules applied to the reference's weights."""
-    (rule,) = (eval(text, {"Map": pt.Map}) for text in report.faults[0].rules)
+    (rule,) = (eval(f"pt.{text}") for text in report.faults[0].rules)
     stored = {rule.source: arrays(model)[rule.source]}
     return pt.merge_params(stored, params, rules=[rule], dont_load=f"(?!{rule.target}$).*")
 
@@ -113,3 +117,92 @@ def test_the_arguments_in_the_wrong_order():
 def test_a_reference_that_refuses_the_inputs():
     with pytest.raises(RuntimeError, match="reference_inputs"):
         pt.verify(nn.tanh, torch.nn.Conv2d(3, 5, 3), IMAGE)
+
+
+def test_tf32_is_off_during_the_run_and_back_on_after_it():
+    seen = []
+
+    def reference(x):
+        seen.append(torch.get_float32_matmul_precision())
+        return torch.tanh(x)
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert pt.verify(nn.tanh, reference, IMAGE)
+        assert (seen, torch.get_float32_matmul_precision()) == (["highest"], "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_another_thread_is_not_recorded():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 4))
+    alone, main, results = len(pt.record(model, IMAGE)), threading.get_ident(), []
+
+    def serve(*_):
+        if threading.get_ident() == main:
+            thread = threading.Thread(target=lambda: results.append(model(torch.ones(2, 3))))
+            thread.start()
+            thread.join()
+
+    model[1].register_forward_hook(serve)
+    assert len(pt.record(model, IMAGE)) == alone and results[0].requires_grad
+
+
+def test_the_reference_runs_on_its_own_weights_and_a_write_to_them_is_undone():
+    model, seen = torch.nn.Embedding(5, 3, max_norm=0.1), []
+    before = model.weight.detach().clone()
+    model.register_forward_hook(lambda module, *_: seen.append(module.weight.data_ptr()))
+    pt.record(model, np.arange(5))
+    assert seen == [model.weight.data_ptr()] and torch.equal(model.weight, before)
+
+
+def heads(count):
+    def attend(x):
+        q = x.reshape(2, 6, count, -1)
+        scores = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, q))
+        return jnp.einsum("bhqk,bkhd->bqhd", scores, q).reshape(x.shape)
+
+    return attend
+
+
+def four_heads(x):
+    q = torch.reshape(x, (2, 6, 4, -1)).transpose(1, 2)
+    return ((q @ q.mT).softmax(-1) @ q).transpose(1, 2).flatten(2)
+
+
+F = torch.nn.functional
+SHOWN = {
+    "heads": (heads(2), four_heads, "[2,6,2,4]", "[2,6,4,2]"),
+    "groups": (
+        lambda x: nn.GroupNorm(2, use_bias=False, use_scale=False, epsilon=1e-5).apply({}, x),
+        lambda x: F.group_norm(x.mT, 4).mT,
+        "GroupNorm",
+        "group=4",
+    ),
+    "count_include_pad": (
+        lambda x: nn.avg_pool(x[:, None], (1, 3), padding="SAME")[:, 0],
+        lambda x: F.avg_pool1d(x.mT, 3, 1, 1, count_include_pad=False).mT,
+        "avg_pool",
+        "count_include_pad=False",
+    ),
+    "ceil_mode": (
+        lambda x: nn.max_pool(x, (3,), (2,)),
+        lambda x: F.max_pool1d(x.mT, 3, 2, ceil_mode=True).mT,
+        "[2,2,8]",
+        "ceil_mode=True",
+    ),
+    "align_corners": (
+        lambda x: jax.image.resize(x, (2, 12, 8), "linear"),
+        lambda x: F.interpolate(x.mT, 12, mode="linear", align_corners=True).mT,
+        "resize",
+        "align_corners=True",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_the_diff_of_operations_shows_a_mistake_that_has_no_cause(name):
+    port, reference, ours, theirs = SHOWN[name]
+    report = pt.verify(port, reference, normal(2, 6, 8))
+    sides = [" ".join(it for it in report.faults[0].operations if it[0] == sign) for sign in "-+"]
+    assert ours in sides[0] and theirs in sides[1], report

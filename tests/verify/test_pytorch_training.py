@@ -11,7 +11,8 @@ import optax
 import pytest
 
 import paramtree as pt
-from tests.verify.test_training import X, Y, code
+from tests.verify.test_training import X, Y
+from tests.verify.test_verdicts import code
 
 torch = pytest.importorskip("torch")
 
@@ -122,7 +123,6 @@ def test_two_steps_of_the_same_optimizer_agree(name):
 def test_what_differs_between_two_optimizers_is_shown(name):
     make, tx, options, words = OTHER[name]
     report = verify_steps(make, tx, **options)
-    print(report)
     (fault,) = report.faults
     assert fault.phase == "update" and words in str(report), report
     assert any("# update" in code(line) for line in fault.lines), report
@@ -131,7 +131,11 @@ def test_what_differs_between_two_optimizers_is_shown(name):
 def test_gradients_of_a_module_and_of_its_recording():
     model = Attention()
     port = functools.partial(attention, params_of(model))
-    for theirs in (model, pt.record(model, X[0], grad=True), copy.deepcopy(model).requires_grad_(False)):
+    for theirs in (
+        model,
+        pt.record(model, X[0], grad=True),
+        copy.deepcopy(model).requires_grad_(False),
+    ):
         report = pt.verify(port, theirs, X[0], grad=True)
         assert report.ok and report.gradient_error < 1e-5, report
     assert all(it.grad is None for it in model.parameters())
@@ -163,7 +167,6 @@ def test_a_gradient_that_is_nan_at_zero():
         return x / jnp.maximum(length, 1e-12)
 
     report = pt.verify(port, lambda x: torch.nn.functional.normalize(x), x, grad=True)
-    print(report)
     (fault,) = report.faults
     assert fault.phase == "backward" and "NaN" in fault.facts[0] and "# norm" in code(fault.line)
 
@@ -173,7 +176,6 @@ def test_batch_statistics_count(momentum, words):
     reference, model = torch.nn.BatchNorm1d(8), nn.BatchNorm(False, momentum=momentum)
     variables = model.init(jax.random.key(0), X[0])
     report = pt.verify(lambda x: model.apply(variables, x, mutable="batch_stats"), reference, X[0])
-    print(report)
     assert report.faults[0].phase == "state" and words in str(report), report
     assert not reference.running_mean.any() and reference.num_batches_tracked == 0
 
@@ -186,5 +188,7 @@ def test_state_that_the_port_does_not_return_leaves_it_inconclusive():
         return model.apply(variables, x, mutable="batch_stats")[0]
 
     report = pt.verify(port, reference, X[0])
-    assert report.verdict == "inconclusive" and 'ignore=["running_mean", "running_var"]' in str(report)
+    assert report.verdict == "inconclusive" and 'ignore=["running_mean", "running_var"]' in str(
+        report
+    )
     assert pt.verify(port, reference, X[0], ignore=["running_mean", "running_var"])

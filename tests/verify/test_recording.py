@@ -16,7 +16,7 @@ def test_a_stored_recording_gives_the_report_that_the_model_does(tmp_path, name)
     assert pt.verify(mlp(), tmp_path / name, X).ok
     report = pt.verify(mlp(b=B.T), tmp_path / name, X)
     assert report.to_dict() == pt.verify(mlp(b=B.T), mlp(), X).to_dict()
-    assert report.faults[0].rules == ['Map("b/kernel", "b/kernel")']
+    assert report.faults[0].cause == "'b/kernel' is transposed."
 
 
 def test_a_recording_knows_its_inputs():
@@ -56,11 +56,15 @@ def test_version_1_stays_readable():
     }
     stored = {"values": {"0": X, "1": X * X}, "outputs": {"0": X * X}}
     stored["recording"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    assert pt.verify(lambda x: x * x, stored, X).ok
+    report = pt.verify(lambda x: x * x, stored, X)
+    assert report.ok and "would not show a change of state" in report.notes[0]
+    narrow = json.dumps(header | {"precision": "bfloat16"}).encode()
+    stored["recording"] = np.frombuffer(narrow, np.uint8)
+    assert pt.verify(lambda x: x * x, stored, X).verdict == "inconclusive"
     assert list(sample_positions(1000)[:4]) == [0, 618, 236, 854]
 
-    stored["recording"] = np.frombuffer(json.dumps(header | {"version": 2}).encode(), np.uint8)
-    with pytest.raises(pt.FormatError, match="version 2"):
+    stored["recording"] = np.frombuffer(json.dumps(header | {"version": 3}).encode(), np.uint8)
+    with pytest.raises(pt.FormatError, match="version 3"):
         pt.verify(lambda x: x * x, stored, X)
 
 
@@ -69,3 +73,16 @@ def test_a_recording_that_was_changed_is_refused(tmp_path, change):
     pt.convert(pt.record(mlp(), X), tmp_path / "run.npz", **change)
     with pytest.raises(pt.FormatError, match="not a whole recording"):
         pt.verify(mlp(), tmp_path / "run.npz", X)
+
+
+@pytest.mark.parametrize(
+    "old, new", [('"parents": [0]', '"parents": [8]'), ('"x": 0', '"x": 9'), ('"shape"', '"shope"')]
+)
+def test_a_damaged_header_is_refused(tmp_path, old, new):
+    path = tmp_path / "run.safetensors"
+    pt.save(path, pt.record(mlp(), X))
+    head, mark, rest = path.read_bytes().partition(b'"version"')
+    assert old.encode() in rest
+    path.write_bytes(head + mark + rest.replace(old.encode(), new.encode(), 1))
+    with pytest.raises(pt.FormatError, match="not a whole recording"):
+        pt.verify(mlp(), path, X)

@@ -1,7 +1,5 @@
 """Gradients, state and training steps, with JAX on both sides."""
 
-import linecache
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,16 +9,12 @@ import pytest
 from flax import nnx
 
 import paramtree as pt
+from tests.verify.test_verdicts import code
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 2, 6, 8), np.float32)
 W = RNG.standard_normal((3, 8, 8), np.float32) / 3
 PARAMS = {f"layer_{i}": {"w": W[i]} for i in range(3)}
-
-
-def code(line):
-    file, _, number = line.rpartition(":")
-    return linecache.getline(file, int(number))
 
 
 @jax.custom_vjp
@@ -73,7 +67,10 @@ def test_a_stop_that_only_the_reference_has():
 
 
 def test_gradients_agree_through_fusing_and_ties():
-    apart, fused = {"a": W[0], "b": W[1]}, {"ab": np.concatenate([W[0], W[1]], 1), "c": W[0].T + 0}
+    apart, fused = (
+        {"a": W[0], "b": W[1]},
+        {"ab": np.concatenate([W[0], W[1]], 1), "unused": W[0].T + 0},
+    )
 
     def theirs(x):
         return (jnp.tanh(x @ apart["a"]) * (x @ apart["b"])) @ W[2]

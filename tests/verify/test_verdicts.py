@@ -1,6 +1,7 @@
 """No false alarm and no false comfort, on small functions."""
 
 import dataclasses
+import linecache
 
 import flax.linen as nn
 import jax
@@ -35,6 +36,11 @@ def mlp(a=A, b=B, rate=0.0):
     return Mlp(rate).bind({"params": {"a": {"kernel": a}, "b": {"kernel": b}}})
 
 
+def code(line):
+    file, _, number = line.rpartition(":")
+    return linecache.getline(file, int(number))
+
+
 def only_fault(*args, **kwargs):
     report = pt.verify(*args, **kwargs)
     assert not report and len(report.faults) == 1, report
@@ -66,7 +72,7 @@ def test_a_fault_that_a_residual_stream_hides():
     exact = residual(lambda x: jax.nn.gelu(x, approximate=False))
     report = pt.verify(residual(jax.nn.gelu), exact, X)
     assert report.error < 1e-6 and not report.ok
-    assert "GELU" in report.faults[0].cause and "differs inside" in str(report)
+    assert "GELU" in report.faults[0].cause and "inside, although" in str(report)
 
 
 def test_dropout_is_named_on_either_side():
@@ -88,10 +94,10 @@ def test_a_port_may_prepare_its_own_input():
 @pytest.mark.parametrize(
     "port, words",
     [
-        (lambda x: reference(x) + 0.5, "minus 0.5"),
+        (lambda x: reference(x) + 0.5, "adds 0.5, and needs 0"),
         (lambda x: jnp.tanh(x @ A) @ (3 * B), "scale of 0.333"),
         (lambda x: (x @ A) @ B, "first applies tanh"),
-        (lambda x: jnp.sin(reference(x)), "no such step"),
+        (lambda x: jnp.sin(reference(x)), "Without this step"),
     ],
     ids=["shift", "scale", "missing", "extra"],
 )
@@ -99,10 +105,17 @@ def test_causes(port, words):
     assert words in (only_fault(port, reference, X).cause or "")
 
 
-def test_no_cause_is_guessed():
-    fault = only_fault(lambda x: jnp.sin(x @ A) @ B, lambda x: jnp.cos(x @ A) @ B, X)
-    assert fault.cause is None
-    assert fault.facts == ["Its inputs agree. The reference goes on with cos."]
+def test_no_cause_is_guessed_and_both_computations_are_shown():
+    def port(x):
+        return jax.nn.softmax(x @ A, 0) @ B
+
+    fault = only_fault(port, lambda x: jax.nn.softmax(x @ A, 1) @ B, X)
+    assert fault.cause is None and fault.reference_line.startswith(__file__)
+    ours, theirs = fault.operations
+    assert ours.startswith("- port") and "softmax(axis=-2)" in ours
+    assert theirs.startswith("+ reference") and "softmax(axis=-1)" in theirs
+    np.testing.assert_allclose(fault.value, jax.nn.softmax(X @ A, 0), 1e-5)
+    np.testing.assert_allclose(fault.expected, jax.nn.softmax(X @ A, 1), 1e-5)
 
 
 def test_nan_is_placed():
@@ -126,7 +139,7 @@ def test_outputs_are_paired_by_name_and_then_by_value():
 
     assert pt.verify(lambda x: (x @ B, x @ A), both, X).ok
     assert not pt.verify(lambda x: {"mean": x @ B, "spread": x @ A}, both, X).ok
-    assert "Only the reference returns spread [4, 8]." in pt.verify(lambda x: x @ A, both, X).notes
+    assert not pt.verify(lambda x: (x @ B, x @ A), lambda x: (x @ A, x @ B), X).ok
 
 
 def test_right_features_do_not_let_wrong_logits_pass():
@@ -138,7 +151,14 @@ def test_right_features_do_not_let_wrong_logits_pass():
         return h, h @ B.T
 
     assert "transposed" in only_fault(port, everything, X).cause
-    assert pt.verify(lambda x: (jnp.tanh(x @ A), x @ A), everything, X).ok
+    assert pt.verify(reference, everything, X).ok
+    for lacking, words in [
+        (lambda x: jnp.tanh(x @ A), "logits"),
+        (lambda x: {"logits": reference(x), "extra": x[0]}, "extra"),
+    ]:
+        report = pt.verify(lacking, everything, X)
+        assert report.verdict == "differs" and f'ignore="{words}"' in str(report)
+        assert pt.verify(lacking, everything, X, ignore=words).ok
 
 
 def test_a_masked_logit_does_not_hide_the_others():
@@ -149,9 +169,24 @@ def test_a_masked_logit_does_not_hide_the_others():
     assert pt.verify(masked(B.T), masked(B), X).error > 0.5
 
 
-def test_weak_or_unequal_inputs_are_noted():
-    assert "inputs are constant" in pt.verify(mlp(), reference, np.ones_like(X)).notes[0]
-    assert "outputs are constant" in pt.verify(mlp(b=0 * B), mlp(b=0 * B), X).notes[0]
+@pytest.mark.parametrize(
+    "port, x, words",
+    [
+        (mlp(), np.ones_like(X), "inputs are constant"),
+        (mlp(b=0 * B), X, "outputs are constant"),
+        (lambda x: jnp.log(x @ A), X, "Both have NaN"),
+    ],
+)
+def test_a_run_that_could_show_nothing_is_inconclusive(port, x, words):
+    report = pt.verify(port, port, x)
+    assert report.verdict == "inconclusive" and not report and words in report.notes[0]
+
+
+def test_a_wrong_branch_behind_a_weight_of_zeros_is_no_pass():
+    assert not pt.verify(lambda x: x + mlp(A.T, 0 * B)(x), lambda x: x + mlp(A, 0 * B)(x), X)
+
+
+def test_unequal_inputs_are_noted():
     assert "inputs differ in size" in str(pt.verify(mlp(), pt.record(reference, X), X[:2]))
     assert "axes" in only_fault(mlp(), reference, A, reference_inputs=A.T).cause
 
@@ -185,17 +220,91 @@ def test_outputs_of_other_sizes_do_not_pass():
     assert not pt.verify(lambda x: (x @ A, x[0]), lambda x: (x @ A, x), X).ok
 
 
-def test_padded_positions_are_left_out():
+def test_padding_is_what_the_user_names_or_an_attention_mask():
     def masked(x, mask):
         return reference(x * mask[..., None])
 
-    def unmasked(x, mask):
-        return reference(x)
-
     x, mask = X.reshape(1, 4, 8), np.array([[1, 1, 1, 0]])
-    report = pt.verify(masked, unmasked, x, mask)
+    report = pt.verify(masked, lambda x, attention_mask: reference(x), x, mask)
     assert report.ok and "padding" in report.notes[0]
-    assert not pt.verify(lambda x, mask: masked(x, mask[:, ::-1]), unmasked, x, mask).ok
+    assert not pt.verify(masked, lambda x, mask: reference(x), x, mask)
+    assert pt.verify(masked, lambda x, mask: reference(x), x, mask, padding=mask)
+    assert not pt.verify(masked, lambda x, mask: reference(x), x, mask, padding=mask[:, ::-1])
+    with pytest.raises(pt.UsageError, match="leading axes"):
+        pt.verify(masked, masked, x, mask, padding=mask.T)
+
+
+def test_a_model_that_cannot_be_traced_is_judged_by_its_outputs():
+    def in_numpy(x):
+        return np.tanh(np.asarray(x) @ A) @ B
+
+    assert pt.verify(mlp(), in_numpy, X) and not pt.verify(mlp(b=B.T), in_numpy, X)
+    report = pt.verify(in_numpy, mlp(), X)
+    assert report.ok and "could not be followed" in report.notes[0]
+
+
+def test_the_verdict_is_on_a_real_call():
+    def port(x):
+        return reference(x) * (1 if isinstance(x, jax.core.Tracer) else 2)
+
+    report = pt.verify(port, reference, X)
+    assert report.verdict == "differs" and "could not be followed" in report.notes[0]
+
+
+def test_weights_that_are_offloaded_or_sharded():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "x")
+    sharded = jax.device_put(A, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
+    assert pt.verify(mlp(sharded), reference, X)
+    here = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    on_host = jax.device_put(A, here.with_memory_kind("unpinned_host"))
+    assert pt.verify(lambda x: x @ jax.device_put(on_host, here), lambda x: x @ A, X)
+
+
+def test_a_stray_cast_is_placed():
+    def port(x):
+        h = jnp.tanh(x @ A).astype("bfloat16")  # cast
+        return h.astype("float32") @ B
+
+    fault = only_fault(port, reference, X)
+    assert "rounds to bfloat16" in fault.cause and "# cast" in code(fault.line)
+    assert pt.verify(port, port, X)
+
+
+def test_angles_in_bfloat16_are_a_fault_in_a_bfloat16_port():
+    def model(dtype, of_angles):
+        def run(x):
+            angles = jnp.arange(900, 904).astype(of_angles)[:, None] * 0.7  # cast
+            return (x.astype(dtype) * jnp.cos(angles).astype(dtype)) @ A.astype(jnp.dtype(dtype))
+
+        return run
+
+    assert pt.verify(model("bfloat16", "float32"), model("float32", "float32"), X)
+    fault = only_fault(model("bfloat16", "bfloat16"), model("float32", "float32"), X)
+    assert "# cast" in code(fault.line) and "All other rounding" in fault.cause
+
+
+def test_a_wrong_variable_is_placed_on_the_line_that_passes_it():
+    def block(x):
+        h = jnp.tanh(x @ A)
+        result = x  # wrong
+        return result, h
+
+    fault = only_fault(lambda x: block(x)[0] @ B, reference, X)
+    assert any("# wrong" in code(line) for line in fault.lines), fault
+
+
+def test_a_mistake_in_a_numpy_table_is_among_the_lines():
+    def model(shift):
+        def run(x):
+            table = np.arange(8, dtype="float32")
+            table[2:] += shift  # wrong
+            return reference(x + table)
+
+        return run
+
+    fault = only_fault(model(1), model(0), X)
+    assert fault.where == "indices 2..7 of 8 (axis 1)"
+    assert any("# wrong" in code(line) for line in fault.lines), fault
 
 
 @pytest.mark.parametrize(
@@ -222,7 +331,7 @@ def test_one_wrong_id_among_large_ones_does_not_pass():
     assert not pt.verify(lambda x: x + 1 + (x == ids[3]), lambda x: 1 + x, ids).ok
 
 
-def test_a_port_without_modules_has_a_fault_for_each_layer_of_the_reference():
+def test_a_fault_in_a_port_without_modules_has_the_layers_of_the_reference():
     class Block(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -231,5 +340,6 @@ def test_a_port_without_modules_has_a_fault_for_each_layer_of_the_reference():
     report = pt.verify(
         lambda x: nn.relu(nn.relu(x @ A) @ A), nn.Sequential([Block(), Block()]).bind({}), X
     )
-    assert [fault.reference_module for fault in report.faults] == ["layers_0", "layers_1"]
+    (fault,) = report.faults
+    assert [it.reference_module for it in fault.occurrences] == ["layers_0", "layers_1"]
     assert "layers_{0,1}" in str(report)

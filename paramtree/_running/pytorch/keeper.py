@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._models.lines import Place, is_users, place_in
@@ -137,7 +136,10 @@ class Keeper(Guard):
             if is_unknown and not name.startswith("lift_fresh"):
                 self.add_weight(f"tensor {list(tensor.shape)} #{len(self.weights)}", tensor)
         self._add_updates(op, args, kwargs, written)
-        result = run_widened(op, args, kwargs)
+        is_wide = not any(
+            is_narrow(getattr(it, "dtype", it)) for it in (*given, *args, *kwargs.values())
+        )
+        result = op(*args, **kwargs) if is_wide else run_widened(op, args, kwargs)
         made = list({id(it): it for it in (*tensors_in(result), *written)}.values())
         if made:
             self._follow(op, args, kwargs, given, written, made)
@@ -317,8 +319,14 @@ def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
 
 
 def tensors_in(tree: Any) -> list[Any]:
-    leaves = [tree] if torch.is_tensor(tree) else tree_leaves(tree)
-    return [it for it in leaves if torch.is_tensor(it) and it.layout == torch.strided]
+    """The dense tensors in some nested tuples, lists and dicts."""
+    if isinstance(tree, torch.Tensor):
+        return [tree] if tree.layout == torch.strided else []
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, tuple | list):
+        return [tensor for item in tree for tensor in tensors_in(item)]
+    return []
 
 
 def numbers(tensor: Any) -> Array:

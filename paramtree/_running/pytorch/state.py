@@ -56,12 +56,8 @@ class State:
             elif isinstance(it, torch.Generator):
                 self._generators.append((it, it.get_state()))
             elif not isinstance(it, _OPAQUE):
-                for container in (it, getattr(it, "__dict__", None)):
-                    if type(container).__module__ in ("builtins", "collections"):
-                        if isinstance(container, _CONTAINERS):
-                            self._contents.setdefault(
-                                id(container), (container, copy.copy(container))
-                            )
+                for container in filter(_is_plain_container, (it, getattr(it, "__dict__", None))):
+                    self._contents.setdefault(id(container), (container, copy.copy(container)))
 
     def modules(self) -> Iterator[tuple[str, Any]]:
         """Each module with its name. If there are several models, names start with a number."""
@@ -124,6 +120,11 @@ class State:
                 container.clear()
                 add = container.update if isinstance(container, dict | set) else container.extend
                 add(contents)
+
+
+def _is_plain_container(value: Any) -> bool:
+    is_pythons = type(value).__module__ in ("builtins", "collections")
+    return is_pythons and isinstance(value, _CONTAINERS)
 
 
 def _same(container: Any, saved: Any) -> bool:

@@ -30,7 +30,7 @@ def widen_in_place(tensors: Sequence[Any], *, for_training: bool) -> None:
 
 
 def run_widened(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs an operator with float32 for each narrow dtype and tensor, unless it only makes a view."""
+    """Runs an operator with float32 for each narrow dtype and tensor, unless it makes a view."""
     if op.is_view:
         return op(*args, **kwargs)
     if op.overloadpacket.__name__ in _LOOKUPS:

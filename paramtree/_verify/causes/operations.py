@@ -173,7 +173,7 @@ def _other_paddings(node: Node) -> Iterator[tuple[tuple[int, int], ...]]:
 
 
 def _is_possible(node: Node, pads: Any) -> bool:
-    """Whether a padding is one that users write: a convolution's may be negative, a pooling's not."""
+    """Whether an operation takes a padding. Only a convolution's may be negative."""
     return min(map(min, pads), default=0) >= 0 or node.op == "conv_general_dilated"
 
 
@@ -209,6 +209,6 @@ def causal_mask(case: Case) -> Cause | None:
         if len(scores.shape) > 1 and scores.shape[-1] == scores.shape[-2]:
             array = case.pairing.array(scores)
             if case.mended_by({scores: np.where(np.tri(scores.shape[-1]), array, -np.inf)}):
-                text = "The reference hides all later positions here, with a causal mask. The port does not."
+                text = "With a causal mask here, the port agrees."
                 return Cause(text, node, kind="causal", may_be_passed=True)
     return None

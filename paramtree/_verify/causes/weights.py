@@ -68,13 +68,13 @@ def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
         )
     ]
     (first, change), *others = made.items()
-    name = quoted([first.weight]) if first.weight else f"The weight of shape {list(first.shape)}"
+    name = quoted([first.weight]) if first.weight else f"The array of shape {list(first.shape)}"
     more = [weight.weight for weight, _ in others if weight.weight]
     text = f"{name} {change.text}{change.particulars}."
     if more:
         text += f" {quoted(more)} must change too."
-    # An offset or a factor may as well be missing from the code.
-    is_exact = not change.text.startswith(("needs an offset", _SCALED))
+    # An offset or a factor may as well be missing from the code, and a table was made by it.
+    is_exact = bool(first.weight) and not change.text.startswith(("needs an offset", _SCALED))
     node = case.first_user(first)
     return Cause(text, node, rules, kind=change.text, is_exact=is_exact, is_of_weights=True)
 

@@ -110,7 +110,9 @@ def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
                 for it in forms
                 if (it.index, it.window) != (match.value.index, match.value.window)
             ]
-        for other in matches(unmasked(own), dict.fromkeys(forms))[:_MOST_TRIED]:
+        for other in matches(unmasked(own), dict.fromkeys(forms))[
+            : 3 if held_only else _MOST_TRIED
+        ]:
             for array in _layouts(case, operand, other):
                 for user, changes in _replacements(case, operand, array):
                     if case.mended_by(changes):
@@ -120,7 +122,7 @@ def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
 
 def _is_left_unused(case: Case, value: Value) -> bool:
     holder = case.pairing.node_with(value)
-    return holder is not None and holder not in case.anchors
+    return holder is not None and holder not in case.anchors and not holder.needed
 
 
 def _layouts(case: Case, operand: Node, other: Match) -> list[Array]:
@@ -245,7 +247,7 @@ def axis_order(case: Case) -> Cause | None:
 
 
 def repetition(case: Case) -> Cause | None:
-    """An axis that is tiled where each entry should be repeated, or the reverse, as for key heads."""
+    """An axis, as of key heads, that is tiled where it should be repeated, or the reverse."""
     groups: dict[tuple[str, Any], dict[Node, Array]] = {}
     for node in (
         it for it in case.segment if it.op in ("reshape", "tile", "concatenate") and it.inputs

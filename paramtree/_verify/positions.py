@@ -1,0 +1,53 @@
+"""Says which heads, positions or channels of a wrong array differ."""
+
+import numpy as np
+
+from paramtree._core.names.folding import braces
+from paramtree._running.arrays import unmasked
+from paramtree._running.run import Window
+from paramtree._verify.causes.case import Case
+
+_MOST_RUNS = 4
+_ROUNDING = 1e-5
+"""An element is wrong if it is off by more than this share of the largest."""
+
+
+def where(case: Case, window: Window | None) -> str | None:
+    """Says which indices of which axes hold all of a node's error. None if it is everywhere."""
+    own, expected = (
+        it if it.dtype.kind == "c" else unmasked(it) for it in (case.array, case.expected)
+    )
+    with np.errstate(all="ignore"):
+        gaps = np.nan_to_num(np.abs(own - expected), nan=np.inf)
+    if case.match.counted is not None:
+        gaps = np.where(case.match.counted, gaps, 0)
+    finite = np.abs(expected[np.isfinite(expected)])
+    wrong = gaps > min(_ROUNDING * finite.max(initial=0), gaps.max() / 100)
+    words = []
+    for axis, length in enumerate(wrong.shape if wrong.any() else ()):
+        hit = np.flatnonzero(wrong.any(tuple(it for it in range(wrong.ndim) if it != axis)))
+        runs = 1 + np.count_nonzero(np.diff(hit) > 1)
+        if len(hit) < length and (runs <= _MOST_RUNS or len(hit) <= length / 2):
+            listed = braces([*map(str, hit)]).strip("{}") if runs <= _MOST_RUNS else f"{len(hit)}"
+            words.append(f"{_axis_name(case, axis)} {listed} of {length} (axis {axis})")
+    if window:
+        listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
+        words.append(f"the reference's indices {listed} of {window.length}")
+    return "; ".join(words) or None
+
+
+def _axis_name(case: Case, axis: int) -> str:
+    """What an axis counts, where the shapes leave no doubt of it."""
+    shape, inputs = case.node.shape, case.pairing.program.inputs.values()
+    lengths = {it.shape[1] for it in inputs if len(it.shape) in (2, 3) and not it.is_float}
+    lengths = lengths or {it.shape[1] for it in inputs if len(it.shape) == 3}
+    sequences = [at for at, length in enumerate(shape) if at and length in lengths]
+    name = "indices"
+    if case.node.phase == "forward" and sequences and len(shape) > 2:
+        if axis in sequences:
+            name = "positions"
+        elif axis == len(shape) - 1:
+            name = "channels"
+        elif axis and len(shape) == 4:
+            name = "heads"
+    return name
