@@ -64,7 +64,7 @@ class Pairing:
         """The dtype whose rounding is allowed for."""
         self.tolerance = max(rounding.few_roundings(self.precision), rtol or 0)
         self.inexact = widening.restore(program, run, self.values)
-        self._literals = widening.Literals(program)
+        self._literals = widening.Literals(program, sorted(run.constants))
         is_changed = widening.round_like(program, run) or bool(self.values.pins or self.inexact)
         self.is_widened = is_changed or any(
             is_narrow(it.dtype) and (it.live or it.computes) for it in program.nodes if it.needed

@@ -177,6 +177,11 @@ class Run:
     gaps: Sequence[str] = ()
     """What this run cannot show, as sentences."""
 
+    @property
+    def constants(self) -> set[float]:
+        """The numbers in its code."""
+        return {number for value in self.values for number in value.constants}
+
 
 class Source(NamedTuple):
     """What an array was made from, since the last values that were kept."""

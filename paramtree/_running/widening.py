@@ -7,7 +7,7 @@ rounded, and so is the 0.044715 in its GELU, which has more effect than a wrong 
 import collections
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ def _laid_out(read: Read, layout: Layout) -> Array:
 
 def round_like(program: Program, run: Run) -> bool:
     """Rounds the port's numbers as a narrow JAX reference has. Returns whether any changed."""
-    theirs = {number for value in run.values for number in value.constants}
+    theirs = run.constants
     changed = False
     for node in program.nodes if run.precision in _HALVES else ():
         if node.op == "constant" and node.size == 1 and node.is_float:
@@ -128,9 +128,12 @@ def _may_be_rounded(number: float) -> bool:
 
 
 class Literals:
-    """The numbers in a model's code that were rounded to a narrow dtype when it was traced."""
+    """The numbers in a model's code that were rounded to a narrow dtype when it was traced.
 
-    def __init__(self, program: Program) -> None:
+    Each starts as a well-known number, or one of `theirs`, that rounds to it.
+    """
+
+    def __init__(self, program: Program, theirs: Iterable[float] = ()) -> None:
         self._nodes: dict[tuple[float, Any], list[Node]] = collections.defaultdict(list)
         for node in program.nodes:
             if node.op == "constant" and node.size == 1 and is_narrow(node.dtype):
@@ -138,10 +141,11 @@ class Literals:
                 if _may_be_rounded(number):
                     self._nodes[number, node.dtype].append(node)
         self._keys = {node: key for key, nodes in self._nodes.items() for node in nodes}
+        known = np.array(
+            [*theirs, *_WELL_KNOWN, *(-it for it in _WELL_KNOWN)] if self._nodes else []
+        )
         for number, dtype in self._nodes:
-            for known in (sign * it for it in _WELL_KNOWN for sign in (1, -1)):
-                if rounded(known, dtype) == number:
-                    self._set({(number, dtype): known})
+            self._set({(number, dtype): it for it in known[rounded(known, dtype) == number]})
 
     def __bool__(self) -> bool:
         return bool(self._nodes)

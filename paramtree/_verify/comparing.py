@@ -82,6 +82,8 @@ def compare(
         error=report.error,
         gradient_error=backward.error,
         unchecked=report.unchecked,
+        modules=backward.modules or report.modules,
+        _trail=backward._trail or report._trail,
         notes=list(dict.fromkeys([*report.notes, *backward.notes])),
         rounding=report.rounding,
     )

@@ -78,13 +78,23 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     live = [it for it in theirs if it.live]
     sizes = {it.size for it in live}
     first = next((it for it in own if it.edge or it.is_product or it.size not in sizes), node)
+    # A result that is too short matches slices, from where it first falls short.
+    partial = [
+        it for it in pairing.matches if it.live and it.computes and pairing.matches[it].value.window
+    ]
+    is_short = first is node and goal and goal.size > node.size and partial
+    if is_short:
+        first = min(partial, key=lambda it: it.index)
+        live = [pairing.run.values[pairing.matches[first].value.index]]
     segment = pairing.segment(first, whole=True)
     starts = {pairing.matches[it].value.index for it in pairing.anchors(segment)}
     following = [it for it in live if starts.intersection(it.parents)]
     latest = max((at for it in following for at in it.parents if at in starts), default=None)
     value = next((it for it in following if latest in it.parents), live[0] if live else goal)
     shown = difference.between(pairing, segment, pairing.leading_to(value) if value else [])
-    facts = ["No value from here on agrees with the reference."] * (first is not node)
+    facts = (
+        [] if is_short or first is node else ["No value from here on agrees with the reference."]
+    )
     if value and value.size != first.size:
         shapes = list(first.shape), list(value.shape)
         facts.append(f"The port makes the shape {shapes[0]} here, and the reference {shapes[1]}.")

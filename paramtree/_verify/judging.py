@@ -19,6 +19,8 @@ from paramtree._verify.walk import Walk
 
 _SURELY_ROUNDING = 10
 """An error in the outputs of this many times a value's tolerance needs no test for noise."""
+_BOTH_WAYS = 4
+"""A gradient has the roundings of the way there and of the way back, which magnifies them."""
 _REAL_CHANGE = 1e-3
 """How far a real call's change of a weight may be off. Its exact change is judged more finely."""
 _TINY = 100 * NEGLIGIBLE
@@ -56,6 +58,8 @@ class Judgement:
         changes = [it for it in outputs if it.kind == "change"]
         suspected = outputs if pairing.is_widened else [*self.wrong, *changes]
         shapeless = {it.node: it.value for it in self._paired.unpaired if it.node}
+        if pairing.program.owners and not suspected:
+            return  # The forward pass has been followed, and the gradients are right.
         walk = Walk(pairing, outputs, suspected, list(shapeless))
         with progress("Verifying", sum(node.nbytes for node in pairing.program.nodes)) as advance:
             walk.run(advance)
@@ -102,7 +106,9 @@ class Judgement:
             return error <= self._rtol
         if output.kind == "change":
             return error <= _REAL_CHANGE
-        return error <= min(_SURELY_ROUNDING * few_roundings(self._precision), 0.01)
+        is_gradient = output.node is not None and output.node.phase in ("backward", "update")
+        roundings = _SURELY_ROUNDING * (_BOTH_WAYS if is_gradient else 1)
+        return error <= min(roundings * few_roundings(self._precision), 0.01)
 
     def _judge(self, pairing: Pairing, walk: Walk) -> None:
         """Checks the evaluation against the real call, and clears what rounding explains."""

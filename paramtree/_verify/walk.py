@@ -206,7 +206,9 @@ class Walk:
 
     def _note_zeros(self, node: Node) -> None:
         pairing = self._pairing
-        has_weight = any(it.origin.weight for it in node.inputs) and node.phase == "forward"
+        has_weight = (
+            any(it.origin.weight is not None for it in node.inputs) and node.phase == "forward"
+        )
         if has_weight and node.live and node in self._needed and not pairing.array(node).any():
             earlier = pairing.segment(node)[:-1]
             self._silenced += [it for it in earlier if it.is_product and pairing.array(it).any()][
@@ -233,7 +235,9 @@ class Walk:
         near = sorted(self._positions[node].near, key=lambda it: it.index)
         suspects = [Suspect(it, self._near[it]) for it in near if it not in pairing.matches]
         # After an update, the weights differ wherever Adam has divided rounding by rounding.
-        if suspects and not self._has_updated and node.phase != "update":
+        # And a derivative has many forms, whose parts may resemble each other by chance.
+        suspects = [it for it in suspects if it.match.value.phase == node.phase == "forward"]
+        if suspects and not self._has_updated and not pairing.program.owners:
             wrong = self._settle(recovery.hidden(pairing, node, match, suspects))
             if wrong:
                 return wrong
@@ -267,15 +271,17 @@ class Walk:
         """Goes on from the port's own values, so that no segment grows without bound."""
         pairing = self._pairing
         for node in pairing.segment(lost):
-            if node.live and node.inputs and node.has_numbers:
-                if node is lost or node.last_use > lost.index:
-                    pairing.put_aside(node)
-                    self._positions[node] = _Position(self._positions[node].since, is_lost=True)
+            is_used_later = node is lost or node.last_use > lost.index
+            if is_used_later and node.live and node.inputs and node.has_numbers:
+                pairing.put_aside(node)
+                self._positions[node] = _Position(self._positions[node].since, is_lost=True)
 
     def _check(self, output: Output) -> list[Node]:
         """Finds a fault behind a result that still differs when the walk comes to it."""
         pairing, node = self._pairing, output.node
         assert node is not None
+        if output.kind == "gradient" and output not in self._suspected:
+            return []
         if output.kind == "change" and self._largest_gradient:
             output.match = output.match._replace(counted=self._certain(node))
         array = pairing.array(node)
@@ -290,7 +296,7 @@ class Walk:
             error < SIMILAR and pairing.fit_literals(node, output.match)
         ):
             return []
-        wrong = self._settle(recovery.recover(pairing, node))
+        wrong = self._settle(recovery.recover(pairing, node), confirmed=node.phase == "forward")
         return wrong or self._settle(
             recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False
         )

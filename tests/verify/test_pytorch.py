@@ -172,7 +172,7 @@ def four_heads(x):
 
 F = torch.nn.functional
 SHOWN = {
-    "heads": (heads(2), four_heads, "[2,6,2,4]", "[2,6,4,2]"),
+    "heads": (heads(2), four_heads, "[2,6,2,6]", "[2,6,4,3]"),
     "groups": (
         lambda x: nn.GroupNorm(2, use_bias=False, use_scale=False, epsilon=1e-5).apply({}, x),
         lambda x: F.group_norm(x.mT, 4).mT,
@@ -188,11 +188,11 @@ SHOWN = {
     "ceil_mode": (
         lambda x: nn.max_pool(x, (3,), (2,)),
         lambda x: F.max_pool1d(x.mT, 3, 2, ceil_mode=True).mT,
-        "[2,2,8]",
+        "reduce_window_max",
         "ceil_mode=True",
     ),
     "align_corners": (
-        lambda x: jax.image.resize(x, (2, 12, 8), "linear"),
+        lambda x: jax.image.resize(x, (2, 12, 12), "linear"),
         lambda x: F.interpolate(x.mT, 12, mode="linear", align_corners=True).mT,
         "resize",
         "align_corners=True",
@@ -203,6 +203,6 @@ SHOWN = {
 @pytest.mark.parametrize("name", SHOWN)
 def test_the_diff_of_operations_shows_a_mistake_that_has_no_cause(name):
     port, reference, ours, theirs = SHOWN[name]
-    report = pt.verify(port, reference, normal(2, 6, 8))
+    report = pt.verify(port, reference, normal(2, 6, 12))
     sides = [" ".join(it for it in report.faults[0].operations if it[0] == sign) for sign in "-+"]
     assert ours in sides[0] and theirs in sides[1], report
