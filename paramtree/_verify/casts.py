@@ -138,6 +138,7 @@ def _by_line(nodes: Iterable[Node]) -> list[list[Node]]:
 
 
 def _finding(nodes: Sequence[Node], text: str, error: float) -> Finding:
+    nodes = [it for it in nodes if it.site] or nodes
     first = next((it for it in nodes if it.op == "convert_element_type" and it.size > 1), nodes[0])
     others = [it for it in nodes if str(it.site) != str(first.site)]
     cause = Cause(text, first, kind="cast", others=others, is_exact=not others)

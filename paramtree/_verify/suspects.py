@@ -79,13 +79,12 @@ def guessed_suspects(
 
 
 def _worth_trying(pairing: Pairing, nodes: Sequence[Node], among: Among) -> list[Node]:
-    """Tables and masks are tried only against those that a known value was made from."""
+    """Tables, masks and parts are tried only against those that a known value was made from."""
     comparable = [it for it in nodes if it.comparable]
     if among is not None:
         return comparable
-    return [
-        it for it in comparable if it.op == "input" or (it.live and not is_mask(pairing.array(it)))
-    ]
+    computed = [it for it in comparable if it.live and it.op not in ("slice", "split")]
+    return [it for it in computed if it.op == "input" or not is_mask(pairing.array(it))]
 
 
 def candidates(

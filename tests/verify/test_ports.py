@@ -93,7 +93,7 @@ def test_the_rules_of_a_report_mend_the_port():
     faults = "offset", "interleaved", "gate and up"
     report = cases.llama(pairs.tiny_llama(), faults)
     written = {rule for fault in report.faults for rule in fault.rules}
-    rules = [eval(f"pt.{rule}") for rule in written]
+    rules = [eval(f"pt.{rule}", {"pt": pt}) for rule in written]
     assert len(rules) == 7 and len(str(report).splitlines()) < 30, report
     assert cases.llama(pairs.tiny_llama(), faults, rules=rules).ok
 

@@ -26,7 +26,7 @@ def verify(port, params, model):
 
 def mended(report, params, model):
     """The parameters, with the report's rules applied to the reference's weights."""
-    (rule,) = (eval(f"pt.{text}") for text in report.faults[0].rules)
+    (rule,) = (eval(f"pt.{text}", {"pt": pt}) for text in report.faults[0].rules)
     stored = {rule.source: arrays(model)[rule.source]}
     return pt.merge_params(stored, params, rules=[rule], dont_load=f"(?!{rule.target}$).*")
 
