@@ -14,7 +14,7 @@ import transformers
 
 import paramtree as pt
 from benchmarks.zoo.pairs import randomized
-from tests.models.architectures import SmolLM
+from tests.models.architectures import Llama, LlamaConfig
 from tests.models.ports import ViT
 from tests.models.scrambling import scrambled
 
@@ -29,9 +29,10 @@ class Case(NamedTuple):
 
 
 def smollm() -> Case:
+    """The port has other rotary rows and norms, and makes its layers in another order."""
     name, tokens = "HuggingFaceTB/SmolLM2-135M", np.arange(16)[None] * 137 % 9000
     reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    return Case(reference, *scrambled(SmolLM(), tokens), tokens)
+    return Case(reference, *scrambled(Llama(LlamaConfig(unusual=True)), tokens), tokens)
 
 
 def vit() -> Case:

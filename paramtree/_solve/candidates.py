@@ -9,14 +9,14 @@ import functools
 import heapq
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
 from paramtree._core.names.names import NUMBER, split_last
 from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
-from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, descendants
+from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot
 from paramtree._solve.reference import Reference
 
 _MOST_WEIGHTS, _MOST_SOURCES, _MOST_NEIGHBOURS = 12, 24, 6
@@ -24,7 +24,6 @@ _LAYOUTS_A_SOURCE = 4
 """So many more layouts of a likely source are tried, for each further source."""
 _FAR = 2
 """Weights that the reference applies this many layers on are no likelier than any others."""
-_NODES_AHEAD = 40
 _MOST_COMBINATIONS = 5000
 
 
@@ -69,6 +68,7 @@ class Candidates:
         self._reference, self._hints = reference, hints
         self._places = {weight: at for at, weight in enumerate(reference.weights)}
         self._proved: set[Hashable] = set()
+        self._known_joins: dict[tuple[Source, Shape], list[Source]] = {}
 
     def learn(self, layer: Layer, recipes: Assignment) -> None:
         """Puts first, from now on, what is made as these are."""
@@ -121,33 +121,40 @@ class Candidates:
         nearest = sorted(
             reference.weights, key=lambda x: (distances.get(x, math.inf), x in used_up)
         )
-        found = (list(self._made_from(weight, layer, slot)) for weight in nearest)
-        sources = itertools.chain(*itertools.islice(filter(None, found), _MOST_WEIGHTS))
+        found = (self._made_from(weight, layer, slot) for weight in nearest)
+        sources = []
+        for more in itertools.islice(filter(None, found), _MOST_WEIGHTS):
+            sources += more if len(sources) < _MOST_SOURCES else more[:1]
         drafted = self._hints.suggested(slot)
         first = drafted.parts if drafted and not drafted.stack else ()
         return list(dict.fromkeys([*first, *sorted(sources, key=rank)]))[:_MOST_SOURCES]
 
-    def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> Iterator[Source]:
-        """Yields the sources of a slot's size that start with one of the reference's weights."""
+    def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> list[Source]:
+        """Lists the sources of a slot's size that start with one of the reference's weights."""
         size = math.prod(weight.shape)
         if size == slot.size:
-            yield weight
-        elif size > slot.size:
-            # The reference applies a stack a layer at a time.
-            is_stack = len(self._reference.uses[weight]) >= weight.shape[0] > 1
-            if is_stack and size == slot.size * weight.shape[0]:
-                yield from (Cut(weight, 0, at, at + 1) for at in range(weight.shape[0]))
-            elif len(weight.shape) <= len(slot.shape):
-                yield from _cuts(weight, slot.size, _head_counts(layer))
-        elif weight.shape:
-            yield from self._joins(weight, slot)
+            return [weight]
+        if size < slot.size:
+            if (weight, slot.shape) not in self._known_joins:
+                self._known_joins[weight, slot.shape] = list(self._joins(weight, slot))
+            return self._known_joins[weight, slot.shape]
+        # The reference applies a stack a layer at a time.
+        is_stack = len(self._reference.uses[weight]) >= weight.shape[0] > 1
+        if is_stack and size == slot.size * weight.shape[0]:
+            return [Cut(weight, 0, at, at + 1) for at in range(weight.shape[0])]
+        return (
+            _cuts(weight, slot.size, layer.head_counts)
+            if len(weight.shape) <= len(slot.shape)
+            else []
+        )
 
     def _joins(self, first: Source, slot: Slot) -> Iterator[Source]:
         """Yields concatenations of a weight with the next ones, or with its numbered siblings."""
-        later = self._reference.weights[self._places[first] :]
+        later = self._reference.weights[self._places[first] :] if first.shape else []
         count, odd = divmod(slot.size, math.prod(first.shape))
-        if len(slot.shape) > len(first.shape) and count in slot.shape and not odd:
-            yield from _numbered(first, self._reference.weights, count)
+        is_stack = len(slot.shape) == len(first.shape) + 1 and count in slot.shape and not odd
+        if is_stack and isinstance(first, Stored) and first.shape and count <= len(self._places):
+            yield from _numbered(first, self._places, count)
         row = [x for x in later[: 2 * _MOST_NEIGHBOURS] if len(x.shape) == len(first.shape)]
         for count, axis in itertools.product((2, 3, 4), dict.fromkeys([0, len(first.shape) - 1])):
             parts = tuple(row[:count])
@@ -274,13 +281,6 @@ def _way(layer: Layer, recipe: Recipe) -> Hashable:
     return layer.entry.op, len(recipe.layout.shape), recipe.layout.order, recipe.flip
 
 
-def _head_counts(layer: Layer) -> list[int]:
-    """Lists the numbers of heads, or of groups of them, that the shapes after a layer suggest."""
-    following = itertools.islice(descendants([layer.end]), _NODES_AHEAD)
-    lengths = [n for node in following if len(node.shape) > 3 for n in node.shape[-2:0:-1]][:2]
-    return [count for n in dict.fromkeys(lengths) for count in range(n, 1, -1) if n % count == 0]
-
-
 def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
     """Lists the parts of a fused leaf that have some size, end to end or interleaved by head."""
     cuts = []
@@ -297,14 +297,12 @@ def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
     ]
 
 
-def _numbered(first: Source, weights: Sequence[Source], count: int) -> Iterator[Source]:
+def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Source]:
     """Joins the leaves whose names differ from the first's in one number, as experts' do."""
-    if not isinstance(first, Stored):
-        return
     for number in NUMBER.finditer(first.name):
         before, after = first.name[: number.start()], first.name[number.end() :]
         parts = tuple(Stored(f"{before}{at}{after}", first.shape) for at in range(count))
-        if set(parts) <= set(weights):
+        if parts[0] == first and all(part in weights for part in parts):
             yield Joined(parts, 0)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import heapq
 import itertools
 import math
@@ -67,6 +68,13 @@ class Layer:
     def is_matrix(self) -> bool:
         """Whether it mixes channels or looks rows up, unlike a norm."""
         return self.entry.op in PRODUCTS or self.entry.op == "gather"
+
+    @functools.cached_property
+    def head_counts(self) -> list[int]:
+        """The numbers of heads, or of groups of them, that the shapes after it suggest."""
+        following = itertools.islice(descendants([self.end]), _MOST_NODES_AHEAD)
+        lengths = [n for node in following if len(node.shape) > 3 for n in node.shape[-2:0:-1]][:2]
+        return [k for n in dict.fromkeys(lengths) for k in range(n, 1, -1) if n % k == 0]
 
 
 def find_slots(program: Program, names: Sequence[str | None]) -> list[Slot]:

@@ -18,7 +18,7 @@ from paramtree._running.run import Parameter, Run, Value
 _EXACT = 1e-4
 """A relative error that float32 stays well below in a layer, and that wrong weights are above."""
 _MOST_LAYERS = 256
-_VALUES_AHEAD = 2000
+_VALUES_AHEAD = 200
 _MOST_INPUTS = 12
 _LEAVES_HELD = 16
 
@@ -110,14 +110,17 @@ class Reference:
 
         A layer whose weights are `taken` does not count.
         """
-        depths, found = {since: 0}, dict[Source, int]()
-        for value in self.run.values[since + 1 : since + _VALUES_AHEAD]:
+        depths, found, last = {since: 0}, dict[Source, int](), since
+        for value in self.run.values[since + 1 :]:
+            if value.index > last + _VALUES_AHEAD:
+                break
             reached = [depths[at] for at in value.parents if at in depths]
             if since < 0 and value.op == "input":
                 depths[value.index] = 0
             elif reached:
                 applied = self._applied[value.index]
                 depths[value.index] = max(reached) + any(x not in taken for x in applied)
+                last = value.index if depths[value.index] <= 1 else last
                 for weight in applied:
                     found.setdefault(weight, max(reached))
         return found

@@ -15,13 +15,13 @@ If no candidate does, one of these may be why:
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._rules.writing.recipes import Recipe, Source
+from paramtree._rules.writing.recipes import Recipe
 from paramtree._running.arrays import as_numbers
 from paramtree._running.program import Node, ancestors
 from paramtree._solve.candidates import Candidates, Hints, pieces
@@ -75,8 +75,9 @@ class Solver:
                 advance(4 * sum(slot.size for slot in layer.slots))
             if node not in self._since and (node.live or not any(self._unsolved(node))):
                 self._since[node] = max((self._since.get(x, -1) for x in node.inputs), default=-1)
+        sizes = {value.size for value in self._pairing.run.outputs.values()}
         for name, node in self._pairing.program.outputs.items():
-            if node.is_float and node.live:
+            if node.is_float and node.live and node.size in sizes:
                 self._check_output(name, node)
         self.unsure |= self._pending
         self._give_back()
@@ -100,11 +101,12 @@ class Solver:
         return not self._pairing.array(known[0]).any()
 
     def _start_of(self, layer: Layer) -> int:
+        """The latest of the reference's values that a layer's input follows from."""
         return max(self._since.get(source, -1) for source in layer.entry.inputs)
 
     def _solve(self, layer: Layer) -> None:
-        trials = self.trials
-        since = self._start_of(layer)
+        """Gives a layer its recipes, and goes on from the reference's value for it."""
+        trials, since = self.trials, self._start_of(layer)
         before = dict(trials.recipes)
         trial = self._search(layer, since)
         segment = self._segment(layer.end)
@@ -124,7 +126,8 @@ class Solver:
         self._since[layer.end] = max(since, value.index if value else -1)
         if trial.node and trial.match and self._may_go_on_from(trial):
             self._pairing.pin(trial.node, trial.match)
-            self.unsure |= self._pending if layer.slots[0] in self._pending else set()
+            if layer.slots[0] in self._pending:  # Later matches now owe nothing to these weights.
+                self.unsure |= self._pending
             if layer.is_matrix or layer.slots[0] in self.unsure:
                 self._settle(segment, layer)
 
@@ -142,16 +145,15 @@ class Solver:
         def plain() -> Trial:
             return best(itertools.chain(candidates(_MANY), [{}]))
 
+        def varied(vary: Callable[..., Iterator[Assignment]]) -> Iterator[Assignment]:
+            for recipes in candidates(_SEVERAL):
+                yield from vary(layer, since, recipes)
+
         def in_another_order() -> Trial:
-            return best(
-                x for it in candidates(_SEVERAL) for x in trials.with_input_order(layer, since, it)
-            )
+            return best(varied(trials.with_input_order))
 
         def fitted() -> Trial:
-            lines = (
-                x for it in candidates(_SEVERAL) for x in trials.with_fitted_line(layer, since, it)
-            )
-            return best(recipes for recipes in lines if self._is_plausible(recipes, layer))
+            return best(x for x in varied(trials.with_fitted_line) if self._is_plausible(x, layer))
 
         def after_revisions() -> Trial:
             likeliest = next(candidates(1), {})
@@ -251,10 +253,10 @@ class Solver:
         inner = max((depths[node] for node in start.matched if node is not last), default=0)
         for _ in range(_MOST_REVISIONS):
             needed = [inner if start.reach[:1] < [inner] else depths[last]]
-            best, chosen, known = start, None, self._remedies.get(place)
-            for label, changes in sorted(self._revisions(segment), key=lambda it: it[0] != known):
-                if best.reach[:1] >= needed:
-                    break
+            if start.reach[:1] >= needed:
+                return
+            best, chosen = start, None
+            for label, changes in self._usual_first(segment, self._remedies.get(place)):
                 found = outcome(changes, start.matched)
                 may_guess = all(x not in self._trusted and _keeps_size(changes[x]) for x in changes)
                 is_closer = may_guess and found.reach >= best.reach and 2 * found.error < best.error
@@ -262,21 +264,27 @@ class Solver:
                 is_whole = found.reach[:1] >= needed or all(map(_keeps_size, changes.values()))
                 if (found.reach > best.reach and is_whole) or is_closer:
                     best, chosen, self._remedies[place] = found, changes, label
+                if best.reach[:1] >= needed:
+                    break
             if chosen is None:
                 return
             self._change(chosen)
             start = best
             yield
 
+    def _usual_first(self, segment: Segment, usual: Hashable) -> Iterator[Revision]:
+        """Yields a segment's revisions, after the one with the label that helped last time."""
+        if usual:
+            yield from itertools.islice((x for x in self._revisions(segment) if x[0] == usual), 1)
+        yield from self._revisions(segment)
+
     def _revisions(self, segment: Segment) -> Iterator[Revision]:
         """Yields the segment's own revisions, and the other candidates for its layers."""
         yield from segment.revisions(self._factors(segment))
         for at, layer in enumerate(segment.matrices):
-            since = self._start_of(layer)
-            others = itertools.islice(
-                self._candidates.others(layer, since, self.trials.recipes), _SEVERAL
-            )
-            yield from (((at, "other", rank), other) for rank, other in enumerate(others))
+            others = self._candidates.others(layer, self._start_of(layer), self.trials.recipes)
+            for rank, other in enumerate(itertools.islice(others, _SEVERAL)):
+                yield (at, "other", rank), other
 
     def _factors(self, segment: Segment) -> list[float]:
         """Lists the numbers by which either side may scale a segment, with their inverses."""
@@ -306,9 +314,8 @@ class Solver:
 
     def _doubt(self, segment: Segment, before: Assignment) -> None:
         """Marks the layers that lead to a mistake. Unproved revisions yield to names."""
-        self._pending.update(
-            x for it in segment.matrices for x in it.slots if x not in self._trusted
-        )
+        slots = (slot for layer in segment.matrices for slot in layer.slots)
+        self._pending.update(slot for slot in slots if slot not in self._trusted)
         revised = {slot: x for slot, x in before.items() if x is not self.trials.recipes[slot]}
         if any(slot in self._trusted for slot in revised):
             self._change(revised)
@@ -338,39 +345,27 @@ class Solver:
 
     def _applied_next(self, candidates: Sequence[Assignment], since: int) -> list[Assignment]:
         """Keeps the candidates that the reference applies about here, and no sure name claims."""
-        reference = self._reference
-        claimed = set(
-            pieces(
-                self._drafted.get(slot) for slot in self._trusted if slot not in self.trials.recipes
-            )
-        )
-        distances = reference.distances(
-            since, reference.used_up(pieces(self.trials.recipes.values()))
-        )
+        reference, solved = self._reference, self.trials.recipes
+        claimed = set(pieces(self._drafted.get(x) for x in self._trusted if x not in solved))
+        distances = reference.distances(since, reference.used_up(pieces(solved.values())))
 
         def distance(recipes: Assignment) -> float:
-            weights = reference.read_by(recipes.values())
-            return min(distances.get(weight, math.inf) for weight in weights)
+            return min(distances.get(x, math.inf) for x in reference.read_by(recipes.values()))
 
-        near = [
-            x for x in candidates if distance(x) <= 1 and claimed.isdisjoint(pieces(x.values()))
-        ]
-        return sorted(near, key=distance)
+        free = (recipes for recipes in candidates if claimed.isdisjoint(pieces(recipes.values())))
+        return sorted((recipes for recipes in free if distance(recipes) <= 1), key=distance)
 
     def _may_go_on_from(self, trial: Trial) -> bool:
         """Whether a value is the layer's, and not one with a bias that the port adds later."""
         if trial.match is None or self.trials.is_exact(trial):
             return True
-        own: Collection[Source] = self._reference.read_by(trial.recipes.values())
-        return self._reference.applied(trial.match.value) <= set(own)
+        own = self._reference.read_by(trial.recipes.values())
+        return self._reference.applied(trial.match.value).issubset(own)
 
     def _check_output(self, name: str, node: Node) -> None:
         """Revises the last layers before an output, as no later layer has put them to the test."""
-
-        before, error_of = (
-            dict(self.trials.recipes),
-            functools.partial(self.trials.output_error, name),
-        )
+        before = dict(self.trials.recipes)
+        error_of = functools.partial(self.trials.output_error, name)
         if error_of(self._pairing.array(node)) > self._reference.tolerance:
             list(self._revising(node, error_of, {}))
         error = error_of(self._pairing.array(node))

@@ -11,7 +11,7 @@ import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._rules.writing.recipes import Cut, Recipe
-from paramtree._running.arrays import as_numbers, described, roundings
+from paramtree._running.arrays import Moments, as_numbers, described, roundings
 from paramtree._running.matching import SIMILAR, Match, matches
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors, stream
@@ -97,23 +97,35 @@ class Trials:
     def test(self, layer: Layer, since: int, recipes: Assignment) -> Trial:
         """Looks for a value of the reference among those that a layer gives and leads to."""
         trial, arrays = Trial(recipes), self.arrays(recipes, layer.slots)
+        expected, own = self.expected(recipes, since), pieces(recipes.values())
         for node, array in self.run(layer.nodes, arrays):
             if node not in layer.probes:
                 continue
             array = as_numbers(array)
-            if node is layer.end:
-                trial = Trial(recipes, node, self.compare(array, self.expected(recipes, since)))
-                if self.is_exact(trial):
-                    return trial
-            # Any cut of a fused leaf gives a slice. Only those that the reference takes count.
-            is_cut = any(isinstance(piece, Cut) for piece in pieces(recipes.values()))
-            found = [
-                x for x in self.pairing.closest(array, since) if not (is_cut and x.value.window)
-            ]
-            exact = Trial(recipes, node, self._measured(array, found[0]) if found else None)
-            if self.is_exact(exact) and self._depends_on_layer(layer, exact, arrays):
-                return exact
+            values = self._alike(described(array)[1])
+            if node is layer.end and expected:
+                trial = Trial(recipes, node, self.compare(array, expected))
+                values.insert(0, expected)
+                # The port may work in steps. But any cut of a fused leaf gives some slice, too.
+                if expected.size > array.size and not any(isinstance(x, Cut) for x in own):
+                    values += [it.value for it in self.pairing.closest(array, since)[:1]]
+            for value in values:
+                is_compared = node is layer.end and value is expected
+                found = trial if is_compared else Trial(recipes, node, self.compare(array, value))
+                if self.is_exact(found) and self._depends_on_layer(layer, found, arrays):
+                    # A layer that only repeats another has the wrong input.
+                    is_repeat = self.pairing.node_with(value) and {*own} <= {
+                        *pieces(self.recipes.values())
+                    }
+                    return Trial(recipes) if is_repeat else found
         return trial
+
+    def _alike(self, moments: Moments) -> list[Value]:
+        return (
+            self.pairing.index.alike(moments, self.reference.tolerance)
+            if moments.is_informative
+            else []
+        )
 
     def _depends_on_layer(self, layer: Layer, trial: Trial, arrays: Mapping[Node, Array]) -> bool:
         """Whether a match needs a layer, unlike that of a residual sum to which it adds little."""
@@ -161,8 +173,9 @@ class Trials:
         ours, within = described(as_numbers(array))[1], self.reference.tolerance / 10
         extreme = 10 * max(-ours.low, ours.high)  # One element has more error than a mean does.
         limits = np.multiply([ours.rms, ours.rms, extreme, extreme], within)
-        alike = self.pairing.index.alike(ours, 10 * within) if ours.is_informative else []
-        return any((np.abs(np.subtract(x.moments, ours)) <= limits).all() for x in alike)
+        return any(
+            (np.abs(np.subtract(x.moments, ours)) <= limits).all() for x in self._alike(ours)
+        )
 
     def with_input_order(
         self, layer: Layer, since: int, recipes: Assignment
