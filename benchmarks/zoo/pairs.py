@@ -24,7 +24,8 @@ class Port(NamedTuple):
 
     def holding(self, weights: Any) -> "Port":
         """The same port with the leaves of another tree, whose classes may be a mutant's."""
-        return self._replace(tree=jax.tree.structure(self.tree).unflatten(jax.tree.leaves(weights)))
+        structure = jax.tree.structure(self.tree)
+        return Port(jax.tree.unflatten(structure, jax.tree.leaves(weights)), self.apply)
 
 
 @dataclasses.dataclass

@@ -56,7 +56,7 @@ def blind(pair: Pair, settings: Settings) -> Iterator[Counts]:
     keys = [f"p{at}" for at in np.random.default_rng(settings.seed).permutation(len(leaves))]
 
     def restored(flat: Mapping[str, Any]) -> Any:
-        return structure.unflatten([flat[key] for key in keys])
+        return jax.tree.unflatten(structure, [flat[key] for key in keys])
 
     def apply(flat: Mapping[str, Any], *inputs: Any) -> Any:
         return pair.port.apply(restored(flat), *inputs)

@@ -99,9 +99,9 @@ class Candidates:
         for slot in layer.slots[1:]:
             recipe = solved.get(slot)
             weights = self._reference.read_by([recipe])
-            for weight in weights if len(weights) == 1 else ():
-                later = self._reference.weights[self._places[weight] + 1 :][:_MOST_NEIGHBOURS]
-                for other in (x for x in later if x.shape == weight.shape and x not in taken):
+            if recipe and len(weights) == 1:
+                later = self._reference.weights[self._places[weights[0]] + 1 :][:_MOST_NEIGHBOURS]
+                for other in (x for x in later if x.shape == weights[0].shape and x not in taken):
                     parts = tuple(_plus(part, other) for part in recipe.parts)
                     yield {slot: dataclasses.replace(recipe, parts=parts)}
         yield from self.assignments(layer, since, solved)
@@ -122,7 +122,7 @@ class Candidates:
             reference.weights, key=lambda x: (distances.get(x, math.inf), x in used_up)
         )
         found = (self._made_from(weight, layer, slot) for weight in nearest)
-        sources = []
+        sources: list[Source] = []
         for more in itertools.islice(filter(None, found), _MOST_WEIGHTS):
             sources += more if len(sources) < _MOST_SOURCES else more[:1]
         drafted = self._hints.suggested(slot)
@@ -274,14 +274,20 @@ def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
     parts = list(sources_in(source))
     key = next(split_last(part.name)[1] for part in parts if isinstance(part, Stored))
     groups = [part.groups for part in parts if isinstance(part, Cut)]
-    return layer.entry.op, layer.slots.index(slot), type(source), NUMBER.sub("", key), *groups
+    return (
+        layer.entry.op,
+        layer.slots.index(slot),
+        type(source).__name__,
+        NUMBER.sub("", key),
+        *groups,
+    )
 
 
 def _way(layer: Layer, recipe: Recipe) -> Hashable:
     return layer.entry.op, len(recipe.layout.shape), recipe.layout.order, recipe.flip
 
 
-def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
+def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Source]:
     """Lists the parts of a fused leaf that have some size, end to end or interleaved by head."""
     cuts = []
     for axis, length in enumerate(whole.shape):
@@ -290,11 +296,12 @@ def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Cut]:
             # A query may be wider than its key and value, which then come last.
             starts = [*range(0, length - step + 1, step), length - 2 * step, length - step]
             cuts += [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
-    return cuts + [
+    interleaved = [
         cut._replace(groups=count)
         for count, cut in itertools.product(head_counts, cuts)
         if math.gcd(cut.start, cut.stop, whole.shape[cut.axis]) % count == 0
     ]
+    return [*cuts, *interleaved]
 
 
 def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Source]:

@@ -138,9 +138,8 @@ def layer_at(
         if any(source.live and any(unsolved(source)) for source in others):
             break
         new = [slot for source in others for slot in unsolved(source) if slot not in slots]
-        if not _continues(entry, node, max(slot.size for slot in slots), new) or (
-            entry.is_product and last and new
-        ):
+        is_second_bias = entry.is_product and last and new
+        if is_second_bias or not _continues(entry, node, max(slot.size for slot in slots), new):
             break
         chain.append(node)
         if new:

@@ -83,7 +83,7 @@ def picked(recipe: Recipe, axis: int, positions: Array) -> Recipe:
     def pick(source: Source) -> Source:
         order, at = positions, axis % len(source.shape)
         if isinstance(source, Picked) and source.axis == at:
-            source, order = source.whole, np.take(source.positions, positions)
+            order, source = np.take(source.positions, positions), source.whole
         return Picked(source, at, tuple(order.tolist()))
 
     return dataclasses.replace(recipe, parts=tuple(map(pick, recipe.parts)))

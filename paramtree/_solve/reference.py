@@ -52,9 +52,8 @@ class Reference:
             if value.live:
                 for weight in self._applied[-1]:
                     self.uses[weight].append(value)
-        self.weights = sorted(
-            self.uses, key=lambda x: [it.index for it in self.uses[x]] or [math.inf]
-        )
+        firsts = {x: uses[0].index if uses else math.inf for x, uses in self.uses.items()}
+        self.weights = sorted(firsts, key=firsts.__getitem__)
 
     def _by_parameter(self, leaves: Mapping[str, Leaf]) -> dict[str, list[Source]]:
         """Finds the stored leaves that each parameter was loaded from. The others are under ""."""

@@ -75,22 +75,23 @@ class Runnable:
 
     def model(self, tree: Any) -> tuple[JaxModel, list[str | None]]:
         """Returns the model with a tree's weights, and the leaf that each of its sources is."""
-        opened, names = open_tree(tree), {}
-        copies = {}
+        opened, names, copies = open_tree(tree), dict[int, str](), {}
         for name, array in opened.values.items():
             if is_traced(array) and id(array) in names:  # Leaves are told apart by identity.
                 array = copies[name] = array.copy()
             names[id(array)] = self._bare[name]
         tree = opened.rebuild(copies) if copies else tree
-        pure = pure_module(tree, self._inputs, self._apply or self._method)
-        if pure is None and self._apply is None and not callable(tree):
+        run = self._apply or self._method
+        pure = pure_module(tree, self._inputs, run)
+        if pure is None and run is None and not callable(tree):
             raise UsageError(
                 f"A {type(tree).__name__} cannot be called. Say how to run the model, as in "
                 "apply=model.apply, or apply=lambda params, x: model.apply({'params': params}, x)."
             )
-        apply = self._apply or (lambda own, *a, **k: bound_method(own, self._method)(*a, **k))
-        called = (
-            functools.partial(self._apply, tree) if self._apply else None if self._method else tree
-        )
-        model = JaxModel(pure or function.pure_model(apply, tree, self._inputs), called)
+
+        def call(own: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return bound_method(own, run)(*args, **kwargs)
+
+        pure = pure or function.pure_model(self._apply or call, tree, self._inputs)
+        model = JaxModel(pure, functools.partial(run, tree) if callable(run) else tree)
         return model, [names.get(id(source.array)) for source in model.sources]

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.progress import progress
 from paramtree._rules.writing.name_templates import grouped
-from paramtree._rules.writing.recipes import Recipe
+from paramtree._rules.writing.recipes import Cut, Recipe
+from paramtree._running.calling import JaxModel
 from paramtree._running.padding import Padding
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Program, stream
@@ -38,47 +40,71 @@ _SCALED = "Some rules scale weights. Check that your code is meant to lack those
 _MOST_ROUNDS = 4
 
 
-def solve(named: Draft, port: Runnable, run: Run, ignore: Patterns, padding: Any) -> Suggestion:
-    """Corrects a draft from names by running the model. See `suggest_rules`.
-
-    Which branch a `cond` takes depends on the weights, so a model that then takes another is
-    solved again.
-    """
-    reference, draft, paths = Reference(run, named.prepared.leaves), named, []
-    solver, proved = None, set[str]()
+def solve(
+    named: Draft,
+    port: Runnable,
+    running: AbstractContextManager[Run],
+    ignore: Patterns,
+    padding: Any,
+) -> Suggestion:
+    """Corrects a draft from names by running the model. See `suggest_rules`."""
+    work = _Work(named, port)
     try:
-        model, names = port.model(port.loaded(summarize(draft)))
-        program = unroll(model)
-        while len(paths) < _MOST_ROUNDS and _path(program) not in paths:
-            paths.append(_path(program))
-            trials = Trials(
-                Pairing(program, run, padding=Padding(run, padding)), reference, port.at_init
-            )
-            slots = find_slots(program, names)
-            if _gives_outputs(trials, slots, draft):
-                proved = _applied_by_both(slots, draft, reference)
-                break
-            solver = Solver(trials, slots, _hints(slots, draft))
-            with progress("Solving", sum(4 * slot.size for slot in slots)) as advance:
-                solver.run(advance)
-            draft, proved = _revised(draft, solver, slots)
-            solver = trials = None  # These hold the weights of the draft before.
-            model, names = port.model(port.loaded(summarize(draft)))
-            if any(node.live and not (node.users or node.is_float) for node in program.nodes):
-                program = unroll(model)
-        verification = compare(Port(model), run, ignore=ignore, padding=padding)
+        with running as run:
+            model = work.solve(run, Padding(run, padding))
+            verification = compare(Port(model), run, ignore=ignore, padding=padding)
     except KeyboardInterrupt:
-        draft = _revised(draft, solver, slots)[0] if solver else draft
-        draft = _unverified(draft, named)
+        draft = _unverified(work.draft, named)
         return summarize(dataclasses.replace(draft, causes=[_INTERRUPTED, *draft.causes]))
     if verification.verdict == "inconclusive":
-        draft = _unverified(draft, named)
+        draft = _unverified(work.draft, named)
     else:
-        if verification.ok:
-            proved |= _applied_by_both(slots, draft, reference)
-        doubts = {name: why for name, why in draft.doubts.items() if name not in proved}
-        draft = dataclasses.replace(draft, doubts=doubts)
+        proved = work.proved | work.applied if verification.ok else work.proved
+        doubts = {name: why for name, why in work.draft.doubts.items() if name not in proved}
+        draft = dataclasses.replace(work.draft, doubts=doubts)
     return dataclasses.replace(summarize(draft), verification=verification)
+
+
+class _Work:
+    """The draft so far, with the leaves that are `proved`, and those that both models `applied`."""
+
+    def __init__(self, draft: Draft, port: Runnable) -> None:
+        self.draft, self._port = draft, port
+        self.proved: set[str] = set()
+        self.applied: set[str] = set()
+
+    def solve(self, run: Run, padding: Padding) -> JaxModel:
+        """Corrects the draft, and returns the model with its weights.
+
+        Which branch a `cond` takes depends on the weights, so a model that then takes another is
+        solved again.
+        """
+        port, reference = self._port, Reference(run, self.draft.prepared.leaves)
+        model, names = port.model(port.loaded(summarize(self.draft)))
+        program = unroll(model)
+        paths: list[Any] = []
+        while len(paths) < _MOST_ROUNDS and _path(program) not in paths:
+            paths.append(_path(program))
+            slots, pairing = find_slots(program, names), Pairing(program, run, padding=padding)
+            if self._correct(Trials(pairing, reference, port.at_init), slots):
+                model, names = port.model(port.loaded(summarize(self.draft)))
+                # A condition is a node that nothing in the program uses.
+                if any(node.live and not (node.users or node.is_float) for node in program.nodes):
+                    program = unroll(model)
+            self.applied = _applied_by_both(slots, self.draft, reference)
+        return model
+
+    def _correct(self, trials: Trials, slots: Sequence[Slot]) -> bool:
+        """Runs the solver, unless the draft is right as it is. Returns whether it ran."""
+        if _gives_outputs(trials, slots, self.draft):
+            return False
+        solver = Solver(trials, slots, _hints(slots, self.draft))
+        try:
+            with progress("Solving", sum(4 * slot.size for slot in slots)) as advance:
+                solver.run(advance)
+        finally:
+            self.draft, self.proved = _revised(self.draft, solver, slots)
+        return True
 
 
 def _path(program: Program) -> list[tuple[str, Any]]:
@@ -123,7 +149,7 @@ def _hints(slots: Sequence[Slot], draft: Draft) -> Hints:
 def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft, set[str]]:
     """Puts what the solver found into a draft. Also returns the leaves that it proved."""
     recipes, resizes, doubts = dict(draft.recipes), dict(draft.resizes), dict(draft.doubts)
-    found, proved = solver.trials.recipes, set()
+    found, proved = solver.trials.recipes, set[str]()
     reached = {slot for layer in solver.layers for slot in layer.slots}
     for layers in grouped(slots, lambda slot: slot.name):
         name = layers[0].name
@@ -140,18 +166,31 @@ def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft
             proved.add(name)
         elif not reached.isdisjoint(layers):
             doubts[name] = [_UNPROVED] if layers[0] in found else [*doubts.get(name, ()), _UNPROVED]
-    changed = {name for name in recipes if recipes[name] != draft.recipes.get(name)}
-    taken = set(pieces(recipes[name] for name in changed & proved))
-    for name in (doubts.keys() & recipes.keys()) - proved:
-        if name not in changed and not taken.isdisjoint(pieces([recipes[name]])):
-            del recipes[name]  # It was a guess, and the stored leaf has proved to be another's.
-    causes = (
-        [*draft.causes, _SCALED] if any(recipes[x].scale != 1 for x in changed) else draft.causes
-    )
-    revised = dataclasses.replace(
-        draft, recipes=recipes, resizes=resizes, doubts=doubts, causes=causes
-    )
+    _drop_rivals(recipes, proved, doubts.keys() - proved, draft)
+    revised = dataclasses.replace(draft, recipes=recipes, resizes=resizes, doubts=doubts)
+    if any(x.scale != 1 and x != draft.recipes.get(name) for name, x in recipes.items()):
+        revised = dataclasses.replace(revised, causes=[*draft.causes, _SCALED])
     return revised, proved
+
+
+def _drop_rivals(
+    recipes: dict[str, Recipe], proved: set[str], unsure: set[str], before: Draft
+) -> None:
+    """Removes the guesses that read a stored leaf which has proved to be another's.
+
+    The solver's own may read all of it again, as a tied head does.
+    """
+    changed = {name for name in recipes if recipes[name] != before.recipes.get(name)}
+    taken = set(pieces(map(recipes.get, proved)))
+    moved = set(pieces(map(recipes.get, proved & changed)))
+    for name in unsure & recipes.keys():
+        own = pieces([recipes[name]])
+        if name in changed:
+            is_rival = any(isinstance(piece, Cut) and piece.whole in taken for piece in own)
+        else:
+            is_rival = not moved.isdisjoint(own)
+        if is_rival:
+            del recipes[name]
 
 
 def _leaf_recipe(layers: Sequence[Slot], found: Assignment) -> Recipe | None:
@@ -165,6 +204,5 @@ def _leaf_recipe(layers: Sequence[Slot], found: Assignment) -> Recipe | None:
 def _unverified(draft: Draft, named: Draft) -> Draft:
     """Keeps every doubt that the names left, and adds one wherever the solver changed a recipe."""
     changed = (name for name, recipe in draft.recipes.items() if recipe != named.recipes.get(name))
-    return dataclasses.replace(
-        draft, doubts={**named.doubts, **{x: [_UNVERIFIED] for x in changed}}
-    )
+    doubts = {**named.doubts, **{name: [_UNVERIFIED] for name in changed}}
+    return dataclasses.replace(draft, doubts=doubts)

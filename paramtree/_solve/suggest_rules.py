@@ -74,8 +74,8 @@ def suggest_rules(
         need_values(checkpoint.leaves)
         arguments = as_inputs(inputs if isinstance(inputs, tuple | list) else [inputs], kwargs)
         port = Runnable(inited, checkpoint, draft.alignment.bare, apply, method, arguments)
-        with reference_run(reference, arguments, reference_inputs, reference_kwargs, method) as run:
-            suggestion = solve(draft, port, run, ignore, padding)
+        running = reference_run(reference, arguments, reference_inputs, reference_kwargs, method)
+        suggestion = solve(draft, port, running, ignore, padding)
         if suggestion.verification:  # It has shown that zeros will do for what nothing fills.
             inited = port.completed(suggestion.unmatched)
         return _loading(suggestion, loaded, inited, match_dtype=True)

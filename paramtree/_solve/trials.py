@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._rules.writing.recipes import Cut, Recipe
+from paramtree._rules.writing.recipes import Cut, Recipe, Source
 from paramtree._running.arrays import Moments, as_numbers, described, roundings
 from paramtree._running.matching import SIMILAR, Match, matches
 from paramtree._running.pairing import Pairing
@@ -113,19 +113,18 @@ class Trials:
                 is_compared = node is layer.end and value is expected
                 found = trial if is_compared else Trial(recipes, node, self.compare(array, value))
                 if self.is_exact(found) and self._depends_on_layer(layer, found, arrays):
-                    # A layer that only repeats another has the wrong input.
-                    is_repeat = self.pairing.node_with(value) and {*own} <= {
-                        *pieces(self.recipes.values())
-                    }
-                    return Trial(recipes) if is_repeat else found
+                    return Trial(recipes) if self._is_repeat(own, value) else found
         return trial
 
+    def _is_repeat(self, own: Iterable[Source], value: Value) -> bool:
+        """Whether a layer only gives again what another has, as it does on that one's input."""
+        is_matched = self.pairing.node_with(value) is not None
+        return is_matched and set(pieces(self.recipes.values())).issuperset(own)
+
     def _alike(self, moments: Moments) -> list[Value]:
-        return (
-            self.pairing.index.alike(moments, self.reference.tolerance)
-            if moments.is_informative
-            else []
-        )
+        if not moments.is_informative:
+            return []
+        return self.pairing.index.alike(moments, self.reference.tolerance)
 
     def _depends_on_layer(self, layer: Layer, trial: Trial, arrays: Mapping[Node, Array]) -> bool:
         """Whether a match needs a layer, unlike that of a residual sum to which it adds little."""
@@ -155,12 +154,9 @@ class Trials:
         is_named = not name.isdigit() or outputs.keys() == self.pairing.program.outputs.keys()
         for value in [outputs[name]] if is_named and name in outputs else outputs.values():
             match = self.compare(as_numbers(array), value)
-            if match and (
-                match.layout.moves
-                or array.shape == value.shape
-                or sorted(array.shape) != sorted(value.shape)
-            ):
-                errors.append(match.distance if match.layout.moves_one_axis else math.inf)
+            is_turned = array.shape != value.shape and sorted(array.shape) == sorted(value.shape)
+            if match and match.layout.moves_one_axis and (match.layout.moves or not is_turned):
+                errors.append(match.distance)
         return min(errors)
 
     def _measured(self, array: Array, match: Match) -> Match:
@@ -235,8 +231,8 @@ class Trials:
             shortest = itertools.product(roundings(line[0]), [0, *roundings(line[1])])
             fits = (x for x in shortest if np.linalg.norm(effects @ x + zero - wanted) <= limit)
             scale, offset = (int(x) if x == int(x) else x for x in next(fits, line.tolist()))
-            line = {"scale": recipe.scale * scale, "offset": recipe.offset * scale + offset}
-            yield {**recipes, slot: dataclasses.replace(recipe, **line)}
+            scale, offset = recipe.scale * scale, recipe.offset * scale + offset
+            yield {**recipes, slot: dataclasses.replace(recipe, scale=scale, offset=offset)}
 
     def from_their_input(
         self, layer: Layer, since: int, recipes: Assignment

@@ -22,9 +22,7 @@ RIGHT = {name.replace(".", "/"): array.T for name, array in STORED.items()}
 RIGHT = {
     name.replace("weight", "scale" if "norm" in name else "kernel"): x for name, x in RIGHT.items()
 }
-NONSENSE = dict(
-    zip(RIGHT, "kiwi date fig plum pear lime nut oak elm ash yew fir bay".split(), strict=True)
-)
+NONSENSE = {name: f"p{at * 5 % 13}" for at, name in enumerate(RIGHT)}
 
 
 def block(dense, scale, x, mistake=None):
