@@ -19,6 +19,7 @@ nav:
   - Summary: summary.md
   - FLOPs: flops.md
   - How reports are computed: reports.md
+  - How ports are verified: verify_reference.md
   - How weights load and resume: merging.md
   - How rules apply: rule_reference.md
   - Formats: formats.md

@@ -109,7 +109,12 @@ def _beside(node: Node, inputs: Sequence[Any], function: Any) -> Node:
         return np.broadcast_to(function(*map(as_numbers, arrays)), shape)
 
     shape = node.shape
-    made = {"op": "change", "inputs": tuple(inputs), "compute": compute, "eqn": None}
+    made: dict[str, Any] = {
+        "op": "change",
+        "inputs": tuple(inputs),
+        "compute": compute,
+        "eqn": None,
+    }
     return dataclasses.replace(node, **made, edge=False, _users=[])
 
 

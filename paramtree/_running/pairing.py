@@ -88,24 +88,11 @@ class Pairing:
 
     def pin(self, node: Node, match: Match) -> None:
         """Makes the port go on from the reference's value, but for its own masks and padding."""
-        own, expected = self.array(node), match.array()
-        kept, elements = None, np.empty(0)
-        lowest = None
+        own, lowest = self.array(node), None
         if node.is_float and match.value.moments.low < 0 and own.min() < MASKED:
             lowest = own.min()
-        # A node that is wrong gets all of the value, whatever the padding would excuse.
-        if (
-            match.distance <= rounding.LARGEST
-            and node.is_float
-            and self.padding.may_apply(node.shape)
-        ):
-            sides = [it if lowest is None else unmasked(it) for it in (own, expected)]
-            error = relative_error(*sides)
-            if error > max(self.tolerance, 3 * match.distance):
-                explained = self.padding.explaining(*sides, error, has_mask=lowest is not None)
-                if explained:
-                    kept = np.broadcast_to(~explained[0], node.shape)
-                    elements = own[kept]
+        kept = self._padded(node, match, has_mask=lowest is not None)
+        elements = np.empty(0) if kept is None else own[kept]
         make = functools.partial(_pinned, match, widened(node.dtype), lowest, kept, elements)
         self.matches[node] = match
         if match.value.index >= 0:
@@ -116,6 +103,18 @@ class Pairing:
             self.index.has_slices = True
         self.set_aside.discard(node)
         self.values.pin(node, make)
+
+    def _padded(self, node: Node, match: Match, *, has_mask: bool) -> Array | None:
+        """The padded elements of a node, if it differs from its match in those alone."""
+        is_match = node.is_float and match.distance <= rounding.LARGEST
+        if not (is_match and self.padding.may_apply(node.shape)):
+            return None
+        own, expected = unmasked(self.array(node)), unmasked(match.array())
+        error = relative_error(own, expected)
+        if error <= max(self.tolerance, 3 * match.distance):
+            return None
+        explained = self.padding.explaining(own, expected, error, has_mask=has_mask)
+        return np.broadcast_to(~explained[0], node.shape) if explained else None
 
     def put_aside(self, node: Node) -> None:
         """Pins a node to its own array, so that segments start there."""

@@ -139,7 +139,9 @@ def _leaf(checkpoint: Checkpoint, name: str, dtype: str) -> Leaf:
 
 def _second_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
     samples = _leaf(checkpoint, "samples", "float64").read()
-    steps = [Step(*(tuple(x) if isinstance(x, list) else x for x in it)) for it in header["steps"]]
+    steps = [
+        Step._make(tuple(x) if isinstance(x, list) else x for x in it) for it in header["steps"]
+    ]
     # The slices of a value are asked for one after another.
     read = functools.lru_cache(maxsize=4)(Leaf.read)
 
@@ -158,7 +160,8 @@ def _second_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
 
     def value(row: Mapping[str, Any]) -> Value:
         own, figures = fields(row)
-        made = Value(**own | {"steps": [steps[at] for at in row["steps"]]})
+        own["steps"] = [steps[at] for at in row["steps"]]
+        made = Value(**own)
         vars(made).update(figures)
         return made
 

@@ -132,9 +132,11 @@ class _Builder:
     ) -> Node:
         fields.setdefault("live", any(source.live for source in inputs))
         phase = "backward" if "transpose(" in at.stack else "forward"
-        where = {"module": self._path(at.stack), "step": at.step, "place": at.place, "phase": phase}
-        made = len(self.nodes), op, (*inputs,), compute, tuple(aval.shape), aval.dtype
-        self.nodes.append(Node(*made, **where, **fields))
+        fields |= {"module": self._path(at.stack), "step": at.step, "place": at.place}
+        index, shape = len(self.nodes), tuple(aval.shape)
+        self.nodes.append(
+            Node(index, op, (*inputs,), compute, shape, aval.dtype, phase=phase, **fields)
+        )
         return self.nodes[-1]
 
     def inline(self, jaxpr: Any, arguments: Sequence[Node], outer: _Scope) -> list[Node]:

@@ -48,7 +48,7 @@ class Parameters:
             if (parameter.shape, dtype) not in rows:
                 rows[parameter.shape, dtype] = rounded(elements_at(array, positions), dtype)
             equal = (rows[parameter.shape, dtype] == rounded(parameter.sample, dtype)).all(1)
-            found += [(parameter, layouts[at]) for at in np.flatnonzero(equal)]
+            found += [(parameter, layouts[at]) for at in np.flatnonzero(equal).tolist()]
         return found
 
     def like(self, weight: Node) -> list[Parameter]:

@@ -122,7 +122,9 @@ def _differing(
     sides = [[it for it in side if not it.moves] for side in (ours, theirs)]
     keys = [[(_common(it), by_size and math.prod(it.shape)) for it in side] for side in sides]
     alike: set[Step] = set()
-    for first, second, count in difflib.SequenceMatcher(None, *keys, False).get_matching_blocks():
+    for first, second, count in difflib.SequenceMatcher(
+        None, keys[0], keys[1], False
+    ).get_matching_blocks():
         for pair in zip(sides[0][first:][:count], sides[1][second:][:count], strict=True):
             if _numbers(pair[0]) == _numbers(pair[1]):
                 alike.update(pair)

@@ -77,9 +77,11 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         is_own = not it.first or it.cause is not it.first.cause
         node = it.cause.node if is_own else it.node
         module = it.cause.module if is_own and it.cause.module is not None else node.module
-        step = steps.get(it.window and it.window.start) if node.step is None else node.step
+        step = steps.get(it.window.start if it.window else None) if node.step is None else node.step
         occurrences.append(
-            Occurrence(module, step, it.theirs and it.theirs.module, it.error, it.node.index)
+            Occurrence(
+                module, step, it.theirs.module if it.theirs else None, it.error, it.node.index
+            )
         )
     module, step, reference_module, error, _ = occurrences[0]
     return Fault(

@@ -95,13 +95,13 @@ class _Follower:
     def enter(self, frame: FrameType, *_: Any) -> Any:
         if not is_users(frame.f_code.co_filename):
             return None
-        # For each variable, the lines that went into it. An argument comes from the calling line.
-        made: dict[str, list[str]] = collections.defaultdict(lambda: callers)
         back = frame.f_back
         while back and not is_users(back.f_code.co_filename):
             back = back.f_back
-        caller = self._statement(f"{back.f_code.co_filename}:{back.f_lineno}") if back else None
+        caller = self._statement(f"{back.f_code.co_filename}:{back.f_lineno}") if back else ""
         callers = [caller, *self.feeds.get(caller, ())] if caller in self.lines else []
+        # For each variable, the lines that went into it. An argument comes from the calling line.
+        made: dict[str, list[str]] = collections.defaultdict(lambda: callers)
         return functools.partial(self._step, made)
 
     def _step(self, made: dict[str, list[str]], frame: FrameType, event: str, _: Any) -> Any:

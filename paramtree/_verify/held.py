@@ -135,8 +135,8 @@ def _mirrors(
     weights |= {**program.inputs, **{name: it.before for name, it in program.changes.items()}}
     by_ending = collections.defaultdict(set)
     for name, weight in weights.items():
-        for ending in _endings(name):
-            by_ending[ending, weight.shape].add(weight)
+        for end in _endings(name):
+            by_ending[end, weight.shape].add(weight)
     trees: dict[str, dict[str, Node]] = collections.defaultdict(dict)
     for name in ours:
         node = program.results[name]
@@ -211,7 +211,7 @@ def _whole(
     sums: bool,
 ) -> dict[int, _Found]:
     """Pairs parts with the parameters that have their values, the closest of equals first."""
-    options = []
+    options: list[tuple[float, int, int, Parameter, Layout]] = []
     for at, (part, ways) in enumerate(zip(parts, layouts, strict=True)):
         for parameter, layout in ways:
             every, positions = layouts_between(parameter.shape, part.weight.shape)
@@ -224,24 +224,25 @@ def _whole(
         best[at].setdefault(parameter, layout)
         if at not in found and parameter not in taken:
             taken.add(parameter)
-            held = of_weight[parameter]
-            found[at] = _Found([held], Match(held.value, layout).array, layout)
+            found[at] = _laid_out(of_weight[parameter], layout)
     # One side ties what the other has twice. The gradient of a tie is the sum of the others.
     ties = collections.defaultdict(list)
-    for at, ways in best.items():
-        if all(it.sample.min() < it.sample.max() for it in ways):
-            ties[frozenset(ways)].append(at)
+    for at, equals in best.items():
+        if all(it.sample.min() < it.sample.max() for it in equals):
+            ties[frozenset(equals)].append(at)
     for shared, members in ties.items():
         for at in members if len(members) != len(shared) else ():
-            held = [of_weight[it] for it in best[at]]
+            first, held = next(iter(best[at])), [of_weight[it] for it in best[at]]
             if sums:
-                first = next(iter(best[at]))
                 others = [(parts[it].own, best[it][first]) for it in members if it != at]
                 found[at] = _Found(held, functools.partial(_share, held, best[at], others))
-            elif at not in found:
-                layout = best[at][held[0].weight]  # type: ignore[index]
-                found[at] = _Found(held[:1], Match(held[0].value, layout).array, layout)
+            else:
+                found.setdefault(at, _laid_out(held[0], best[at][first]))
     return found
+
+
+def _laid_out(held: Held, layout: Layout) -> _Found:
+    return _Found([held], Match(held.value, layout).array, layout)
 
 
 def _share(

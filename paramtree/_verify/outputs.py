@@ -54,7 +54,7 @@ def pair_results(
     ):
         shapes = and_more([str(list(it.match.layout.shape)) for it in paired.outputs])
         raise UsageError(
-            f"padding has the shape {list(np.shape(padding.real))}, which no output starts with: "
+            f"padding has the shape {list(np.asarray(padding.real).shape)}, which no output starts with: "
             f"they are {shapes}. Pass a mask over the outputs' leading axes."
         )
     return paired
@@ -300,7 +300,7 @@ class _Pairs:
         return sorted(names, key=family_of)
 
     def _needs(self, values: Iterable[Value]) -> set[str]:
-        pending, seen, names = list(values), set(), set[str]()
+        pending, seen, names = list(values), set[int](), set[str]()
         while pending:
             value = pending.pop()
             names.update(value.parameters)

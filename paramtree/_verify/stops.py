@@ -29,16 +29,16 @@ def stopped_on_one_side(
             cause = Cause(text, node, kind="stop", is_exact=True, phase="backward")
             value = match.value if match else None
             found.append(
-                Finding(node, cause, (), value, error, reference_line=value and value.line)
+                Finding(node, cause, (), value, error, reference_line=value.line if value else None)
             )
     has_unmatched = any(it.origin not in pairing.matches and it.live for it in stops)
     for index, value in theirs.items():
-        node = pairing.node_with(value)
-        if node and index not in stopped and not has_unmatched and _feeds(node, wrong):
+        holder = pairing.node_with(value)
+        if holder and index not in stopped and not has_unmatched and _feeds(holder, wrong):
             text = "The reference stops the gradient of this value, and the port does not."
-            users = [it for it in node.users if it.phase == "forward"]
-            cause = Cause(text, node, kind="no stop", others=users, phase="backward")
-            found.append(Finding(node, cause, (), value, error, reference_line=value.stopped_at))
+            users = [it for it in holder.users if it.phase == "forward"]
+            cause = Cause(text, holder, kind="no stop", others=users, phase="backward")
+            found.append(Finding(holder, cause, (), value, error, reference_line=value.stopped_at))
     return found
 
 

@@ -138,7 +138,10 @@ def _fake_tensors() -> Iterator[None]:
 def unfused_kernels() -> Iterator[None]:
     """Makes attention and recurrent layers run as separate products, and none of those in TF32."""
     backends = torch.backends
-    settings = [(backends.mkldnn, "enabled", False), (backends.cudnn, "enabled", False)]
+    settings: list[tuple[Any, str, Any]] = [
+        (backends.mkldnn, "enabled", False),
+        (backends.cudnn, "enabled", False),
+    ]
     if hasattr(backends.cuda.matmul, "fp32_precision"):
         products = backends.cuda.matmul, backends.mkldnn.matmul
         settings += [(owner, "fp32_precision", "ieee") for owner in products]

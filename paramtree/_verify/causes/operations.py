@@ -194,7 +194,7 @@ def _spatial(node: Node, pads: Any) -> list[tuple[int, int]]:
     ]
 
 
-def _padded(node: Node, mode: str) -> Callable[..., Any]:
+def _padded(node: Node, mode: Any) -> Callable[..., Any]:
     params = node.eqn.params
     by_axis = dict(zip(params["dimension_numbers"].lhs_spec[2:], params["padding"], strict=True))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(len(node.shape))]
