@@ -39,7 +39,9 @@ def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None
         modules = [it for it in held if is_instance(it, "flax.nnx", "Module") and it is not weights]
         for name, objects in {"model": [weights, *modules], "optimizer": optimizers}.items():
             parts |= {f"{name}_{at}" if at else name: it for at, it in enumerate(objects)}
-        weights = sys.modules["flax.nnx"].Dict(parts)
+        weights = type("Step", (sys.modules["flax.nnx"].Module,), {})()
+        for name, part in parts.items():
+            setattr(weights, name, part)
 
     def run(given: Any, /, *args: Any, **kwargs: Any) -> Any:
         new = {id(part): getattr(given, n) if optimizers else given for n, part in parts.items()}

@@ -118,7 +118,7 @@ def _owner(file: str) -> str:
         folders = getattr(sys.modules.get(name), "__path__", ())
         if file.startswith(tuple(folder + os.sep for folder in folders)):
             return name
-    in_python = file.startswith((sysconfig.get_path("stdlib"), "<frozen", "<string>"))
+    in_python = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return "paramtree" if in_python and "-packages" not in file else "user"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from paramtree._running.matching import Match
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
-from paramtree._running.run import Value, Window
+from paramtree._running.run import Value
 from paramtree._verify import difference
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.explain import conventions, explain
@@ -27,7 +27,6 @@ class Finding:
     confirmed: bool = True
     """Whether matches came back after it. If not, it may only be another way to the same result."""
     match: Match | None = None
-    window: Window | None = None
     operations: Sequence[str] = ()
     reference_line: str | None = None
     where: str | None = None
@@ -55,7 +54,6 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
         case.error,
         confirmed,
         case.match,
-        window,
         shown.lines,
         shown.reference_line,
         where(case, window),

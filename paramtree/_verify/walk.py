@@ -361,7 +361,6 @@ class Walk:
                 theirs=value,
                 error=case.error,
                 match=case.match,
-                window=value.window,
                 arrays=(case.array if not case.node.live else None, None),
                 ahead=value.index - self._pairing.since(case.segment),
                 first=known.first or known,
