@@ -1,4 +1,4 @@
-"""Prints the tables of docs/flops.md: what each counter says of the same models.
+"""Prints what each FLOP counter says of the same models.
 
 pip install -e '.[counters]'
 python -m benchmarks.flop_counters
