@@ -45,8 +45,9 @@ def flatten_dict(
         name = f"{prefix}{delimiter}{key}" if prefix else key
         nested = isinstance(value, Mapping)
         inner = flatten_dict(value, prefix=name, delimiter=delimiter) if nested else {name: value}
-        for twice in inner.keys() & flat.keys():
-            raise UsageError(f"Two leaves are named {twice!r}. Rename one of their keys.")
+        twice = inner.keys() & flat.keys()
+        if twice:
+            raise UsageError(f"Two leaves are named {twice.pop()!r}. Rename one of their keys.")
         flat |= inner
     return flat
 

@@ -50,7 +50,8 @@ def _parse_index(text: str, shape: Shape) -> tuple[Picks, list[int]]:
                 ends = [int(end) if end else None for end in part.split(":")]
                 picks.append(range(length)[slice(*ends)])
             else:
-                picks.append(range(at := range(length)[int(part)], at + 1))
+                at = range(length)[int(part)]
+                picks.append(range(at, at + 1))
     except (ValueError, IndexError, TypeError):
         fix = "Give an integer within the axis, or a slice, for each axis: 0,:8 or ...,-1"
         raise UsageError(f"{quoted([text])} is no index into the shape {shape}", fix) from None
@@ -76,7 +77,9 @@ def _lines(leaf: Leaf, picks: Picks, kept: Sequence[int]) -> Iterator[str]:
     for tile in regions.tiles(regions.whole(shape), most):
         values = _read(leaf, [x[part] for x, part in zip(picks, tile, strict=True)])
         words = values.ravel().astype(str).tolist()
-        yield "".join(word + " \n"[at % columns == 0] for at, word in enumerate(words, done + 1))
+        yield "".join(
+            word + (" " if at % columns else "\n") for at, word in enumerate(words, done + 1)
+        )
         done += len(words)
 
 

@@ -9,7 +9,7 @@ from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.nesting import graft
 from paramtree._rules.folding import adapter_config
-from paramtree._sources import is_path, opened_with_tree
+from paramtree._sources import is_tree, opened_with_tree
 
 
 def open_parts(
@@ -17,7 +17,7 @@ def open_parts(
 ) -> list[Checkpoint]:
     """Opens each source on the stack. A tree is called by its position."""
     first = sources[0] if sources else None
-    if not sources or (isinstance(first, list | tuple) and all(map(_is_stored, first))):
+    if not sources or (isinstance(first, list | tuple) and not any(map(is_tree, first))):
         raise UsageError(f"{caller} takes each checkpoint as an argument: {caller}(*paths).")
     parts = []
     for number, source in enumerate(sources, 1):
@@ -26,10 +26,6 @@ def open_parts(
         stored = tree.as_stored() if tree and "" not in part else part
         parts.append(stored if stored.keys() == part.keys() else part)
     return parts
-
-
-def _is_stored(source: Any) -> bool:
-    return is_path(source) or isinstance(source, Checkpoint)
 
 
 def require_one_scale(parts: Sequence[Checkpoint], fix: str) -> None:

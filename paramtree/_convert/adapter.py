@@ -30,11 +30,10 @@ from paramtree._numerics.arithmetic import cast, is_wide_float
 from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Rule
 from paramtree._rules.folding.adapter_config import variant
-from paramtree._rules.folding.adapters import Adapter, adapters, unwrapped
+from paramtree._rules.folding.adapters import PEFT_PREFIX, Adapter, adapters, unwrapped
 from paramtree._rules.folding.bases import BaseNames
 from paramtree._rules.writing.inversion import invert_rules
 
-_ROOT = "base_model.model."
 _FOLD = "Fold it into the weights instead, with FoldLora first in the rules and no lora_alpha."
 
 
@@ -118,7 +117,7 @@ def fit(
     named = {}
     for name, leaf in leaves.items():
         module = _module_of(name)
-        named[_ROOT + modules.get(module, module) + name.removeprefix(module)] = leaf
+        named[PEFT_PREFIX + modules.get(module, module) + name.removeprefix(module)] = leaf
     return named, config
 
 
@@ -139,8 +138,12 @@ def _base_settings(original: Original) -> dict[str, Any]:
 def _as_peft_names_them(leaves: Leaves, original: Original, settings: Config) -> dict[str, Leaf]:
     """Returns the adapter's leaves, of a source that may also have the base's."""
     factors = {name for adapter in adapters(leaves) for name in adapter.parts}
-    rest = {x: leaf for x, leaf in leaves.items() if not (x in factors or x.startswith(_ROOT))}
-    own = {name.removeprefix(_ROOT): leaf for name, leaf in leaves.items() if name not in rest}
+    rest = {
+        x: leaf for x, leaf in leaves.items() if not (x in factors or x.startswith(PEFT_PREFIX))
+    }
+    own = {
+        name.removeprefix(PEFT_PREFIX): leaf for name, leaf in leaves.items() if name not in rest
+    }
     return _saved_modules(rest, original, (), settings) | own if rest else own
 
 

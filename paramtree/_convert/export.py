@@ -38,7 +38,6 @@ _QUANTIZED_AS_IT_RUNS = ("bitnet", "compressed-tensors")
 
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 _ADDS_WEIGHTS = re.compile(r"architectures|model_type|\w*bias\w*|\w+_(layer)?norm")
-_TIE = "tie_word_embeddings"
 
 
 class Export(NamedTuple):
@@ -105,9 +104,9 @@ def _changed(config: Config, changes: Config) -> dict[str, Any]:
         new = {x: new[x] for x in new if x not in ("id2label", "label2id", "num_labels")}
     if isinstance(changes.get("id2label"), dict):
         new["label2id"] = {str(x): int(at) for at, x in changes["id2label"].items() if at.isdigit()}
-    if _TIE in changes and isinstance(new.get("text_config"), dict):
-        new["text_config"] = new["text_config"] | {_TIE: changes[_TIE]}
-    if changes.get(_TIE) is False and "scale_decoder_outputs" in new:
+    if ties.KEY in changes and isinstance(new.get("text_config"), dict):
+        new["text_config"] = new["text_config"] | {ties.KEY: changes[ties.KEY]}
+    if changes.get(ties.KEY) is False and "scale_decoder_outputs" in new:
         new["scale_decoder_outputs"] = False  # Which is what untying means to Transformers 4.
     for key, value in changes.items():
         old = new.get(key)

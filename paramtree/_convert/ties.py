@@ -33,7 +33,7 @@ T5_FAMILY = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "udop", "pop2
 """Transformers 5 saves these as tied even if they have a head of their own, and loads that head."""
 
 _COMPARED_AT_ONCE = 1 << 20
-_KEY = "tie_word_embeddings"
+KEY = "tie_word_embeddings"
 
 UNTIE = 'To keep both, pass config={"tie_word_embeddings": False}.'
 
@@ -41,7 +41,7 @@ UNTIE = 'To keep both, pass config={"tie_word_embeddings": False}.'
 def is_tied(config: Config) -> bool | None:
     """Returns what a configuration says of ties, or None if it leaves that to the model's class."""
     parts = [x for x in (config, config.get("text_config")) if isinstance(x, dict)]
-    said = {bool(x[_KEY]) for x in parts if x.get(_KEY) is not None}
+    said = {bool(x[KEY]) for x in parts if x.get(KEY) is not None}
     return said.pop() if len(said) == 1 else None  # If the two disagree, so do the versions.
 
 

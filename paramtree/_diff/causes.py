@@ -110,7 +110,9 @@ def _broken_in_another_shape(
 
 
 def _broken(change: Change) -> Cause | None:
-    return "nan" if change.new_nan else "inf" if change.new_inf else None
+    if change.new_nan:
+        return "nan"
+    return "inf" if change.new_inf else None
 
 
 def _epsilon(a: Leaf, b: Leaf) -> float:

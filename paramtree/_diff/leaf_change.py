@@ -179,4 +179,6 @@ def pooled(leaves: Sequence[LeafChange]) -> float:
     norm = math.hypot(*(leaf.norm or 0 for leaf in leaves))
     if math.isinf(norm):  # It overflows float64, where each leaf's own ratio does not.
         return max(leaf.rel_l2 or 0 for leaf in leaves)
-    return distance / norm if norm else math.inf if distance else 0.0
+    if norm:
+        return distance / norm
+    return math.inf if distance else 0.0

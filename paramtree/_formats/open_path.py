@@ -21,22 +21,21 @@ def open_path(
     *,
     tolerant: bool = False,
     listed: bool = False,
-    allow_part: bool = False,
     whole: bool = False,
 ) -> Checkpoint:
     """Opens a file, a directory or a URL, which may end in `:sub/tree`. Reads only metadata.
 
     With `tolerant`, damage is not an error as long as something can still be read. It is recorded
     instead, and `Checkpoint.audit` reports it. `listed` is for a path from `list_steps`: its run is
-    not listed again, so the origin names no steps. With `allow_part`, or if the path ends in
-    `::part`, what is not the whole opens too, and the note `part` in its metadata says so.
-    `whole` says that every value is going to be read.
+    not listed again, so the origin names no steps. If the path ends in `::part`, what is not the
+    whole opens too, and the note `part` in its metadata says so. `whole` says that every value is
+    going to be read.
     """
     location, subtree = _split_subtree(os.fspath(path))
     asks_for_part = f":{subtree}:".startswith(f"{PART}:")
     if asks_for_part:
         subtree = subtree[len(PART) :]
-    context = ReadContext(tolerant, allow_part or asks_for_part, whole=whole and not subtree)
+    context = ReadContext(tolerant, asks_for_part, whole=whole and not subtree)
     try:
         checkpoint = (detection.read_alone if listed else detection.read)(location, context)
         checkpoint = with_origin(checkpoint, metadata=limit_depth(dict(checkpoint.origin.metadata)))

@@ -126,7 +126,8 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
     if origin.format == "gguf" and count not in (0, 1):
         yield f"it is one of {count} files", f"{_OPEN_ALL}, under their original names"
     # Megatron gives each rank a directory.
-    for place in (file, file.parent) if "rank" in file.parent.name else (file,):
+    places = [file, file.parent] if "rank" in file.parent.name else [file]
+    for place in places:
         if re.search(_RANK, place.name):
             with beside_the_path():
                 others = other_ranks(place.name, place.parent.entries())

@@ -131,7 +131,9 @@ def _key_impls(folder: Location, context: ReadContext) -> dict[str, str]:
         with context.tolerating_damage():
             file = folder / "array_metadatas" / "process_0"  # Each process lists every array.
             listed = read_json(file).get("array_metadatas") if file.entry_type() else None
-            for entry in listed if isinstance(listed, list) else ():
+            if not isinstance(listed, list):
+                return {}
+            for entry in listed:
                 match entry:
                     case {
                         "array_metadata": {

@@ -63,8 +63,10 @@ def _with_suggestion(plan: MergePlan, alignment: Alignment, request: Request) ->
     # The draft's rules catch only what they are meant for. A trial of a huge one adds only time.
     risky = mapped or plan.dropped or draft.prepared.refusals or (request.rules and plan.problems)
     trusted = not risky and bool(draft.recipes) and len(given) > _MOST_LEAVES_TRIED
-    options = [leaner] if leaner.rules == drafted.rules else [leaner, drafted]
-    for suggestion in options[-1:] if trusted else options:
+    options = [leaner]
+    if leaner.rules != drafted.rules:
+        options = [drafted] if trusted else [leaner, drafted]
+    for suggestion in options:
         if trusted or _fits(request, suggestion):
             others = _alternatives(request, suggestion, draft.wrapper)
             fix = [*_offer(suggestion, request), *map(Line, others)]

@@ -111,8 +111,10 @@ def count_nonfinite(values: Array) -> tuple[int, int]:
         clean = values.dtype.char in "fd" and math.isfinite(
             float(values.max()) - float(values.min())
         )
+    if clean:
+        return 0, 0
     nan = inf = 0
-    for block in () if clean else np.nditer(values, ["external_loop", "buffered"]):
+    for block in np.nditer(values, ["external_loop", "buffered"]):
         nan += int(np.count_nonzero(np.isnan(block)))
         inf += int(np.count_nonzero(np.isinf(block)))
     return nan, inf

@@ -27,8 +27,9 @@ class Size(NamedTuple):
 
 def count_elements(params: ByName, state: Sequence[ByName], masks: Sequence[ByName]) -> list[Size]:
     """The size of each distinct array. A parameter is in use where all its masks are non-zero."""
-    for name in (name for mask in masks for name in mask if name not in params):
-        raise UsageError(f"The mask does not fit. {unknown_name(name, params, 'The model')}")
+    unknown = [name for mask in masks for name in mask if name not in params]
+    if unknown:
+        raise UsageError(f"The mask does not fit. {unknown_name(unknown[0], params, 'The model')}")
     sizes = []
     for names, leaf in _distinct(params):
         shape = tuple(leaf.shape)

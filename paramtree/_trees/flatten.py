@@ -70,13 +70,13 @@ def named_children(node: Any, name: str) -> list[tuple[str, Any]] | None:
     return [(f"{prefix}{key}", child) for key, child in keyed]
 
 
-def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> dict[str, Any]:
-    """Returns every leaf of a pytree by name, in JAX's order. `is_leaf` goes by a node's class."""
-    return Walk(tree, is_leaf).found
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """Returns every leaf of a pytree by name, in JAX's order."""
+    return Walk(tree).found
 
 
 class Walk:
-    """One pass over a tree.
+    """One pass over a tree. `is_leaf` goes by a node's class.
 
     Attributes:
         found: The leaves by name.

@@ -124,7 +124,8 @@ def _tensors(graph: Any, scope: str) -> Iterator[tuple[str, str, Any]]:
         yield scope, f"{sparse.values.name}/values", sparse.values
     for position, node in enumerate(graph.node):
         for attribute in node.attribute:
-            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            bodies = [attribute.g] if attribute.HasField("g") else attribute.graphs
+            for body in bodies:
                 yield from _tensors(body, f"{scope}{node.name or position}/{attribute.name}/")
             if not node.output or attribute.ref_attr_name:
                 continue

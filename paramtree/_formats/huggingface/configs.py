@@ -3,7 +3,7 @@
 from typing import Any
 
 from paramtree._core.errors import FormatError
-from paramtree._core.leaves.checkpoint import Checkpoint, Finding
+from paramtree._core.leaves.checkpoint import Finding
 from paramtree._formats import file_names
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
@@ -33,7 +33,7 @@ def named_weights(folder: Location) -> str | None:
     return str(name)
 
 
-def notes(checkpoint: Checkpoint, file: Location, context: ReadContext) -> dict[str, Any]:
+def notes(file: Location, context: ReadContext) -> dict[str, Any]:
     """Returns what is needed to interpret the checkpoint that was read from `file`.
 
     The stored values do not depend on it. So a configuration that is damaged or denied becomes

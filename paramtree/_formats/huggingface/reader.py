@@ -82,7 +82,7 @@ def _read(file: Location, listing: shards.Listing, context: ReadContext) -> Chec
         checkpoint = table.read_weights(blob, file, context)
         parts.report_if_part(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
-        checkpoint = with_notes(checkpoint, configs.notes(checkpoint, file, context))
+        checkpoint = with_notes(checkpoint, configs.notes(file, context))
     return checkpoint
 
 

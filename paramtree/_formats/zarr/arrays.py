@@ -112,7 +112,8 @@ class LocalArray(_ZarrLeaf):
         try:
             _copy(self._array, region, out)
         finally:
-            for key in [""] if self._ocdbt else dict(self._stored.spec.chunks(region)):
+            keys = [""] if self._ocdbt else dict(self._stored.spec.chunks(region))
+            for key in keys:
                 self._snapshot.require_unchanged(os.path.join(self._snapshot.path, key))
 
     @functools.cached_property

@@ -14,21 +14,12 @@ from paramtree._storage.location import Location
 
 
 class RecordedSharding(NamedTuple):
-    """The part of a `jax.sharding.NamedSharding` that says how an array is split."""
+    """How an array was split over a mesh when it was saved."""
 
     spec: tuple[str | tuple[str, ...] | None, ...]
     num_devices: int
     parts: Shape
     """Into how many pieces each axis of `spec` is cut."""
-
-    @property
-    def is_fully_replicated(self) -> bool:
-        return math.prod(self.parts) == 1
-
-    def shard_shape(self, shape: Shape) -> Shape:
-        """Returns the shape of the piece that one device holds."""
-        parts = (*self.parts, *[1] * len(shape))
-        return tuple(-(-length // count) for length, count in zip(shape, parts, strict=False))
 
 
 class Shardings:

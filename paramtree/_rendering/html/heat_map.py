@@ -100,7 +100,9 @@ def _kind(value: Heat) -> str:
     """The class of a value that has no place on the scale."""
     if value is None or isinstance(value, str):
         return "none" if value is None else "words"
-    return "zero" if value == 0 else "" if math.isfinite(value) else "bad"
+    if value == 0:
+        return "zero"
+    return "" if math.isfinite(value) else "bad"
 
 
 def _cell(value: Heat, leaf: str, scale: _Scale) -> str:

@@ -45,8 +45,9 @@ class Parts:
         texts = [parts] if isinstance(parts, str) else parts
         pairs = [templates.parse_pair(text, whole) for text in texts]
         for text, (part, joined) in zip(texts, pairs, strict=True):
-            for slot in joined.slots.keys() - part.slots.keys():
-                raise UsageError(f"'{text}' lacks {{{slot}}}", "Put it in every name")
+            lacking = joined.slots.keys() - part.slots.keys()
+            if lacking:
+                raise UsageError(f"'{text}' lacks {{{min(lacking)}}}", "Put it in every name")
         if any(joined.slots != pairs[0][1].slots for _, joined in pairs):
             raise UsageError(
                 "the names list different words for one slot", f"List them in `{argument}`"

@@ -213,8 +213,9 @@ class Resize(Rule):
         choose(self.method, ("bicubic", "bilinear", "zoom"), "method")
         choose(self.fill, ("init", "mean"), "fill")
         foreign = ["fill"] if self.mode == "grid" else ["prefix", "method", "grid", "new_grid"]
-        for key in self.arguments().keys() & foreign:
-            raise UsageError(f"`{key}` has no meaning for '{self.mode}'", "Leave it out")
+        misplaced = self.arguments().keys() & foreign
+        if misplaced:
+            raise UsageError(f"`{min(misplaced)}` has no meaning for '{self.mode}'", "Leave it out")
         if self.prefix is not None and (type(self.prefix) is not int or self.prefix < 0):
             raise UsageError("`prefix` must be a number of tokens")
         for key in self.arguments().keys() & {"grid", "new_grid"}:

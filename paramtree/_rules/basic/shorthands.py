@@ -126,4 +126,6 @@ def _bias_layout(weight: Map) -> layouts.Layout:
 
 def maps_of(rule: Rule | None) -> list[Map]:
     """Returns the maps that a rule stands for, which may be none."""
-    return rule.maps if isinstance(rule, Shorthand) else [rule] if isinstance(rule, Map) else []
+    if isinstance(rule, Shorthand):
+        return rule.maps
+    return [rule] if isinstance(rule, Map) else []

@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+PEFT_PREFIX = "base_model.model."
+
 NNX_WRAPPER = "base_module"
 """The key under which `nnx.LoRA` keeps the layer that it wraps."""
 
@@ -12,7 +14,7 @@ _FACTOR = re.compile(
     r"(?P<stem>(?:.*[./_])?)lora(?P<joint>_embedding_|[._/])(?P<letter>[aAbB]|down|up)"
     r"(?P<adapter>[./](?!(?:weight|kernel|bias)\Z)[^./]+)?(?P<key>[./](?:weight|kernel))?"
 )
-_PEFT_ROOT = re.compile(r"(?<![^/])base_model\.model\.")
+_PEFT_ROOT = re.compile(rf"(?<![^/]){re.escape(PEFT_PREFIX)}")
 _WRAPPER = re.compile(
     rf"(?<![^./])(?:(?:base_layer|{NNX_WRAPPER})[./](?=[^./]+\Z|out_proj\.)"
     r"|modules_to_save\.[^./]+\.|original_module\.)"

@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._rules.basic.rules import Rename
-from paramtree._rules.folding.adapters import Adapter, is_from_peft, unwrapped
+from paramtree._rules.folding.adapters import PEFT_PREFIX, Adapter, is_from_peft, unwrapped
 
 _WEIGHT_KEYS = ("weight", "kernel", "w", "embedding", "in_proj_weight")
 _SYNONYMS = {
@@ -174,7 +174,7 @@ def likely_renames(
 def _rename(factor: str, module: str) -> Rename:
     """Renames the leaves of an adapter, and those of the same one in all other layers."""
     literals = _NUMBER.split(factor.rpartition("lora_")[0])
-    new = _NUMBER.split("base_model.model." + module.replace("\\", r"\\"))
+    new = _NUMBER.split(PEFT_PREFIX + module.replace("\\", r"\\"))
     return Rename(
         r"(\d+)".join(map(re.escape, literals)) + "(.*)",
         "".join(rf"{literal}\g<{at}>" for at, literal in enumerate(new, 1)),

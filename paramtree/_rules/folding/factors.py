@@ -163,8 +163,11 @@ def _fits(
         batch, rest = shape[:count], tuple(range(count, len(shape)))
         if left[:count] != batch or right[: count + 1] != (*batch, left[-1]):
             continue
-        prefixes = [rest[:cut] for cut in range(1, len(rest))]
-        for rows in itertools.combinations(rest, len(left) - count - 1) if is_einsum else prefixes:
+        if is_einsum:
+            choices = list(itertools.combinations(rest, len(left) - count - 1))
+        else:
+            choices = [rest[:cut] for cut in range(1, len(rest))]
+        for rows in choices:
             columns = tuple(at for at in rest if at not in rows)
             if left[count:-1] in forms(rows) and right[count + 1 :] in forms(columns):
                 yield tuple(range(count)), rows, columns

@@ -107,7 +107,8 @@ class _ShortReads:
             before = [x.stop - x.start for x in self._blocks if 0 <= offset - x.stop < _NEARBY]
             size = max(SHORTEST_REQUEST, 2 * max(before, default=0))
             block = self._add(offset, min(size, _LONGEST_BLOCK))
-            for guess in _next_landings(self._landings) if jumped else ():
+            guesses = _next_landings(self._landings) if jumped else ()
+            for guess in guesses:
                 if offset + _LEEWAY < guess < self._size and not self._find(guess):
                     guessed = self._add(guess - _LEEWAY, SHORTEST_REQUEST)
                     threading.Thread(target=self._fetch, args=[guessed], daemon=True).start()

@@ -46,7 +46,7 @@ def _product(left: int) -> Formula:
 def _convolution(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
     image, weight, bias, *_, transposed = args[:7]
     macs = (image if transposed else outputs[0]).numel() * math.prod(weight.shape[1:])
-    return Work(macs, 2 * macs + (bias is not None) * outputs[0].numel())
+    return Work(macs, 2 * macs + (0 if bias is None else outputs[0].numel()))
 
 
 def _grouped_product(args: Sequence[Any], outputs: Sequence[Any]) -> Work:

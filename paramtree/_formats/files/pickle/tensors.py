@@ -272,7 +272,9 @@ def _any_object(builder: Builder, record: Record) -> Node:
     found: dict[str, Any] = {}
     for part in ("_parameters", "_buffers", "_modules"):
         members = builder.node(state[part])
-        for name, member in members.items() if isinstance(members, dict) else ():
+        if not isinstance(members, dict):
+            continue
+        for name, member in members.items():
             if isinstance(member, dict) and part == "_modules":
                 builder.count_nodes(len(member) * (1 + (len(str(name)) >> 8)))
                 found.update({f"{name}.{key}": inner for key, inner in member.items()})
