@@ -67,6 +67,11 @@ def compare(
         return _noted(report, note, verdict="inconclusive")
     if not (run.cotangents and port.program):
         return _noted(report, "No gradients could be taken.", verdict="inconclusive")
+    sources = [*port.program.weights, *port.program.inputs.values()]
+    ends = [*sources, *(it.node for it in outputs.values() if it.node)]
+    if any(it.has_numbers and it.dtype.kind == "c" for it in ends):
+        note = "Gradients of complex outputs, weights or inputs cannot be compared."
+        return _noted(report, note, verdict="inconclusive")
     pulled = {
         f"output/{outputs[name].name}": outputs[name].match.layout.apply(value.array)
         for name, value in run.cotangents.items()

@@ -77,7 +77,11 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         is_own = not it.first or it.cause is not it.first.cause
         node = it.cause.node if is_own else it.node
         module = it.cause.module if is_own and it.cause.module is not None else node.module
-        step = steps.get(it.theirs.window.start if it.theirs and it.theirs.window else None) if node.step is None else node.step
+        step = (
+            steps.get(it.theirs.window.start if it.theirs and it.theirs.window else None)
+            if node.step is None
+            else node.step
+        )
         occurrences.append(
             Occurrence(
                 module, step, it.theirs.module if it.theirs else None, it.error, it.node.index

@@ -132,7 +132,10 @@ def _mirrors(
 ) -> Iterator[tuple[str, dict[str, Node]]]:
     """Each tree among the results that mirrors the weights, with the kind that it is most like."""
     weights = {it.weight: it for it in program.nodes if it.op == "weight" and it.weight}
-    weights |= {**program.inputs, **{name: it.before for name, it in program.changes.items()}}
+    weights = {name: it for name, it in {**weights, **program.inputs}.items() if it.is_float}
+    if program.changes:  # The moments from before the step are among the arrays too.
+        changed = {name: it.before for name, it in program.changes.items()}
+        weights = {name: it for name, it in weights.items() if it in changed.values()} | changed
     by_ending = collections.defaultdict(set)
     for name, weight in weights.items():
         for end in _endings(name):

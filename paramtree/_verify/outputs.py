@@ -94,9 +94,22 @@ class _Pairs:
             del self._ours[name]
         self._by_name()
         self._by_value()
+        self._note_other_names()
         self._only_ours()
         self._only_theirs()
         return self._paired
+
+    def _note_other_names(self) -> None:
+        """Says which outputs were paired by value, where there was a choice."""
+        outputs = [it for it in self._paired.outputs if it.kind == "output"]
+        renamed = [it for it in outputs if it.reference_name not in (it.name, None)]
+        pairs = [
+            f"{it.name} = {it.reference_name}"
+            for it in renamed
+            if not CACHE.search(it.reference_name or "")
+        ]
+        if len(pairs) > 1:
+            self._paired.notes.append(f"Outputs were paired by their values: {and_more(pairs)}.")
 
     def _by_name(self) -> None:
         """Pairs outputs of the same name. Positions are names only if both sides have the same."""
@@ -124,7 +137,10 @@ class _Pairs:
                 is_alike = re.split("[./]", name)[-1] == re.split("[./]", other)[-1]
                 is_alike &= not name[-1].isdigit()
                 is_output = name.startswith("output/") and held is None
-                if found and (is_output or is_alike or _may_be(found)):
+                # State that is unlike the reference's is wrong, and no other state.
+                is_state = is_free and (held is None or held.kind in ("change", "state"))
+                is_state = is_state and self._is_state(name)
+                if found and (is_output or is_alike or is_state or _may_be(found)):
                     options.append((min(found.distance, 1) - found.correlation, name, at, found))
         used = set()
         for _, name, at, found in sorted(options, key=lambda option: option[0]):
@@ -246,10 +262,21 @@ class _Pairs:
             self._paired.unpaired.append(Unpaired(text))
         rest = [name for name in self._ours if name not in outputs]
         shapes = {name.partition("/")[2]: self._ours[name].shape for name in rest}
-        if shapes:
-            self._paired.notes.append(
-                f"The reference has nothing to compare with {_listed(shapes)}."
+        theirs = [it.name for it in self._held if it.kind == "state" and it.value.live]
+        theirs += filter(CACHE.search, self._theirs)
+        live = [name.partition("/")[2] for name in rest if self._is_state(name)]
+        if live and theirs:
+            self._paired.doubts.append(
+                f"The port's {quoted(live)} could not be compared with the reference's "
+                f"{quoted(theirs)}. To leave it out, pass {to_paste(live)}."
             )
+        elif shapes:
+            self._paired.notes.append(f"Only the port keeps {_listed(shapes)}.")
+
+    def _is_state(self, name: str) -> bool:
+        """Whether a result follows from the inputs, and is not an optimizer's own."""
+        node = self._nodes.get(name)
+        return node is not None and node.live and node.phase != "update"
 
     def _is_bookkeeping(self, name: str) -> bool:
         """Whether a training step's result is a counter, a setting or a weight that it hands on."""
@@ -278,7 +305,7 @@ class _Pairs:
         if shapes:
             paired.notes.append(f"Only the reference returns {_listed(shapes)}.")
         changed = [it for it in self._held if it.kind == "change" and it.value.live]
-        names = [it.name for it in changed if not CACHE.search(it.name)]
+        names = [it.name for it in changed]
         if names:
             text = f"The reference changes {quoted(names)}, and the port gives no new version."
             if any(it.kind == "change" for it in paired.outputs):

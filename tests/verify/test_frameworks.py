@@ -179,3 +179,24 @@ def test_neither_model_is_changed():
     pt.verify(port, reference, X)
     pt.verify(lambda x: port(x), reference, X)
     assert state(port) == state(reference) == state(make())
+
+
+def test_a_keras_model_is_a_port(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+
+    def model(kernel):
+        layers = (
+            keras.layers.Dense(8, "tanh", False),
+            keras.layers.Dense(8, None, False, name="down"),
+        )
+        made = keras.Sequential([keras.Input((8,)), *layers])
+        made.set_weights([UP[0], kernel])
+        return made
+
+    def reference(x):
+        return jnp.tanh(x @ UP[0]) @ DOWN[0]
+
+    assert pt.verify(model(DOWN[0]), reference, X, grad=True)
+    (fault,) = pt.verify(model(DOWN[0].T), reference, X).faults
+    assert "down/kernel' is transposed" in fault.cause, fault

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import paramtree as pt
 
@@ -206,3 +207,59 @@ def test_the_diff_of_operations_shows_a_mistake_that_has_no_cause(name):
     report = pt.verify(port, reference, normal(2, 6, 12))
     sides = [" ".join(it for it in report.faults[0].operations if it[0] == sign) for sign in "-+"]
     assert ours in sides[0] and theirs in sides[1], report
+
+
+class Cached(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(4, 5, 8))
+
+    def forward(self, x):
+        self.keys[:, 1] = x.tanh()
+        return x.sin()
+
+
+@pytest.mark.parametrize("position, ok", [(1, True), (2, False), (None, False)])
+def test_a_cache_counts_even_if_this_step_does_not_read_it(position, ok):
+    class Port(nnx.Module):
+        def __init__(self):
+            self.k = nnx.Cache(jnp.zeros((4, 5, 8)))
+
+        def __call__(self, x):
+            if position:
+                self.k[...] = self.k[...].at[:, position].set(jnp.tanh(x))
+            return jnp.sin(x)
+
+    report = pt.verify(Port(), Cached(), normal(4, 8))
+    assert report.ok == ok, report
+
+
+def test_a_reference_in_inference_mode_is_widened_and_put_back():
+    norm, linear, x = torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 8, False), normal(4, 8)
+    pt.record(torch.inference_mode()(lambda x: norm(x)), x)
+    assert not norm.running_mean.any()
+
+    def reference(x):
+        with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+            return linear(x)
+
+    kernel = linear.weight.detach().numpy().T
+    assert pt.verify(lambda x: x @ kernel, reference, x)
+    with pytest.raises(pt.UsageError, match="inference_mode"):
+        pt.verify(lambda x: x @ kernel, reference, x, grad=True)
+
+
+def test_a_reference_may_return_numbers_and_numpy_arrays():
+    def reference(x):
+        return torch.tanh(x).numpy(), torch.tanh(x).sum().item()
+
+    assert pt.verify(lambda x: (jnp.tanh(x), jnp.tanh(x).sum()), reference, IMAGE)
+    assert not pt.verify(lambda x: (jnp.tanh(x), jnp.tanh(x).mean()), reference, IMAGE)
+
+
+def test_gradients_of_a_complex_output_are_not_passed_over():
+    def port(x):
+        return x * x, jnp.fft.rfft(jax.lax.stop_gradient(x))
+
+    report = pt.verify(port, lambda x: (x * x, torch.fft.rfft(x)), IMAGE, grad=True)
+    assert report.verdict == "inconclusive"

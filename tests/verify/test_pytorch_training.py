@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax.training import train_state
 
 import paramtree as pt
 from tests.verify.test_training import X, Y
@@ -192,3 +193,32 @@ def test_state_that_the_port_does_not_return_leaves_it_inconclusive():
         report
     )
     assert pt.verify(port, reference, X[0], ignore=["running_mean", "running_var"])
+
+
+@pytest.mark.parametrize("decay", [0.01, 1e-4])
+def test_a_jitted_step_of_a_train_state_that_it_donates(decay):
+    model = Attention()
+    optimizer, tx = (
+        torch.optim.AdamW(model.parameters(), 1e-3),
+        optax.adamw(1e-3, weight_decay=decay),
+    )
+    params = jax.tree.map(jnp.asarray, params_of(model))
+    state = train_state.TrainState.create(apply_fn=attention, params=params, tx=tx)
+
+    def reference(x, y):
+        loss = (model(x) - y).square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, x, y):
+        loss, grads = jax.value_and_grad(lambda p: ((attention(p, x) - y) ** 2).mean())(
+            state.params
+        )
+        return state.apply_gradients(grads=grads), loss
+
+    report = pt.verify(step, reference, state, X[0], Y[0], reference_inputs=(X[0], Y[0]))
+    assert report.ok == (decay == 0.01), report
+    assert pt.verify(lambda x, y: step(state, x, y), reference, X[0], Y[0]).ok == report.ok
+    assert not state.params["q.weight"].is_deleted()

@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_steps
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_steps
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
@@ -114,6 +114,7 @@ class _Reference:
             hooks.enter_context(before_steps(training.before_step))
             hooks.enter_context(after_steps(training.after_step))
             result = _call_reference(self.function, given, keeper, trains=trains)
+            result = tree_map(keeper.as_tensor, result)
             held = training.held()
             # A weight that is returned as well as changed is compared by its change.
             changed = {address(it) for it in tensors_in([*keeper.weights.values()]) if held}
@@ -316,7 +317,11 @@ class _Training:
         keeper = self._keeper
         seeds = {name: torch.tensor(x).to(outputs[name]) for name, x in chosen.items()}
         indices = {name: keeper.add_input(seed) for name, seed in seeds.items()}
-        weights = {name: it for name, (it, _) in keeper.weights.items() if it.requires_grad}
+        weights = {
+            name: it
+            for name, (it, _) in keeper.weights.items()
+            if it.requires_grad and name in run.parameters
+        }
         parameters = dict(run.parameters)
         for name, tensor in inputs.items():
             if tensor.requires_grad and name in run.inputs:
@@ -325,6 +330,11 @@ class _Training:
                 weights[name] = tensor.grad_fn.next_functions[0][0].variable
                 parameters[name] = Parameter(name, value.shape, value.sample, read=value.read)
         live = [name for name in seeds if outputs[name].requires_grad]
+        if seeds and not live:
+            raise UsageError(
+                "No output of the reference has a gradient. For grad=True, it must run outside "
+                "no_grad and inference_mode, and return tensors that are not detached."
+            )
         gradients: Any = [None] * len(weights)
         if live and weights:
             with keeper:

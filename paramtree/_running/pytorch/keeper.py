@@ -42,6 +42,11 @@ class Guard(TorchDispatchMode):  # type: ignore[misc]
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():  # Then `batch_norm` and `to` arrive whole.
+            with self:
+                result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         given, written = tensors_in((args, kwargs)), _written(op, args, kwargs)
         for tensor in written:
             if address(tensor) not in self._own:
@@ -80,6 +85,7 @@ class Keeper(Guard):
         self._storages: dict[int, dict[Any, Source]] = {}
         self._names: dict[tuple[int, Any], str] = {}
         self._forward: dict[int, tuple[str, Place]] = {}
+        self._items: dict[float, Source] = {}
         self._count = 0
 
     @property
@@ -111,6 +117,18 @@ class Keeper(Guard):
         views = self._storages.get(address(tensor), {})
         return views.get(_view(tensor)) or Source.joined(views.values())
 
+    def as_tensor(self, result: Any) -> Any:
+        """What `numpy` or `item` made of a tensor, as a tensor again."""
+        if isinstance(result, np.ndarray) and result.dtype.kind in "biufc":
+            return torch.from_numpy(result) if result.flags.writeable else torch.tensor(result)
+        if isinstance(result, float | np.floating):
+            tensor = torch.tensor(float(result), dtype=torch.float64)
+            self._storages[address(tensor)] = {
+                _view(tensor): self._items.get(float(result), Source(live=True))
+            }
+            return tensor
+        return result
+
     def enter(self, module: Any, _: Any) -> None:
         """A hook for the start of any module's call, on any thread."""
         if self.is_own_thread:
@@ -140,6 +158,8 @@ class Keeper(Guard):
             is_narrow(getattr(it, "dtype", it)) for it in (*given, *args, *kwargs.values())
         )
         result = op(*args, **kwargs) if is_wide else run_widened(op, args, kwargs)
+        if isinstance(result, float):
+            self._items[result] = self.source(given[0])
         made = list({id(it): it for it in (*tensors_in(result), *written)}.values())
         if made:
             self._follow(op, args, kwargs, given, written, made)

@@ -134,7 +134,7 @@ def _tensors(tree: Any) -> list[Any]:
 
 
 def _apply(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if op is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+    if str(op) == "aten._grouped_mm.default" and isinstance(args[0], FakeTensor):
         # Only the fake kernel insists on bfloat16.
         return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
     return op(*args, **kwargs)

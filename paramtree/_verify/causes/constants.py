@@ -10,7 +10,9 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import (
     as_numbers,
     fitted_line,
+    is_narrow,
     relative_error,
+    rounded,
     roundings,
     unmasked,
     widened,
@@ -177,12 +179,20 @@ def _constants(case: Case) -> list[_Constant]:
             is_base = node.op == "log"
             holder, node = (node, node.inputs[0].origin) if is_base else (user, node)
             if node.has_numbers and node.dtype.kind not in "bc":
-                own = float(case.pairing.array(node).item())
+                own = _as_written(node, float(case.pairing.array(node).item()))
                 # An index is another in each step, and only one of those need be wrong.
                 key = (user.site, user.place.library, own) if node.is_float else node
                 known = found.setdefault(key, _Constant([], holder, own))
                 found[key] = known._replace(nodes=[*known.nodes, node])
     return [it for it in found.values() if abs(it.own) < 1e9]
+
+
+def _as_written(node: Node, number: float) -> float:
+    """The shortest number that a narrow constant could have been rounded from."""
+    if not is_narrow(node.dtype) or not math.isfinite(number):
+        return number
+    wanted = rounded(number, node.dtype)
+    return next((it for it in roundings(number) if rounded(it, node.dtype) == wanted), number)
 
 
 def _mending(case: Case, constant: _Constant) -> float | None:
