@@ -127,7 +127,8 @@ class Candidates:
             sources += more if len(sources) < _MOST_SOURCES else more[:1]
         drafted = self._hints.suggested(slot)
         first = drafted.parts if drafted and not drafted.stack else ()
-        return list(dict.fromkeys([*first, *sorted(sources, key=rank)]))[:_MOST_SOURCES]
+        ranked = list(dict.fromkeys([*first, *sorted(sources, key=rank)]))
+        return [x for at, x in enumerate(ranked) if at < _MOST_SOURCES or x in reference.uses]
 
     def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> list[Source]:
         """Lists the sources of a slot's size that start with one of the reference's weights."""

@@ -42,6 +42,8 @@ class Reference:
         rounded = {parameter.dtype for parameter in run.parameters.values()} - stored
         rounded |= set() if run.widened else {run.precision}
         self.tolerance = max([_EXACT, *(4 * epsilon(dtype) for dtype in rounded)])
+        self._copies: dict[Source, list[Source]] = {}
+        """For a weight, all that hold the same parameter, as a tied table is often stored twice."""
         held = self._by_parameter(floats)
         self.uses: dict[Source, list[Value]] = {x: [] for them in held.values() for x in them}
         self._applied: list[set[Source]] = []
@@ -88,6 +90,7 @@ class Reference:
                     held[found or ""].append(source)
             else:
                 changed.append(whole)
+        self._copies = {source: list(copies) for copies in held.values() for source in copies}
         # A leaf that was changed on loading, as experts are joined, goes with the closest name.
         others = [name for name in parameters if name not in held]
         for whole in changed:
@@ -102,7 +105,8 @@ class Reference:
         taken = collections.Counter[Source]()
         for piece in pieces:
             taken.update(dict.fromkeys(self.weights_in([piece]), math.prod(piece.shape)))
-        return {weight for weight in taken if taken[weight] >= math.prod(weight.shape)}
+        whole = [weight for weight in taken if taken[weight] >= math.prod(weight.shape)]
+        return {copy for weight in whole for copy in self._copies.get(weight, [weight])}
 
     def distances(self, since: int, taken: Collection[Source]) -> dict[Source, int]:
         """Counts the layers between a value and each weight that the reference applies after it.

@@ -128,6 +128,28 @@ def test_load_gives_the_models_dtypes_and_an_unused_weight_is_not_vouched_for():
         np.testing.assert_array_equal(loaded[NONSENSE[name]], array.astype(jnp.bfloat16))
 
 
+def test_copies_of_a_tied_table_do_not_hide_the_next_layer():
+    table, ids = normal(48, 4), np.arange(12).reshape(3, 4)
+    stored = {f"copy{at}": table for at in range(4)} | {
+        "a": normal(4, 4),
+        "b": normal(4, 4, seed=1),
+    }
+
+    def model(table, a, b, ids):
+        return jnp.tanh(jnp.asarray(table)[ids] @ a) + jnp.tanh(jnp.asarray(table)[ids + 9] @ b)
+
+    def apply(tree, ids):
+        return model(tree["fig"], tree["yew"].T, tree["elm"].T, ids)
+
+    def theirs(ids):
+        return model(table, stored["a"], stored["b"], ids)
+
+    tree = {"fig": 0 * table, "yew": np.zeros((4, 4), "f4"), "elm": np.zeros((4, 4), "f4")}
+    np.testing.assert_array_equal(
+        solve(tree, apply, ids, stored, theirs).load()["elm"], stored["b"].T
+    )
+
+
 def test_a_draft_from_names_loads_too():
     draft = pt.suggest_rules(STORED, port()[0])
     assert wrong_leaves(draft) == [] and draft.verification is None
