@@ -51,6 +51,16 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     nodes = builder.nodes
     _link(nodes)
     mark_phases(nodes, results)
+    # What follows from a cotangent is backward, whatever its name stack says.
+    pulled = {
+        node
+        for source, node in zip(model.sources, given, strict=True)
+        if source.kind == "cotangent"
+    }
+    for node in nodes if pulled else ():
+        if not pulled.isdisjoint(node.inputs):
+            pulled.add(node)
+            node.phase = "backward"
     changes, added = find_changes(results)
     # A result has a node of its own, since it may be wrong although what it returns is right.
     results = {name: _returned(node, len(nodes)) for name, node in results.items()}

@@ -135,6 +135,8 @@ def _joins(
 
 def _layouts(ours: Shape, theirs: Shape, role: str, a: Family, b: Family) -> dict[Way, Layout]:
     """Finds the layouts between two leaves, or between the entries of their shared first axis."""
+    if 0 in (*ours, *theirs) and ours != theirs:  # Every layout would seem to fit an empty leaf.
+        return {}
     found = dict(_unbatched(ours, theirs, role, a, b))
     has_batch = min(len(ours), len(theirs)) > (2 if role == "main" else 1) and ours[0] == theirs[0]
     if not has_batch or (found and "expert" not in a.words | b.words):

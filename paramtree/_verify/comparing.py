@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from paramtree._core.errors import UsageError
 from paramtree._core.names.names import prefixes, quoted
@@ -64,14 +64,14 @@ def compare(
         return _noted(report, "The gradients are compared once the forward pass agrees.")
     if missing:
         note = f"The recorded gradients are those of {quoted(missing)}, which is not compared."
-        return _noted(report, note, verdict="inconclusive")
+        return _noted(report, note, ok=False, _is_inconclusive=True)
     if not (run.cotangents and port.program):
-        return _noted(report, "No gradients could be taken.", verdict="inconclusive")
+        return _noted(report, "No gradients could be taken.", ok=False, _is_inconclusive=True)
     sources = [*port.program.weights, *port.program.inputs.values()]
     ends = [*sources, *(it.node for it in outputs.values() if it.node)]
     if any(it.has_numbers and it.dtype.kind == "c" for it in ends):
         note = "Gradients of complex outputs, weights or inputs cannot be compared."
-        return _noted(report, note, verdict="inconclusive")
+        return _noted(report, note, ok=False, _is_inconclusive=True)
     pulled = {
         f"output/{outputs[name].name}": outputs[name].match.layout.apply(value.array)
         for name, value in run.cotangents.items()
@@ -83,7 +83,8 @@ def compare(
     backward = _Pass(differentiated, run, paired, mask, rtol).report(forward)
     return dataclasses.replace(
         backward,
-        verdict=report.verdict if backward.ok else backward.verdict,
+        ok=report.ok and backward.ok,
+        _is_inconclusive=backward.verdict != "differs",
         error=report.error,
         gradient_error=backward.error,
         unchecked=report.unchecked,
@@ -130,19 +131,19 @@ class _Pass:
             *paired.notes,
             *doubts.padding_that_mattered(self._padding, judged.errors),
         ]
-        verdict: Literal["agrees", "differs", "inconclusive"] = "differs"
+        differs, reasons = bool(faults or judged.wrong or paired.unpaired), []
         dtypes, rounding = casts.narrow_dtypes(pairing) if pairing else [], None
-        if faults or judged.wrong or paired.unpaired:
+        if differs:
             sizes = doubts.inputs_of_other_sizes(self.port.model, run)
             notes = [*(it.text for it in paired.unpaired), *sizes, *notes]
         else:
             reasons = [*paired.doubts, *doubts.weaknesses(paired, run)]
-            verdict, notes = "inconclusive" if reasons else "agrees", [*reasons, *notes]
+            notes = [*reasons, *notes]
             if dtypes or run.rounding:
                 rounding = Rounding(judged.error if dtypes else 0.0, run.rounding)
         is_inner = all(it.phase in ("forward", "backward") for it in faults)
         return Verification(
-            verdict=verdict,
+            ok=not (differs or reasons),
             error=None if any(it.value for it in paired.unpaired) else judged.error,
             faults=faults,
             unchecked=_unchecked(pairing.program, [*modules, *faulty]) if pairing else [],
@@ -150,6 +151,7 @@ class _Pass:
             precision=narrowest([*dtypes, run.precision]),
             notes=notes,
             rounding=rounding,
+            _is_inconclusive=bool(reasons),
             _outputs_agree=is_inner and not judged.wrong,
             _trail=sorted((it.index, it.module, x) for it, x in judged.matched.items() if it.live),
         )

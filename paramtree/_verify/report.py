@@ -97,8 +97,8 @@ class Rounding:
 class Verification(Report):
     """Whether a port computes what its reference does, and where it does not."""
 
-    verdict: Literal["agrees", "differs", "inconclusive"]
-    """A run that could not have shown a mistake is inconclusive. `notes` then say why."""
+    ok: bool
+    """Whether the `verdict` is that they agree."""
     error: float | None
     """The relative L2 error of the worst output. None if no outputs could be compared."""
     faults: Sequence[Fault]
@@ -109,24 +109,27 @@ class Verification(Report):
     precision: str
     """The narrowest dtype on either side."""
     notes: Sequence[str]
-    rounding: Rounding | None
-    """Given if either side has a dtype narrower than float32, and they do not differ."""
     _outputs_agree: bool
-    _trail: Sequence[tuple[int, str, float]]
-    """For each value that agrees, its place in the order of execution, its module and its error."""
+    rounding: Rounding | None = None
+    """Given if either side has a dtype narrower than float32, and they do not differ."""
     gradient_error: float | None = None
     """The error of the worst gradient, with `grad=True`."""
+    _is_inconclusive: bool = False
+    _trail: Sequence[tuple[int, str, float]] = ()
+    """For each value that agrees, its place in the order of execution, its module and its error."""
 
     @property
-    def ok(self) -> bool:
-        """Whether the verdict is that they agree."""
-        return self.verdict == "agrees"
+    def verdict(self) -> Literal["agrees", "differs", "inconclusive"]:
+        """A run that could not have shown a mistake is inconclusive. `notes` then say why."""
+        if self.ok:
+            return "agrees"
+        return "inconclusive" if self._is_inconclusive else "differs"
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        found = {"ok": self.ok, **plain(self)}
+        found = {"verdict": self.verdict, **plain(self)}
         for fault, row in zip(self.faults, found["faults"], strict=True):
             row["occurrences"] = [plain(it._asdict()) for it in fault.occurrences]
         return found

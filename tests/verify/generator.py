@@ -260,7 +260,9 @@ def true_error(spec, weights, x, theirs, mask):
     got, want = ([np.asarray(it) for it in jax.tree.leaves(side)] for side in (got, want))
     errors = [0.0 if len(got) == len(want) else 1.0]
     for a, b in zip(got, want, strict=False):
-        if spec.image and b.dtype.kind == "f":
+        # A cube that is reshaped with its channels first is the reference's output as it is.
+        is_same = a.shape == b.shape and np.allclose(a, b, atol=1e-5)
+        if spec.image and b.dtype.kind == "f" and not is_same:
             b = np.moveaxis(b, 1, -1)
         if spec.masked:
             a, b = a[mask > 0], b[mask > 0]

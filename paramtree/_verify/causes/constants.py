@@ -79,7 +79,8 @@ def other_constant(case: Case) -> Cause | None:
     # A mean's divisor or a polynomial's term is not the user's choice, so theirs come first.
     found = sorted(_constants(case), key=lambda it: not (it.user.comparable or it.user.op == "pow"))
     found.sort(key=lambda it: it.user in case.pairing.proved)
-    found = [it for it in found if not (it.user.op == "max" and it.user.place.library)]
+    # A library's zero is what a sum starts from, or what a variance is kept above.
+    found = [it for it in found if it.own or not it.user.place.library]
     if case.node.phase == "update":  # Any factor of an update could stand in for another.
         theirs = [abs(number) for value in case.theirs for number in value.constants]
         found = [it for it in found if not np.isclose(abs(it.own), theirs, 1e-6, 0).any()]
@@ -200,8 +201,6 @@ def _mending(case: Case, constant: _Constant) -> float | None:
     own = constant.own
     if not constant.nodes[0].is_float:
         return next((x for x in (own - 1, own + 1) if case.mended_by(constant.changed(x))), None)
-    if not own and constant.user.place.library:  # Such as the zero that a sum starts from.
-        return None
     errors = {new: case.error_with(constant.changed(new)) for new in _likely(case, constant)}
     best = min(errors, key=errors.__getitem__)
     if not case.is_mended(errors[best]):
