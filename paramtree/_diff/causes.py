@@ -206,6 +206,8 @@ def _shift(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     if change.low < 0 < change.high or kinds & {"bool", "complex"}:
         return
     eps, root = _epsilon(a, b), math.sqrt(a.size)
+    if not eps and max(change.norm_a, change.norm_b) * change.unit >= 2**52:
+        return  # A float64 would round such integers.
     size, typical = (norm * change.unit / root for norm in (change.distance, change.norm_b))
     offset = change.low if change.low == change.high else math.copysign(size, change.high or -1)
     if size > 2 * eps * typical and change.high - change.low <= 4 * eps * (size + typical * root):

@@ -145,7 +145,9 @@ class Literals:
             [*theirs, *_WELL_KNOWN, *(-it for it in _WELL_KNOWN)] if self._nodes else []
         )
         for number, dtype in self._nodes:
-            self._set({(number, dtype): it for it in known[rounded(known, dtype) == number]})
+            fitting = known[rounded(known, dtype) == number]
+            if fitting.size:
+                self._set({(number, dtype): fitting[-1]})
 
     def __bool__(self) -> bool:
         return bool(self._nodes)

@@ -133,12 +133,17 @@ def _tables(nodes: Iterable[Node]) -> set[Node]:
 def _by_line(nodes: Iterable[Node]) -> list[list[Node]]:
     lines = collections.defaultdict(list)
     for node in nodes:
-        lines[str(node.site)].append(node)
+        lines[str(_with_line(node).site)].append(node)
     return list(lines.values())
 
 
+def _with_line(node: Node) -> Node:
+    """A node, or for a number, which has no line of its own, the node that uses it."""
+    return node.users[0] if node.op == "constant" and node.users else node
+
+
 def _finding(nodes: Sequence[Node], text: str, error: float) -> Finding:
-    nodes = [it for it in nodes if it.site] or nodes
+    nodes = [_with_line(it) for it in nodes]
     first = next((it for it in nodes if it.op == "convert_element_type" and it.size > 1), nodes[0])
     others = [it for it in nodes if str(it.site) != str(first.site)]
     cause = Cause(text, first, kind="cast", others=others, is_exact=not others)

@@ -53,9 +53,10 @@ def pair_results(
         and not any(it.match.counted is not None for it in paired.outputs)
     ):
         shapes = and_more([str(list(it.match.layout.shape)) for it in paired.outputs])
+        own = list(np.asarray(padding.real).shape)
         raise UsageError(
-            f"padding has the shape {list(np.asarray(padding.real).shape)}, which no output starts with: "
-            f"they are {shapes}. Pass a mask over the outputs' leading axes."
+            f"padding has the shape {own}, which no output starts with: they are {shapes}. "
+            "Pass a mask over the outputs' leading axes."
         )
     return paired
 

@@ -6,6 +6,8 @@ import linecache
 
 import pytest
 
+import paramtree as pt
+
 pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
