@@ -102,7 +102,13 @@ class Solver:
 
     def _start_of(self, layer: Layer) -> int:
         """The latest of the reference's values that a layer's input follows from."""
-        return max(self._since.get(source, -1) for source in layer.entry.inputs)
+        since = max(self._since.get(source, -1) for source in layer.entry.inputs)
+        if since >= 0:
+            return since
+        # No layer leads here, as after the second use of a shared table.
+        operands = (x for x in layer.entry.inputs if x.live and x.is_float and x.inputs)
+        found = (it for x in operands for it in self.trials.counterparts(self._pairing.array(x)))
+        return min((value.index for value in found), default=-1)
 
     def _solve(self, layer: Layer) -> None:
         """Gives a layer its recipes, and goes on from the reference's value for it."""

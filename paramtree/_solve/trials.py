@@ -165,13 +165,15 @@ class Trials:
         return match._replace(distance=self.pairing.error(array, match))
 
     def has_counterpart(self, array: Array) -> bool:
-        """Whether a value of the reference has the elements of an array, in whatever order."""
+        return bool(self.counterparts(array))
+
+    def counterparts(self, array: Array) -> list[Value]:
+        """Lists the reference's values that have the elements of an array, in whatever order."""
         ours, within = described(as_numbers(array))[1], self.reference.tolerance / 10
         extreme = 10 * max(-ours.low, ours.high)  # One element has more error than a mean does.
         limits = np.multiply([ours.rms, ours.rms, extreme, extreme], within)
-        return any(
-            (np.abs(np.subtract(x.moments, ours)) <= limits).all() for x in self._alike(ours)
-        )
+        alike = self._alike(ours)
+        return [x for x in alike if (np.abs(np.subtract(x.moments, ours)) <= limits).all()]
 
     def with_input_order(
         self, layer: Layer, since: int, recipes: Assignment
