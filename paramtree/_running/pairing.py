@@ -231,7 +231,7 @@ class Pairing:
 
     def fit_literals(self, node: Node, match: Match) -> bool:
         """Whether a node agrees once the narrow constants in its segment have all their digits."""
-        if not self._literals:
+        if not (self._literals and node.is_float):
             return False
         nodes = self.segment(node, whole=True)
         limit = max(4 * self.tolerance, self._limit(node))

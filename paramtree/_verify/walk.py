@@ -16,7 +16,7 @@ from paramtree._running.rounding import few_roundings
 from paramtree._verify import findings, recovery
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.constants import stated_epsilon
-from paramtree._verify.causes.weights import wrong_weights
+from paramtree._verify.causes.explain import in_the_weights
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
 from paramtree._verify.report import labels
@@ -365,8 +365,8 @@ class Walk:
                 ahead=value.index - self._pairing.since(case.segment),
                 first=known.first or known,
             )
-            if known.cause.is_of_weights:
-                cause = wrong_weights(case)
+            if known.cause.is_of_weights or known.cause.rules:  # Each layer has its own weights.
+                cause = in_the_weights(case)
                 if cause and cause.kind == known.cause.kind:
                     return dataclasses.replace(again, cause=cause)
             elif case.error < 100 * known.error or case.node.op == "change":

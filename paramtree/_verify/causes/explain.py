@@ -49,6 +49,11 @@ def explain(case: Case, difference: Difference) -> Cause:
     return _unexplained(case, difference)
 
 
+def in_the_weights(case: Case) -> Cause | None:
+    """A cause that loading the weights otherwise can mend."""
+    return weights.wrong_weights(case) or rotary.rotary_order(case) or wiring.crossed(case)
+
+
 def conventions(
     pairing: Pairing, segment: Sequence[Node], theirs: Sequence[Value]
 ) -> Iterator[str]:
