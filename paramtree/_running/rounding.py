@@ -23,7 +23,8 @@ MARGIN = 4
 """How many times the effect of the noise a difference may be."""
 LARGEST = 0.25
 """No larger difference is put down to rounding."""
-_HUGE = 1e30
+_WHOLE, _HUGE = 1e4, 1e30
+"""Between these, a number that follows from the inputs may be whole by chance."""
 _SATURATING = ("erf", "erfc", "tanh", "logistic")
 
 
@@ -55,7 +56,9 @@ def with_noise(precision: str, inexact: Mapping[Node, float], node: Node, array:
             # The other side may take these from a number near 1, as in GELU's `1 + erf`.
             noisy = noisy + min(epsilon(precision), _SINGLE) * noise(node.shape, -node.index)
         # Masks and positions are exact.
-        exact = ~(np.abs(numbers) < _HUGE) if node.live else numbers == np.round(numbers)
+        exact = numbers == np.round(numbers)
+        if node.live:
+            exact = (exact & (np.abs(numbers) < _WHOLE)) | ~(np.abs(numbers) < _HUGE)
     return np.where(exact, numbers, noisy)
 
 

@@ -21,6 +21,8 @@ _SURELY_ROUNDING = 10
 """An error in the outputs of this many times a value's tolerance needs no test for noise."""
 _BOTH_WAYS = 4
 """A gradient has the roundings of the way there and of the way back, which magnifies them."""
+_TRUSTED = 1e-3
+"""A model that magnifies float32's rounding beyond this shows little."""
 _REAL_CHANGE = 1e-3
 """How far a real call's change of a weight may be off. Its exact change is judged more finely."""
 _TINY = 100 * NEGLIGIBLE
@@ -132,6 +134,12 @@ class Judgement:
             is_excused = self._rtol is None and not output.is_integer
             if output in self.wrong and is_excused and self.errors[output] <= limit:
                 self.wrong.remove(output)
+                if self.errors[output] > _TRUSTED and output not in self._tiny:
+                    self._paired.doubts.append(
+                        f"Rounding can explain the error of {self.errors[output]:.1e} in "
+                        f"{output.name or 'the output'}, and could hide a mistake as large. Use "
+                        "other inputs, or accept it with rtol=."
+                    )
         if not self.wrong:
             self.findings = [it for it in self.findings if it.confirmed]
 

@@ -14,7 +14,7 @@ from paramtree._verify.stand_ins import is_mask
 
 _MOST_FEEDS = 3
 _MOST_PARTS = 12
-_DEEPEST = 3
+_DEEPEST = 4
 _MOST_READINGS = 24
 
 
@@ -59,7 +59,7 @@ class Lines:
         for line in _sites([cause.node, *cause.others]) if cause.text else ():
             yield from (line, *self._feeds(line)[:_MOST_FEEDS])
         for table in dict.fromkeys(
-            s for it in own for s in it.inputs if s.weight == "" and s.has_numbers
+            s for it in segment for s in it.inputs if s.weight == "" and s.has_numbers
         ):
             yield from self._trace.tables.get(fingerprint(read_weight(table)), ())
         yield from _sites(doubtful)
@@ -94,18 +94,16 @@ class Lines:
         further = [
             it for node in before for it in self._behind(node, anchor, earlier, since, depth - 1)
         ]
-        if anchor.module == user.module and not anchor.edge and _is_norm(anchor):
+        # A slice may be the first sign of an array that was taken for a tuple.
+        is_cut = pairing.matches[anchor].value.window and (
+            anchor.size < user.size or depth < _DEEPEST
+        )
+        if is_cut or (anchor.module == user.module and not anchor.edge and _is_norm(anchor)):
             return further + lines
         is_twice = pairing.node_with(pairing.matches[anchor].value) is not anchor
-        is_part = pairing.matches[anchor].value.window and not anchor.computes
-        if (
-            is_twice
-            or is_part
-            or not (anchor.live and anchor.is_float)
-            or is_mask(pairing.array(anchor))
-        ):
+        if is_twice or not (anchor.live and anchor.is_float) or is_mask(pairing.array(anchor)):
             return [*lines, *_sites(earlier[::-1]), *further]
-        return lines
+        return [*lines, *_sites(earlier[::-1])]
 
     def _after(self, dropped: Node) -> Sequence[Reading]:
         """The readings that follow the last sight of a value that is never used."""

@@ -66,9 +66,11 @@ def resnet(model, faults=(), dtype="float32"):
 
 
 def llama(model, faults=(), dtype="float32", rules=()):
-    mended = {rule.target.removesuffix("/kernel") for rule in rules}
-    usual = faulty.llama_rules(faults)
-    rules = [*rules, *(it for it in usual if it.target.removesuffix("/kernel") not in mended)]
+    def layer(rule):
+        return rule.target.removesuffix("/kernel").removesuffix("/scale")
+
+    mended = set(map(layer, rules))
+    rules = [*rules, *(it for it in faulty.llama_rules(faults) if layer(it) not in mended)]
     port = nnx.eval_shape(lambda: faulty.Llama(model.config, faults, dtype))
     port = pt.merge_params(pairs.arrays(model), port, rules=rules)
     nnx.update(port, cast(nnx.state(port), dtype))

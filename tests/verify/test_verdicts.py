@@ -65,6 +65,18 @@ def test_rounding_that_is_magnified_is_no_fault():
     assert report.ok and report.error > 2e-5
 
 
+def test_noise_on_a_mask_excuses_nothing():
+    def attention(scale):
+        def attend(x, mask):
+            weights = jax.nn.softmax(x @ x.T - 1e30 * (1 - mask.astype("float32")))
+            return weights @ x * scale
+
+        return attend
+
+    mask = np.array([1, 1, 1, 0])
+    assert pt.verify(attention(1.1), attention(1.0), X, mask).verdict == "differs"
+
+
 def test_a_fault_that_a_residual_stream_hides():
     def residual(activation):
         return lambda x: 1e3 * x + activation(x @ A) @ B
