@@ -25,6 +25,7 @@ from paramtree._verify.suspects import Suspect
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT
 """A segment is lost at this length, in which a product counts `_PRODUCT`, and other values 1."""
+_CURVED = ("rsqrt", "sqrt", "exp", "tanh", "erf", "erfc", "logistic")
 _PATIENCE = 4
 _NEARLY_ZERO, _ROUNDED_ZERO = 1e-3, 1e-5
 """Adam divides by the gradient. So the change is not judged where that is below this share of its
@@ -68,6 +69,7 @@ class Walk:
         """The error of each node that has a match."""
         self.output_errors: dict[Output, float] = {}
         self._silenced: list[Node] = []
+        self._blurred: list[Node] = []
         self._pairing, self._suspected = pairing, set(suspected)
         self._outputs = collections.defaultdict(list)
         for output in outputs:
@@ -92,13 +94,30 @@ class Walk:
                 furthest = at
 
     def doubts(self) -> list[str]:
-        """Names the products without a match whose results are multiplied by zeros."""
-        if not self._silenced:
-            return []
-        return [
-            f"Nothing could show a mistake in {labels(it.module for it in self._silenced)}, whose "
-            "result has no match and is multiplied by zeros. Give those weights random values."
-        ]
+        """Names the parts of the port in which a mistake would not have shown."""
+        found = []
+        if self._silenced:
+            found.append(
+                f"Nothing could show a mistake in {labels(it.module for it in self._silenced)}, "
+                "whose result has no match and is multiplied by zeros. Give those weights random "
+                "values."
+            )
+        if self._blurred:
+            found.append(
+                f"In {labels(it.module for it in self._blurred)}, the rounding of the weights "
+                "could hide a mistake of about 1%. Verify it with weights in float32."
+            )
+        return found
+
+    def _note_blur(self, node: Node, error: float) -> None:
+        """Notes a function that is judged only together with weights that have lost digits."""
+        pairing = self._pairing
+        if pairing.inexact and error > 4 * pairing.tolerance and node in self._needed:
+            segment = pairing.segment(node, whole=True)[:-1]
+            curved = [
+                it for it in segment if it.op in _CURVED and it.live and it.phase == "forward"
+            ]
+            self._blurred += [it for it in curved if not it.place.library.endswith("Norm")][:1]
 
     def _is_consequence(self, node: Node) -> bool:
         if not self.findings or not (node.is_product or node.op == "change"):
@@ -245,6 +264,7 @@ class Walk:
         pairing.proved.update(proved)
         self._spared.update(_signature(it) for it in proved[:-1] if it.comparable)
         self._spared[_signature(node)] = -len(pairing.program.nodes)
+        self._note_blur(node, match.distance)
         pairing.pin(node, match)
         self.errors[node] = match.distance
         return self._visit(node)
@@ -288,6 +308,7 @@ class Walk:
         error = self.output_errors[output] = output.error(array)
         if output not in self._suspected:
             return []
+        self._note_blur(node, error)
         if output.kind == "change":
             return self._check_change(output, array, error)
         if output.zero and Moments.of(array - output.match.array()).rms < output.zero:

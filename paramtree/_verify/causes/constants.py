@@ -46,8 +46,7 @@ def epsilon(case: Case) -> Cause | None:
     theirs = [x for value in case.theirs for x in value.constants if 0 < x < _LARGEST_EPSILON]
     for constant in _constants(case):
         user, own = constant.user, constant.own
-        guards = any(it.op in ("rsqrt", "sqrt", "div", "pow") for it in user.users)
-        if user.op in ("add", "max") and 0 <= own < _LARGEST_EPSILON and guards and user.is_float:
+        if _is_epsilon(constant):
             errors = {new: case.error_with(constant.changed(new)) for new in [*theirs, *_EPSILONS]}
             best = min(errors.values())
             # Values too small to matter all fit, so a number that the reference has comes first.
@@ -62,16 +61,29 @@ def epsilon(case: Case) -> Cause | None:
 
 def stated_epsilon(pairing: Pairing, node: Node, match: Match) -> Cause | None:
     """An epsilon other than that in the reference's code, even if its effect is rounding's size."""
-    if match.distance > pairing.tolerance * 100 or pairing.rtol or not node.live:
+    largest = max([100 * pairing.tolerance, *(4 * it for it in pairing.inexact.values())])
+    if match.distance > largest or pairing.rtol or not node.live:
         return None
     constants = (x for value in pairing.leading_to(match.value) for x in value.constants)
     theirs = [number for number in constants if 0 < number < _USUAL_EPSILON]
     if not theirs:
         return None
     case = Case(pairing, node, match)
-    ours = [it.own for it in _constants(case) if 0 < it.own < _USUAL_EPSILON]
-    same = any(math.isclose(a, b, rel_tol=0.01) for a in ours for b in theirs)
-    return epsilon(case) if ours and not same else None
+    ours = [it for it in _constants(case) if _is_epsilon(it)]
+    if not ours or any(math.isclose(a.own, b, rel_tol=0.01) for a in ours for b in theirs):
+        return None
+    # Rounded weights would hide what changing it does.
+    if len(ours) == len(set(theirs)) == 1 and any(it in pairing.inexact for it in case.weights):
+        text = f"The port's epsilon is {ours[0].own:g}, and the reference's {theirs[0]:g}."
+        return Cause(text, ours[0].user, kind=text, is_exact=True)
+    return epsilon(case)
+
+
+def _is_epsilon(constant: _Constant) -> bool:
+    user = constant.user
+    guards = any(it.op in ("rsqrt", "sqrt", "div", "pow") for it in user.users)
+    is_small = 0 <= constant.own < _LARGEST_EPSILON
+    return user.op in ("add", "max") and user.is_float and guards and is_small
 
 
 def other_constant(case: Case) -> Cause | None:
