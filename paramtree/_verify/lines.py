@@ -34,7 +34,7 @@ class Lines:
             wrong = {it.index for node in finding.segment for it in (node, *node.inputs)}
             culprit = [it.line for it in after if it.node in wrong][:1]
             following = list(dict.fromkeys(it.line for it in after))[:_MOST_FEEDS]
-            lines = [*culprit, *lines, *following, *self._others(finding)]
+            lines = [*culprit, *lines, *following, *([] if culprit else self._others(finding))]
         statements: dict[str, str] = {}
         for line in lines:
             if line.rpartition(":")[0] in self._files:

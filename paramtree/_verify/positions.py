@@ -27,9 +27,12 @@ def where(case: Case, window: Window | None) -> str | None:
     for axis, length in enumerate(wrong.shape if wrong.any() else ()):
         hit = np.flatnonzero(wrong.any(tuple(it for it in range(wrong.ndim) if it != axis)))
         runs = 1 + np.count_nonzero(np.diff(hit) > 1)
-        if len(hit) < length and (runs <= _MOST_RUNS or len(hit) <= length / 2):
-            listed = braces([*map(str, hit)]).strip("{}") if runs <= _MOST_RUNS else f"{len(hit)}"
-            words.append(f"{_axis_name(case, axis)} {listed} of {length} (axis {axis})")
+        name = _axis_name(case, axis)
+        if len(hit) < length and runs <= _MOST_RUNS:
+            listed = braces([*map(str, hit)]).strip("{}")
+            words.append(f"{name} {listed} of {length} (axis {axis})")
+        elif len(hit) <= length / 2:
+            words.append(f"{len(hit)} of the {length} {name} (axis {axis})")
     if window:
         listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
         words.append(f"the reference's indices {listed} of {window.length}")

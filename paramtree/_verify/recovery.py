@@ -6,6 +6,7 @@ if matches then follow, all that was wrong lies before it. `narrow` moves it as 
 """
 
 import collections
+import functools
 import heapq
 import itertools
 import math
@@ -42,13 +43,14 @@ def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect
     """The first wrong nodes in the segment that ends at `lost`. Empty if none is confirmed."""
     segment = pairing.segment(lost)
     guesses = guessed_suspects(pairing, segment if guess else [])
-    for suspect in likely_suspects(pairing, segment):
+    differs = functools.partial(_differs, pairing)
+    for suspect in filter(differs, likely_suspects(pairing, segment)):
         if _later_values_match(pairing, suspect):
             return narrow(pairing, suspect)
         # A wrong variable makes all its users wrong, so that mending one brings no match back.
         if other_operand(Case(pairing, suspect.node, suspect.match), held_only=True):
             return [suspect]
-    for suspect in guesses:
+    for suspect in filter(differs, guesses):
         if _later_values_match(pairing, suspect):
             return narrow(pairing, suspect)
     return []
@@ -76,7 +78,7 @@ def repeated(pairing: Pairing, node: Node, first: Match, ahead: int) -> list[Sus
             it for it in candidates(pairing, segment, values) if origin(it) == origin(first.value)
         ]
         for match in sorted(matches(array, alike[:3]), key=lambda it: -it.correlation):
-            is_related = match.correlation > max(RELATED, 4 / math.sqrt(node.size))
+            is_related = match.correlation > RELATED
             if not is_related:
                 match = Match(match.value, pairing.likely_layouts(match.value, node)[0])
             if (is_related and values) or _later_values_match(pairing, Suspect(node, match)):
@@ -99,8 +101,8 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
     among = dict.fromkeys([*theirs[:-1], *parents, *whole])
     before = pairing.error(pairing.array(wrong.node), wrong.match)
     earlier = [node for node in segment[:-1] if node is not wrong.node.origin]
-    likely = list(likely_suspects(pairing, earlier, among))
-    guessed = list(guessed_suspects(pairing, earlier, among))
+    likely = [it for it in likely_suspects(pairing, earlier, among) if _differs(pairing, it)]
+    guessed = [it for it in guessed_suspects(pairing, earlier, among) if _differs(pairing, it)]
     # A later value can make up for a wrong table, but no table for a wrong value.
     singles = sorted(
         [*likely, *guessed], key=lambda it: (it.node.live and it.node.is_float, it.node.index)
@@ -162,6 +164,15 @@ def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) 
         if error_with(suspect, right + noise) < 4 * max(match.distance, pairing.tolerance):
             return narrow(pairing, suspect)
     return []
+
+
+def _differs(pairing: Pairing, suspect: Suspect) -> bool:
+    """One that differs only in padding or an empty cache could still make up for a later fault."""
+    may_agree = suspect.match.value.window or pairing.padding.may_apply(suspect.node.shape)
+    return (
+        not may_agree
+        or pairing.error(pairing.array(suspect.node), suspect.match) > pairing.tolerance
+    )
 
 
 def _array(suspect: Suspect) -> Any:

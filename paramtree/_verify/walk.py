@@ -79,6 +79,7 @@ class Walk:
         self._positions: dict[Node, _Position] = {}
         self._near: dict[Node, Match] = {}
         self._known: dict[Hashable, Finding] = {}
+        self._passed: dict[Hashable, list[Node]] = collections.defaultdict(list)
         self._epsilons_seen: set[Hashable] = set()
         self._spared: collections.Counter[Hashable] = collections.Counter()
         self._largest_gradient = 0.0
@@ -198,6 +199,8 @@ class Walk:
             self._note(self._finding(Case(pairing, node, suspect.match), confirmed=True))
         if wrong:
             return self._pin(wrong)
+        if not known and node in self._searched:
+            self._passed[_signature(node)].append(node)
         if found and found[0].distance < SIMILAR and node.live and node in self._needed:
             self._near[node] = found[0]
             self._positions[node] = position._replace(near=position.near | {node})
@@ -408,12 +411,17 @@ class Walk:
         if finding.match:
             self._known[_signature(finding.node)] = finding
 
+    def _earlier(self, node: Node) -> list[Node]:
+        """The nodes that a wrong node's line made before it, and that may be as wrong."""
+        passed = self._passed.pop(_signature(node), [])
+        return [it for it in passed if not self._is_settled(it)]
+
     def _pin(self, wrong: Sequence[Suspect]) -> list[Node]:
         for node, match, _ in wrong:
             self._pairing.pin(node, match)
         if wrong:
             self._pairing.forget()
-        return [suspect.node for suspect in wrong]
+        return [it for suspect in wrong for it in (suspect.node, *self._earlier(suspect.node))]
 
     def _agrees_unpinned(self, node: Node, match: Match, error: float) -> bool:
         """Whether the error came from a pin to a value that was close to a node by chance."""
