@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import dataclasses
-import functools
 import json
 import logging
 import re
@@ -96,7 +95,6 @@ def hf(served):
 @pytest.fixture(scope="module")
 def s3(served):
     import boto3
-    from botocore.loaders import JSONFileLoader
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -113,9 +111,6 @@ def s3(served):
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        # Each new client would parse megabytes of JSON about the service again.
-        load_file = functools.cache(JSONFileLoader().load_file)
-        patch.setattr(JSONFileLoader, "load_file", staticmethod(load_file))
         client = boto3.Session().client("s3", endpoint_url=target)
         client.create_bucket(Bucket="bucket")
 

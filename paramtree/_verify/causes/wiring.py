@@ -166,7 +166,8 @@ def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Ar
     own = pairing.matches[anchor].value
     between = [] if holder else pairing.leading_to(right)
     is_derived = any(own.index in it.parents for it in between)
-    where = f" in {module_name(right.module)}" if right.module else ""
+    word = "in" if len({it.module for it in between}) < 2 else "up to"
+    where = f" {word} {module_name(right.module)}" if right.module else ""
     if right.index == own.index and right.window and own.window:
         starts = own.window.start, right.window.start
         text = (
@@ -180,7 +181,7 @@ def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Ar
             names, 4
         )
         does = f"takes the value {how}" if how else f"applies {what}{where}"
-        text = f"The reference first {does}, and the port goes on without that."
+        text = f"The reference first {does}. With that, the port agrees."
     else:
         text = f"The port uses {_named(own)} here, and the reference {_named(right)}."
     # A table that the port has only in its wrong form was made wrong.
@@ -260,7 +261,8 @@ def repetition(case: Case) -> Cause | None:
             for at, pair in enumerate(zip(source.shape, node.shape, strict=False))
             if pair[0] != pair[1]
         ]
-        if len(source.shape) != len(node.shape) or len(longer) != 1 or node.size % source.size:
+        is_longer = len(source.shape) == len(node.shape) and len(longer) == 1
+        if not (is_longer and source.has_numbers) or node.size % source.size:
             continue
         array, count = case.pairing.array(source), node.size // source.size
         ways = {
