@@ -60,7 +60,7 @@ def write_small(root, kind):
 def test_many_small_leaves_take_a_few_requests(site, kind, most):
     write_small(site.root, kind)
     checkpoint = pt.open_checkpoint(f"{site.url}/small.{kind}")
-    assert site.requests < 15
+    assert site.requests < len(SMALL) / 6  # It varies with the order in which threads read.
     site.log = []
     assert_equal(pt.merge_params(checkpoint, SMALL), SMALL)
     assert site.requests <= most
