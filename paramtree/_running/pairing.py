@@ -92,6 +92,9 @@ class Pairing:
         if node.is_float and match.value.moments.low < 0 and own.min() < MASKED:
             lowest = own.min()
         kept = self._padded(node, match, has_mask=lowest is not None)
+        # Trained models have a few activations as low as a mask, on which the two then agree.
+        if lowest is not None and math.isclose(lowest, match.array().min(), rel_tol=_LOOKUP):
+            lowest = None
         elements = np.empty(0) if kept is None else own[kept]
         make = functools.partial(_pinned, match, widened(node.dtype), lowest, kept, elements)
         self.matches[node] = match

@@ -66,7 +66,9 @@ def _dominant(
     error, without = _error_with(outputs, narrow), None
     # A table takes several lines to make, and each of them rounds it.
     lines = sorted(_by_line(narrow), key=lambda it: it[0] not in tables)
-    middle = sum(it[0] in tables for it in lines) % max(len(lines), 1) or len(lines) // 2
+    middle = sum(it[0] in tables for it in lines)
+    if middle in (0, len(lines)):
+        middle = len(lines) // 2
     while error > MARGIN * floor and middle:
         halves = lines[:middle], lines[middle:]
         errors = (_error_with(outputs, set(narrow).difference(*half)) for half in halves)

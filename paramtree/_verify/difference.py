@@ -106,7 +106,8 @@ def _collapsed(steps: Iterable[Step]) -> list[Step]:
         else:
             words = [word for it in parts for word in it.arguments.split(", ") if word]
             if name != parts[0].library:  # The numbers inside a function are not the user's.
-                words = [it for it in words if "=" in it] or words[: len(parts) < 4]
+                named = [it for it in words if "=" in it]
+                words = named if named or len(parts) > _MOST_STEPS else words[:1]
             fields = {
                 "arguments": ", ".join(dict.fromkeys(words)),
                 "moves": all(it.moves for it in parts),

@@ -157,5 +157,6 @@ def _names_by_line(code: CodeType) -> Mapping[int | None, tuple[list[str], list[
             kinds = [word for word in it.opname.split("_") if word in ("LOAD", "STORE")]
             names = it.argval if isinstance(it.argval, tuple) else [it.argval]
             for kind, name in zip(kinds, names, strict=False):
-                found[it.positions.lineno][kind == "STORE"].append(name)
+                loads, stores = found[it.positions.lineno]
+                (stores if kind == "STORE" else loads).append(name)
     return found

@@ -195,9 +195,9 @@ class _Pairs:
 
     def _layouts(self, theirs: Shape, ours: Shape) -> list[Layout]:
         """The layouts that are forgiven: axes of length 1, and a true change of channel axis."""
-        found = [Layout.reshaping(theirs)._replace(shape=ours)] * (
-            _squeezed(theirs) == _squeezed(ours)
-        )
+        found = []
+        if _squeezed(theirs) == _squeezed(ours):
+            found.append(Layout.reshaping(theirs)._replace(shape=ours))
         for order in _channel_moves(theirs, ours):
             layout = Layout.of_axes((1,) * (len(order) - len(theirs)) + theirs, order)
             # Equal shapes, or a sequence's, may as well be a transpose that was forgotten.

@@ -104,9 +104,7 @@ def operator(case: Case) -> Cause | None:
             found.append(
                 (changes, f"The port has `{signs[0]}`, and needs `{signs[1]}` there to agree.")
             )
-        if op in _ORDERED and len({it.shape for it in nodes[0].inputs[-2:]}) <= 1 + (
-            op != "select_n"
-        ):
+        if op in _ORDERED:
             changes = {it: functools.partial(_swapped, it) for it in nodes}
             found.append(
                 (changes, f"With the operands of its {op} the other way round, the port agrees.")

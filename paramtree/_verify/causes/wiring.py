@@ -249,7 +249,7 @@ def axis_order(case: Case) -> Cause | None:
 
 def repetition(case: Case) -> Cause | None:
     """An axis, as of key heads, that is tiled where it should be repeated, or the reverse."""
-    groups: dict[tuple[str, Any], dict[Node, Array]] = {}
+    groups: dict[str, dict[Node, Array]] = {}
     for node in (
         it for it in case.segment if it.op in ("reshape", "tile", "concatenate") and it.inputs
     ):
@@ -273,8 +273,8 @@ def repetition(case: Case) -> Cause | None:
         }
         if any(np.array_equal(it, case.pairing.array(node)) for it in ways.values()):
             for text, new in ways.items():
-                groups.setdefault((text, None), {})[node] = new
-    for (text, _), changes in groups.items():
+                groups.setdefault(text, {})[node] = new
+    for text, changes in groups.items():
         for tried in [changes, *({node: new} for node, new in changes.items())]:
             if case.mended_by(tried):
                 return Cause(
