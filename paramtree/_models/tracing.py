@@ -43,7 +43,8 @@ class Trace:
 
 def name_stack(eqn: Any, outer: str = "") -> str:
     """An equation's whole name stack. `outer` is that of the `jit` or `scan` whose body has it."""
-    return f"{outer}/{eqn.source_info.name_stack}"
+    # JAX 0.6 prints a transform such as `transpose()` only if a scope follows it.
+    return f"{outer}/{eqn.source_info.name_stack.extend('')}"
 
 
 def is_marker(stack: str) -> bool:
