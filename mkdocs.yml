@@ -3,38 +3,37 @@ site_description: Load, diff and inspect the parameter trees and checkpoints of 
 
 nav:
   - Introduction: index.md
-  - Loading: loading.md
-  - Fine-tuning and resuming: fine_tuning.md
-  - Porting a model: porting.md
-  - Verifying a port: verify.md
-  - Rules: rules.md
-  - Quantized weights and LoRA: folding.md
-  - Drafting rules: drafts.md
-  - Solving rules: solving.md
-  - Saving: saving.md
-  - Exporting: exporting.md
-  - Diff: diff.md
-  - Watching a run: training.md
-  - Overview: overview.md
-  - Summary: summary.md
-  - FLOPs: flops.md
-  - How reports are computed: reports.md
-  - How ports are verified: verify_reference.md
-  - How weights load and resume: merging.md
-  - How rules apply: rule_reference.md
-  - Formats: formats.md
-  - How checkpoints are written: writing.md
-  - Remote paths: remote.md
-  - Command line: cli.md
-  - API reference: api.md
-  - Benchmarks: benchmarks.md
-  - From big_vision and clu: migrating.md
-  - Architecture: architecture.md
+  - Guides:
+      - loading.md
+      - fine_tuning.md
+      - rules.md
+      - porting.md
+      - verify.md
+      - saving.md
+      - diff.md
+      - training.md
+      - overview.md
+      - summary.md
+      - migrating.md
+  - Reference:
+      - api.md
+      - cli.md
+      - formats.md
+      - remote.md
+      - merging.md
+      - rule_reference.md
+      - drafts.md
+      - verify_reference.md
+      - writing.md
+      - reports.md
+      - flops.md
+  - benchmarks.md
+  - architecture.md
 
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.footer]
+  features: [content.code.copy, navigation.footer, navigation.sections]
 
 # With --strict, each of these fails the build.
 validation:
