@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ PUBLIC_MEMBERS = {
 """These classes also have members for the package's own readers and writers."""
 
 DOCTEST = re.compile(r"^>>> .*(\n.+)*", re.MULTILINE)
-SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n((?:    .*\n?|\n)+)", re.M)
+SECTION = re.compile(r"^(Args|Attributes|Returns|Raises|Examples?):\n((?:  .*\n?|\n)+)", re.M)
 LONGEST_LINE = 88
 
 
@@ -111,7 +112,7 @@ def _markdown(entry: Any) -> str:
     """Turns a docstring's sections into lists, and fences its examples."""
 
     def section(found: re.Match[str]) -> str:
-        body = re.sub(r"(?m)^    ", "", found[2])
+        body = textwrap.dedent(found[2])
         if found[1] in ("Returns", "Raises"):
             return f"**{found[1]}:** {body}"
         if found[1] in ("Args", "Attributes"):

@@ -66,9 +66,9 @@ def count_parameters(params: Any) -> int:
 def _format(value: Any) -> str:
     if isinstance(value, float):
         return format(value, ".3")
-    return (
-        format(value, ",") if isinstance(value, int) and not isinstance(value, bool) else str(value)
-    )
+    if isinstance(value, int) and not isinstance(value, bool):
+        return format(value, ",")
+    return str(value)
 
 
 def make_table(
@@ -136,11 +136,12 @@ def get_parameter_overview(
             f"include_stats is True, False, 'sharding' or 'global', not {include_stats!r}."
         )
     columns = ["name", "shape", "dtype", "size", *_EXTRA_COLUMNS[include_stats]]
-    with (opened_by_all if "mean" in columns else opened_with_tree)(params) as (checkpoint, _):
+    has_stats = "mean" in columns
+    opening = opened_by_all if has_stats else opened_with_tree
+    with opening(params) as (checkpoint, _):
         leaves = dict(sorted(checkpoint.items()))
-        wanted = leaves if "mean" in columns else {}
-        wanted = {name: x for name, x in wanted.items() if not (x.key_impl or x.abstract)}
-        stats = dict(zip(wanted, measure([*wanted.values()]), strict=True))
+        names = [name for name, x in leaves.items() if has_stats and not (x.key_impl or x.abstract)]
+        stats = dict(zip(names, measure([leaves[name] for name in names]), strict=True))
     rows = [_row(name, leaf, stats.get(name)) for name, leaf in leaves.items()]
     number = float if any(not row.shape for row in rows) else int  # As clu's np.prod(()) has it.
     size, nbytes = sum(row.size for row in rows), sum(leaf.nbytes for leaf in leaves.values())
@@ -165,19 +166,14 @@ def log_parameter_overview(
 
 
 def _row(name: str, leaf: Leaf, stats: Stats | None) -> types.SimpleNamespace:
-    mean: object = ""
-    std: object = ""
-    if stats is not None:
-        # clu's table has no column for counts, so a NaN or an infinity shows in these two.
-        sound = stats.count and not (stats.nan or stats.inf)
-        mean, std = (float(stats.mean), stats.std) if sound else (math.nan, math.nan)
-    (shape, dtype), sharding = leaf.form(), leaf.sharding() or ()
-    return types.SimpleNamespace(
-        name=name,
-        shape=shape,
-        dtype=dtype,
-        size=math.prod(shape),
-        mean=mean,
-        std=std,
-        sharding=tuple(sharding.spec) if hasattr(sharding, "spec") else sharding,
-    )
+    shape, dtype = leaf.form()
+    row = types.SimpleNamespace(name=name, shape=shape, dtype=dtype, size=math.prod(shape))
+    sharding = leaf.sharding() or ()
+    row.sharding = tuple(sharding.spec) if hasattr(sharding, "spec") else sharding
+    if stats is None:
+        row.mean = row.std = ""
+    elif stats.nan or stats.inf or not stats.count:  # clu's table has no column for such counts.
+        row.mean = row.std = math.nan
+    else:
+        row.mean, row.std = float(stats.mean), stats.std
+    return row

@@ -17,7 +17,7 @@ from paramtree._diff.leaf_change import (
     remarks,
     resharding,
 )
-from paramtree._rendering.blocks import Cell, Figure, Heat, HeatMap, Node, Outline, Sign
+from paramtree._rendering.blocks import Cell, Figure, Heat, HeatMap, Outline, OutlineNode, Sign
 
 _MOST_CELLS = 20_000
 _LEGEND: Mapping[Sign, str] = {"-": "only in the first", "+": "only in the second", "~": "differs"}
@@ -89,7 +89,9 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
         ]
         status = "NaN or Inf" if leaf.kind in ("nan", "inf") else leaf.status
         sign = SIGNS.get(leaf.status, "~")
-        nodes.append(Node(leaf.name, cells, size(leaf), sign, status=status, other_names=new_names))
+        nodes.append(
+            OutlineNode(leaf.name, cells, size(leaf), sign, status=status, other_names=new_names)
+        )
         for prefix in prefixes(leaf.name):
             inside[prefix].append(leaf)
     for prefix in inside.keys() - {leaf.name for leaf in leaves}:
@@ -98,5 +100,5 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
         was_zero = relative == math.inf and all(leaf.norm == 0 for leaf in compared)
         cells = [Cell("") if was_zero else Cell(figure(relative), relative), Cell(""), Cell("")]
         cells.append(Cell("was all zeros" if was_zero else ""))
-        nodes.append(Node(prefix, cells, sum(map(size, inside[prefix])), is_total=True))
+        nodes.append(OutlineNode(prefix, cells, sum(map(size, inside[prefix])), is_total=True))
     return Outline("Leaves", ["rel L2", "max abs", "cosine", "status"], nodes, legend=_LEGEND)

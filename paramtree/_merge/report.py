@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import Fold, fold
 from paramtree._core.units import plural
-from paramtree._rendering.blocks import Block, Cell, Figure, Line, Node, Outline, Row, Sign, Table
+from paramtree._rendering.blocks import (
+    Block,
+    Cell,
+    Figure,
+    Line,
+    Outline,
+    OutlineNode,
+    Row,
+    Sign,
+    Table,
+)
 from paramtree._rendering.cuts import count_cell, folded_rows, name_rows
 from paramtree._rendering.report import Report, plain
 from paramtree._rules.alignment import first_problems
@@ -167,14 +177,14 @@ def _outline(plan: MergePlan) -> Outline:
         "dropped": ("+", plan.dropped),
     }
 
-    def node(name: str, fate: str, sign: Sign) -> Node:
+    def node(name: str, fate: str, sign: Sign) -> OutlineNode:
         shape = plan._leaf_shapes.get(name)
         stored = () if fate == "dropped" else plan.sources.get(name, ())
         cells = [fate, "" if shape is None else str(shape), _stored_as(name, stored)]
         cells.append("" if fate == "dropped" else _change(plan, name))
         size = 0 if shape is None else math.prod(shape)
         others = [other for other in stored if other != name]
-        return Node(name, [*map(Cell, cells)], size, sign, status=fate, other_names=others)
+        return OutlineNode(name, [*map(Cell, cells)], size, sign, status=fate, other_names=others)
 
     nodes = [node(name, fate, sign) for fate, (sign, names) in fates.items() for name in names]
     return Outline("Leaves", ["fate", "shape", "stored as", "from"], nodes, legend=_LEGEND)

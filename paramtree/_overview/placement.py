@@ -6,7 +6,7 @@ from typing import Any
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.runtime.imports import is_instance
 from paramtree._overview.rows import LeafRow
-from paramtree._rendering.shardings import Split, mesh_axes, split_of, split_on_mesh
+from paramtree._rendering.shardings import Partition, mesh_axes, split_of, split_on_mesh
 
 _COLLECTIONS = {"Param": "params", "BatchStat": "batch_stats", "Cache": "cache"}
 _SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")  # NNX has renamed it twice.
@@ -34,7 +34,7 @@ def placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
     )
 
 
-def _on_current_mesh(spec: tuple[Any, ...]) -> Split | None:
+def _on_current_mesh(spec: tuple[Any, ...]) -> Partition | None:
     """Finds how the mesh that is set would cut an array, if it has the axes that a box names.
 
     Logical axes become the mesh's by the rules that are set in Flax.

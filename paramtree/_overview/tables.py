@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._overview.rows import LeafRow, Statistics, Total
-from paramtree._rendering.blocks import Cell, Node, Outline, Row, Table
+from paramtree._rendering.blocks import Cell, Outline, OutlineNode, Row, Table
 
 _NO_STATS = Statistics()
 _FIGURES = ("mean", "std", "min", "max")
@@ -60,7 +60,7 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
         yield Cell(_remarks([row], stats))
 
     nodes = [
-        Node(
+        OutlineNode(
             row.name,
             list(cells(row)),
             Total.of([row]).bytes,
@@ -69,7 +69,8 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
         )
         for row in rows
     ]
-    return Outline("Leaves", ["shape", "dtype", "size", "bytes", *placed, *figures, ""], nodes, "B")
+    header = ["shape", "dtype", "size", "bytes", *placed, *figures, ""]
+    return Outline("Leaves", header, nodes, "bytes", "B")
 
 
 def _status(row: LeafRow) -> str:

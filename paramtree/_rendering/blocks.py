@@ -72,7 +72,7 @@ class Cell(NamedTuple):
     value: float | None = None
 
 
-class Node(NamedTuple):
+class OutlineNode(NamedTuple):
     """A row of an outline."""
 
     name: str
@@ -97,7 +97,10 @@ class Outline(NamedTuple):
 
     title: str
     header: Sequence[str]
-    nodes: Sequence[Node]
+    """A title for each of a node's cells."""
+    nodes: Sequence[OutlineNode]
+    weight_column: str = "size"
+    """The title of the column that shows the weights. It is added if the header lacks it."""
     unit: str = ""
     """What the weights count, such as `B`."""
     legend: Mapping[Sign, str] = {}

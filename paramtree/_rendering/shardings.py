@@ -10,7 +10,7 @@ from paramtree._core.leaves.regions import Shape
 _IDLE_AXES = re.compile(r"(, None)*,?\)$")
 
 
-class Split(NamedTuple):
+class Partition(NamedTuple):
     """A sharding's name, such as `P('data',)`, and into how many pieces it cuts each axis."""
 
     name: str
@@ -39,7 +39,7 @@ class Split(NamedTuple):
         return f"{name} in {'x'.join(counts)} pieces" if counts else name
 
 
-def split_of(sharding: Any, shape: Shape) -> Split:
+def split_of(sharding: Any, shape: Shape) -> Partition:
     """Describes a sharding of JAX's, or one that a checkpoint recorded."""
     if hasattr(sharding, "mesh"):
         return split_on_mesh(tuple(sharding.spec), sharding.mesh.shape)
@@ -50,7 +50,7 @@ def split_of(sharding: Any, shape: Shape) -> Split:
     return _split(None, pieces, sharding.num_devices)
 
 
-def split_on_mesh(spec: Sequence[Any], mesh: Mapping[str, int]) -> Split:
+def split_on_mesh(spec: Sequence[Any], mesh: Mapping[str, int]) -> Partition:
     """Describes a partition spec on a mesh, which is given as the length of each of its axes."""
     pieces = tuple(math.prod(mesh[axis] for axis in mesh_axes([entry])) for entry in spec)
     return _split(tuple(spec), pieces, math.prod(mesh.values()))
@@ -62,7 +62,7 @@ def mesh_axes(spec: Sequence[Any]) -> list[str]:
     return [axis for group in groups for axis in group if isinstance(axis, str)]
 
 
-def _split(spec: tuple[Any, ...] | None, pieces: Shape, devices: int) -> Split:
+def _split(spec: tuple[Any, ...] | None, pieces: Shape, devices: int) -> Partition:
     if math.prod(pieces) == 1:
-        return Split("replicated", (), devices)
-    return Split("sharded" if spec is None else f"P{spec}", pieces, devices)
+        return Partition("replicated", (), devices)
+    return Partition("sharded" if spec is None else f"P{spec}", pieces, devices)

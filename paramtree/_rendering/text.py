@@ -154,10 +154,5 @@ def _starts(name: str) -> list[str]:
 
 
 def _join(cells: Sequence[str], widths: Sequence[int], align: str) -> str:
-    return _GAP.join(
-        [
-            cell.ljust(n) if side == "<" else cell.rjust(n)
-            for cell, n, side in zip(cells, widths, align, strict=True)
-            if n
-        ]
-    )
+    columns = zip(cells, align, widths, strict=True)
+    return _GAP.join(f"{cell:{side}{width}}" for cell, side, width in columns if width)

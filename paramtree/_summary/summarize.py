@@ -16,11 +16,17 @@ from paramtree._models.arrays import is_array
 from paramtree._models.frameworks import holds_weights, is_pytorch, pure_module
 from paramtree._models.pure_model import PureModel, is_traced
 from paramtree._summary.jax.passes import count_passes
-from paramtree._summary.jax.weights import Weights, find_frozen, sort_train_state
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.report import Summary
-from paramtree._summary.sizes import ByName, Size, count_elements
 from paramtree._summary.totals import add_up
+from paramtree._summary.weights import (
+    ByName,
+    Size,
+    Weights,
+    count_elements,
+    find_frozen,
+    sort_train_state,
+)
 from paramtree._summary.work import ModelWork
 from paramtree._trees.flatten import named_leaves
 from paramtree._trees.model_tree import Variables
@@ -94,7 +100,8 @@ def summarize(
             "in a method: method=lambda model, x: jax.vmap(model)(x)."
         )
     pricing = Pricing(op_rules, module_rules, trip_counts)
-    given, masks = Inputs(inputs, dict(kwargs or {})), {} if mask is None else named_leaves(mask)
+    given = Inputs(inputs, dict(kwargs or {}))
+    masks = {} if mask is None else named_leaves(mask)
     try:
         if is_pytorch(model):
             from paramtree._summary.pytorch import counting

@@ -6,39 +6,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from paramtree._core.names.folding import fold
-from paramtree._summary.records import (
-    Costs,
-    Counts,
-    ModuleSummary,
-    OperationSummary,
-    Unsupported,
-)
+from paramtree._summary.records import Costs, Counts, ModuleSummary, OperationSummary, Unsupported
 from paramtree._summary.report import Summary
-from paramtree._summary.sizes import Size
-from paramtree._summary.work import ModelWork, OpWork, module_label, owner
-
-_PREFIXES = {
-    "forward": "",
-    "backward": "backward_",
-    "recomputed": "recomputed_",
-    "update": "update_",
-}
+from paramtree._summary.weights import Size
+from paramtree._summary.work import ModelWork, OpWork, Phase, module_label, owner
 
 
 def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summary:
     """Makes the summary. Each figure goes to one module's `own`, and to all its ancestors."""
     own: dict[str, Counter[str]] = {path: Counter() for path in model.modules}
     by_operation: dict[str, Counter[str]] = defaultdict(Counter)
-    missing: Counter[Any] = Counter()
+    missing: Counter[tuple[str, str, Phase]] = Counter()
     for path, phase, op, count, work, _ in model.ops:
         if work is None:
             missing[op, path, phase] += count
             continue
         if phase == "forward":
             by_operation[op]["count"] += count
+        prefix = "" if phase == "forward" else f"{phase}_"
         for sums in own[owner(path, own)], by_operation[op]:
-            sums[f"{_PREFIXES[phase]}macs"] += work.macs
-            sums[f"{_PREFIXES[phase]}flops"] += work.flops
+            sums[f"{prefix}macs"] += work.macs
+            sums[f"{prefix}flops"] += work.flops
     for name, params, pruned, state in sizes:
         own[owner(name, own)].update(params=params, pruned=pruned, state=state)
     for path, size in (model.saved or {}).items():
@@ -51,7 +39,7 @@ def add_up(model: ModelWork, sizes: Iterable[Size], depth: int | None) -> Summar
         if sums.total() > sums["count"]
     ]
     operations.sort(key=lambda op: (-op.flops, -(op.backward_flops or 0), op.name))
-    unsupported = tuple(Unsupported(*key, count) for key, count in missing.items() if count)  # type: ignore[call-arg]
+    unsupported = tuple(Unsupported(*key, count) for key, count in missing.items() if count)
     return Summary(
         total=Counts(**{f.name: getattr(modules[0], f.name) for f in dataclasses.fields(Counts)}),
         modules=tuple(modules),

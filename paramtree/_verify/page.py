@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from paramtree._core.names.names import prefixes
 from paramtree._core.units import figure
-from paramtree._rendering.blocks import Block, Cell, Curves, Line, Node, Outline, Row, Sign, Table
+from paramtree._rendering.blocks import (
+    Block,
+    Cell,
+    Curves,
+    Line,
+    Outline,
+    OutlineNode,
+    Row,
+    Sign,
+    Table,
+)
 
 
 class Point(NamedTuple):
@@ -99,8 +109,8 @@ def tree(marks: Mapping[str, Mark], agreeing: Sequence[Point], unchecked: Sequen
             Cell(status if status == "not compared" else ""),
         ]
         sign: Sign = "~" if found else ""
-        nodes.append(Node(name, cells, 0, sign, status=status, is_total=name not in own))
-    header = ["module", "faults", "off by", "the rest", ""]
+        nodes.append(OutlineNode(name, cells, 0, sign, status=status, is_total=name not in own))
+    header = ["faults", "off by", "the rest", ""]
     return Outline("Modules, with the largest error of their faults and of the rest", header, nodes)
 
 

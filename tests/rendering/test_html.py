@@ -18,8 +18,8 @@ from paramtree._rendering.blocks import (
     HeatMap,
     Histogram,
     Line,
-    Node,
     Outline,
+    OutlineNode,
     Row,
     Table,
 )
@@ -58,9 +58,9 @@ def everywhere(text):
     table = Table("<>", [Row([text, text], "+", rest)], [text, text])
     full = text.replace("\n", " ") + "!"
     blocks = [Line(text), Line(text, "code"), table, Line(text, full=full)]
-    node = Node(text, [Cell(text)], 1, "~", Histogram(0, 1, [1, 2]), text, [text])
+    node = OutlineNode(text, [Cell(text)], 1, "~", Histogram(0, 1, [1, 2]), text, [text])
     return blocks, [
-        Outline(text, [text], [node], text, {"+": text}),
+        Outline(text, [text], [node], text, text, {"+": text}),
         HeatMap(text, [text], [text], [[0.5]], [[text]], {text: text}),
         Curves(text, [0, 1], {text: [1, 2]}),
         Bars(text, {text: 1}, text),
@@ -117,8 +117,8 @@ def test_a_long_table_keeps_every_row():
 
 def test_an_outline_nests_names_and_sums_their_weights():
     weights = {"p/h.0.w": 3000, "p/h.0.b": 1000, "p/h.1.w": 4000, "step": 2000}
-    nodes = [Node(name, [Cell("f32")], size) for name, size in weights.items()]
-    assert drawn(Outline("Leaves", ["dtype"], nodes, "B")).texts[2:] == [
+    nodes = [OutlineNode(name, [Cell("f32")], size) for name, size in weights.items()]
+    assert drawn(Outline("Leaves", ["dtype"], nodes, unit="B")).texts[2:] == [
         *("name", "dtype", "size", "share"),
         *("p/h", "8.00 kB", "80.0%"),
         *("p/h.0", "4.00 kB", "40.0%"),
@@ -131,8 +131,8 @@ def test_an_outline_nests_names_and_sums_their_weights():
 
 def test_a_subtree_with_a_node_of_its_own_is_not_counted_twice():
     flops = {"": 10, "block": 8, "block/attn": 6}
-    nodes = [Node(name, [Cell(str(count), count)], count) for name, count in flops.items()]
-    assert drawn(Outline("Modules", ["FLOPs"], nodes)).texts[2:] == [
+    nodes = [OutlineNode(name, [Cell(str(count), count)], count) for name, count in flops.items()]
+    assert drawn(Outline("Modules", ["FLOPs"], nodes, "FLOPs")).texts[2:] == [
         *("name", "FLOPs", "share"),
         *("(all)", "10", "100.0%", "block", "8", "80.0%", "block/attn", "6", "60.0%"),
     ]
@@ -140,13 +140,13 @@ def test_a_subtree_with_a_node_of_its_own_is_not_counted_twice():
 
 @given(st.lists(st.text("a0/.", max_size=5), min_size=1, max_size=8))
 def test_an_outline_loses_no_node_whatever_its_name(names):
-    nodes = [Node(name, [Cell(f"#{at}")], 1) for at, name in enumerate(names)]
+    nodes = [OutlineNode(name, [Cell(f"#{at}")], 1) for at, name in enumerate(names)]
     marks = [text for text in drawn(Outline("", [""], nodes)).texts if text.startswith("#")]
     assert sorted(marks) == [f"#{at}" for at in range(len(names))]
 
 
 def test_an_outline_says_how_many_rows_need_scripts():
-    nodes = [Node(f"leaf{i}", [], 1) for i in range(1000)]
+    nodes = [OutlineNode(f"leaf{i}", [], 1) for i in range(1000)]
     assert drawn(Outline("", [], nodes)).texts[-1].endswith("800 more rows.")
 
 
@@ -175,7 +175,7 @@ def test_even_sums_or_wide_even_ratios_draw_a_straight_line(values):
 
 @given(st.lists(st.none() | st.floats() | st.floats(width=32).map(np.float32), max_size=4))
 def test_any_numbers_are_drawn_inside_the_plot(values):
-    nodes = [Node(str(at), [Cell("", value)], value or 0) for at, value in enumerate(values)]
+    nodes = [OutlineNode(str(at), [Cell("", value)], value or 0) for at, value in enumerate(values)]
     parsed = drawn(
         Curves("", range(len(values)), {"w": values}),
         HeatMap("", ["row"], ["column"] * len(values), [values]),
@@ -209,7 +209,7 @@ def test_code_is_replaced_by_what_it_abbreviates():
 
 def test_a_histogram_of_a_sample_is_said_to_be_one():
     def caption(total):
-        node = Node("w", [], 1, histogram=Histogram(0, 1, [40, 60], total))
+        node = OutlineNode("w", [], 1, histogram=Histogram(0, 1, [40, 60], total))
         return drawn(Outline("", [], [node])).texts[-1]
 
     assert "sample of up to 100 values" in caption(5000)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from paramtree._rendering import html
-from paramtree._rendering.blocks import Cell, Curves, HeatMap, Histogram, Line, Node, Outline
+from paramtree._rendering.blocks import Cell, Curves, HeatMap, Histogram, Line, Outline, OutlineNode
 from tests.rendering.test_html import MARKUP, everywhere
 
 pytestmark = pytest.mark.browser
@@ -16,11 +16,11 @@ SMALL = Outline(
     "Leaves",
     ["change"],
     [
-        Node("b2/bias", [Cell("0.5", 0.5)], 1, "~", Histogram(-1.5, 2.5, [1, 10**6, 0, 1])),
-        Node("b2/kernel", [Cell("0.01", 0.01)], 8, "~"),
-        Node("b10/bias", [Cell("nan", math.nan)], 2, "~"),
-        Node("b10/kernel", [Cell("0.1", 0.1)], 20, "~"),
-        Node("a(", [Cell("")], 10, "+", status="added"),
+        OutlineNode("b2/bias", [Cell("0.5", 0.5)], 1, "~", Histogram(-1.5, 2.5, [1, 10**6, 0, 1])),
+        OutlineNode("b2/kernel", [Cell("0.01", 0.01)], 8, "~"),
+        OutlineNode("b10/bias", [Cell("nan", math.nan)], 2, "~"),
+        OutlineNode("b10/kernel", [Cell("0.1", 0.1)], 20, "~"),
+        OutlineNode("a(", [Cell("")], 10, "+", status="added"),
     ],
 )
 ALL = ["b2", "bias", "kernel", "b10", "bias", "kernel", "a("]
@@ -104,7 +104,7 @@ def test_a_histogram_shows_lone_outliers_and_gives_its_range(show):
 
 def test_ten_thousand_leaves_are_all_reachable_but_few_are_drawn(show):
     names = [f"block_{i // 10}/w{i % 10}" for i in range(10_000)]
-    nodes = [Node(name, [Cell(str(i), i)], 1) for i, name in enumerate(names)]
+    nodes = [OutlineNode(name, [Cell(str(i), i)], 1) for i, name in enumerate(names)]
     page = show(html.page(HEADLINE, [Outline("Leaves", ["rank"], nodes)]))
     press(page, "Expand all")
     assert page.get_by_role("treegrid").get_attribute("aria-rowcount") == "11001"
@@ -120,7 +120,7 @@ def test_ten_thousand_leaves_are_all_reachable_but_few_are_drawn(show):
 
 
 def test_of_repeated_layers_only_the_first_starts_open(show):
-    nodes = [Node(f"b{i}/{leaf}", [], 1) for i in range(30) for leaf in ("bias", "kernel")]
+    nodes = [OutlineNode(f"b{i}/{leaf}", [], 1) for i in range(30) for leaf in ("bias", "kernel")]
     page = show(html.page(HEADLINE, [Outline("Leaves", [], nodes)]))
     assert labels(page) == ["b0", "bias", "kernel", *(f"b{i}" for i in range(1, 30))]
 

@@ -9,7 +9,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._rendering import html
-from paramtree._rendering.blocks import Curves, Histogram, Line, Node, Outline, Row, Table
+from paramtree._rendering.blocks import Curves, Histogram, Line, Outline, OutlineNode, Row, Table
 from tests.rendering.test_html_browser import HEADLINE, SMALL, labels, press
 
 pytestmark = pytest.mark.browser
@@ -77,8 +77,8 @@ def test_the_copied_rules_of_a_draft_run_as_they_are(show):
 
 def test_a_search_takes_names_as_reports_print_them(show):
     leaves = ("attention.ln1.bias", "attention.ln2.bias", "attention.w", "mlp.w")
-    nodes = [Node(f"layer.{i}.{leaf}", [], 1) for i in range(13) for leaf in leaves]
-    page = show(html.page(HEADLINE, [Outline("", [], [*nodes, Node("odd{1,2}", [], 1)])]))
+    nodes = [OutlineNode(f"layer.{i}.{leaf}", [], 1) for i in range(13) for leaf in leaves]
+    page = show(html.page(HEADLINE, [Outline("", [], [*nodes, OutlineNode("odd{1,2}", [], 1)])]))
     for query, count in {
         "layer.{0..11}.attention": 36,
         "layer.{0..2,7}.attention.{ln{1,2}.bias,w}": 12,
@@ -178,7 +178,9 @@ def test_the_leaves_that_are_the_same_have_a_filter(show, diff):
 
 
 def test_the_tree_keeps_the_focus_through_any_number_of_pages(show):
-    page = show(html.page(HEADLINE, [Outline("", [], [Node(f"w{i}", [], 1) for i in range(900)])]))
+    page = show(
+        html.page(HEADLINE, [Outline("", [], [OutlineNode(f"w{i}", [], 1) for i in range(900)])])
+    )
     tree = page.get_by_role("treegrid")
     for _ in range(12):
         tree.press("PageDown")
@@ -211,7 +213,7 @@ def test_a_heat_cell_gives_its_value_and_leads_to_its_leaf(show, diff, how):
 
 
 def test_curves_and_histograms_are_read_by_keyboard_and_by_touch(show):
-    sampled = Node("w", [], 1, histogram=Histogram(-9, 2, [0, 10], 500))
+    sampled = OutlineNode("w", [], 1, histogram=Histogram(-9, 2, [0, 10], 500))
     page = show(html.page(HEADLINE, [CURVES, SMALL._replace(nodes=[sampled])]))
     plot = page.locator(".pt-plot")
     for key in ("ArrowLeft", "ArrowDown"):

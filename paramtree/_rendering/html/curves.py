@@ -53,13 +53,8 @@ def draw(curves: Curves) -> str:
     )
     rules = "".join(f"M0 {y.place(tick):.1f}H{_WIDTH}" for tick in y.ticks)
     names = [printable(name) for name in curves.names]
-    given = {
-        "steps": steps,
-        "xs": xs,
-        "series": data,
-        "axis": printable(curves.axis),
-        "names": names,
-    }
+    axis = printable(curves.axis)
+    given = {"steps": steps, "xs": xs, "series": data, "axis": axis, "names": names}
     key = ""
     if not all(map(math.isfinite, values)):
         key = f'<div class="pt-legend"><span>&times; {text(curves.crosses)}</span></div>'
@@ -93,10 +88,8 @@ def _height(value: float | None, y: _Axis) -> float | None:
 def _marks(xs: Sequence[float], ys: Sequence[float | None], series: Sequence[float | None]) -> str:
     """A line that breaks at each gap, dots where it would not show, and a cross for NaN or Inf."""
     line, dots, crosses = "", "", ""
-    points = zip(xs, ys, series, strict=True)
-    for finite, group in itertools.groupby(
-        points, lambda p: p[2] is not None and math.isfinite(p[2])
-    ):
+    points = zip(xs, ys, (v is not None and math.isfinite(v) for v in series), strict=True)
+    for finite, group in itertools.groupby(points, lambda point: point[2]):
         run = [f"{x:g} {y:g}" for x, y, _ in group if y is not None]
         if not finite:
             crosses += "".join(f"M{point}m-3-3l6 6m0-6l-6 6" for point in run)

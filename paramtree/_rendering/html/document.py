@@ -45,7 +45,7 @@ def _style() -> str:
 
 
 def _script() -> str:
-    names = ("elements.js", "tree.js", "columns.js", "outline.js", "charts.js", "report.js")
+    names = ("tree.js", "columns.js", "outline.js", "charts.js", "report.js")
     return "(() => {\n" + "\n".join(map(_asset, names)) + "})();"
 
 

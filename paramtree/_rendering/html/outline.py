@@ -9,7 +9,7 @@ from typing import Any
 from paramtree._core.errors import printable
 from paramtree._core.names.names import family_of, prefixes
 from paramtree._core.units import figure, percent, plural, scaled
-from paramtree._rendering.blocks import Cell, Histogram, Node, Outline
+from paramtree._rendering.blocks import Cell, Histogram, Outline, OutlineNode
 from paramtree._rendering.html.markup import bar, payload, text, weight
 
 _ROWS_AT_FIRST = 60
@@ -20,7 +20,7 @@ _HEIGHTS = "0123456789abcdefghijklmnopqrstuvwxyz"
 @dataclasses.dataclass(eq=False)
 class _Row:
     name: str
-    node: Node | None = None
+    node: OutlineNode | None = None
     children: list["_Row"] = dataclasses.field(default_factory=list)
     label: str = ""
     depth: int = 0
@@ -38,20 +38,11 @@ def draw(outline: Outline) -> str:
         return ""
     top = _nest(outline.nodes)
     rows = list(_walk(top))
-    width = max(len(node.cells) for node in outline.nodes)
-    # The header may or may not have a heading for the names.
-    titles = list(outline.header) if len(outline.header) > width else ["name", *outline.header]
-    titles += [""] * (width + 1 - len(titles))
-    cells = {row: _cells(row, len(titles) - 1) for row in rows}
-    summed = _weight_column(outline.nodes, width)
-    if summed is None and any(row.weight for row in rows):
-        summed = len(titles) - 1
-        titles.append("size" if "size" not in titles else "total")
-        for row in rows:
-            cells[row].append(Cell(""))
-    for row in rows:
-        if summed is not None and not cells[row][summed].text:
-            cells[row][summed] = Cell(scaled(row.weight, outline.unit), row.weight)
+    titles = list(outline.header)
+    if outline.weight_column not in titles and any(row.weight for row in rows):
+        titles.append(outline.weight_column)
+    cells = {row: _cells(row, titles, outline) for row in rows}
+    titles.insert(0, "name")
     total = sum(row.weight for row in top)
     opened = _opened(top, _ROWS_AT_FIRST)
     data = {
@@ -64,7 +55,7 @@ def draw(outline: Outline) -> str:
     return f'<div class="pt-outline" {payload(data)}>{table}</div>{_caption(outline.nodes)}'
 
 
-def _caption(nodes: Sequence[Node]) -> str:
+def _caption(nodes: Sequence[OutlineNode]) -> str:
     """Says what the histograms show, if there are any."""
     histograms = [node.histogram for node in nodes if node.histogram]
     if not histograms:
@@ -78,7 +69,7 @@ def _caption(nodes: Sequence[Node]) -> str:
     return f'<div class="pt-quiet">{said}</div>'
 
 
-def _nest(nodes: Sequence[Node]) -> list[_Row]:
+def _nest(nodes: Sequence[OutlineNode]) -> list[_Row]:
     root = _Row("")
     known = {"": root}
     for node in nodes:
@@ -145,22 +136,20 @@ def _opened(top: Sequence[_Row], room: int) -> set[_Row]:
     return opened
 
 
-def _weight_column(nodes: Sequence[Node], width: int) -> int | None:
-    """The column that shows the weights already, and so can show their sums."""
-    for at in reversed(range(width)):
-        if all(at < len(node.cells) and node.cells[at].value == node.weight for node in nodes):
-            return at
-    return None
-
-
-def _cells(row: _Row, width: int) -> list[Cell]:
-    own = list(row.node.cells) if row.node else []
-    return own + [Cell("")] * (width - len(own))
+def _cells(row: _Row, titles: Sequence[str], outline: Outline) -> list[Cell]:
+    """Returns a cell for each title. A row that does not show its weight yet gets a cell for it."""
+    cells = list(row.node.cells) if row.node else []
+    cells += [Cell("")] * (len(titles) - len(cells))
+    if outline.weight_column in titles:
+        at = titles.index(outline.weight_column)
+        if not cells[at].text:
+            cells[at] = Cell(scaled(row.weight, outline.unit), row.weight)
+    return cells
 
 
 def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
     """Encodes a row as the list that tree.js unpacks."""
-    node = row.node or Node("", (), 0)
+    node = row.node or OutlineNode("", (), 0)
     return [
         row.depth,
         printable(row.name),
@@ -179,8 +168,10 @@ def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
 
 def _sortable(value: float | None) -> float | None:
     """Replaces NaN and Inf, which JSON lacks, with numbers that sort first or last."""
-    if value is None or math.isfinite(value):
-        return value if value is None else float(value)
+    if value is None:
+        return None
+    if math.isfinite(value):
+        return float(value)
     return -sys.float_info.max if value < 0 else sys.float_info.max
 
 
@@ -195,7 +186,7 @@ def _encoded(histogram: Histogram) -> list[str]:
         if histogram.low < histogram.high:  # The sample may have missed the extremes.
             counts[0], counts[-1] = counts[0] or 1, counts[-1] or 1
     most, top = max(counts), len(_HEIGHTS) - 1
-    heights = "".join([_HEIGHTS[-(-count * top // most)] for count in counts])
+    heights = "".join(_HEIGHTS[math.ceil(count * top / most)] for count in counts)
     return [figure(histogram.low), figure(histogram.high), heights, sample]
 
 

@@ -26,7 +26,8 @@ def draw(
         yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
         del shown[0]
     used = {row.sign for block in shown if isinstance(block, Table) for row in block.rows}
-    if keys := [_key(sign, meaning) for sign, meaning in legend.items() if sign in used]:
+    keys = [_key(sign, meaning) for sign, meaning in legend.items() if sign in used]
+    if keys:
         yield f'<div class="pt-legend pt-quiet">{" ".join(keys)}</div>'
     for is_code, run in itertools.groupby(shown, lambda b: getattr(b, "style", "") == "code"):
         if is_code:
@@ -78,9 +79,8 @@ def _table(table: Table, nodes: Container[str]) -> str:
 
     def draw_row(row: Row, inside: str = "", tag: str = "td") -> str:
         first = row.cells[0] if row.cells else ""
-        name = breakable(first) + _link(
-            row.link or (first if tag == "td" and first in nodes else "")
-        )
+        is_node = tag == "td" and first in nodes
+        name = breakable(first) + _link(row.link or (first if is_node else ""))
         if row.full:
             name = f"<details><summary>{name}</summary>{inside}</details>"
         sign = _sign(row.sign) if signed else ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,12 +13,12 @@ from paramtree._core.units import plural
 from paramtree._models.bodies import body_of
 from paramtree._models.calls import Call
 from paramtree._models.tracing import Trace, is_marker, name_stack
-from paramtree._summary.jax.convolutions import Convolutions
-from paramtree._summary.jax.kernels import unmasked_trips
-from paramtree._summary.jax.primitives import FORMULAS, is_resize
+from paramtree._summary.jax.primitives import FORMULAS, Convolutions, is_resize
 from paramtree._summary.jax.steps import derivatives, unmarked_calls
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.work import OpWork, Phase, Work, module_label
+
+_GPU_ATTENTION = os.path.join("pallas", "ops", "gpu", "attention.py")
 
 
 class CallRuns(NamedTuple):
@@ -95,7 +96,8 @@ class EquationCounter:
             inner = dataclasses.replace(
                 context, stack=stack, derivatives=made_by, kernel=kernel, unused=unused
             )
-            if (events := self._inside(eqn, inner, path, user_priced)) is not None:
+            events = self._inside(eqn, inner, path, user_priced)
+            if events is not None:
                 yield from events
                 return
         for var in eqn.invars:
@@ -137,13 +139,14 @@ class EquationCounter:
 
     def _work(self, eqn: Any, *, transposed: bool) -> tuple[str, Work | None]:
         """The name of an equation's operation, and its work if that is known."""
-        name, params = "resize" if is_resize(eqn) else eqn.primitive.name, eqn.params
+        name = "resize" if is_resize(eqn) else eqn.primitive.name
         inputs, outputs = [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
-        if (work := self._pricing.of_op(name, inputs, outputs, params)) is not None:
-            return name, work
-        if name == "conv_general_dilated":
-            return name, self._convolutions.work(inputs, outputs[0], params, transposed=transposed)
-        return name, FORMULAS[name](inputs, outputs, params) if name in FORMULAS else None
+        work = self._pricing.of_op(name, inputs, outputs, eqn.params)
+        if work is None and name == "conv_general_dilated":
+            work = self._convolutions.work(inputs, outputs[0], eqn.params, transposed=transposed)
+        elif work is None and name in FORMULAS:
+            work = FORMULAS[name](inputs, outputs, eqn.params)
+        return name, work
 
     def _inside(
         self, eqn: Any, context: _Context, path: str, user_priced: bool
@@ -173,7 +176,9 @@ class EquationCounter:
         trips, loop = self._pricing.trips(path), f"The while loop in {module_label(path)}"
         if trips is not None:
             self.notes[f"{loop} ran {plural(trips, 'trip')}, as given."] = None
-        elif (trips := unmasked_trips(eqn)) is None and not user_priced:
+        else:
+            trips = _attention_trips(eqn)
+        if trips is None and not user_priced:
             self.guessed_trips = True
             fix = f"Give the number with trip_counts={{{path!r}: n}}."
             self.notes[f"{loop} is counted for 1 trip. {fix}"] = None
@@ -192,6 +197,19 @@ class EquationCounter:
         # A branch of unknown cost might be the costliest.
         unknown = [e for rest in branches[1:] for e in rest if isinstance(e, OpWork) and not e.work]
         return [*branches[0], *unknown]
+
+
+def _attention_trips(loop: Any) -> int | None:
+    """For a loop of JAX's causal attention on GPUs, its trips without the mask; otherwise None.
+
+    Each trip reads one block of the sequence.
+    """
+    body = loop.params["body_jaxpr"].jaxpr
+    if _GPU_ATTENTION not in (body.debug_info.func_src_info or ""):
+        return None
+    reads = [eqn for eqn in body.eqns if eqn.primitive.name in ("get", "masked_load")]
+    blocks = [eqn.invars[0].aval.shape[0] // eqn.outvars[0].aval.shape[0] for eqn in reads]
+    return max(blocks, default=None)
 
 
 def _marker_events(marker: Any, calls: Sequence[Call], context: _Context) -> Iterator[Event]:

@@ -1,7 +1,7 @@
 """Traces a JAX model's forward and backward passes, and collects the work of both."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 
@@ -11,10 +11,9 @@ from paramtree._models.pure_model import PureModel, traced_leaves
 from paramtree._models.tracing import Trace, trace_model
 from paramtree._summary.jax.backward import differentiate, saved_bytes
 from paramtree._summary.jax.equations import CallRuns, EquationCounter, Event
-from paramtree._summary.jax.kernels import recomputation
 from paramtree._summary.jax.steps import is_training_step, takes_gradient
 from paramtree._summary.pricing import Pricing
-from paramtree._summary.work import ModelWork, ModuleCalls, OpWork, first_sentence
+from paramtree._summary.work import ModelWork, ModuleCalls, OpWork, Work, first_sentence, owner
 
 _STEP = (
     "This is a training step, which holds its own backward pass. That pass, its recomputation and "
@@ -75,12 +74,33 @@ def count_passes(
         notes.append(f"{_INNER_GRADIENT}{again}.")
     ops = [op for op in events if isinstance(op, OpWork)]
     work.ops = [op for op in ops if work.has_backward or op.phase == "forward"]
-    if moved := list(recomputation(work.ops)):
+    moved = list(_recomputed_in_kernels(work.ops))
+    if moved:
         work.ops += moved
         notes.append(_KERNELS.format(sum(max(op.work.macs, 0) for op in moved if op.work)))
     work.notes, work.guessed_trips = [*counter.notes, *notes], counter.guessed_trips
     unread = set(range(params)) - counter.readers.keys()
     return work, unread if is_step and len(unread) < params else set()
+
+
+def _recomputed_in_kernels(ops: Sequence[OpWork]) -> Iterator[OpWork]:
+    """Yields corrections that move what Pallas kernels recompute out of the backward pass.
+
+    Nothing marks that work. But the gradients of a matrix product are two products of its size, so
+    it is what a module's backward kernels do beyond twice its forward kernels.
+    """
+    macs = {"forward": Counter[str](), "backward": Counter[str]()}
+    for op in ops:
+        if op.kernel is not None and op.work and op.phase in macs:
+            macs[op.phase][op.kernel] += op.work.macs
+    needed: Counter[str] = Counter()
+    for path, count in macs["forward"].items():  # A forward kernel may have a scope of its own.
+        needed[owner(path, {"", *macs["backward"]})] += 2 * count
+    for path, count in macs["backward"].items():
+        if 0 < needed[path] < count:
+            again = Work.of_macs(count - needed[path])
+            yield OpWork(path, "backward", "dot_general", 0, again.times(-1))
+            yield OpWork(path, "recomputed", "dot_general", 0, again)
 
 
 def _module_calls(

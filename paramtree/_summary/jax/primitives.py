@@ -1,13 +1,13 @@
 """The MACs and FLOPs of each JAX primitive. One that is not here makes a summary incomplete.
 
 A formula is a function of the abstract inputs, the abstract outputs and the primitive's parameters,
-like a user's `op_rules`. See also `convolutions`, and `equations` for primitives that hold code.
+like a user's `op_rules`. Primitives that hold code, such as loops, are in `equations`.
 """
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from paramtree._summary.work import Work
 
@@ -51,11 +51,10 @@ _WINDOWS = """
     reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add
 """
 _SCATTERS = "scatter-add scatter-max scatter-min scatter-mul scatter-sub"
-_ATTENTION = [
-    f"dot_product_attention{precision}_{{}}{suffix}"
-    for precision in ("", "_fp8")
-    for suffix in ("", "_wrapper")
-]
+_ATTENTION = """
+    dot_product_attention_{0} dot_product_attention_{0}_wrapper dot_product_attention_fp8_{0}
+    dot_product_attention_fp8_{0}_wrapper
+"""
 
 
 def is_resize(eqn: Any) -> bool:
@@ -120,8 +119,8 @@ def _each(names: str, formula: Formula) -> dict[str, Formula]:
 FORMULAS: dict[str, Formula] = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
-    **{name.format("fwd"): _attention for name in _ATTENTION},
-    **{name.format("bwd"): lambda *op: _attention(*op).times(2) for name in _ATTENTION},
+    **_each(_ATTENTION.format("fwd"), _attention),
+    **_each(_ATTENTION.format("bwd"), lambda *op: _attention(*op).times(2)),
     **_each(_MOVES_DATA, lambda *_: Work()),
     **_each(_ELEMENTWISE + _RANDOM, _flops(lambda i, o, p: _size(o))),
     "resize": _flops(lambda i, o, p: _size(o)),
@@ -138,3 +137,61 @@ FORMULAS: dict[str, Formula] = {
     "cholesky": _flops(lambda i, o, p: i[0].size * i[0].shape[-1] / 3),
     "triangular_solve": _flops(lambda i, o, p: i[1].size * i[0].shape[-1]),
 }
+
+
+class _Operand(NamedTuple):
+    layout: tuple[int, ...]
+    lengths: tuple[int, ...]
+    step: tuple[int, ...]
+    """The dilation of an input or a kernel, and the stride of an output."""
+
+    def swapped(self) -> "_Operand":
+        first, second, *spatial = self.layout
+        return self._replace(layout=(second, first, *spatial))
+
+
+class Convolutions:
+    """Counts the convolutions of one model, which must be given forward pass first.
+
+    A *tap* is one multiplication of an input by a kernel element. The gradient of a convolution is
+    another convolution with the same taps, but its own shapes do not show which of them only
+    multiply padding or inserted zeros. So each convolution's count is stored under the layouts,
+    lengths and strides that its two gradients will have, and looked up when they come.
+    """
+
+    def __init__(self) -> None:
+        self._gradient_taps: dict[Hashable, int] = {}
+
+    def work(self, inputs: Arrays, output: Any, params: Params, *, transposed: bool) -> Work:
+        """The work of one convolution. `transposed` says that differentiation made it."""
+        layouts = params["dimension_numbers"]
+        steps = params["lhs_dilation"], params["rhs_dilation"], params["window_strides"]
+        lhs, rhs, out = (
+            _Operand(tuple(layout), tuple(array.shape[axis] for axis in layout[2:]), tuple(step))
+            for array, layout, step in zip((*inputs, output), layouts, steps, strict=True)
+        )
+        taps = self._gradient_taps.get((lhs, rhs, out)) if transposed else None
+        if taps is None:
+            taps = _taps(lhs, rhs, out, params["padding"])
+        self._gradient_taps[out, rhs.swapped(), lhs] = taps
+        self._gradient_taps[lhs.swapped(), out.swapped(), rhs.swapped()] = taps
+        batch, features = (output.shape[axis] for axis in out.layout[:2])
+        return Work.of_macs(batch * features * inputs[1].shape[rhs.layout[1]] * taps)
+
+
+def _taps(lhs: _Operand, rhs: _Operand, out: _Operand, padding: Sequence[Sequence[int]]) -> int:
+    """The multiplications for one example and one pair of channels."""
+    if set(lhs.step) <= {1}:
+        return math.prod(out.lengths) * math.prod(rhs.lengths)
+    if set(out.step) == {1}:
+        # A transposed convolution: each input meets each weight once.
+        return math.prod(lhs.lengths) * math.prod(rhs.lengths)
+    # Strided as well: count the taps that miss the inserted zeros.
+    return math.prod(
+        sum(
+            (at * out.step[axis] + tap * rhs.step[axis] - before) % lhs.step[axis] == 0
+            for at in range(out.lengths[axis])
+            for tap in range(rhs.lengths[axis])
+        )
+        for axis, (before, _) in enumerate(padding)
+    )

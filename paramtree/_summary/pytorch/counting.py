@@ -16,7 +16,7 @@ from paramtree._models.arrays import specs
 from paramtree._models.pytorch.observer import Observer, as_tensors, path_of
 from paramtree._summary.pricing import Pricing
 from paramtree._summary.pytorch.operators import work_of
-from paramtree._summary.sizes import ByName, Size, count_elements
+from paramtree._summary.weights import ByName, Size, count_elements
 from paramtree._summary.work import ModelWork, ModuleCalls, OpWork, first_sentence
 
 _PARAMETRIZED = re.compile(r"parametrizations/([^/]+)/original$")
@@ -93,7 +93,8 @@ class _OperatorCounter(Observer):
         if not self._paused:
             with self._pausing():  # What the user's function computes is not the model's work.
                 price = self._pricing.of_module(self.path, module, args, kwargs)
-        if work := price and price.forward:
+        work = price.forward if price else None
+        if work:
             self.ops.append(OpWork(self.path, "forward", "rule", 1, work))
         with self._pausing() if work else contextlib.nullcontext():
             result = run(*args, **kwargs)
@@ -121,7 +122,8 @@ class _OperatorCounter(Observer):
         name, outputs = str(op.overloadpacket).removeprefix("aten."), _tensors(result)
         params = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
         work = self._pricing.of_op(name, _tensors(args), outputs, params)
-        if (work := work or work_of(op, args, outputs)) is None:
+        work = work or work_of(op, args, outputs)
+        if work is None:
             with self:  # Count the simpler operators that this one is defined by.
                 if decomposition_table.get(op, op.decompose)(*args, **kwargs) is not NotImplemented:
                     return result
