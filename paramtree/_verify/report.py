@@ -106,9 +106,11 @@ class Verification(Report):
     unchecked: Sequence[str]
     """The modules that compute something, of which no value could be compared."""
     modules: Mapping[str, Agreement]
+    """How well each other module agrees."""
     precision: str
     """The narrowest dtype on either side."""
     notes: Sequence[str]
+    """What was left out, and why a run is inconclusive."""
     _outputs_agree: bool
     rounding: Rounding | None = None
     """Given if either side has a dtype narrower than float32, and they do not differ."""
