@@ -151,7 +151,12 @@ def large() -> Job:
     config = transformers.LlamaConfig(vocab_size=128256, **sizes, **heads)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").eval()
     params, ids = decoder.params_of(model), RNG.integers(0, config.vocab_size, (1, 16))
-    return forward_job(lambda ids: decoder.forward(config, params, ids)[0], model, ids)
+
+    def port(ids: Any) -> Any:
+        with jax.disable_jit():  # For a scan on a CPU, XLA would widen all the layers at once.
+            return decoder.forward(config, params, ids)[0]
+
+    return forward_job(port, model, ids)
 
 
 ROWS: dict[str, Callable[[], Job]] = {
