@@ -25,7 +25,7 @@ _MOST_LINES = 3
 
 def narrow_dtypes(pairing: Pairing) -> list[str]:
     """The dtypes narrower than float32 that the port uses."""
-    dtypes = {it.dtype for it in pairing.program.nodes if it.needed}
+    dtypes = {it.dtype for it in pairing.program.nodes if it.needed and (it.live or it.size > 1)}
     return [dtype.name for dtype in dtypes if is_narrow(dtype)]
 
 

@@ -152,6 +152,7 @@ class _Pass:
             notes=notes,
             rounding=rounding,
             _is_inconclusive=bool(reasons),
+            _is_complete=judged.is_complete,
             _outputs_agree=is_inner and not judged.wrong,
             _trail=sorted((it.index, it.module, x) for it, x in judged.matched.items() if it.live),
         )

@@ -47,6 +47,8 @@ class Judgement:
         self.findings: list[Finding] = []
         self.matched: dict[Node, float] = {}
         """The error of each node that has a match."""
+        self.is_complete = False
+        """Whether all of the port but its faults was seen to agree."""
 
     @property
     def error(self) -> float | None:
@@ -66,6 +68,7 @@ class Judgement:
         with progress("Verifying", sum(node.nbytes for node in pairing.program.nodes)) as advance:
             walk.run(advance)
         self.findings, self.matched = list(walk.findings), walk.errors
+        self.is_complete = walk.is_complete and bool(walk.findings)
         self._paired.doubts += walk.doubts()
         # Only the walk knows where a gradient is too near zero for its change to count.
         for output in (it for it in changes if it in walk.output_errors):

@@ -36,6 +36,8 @@ from paramtree._verify.suspects import (
 
 _PRODUCTS_AHEAD, _NODES_AHEAD = 3, 400
 _MOST_GROUPS = 60
+_MOST_NODES = 120
+"""How many of a segment's values are tried, since each trial evaluates the rest of it."""
 _NEARLY_RIGHT = 0.02
 
 
@@ -49,7 +51,7 @@ def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect
             return narrow(pairing, suspect)
         # A wrong variable makes all its users wrong, so that mending one brings no match back.
         if other_operand(Case(pairing, suspect.node, suspect.match), held_only=True):
-            return [suspect]
+            return narrow(pairing, suspect)
     for suspect in filter(differs, guesses):
         if _later_values_match(pairing, suspect):
             return narrow(pairing, suspect)
@@ -93,14 +95,16 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         Case(pairing, wrong.node, wrong.match)
     ):
         return [wrong]  # Its halves differ too, but rules can mend only the whole.
-    if other_operand(Case(pairing, wrong.node, wrong.match), held_only=True):
-        return [wrong]
+    misuse = other_operand(Case(pairing, wrong.node, wrong.match), held_only=True)
     values = pairing.run.values
     parents = [values[at] for it in theirs for at in it.parents]
     whole = [values[it.index] for it in theirs if it.index >= 0 and not wrong.node.is_float]
     among = dict.fromkeys([*theirs[:-1], *parents, *whole])
     before = pairing.error(pairing.array(wrong.node), wrong.match)
-    earlier = [node for node in segment[:-1] if node is not wrong.node.origin]
+    earlier = [it for it in segment[:-1] if it.comparable and it is not wrong.node.origin]
+    earlier = earlier[:_MOST_NODES]
+    if misuse:  # The variable is right in itself, so only what is made from it can be wrong.
+        earlier = [node for node in earlier if misuse.node in pairing.segment(node)]
     likely = [it for it in likely_suspects(pairing, earlier, among) if _differs(pairing, it)]
     guessed = [it for it in guessed_suspects(pairing, earlier, among) if _differs(pairing, it)]
     # A later value can make up for a wrong table, but no table for a wrong value.
@@ -114,18 +118,23 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
         after = pairing.error(pairing.values.trial(segment, changes), wrong.match)
         if after < before / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
+    if misuse:
+        return [_past_zeros(pairing, wrong)]
     # A node that resembles the right value itself may only lack what follows it.
     goal = wrong.match.value.sample
     live = [it for it in likely if it.node.live and it.node.is_float]
     live = [it for it in live if not np.array_equal(it.match.value.sample, goal)]
-    return first_evident(pairing, earlier, live, among) or [_with_bias(pairing, wrong)]
+    return first_evident(pairing, earlier, live, among) or [_past_zeros(pairing, wrong)]
 
 
-def _with_bias(pairing: Pairing, wrong: Suspect) -> Suspect:
-    """Moves a suspect past a bias of zeros, which may be as wrong as the weights before it."""
+def _past_zeros(pairing: Pairing, wrong: Suspect) -> Suspect:
+    """Moves a suspect past the adding of zeros, such as a bias or the first state of a loop.
+
+    Those may be as wrong as it is, and need not be zeros in the next layer or step.
+    """
     users = wrong.node.users
     if len(users) == 1 and users[0].op == "add" and users[0].shape == wrong.node.shape:
-        others = [it for it in users[0].inputs if it.origin.weight is not None]
+        others = [it for it in users[0].inputs if it is not wrong.node]
         if others and not pairing.array(others[0]).any():
             return wrong._replace(node=users[0])
     return wrong

@@ -117,6 +117,8 @@ class Verification(Report):
     gradient_error: float | None = None
     """The error of the worst gradient, with `grad=True`."""
     _is_inconclusive: bool = False
+    _is_complete: bool = False
+    """Whether all of the port but its faults was seen to agree."""
     _trail: Sequence[tuple[int, str, float]] = ()
     """For each value that agrees, its place in the order of execution, its module and its error."""
 
@@ -171,12 +173,11 @@ class Verification(Report):
         if self.modules:
             count = sum(it.values for it in self.modules.values())
             worst = max(it.error for it in self.modules.values())
-            start = "Everything else agrees" if self.faults else "Inside, it agrees"
-            start = (
-                "What could be compared agrees"
-                if self.verdict == "differs" and not self.faults
-                else start
-            )
+            start = "Inside, it agrees"
+            if self.verdict == "differs":
+                start = (
+                    "Everything else agrees" if self._is_complete else "What was compared agrees"
+                )
             widened = (
                 ", widened to float32," if self.precision not in ("float32", "float64") else ""
             )

@@ -1,5 +1,6 @@
 """Proposes the values of the reference that a wrong node might stand for."""
 
+import collections
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paramtree._running.arrays import Moments, unmasked
+from paramtree._running.arrays import described, unmasked
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors
@@ -21,6 +22,8 @@ RELATED = 0.4
 """The correlation above which two arrays are taken to be versions of each other."""
 _MOST_GUESSES = 60
 _NEARLY_EQUAL, _ALIKE = 0.01, 0.3
+_SAME_MOMENTS = 16
+"""By how many times a value's tolerance the moments of equal arrays may differ."""
 
 Among = Collection[Value] | None
 """The only values to consider, if they are known."""
@@ -103,12 +106,25 @@ def candidates(
     elif among is not None:
         values = [it for it in values if it in among]
     is_table = not (node.live and node.is_float)
+    free = [it for it in dict.fromkeys(values) if is_table or not pairing.node_with(it, window)]
     return [
         new
-        for value in dict.fromkeys(values)
-        if is_table or not pairing.node_with(value, window)
+        for value in _without_later_uses(pairing, free, pairing.since(segment))
         for new in stand_ins(value, array, window, is_table=is_table or not value.live)
     ]
+
+
+def _without_later_uses(pairing: Pairing, values: Sequence[Value], since: int) -> list[Value]:
+    """Leaves out what a layer makes in later steps, which its weights alone make look related."""
+    uses = collections.defaultdict(list)
+    for value in sorted(values, key=lambda it: it.index):
+        if value.parameters and value.index > since:
+            uses[value.op, *value.parameters].append(value)
+    later = set()
+    for first, *others in uses.values():
+        is_next_step = others and first in pairing.leading_to(others[0])
+        later.update(others if is_next_step else ())
+    return [value for value in values if value not in later]
 
 
 def _sharing_weights(pairing: Pairing, segment: Sequence[Node]) -> list[Value]:
@@ -159,10 +175,16 @@ def _is_evident(pairing: Pairing, suspect: Suspect) -> bool:
         match.distance < _NEARLY_EQUAL or (edges and (same_weights or match.distance < _ALIKE))
     ):
         return False
-    array = pairing.array(node)
-    ours, theirs = Moments.of(unmasked(array)), match.value.moments
     # A right port may have its channels in another order, or a factor moved to the next layer.
-    reordered = np.allclose(ours, theirs, rtol=8 * pairing.tolerance, atol=0)
     scaled = match.correlation > 1 - pairing.tolerance
-    harmless = match.distance > _ALIKE and (reordered or scaled)
-    return not (harmless or pairing.agrees(node, pairing.error(array, match)))
+    harmless = match.distance > _ALIKE and (scaled or is_reordered(pairing, node))
+    return not (harmless or pairing.agrees(node, pairing.error(pairing.array(node), match)))
+
+
+def is_reordered(pairing: Pairing, node: Node) -> bool:
+    """Whether some value of the reference seems to have a node's elements, in any order."""
+    ours, limit = described(pairing.array(node))[1], _SAME_MOMENTS * pairing.tolerance
+    return any(
+        it.size == node.size and np.allclose(ours, it.moments, limit, limit * ours.rms)
+        for it in pairing.index.alike(ours, limit)
+    )

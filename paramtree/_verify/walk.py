@@ -20,13 +20,15 @@ from paramtree._verify.causes.explain import in_the_weights
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
 from paramtree._verify.report import labels
-from paramtree._verify.suspects import Suspect
+from paramtree._verify.suspects import Suspect, is_reordered
 
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT
 """A segment is lost at this length, in which a product counts `_PRODUCT`, and other values 1."""
 _CURVED = ("rsqrt", "sqrt", "exp", "tanh", "erf", "erfc", "logistic")
 _PATIENCE = 4
+_MOST_SEARCHES = 12
+"""The walk stops searching after this many searches that have found no new mistake."""
 _NEARLY_ZERO, _ROUNDED_ZERO = 1e-3, 1e-5
 """Adam divides by the gradient. So the change is not judged where that is below this share of its
 own array's size, or of the largest gradient's."""
@@ -84,6 +86,9 @@ class Walk:
         self._spared: collections.Counter[Hashable] = collections.Counter()
         self._largest_gradient = 0.0
         self._has_updated = False
+        self._vain_searches = 0
+        self.is_complete = False
+        """Whether it came to the end, and knew at each point which values the port should have."""
 
     def run(self, advance: Callable[[int], None] = lambda _: None) -> None:
         nodes, at, furthest = self._pairing.program.nodes, 0, 0
@@ -93,6 +98,8 @@ class Walk:
             if at > furthest:
                 advance(nodes[furthest].nbytes)
                 furthest = at
+        is_sure = all(it.confirmed for it in self.findings)
+        self.is_complete = at == len(nodes) and is_sure and not self._pairing.set_aside
 
     def doubts(self) -> list[str]:
         """Names the parts of the port in which a mistake would not have shown."""
@@ -148,7 +155,8 @@ class Walk:
             if node.comparable and position.length >= _LOST:
                 wrong = self._search(node)
             elif is_gradient and node in self._searched and position.length >= _PRODUCT:
-                wrong = self._settle(recovery.recover(pairing, node, guess=False))
+                # If its weight has its elements in another order, then so has it.
+                wrong = [] if is_reordered(pairing, node) else self._recover(node, guess=False)
         pairing.values.release(node.index)
         return wrong
 
@@ -263,6 +271,8 @@ class Walk:
             wrong = self._settle(recovery.hidden(pairing, node, match, suspects))
             if wrong:
                 return wrong
+        if self._positions[node].is_lost and not self.findings:
+            self._vain_searches = 0  # The port only took another way to the same value.
         proved = ancestors([node], self._is_settled)
         pairing.proved.update(proved)
         self._spared.update(_signature(it) for it in proved[:-1] if it.comparable)
@@ -283,12 +293,21 @@ class Walk:
             or lost in self._searched
         ):
             is_first = not self._positions[lost].is_lost
-            wrong = self._settle(recovery.recover(pairing, lost, guess=is_first))
-            if is_first and not wrong:
+            wrong = self._recover(lost, guess=is_first)
+            if is_first and not wrong and self._vain_searches < _MOST_SEARCHES:
                 wrong = self._settle(recovery.evident(pairing, lost), confirmed=False)
         if not wrong:
             self._give_up(lost)
         return wrong
+
+    def _recover(self, lost: Node, *, guess: bool = True, confirmed: bool = True) -> list[Node]:
+        if self._vain_searches >= _MOST_SEARCHES:
+            return []
+        known = len(self._known)
+        wrong = recovery.recover(self._pairing, lost, guess=guess)
+        pinned = self._settle(wrong, confirmed=confirmed)
+        self._vain_searches += len(self._known) == known
+        return pinned
 
     def _give_up(self, lost: Node) -> None:
         """Goes on from the port's own values, so that no segment grows without bound."""
@@ -320,7 +339,7 @@ class Walk:
             error < SIMILAR and pairing.fit_literals(node, output.match)
         ):
             return []
-        wrong = self._settle(recovery.recover(pairing, node), confirmed=node.phase == "forward")
+        wrong = self._recover(node, confirmed=node.phase == "forward")
         return wrong or self._settle(
             recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False
         )

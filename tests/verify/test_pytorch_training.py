@@ -222,3 +222,51 @@ def test_a_jitted_step_of_a_train_state_that_it_donates(decay):
     assert report.ok == (decay == 0.01), report
     assert pt.verify(lambda x, y: step(state, x, y), reference, X[0], Y[0]).ok == report.ok
     assert not state.params["q.weight"].is_deleted()
+
+
+def test_a_step_agrees_although_a_weight_is_for_a_flatten_in_another_order():
+    torch.manual_seed(0)
+    conv, head = torch.nn.Conv2d(3, 8, 2, 2), torch.nn.Linear(128, 10)
+    model = torch.nn.Sequential(conv, torch.nn.ReLU(), torch.nn.Flatten(), head)
+    optimizer, tx = torch.optim.AdamW(model.parameters()), optax.adamw(1e-3, weight_decay=0.01)
+    kernel, bias, matrix, offset = (it.detach().numpy().copy() for it in model.parameters())
+    matrix = matrix.reshape(10, 8, 16).transpose(2, 1, 0).reshape(128, 10)
+    params = {"kernel": kernel.transpose(2, 3, 1, 0), "bias": bias}, matrix, offset
+
+    def reference(x):
+        model(x.permute(0, 3, 1, 2)).square().mean().backward()
+        optimizer.step()
+
+    def loss(params, x):
+        features = nn.relu(nn.Conv(8, (2, 2), 2).apply({"params": params[0]}, x))
+        return jnp.square(features.reshape(len(x), -1) @ params[1] + params[2]).mean()
+
+    def port(x):
+        updates, _ = tx.update(jax.grad(loss)(params, x), tx.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    report = pt.verify(
+        port, reference, np.random.default_rng(0).normal(size=(2, 8, 8, 3)).astype("f4")
+    )
+    assert report.ok, report
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda z, n, h: z * n + (1 - z) * h, lambda z, n, h: (1 - z) * z + z * h]
+)
+def test_a_mistake_in_a_cell_is_found_in_each_step_although_the_first_state_is_zeros(mix):
+    torch.manual_seed(0)
+    layer = torch.nn.GRU(16, 16)
+    w_x, w_h, b_x, b_h = (it.detach().numpy().T for it in layer.parameters())
+
+    def cell(h, x):
+        (r, z, n), (r_h, z_h, n_h) = jnp.split(x @ w_x + b_x, 3, 1), jnp.split(h @ w_h + b_h, 3, 1)
+        h = mix(jax.nn.sigmoid(z + z_h), jnp.tanh(n + jax.nn.sigmoid(r + r_h) * n_h), h)
+        return h, h
+
+    xs = np.random.default_rng(0).standard_normal((20, 4, 16), np.float32)
+    report = pt.verify(lambda xs: jax.lax.scan(cell, jnp.zeros((4, 16)), xs)[1], layer, xs)
+    (fault,) = report.faults
+    assert [it.step for it in fault.occurrences] == list(range(20))
+    assert "lambda z, n, h" in code(fault.line)
+    assert "Everything else agrees" in str(report)
