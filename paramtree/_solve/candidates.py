@@ -13,6 +13,7 @@ from collections.abc import Collection, Container, Hashable, Iterable, Iterator,
 from typing import NamedTuple
 
 from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
+from paramtree._core.leaves.regions import replaced
 from paramtree._core.names.names import NUMBER, split_last
 from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
@@ -68,7 +69,7 @@ class Candidates:
         self._reference, self._hints = reference, hints
         self._places = {weight: at for at, weight in enumerate(reference.weights)}
         self._proved: set[Hashable] = set()
-        self._known_joins: dict[tuple[Source, Shape], list[Source]] = {}
+        self._made: dict[Hashable, list[Source]] = {}
 
     def learn(self, layer: Layer, recipes: Assignment) -> None:
         """Puts first, from now on, what is made as these are."""
@@ -132,24 +133,25 @@ class Candidates:
 
     def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> list[Source]:
         """Lists the sources of a slot's size that start with one of the reference's weights."""
-        size = math.prod(weight.shape)
-        if size == slot.size:
-            return [weight]
-        if size < slot.size:
-            if (weight, slot.shape) not in self._known_joins:
-                self._known_joins[weight, slot.shape] = list(self._joins(weight, slot))
-            return self._known_joins[weight, slot.shape]
-        # The reference applies a stack a layer at a time.
-        is_stack = len(self._reference.uses[weight]) >= weight.shape[0] > 1
-        if is_stack and size == slot.size * weight.shape[0]:
-            return [Cut(weight, 0, at, at + 1) for at in range(weight.shape[0])]
-        return (
-            _cuts(weight, slot.size, layer.head_counts)
-            if len(weight.shape) <= len(slot.shape)
-            else []
-        )
+        key = weight, slot.shape, layer.head_counts
+        if key not in self._made:
+            self._made[key] = list(self._new_sources(weight, layer, slot))
+        return self._made[key]
 
-    def _joins(self, first: Source, slot: Slot) -> Iterator[Source]:
+    def _new_sources(self, weight: Source, layer: Layer, slot: Slot) -> Iterator[Source]:
+        shape, size = weight.shape, math.prod(weight.shape)
+        if size == slot.size:
+            yield weight
+        elif size < slot.size:
+            yield from _interleaved(list(self._joins(weight, slot)), layer)
+        elif size == slot.size * shape[0] and len(self._reference.uses[weight]) >= shape[0]:
+            # The reference applies a stack a layer at a time.
+            yield from (Cut(weight, 0, at, at + 1) for at in range(shape[0]))
+        elif len(shape) <= len(slot.shape):
+            for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
+                yield from _interleaved(_cuts(weight, axis, slot.size), layer)
+
+    def _joins(self, first: Source, slot: Slot) -> Iterator[Joined]:
         """Yields concatenations of a weight with the next ones, or with its numbered siblings."""
         later = self._reference.weights[self._places[first] :] if first.shape else []
         count, odd = divmod(slot.size, math.prod(first.shape))
@@ -157,13 +159,19 @@ class Candidates:
         if is_stack and isinstance(first, Stored) and first.shape and count <= len(self._places):
             yield from _numbered(first, self._places, count)
         row = [x for x in later[: 2 * _MOST_NEIGHBOURS] if len(x.shape) == len(first.shape)]
-        for count, axis in itertools.product((2, 3, 4), dict.fromkeys([0, len(first.shape) - 1])):
-            parts = tuple(row[:count])
-            alike = len({x.shape[:axis] + x.shape[axis + 1 :] for x in parts}) == 1
-            if alike and len(parts) == count and math.prod(Joined(parts, axis).shape) == slot.size:
-                orders = (
-                    [parts] if len({x.shape for x in parts}) == 1 else itertools.permutations(parts)
-                )
+        for count, axis in itertools.product(
+            (2, 3, 4), sorted({0, len(first.shape) - 1}) if row else ()
+        ):
+            others = replaced(first.shape, axis, 0)
+            alike = [x for x in row[1:] if replaced(x.shape, axis, 0) == others]
+            every = (
+                Joined((first, *x), axis) for x in itertools.combinations(alike[:4], count - 1)
+            )
+            for joined in itertools.islice(
+                (x for x in every if math.prod(x.shape) == slot.size), 1
+            ):
+                is_even = len({x.shape for x in joined.inputs}) == 1
+                orders = [joined.inputs] if is_even else itertools.permutations(joined.inputs)
                 yield from (Joined(order, axis) for order in orders)
 
     def _around(
@@ -217,17 +225,21 @@ class Candidates:
 
     def _recipes(self, layer: Layer, slot: Slot, source: Source) -> list[Recipe]:
         """Lists the layouts of a source, and for a convolution those with a flipped window."""
-        layouts = _layouts(source.shape, source.shape, slot.shape)
-        is_stack = len({x.shape for x in source.inputs}) == 1 and len(slot.shape) > len(
-            source.shape
-        )
+        shape, flips = source.shape, list[Shape]([()])
+        layouts = _layouts(shape, shape, slot.shape)
+        is_stack = len({x.shape for x in source.inputs}) == 1 and len(slot.shape) > len(shape)
         if isinstance(source, Joined) and source.axis == 0 and is_stack:
             axes = len(source.inputs), *source.inputs[0].shape
-            layouts = [*_layouts(source.shape, axes, slot.shape), *layouts]
-        flips: list[tuple[int, ...]] = [()]
+            layouts = [*_layouts(shape, axes, slot.shape), *layouts]
         if layer.entry.op == "conv_general_dilated" and slot is layer.slots[0]:
-            axes = tuple(range(len(slot.shape)))
+            axes, groups = (
+                tuple(range(len(slot.shape))),
+                layer.entry.eqn.params["feature_group_count"],
+            )
             flips += dict.fromkeys([axes[:-2], axes[2:]])
+            if 1 < groups < shape[0] and shape[0] % groups == 0:  # Each group may be transposed.
+                axes = groups, shape[0] // groups, *shape[1:]
+                layouts = list(dict.fromkeys([*layouts, *_layouts(shape, axes, slot.shape)]))
         recipes = [Recipe((source,), layout, flip) for layout in layouts for flip in flips]
         hint = self._hints.recipes.get(slot)
         drafted = hint and _way(layer, hint)
@@ -258,7 +270,9 @@ def _like(source: Source, others: Mapping[Source, Source]) -> Source | None:
     if length not in parts[0].shape:
         return None
     axis = parts[0].shape.index(length)
-    return Joined(parts, axis) if isinstance(source, Joined) else Cut(parts[0], axis, *source[2:])
+    if isinstance(source, Joined):
+        return source._replace(inputs=parts, axis=axis)
+    return source._replace(whole=parts[0], axis=axis)
 
 
 def _plus(source: Source, other: Source) -> Source:
@@ -274,7 +288,7 @@ def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
     """Describes a source as the same slot of a similar layer will probably have it."""
     parts = list(sources_in(source))
     key = next(split_last(part.name)[1] for part in parts if isinstance(part, Stored))
-    groups = [part.groups for part in parts if isinstance(part, Cut)]
+    groups = [part.groups for part in parts if isinstance(part, Cut | Joined)]
     return (
         layer.entry.op,
         layer.slots.index(slot),
@@ -288,24 +302,28 @@ def _way(layer: Layer, recipe: Recipe) -> Hashable:
     return layer.entry.op, len(recipe.layout.shape), recipe.layout.order, recipe.flip
 
 
-def _cuts(whole: Source, size: int, head_counts: Sequence[int]) -> list[Source]:
-    """Lists the parts of a fused leaf that have some size, end to end or interleaved by head."""
-    cuts = []
-    for axis, length in enumerate(whole.shape):
-        step, odd = divmod(size * length, math.prod(whole.shape))
-        if not odd and step < length <= MOST_PARTS * step:
-            # A query may be wider than its key and value, which then come last.
-            starts = [*range(0, length - step + 1, step), length - 2 * step, length - step]
-            cuts += [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts) if at >= 0]
-    interleaved = [
-        cut._replace(groups=count)
-        for count, cut in itertools.product(head_counts, cuts)
-        if math.gcd(cut.start, cut.stop, whole.shape[cut.axis]) % count == 0
-    ]
-    return [*cuts, *interleaved]
+def _cuts(whole: Source, axis: int, size: int) -> list[Cut]:
+    """Lists the parts of a fused leaf that have some size. Others may come first or last."""
+    length = whole.shape[axis]
+    step, odd = divmod(size * length, math.prod(whole.shape))
+    if odd or length > MOST_PARTS * step:
+        return []
+    starts = [*range(0, length - step + 1, step), *range(length % step, length, step)]
+    return [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts)]
 
 
-def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Source]:
+def _interleaved(sources: Sequence[Cut | Joined], layer: Layer) -> list[Source]:
+    """Follows some cuts or joins with those that go head by head, or channel by channel."""
+    found: list[Source] = [*sources]
+    for count, source in itertools.product([*layer.head_counts, 0], sources):
+        ends = [part.shape[source.axis or 0] for part in source.inputs]
+        common = math.gcd(*ends, *(source[2:4] if isinstance(source, Cut) else ()))
+        if common % (count or common) == 0:
+            found.append(source._replace(groups=count or common))
+    return list(dict.fromkeys(found))
+
+
+def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Joined]:
     """Joins the leaves whose names differ from the first's in one number, as experts' do."""
     for number in NUMBER.finditer(first.name):
         before, after = first.name[: number.start()], first.name[number.end() :]

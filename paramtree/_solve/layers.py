@@ -70,11 +70,11 @@ class Layer:
         return self.entry.op in PRODUCTS or self.entry.op == "gather"
 
     @functools.cached_property
-    def head_counts(self) -> list[int]:
+    def head_counts(self) -> tuple[int, ...]:
         """The numbers of heads, or of groups of them, that the shapes after it suggest."""
         following = itertools.islice(descendants([self.end]), _MOST_NODES_AHEAD)
         lengths = [n for node in following if len(node.shape) > 3 for n in node.shape[-2:0:-1]][:2]
-        return [k for n in dict.fromkeys(lengths) for k in range(n, 1, -1) if n % k == 0]
+        return tuple(k for n in dict.fromkeys(lengths) for k in range(n, 1, -1) if n % k == 0)
 
 
 def find_slots(program: Program, names: Sequence[str | None]) -> list[Slot]:

@@ -11,9 +11,10 @@ from rapidfuzz import fuzz
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import NUMBER, prefixes
-from paramtree._rules.writing.recipes import Cut, Recipe, Source, Stored, sources_in
+from paramtree._rules.writing.recipes import Cut, Recipe, Source, Stored, sources_in, stored_in
 from paramtree._running.arrays import Moments, as_numbers, epsilon
 from paramtree._running.run import Parameter, Run, Value
+from paramtree._suggest.layers import part_of, split_suffix
 
 _EXACT = 1e-4
 """A relative error that float32 stays well below in a layer, and that wrong weights are above."""
@@ -21,6 +22,7 @@ _MOST_LAYERS = 256
 _VALUES_AHEAD = 200
 _MOST_INPUTS = 12
 _LEAVES_HELD = 16
+_USUAL_ORDER = ("mean", "var", "main", "bias")
 
 
 class Reference:
@@ -55,7 +57,7 @@ class Reference:
                 for weight in self._applied[-1]:
                     self.uses[weight].append(value)
         firsts = {x: uses[0].index if uses else math.inf for x, uses in self.uses.items()}
-        self.weights = sorted(firsts, key=firsts.__getitem__)
+        self.weights = sorted(firsts, key=lambda weight: (firsts[weight], _turn(weight)))
 
     def _by_parameter(self, leaves: Mapping[str, Leaf]) -> dict[str, list[Source]]:
         """Finds the stored leaves that each parameter was loaded from. The others are under ""."""
@@ -161,6 +163,12 @@ class Reference:
                     parents.insert(0, self.run.values[later.index - 1])
                 found += [parent for parent in parents if parent.live and parent not in found]
         return [value for value in found if self.applied(value).isdisjoint(weights)]
+
+
+def _turn(weight: Source) -> int:
+    """When a layer usually applies a weight, among its others."""
+    role = part_of(split_suffix(stored_in(weight)[0])[1])
+    return _USUAL_ORDER.index(role) if role in _USUAL_ORDER else len(_USUAL_ORDER)
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -7,14 +7,16 @@ are those that its own reshapes and splits suggest.
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._rules.writing.recipes import Recipe
-from paramtree._running.program import PRODUCTS, SELECTING, Node, ancestors
-from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, descendants
+from paramtree._core.leaves.layouts import Shape
+from paramtree._rules.writing.recipes import Cut, Recipe, Stored
+from paramtree._running.program import PRODUCTS, REARRANGING, Node, ancestors
+from paramtree._solve.layers import Assignment, Layer, Slot, descendants
 from paramtree._solve.orders import picked
 
 Revision = tuple[Hashable, Assignment]
@@ -22,6 +24,7 @@ Revision = tuple[Hashable, Assignment]
 
 _MOST_SHUFFLED = 4
 """Of more things than this, only two at a time change places."""
+_SLICING = ("slice", "dynamic_slice", "split", "step", "gather")
 
 
 @dataclasses.dataclass
@@ -33,6 +36,8 @@ class Segment:
     siblings: Sequence[Layer]
     """Other layers that have the same input as one of those."""
     recipes: Assignment
+    array: Callable[[Node], Array]
+    """Evaluates a node."""
 
     def __post_init__(self) -> None:
         self._inside = set(self.nodes)
@@ -60,25 +65,56 @@ class Segment:
             if all(slot in self.recipes for slot in layer.slots):
                 kinds.setdefault(tuple(slot.shape for slot in layer.slots), []).append(layer)
         for kind, layers in enumerate(kinds.values()):
-            for order in _shuffles(len(layers)):
+            for order in _shuffles(len(layers))[1:]:
                 pairs = [(layer, layers[at]) for layer, at in zip(layers, order, strict=True)]
                 moved = [zip(a.slots, b.slots, strict=True) for a, b in pairs if a is not b]
                 yield (kind, order), {a: self.recipes[b] for a, b in itertools.chain(*moved)}
 
     def _orders(self, layer: Layer, axis: int) -> Iterator[tuple[Hashable, Array]]:
-        """Yields other orders of a layer's outputs: of its blocks, its heads, or its grid."""
-        length = self._width(layer, axis)
-        following = self._following(layer)
-        lengths = sorted({n for x in following for n in x.shape[1:] if 1 < n < length})
-        counts = [n for n in self._block_counts(layer) if length % n == 0 and length]
-        places = np.arange(length)
-        for count in counts:
-            for order in _shuffles(count):
-                yield order, places.reshape(count, -1)[list(order)].ravel()
-        grids = [(n, length // n) for n in lengths if length % n == 0]
-        for grid in [*itertools.product(counts, lengths), *grids]:
-            for a, b in (grid, grid[::-1]) if length % (grid[0] * grid[1]) == 0 else ():
-                yield f"{a}x{b}", places.reshape(a, b, -1).swapaxes(0, 1).ravel()
+        """Yields other orders of a layer's outputs: of its parts, its heads, or its grid."""
+        width = self._width(layer, axis)
+        if not width:
+            return
+        shapes = (node.shape[1:] for node in self._following(layer))
+        lengths = sorted({n for shape in shapes for n in shape if 1 < n < width and not width % n})
+        parts, places = (
+            list(self._parts(layer, width).values()) or [np.arange(width)],
+            np.arange(width),
+        )
+        common = math.gcd(*(part.size for part in parts))
+        counts = dict.fromkeys(n for n in (1, *lengths, common) if common % n == 0)
+        for groups, shuffle in itertools.product(counts, _shuffles(len(parts))):
+            # The stored leaf has the parts in this order, and each group has its share of them.
+            order, start = places.copy(), 0
+            for part in map(parts.__getitem__, shuffle):
+                cut = Cut(Stored("", (width,)), 0, start, start + part.size, groups)
+                order[part], start = cut.array(lambda _: places), cut.stop
+            if (order != places).any():
+                yield (groups, shuffle), order
+        for rows in dict.fromkeys([*lengths, *(width // n for n in lengths)]):
+            yield rows, places.reshape(rows, -1).T.ravel()
+
+    def _parts(self, layer: Layer, width: int) -> dict[Node, Array]:
+        """Finds the slices that the model takes of a layer's outputs, and the channels in each.
+
+        It sends the channels' numbers through the model's own reshapes and slices.
+        """
+        channels = {layer.end: _channel_numbers(layer.end.shape, width)}
+        parts, is_free = {}, np.ones(width, bool)
+        for node in descendants(
+            [layer.end], lambda x: any(map(channels.__contains__, x.inputs)) and not x.is_product
+        ):
+            source = next((x for x in node.inputs if x in channels), None)
+            if source and source is node.inputs[0] and node.op in (*REARRANGING, *_SLICING):
+                moved = node.compute(channels[source], *map(self.array, node.inputs[1:]))
+                taken, firsts = np.unique(moved.astype(int), return_index=True)
+                if taken.size == width:
+                    channels[node] = moved
+                elif taken.size and taken[0] >= 0 and is_free[taken].all():
+                    parts[node], is_free[taken] = taken[np.argsort(firsts)], False
+            elif source and source.shape == node.shape:
+                channels[node] = channels[source]
+        return {} if is_free.any() else dict(sorted(parts.items(), key=lambda item: item[1][0]))
 
     def _rotary_orders(self, label: Hashable, crossed: Assignment) -> Iterator[Revision]:
         """Yields both changes between rotary pairs and halves, for the query and the key."""
@@ -88,26 +124,30 @@ class Segment:
         before = ancestors([scores], lambda x: x not in self._inside) if scores else []
         layers = [layer for layer in self.matrices if layer.end in before]
         following = self._following(layers[0]) if layers else []
-        widths = sorted(
-            {x.shape[-1] for x in following if x.shape[-1:] > (2,) and x.shape[-1] % 2 == 0}
-        )
-        if not any(node.op in (*SELECTING, "gather") for node in following):
+        if not any(node.op in _SLICING for node in following):
             return
-        for (turned, head), axis, to_pairs in itertools.product(
-            itertools.combinations_with_replacement(widths, 2), (0, -1), (True, False)
-        ):
-            changed = dict(crossed)
-            for layer in layers:
-                length = self._width(layer, axis)
-                if not length or length % head:
-                    break
-                order = np.arange(length).reshape(-1, head)
-                values = length // max(self._block_counts(layer)) if len(layers) == 1 else 0
-                rotated = order[: (length - values) // head, :turned]  # Fused values come last.
-                shape = (2, turned // 2) if to_pairs else (turned // 2, 2)
-                rotated[:] = rotated.reshape(-1, *shape).swapaxes(1, 2).reshape(rotated.shape)
-                changed |= self._reordered(layer, axis, order.ravel(), {**self.recipes, **changed})
-            else:
+        sizes = sorted({n for x in following for n in x.shape[-1:] if n > 2 and n % 2 == 0})
+        for axis in (0, -1):
+            # Of a fused layer, only the channels that go into the scores are turned.
+            channels = {}
+            for layer in (layer for layer in layers if self._width(layer, axis)):
+                parts = self._parts(layer, self._width(layer, axis))
+                used = [part for node, part in parts.items() if node in before]
+                channels[layer] = np.sort(np.concatenate(used or [range(self._width(layer, axis))]))
+            for (turned, head), to_pairs in itertools.product(
+                itertools.combinations_with_replacement(sizes, 2), (True, False)
+            ):
+                if len(channels) < len(layers) or any(x.size % head for x in channels.values()):
+                    continue
+                changed, rows = dict(crossed), 2 if to_pairs else turned // 2
+                within = np.arange(turned).reshape(rows, -1).T.ravel()
+                for layer in layers:
+                    order, heads = (
+                        np.arange(self._width(layer, axis)),
+                        channels[layer].reshape(-1, head),
+                    )
+                    order[heads[:, :turned]] = heads[:, within]
+                    changed |= self._reordered(layer, axis, order, {**self.recipes, **changed})
                 yield (label, turned, head, axis, to_pairs), changed
 
     def _reordered(self, layer: Layer, axis: int, order: Array, recipes: Assignment) -> Assignment:
@@ -126,17 +166,11 @@ class Segment:
         """The length of a stored axis, if that can be the one with a layer's outputs, or 0."""
         recipe, shape = self.recipes[layer.slots[0]], layer.end.shape
         length = recipe.parts[0].shape[axis] if recipe and recipe.parts[0].shape else 0
-        return length if length in (*shape, *np.cumprod(shape[::-1])) else 0
+        return length if _channel_axes(shape, length) else 0
 
     def _following(self, layer: Layer) -> list[Node]:
         """The nodes from a layer's output up to the next product."""
         return list(descendants([layer.end], lambda x: x in self._inside and x.op not in PRODUCTS))
-
-    def _block_counts(self, layer: Layer) -> list[int]:
-        """Into how many equal parts the model may split a layer's output."""
-        parts = (node for node in self._following(layer) if node.op in (*SELECTING, "gather"))
-        counts = {1, *(layer.end.size // node.size for node in parts if node.size)}
-        return sorted(count for count in counts if 1 <= count <= MOST_PARTS)
 
     @staticmethod
     def _recipes_of(layer: Layer, recipes: Assignment) -> dict[Slot, Recipe]:
@@ -144,13 +178,26 @@ class Segment:
         return {slot: recipe for slot, recipe in found.items() if recipe}
 
 
+def _channel_axes(shape: Shape, width: int) -> range:
+    """Finds the last run of axes that has `width` elements. It is empty if there is none."""
+    spans = reversed(list(itertools.combinations(range(len(shape) + 1), 2)))
+    return next((range(a, b) for a, b in spans if math.prod(shape[a:b]) == width), range(0))
+
+
+def _channel_numbers(shape: Shape, width: int) -> Array:
+    """Makes an array in which each element is the number of its channel."""
+    axes = _channel_axes(shape, width)
+    lengths = [length if axis in axes else 1 for axis, length in enumerate(shape)]
+    return np.broadcast_to(np.arange(width, dtype=np.float32).reshape(lengths), shape)
+
+
 def _shuffles(count: int) -> list[tuple[int, ...]]:
-    """Lists other orders of some things, those that move the fewest first."""
+    """Lists the orders of some things, those that move the fewest first."""
     places = range(count)
     if count <= _MOST_SHUFFLED:
-        orders = list(itertools.permutations(places))[1:]
+        orders = itertools.permutations(places)
         return sorted(orders, key=lambda order: np.count_nonzero(np.subtract(order, places)))
-    swaps = ({a: b, b: a} for a, b in itertools.combinations(places, 2))
+    swaps = [{}, *({a: b, b: a} for a, b in itertools.combinations(places, 2))]
     return [tuple(swap.get(at, at) for at in places) for swap in swaps]
 
 

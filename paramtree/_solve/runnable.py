@@ -59,7 +59,10 @@ class Runnable:
 
     def loaded(self, draft: Suggestion) -> Any:
         """Returns the tree as a draft fills it."""
-        tree = open_tree(self.completed(draft.unmatched))
+        completed = self.completed(draft.unmatched)
+        if len(draft.unmatched) == len(draft._model):  # A merge would refuse.
+            return completed
+        tree = open_tree(completed)
         sides = self._checkpoint, tree.checkpoint, tree
         request = make_request(*sides, draft.rules, draft.dont_load, (), None, match_dtype=True)
         plan, alignment = fitting_plan(request)

@@ -151,15 +151,13 @@ class Solver:
         def plain() -> Trial:
             return best(itertools.chain(candidates(_MANY), [{}]))
 
-        def varied(vary: Callable[..., Iterator[Assignment]]) -> Iterator[Assignment]:
-            for recipes in candidates(_SEVERAL):
-                yield from vary(layer, since, recipes)
-
         def in_another_order() -> Trial:
-            return best(varied(trials.with_input_order))
+            found = (trials.in_input_order(layer, since, x) for x in candidates(_SEVERAL))
+            return trials.best(itertools.chain.from_iterable(found))
 
         def fitted() -> Trial:
-            return best(x for x in varied(trials.with_fitted_line) if self._is_plausible(x, layer))
+            found = (trials.with_fitted_line(layer, since, x) for x in candidates(_SEVERAL))
+            return best(x for some in found for x in some if self._is_plausible(x, layer))
 
         def after_revisions() -> Trial:
             likeliest = next(candidates(1), {})
@@ -220,7 +218,7 @@ class Solver:
             for layer in self.layers[-_RECENT_LAYERS:]
             if layer.entry not in inside and any(x.origin in operands for x in layer.entry.inputs)
         ]
-        return Segment(nodes, layers, siblings, self.trials.recipes)
+        return Segment(nodes, layers, siblings, self.trials.recipes, self._pairing.array)
 
     def _settle(self, segment: Segment, last: Layer) -> None:
         """Closes a segment to revisions. Its matrices stay open, for their other uses."""
@@ -296,7 +294,7 @@ class Solver:
         """Lists the numbers by which either side may scale a segment, with their inverses."""
         products = [x for x in segment.nodes if x.live and x.op in ("mul", "div")]
         scalars = [x.origin for node in products for x in node.inputs if x.origin.size == 1]
-        known = [x for x in scalars if not x.live and x in self._since]
+        known = [x for x in scalars if x.is_float and not x.live and x in self._since]
         numbers = {float(self._pairing.array(x).item()) for x in known}
         last = max(0, *(self._since.get(x, 0) for node in segment.nodes for x in node.inputs))
         first = max(0, min(map(self._start_of, segment.layers), default=last))

@@ -17,13 +17,14 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors, stream
 from paramtree._running.run import Value
 from paramtree._solve.candidates import pieces
-from paramtree._solve.layers import Assignment, Layer, Slot, in_order
+from paramtree._solve.layers import Assignment, Layer, Slot, descendants, in_order
 from paramtree._solve.orders import column_order, picked
 from paramtree._solve.reference import Reference
 
 _BETTER = 4
 """Unless it is exact, a less likely assignment must have an error this many times smaller."""
 _STEPS_OF_A_NORM = 12
+_STEPS_COMPARED = 3
 _FITTED_ELEMENTS = 1 << 14
 
 
@@ -175,38 +176,53 @@ class Trials:
         alike = self._alike(ours)
         return [x for x in alike if (np.abs(np.subtract(x.moments, ours)) <= limits).all()]
 
-    def with_input_order(
-        self, layer: Layer, since: int, recipes: Assignment
-    ) -> Iterator[Assignment]:
-        """Yields recipes whose input axis is in the order that the port's operand has."""
-        lead, ours = recipes.get(layer.slots[0]), self._operand(layer)
-        if lead is None or ours is None:
+    def in_input_order(self, layer: Layer, since: int, recipes: Assignment) -> Iterator[Trial]:
+        """Tests recipes with their input axis in the order that the port's operand has."""
+        lead = recipes.get(layer.slots[0])
+        if lead is None:
             return
-        width = ours.shape[1]
-        inputs = self.reference.inputs_of(self.reference.read_by([lead]), since)
-        for operand in [value.array for value in inputs if value.size == ours.size][:2]:
-            views = [
-                np.moveaxis(operand, at, -1) for at, n in enumerate(operand.shape) if n == width
-            ]
-            for view in views or [operand]:
-                order = column_order(ours, view.reshape(-1, width), self.reference.tolerance)
-                if order is not None and (np.diff(order) != 1).any():
-                    axes = [at for at, n in enumerate(lead.parts[0].shape) if n == width]
-                    yield from ({**recipes, layer.slots[0]: picked(lead, at, order)} for at in axes)
+        theirs = self.reference.inputs_of(self.reference.read_by([lead]), since)
+        for ours in self._operands(layer):
+            for order in _orders_between(ours, theirs, self.reference.tolerance):
+                if layer.is_matrix:
+                    for axis in _axes_of(lead, order.size):
+                        moved = {**recipes, layer.slots[0]: picked(lead, axis, order)}
+                        yield self.test(layer, since, moved)
+                    continue
+                # A norm's outputs are then in that order too, which no layout may describe.
+                moved = dict(recipes)
+                for slot, recipe in recipes.items():
+                    for axis in _axes_of(recipe, order.size)[:1]:
+                        moved[slot] = picked(recipe, axis, order)
+                array = self.output(layer, self.arrays(moved, layer.slots))
+                for value in self.counterparts(array):
+                    match = Match.of(value.with_array(array))._replace(distance=0.0)
+                    yield Trial(moved, layer.end, match)
 
-    def _operand(self, layer: Layer) -> Array | None:
-        """What a product takes from the inputs, as a matrix with a column for each channel."""
-        entry = layer.entry
+    def _operands(self, layer: Layer) -> list[Array]:
+        """Lists what a layer may take from the inputs, as matrices with a column a channel."""
+        entry, shape = layer.entry, layer.end.shape
         side = next(at for at, source in enumerate(entry.inputs) if source.live)
+        nodes = [entry.inputs[side]]
         if entry.op == "dot_general":
             channels = entry.eqn.params["dimension_numbers"][0][side]
         elif entry.op == "conv_general_dilated":
             channels = entry.eqn.params["dimension_numbers"][side][1:2]
         else:
-            return None
-        array = self.pairing.array(entry.inputs[side])
-        width = math.prod(array.shape[axis] for axis in channels)
-        return np.moveaxis(array, channels, range(-len(channels), 0)).reshape(-1, width)
+            channels = [at for at, length in enumerate(shape) if length == layer.slots[0].size][-1:]
+            nodes = [node for node in self._sources(layer) if channels and node.shape == shape]
+        found = []
+        for array in map(self.pairing.array, nodes[-_STEPS_COMPARED:]):
+            width = math.prod(array.shape[axis] for axis in channels)
+            found.append(np.moveaxis(array, channels, range(-len(channels), 0)).reshape(-1, width))
+        return found
+
+    def _sources(self, layer: Layer) -> list[Node]:
+        """Lists the nodes that lead from the last pinned ones to a layer's weights, in order."""
+        pins = self.pairing.values.pins
+        nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
+        own = set(descendants([layer.entry], set(nodes).__contains__))
+        return in_order(x for node in nodes for x in node.inputs if x.live and x not in own)
 
     def with_fitted_line(
         self, layer: Layer, since: int, recipes: Assignment
@@ -263,3 +279,19 @@ class Trials:
                 given = Match(their_input, layout)
                 array = self.output(longer, arrays | {node: given.array()})
                 yield Trial(recipes, layer.end, self.compare(array, value)), node, given
+
+
+def _orders_between(ours: Array, values: Sequence[Value], tolerance: float) -> Iterator[Array]:
+    """Yields the other orders in which some values have the columns of a matrix."""
+    width = ours.shape[1]
+    for array in [value.array for value in values if value.size == ours.size][:_STEPS_COMPARED]:
+        views = [np.moveaxis(array, at, -1) for at, n in enumerate(array.shape) if n == width]
+        for view in views or [array]:
+            order = column_order(ours, view.reshape(-1, width), tolerance)
+            if order is not None and (np.diff(order) != 1).any():
+                yield order
+
+
+def _axes_of(recipe: Recipe | None, length: int) -> list[int]:
+    """Lists the stored axes of a recipe that have some length."""
+    return [at for at, n in enumerate(recipe.parts[0].shape) if n == length] if recipe else []
