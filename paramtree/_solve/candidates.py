@@ -17,7 +17,7 @@ from paramtree._core.leaves.regions import replaced
 from paramtree._core.names.names import NUMBER, split_last
 from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
-from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot
+from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, count_runs
 from paramtree._solve.reference import Reference
 
 _MOST_WEIGHTS, _MOST_SOURCES, _MOST_NEIGHBOURS = 12, 24, 6
@@ -69,7 +69,7 @@ class Candidates:
         self._reference, self._hints = reference, hints
         self._places = {weight: at for at, weight in enumerate(reference.weights)}
         self._proved: set[Hashable] = set()
-        self._made: dict[Hashable, list[Source]] = {}
+        self._made: dict[tuple[Source, Shape], list[Source]] = {}
 
     def learn(self, layer: Layer, recipes: Assignment) -> None:
         """Puts first, from now on, what is made as these are."""
@@ -100,11 +100,11 @@ class Candidates:
         for slot in layer.slots[1:]:
             recipe = solved.get(slot)
             weights = self._reference.read_by([recipe])
-            if recipe and len(weights) == 1:
+            if recipe and [len(weight.shape) for weight in weights] == [1]:
                 later = self._reference.weights[self._places[weights[0]] + 1 :][:_MOST_NEIGHBOURS]
                 for other in (x for x in later if x.shape == weights[0].shape and x not in taken):
-                    parts = tuple(_plus(part, other) for part in recipe.parts)
-                    yield {slot: dataclasses.replace(recipe, parts=parts)}
+                    for total in _sums(recipe.parts[0], other):
+                        yield {slot: dataclasses.replace(recipe, parts=(total,))}
         yield from self.assignments(layer, since, solved)
 
     def _sources(self, layer: Layer, since: int, taken: _Taken) -> list[Source]:
@@ -133,23 +133,26 @@ class Candidates:
 
     def _made_from(self, weight: Source, layer: Layer, slot: Slot) -> list[Source]:
         """Lists the sources of a slot's size that start with one of the reference's weights."""
-        key = weight, slot.shape, layer.head_counts
-        if key not in self._made:
-            self._made[key] = list(self._new_sources(weight, layer, slot))
-        return self._made[key]
+        if (weight, slot.shape) not in self._made:
+            self._made[weight, slot.shape] = list(dict.fromkeys(self._new_sources(weight, slot)))
+        found = []
+        for source in self._made[weight, slot.shape]:
+            found += [*_interleaved(source, layer), source]
+        return found
 
-    def _new_sources(self, weight: Source, layer: Layer, slot: Slot) -> Iterator[Source]:
+    def _new_sources(self, weight: Source, slot: Slot) -> Iterator[Source]:
         shape, size = weight.shape, math.prod(weight.shape)
         if size == slot.size:
             yield weight
         elif size < slot.size:
-            yield from _interleaved(list(self._joins(weight, slot)), layer)
+            yield from self._joins(weight, slot)
         elif size == slot.size * shape[0] and len(self._reference.uses[weight]) >= shape[0]:
             # The reference applies a stack a layer at a time.
             yield from (Cut(weight, 0, at, at + 1) for at in range(shape[0]))
         elif len(shape) <= len(slot.shape):
-            for axis in sorted(range(len(shape)), key=lambda axis: -shape[axis]):
-                yield from _interleaved(_cuts(weight, axis, slot.size), layer)
+            sliced = self._reference.slices(weight)
+            yield from (cut for cut in sliced if math.prod(cut.shape) == slot.size)
+            yield from _cuts(weight, slot.size)
 
     def _joins(self, first: Source, slot: Slot) -> Iterator[Joined]:
         """Yields concatenations of a weight with the next ones, or with its numbered siblings."""
@@ -207,8 +210,7 @@ class Candidates:
                 neighbour = reference.weights[place + shift]
                 if neighbour not in together and self._is_bias(neighbour):
                     continue
-                sources = [_like(lead, others), *self._made_from(neighbour, layer, slot)]
-                for source in sources:
+                for source in [_like(lead, others), *self._made_from(neighbour, layer, slot)]:
                     if source and source != lead and math.prod(source.shape) == slot.size:
                         found.setdefault(source, neighbour in together)
 
@@ -275,13 +277,18 @@ def _like(source: Source, others: Mapping[Source, Source]) -> Source | None:
     return source._replace(whole=parts[0], axis=axis)
 
 
-def _plus(source: Source, other: Source) -> Source:
-    """Adds a leaf to the one that a source reads, or the same part of it."""
+def _sums(source: Source, other: Source) -> Iterator[Source]:
+    """Adds a bias to the one that a source reads, or the same part of it."""
     if isinstance(source, Picked):
-        return source._replace(whole=_plus(source.whole, other))
-    return Joined(
-        (source, source._replace(whole=other) if isinstance(source, Cut) else other), None
-    )
+        yield from (source._replace(whole=total) for total in _sums(source.whole, other))
+    elif isinstance(source, Cut):
+        yield Joined((source, source._replace(whole=other)), None)
+    else:
+        length = math.prod(source.shape)
+        if length % 3 == 0:  # The last of a GRU's three gates keeps its biases apart.
+            gates = tuple(Cut(bias, 0, 0, 2 * length // 3) for bias in (source, other))
+            yield Joined((Joined(gates, None), Cut(source, 0, 2 * length // 3, length)), 0)
+        yield Joined((source, other), None)
 
 
 def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
@@ -302,25 +309,22 @@ def _way(layer: Layer, recipe: Recipe) -> Hashable:
     return layer.entry.op, len(recipe.layout.shape), recipe.layout.order, recipe.flip
 
 
-def _cuts(whole: Source, axis: int, size: int) -> list[Cut]:
-    """Lists the parts of a fused leaf that have some size. Others may come first or last."""
-    length = whole.shape[axis]
-    step, odd = divmod(size * length, math.prod(whole.shape))
-    if odd or length > MOST_PARTS * step:
-        return []
-    starts = [*range(0, length - step + 1, step), *range(length % step, length, step)]
-    return [Cut(whole, axis, at, at + step) for at in dict.fromkeys(starts)]
+def _cuts(whole: Source, size: int) -> Iterator[Cut]:
+    """Yields the parts of a fused leaf that have some size. Others may come first or last."""
+    for axis, length in enumerate(whole.shape):
+        step, odd = divmod(size * length, math.prod(whole.shape))
+        if not odd and length <= MOST_PARTS * step:
+            starts = [*range(0, length - step + 1, step), *range(length % step, length, step)]
+            yield from (Cut(whole, axis, at, at + step) for at in starts)
 
 
-def _interleaved(sources: Sequence[Cut | Joined], layer: Layer) -> list[Source]:
-    """Follows some cuts or joins with those that go head by head, or channel by channel."""
-    found: list[Source] = [*sources]
-    for count, source in itertools.product([*layer.head_counts, 0], sources):
-        ends = [part.shape[source.axis or 0] for part in source.inputs]
-        common = math.gcd(*ends, *(source[2:4] if isinstance(source, Cut) else ()))
-        if common % (count or common) == 0:
-            found.append(source._replace(groups=count or common))
-    return list(dict.fromkeys(found))
+def _interleaved(source: Source, layer: Layer) -> Iterator[Source]:
+    """Yields a join in as many groups as the model's slices of the layer's outputs have."""
+    if isinstance(source, Joined) and source.axis is not None:
+        for channels in list(layer.parts(source.shape[source.axis]).values())[:1]:
+            groups = count_runs(channels)
+            if groups > 1 and not any(x.shape[source.axis] % groups for x in source.inputs):
+                yield source._replace(groups=groups)
 
 
 def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Joined]:

@@ -2,18 +2,21 @@
 
 import collections
 import dataclasses
-import functools
 import heapq
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
+
+from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, Shape
 from paramtree._rules.writing.recipes import Cut, Recipe
-from paramtree._running.program import PRODUCTS, REARRANGING, Node, Program, ancestors
+from paramtree._running.program import PRODUCTS, REARRANGING, Evaluation, Node, Program, ancestors
 
 MOST_PARTS = 12
 """A fused layer is at most this many times as wide as one of its parts."""
+SLICING = ("slice", "dynamic_slice", "split", "step", "gather")
 
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div"])
 _LONGEST_CHAIN = 12
@@ -63,18 +66,71 @@ class Layer:
     """The end, and a few nodes that follow it, since the reference may not have that very value."""
     nodes: Sequence[Node]
     """All that lead from the slots to the probes."""
+    _parts: dict[int, dict[Node, Array]] = dataclasses.field(default_factory=dict)
 
     @property
     def is_matrix(self) -> bool:
         """Whether it mixes channels or looks rows up, unlike a norm."""
         return self.entry.op in PRODUCTS or self.entry.op == "gather"
 
-    @functools.cached_property
-    def head_counts(self) -> tuple[int, ...]:
-        """The numbers of heads, or of groups of them, that the shapes after it suggest."""
-        following = itertools.islice(descendants([self.end]), _MOST_NODES_AHEAD)
-        lengths = [n for node in following if len(node.shape) > 3 for n in node.shape[-2:0:-1]][:2]
-        return tuple(k for n in dict.fromkeys(lengths) for k in range(n, 1, -1) if n % k == 0)
+    @property
+    def operand(self) -> Node:
+        """What its entry takes from the inputs."""
+        return next(source for source in self.entry.inputs if source.live)
+
+    @property
+    def input_axes(self) -> Sequence[int]:
+        """The axes of a product's operand that hold its channels, or those of a norm's output."""
+        entry = self.entry
+        side = entry.inputs.index(self.operand)
+        if entry.op == "dot_general":
+            return tuple(entry.eqn.params["dimension_numbers"][0][side])
+        if entry.op == "conv_general_dilated":
+            return tuple(entry.eqn.params["dimension_numbers"][side][1:2])
+        return () if self.is_matrix else channel_axes(self.end.shape, self.slots[0].size)
+
+    def parts(self, width: int) -> dict[Node, Array]:
+        """Finds the slices into which the model cuts its outputs, and the channels in each.
+
+        It sends the channels' numbers through the model's own reshapes and slices.
+        """
+        if width not in self._parts:
+            self._parts[width] = _parts(self.end, width)
+        return self._parts[width]
+
+
+def _parts(start: Node, width: int) -> dict[Node, Array]:
+    axes = channel_axes(start.shape, width)
+    if not axes:
+        return {}
+    lengths = [length if axis in axes else 1 for axis, length in enumerate(start.shape)]
+    channels = {start: np.broadcast_to(np.arange(width).reshape(lengths), start.shape)}
+    parts, is_free = {}, np.ones(width, bool)
+    after = descendants([start], lambda x: any(source in channels for source in x.inputs))
+    for node in itertools.islice(after, 1, _MOST_NODES_AHEAD):
+        source = next(x for x in node.inputs if x in channels)
+        if node.op in (*REARRANGING, *SLICING) and not any(x.live for x in node.inputs[1:]):
+            positions = (Evaluation()[x] for x in node.inputs[1:])
+            moved = node.compute(channels[source], *positions)
+            taken, firsts = np.unique(moved.astype(int), return_index=True)
+            if taken.size == width:
+                channels[node] = moved
+            elif taken.size and taken[0] >= 0 and is_free[taken].all():
+                parts[node], is_free[taken] = taken[np.argsort(firsts)], False
+        elif source.shape == node.shape and not node.is_product:
+            channels[node] = channels[source]
+    return {} if is_free.any() else dict(sorted(parts.items(), key=lambda item: item[1][0]))
+
+
+def channel_axes(shape: Shape, width: int) -> range:
+    """Finds the last run of axes that has `width` elements. It is empty if there is none."""
+    spans = reversed(list(itertools.combinations(range(len(shape) + 1), 2)))
+    return next((range(a, b) for a, b in spans if math.prod(shape[a:b]) == width), range(0))
+
+
+def count_runs(channels: Array) -> int:
+    """Counts the runs of consecutive numbers, which are the groups of an interleaved part."""
+    return 1 + int(np.count_nonzero(np.diff(channels) != 1))
 
 
 def find_slots(program: Program, names: Sequence[str | None]) -> list[Slot]:

@@ -4,16 +4,19 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import numpy as np
 from rapidfuzz import fuzz
 
 from paramtree._core.leaves import dtypes
+from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import NUMBER, prefixes
 from paramtree._rules.writing.recipes import Cut, Recipe, Source, Stored, sources_in, stored_in
 from paramtree._running.arrays import Moments, as_numbers, epsilon
 from paramtree._running.run import Parameter, Run, Value
+from paramtree._solve.layers import channel_axes, count_runs
 from paramtree._suggest.layers import part_of, split_suffix
 
 _EXACT = 1e-4
@@ -130,6 +133,19 @@ class Reference:
                     found.setdefault(weight, max(reached))
         return found
 
+    def slices(self, weight: Source) -> Iterator[Cut]:
+        """Yields the parts of a fused weight whose results the reference takes apart."""
+        values = self.run.values
+        for use in self.uses[weight][:1]:
+            for part in values[use.index + 1 : use.index + _VALUES_AHEAD]:
+                if len(part.parents) == 1 and part.size < use.size == values[part.parents[0]].size:
+                    for axis, width in enumerate(weight.shape):
+                        taken = _channels_in(part, values[part.parents[0]], width)
+                        groups = count_runs(taken)
+                        if taken.size and taken.size % groups == width % groups == 0:
+                            start = int(taken[0]) * groups
+                            yield Cut(weight, axis, start, start + taken.size, groups)
+
     def weights_in(self, sources: Iterable[Source]) -> list[Source]:
         """Lists those of `weights` that some sources are made from."""
         return [part for source in sources for part in sources_in(source) if part in self.uses]
@@ -163,6 +179,16 @@ class Reference:
                     parents.insert(0, self.run.values[later.index - 1])
                 found += [parent for parent in parents if parent.live and parent not in found]
         return [value for value in found if self.applied(value).isdisjoint(weights)]
+
+
+def _channels_in(part: Value, whole: Value, width: int) -> Array:
+    """Finds the channels of a value that a slice of it has. There are none if it is no slice."""
+    axes = channel_axes(whole.shape, width)
+    if not axes:
+        return np.arange(0)
+    rows = np.moveaxis(whole.array, axes, range(-len(axes), 0)).reshape(-1, width)
+    taken = np.flatnonzero(np.isin(rows[[0, len(rows) // 2, -1]], part.array).all(0))
+    return taken if taken.size * len(rows) == part.size else taken[:0]
 
 
 def _turn(weight: Source) -> int:

@@ -8,15 +8,14 @@ are those that its own reshapes and splits suggest.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Shape
 from paramtree._rules.writing.recipes import Cut, Recipe, Stored
-from paramtree._running.program import PRODUCTS, REARRANGING, Node, ancestors
-from paramtree._solve.layers import Assignment, Layer, Slot, descendants
+from paramtree._running.program import PRODUCTS, Node, ancestors
+from paramtree._solve.layers import SLICING, Assignment, Layer, Slot, channel_axes, descendants
 from paramtree._solve.orders import picked
 
 Revision = tuple[Hashable, Assignment]
@@ -24,7 +23,6 @@ Revision = tuple[Hashable, Assignment]
 
 _MOST_SHUFFLED = 4
 """Of more things than this, only two at a time change places."""
-_SLICING = ("slice", "dynamic_slice", "split", "step", "gather")
 
 
 @dataclasses.dataclass
@@ -36,8 +34,6 @@ class Segment:
     siblings: Sequence[Layer]
     """Other layers that have the same input as one of those."""
     recipes: Assignment
-    array: Callable[[Node], Array]
-    """Evaluates a node."""
 
     def __post_init__(self) -> None:
         self._inside = set(self.nodes)
@@ -77,10 +73,8 @@ class Segment:
             return
         shapes = (node.shape[1:] for node in self._following(layer))
         lengths = sorted({n for shape in shapes for n in shape if 1 < n < width and not width % n})
-        parts, places = (
-            list(self._parts(layer, width).values()) or [np.arange(width)],
-            np.arange(width),
-        )
+        places = np.arange(width)
+        parts = list(layer.parts(width).values()) or [places]
         common = math.gcd(*(part.size for part in parts))
         counts = dict.fromkeys(n for n in (1, *lengths, common) if common % n == 0)
         for groups, shuffle in itertools.product(counts, _shuffles(len(parts))):
@@ -94,28 +88,6 @@ class Segment:
         for rows in dict.fromkeys([*lengths, *(width // n for n in lengths)]):
             yield rows, places.reshape(rows, -1).T.ravel()
 
-    def _parts(self, layer: Layer, width: int) -> dict[Node, Array]:
-        """Finds the slices that the model takes of a layer's outputs, and the channels in each.
-
-        It sends the channels' numbers through the model's own reshapes and slices.
-        """
-        channels = {layer.end: _channel_numbers(layer.end.shape, width)}
-        parts, is_free = {}, np.ones(width, bool)
-        for node in descendants(
-            [layer.end], lambda x: any(map(channels.__contains__, x.inputs)) and not x.is_product
-        ):
-            source = next((x for x in node.inputs if x in channels), None)
-            if source and source is node.inputs[0] and node.op in (*REARRANGING, *_SLICING):
-                moved = node.compute(channels[source], *map(self.array, node.inputs[1:]))
-                taken, firsts = np.unique(moved.astype(int), return_index=True)
-                if taken.size == width:
-                    channels[node] = moved
-                elif taken.size and taken[0] >= 0 and is_free[taken].all():
-                    parts[node], is_free[taken] = taken[np.argsort(firsts)], False
-            elif source and source.shape == node.shape:
-                channels[node] = channels[source]
-        return {} if is_free.any() else dict(sorted(parts.items(), key=lambda item: item[1][0]))
-
     def _rotary_orders(self, label: Hashable, crossed: Assignment) -> Iterator[Revision]:
         """Yields both changes between rotary pairs and halves, for the query and the key."""
         entries = {layer.entry for layer in self.layers}
@@ -124,14 +96,14 @@ class Segment:
         before = ancestors([scores], lambda x: x not in self._inside) if scores else []
         layers = [layer for layer in self.matrices if layer.end in before]
         following = self._following(layers[0]) if layers else []
-        if not any(node.op in _SLICING for node in following):
+        if not any(node.op in SLICING for node in following):
             return
         sizes = sorted({n for x in following for n in x.shape[-1:] if n > 2 and n % 2 == 0})
         for axis in (0, -1):
             # Of a fused layer, only the channels that go into the scores are turned.
             channels = {}
             for layer in (layer for layer in layers if self._width(layer, axis)):
-                parts = self._parts(layer, self._width(layer, axis))
+                parts = layer.parts(self._width(layer, axis))
                 used = [part for node, part in parts.items() if node in before]
                 channels[layer] = np.sort(np.concatenate(used or [range(self._width(layer, axis))]))
             for (turned, head), to_pairs in itertools.product(
@@ -166,7 +138,7 @@ class Segment:
         """The length of a stored axis, if that can be the one with a layer's outputs, or 0."""
         recipe, shape = self.recipes[layer.slots[0]], layer.end.shape
         length = recipe.parts[0].shape[axis] if recipe and recipe.parts[0].shape else 0
-        return length if _channel_axes(shape, length) else 0
+        return length if channel_axes(shape, length) else 0
 
     def _following(self, layer: Layer) -> list[Node]:
         """The nodes from a layer's output up to the next product."""
@@ -176,19 +148,6 @@ class Segment:
     def _recipes_of(layer: Layer, recipes: Assignment) -> dict[Slot, Recipe]:
         found = {slot: recipes.get(slot) for slot in layer.slots}
         return {slot: recipe for slot, recipe in found.items() if recipe}
-
-
-def _channel_axes(shape: Shape, width: int) -> range:
-    """Finds the last run of axes that has `width` elements. It is empty if there is none."""
-    spans = reversed(list(itertools.combinations(range(len(shape) + 1), 2)))
-    return next((range(a, b) for a, b in spans if math.prod(shape[a:b]) == width), range(0))
-
-
-def _channel_numbers(shape: Shape, width: int) -> Array:
-    """Makes an array in which each element is the number of its channel."""
-    axes = _channel_axes(shape, width)
-    lengths = [length if axis in axes else 1 for axis, length in enumerate(shape)]
-    return np.broadcast_to(np.arange(width, dtype=np.float32).reshape(lengths), shape)
 
 
 def _shuffles(count: int) -> list[tuple[int, ...]]:

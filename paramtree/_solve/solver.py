@@ -35,6 +35,7 @@ _FEW, _SEVERAL, _MANY = 2, 12, 100
 """How many of a layer's candidates are tried: at first, with each remedy, and at most."""
 _RECENT_LAYERS = 8
 _MOST_REVISIONS = 8
+_LARGEST_FACTOR = 1e3
 
 
 class _Outcome(NamedTuple):
@@ -196,16 +197,10 @@ class Solver:
         return found
 
     def _is_plausible(self, recipes: Assignment, layer: Layer) -> bool:
-        """Whether a fitted line is a way to store a weight, and no cover for a mistake.
-
-        Where the names leave no doubt, its numbers must be 1, or ones that the code has.
-        """
+        """Whether a fitted line has only numbers from the code. Others would cover a mistake."""
         factors = [1, *self._factors(self._segment(layer.end))]
-        return all(
-            all(np.isclose(abs(n), factors, rtol=1e-4).any() for n in (x.scale, x.offset or 1))
-            for slot, x in recipes.items()
-            if x and slot in self._trusted
-        )
+        numbers = (n for x in recipes.values() if x for n in (x.scale, abs(x.offset) or 1))
+        return all(np.isclose(number, factors, rtol=1e-4).any() for number in numbers)
 
     def _segment(self, node: Node) -> Segment:
         """Collects what leads to a node from the settled ones, with the layers that may change."""
@@ -218,7 +213,7 @@ class Solver:
             for layer in self.layers[-_RECENT_LAYERS:]
             if layer.entry not in inside and any(x.origin in operands for x in layer.entry.inputs)
         ]
-        return Segment(nodes, layers, siblings, self.trials.recipes, self._pairing.array)
+        return Segment(nodes, layers, siblings, self.trials.recipes)
 
     def _settle(self, segment: Segment, last: Layer) -> None:
         """Closes a segment to revisions. Its matrices stay open, for their other uses."""
@@ -291,19 +286,20 @@ class Solver:
                 yield (at, "other", rank), other
 
     def _factors(self, segment: Segment) -> list[float]:
-        """Lists the numbers by which either side may scale a segment, with their inverses."""
-        products = [x for x in segment.nodes if x.live and x.op in ("mul", "div")]
-        scalars = [x.origin for node in products for x in node.inputs if x.origin.size == 1]
-        known = [x for x in scalars if x.is_float and not x.live and x in self._since]
-        numbers = {float(self._pairing.array(x).item()) for x in known}
+        """Lists the scales that could stand for a factor which only one side has in a segment."""
+        ours = set()
+        for node in (node for node in segment.nodes if node.op in ("mul", "div")):
+            for scalar in (x.origin for x in node.inputs if x.origin.size == 1):
+                if scalar.is_float and not scalar.live and scalar in self._since:
+                    ours.add(_factor(node.op, self._pairing.array(scalar).item()))
         last = max(0, *(self._since.get(x, 0) for node in segment.nodes for x in node.inputs))
         first = max(0, min(map(self._start_of, segment.layers), default=last))
-        theirs = self._pairing.run.values[first : last + 2 * len(segment.nodes)]
-        numbers.update(number for value in theirs for number in value.constants)
+        values = self._pairing.run.values[first : last + 2 * len(segment.nodes)]
+        theirs = {_factor(value.op, number) for value in values for number in value.constants}
         # Fused attention does not show its factor.
-        numbers.update(x.shape[-1] ** 0.5 for x in segment.nodes if x.live and len(x.shape) > 3)
-        both = (x for n in sorted(numbers) if 1e-3 < n < 1e3 and n != 1 for x in (n, 1 / n))
-        return list(dict.fromkeys(float(f"{x:.7g}") for x in both))
+        heads = (node.shape[-1] for node in segment.nodes if node.live and len(node.shape) > 3)
+        theirs.update(_factor("div", math.sqrt(width)) for width in heads)
+        return sorted({*theirs, *(_factor("div", number) for number in ours)} - {1})
 
     def _change(self, recipes: Assignment) -> None:
         """Gives solved slots other recipes, and drops what was computed from them."""
@@ -333,7 +329,7 @@ class Solver:
             named = set(pieces(self._drafted.get(slot) for slot in layer.slots))
             candidates = [x for x in candidates if set(pieces(x.values())) == named]
         else:
-            candidates = self._applied_next(candidates, since)
+            candidates = self._applied_next(layer, candidates, since)
         for recipes in candidates:
             if list(recipes.values()).count(None) > list(candidates[0].values()).count(None):
                 continue  # Leaving a weight out may hide the mistake.
@@ -347,10 +343,13 @@ class Solver:
         array = trials.output(layer, trials.arrays(recipes, layer.slots))
         return Trial(recipes, layer.end, trials.compare(array, trials.expected(recipes, since)))
 
-    def _applied_next(self, candidates: Sequence[Assignment], since: int) -> list[Assignment]:
+    def _applied_next(
+        self, layer: Layer, candidates: Sequence[Assignment], since: int
+    ) -> list[Assignment]:
         """Keeps the candidates that the reference applies about here, and no sure name claims."""
         reference, solved = self._reference, self.trials.recipes
-        claimed = set(pieces(self._drafted.get(x) for x in self._trusted if x not in solved))
+        later = (slot for slot in self._trusted if slot not in solved and slot not in layer.slots)
+        claimed = set(pieces(map(self._drafted.get, later)))
         distances = reference.distances(since, reference.used_up(pieces(solved.values())))
 
         def distance(recipes: Assignment) -> float:
@@ -386,6 +385,13 @@ class Solver:
             is_shared = any(used.count(piece) > 1 for piece in pieces([recipes[slot]]))
             if is_shared and slot in self._trusted:
                 del recipes[slot]
+
+
+def _factor(op: str, number: float) -> float:
+    """What an operation with a number multiplies by. It is 1 if no weight would be scaled so."""
+    if not 1 / _LARGEST_FACTOR < number < _LARGEST_FACTOR:
+        return 1
+    return float(f"{1 / number if op == 'div' else number:.7g}")
 
 
 def _keeps_size(recipe: Recipe | None) -> bool:

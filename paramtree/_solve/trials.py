@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._rules.writing.recipes import Cut, Recipe, Source
+from paramtree._rules.writing.recipes import Cut, Recipe
 from paramtree._running.arrays import Moments, as_numbers, described, roundings
 from paramtree._running.matching import SIMILAR, Match, matches
 from paramtree._running.pairing import Pairing
@@ -25,6 +25,9 @@ _BETTER = 4
 """Unless it is exact, a less likely assignment must have an error this many times smaller."""
 _STEPS_OF_A_NORM = 12
 _STEPS_COMPARED = 3
+_LAYOUTS_TRIED = 4
+_ALIKE = 0.3
+"""A correlation that a sample of two unrelated arrays does not reach."""
 _FITTED_ELEMENTS = 1 << 14
 
 
@@ -114,13 +117,15 @@ class Trials:
                 is_compared = node is layer.end and value is expected
                 found = trial if is_compared else Trial(recipes, node, self.compare(array, value))
                 if self.is_exact(found) and self._depends_on_layer(layer, found, arrays):
-                    return Trial(recipes) if self._is_repeat(own, value) else found
-        return trial
+                    return self._unless_repeated(found)
+        return self._unless_repeated(trial)
 
-    def _is_repeat(self, own: Iterable[Source], value: Value) -> bool:
-        """Whether a layer only gives again what another has, as it does on that one's input."""
-        is_matched = self.pairing.node_with(value) is not None
-        return is_matched and set(pieces(self.recipes.values())).issuperset(own)
+    def _unless_repeated(self, trial: Trial) -> Trial:
+        """Takes away the match of a layer that only does again what a solved one has done."""
+        if not (trial.match and self.pairing.node_with(trial.match.value)):
+            return trial
+        is_taken = set(pieces(self.recipes.values())).issuperset(pieces(trial.recipes.values()))
+        return Trial(trial.recipes) if is_taken else trial
 
     def _alike(self, moments: Moments) -> list[Value]:
         if not moments.is_informative:
@@ -178,47 +183,42 @@ class Trials:
 
     def in_input_order(self, layer: Layer, since: int, recipes: Assignment) -> Iterator[Trial]:
         """Tests recipes with their input axis in the order that the port's operand has."""
-        lead = recipes.get(layer.slots[0])
-        if lead is None:
+        if layer.is_matrix:
+            operand = self.pairing.array(layer.operand)
+            for moved in self._reordered(layer, since, recipes, operand):
+                yield self.test(layer, since, moved)
             return
-        theirs = self.reference.inputs_of(self.reference.read_by([lead]), since)
-        for ours in self._operands(layer):
-            for order in _orders_between(ours, theirs, self.reference.tolerance):
-                if layer.is_matrix:
-                    for axis in _axes_of(lead, order.size):
-                        moved = {**recipes, layer.slots[0]: picked(lead, axis, order)}
-                        yield self.test(layer, since, moved)
-                    continue
+        steps = [node for node in self._sources(layer) if node.shape == layer.end.shape]
+        for node in steps[-_STEPS_COMPARED:]:
+            for moved in self._reordered(layer, since, recipes, self.pairing.array(node)):
                 # A norm's outputs are then in that order too, which no layout may describe.
-                moved = dict(recipes)
-                for slot, recipe in recipes.items():
-                    for axis in _axes_of(recipe, order.size)[:1]:
-                        moved[slot] = picked(recipe, axis, order)
                 array = self.output(layer, self.arrays(moved, layer.slots))
                 for value in self.counterparts(array):
                     match = Match.of(value.with_array(array))._replace(distance=0.0)
                     yield Trial(moved, layer.end, match)
 
-    def _operands(self, layer: Layer) -> list[Array]:
-        """Lists what a layer may take from the inputs, as matrices with a column a channel."""
-        entry, shape = layer.entry, layer.end.shape
-        side = next(at for at, source in enumerate(entry.inputs) if source.live)
-        nodes = [entry.inputs[side]]
-        if entry.op == "dot_general":
-            channels = entry.eqn.params["dimension_numbers"][0][side]
-        elif entry.op == "conv_general_dilated":
-            channels = entry.eqn.params["dimension_numbers"][side][1:2]
-        else:
-            channels = [at for at, length in enumerate(shape) if length == layer.slots[0].size][-1:]
-            nodes = [node for node in self._sources(layer) if channels and node.shape == shape]
-        found = []
-        for array in map(self.pairing.array, nodes[-_STEPS_COMPARED:]):
-            width = math.prod(array.shape[axis] for axis in channels)
-            found.append(np.moveaxis(array, channels, range(-len(channels), 0)).reshape(-1, width))
-        return found
+    def _reordered(
+        self, layer: Layer, since: int, recipes: Assignment, operand: Array
+    ) -> Iterator[Assignment]:
+        """Yields recipes for an operand that has the reference's channels in another order."""
+        lead, axes = recipes.get(layer.slots[0]), layer.input_axes
+        if lead is None or not axes:
+            return
+        width = math.prod(operand.shape[axis] for axis in axes)
+        ours = np.moveaxis(operand, axes, range(-len(axes), 0)).reshape(-1, width)
+        theirs = self.reference.inputs_of(self.reference.read_by([lead]), since)
+        slots = layer.slots[:1] if layer.is_matrix else layer.slots
+        for order in _orders_between(ours, theirs, self.reference.tolerance):
+            for axis in (at for at, length in enumerate(lead.parts[0].shape) if length == width):
+                moved = dict(recipes)
+                for slot in slots:
+                    recipe = recipes.get(slot)
+                    if recipe and recipe.parts[0].shape == lead.parts[0].shape:
+                        moved[slot] = picked(recipe, axis, order)
+                yield moved
 
     def _sources(self, layer: Layer) -> list[Node]:
-        """Lists the nodes that lead from the last pinned ones to a layer's weights, in order."""
+        """Lists the nodes from the last pinned ones up to where a layer's weights come in."""
         pins = self.pairing.values.pins
         nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
         own = set(descendants([layer.entry], set(nodes).__contains__))
@@ -259,15 +259,12 @@ class Trials:
 
         The earliest nodes come first, so that a norm mends the residual stream that it reads.
         """
-        value, pins = self.expected(recipes, since), self.pairing.values.pins
+        value = self.expected(recipes, since)
         if value is None or value.size != layer.end.size:
             return
-        arrays = self.arrays(recipes, layer.slots)
-        own = {node for node, _ in self.run(layer.nodes, arrays)}
-        nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
-        longer = dataclasses.replace(layer, nodes=in_order([*nodes, *layer.nodes]))
-        starts = in_order(x.origin for node in nodes for x in node.inputs if x not in own)
-        ours = [node for node in starts if node.live and node.comparable and node.is_float]
+        arrays, sources = self.arrays(recipes, layer.slots), self._sources(layer)
+        longer = dataclasses.replace(layer, nodes=in_order([*sources, *layer.nodes]))
+        ours = [x for x in in_order(x.origin for x in sources) if x.comparable and x.is_float]
         theirs = self.reference.inputs_of(self.reference.read_by(recipes.values()), since)
         count = 2 if layer.is_matrix else _STEPS_OF_A_NORM
         for node, their_input in itertools.product(ours[-count:], theirs[:count][::-1]):
@@ -275,10 +272,17 @@ class Trials:
             if related is None:
                 continue
             layouts = [related.layout, *self.pairing.likely_layouts(their_input, node)]
-            for layout in list(dict.fromkeys(layouts))[:4]:
+            for layout in list(dict.fromkeys(layouts))[:_LAYOUTS_TRIED]:
                 given = Match(their_input, layout)
                 array = self.output(longer, arrays | {node: given.array()})
                 yield Trial(recipes, layer.end, self.compare(array, value)), node, given
+                # A wrong activation leaves enough of a likeness to show the order of a flatten.
+                if layer.is_matrix and layout == related.layout and related.correlation > _ALIKE:
+                    steps = ancestors([layer.operand], lambda x: x not in sources)
+                    operand = self.pairing.values.trial(steps, {node: given.array()})
+                    for moved in self._reordered(layer, since, recipes, operand):
+                        array = self.output(longer, self.arrays(moved) | {node: given.array()})
+                        yield Trial(moved, layer.end, self.compare(array, value)), node, given
 
 
 def _orders_between(ours: Array, values: Sequence[Value], tolerance: float) -> Iterator[Array]:
@@ -290,8 +294,3 @@ def _orders_between(ours: Array, values: Sequence[Value], tolerance: float) -> I
             order = column_order(ours, view.reshape(-1, width), tolerance)
             if order is not None and (np.diff(order) != 1).any():
                 yield order
-
-
-def _axes_of(recipe: Recipe | None, length: int) -> list[int]:
-    """Lists the stored axes of a recipe that have some length."""
-    return [at for at, n in enumerate(recipe.parts[0].shape) if n == length] if recipe else []
