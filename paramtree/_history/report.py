@@ -152,7 +152,7 @@ class History(Report):
         if self.against:
             gaps = {**self.against.modules, _ALL_WEIGHTS: self.against.gap}
             title = f"Gap to {self.against.path}"
-            figures.insert(0, Curves(title, self.steps, gaps, crosses=crosses))
+            figures.insert(0, Curves(title, self.steps, gaps, crosses=crosses, total=_ALL_WEIGHTS))
         return figures
 
 

@@ -136,6 +136,8 @@ class Curves(NamedTuple):
     """A name for each step, if they have any. Its points lead to that node of the outline."""
     crosses: str = "NaN or Inf"
     """What the values that are not finite mean."""
+    total: str | None = None
+    """The series that sums up the others. It has the text's colour, and leaves them theirs."""
 
 
 class Bars(NamedTuple):

@@ -106,33 +106,39 @@ def _page_figures(
     modules: Sequence[ModuleSummary], operations: Sequence[OperationSummary], depth: int | None
 ) -> list[Figure]:
     """What only the HTML page has: a tree of the modules, and bars of where the FLOPs go."""
-    header = ["type", "input", "output", "calls", "params", "state", "MACs", "FLOPs"]
-    if modules[0].backward_macs is not None:
-        header += ["bwd FLOPs", "recomputed", "saved"]
     nodes = [
-        OutlineNode(m.path, _figure_cells(m)[: len(header)], m.flops, other_names=[m.type])
+        OutlineNode(m.path, list(_page_cells(m).values()), m.flops, other_names=[m.type])
         for m in _descendants(modules[0], _children(modules), depth)
     ]
+    header = list(_page_cells(modules[0]))
     by_type: dict[str, float] = defaultdict(int)
     for module in modules:
         by_type[module.type or module.path] += module.own.flops
     by_operation = {op.name: op.flops for op in operations}
-    found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOPs", "FLOP")]
+    found: list[Figure] = [Outline("Modules by forward FLOPs", header, nodes, "FLOPs")]
     for title, flops in (("type of module", by_type), ("operation", by_operation)):
         largest = _largest(flops, _BARS_SHOWN)
         found.append(Bars(f"Where the forward FLOPs go, by {title}", largest, "FLOP"))
     return found
 
 
-def _figure_cells(module: ModuleSummary) -> list[Cell]:
-    calls = module.calls if module.calls > 1 else None
-    counts = [calls, module.params, module.state, module.macs, module.flops]
-    counts += [module.backward_flops, module.recomputed_flops]
-    return [
-        *map(Cell, (module.type, _arrays(module.inputs, 3), _arrays(module.outputs, 3))),
-        *(Cell(_number(count), count) for count in counts),
-        Cell(_number(module.saved_bytes, "B"), module.saved_bytes),
-    ]
+def _page_cells(module: ModuleSummary) -> dict[str, Cell]:
+    """A module's cells by their titles. The figures come first, as a phone has room for few."""
+    counts = {
+        "params": module.params,
+        "MACs": module.macs,
+        "FLOPs": module.flops,
+        "bwd FLOPs": module.backward_flops,
+        "recomputed": module.recomputed_flops,
+        "state": module.state,
+        "calls": module.calls if module.calls > 1 else None,
+    }
+    return {title: Cell(_number(count), count) for title, count in counts.items()} | {
+        "saved": Cell(_number(module.saved_bytes, "B"), module.saved_bytes),
+        "type": Cell(module.type),
+        "input": Cell(_arrays(module.inputs, 3)),
+        "output": Cell(_arrays(module.outputs, 3)),
+    }
 
 
 def _children(modules: Sequence[ModuleSummary]) -> Children:

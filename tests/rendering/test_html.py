@@ -165,6 +165,15 @@ def test_a_curve_breaks_at_gaps_and_marks_what_is_not_finite():
     assert parsed.of("pt-crosses")[0]["d"].count("M") == 1
 
 
+def test_a_total_leaves_the_other_curves_their_colours():
+    def colours(curves):
+        return [attrs["stroke"] for attrs in drawn(curves).of("pt-series") if "stroke" in attrs]
+
+    series = {name: [1, 2] for name in "abcdefghi"}
+    with_total = Curves("", [0, 1], series | {"all": [3, 4]}, total="all")
+    assert colours(with_total) == [*colours(Curves("", [0, 1], series)), "currentColor"]
+
+
 @pytest.mark.parametrize("values", [[1, 2, 3], [1e-4, 1e-2, 1]])
 def test_even_sums_or_wide_even_ratios_draw_a_straight_line(values):
     line = drawn(Curves("", [0, 10, 20], {"w": values})).of("pt-stroke")[0]["d"]

@@ -73,6 +73,9 @@ def test_the_copied_rules_of_a_draft_run_as_they_are(show):
     scope = {"pt": pt}
     exec(page.locator(".pt-code").text_content(), scope)
     assert pt.plan_merge(stored, model, rules=scope["rules"]).ok
+    assert page.title().startswith("With ")
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".pt-code").evaluate("code => code.scrollWidth <= code.clientWidth")
 
 
 def test_a_search_takes_names_as_reports_print_them(show):
@@ -116,6 +119,14 @@ def test_a_summary_fits_a_laptop_and_finds_modules_by_type(show, summary):
     assert page.evaluate(CUT) == [] and page.locator(".pt-share").first.inner_text() == "100.0%"
     page.get_by_role("searchbox").fill("DenseGeneral")
     assert page.locator("output").text_content().startswith("8 of")
+
+
+def test_a_phone_shows_a_summarys_flops_and_whole_shares(show, summary):
+    page = show(summary)
+    page.set_viewport_size({"width": 390, "height": 800})
+    flops = page.get_by_role("button", name="FLOPs", exact=True).bounding_box()
+    shares = page.locator(".pt-bars .pt-quiet").first.bounding_box()
+    assert all(box["x"] + box["width"] <= 390 for box in (flops, shares))
 
 
 @pytest.mark.parametrize("width", [390, 1000])

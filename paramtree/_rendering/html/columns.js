@@ -47,15 +47,14 @@ function details({ name, otherNames, sketch }) {
 
 // The columns after the name: what each shows, how wide it is, and how it sorts.
 function columnsOf(titles, rows, total) {
-  const columns = titles.flatMap((title, at) => {
+  const columns = titles.map((title, at) => {
     const longest = widest(rows, (row) => row.cells[at].length);
     const numeric = rows.some((row) => row.values[at] !== null);
-    if (!longest) return [];
     const text = (row) => row.cells[at];
     const key = (row) => (numeric ? row.values[at] : text(row) || null);
     const draw = (row) => (numeric ? [text(row)] : breakable(text(row)));
     const width = Math.max(Math.min(WIDEST_CELL, longest), title.length + 1);
-    return [{ title, numeric, style: numeric ? "pt-number" : "", width, key, text, draw }];
+    return { title, numeric, style: numeric ? "pt-number" : "", width, key, text, draw };
   });
   if (rows.some((row) => row.sketch)) {
     const draw = (row) => (row.sketch ? [histogram(row.sketch, 78, 15)] : []);

@@ -35,8 +35,10 @@ def draw(curves: Curves) -> str:
     x, y = _step_axis(steps), _value_axis([_clamped(v) for v in values if math.isfinite(v)] or [0])
     xs = [round(x.place(step), 1) for step in steps]
     lines, legend, data = [], [], []
-    for index, (name, series) in enumerate(curves.series.items()):
-        color = _color(index, len(curves.series))
+    parts = [name for name in curves.series if name != curves.total]
+    colors = {name: _color(index, len(parts)) for index, name in enumerate(parts)}
+    for name, series in curves.series.items():
+        color = colors.get(name, "currentColor")
         ys = [_height(value, y) for value in series]
         lines.append(f'<g class="pt-series" stroke="{color}">{_marks(xs, ys, series)}</g>')
         last = next((value for value in reversed(series) if value is not None), None)

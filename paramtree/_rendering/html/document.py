@@ -19,7 +19,7 @@ def page(blocks: Sequence[Block], figures: Sequence[Figure]) -> str:
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
         "base-uri 'none'; form-action 'none'"
     )
-    title = next((block.text for block in blocks if isinstance(block, Line)), "paramtree")
+    title = next((prose.title(block) for block in blocks if isinstance(block, Line)), "paramtree")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'

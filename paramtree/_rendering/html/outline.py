@@ -42,7 +42,9 @@ def draw(outline: Outline) -> str:
     if outline.weight_column not in titles and any(row.weight for row in rows):
         titles.append(outline.weight_column)
     cells = {row: _cells(row, titles, outline) for row in rows}
-    titles.insert(0, "name")
+    used = [at for at in range(len(titles)) if any(cells[row][at].text for row in rows)]
+    cells = {row: [cells[row][at] for at in used] for row in rows}
+    titles = ["name", *(titles[at] for at in used)]
     total = sum(row.weight for row in top)
     opened = _opened(top, _ROWS_AT_FIRST)
     data = {

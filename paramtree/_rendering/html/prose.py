@@ -22,7 +22,7 @@ def draw(
     first = shown[0] if shown else None
     if isinstance(first, Line):
         classes = f"pt-headline pt-{first.style or 'plain'}"
-        headline = _opening(f"<b>{text(first.text)}</b>", first.full)
+        headline = _opening(f"<b>{text(title(first))}</b>", first.full)
         yield f'<div class="{classes}" role="heading" aria-level="1">{headline}</div>'
         del shown[0]
     used = {row.sign for block in shown if isinstance(block, Table) for row in block.rows}
@@ -37,6 +37,11 @@ def draw(
         else:
             for block in run:
                 yield _line(block) if isinstance(block, Line) else _table(block, nodes)
+
+
+def title(headline: Line) -> str:
+    """Returns a headline's words, without the `#` that it has in a report that prints as code."""
+    return headline.text.removeprefix("# ")
 
 
 def _key(sign: Sign, meaning: str) -> str:
