@@ -2,8 +2,8 @@ from . import layers as layers
 from . import parameter_overview as parameter_overview
 from ._check import CheckReport as CheckReport
 from ._check import check as check
-from ._combining.average import average as average
-from ._combining.overlay import overlay as overlay
+from ._combining import average as average
+from ._combining import overlay as overlay
 from ._convert import convert as convert
 from ._convert import save as save
 from ._core.errors import AccessError as AccessError

@@ -17,7 +17,7 @@ from paramtree._core.names.names import quoted
 _LIBRARIES = ("torch", "transformers")
 
 
-class Class(NamedTuple):
+class ModelClass(NamedTuple):
     """A model without values. Its weights are by name, and tied names have the same tensor."""
 
     loaded: dict[str, Any]
@@ -38,7 +38,7 @@ class Class(NamedTuple):
         return None
 
 
-def class_of(config: Config) -> Class | None:
+def class_of(config: Config) -> ModelClass | None:
     """Builds a configuration's model, or returns None if Transformers or its class is not there."""
     names = config.get("architectures")
     if not (names and all(map(importlib.util.find_spec, _LIBRARIES))):
@@ -58,7 +58,7 @@ def class_of(config: Config) -> Class | None:
     loaded = model.state_dict(keep_vars=True)
     renaming = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
     saved = renaming(model, dict(loaded)) if renaming else loaded
-    return Class(loaded, saved, f"{model.base_model_prefix}.")
+    return ModelClass(loaded, saved, f"{model.base_model_prefix}.")
 
 
 class _Misfits(NamedTuple):
@@ -70,7 +70,7 @@ class _Misfits(NamedTuple):
 
 
 def misfits(
-    model: Class, leaves: Leaves, config: Config, original: Leaves, old_config: Config
+    model: ModelClass, leaves: Leaves, config: Config, original: Leaves, old_config: Config
 ) -> list[str]:
     """Says what would go wrong in loading the leaves, that does not in loading the original.
 
@@ -93,7 +93,7 @@ def misfits(
     return [x for x in (*wrong.values(), *lacking.values(), *ignored.values()) if x not in excused]
 
 
-def _compare(model: Class, leaves: Leaves, config: Config) -> _Misfits:
+def _compare(model: ModelClass, leaves: Leaves, config: Config) -> _Misfits:
     """Holds leaves against the class's weights, under whichever of their two namings fits best."""
     given = {name.removeprefix(model.prefix): leaf for name, leaf in leaves.items()}
     tries = []
@@ -124,7 +124,7 @@ def _compare(model: Class, leaves: Leaves, config: Config) -> _Misfits:
     return min(tries, key=lambda found: sum(map(len, found)))
 
 
-def with_prefix(model: Class, leaves: Leaves) -> Leaves:
+def with_prefix(model: ModelClass, leaves: Leaves) -> Leaves:
     """Puts the body's key before its names, without which Transformers 4 ignores a head."""
     names = {*model.saved, *model.loaded}
     if names.isdisjoint(leaves):  # A body alone is loaded with the key or without it.

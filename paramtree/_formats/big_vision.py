@@ -18,7 +18,8 @@ def parse_pointer(pointer: Location) -> tuple[str, int]:
     """Reads a `-LAST` file, and returns the suffix of the latest save's folder and its step."""
     text = pointer.read_bytes()
     # A save that will not be kept ends in `-tmp`, and is complete once it is pointed to.
-    if not (suffix := re.fullmatch(rb"\s*(([0-9]{1,18})(-tmp)?)\s*", text)):
+    suffix = re.fullmatch(rb"\s*(([0-9]{1,18})(-tmp)?)\s*", text)
+    if not suffix:
         error = unreadable.wrong_content(pointer.path, text[:512])
         raise error or damage.corrupt(pointer.path, "it does not name a step")
     return suffix[1].decode(), int(suffix[2])
@@ -64,7 +65,8 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
     for storage, outcome in store.open(names):
         name = storage.replace("~", "/")
         with context.tolerating_damage(name):
-            if (leaf := outcome()) is None:
+            leaf = outcome()
+            if leaf is None:
                 raise store.missing(storage)
             leaves[name] = leaf
     checkpoint = Checkpoint(leaves, Origin(folder.path, "big_vision"))

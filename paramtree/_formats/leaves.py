@@ -125,7 +125,8 @@ class StoredLeaf(Leaf):
         # The last axes fit one read. The axis before them is cut into runs, or else into rows.
         axis, size = len(shape), itemsize
         while axis and (shape[axis - 1] == 1 or strides[axis - 1] - size <= gap):
-            if (grown := size + (shape[axis - 1] - 1) * strides[axis - 1]) > window:
+            grown = size + (shape[axis - 1] - 1) * strides[axis - 1]
+            if grown > window:
                 break
             axis, size = axis - 1, grown
         if not axis:

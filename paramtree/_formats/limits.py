@@ -16,7 +16,7 @@ AXES = damage.Limit(32, "axes in an array")
 ARRAY = damage.Limit(1 << 44, "bytes in an array")
 NAMES = damage.Limit(1 << 30, "characters in its names")
 
-Node = Tree | Leaf | str | None
+Subtree = Tree | Leaf | str | None
 """What a reader finds in a file: leaves and strings, in any nesting."""
 
 _LONE_NAME = "array"
@@ -33,7 +33,7 @@ def checked_shape(lengths: object, dtype_name: str, path: str) -> Shape:
     return tuple(lengths)
 
 
-def checked_tree(tree: Node, origin: Origin) -> Checkpoint:
+def checked_tree(tree: Subtree, origin: Origin) -> Checkpoint:
     """Returns a tree as a checkpoint. A tree that cannot be one is a FormatError about its file."""
     if isinstance(tree, Leaf):
         tree = {_LONE_NAME: tree}

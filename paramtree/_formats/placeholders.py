@@ -1,18 +1,22 @@
 """Fills in trees whose arrays are stored apart, in zarr, as by Orbax, T5X and Flax's own saver."""
 
+import base64
+import contextlib
 import dataclasses
 import functools
+import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.nesting import ends
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import quoted
 from paramtree._formats.context import ReadContext
 from paramtree._formats.metadata import read_json
-from paramtree._formats.zarr.shardings import Shardings
 from paramtree._numerics.packing import Reinterpreted
 from paramtree._storage.location import Location
 
@@ -90,12 +94,13 @@ def _open_arrays(
         ocdbt=bool(in_database or options.get("use_ocdbt")),
         complete=bool(options.get("store_array_data_equal_to_fill_value")),
     )
-    impls, shardings = _key_impls(folder, context), Shardings(folder)
+    impls, shardings = _key_impls(folder, context), _Shardings(folder)
     results = dict(store.open({x.name for _, x in arrays}, bool(options.get("use_zarr3"))))
     values: dict[str, Leaf | str] = {}
     for name, placeholder in arrays:
         with context.tolerating_damage(name):
-            if (leaf := results[placeholder.name]()) is not None:
+            leaf = results[placeholder.name]()
+            if leaf is not None:
                 leaf.key_impl, values[placeholder.name] = impls.get(placeholder.name), leaf
                 leaf.find_sharding = functools.partial(shardings.of, placeholder.name)
                 if placeholder.bfloat16_as_bits and leaf.dtype_name == "uint16":
@@ -156,3 +161,47 @@ def _fill(node: Any, values: dict[str, Leaf | str]) -> Any:
     if isinstance(node, list | tuple):
         return type(node)(_fill(child, values) for child in node)
     return node
+
+
+class RecordedSharding(NamedTuple):
+    """How an array was split over a mesh when it was saved."""
+
+    spec: tuple[str | tuple[str, ...] | None, ...]
+    num_devices: int
+    parts: Shape
+    """Into how many pieces each axis of `spec` is cut."""
+
+
+class _Shardings:
+    """The file `_sharding` of a folder, which is read when a sharding is first asked for.
+
+    No value depends on it, so if it is missing or damaged, there are just no shardings to show.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self._file = folder / "_sharding" if "_sharding" in folder.entries() else None
+
+    def of(self, name: str) -> RecordedSharding | None:
+        """Returns the sharding of the array that is stored under `name`, if it had a mesh."""
+        key = base64.urlsafe_b64encode(name.encode(errors="backslashreplace")).decode()
+        text = self._texts.get(key, self._texts.get(name))  # Early versions did not encode it.
+        return _parse_sharding(text) if isinstance(text, str) else None
+
+    @functools.cached_property
+    def _texts(self) -> dict[str, object]:
+        with contextlib.suppress(FormatError):
+            return read_json(self._file) if self._file else {}
+        return {}
+
+
+@functools.lru_cache(maxsize=64)  # Most arrays share a few, and each lists every device.
+def _parse_sharding(text: str) -> RecordedSharding | None:
+    try:
+        fields = json.loads(text)
+        mesh = dict(zip(fields["axis_names"], map(int, fields["shape"]), strict=True))
+        spec = tuple(tuple(x) if isinstance(x, list) else x for x in fields["partition_spec"])
+        groups = [(axes,) if isinstance(axes, str) else axes or () for axes in spec]
+        parts = tuple(max(1, math.prod(mesh[axis] for axis in axes)) for axes in groups)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    return RecordedSharding(spec, math.prod(mesh.values()), parts)

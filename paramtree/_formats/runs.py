@@ -27,7 +27,7 @@ _RANKS = [list(range(count)) for count in (2, 4, 8, 16, 32, 64)]
 JOIN_SHARDS = "If all of them are there, join them with paramtree.overlay"
 
 
-class Step(NamedTuple):
+class RunStep(NamedTuple):
     """One numbered checkpoint of a run, which may be a file or a directory."""
 
     number: int
@@ -50,7 +50,7 @@ class Step(NamedTuple):
         return self.entry_type == "directory" and layout.is_save(self.location)
 
 
-def find_steps(run: Location) -> list[Step]:
+def find_steps(run: Location) -> list[RunStep]:
     """Lists the numbered checkpoints in a directory in order, whether finished or not."""
     numbered = _series(run).items()
     series = {
@@ -67,7 +67,7 @@ def find_steps(run: Location) -> list[Step]:
     return next(iter(series.values()), [])
 
 
-def finished_steps(run: Location) -> list[Step]:
+def finished_steps(run: Location) -> list[RunStep]:
     """Lists a run's finished steps in order."""
     steps = find_steps(run)
     finished = [step for step in steps if step.is_finished() and not _lacks_commit(step, steps[0])]
@@ -75,13 +75,13 @@ def finished_steps(run: Location) -> list[Step]:
     return finished
 
 
-def series_of(entry: Location) -> list[Step]:
+def series_of(entry: Location) -> list[RunStep]:
     """Lists the entries of a folder that differ from this one only in their number."""
     parsed = _parse(entry.name)
     return _series(entry.parent).get(parsed[0], []) if parsed else []
 
 
-def are_shards(steps: list[Step]) -> bool:
+def are_shards(steps: list[RunStep]) -> bool:
     """Whether the last two of some numbered entries hold different leaves, as steps do not."""
     last_two = list({step.number: step for step in steps}.values())[-2:]
     files = [file for step in last_two for file in _weights_if_shard(step)]
@@ -99,13 +99,13 @@ def is_step(folder: Location) -> bool:
     return parsed is not None and _is_run(parsed[0], folder, "directory")
 
 
-def step_and_siblings(folder: Location) -> tuple[Step | None, tuple[int, ...]]:
+def step_and_siblings(folder: Location) -> tuple[RunStep | None, tuple[int, ...]]:
     """Returns the step that a folder is, if it is one, and the numbers of the run's other steps."""
     parsed = _parse(folder.name)
     if not parsed or not is_step(folder):
         return None, ()
-    step = Step(parsed[1], folder, "directory", False)
-    series: list[Step] = []
+    step = RunStep(parsed[1], folder, "directory", False)
+    series: list[RunStep] = []
     with beside_the_path():
         series = series_of(folder)
     others = {other.number for other in series if not other.in_progress} - {step.number}
@@ -118,8 +118,8 @@ def read_latest(
 ) -> Checkpoint:
     """Reads a run's latest finished step with `read_step`, and records its others in the origin."""
     steps = find_steps(run)
-    finished: list[Step] = []
-    unfinished: list[Step] = []
+    finished: list[RunStep] = []
+    unfinished: list[RunStep] = []
     for step in reversed(steps):
         # Looking into each step of a long run on a server would cost a request apiece.
         assumed = finished and not context.tolerant and not step.in_progress
@@ -159,7 +159,7 @@ def read_latest(
     return with_unread(checkpoint, run, named | own)
 
 
-def _require_steps(run: Location, finished: list[Step], steps: list[Step]) -> None:
+def _require_steps(run: Location, finished: list[RunStep], steps: list[RunStep]) -> None:
     """Raises unless numbered entries are whole checkpoints, in the order that they were saved."""
     names = [step.location.name for step in finished]
     if not names:
@@ -176,7 +176,7 @@ def _require_steps(run: Location, finished: list[Step], steps: list[Step]) -> No
         raise FormatError(run.path, cause, "Give the path of one, or name them step_0, step_1, ...")
 
 
-def _lacks_commit(step: Step, first: Step) -> bool:
+def _lacks_commit(step: RunStep, first: RunStep) -> bool:
     """Whether a step may be an old Orbax's and unfinished, going by the run's first step."""
     if "file" in (step.entry_type, first.entry_type) or file_names.weight_files(step.location):
         return False
@@ -184,7 +184,7 @@ def _lacks_commit(step: Step, first: Step) -> bool:
     return not is_marked and layout.COMMITTED in first.location.entries()
 
 
-def _weights_if_shard(step: Step) -> list[Location]:
+def _weights_if_shard(step: RunStep) -> list[Location]:
     """Returns the one file of weights of an entry, unless its name says that it is a step."""
     place, prefix = step.location, (_parse(step.location.name) or ("", 0))[0]
     if re.search(_SAYS_STEP, prefix):
@@ -209,7 +209,7 @@ def _awaits_weights(step: Location) -> bool:
     )
 
 
-def _series(run: Location) -> dict[str, list[Step]]:
+def _series(run: Location) -> dict[str, list[RunStep]]:
     """Groups a directory's numbered entries by the text before the number, each group in order."""
     entries, series = run.entries(), defaultdict(list)
     last = {
@@ -222,7 +222,7 @@ def _series(run: Location) -> dict[str, list[Step]]:
             prefix, number = parsed
             ahead = number > last[prefix] if prefix in last else name.endswith("-tmp")
             series[prefix].append(
-                Step(number, run / name, entry_type, ahead or layout.is_temporary(name))
+                RunStep(number, run / name, entry_type, ahead or layout.is_temporary(name))
             )
     for steps in series.values():  # Of two files of one step, the preferred format comes last.
         steps.sort(key=lambda step: (step.number, -file_names.preference(step.location.name)))
@@ -249,7 +249,7 @@ def _is_run(prefix: str, first: Location, entry_type: EntryType) -> bool:
     )
 
 
-def _is_flax_run(prefix: str, first: Step) -> bool:
+def _is_flax_run(prefix: str, first: RunStep) -> bool:
     """Whether a series looks saved by Flax's `save_checkpoint`, which takes any prefix.
 
     It writes msgpack files with no suffix, or trees through Orbax's PyTree handler.

@@ -1,20 +1,24 @@
 """Writes a checkpoint to a path, in the format that is asked for or that the suffix names."""
 
+import collections
 import functools
+import hashlib
 import os
 import re
+import sys
 from collections.abc import Callable
 
 from paramtree._core.errors import OverwriteError, UsageError, printable
-from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime import logs
+from paramtree._core.runtime.processes import checksum
 from paramtree._core.runtime.progress import progress
 from paramtree._formats import table
 from paramtree._formats.huggingface.writer import ModelFolder
 from paramtree._formats.metadata import carried_metadata, source_metadata
 from paramtree._formats.orbax import collective, layout, saves
-from paramtree._formats.writing import single_writer, writable
+from paramtree._formats.writing import writable
 from paramtree._storage.destination import Destination, FolderFormat
 from paramtree._storage.paths import destination_for
 
@@ -23,6 +27,9 @@ _FILES = {name: table.module(name) for name, format in table.FORMATS.items() if 
 
 _FOLDERS = {"orbax": "orbax", "orbax-step": "orbax", "huggingface": "safetensors"}
 """The formats that are a folder, each with the format that holds its arrays."""
+
+_PATIENCE_MILLISECONDS = 24 * 3600 * 1000  # JAX itself ends a job whose writer has died.
+_calls: collections.Counter[str] = collections.Counter()
 
 
 def write(
@@ -58,7 +65,7 @@ def write(
         write_alone = functools.partial(
             _write_alone, destination, checkpoint, format, overwrite, model_folder or ModelFolder()
         )
-        single_writer.write_once(destination, checkpoint, format, write_alone)
+        _write_once(destination, checkpoint, format, write_alone)
     keys = [name for name, leaf in checkpoint.leaves.items() if leaf.key_impl]
     if keys and arrays_format != "orbax":
         logs.log(
@@ -132,3 +139,38 @@ def _choose_format(path: str, destination: Destination, format: str | None) -> s
             f"{quoted([f'{path}model.{format}'])}{hint}."
         )
     return format
+
+
+def _write_once(
+    destination: Destination, checkpoint: Checkpoint, format: str, write: Callable[[], None]
+) -> None:
+    """Calls `write`, unless another process of the job writes the same values to this place.
+
+    A process that holds a whole tree cannot know whether the others will also call `save`, so it
+    never waits for them to. The first to arrive writes, and any other waits for it.
+    """
+    jax = sys.modules.get("jax")
+    if not (jax and jax.distributed.is_initialized() and checkpoint.origin.format == IN_MEMORY):
+        return write()
+    from jax._src.distributed import global_state  # JAX has no public name for its job's store.
+
+    store = global_state.client
+    assert store is not None
+    sums = [(name, leaf.form(), checksum(leaf)) for name, leaf in checkpoint.items()]
+    call = ascii((destination.address, format, sums, checkpoint.strings))
+    digest = hashlib.sha256(call.encode()).hexdigest()
+    _calls[digest] += 1
+    key = f"paramtree/save/{digest}/{_calls[digest]}"
+    try:
+        store.key_value_set(f"{key}/writer", "taken")
+    except jax.errors.JaxRuntimeError:  # The key exists.
+        written = store.blocking_key_value_get(f"{key}/version", _PATIENCE_MILLISECONDS)
+        # If the writer failed, or has a disk of its own, this process tries for itself.
+        return None if written == destination.version() else write()
+    version = None
+    try:
+        write()
+        version = destination.version()
+    finally:
+        store.key_value_set(f"{key}/version", version or "failed")
+    return None

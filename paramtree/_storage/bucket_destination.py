@@ -25,8 +25,8 @@ from paramtree._core.units import scaled
 from paramtree._storage.concurrency import concurrently
 from paramtree._storage.destination import Destination, FolderFormat, exists, unwritable
 from paramtree._storage.location import Location
+from paramtree._storage.remote.buckets import Bucket
 from paramtree._storage.remote.client import RemotePath, status_of
-from paramtree._storage.remote.stores import Store
 
 _PART_BYTES = 1 << 26
 _HEADER_PARTS = 2  # Room for what a file holds besides its arrays.
@@ -38,7 +38,7 @@ class BucketDestination(Destination):
     def __init__(
         self,
         url: str,
-        client: Store,
+        client: Bucket,
         exclusive: bool = False,
         before_publishing: Callable[[], None] = lambda: None,
     ) -> None:

@@ -1,9 +1,9 @@
 """Downloads the bytes that an operation is going to read, before it asks for them.
 
 An operation lists the ranges that each of its steps needs. A `Plan` joins neighbouring ranges into
-requests and keeps a budget's worth of them under way, in the order of their first use. A `Source`
-then serves each read from those requests. A plan is only a hint: bytes that it lacks are fetched
-when they are read, and bytes that nobody reads are dropped when their step is over.
+requests and keeps a budget's worth of them under way, in the order of their first use. A
+`PlannedFile` then serves each read from those requests. A plan is only a hint: bytes that it lacks
+are fetched when they are read, and bytes that nobody reads are dropped when their step is over.
 """
 
 import collections
@@ -40,7 +40,7 @@ Fill = Callable[[int, memoryview], None]
 """Fills a buffer with the bytes from an offset on."""
 
 
-class Source:
+class PlannedFile:
     """A file on a server, with the requests that are planned for it. `download` makes one."""
 
     def __init__(self, download: Fill) -> None:
@@ -69,7 +69,7 @@ class Source:
 class Range(NamedTuple):
     """Some bytes of a file on a server."""
 
-    source: Source
+    source: PlannedFile
     start: int
     stop: int
 
@@ -85,7 +85,7 @@ class Range(NamedTuple):
 @dataclasses.dataclass(eq=False, slots=True)
 class _Request:
     plan: "Plan"
-    source: Source
+    source: PlannedFile
     start: int
     stop: int
     turn: int

@@ -46,7 +46,7 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
         raise UsageError(printable(cause), known)
     if not scheme.startswith("http"):
         _refuse_login(text, scheme)
-    from paramtree._storage.remote import client, stores
+    from paramtree._storage.remote import buckets, client
 
     try:
         if scheme in ("http", "https"):
@@ -58,7 +58,7 @@ def locator(text: str, known_files: Sequence[str]) -> tuple[Callable[[str], Loca
 
             server = Hub()
         else:
-            server = stores.CLIENTS[scheme]()
+            server = buckets.CLIENTS[scheme]()
     except ImportError as error:
         package = _PACKAGES[scheme]
         message = f"Reading {scheme}:// paths needs {package}. Run: pip install {package}"
@@ -97,7 +97,7 @@ def destination_for(text: str) -> Destination:
     if not text[url.end() :].strip("/"):
         raise UsageError(f"{shown} is a whole bucket. Name the file or the folder to write in it.")
     from paramtree._storage.bucket_destination import BucketDestination
-    from paramtree._storage.remote.stores import CLIENTS
+    from paramtree._storage.remote.buckets import CLIENTS
 
     try:
         return BucketDestination(scheme + text[len(scheme) :], CLIENTS[scheme]())

@@ -14,7 +14,7 @@ from paramtree._core.leaves import regions
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._formats.open_path import open_path
 from paramtree._storage.blobs import Memory
-from paramtree._storage.checksums import RunningCrc
+from paramtree._storage.zips import RunningCrc
 from tests.formats.support import flip
 
 

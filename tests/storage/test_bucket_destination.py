@@ -14,7 +14,7 @@ import pytest
 import paramtree as pt
 from paramtree._storage import bucket_destination
 from paramtree._storage.bucket_destination import BucketDestination
-from paramtree._storage.remote.stores import CLIENTS
+from paramtree._storage.remote.buckets import CLIENTS
 from tests.formats.test_writers import restore
 from tests.storage import servers
 from tests.storage.test_local_destination import During

@@ -21,8 +21,7 @@ from paramtree._formats import limits, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob, Decoded, Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor, Decoded, Span
 from paramtree._storage.location import Location
 
 _NUMBERS = {**dict(enumerate("BbHhIif?")), **dict(enumerate("Qqd", 10))}
@@ -71,7 +70,8 @@ class _Header:
         self.cursor, self.path = Cursor(blob, 4), blob.path
         version = self.cursor.take(4)
         self.order = "<" if version[0] else ">"
-        if (number := struct.unpack(f"{self.order}I", version)[0]) not in (2, 3):
+        number = struct.unpack(f"{self.order}I", version)[0]
+        if number not in (2, 3):
             raise unreadable.unsupported(self.path, f"version {number} of GGUF")
 
     def number(self, code: str) -> Any:

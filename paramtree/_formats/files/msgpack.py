@@ -22,8 +22,7 @@ from paramtree._formats.limits import checked_tree
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import streams, write_pieces
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob, Joined, Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor, Joined, Span
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
 
@@ -186,7 +185,8 @@ class _Parser:
         rank = self._expect("list")
         limits.AXES.check(rank, self.path)
         lengths = [self._expect("number") for _ in range(rank)]
-        if (dtype := self._expect("str")) not in dtypes.CARRIERS:
+        dtype = self._expect("str")
+        if dtype not in dtypes.CARRIERS:
             raise unreadable.unsupported(self.path, f"an array of dtype {dtype!r:.40}")
         shape, size = limits.checked_shape(lengths, dtype, self.path), self._expect("bin")
         leaf = StoredLeaf(self.cursor.blob, self.cursor.skip(size), shape, dtype)

@@ -12,11 +12,10 @@ from paramtree._core.units import plural
 from paramtree._formats import limits, numpy_types
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, fortran_strides
-from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._formats.metadata import parse_object, with_notes
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor
 from paramtree._storage.location import Location
 
 _MAGIC = b"\x93NUMPY"
@@ -52,7 +51,7 @@ def json_line(blob: Blob) -> bytes:
     return line + newline if rest.startswith(_MAGIC) else b""
 
 
-def read_record(cursor: Cursor, name: str) -> Node:
+def read_record(cursor: Cursor, name: str) -> Subtree:
     """Reads one record's header, and moves the cursor past its data.
 
     If the file is truncated, that leaves the cursor beyond its end, which the caller checks.
@@ -72,7 +71,8 @@ def read_record(cursor: Cursor, name: str) -> Node:
 
         return reader.read_tree(cursor)
     shape = limits.checked_shape(lengths, "uint8", path)
-    if (size := numpy_types.text_size(descr, shape)) is not None:
+    size = numpy_types.text_size(descr, shape)
+    if size is not None:
         return numpy_types.decode_text(cursor.take(size), descr, shape)
     raw = numpy_types.is_raw_byte(descr)
     dtype = "uint8" if raw else numpy_types.dtype_name(descr, path, quoted([name]))

@@ -13,13 +13,12 @@ from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files import npy
-from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import streams
 from paramtree._storage import damage, zips
-from paramtree._storage.blobs import Blob
+from paramtree._storage.blobs import Blob, Cursor
 from paramtree._storage.concurrency import concurrently
-from paramtree._storage.cursor import Cursor
 from paramtree._storage.destination import Destination
 from paramtree._storage.location import Location
 
@@ -51,7 +50,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     return dataclasses.replace(npy.with_untyped_noted(checkpoint), stored_tree=None)
 
 
-def _read_member(member: zips.Member) -> Node:
+def _read_member(member: zips.Member) -> Subtree:
     cursor, name = Cursor(member), member.name.removesuffix(_SUFFIX)
     if name == member.name:
         return cursor.take(member.size).decode(errors="replace")

@@ -27,8 +27,7 @@ from paramtree._formats import limits, unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, unpacked
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob, Memory, Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor, Memory, Span
 from paramtree._storage.location import Location, checked_relative
 
 _LARGE_BYTES = 1 << 12

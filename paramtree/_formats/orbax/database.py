@@ -23,7 +23,7 @@ _SPEC = {
 }
 
 
-class Database:
+class DatabaseWriter:
     """A database that is being written. What is written in its `batch` is held until `commit`."""
 
     def __init__(self, destination: Destination, background: Background) -> None:

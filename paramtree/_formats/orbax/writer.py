@@ -18,7 +18,7 @@ from paramtree._core.leaves.nesting import Tree
 from paramtree._core.leaves.regions import Shape
 from paramtree._formats.metadata import carried_metadata
 from paramtree._formats.orbax import layout
-from paramtree._formats.orbax.database import Database
+from paramtree._formats.orbax.database import DatabaseWriter
 from paramtree._formats.writing import writable
 from paramtree._formats.writing.streaming import Background
 from paramtree._storage.destination import Destination
@@ -32,7 +32,7 @@ _COMMIT_BYTES = 2 * _CHUNK_BYTES
 _COMMIT_ARRAYS = 256
 
 
-class _Entry(NamedTuple):
+class _End(NamedTuple):
     """One entry of the tree's metadata: a leaf, a string or an empty node, with its keys."""
 
     keys: tuple[str, ...]
@@ -64,7 +64,7 @@ def check_writable(checkpoint: Checkpoint) -> None:
     if not checkpoint.leaves:
         raise UsageError("An Orbax checkpoint needs at least one array. Write .msgpack.")
     fix = "Rename the key, or write .msgpack"
-    by_stored_name: dict[str, _Entry] = {}
+    by_stored_name: dict[str, _End] = {}
     for entry in entries:
         if isinstance(entry.value, Leaf | str):
             first = by_stored_name.setdefault(entry.stored_name.removesuffix("/"), entry)
@@ -83,7 +83,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
     entries = _entries(checkpoint.tree())
     leaves = {entry.stored_name: entry.value for entry in entries if isinstance(entry.value, Leaf)}
     with Background() as background:
-        _write_arrays(Database(destination, background), leaves, advance)
+        _write_arrays(DatabaseWriter(destination, background), leaves, advance)
     # Readers refuse a folder without _METADATA. It comes last, so that nothing partial opens
     # even on storage that cannot rename a folder.
     json_files = {
@@ -104,11 +104,11 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
             (destination / name).write_bytes(json.dumps(content).encode())
 
 
-def _entries(tree: Tree) -> list[_Entry]:
+def _entries(tree: Tree) -> list[_End]:
     """Lists the leaves, strings and empty nodes of a tree."""
     nodes: dict[tuple[Any, ...], Any] = {(): tree, **dict(writable.walk(tree))}
     return [
-        _Entry(
+        _End(
             tuple(map(str, path)),
             tuple(
                 _DICT_KEY if isinstance(nodes[path[:depth]], dict) else _SEQUENCE_KEY
@@ -121,7 +121,7 @@ def _entries(tree: Tree) -> list[_Entry]:
     ]
 
 
-def _describe(entry: _Entry) -> dict[str, Any]:
+def _describe(entry: _End) -> dict[str, Any]:
     """Returns an entry as `_METADATA` records it."""
     if isinstance(entry.value, Leaf):
         # Unlike a jax.Array, a NumPy array is saved without devices, so it restores on any.
@@ -191,7 +191,7 @@ def _even_out(piece: Shape, shape: Shape) -> Shape:
 
 
 def _write_arrays(
-    database: Database, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
+    database: DatabaseWriter, leaves: Mapping[str, Leaf], advance: Callable[[int], None]
 ) -> None:
     """Writes each leaf as a zarr array, a chunk at a time."""
     held = 0  # Each commit makes files, so small arrays share one.

@@ -23,11 +23,11 @@ from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.leaves import StoredLeaf, allocate
-from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._formats.metadata import with_unread
 from paramtree._formats.torch import distcp_metadata
 from paramtree._formats.torch import saved as pytorch
-from paramtree._formats.torch.distcp_metadata import Archive, Entry, Tensor
+from paramtree._formats.torch.distcp_metadata import Archive, SavedValue, Tensor
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Joined, Span
 from paramtree._storage.concurrency import concurrently
@@ -71,12 +71,12 @@ def _open_metadata(folder: Location, context: ReadContext) -> Blob:
     raise FormatError(folder.path, cause, fix)
 
 
-def _archives(entry: Entry) -> list[Archive]:
+def _archives(entry: SavedValue) -> list[Archive]:
     value = entry.value
     return [archive for _, archive in value.chunks] if isinstance(value, Tensor) else [value]
 
 
-def _node(entry: Entry, blobs: dict[str, Blob], context: ReadContext) -> Node:
+def _node(entry: SavedValue, blobs: dict[str, Blob], context: ReadContext) -> Subtree:
     """Returns an entry's leaf, or the tree of the object that was pickled for it."""
 
     def locate(archive: Archive) -> Blob:
@@ -90,7 +90,7 @@ def _node(entry: Entry, blobs: dict[str, Blob], context: ReadContext) -> Node:
     return _Chunked(tensor, chunks)
 
 
-def _insert(tree: dict[Any, Any], entry: Entry, value: Node, path: str) -> None:
+def _insert(tree: dict[Any, Any], entry: SavedValue, value: Subtree, path: str) -> None:
     node = tree
     for key in entry.keys[:-1]:
         node = node.setdefault(key, {}) if isinstance(node, dict) else node
@@ -114,9 +114,9 @@ class _Chunk:
     def __init__(self, region: Region, dtype: str, blob: Blob, context: ReadContext) -> None:
         self.region, self.blob, self._dtype, self._context = region, blob, dtype, context
         self._lock = threading.Lock()
-        self._contents: pytorch.Contents | None = None
+        self._contents: pytorch.Unzipped | None = None
 
-    def open(self) -> pytorch.Contents:
+    def open(self) -> pytorch.Unzipped:
         """Parses the archive only once, so that all reads add up to a check of one checksum."""
         with self._lock:
             if self._contents is None:
@@ -163,13 +163,15 @@ class _Chunked(Leaf):
 
     def ranges(self, region: Region) -> Iterator[Range]:
         for chunk in self.chunks:
-            if (both := regions.overlap(region, chunk.region)) is not None:
+            both = regions.overlap(region, chunk.region)
+            if both is not None:
                 yield from chunk.ranges(both)
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = allocate(regions.extent(region), dtypes.CARRIERS[self.dtype_name], scratch)
         for chunk in self.chunks:
-            if (both := regions.overlap(region, chunk.region)) == region:
+            both = regions.overlap(region, chunk.region)
+            if both == region:
                 return chunk.fetch(region, scratch)
             if both is not None:
                 out[regions.relative(both, region)] = chunk.fetch(both)

@@ -13,8 +13,7 @@ from paramtree._formats import limits, unreadable
 from paramtree._formats.files.pickle import tensors, values
 from paramtree._formats.files.pickle.machine import Global, Machine, Record
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor
 from paramtree._storage.location import checked_relative
 
 _CUT_AXES = damage.Limit(8, "axes along which a tensor is cut")
@@ -36,7 +35,7 @@ class Tensor(NamedTuple):
     chunks: list[tuple[Region, Archive]]
 
 
-class Entry(NamedTuple):
+class SavedValue(NamedTuple):
     """One value of the state dict: a tensor, or the archive of any other object."""
 
     name: str
@@ -45,7 +44,7 @@ class Entry(NamedTuple):
     value: Tensor | Archive
 
 
-def parse(blob: Blob) -> list[Entry]:
+def parse(blob: Blob) -> list[SavedValue]:
     """Reads the entries that a `.metadata` file describes."""
     fields = _attributes(Machine(Cursor(blob)).load())
     described, stored = fields.get("state_dict_metadata"), fields.get("storage_data")
@@ -63,7 +62,7 @@ def parse(blob: Blob) -> list[Entry]:
             value = _value(name, _attributes(record), archives, blob.path)
         except KeyError:
             raise damage.corrupt(blob.path, f"it describes {quoted([name])} only in part") from None
-        entries.append(Entry(name, _keys(name, paths.get(name), blob.path), value))
+        entries.append(SavedValue(name, _keys(name, paths.get(name), blob.path), value))
     return entries
 
 

@@ -15,19 +15,18 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.files.pickle import reader, tensors
 from paramtree._formats.files.pickle.builder import Builder
 from paramtree._formats.files.pickle.machine import Machine
-from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._storage import damage, zips
-from paramtree._storage.blobs import Blob, Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor, Span
 from paramtree._storage.location import Location
 
 
-class Contents(NamedTuple):
+class Unzipped(NamedTuple):
     """What one zip archive holds."""
 
-    tree: Node
+    tree: Subtree
     checksummed: bool
-    constants: Node
+    constants: Subtree
     """The tensors that are part of a TorchScript module's code, or None."""
 
 
@@ -55,7 +54,7 @@ def _read_zip(blob: Blob, context: ReadContext) -> Checkpoint:
     return checked_tree(tree, origin)
 
 
-def read_archive(blob: Blob, context: ReadContext) -> Contents:
+def read_archive(blob: Blob, context: ReadContext) -> Unzipped:
     """Reads the object in a zip that `torch.save` or `torch.jit.save` wrote."""
     members = zips.members(blob)
     pickles = [name for name in members if name.partition("/")[2] == "data.pkl"]
@@ -65,7 +64,7 @@ def read_archive(blob: Blob, context: ReadContext) -> Contents:
     order = members.get(f"{folder}byteorder")
     big_endian = order is not None and order.read(0, min(order.size, 6)) == b"big"
 
-    def load(part: str) -> Node:
+    def load(part: str) -> Subtree:
         """Reads the pickle `part`, whose storages are in the folder of that name."""
 
         def locate(storage: tensors.Storage) -> Span | FormatError:
@@ -78,14 +77,15 @@ def read_archive(blob: Blob, context: ReadContext) -> Contents:
                 raise error
             return error
 
-        if (pickled := members.get(f"{folder}{part}.pkl")) is None:
+        pickled = members.get(f"{folder}{part}.pkl")
+        if pickled is None:
             return None
         machine = Machine(Cursor(pickled))
         loaded = machine.load()
         pickled.verify_rest()
         return Builder(machine, tensors.handlers(locate, big_endian)).node(loaded)
 
-    contents = Contents(load("data"), members[pickles[0]].checksummed, load("constants"))
+    contents = Unzipped(load("data"), members[pickles[0]].checksummed, load("constants"))
     # A storage that its tensors cover only in part is not verified by reading them.
     context.verifications += [member.verify_rest for member in members.values()]
     return contents

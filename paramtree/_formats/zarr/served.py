@@ -19,7 +19,7 @@ from paramtree._formats.context import beside_the_path
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
 from paramtree._storage.concurrency import concurrently
-from paramtree._storage.downloads import Range, Source
+from paramtree._storage.downloads import PlannedFile, Range
 from paramtree._storage.location import Location, checked_relative
 from paramtree._storage.remote.client import changed
 
@@ -31,7 +31,7 @@ class _File:
     """A file whose reads can be planned before it is opened, and so before its size is known."""
 
     def __init__(self, opener: Callable[[], Blob]) -> None:
-        self.source = Source(self._download)
+        self.source = PlannedFile(self._download)
         self._opener, self._lock = opener, threading.Lock()
         self._blob: Blob | None = None
         self.downloaded_at = math.inf

@@ -54,9 +54,11 @@ class Store:
 
         def finish(name: str) -> Leaf | None:
             with translating_errors(self._path, quoted([name])):
-                if (text := reads[prefixes[name]]()) is None:
+                text = reads[prefixes[name]]()
+                if text is None:
                     return None
-            if (text := bytes(text)) not in self._specs:
+            text = bytes(text)
+            if text not in self._specs:
                 self._specs[text] = parse_spec(text, zarr3, f"{self._path}/{name}/{file}")
             stored = StoredArray(
                 self._path, name, prefixes[name], self._specs[text], self._complete

@@ -78,19 +78,19 @@ class FoldLora(Folding):
             return
         if self.scale is None:
             context.require_readable("adapter_config", "scale=alpha / rank")
-        folder = _Folder(context, found, others, self.scale)
-        for name, (current, *replaced) in folder.versions.items():
-            read = [current, *folder.parts(name)]
-            changes = len(read) > 1 or current != name or name in folder.shared
+        model = _AdaptedModel(context, found, others, self.scale)
+        for name, (current, *replaced) in model.versions.items():
+            read = [current, *model.parts(name)]
+            changes = len(read) > 1 or current != name or name in model.shared
             if changes and context.selects(name, *read):
-                dropped = [x for x in replaced if x not in folder.shared]
-                yield self._step(context, read, functools.partial(folder.fold, name), dropped)
-        for adapter, fault in folder.faults():
+                dropped = [x for x in replaced if x not in model.shared]
+                yield self._step(context, read, functools.partial(model.fold, name), dropped)
+        for adapter, fault in model.faults():
             if context.selects(f"{adapter.module}weight", *adapter.parts):
                 yield refused([name for name in adapter.parts if name in context.leaves], fault)
 
 
-class _Folder:
+class _AdaptedModel:
     """Matches one checkpoint's adapters with its weights, and folds them."""
 
     def __init__(

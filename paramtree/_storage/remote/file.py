@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from paramtree._core.errors import MissingPathError
 from paramtree._storage.blobs import Blob
-from paramtree._storage.downloads import REQUEST_BYTES, Fill, Range, Source
+from paramtree._storage.downloads import REQUEST_BYTES, Fill, PlannedFile, Range
 from paramtree._storage.remote.client import Client, changed
 from paramtree._storage.urls import without_secrets
 
@@ -48,7 +48,10 @@ class RemoteFile(Blob):
         # `path` would not do: two URLs may differ only in what it hides.
         self.version = tag and hashlib.sha256(ascii((url, size, tag)).encode()).hexdigest()
         self._url, self._client, self._fetch, self._head_bytes = url, client, fetch, len(head)
-        self._source, self._short = Source(self._download), _ShortReads(self._download, size, head)
+        self._source, self._short = (
+            PlannedFile(self._download),
+            _ShortReads(self._download, size, head),
+        )
 
     def ranges(self, offset: int, count: int) -> Iterable[Range]:
         return [Range(self._source, offset, min(offset + count, self.size))]

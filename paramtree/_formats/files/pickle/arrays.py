@@ -11,17 +11,17 @@ from paramtree._formats.files.pickle import values
 from paramtree._formats.files.pickle.builder import Builder, Handler
 from paramtree._formats.files.pickle.machine import DICT, Global, Record
 from paramtree._formats.leaves import StoredLeaf, c_strides, fortran_strides, number
-from paramtree._formats.limits import Node
+from paramtree._formats.limits import Subtree
 
 
-def _reconstruct(builder: Builder, record: Record) -> Node:
+def _reconstruct(builder: Builder, record: Record) -> Subtree:
     match record.state:
         case (_, shape, dtype, fortran, data) | (shape, dtype, fortran, data):
             return _array(builder, record, data, dtype, shape, "F" if fortran else "C")
     raise builder.malformed(record)
 
 
-def _from_buffer(builder: Builder, record: Record) -> Node:
+def _from_buffer(builder: Builder, record: Record) -> Subtree:
     match record.args:
         case (data, dtype, shape, "C" | "F" as order) | (data, dtype, shape, "K", order):
             return _array(builder, record, data, dtype, shape, order)
@@ -30,7 +30,7 @@ def _from_buffer(builder: Builder, record: Record) -> Node:
     raise builder.malformed(record)
 
 
-def _scalar(builder: Builder, record: Record) -> Node:
+def _scalar(builder: Builder, record: Record) -> Subtree:
     if len(record.args) != 2:
         raise builder.malformed(record)
     return _array(builder, record, record.args[1], record.args[0], (), "C")
@@ -38,7 +38,7 @@ def _scalar(builder: Builder, record: Record) -> Node:
 
 def _array(
     builder: Builder, record: Record, data: Any, dtype: Any, lengths: Any, order: Any
-) -> Node:
+) -> Subtree:
     """Makes the leaf for a NumPy array, or the text or objects that it holds instead of numbers.
 
     `order` is "C", "F", or the array's axes as a permutation of those that were stored.
@@ -50,7 +50,8 @@ def _array(
     if descr[1:2] == "O":
         items = builder.node(data)
         return items[0] if not shape and isinstance(items, list) and items else items
-    if (size := numpy_types.text_size(descr, shape)) is not None:
+    size = numpy_types.text_size(descr, shape)
+    if size is not None:
         blob, offset, _ = values.span(data, size, path)
         builder.count_nodes(size >> 8)
         return numpy_types.decode_text(blob.read(offset, size), descr, shape)
@@ -88,14 +89,14 @@ def _time_unit(extra: Any) -> str:
     return ""
 
 
-def _jax_array(builder: Builder, record: Record) -> Node:
+def _jax_array(builder: Builder, record: Record) -> Subtree:
     match record.args:
         case (Global() as callee, tuple(args), state, *_):
             return builder.node(Record(callee, args, state))
     raise builder.malformed(record)
 
 
-def _typed_keys(builder: Builder, record: Record) -> Node:
+def _typed_keys(builder: Builder, record: Record) -> Subtree:
     """Makes a leaf of JAX's typed PRNG keys: their uint32 data, and the implementation's name."""
     parts = record.state if type(record.state) is tuple else (record.state,)
     state = {key: field for part in parts for key, field in values.fields(part).items()}
@@ -106,7 +107,7 @@ def _typed_keys(builder: Builder, record: Record) -> Node:
     return builder.contents(record)
 
 
-def _ordered_dict(builder: Builder, record: Record) -> Node:
+def _ordered_dict(builder: Builder, record: Record) -> Subtree:
     pairs = values.sequence(record.args[0]) if record.args else []  # As Python 2 gives them.
     if not isinstance(pairs, list):
         raise builder.malformed(record)
@@ -120,14 +121,14 @@ def _ordered_dict(builder: Builder, record: Record) -> Node:
     return builder.contents(plain) or {}
 
 
-def _complex(builder: Builder, record: Record) -> Node:
+def _complex(builder: Builder, record: Record) -> Subtree:
     match record.args:
         case (float(real), float(imaginary)):
             return number(complex(real, imaginary))
     raise builder.malformed(record)
 
 
-def _instance(builder: Builder, record: Record) -> Node:
+def _instance(builder: Builder, record: Record) -> Subtree:
     """Handles `copyreg._reconstructor`, through which protocols 0 and 1 make every object."""
     match record.args:
         case (Global() as callee, Global(), base):
@@ -136,7 +137,7 @@ def _instance(builder: Builder, record: Record) -> Node:
     raise builder.malformed(record)
 
 
-def any_object(builder: Builder, record: Record) -> Node:
+def any_object(builder: Builder, record: Record) -> Subtree:
     """Builds an object of an unknown class. An NNX variable is recognised by its attributes."""
     state = values.fields(record.state) if record.callee != DICT else {}
     if "_var_metadata" in state:
@@ -146,7 +147,7 @@ def any_object(builder: Builder, record: Record) -> Node:
     return builder.contents(record)
 
 
-def _nnx_state(builder: Builder, record: Record) -> Node:
+def _nnx_state(builder: Builder, record: Record) -> Subtree:
     mapping = values.fields(record.state).get("_mapping")
     return builder.contents(record) if mapping is None else builder.node(mapping)
 

@@ -7,10 +7,10 @@ from paramtree._formats import limits
 from paramtree._formats.files.pickle import values
 from paramtree._formats.files.pickle.machine import DICT, LIST, Global, Machine, Record
 from paramtree._formats.leaves import number
-from paramtree._formats.limits import Node
+from paramtree._formats.limits import Subtree
 from paramtree._storage import damage
 
-Handler = Callable[["Builder", Record], Node]
+Handler = Callable[["Builder", Record], Subtree]
 """Builds the tree for the calls of one class or function."""
 
 _FREE_REPEATS = 100_000
@@ -25,12 +25,12 @@ class Builder:
 
     def __init__(self, machine: Machine, handlers: Mapping[tuple[str, str], Handler]) -> None:
         self.path, self._handlers, self._depth = machine.cursor.path, handlers, 0
-        self._built: dict[int, tuple[Node, int, Any]] = {}
+        self._built: dict[int, tuple[Subtree, int, Any]] = {}
         # A few bytes can refer to a list twice at each of many levels.
         most = _FREE_REPEATS + 16 * machine.operations
         self._limit, self._nodes = damage.Limit(most, "values for a pickle of its size"), 0
 
-    def node(self, value: Any) -> Node:
+    def node(self, value: Any) -> Subtree:
         """Returns the tree for any value of the pickle. One that is used twice is built once."""
         self.count_nodes(1)
         if value is None:
@@ -61,7 +61,7 @@ class Builder:
         """Makes the error for a call whose arguments are not what its handler expects."""
         return damage.corrupt(self.path, f"a call of {record.callee.name} has wrong arguments")
 
-    def _build(self, value: Any) -> Node:
+    def _build(self, value: Any) -> Subtree:
         if type(value) is tuple:
             return tuple([self.node(item) for item in value])
         if not isinstance(value, Record):
@@ -72,7 +72,7 @@ class Builder:
         )
         return handler(self, value)
 
-    def contents(self, record: Record) -> Node:
+    def contents(self, record: Record) -> Subtree:
         """Builds any object from all its parts: entries, attributes, items and arguments."""
         if record.callee == LIST:
             return [self.node(item) for item in record.items]
@@ -108,8 +108,8 @@ class Builder:
         # PyTorch notes its modules' versions on a state dict, under this name.
         return [{key: child for key, child in node.items() if key != "_metadata"}]
 
-    def _entries(self, entries: list[Any]) -> dict[Any, Node]:
-        found: dict[Any, Node] = {}
+    def _entries(self, entries: list[Any]) -> dict[Any, Subtree]:
+        found: dict[Any, Subtree] = {}
         for raw, value in zip(entries[::2], entries[1::2], strict=False):
             key = _key(raw, len(found))
             self.count_nodes(len(key) >> 8 if isinstance(key, str) else 0)

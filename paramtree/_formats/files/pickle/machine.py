@@ -13,8 +13,7 @@ from typing import Any
 from paramtree._core.errors import FormatError
 from paramtree._formats import limits, unreadable
 from paramtree._storage import damage
-from paramtree._storage.blobs import Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Cursor, Span
 
 _LONGEST_HELD = 256
 _OPERATIONS = damage.Limit(30 * limits.LEAVES.most, "operations in a pickle")

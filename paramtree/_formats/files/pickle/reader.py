@@ -9,10 +9,9 @@ from paramtree._formats.context import ReadContext
 from paramtree._formats.files.pickle import tensors, values
 from paramtree._formats.files.pickle.builder import Builder
 from paramtree._formats.files.pickle.machine import PERSISTENT, Machine, Record
-from paramtree._formats.limits import Node, checked_tree
+from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._storage import damage
-from paramtree._storage.blobs import Blob, Joined, Span
-from paramtree._storage.cursor import Cursor
+from paramtree._storage.blobs import Blob, Cursor, Joined, Span
 from paramtree._storage.location import Location
 
 
@@ -26,7 +25,7 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     return checked_tree(trees if len(trees) > 1 else trees[0], Origin(blob.path, "pickle"))
 
 
-def read_tree(cursor: Cursor) -> Node:
+def read_tree(cursor: Cursor) -> Subtree:
     """Reads the pickle at a cursor as a tree."""
     machine = Machine(cursor)
     loaded = machine.load()

@@ -17,7 +17,7 @@ from paramtree._formats.files.pickle import arrays, values
 from paramtree._formats.files.pickle.builder import Builder, Handler
 from paramtree._formats.files.pickle.machine import PERSISTENT, Global, Record
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate, unpacked
-from paramtree._formats.limits import Node
+from paramtree._formats.limits import Subtree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Span
 
@@ -64,7 +64,8 @@ def storage(record: Any, path: str) -> Storage | None:
         case Record(args=[[tag, Global(name=name), key, _, int(count), *view]]) if (
             record.callee == PERSISTENT and values.text(tag) == "storage" and count >= 0
         ):
-            if (dtype := _STORAGES.get(name.removesuffix("Storage"))) is None:
+            dtype = _STORAGES.get(name.removesuffix("Storage"))
+            if dtype is None:
                 raise unreadable.unsupported(path, f"a tensor in {name!r:.40}")
             itemsize, key = dtypes.CARRIERS[dtype].itemsize, values.text(key)
             match view:
@@ -102,7 +103,7 @@ def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], 
     }
 
 
-def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) -> Node:
+def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) -> Subtree:
     """Makes the leaf for an ordinary tensor, from its storage, offset, shape and strides."""
     path, args = builder.path, record.args
     if len(args) < 4 or (stored := storage(args[0], path)) is None:
@@ -143,9 +144,10 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
 _FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x: x * -1}
 
 
-def _bare_storage(view: Handler, builder: Builder, record: Record) -> Node:
+def _bare_storage(view: Handler, builder: Builder, record: Record) -> Subtree:
     """Makes a flat leaf for a storage that was saved without a tensor."""
-    if (stored := storage(record, builder.path)) is None:
+    stored = storage(record, builder.path)
+    if stored is None:
         return None
     count = (stored.size - stored.offset) // dtypes.CARRIERS[stored.dtype].itemsize
     return view(builder, Record(Global("torch", "Storage"), (record, 0, (count,), (1,))))
@@ -165,7 +167,7 @@ def dtype_name(stored: str, path: str) -> str:
     return name
 
 
-def _quantized(view: Handler, builder: Builder, record: Record) -> Node:
+def _quantized(view: Handler, builder: Builder, record: Record) -> Subtree:
     """Makes a leaf that reads a quantized tensor as float32."""
     leaf = view(builder, Record(record.callee, record.args[:4]))
     match leaf, builder.node(record.args[4]) if len(record.args) > 4 else None:
@@ -188,13 +190,13 @@ def _quantized(view: Handler, builder: Builder, record: Record) -> Node:
     return _Computed(leaf, "float32", dequantize)
 
 
-def _parameter(builder: Builder, record: Record) -> Node:
+def _parameter(builder: Builder, record: Record) -> Subtree:
     if not record.args:
         raise builder.malformed(record)
     return builder.node(record.args[0])
 
 
-def _subclass(builder: Builder, record: Record) -> Node:
+def _subclass(builder: Builder, record: Record) -> Subtree:
     """Builds an instance of a subclass of Tensor, from the plain tensors inside it."""
     match record.args:
         case (Global(name="_rebuild_wrapper_subclass"), _, args, state):
@@ -227,7 +229,7 @@ def _is_summand(placement: Any) -> bool:
     return isinstance(placement, Record) and "Partial" in placement.callee.name
 
 
-def _from_device(builder: Builder, record: Record) -> Node:
+def _from_device(builder: Builder, record: Record) -> Subtree:
     """Makes the leaf for a tensor that was saved from a device such as XLA's, through a copy."""
     leaf = builder.node(record.args[0]) if len(record.args) > 1 else None
     if not isinstance(leaf, Leaf):
@@ -236,7 +238,7 @@ def _from_device(builder: Builder, record: Record) -> Node:
     return leaf if dtype == leaf.dtype_name else _Computed(leaf, dtype, lambda x, _: x)
 
 
-def _meta(builder: Builder, record: Record) -> Node:
+def _meta(builder: Builder, record: Record) -> Subtree:
     """Makes an unreadable leaf for a tensor on the meta device, which has no values."""
     if len(record.args) < 2:
         raise builder.malformed(record)
@@ -248,7 +250,7 @@ def _meta(builder: Builder, record: Record) -> Node:
     )
 
 
-def _sparse(builder: Builder, record: Record) -> Node:
+def _sparse(builder: Builder, record: Record) -> Subtree:
     """Builds a sparse tensor as a dict of its indices and values."""
     match builder.node(record.args):
         case (_, (Leaf() as first, Leaf() as second, Leaf() as data, *_)):
@@ -258,7 +260,7 @@ def _sparse(builder: Builder, record: Record) -> Node:
     raise builder.malformed(record)
 
 
-def _any_object(builder: Builder, record: Record) -> Node:
+def _any_object(builder: Builder, record: Record) -> Subtree:
     """Builds an object of an unknown class. A `torch.nn.Module` gives its `state_dict`."""
     state = values.fields(record.state)
     if record.callee.module.startswith("__torch__") and "training" in state:  # From TorchScript.

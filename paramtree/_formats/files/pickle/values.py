@@ -85,7 +85,8 @@ class _Latin1(Blob):
             data = blob.read(start + consumed, min(count + 1, size - consumed))
             if data[count - 1 : count] < b"\xc0":  # The spare byte is only to finish a character.
                 data = data[:count]
-            if not (piece := _latin1(data, self.path)):
+            piece = _latin1(data, self.path)
+            if not piece:
                 break
             if position >= offset:
                 buffer[position - offset : position - offset + len(piece)] = piece

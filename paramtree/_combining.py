@@ -1,33 +1,101 @@
-"""Averages checkpoints, or takes any weighted sum of them."""
+"""Makes one lazy checkpoint of several: `overlay` and `average`."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from paramtree._combining.parts import combined, open_parts, require_one_scale
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves import dtypes, regions
-from paramtree._core.leaves.checkpoint import Checkpoint
+from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.nesting import graft
 from paramtree._core.leaves.regions import Region
 from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import natural_order, quoted
 from paramtree._core.runtime import logs
+from paramtree._core.units import plural
 from paramtree._numerics import decoding
-from paramtree._numerics.arithmetic import Common, Computed, common_dtype, working_dtype
+from paramtree._numerics.arithmetic import (
+    Common,
+    Computed,
+    common_dtype,
+    is_wide_float,
+    working_dtype,
+)
 from paramtree._numerics.casts import Rounded, unrounded
 from paramtree._numerics.engine import BLOCK, buffer
 from paramtree._rules.alignment import align
-from paramtree._rules.folding.adapters import adapter_leaves
+from paramtree._rules.folding import adapter_config
+from paramtree._rules.folding.adapters import adapter_leaves, adapters, is_from_peft
 from paramtree._rules.folding.quantization import quantized_weights
-from paramtree._sources import need_values
+from paramtree._sources import is_tree, need_values, opened_with_tree
 
 _FOLD_FIRST = "First convert each overlay(base, adapter) with FoldLora, and average those"
+_ONE_AT_A_TIME = "To apply both, convert the base and one with FoldLora, and overlay the other"
+
+
+def overlay(*sources: Any, factorwise: bool = False) -> Checkpoint:
+    """Opens several checkpoints as one that has the leaves of them all. It reads no values.
+
+    Where several have a name, the last one's leaf is taken, and that is logged.
+
+    Args:
+        *sources: Paths, URLs, open checkpoints or trees, starting with the base.
+        factorwise: Whether an adapter's leaves may replace an earlier adapter's, whose update
+            is then lost.
+
+    >>> import numpy as np
+    >>> both = overlay({"body": np.ones(2), "head": np.ones(9)}, {"head": np.zeros(3)})
+    >>> {name: leaf.shape for name, leaf in both.items()}
+    {'body': (2,), 'head': (3,)}
+    """
+    with contextlib.ExitStack() as stack:
+        parts = _open_parts(stack, sources, "overlay")
+        leaves = dict(parts[0].leaves)
+        for part in parts[1:]:
+            # The alignment knows a leaf under the name that it has with and without a box.
+            so_far = Checkpoint(dict(leaves), part.origin)
+            alignment = align(part, so_far, ())
+            old_names = dict(zip(alignment.wanted, so_far, strict=True))
+            new = {old_names.get(n, x.stored[0]): x.leaf for n, x in alignment.given.items()}
+            replaced = [name for name in new if name in leaves]
+            factors = set(adapter_leaves(leaves))
+            lost = [name for name in replaced if name in factors or is_from_peft(name)]
+            if lost and not factorwise:
+                raise UsageError(
+                    f"{part.origin} would replace {quoted(lost, 1)} of an earlier adapter, rather "
+                    f"than add to it. {_ONE_AT_A_TIME}. To replace it, pass factorwise=True "
+                    "(--factorwise)."
+                )
+            if replaced:
+                labels = quoted([label for label, _ in fold(replaced)])
+                logs.log(f"{part.origin} replaces {plural(len(replaced), 'leaf')}: {labels}.")
+            for name in _stale_scales(leaves, new):
+                del leaves[name]
+            leaves |= new
+        kept = set(leaves.values())
+        in_use = [x for x in parts if any(x.get(found.a) in kept for found in adapters(x))]
+        _require_one_scale(in_use, _ONE_AT_A_TIME)
+        result = _combined(parts, leaves, " + ".join(str(part.origin) for part in parts), stack)
+        layers = tuple(layer for part in parts for layer in part.layers or [part])
+        return dataclasses.replace(result, layers=layers)
+
+
+def _stale_scales(old: Mapping[str, Leaf], new: Mapping[str, Leaf]) -> list[str]:
+    """Lists what describes the codes that float weights replace, and so must go with them."""
+    return [
+        name
+        for group in quantized_weights(old)
+        if group.weight in new and is_wide_float(new[group.weight]) and group.scale not in new
+        for name in group.needed
+        if name not in new
+    ]
 
 
 def average(
@@ -52,7 +120,7 @@ def average(
     (array([1., 2.]), array([1., 5.]))
     """
     with contextlib.ExitStack() as stack:
-        parts = open_parts(stack, sources, "average")
+        parts = _open_parts(stack, sources, "average")
         factors, first = _checked(weights, len(parts)), parts[0]
         sides = [_lined_up(part, first) for part in parts]
         found = adapter_leaves(first.leaves) if len(parts) > 1 else []
@@ -63,7 +131,7 @@ def average(
                 "(--factorwise)."
             )
         if found:
-            require_one_scale(parts, _FOLD_FIRST)
+            _require_one_scale(parts, _FOLD_FIRST)
         counters = {name for name, leaf in first.items() if _is_counter(name, leaf)}
         if counters:
             labels = quoted([label for label, _ in fold(counters)])
@@ -79,7 +147,7 @@ def average(
             else:
                 leaves[name] = _averaged(name, inputs, factors)
         title = f"the average of {', '.join(str(part.origin) for part in parts)}"
-        return combined(parts, leaves, title, stack)
+        return _combined(parts, leaves, title, stack)
 
 
 def _checked(weights: Iterable[float] | None, count: int) -> list[float]:
@@ -168,3 +236,56 @@ class _WeightedSum(Computed):
                         total += term
             target[...] = total.reshape(target.shape)
         return out
+
+
+def _open_parts(
+    stack: contextlib.ExitStack, sources: Sequence[Any], caller: str
+) -> list[Checkpoint]:
+    """Opens each source on the stack. A tree is called by its position."""
+    first = sources[0] if sources else None
+    if not sources or (isinstance(first, list | tuple) and not any(map(is_tree, first))):
+        raise UsageError(f"{caller} takes each checkpoint as an argument: {caller}(*paths).")
+    parts = []
+    for number, source in enumerate(sources, 1):
+        part, tree = stack.enter_context(opened_with_tree(source, f"tree {number}"))
+        # The stored form keeps a tree's lists and empty nodes, which restoring it will need.
+        stored = tree.as_stored() if tree and "" not in part else part
+        parts.append(stored if stored.keys() == part.keys() else part)
+    return parts
+
+
+def _require_one_scale(parts: Sequence[Checkpoint], fix: str) -> None:
+    """Refuses adapters that fold differently, since the result keeps only the last's settings."""
+    configs = [part.origin.metadata.get("adapter_config") or {} for part in parts]
+    if not all(adapter_config.fold_alike(config, configs[0]) for config in configs[1:]):
+        raise UsageError("The adapters have different settings in adapter_config.json", fix)
+
+
+def _combined(
+    parts: Sequence[Checkpoint], leaves: Mapping[str, Leaf], title: str, stack: contextlib.ExitStack
+) -> Checkpoint:
+    """Makes the checkpoint that has these leaves in the first part's nesting.
+
+    It takes over the stack, and so closes what was opened for it.
+    """
+    formats, items = {part.origin.format for part in parts}, {part.origin.item for part in parts}
+    nesting = parts[0].stored_tree
+    origin = Origin(
+        title,
+        formats.pop() if len(formats) == 1 else "mixed",
+        item=items.pop() if len(items) == 1 else None,
+        metadata={key: value for part in parts for key, value in part.origin.metadata.items()},
+        checksummed=all(part.origin.checksummed for part in parts),
+        combined=True,
+    )
+    strings = {name: text for part in parts for name, text in part.strings.items()}
+    nesting = graft(nesting, leaves) if nesting and strings == parts[0].strings else None
+    return Checkpoint(
+        leaves,
+        origin,
+        {name: text for name, text in strings.items() if name not in leaves},
+        nesting,
+        audit=lambda: [finding for part in parts for finding in part.audit()],
+        close=stack.pop_all().close,
+        stored_in=parts[0].stored_in,
+    )

@@ -45,7 +45,7 @@ class Upload(abc.ABC):
         """Gives up the parts that were sent. By default they are left to expire."""
 
 
-class Store(client.Client):
+class Bucket(client.Client):
     """A client that works through an fsspec file system."""
 
     upload: type[Upload]
@@ -134,7 +134,7 @@ class _S3Upload(Upload):
         return self._fs.call_s3(method, self._fs.req_kw, timeout=_UPLOAD_SECONDS, **options)
 
 
-class S3(Store):
+class S3(Bucket):
     """The client for `s3://`. Without credentials it connects anonymously."""
 
     login = "Check your AWS credentials (AWS_PROFILE, or AWS_ACCESS_KEY_ID) and the bucket's policy"
@@ -211,7 +211,7 @@ class _GcsUpload(Upload):
         return self._fs.call("POST", url, timeout=_UPLOAD_SECONDS, **options)
 
 
-class Gcs(Store):
+class Gcs(Bucket):
     """The client for `gs://`."""
 
     login = "Run `gcloud auth application-default login`, and check the bucket's permissions"

@@ -1,1 +1,0 @@
-"""Makes one lazy checkpoint of several: `overlay` and `average`."""
