@@ -123,11 +123,11 @@ def average(
         parts = _open_parts(stack, sources, "average")
         factors, first = _checked(weights, len(parts)), parts[0]
         sides = [_lined_up(part, first) for part in parts]
-        found = adapter_leaves(first.leaves) if len(parts) > 1 else []
-        if found and not factorwise:
+        found = adapter_leaves(first.leaves) or list(filter(is_from_peft, first))
+        if found and len(parts) > 1 and not factorwise:
             raise UsageError(
-                f"The average of LoRA factors such as {quoted(found[:1])} is not the average of "
-                f"their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True "
+                f"The average of adapters' factors such as {quoted(found[:1])} is not the average "
+                f"of their updates. {_FOLD_FIRST}. To average the factors, pass factorwise=True "
                 "(--factorwise)."
             )
         if found:

@@ -205,3 +205,32 @@ def test_converting_in_place_keeps_the_metadata_or_is_refused(tmp_path):
         pt.convert(path, path, format="npz", overwrite=True)
     pt.convert(path, path, format="safetensors", dtype="float16", overwrite=True)
     assert safetensors.safe_open(path, "numpy").metadata() == {"seed": "3"}
+
+
+def test_converting_in_place_replaces_nothing_that_was_read_in_part(tmp_path):
+    np.savez(path := tmp_path / "w.npz", w=normal(2), table=np.zeros(2, [("id", "i4")]))
+    with pytest.raises(pt.OverwriteError, match="not as a whole"):
+        pt.convert(f"{path}::part", path, overwrite=True)
+    for number in (1, 2):
+        shard = tmp_path / f"model/model-{number}-of-2.safetensors"
+        pt.save(shard, {f"w{number}": normal(2, 3)})
+    with pytest.raises(pt.OverwriteError, match="not as a whole"):
+        pt.convert(shard.parent, shard, only="w1", overwrite=True)
+    pt.save(path, {"w": normal(2, 3)}, overwrite=True)
+    with pytest.raises(pt.OverwriteError, match="lacks its 'w1'"):
+        pt.convert(path, path, rules=[pt.Map("w", "w{i}", "i n -> n")], only="w0", overwrite=True)
+
+
+@pytest.mark.parametrize("maps", [[], [pt.Map("head.weight", "head/kernel", "o n -> n o")]])
+def test_inverted_renames_leave_alone_what_the_renames_did(tmp_path, maps):
+    stored = {
+        "model.norm.gamma": normal(2),
+        "model.fc.weight": normal(2),
+        "head.weight": normal(3, 2),
+    }
+    rules = [pt.Rename(r"model\.(.*)", r"\1"), pt.Rename(r"(.*)\.gamma", r"\1.weight"), *maps]
+    params, back = pt.merge_params(stored, None, rules=rules), pt.invert_rules(rules)
+    with pytest.raises(pt.UsageError, match="cannot tell which names"):
+        pt.convert(params, tmp_path / "w.npz", rules=back)
+    pt.convert(params, tmp_path / "w.npz", rules=back, like=stored)
+    assert_bits(pt.load(tmp_path / "w.npz"), stored)

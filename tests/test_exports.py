@@ -119,8 +119,11 @@ def test_a_t5_that_is_untied_computes_the_same_with_the_advice_of_the_error(tmp_
     with pytest.raises(pt.MismatchError, match=r"multiply the head by d_model \*\* -0\.5"):
         tuned = weights | {"lm_head.weight": head}
         pt.convert(tuned, tmp_path / "out", format="huggingface", **options)
+    with pytest.raises(pt.MismatchError, match="scale_decoder_outputs"):
+        pt.convert(tuned, tmp_path / "out", format="huggingface", config=UNTIE, **options)
     tuned = weights | {"lm_head.weight": head * np.float32(8**-0.5)}
-    pt.convert(tuned, tmp_path / "out", format="huggingface", config=UNTIE, **options)
+    config = UNTIE | {"scale_decoder_outputs": False}
+    pt.convert(tuned, tmp_path / "out", format="huggingface", config=config, **options)
     again = loaded(type(model), tmp_path / "out")
     np.testing.assert_allclose(logits(again), logits(model), atol=1e-4)
 
@@ -382,3 +385,52 @@ def test_factors_under_pefts_names_are_checked_and_need_no_base(tmp_path):
         pt.convert(state, tmp_path / "x", config={"lora_alpha": 4}, **options)
     with pytest.raises(pt.MismatchError, match='"r": 3'):
         pt.convert({a: np.ones((3, 4)), b: np.ones((6, 3))}, tmp_path / "x", like=like, **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "layer"),
+    [
+        ("OpenAIGPTLMHeadModel", {}, "tokens_embed"),
+        ("CTRLLMHeadModel", {"dff": 12}, "w"),
+        ("BioGptForCausalLM", MLP, "output_projection"),
+    ],
+)
+def test_an_adapter_on_one_end_of_a_tie_leaves_the_other_whatever_their_names(
+    family, sizes, layer, tmp_path
+):
+    base = tiny(family, **sizes)
+    base.save_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=[layer]))
+    train(x for x in model.parameters() if x.requires_grad)
+    model.save_pretrained(tmp_path / "adapter")
+    both = pt.overlay(tmp_path / "base", tmp_path / "adapter")
+    options = {"format": "huggingface", "rules": [pt.FoldLora()]}
+    with pytest.raises(pt.MismatchError):
+        pt.convert(both, tmp_path / "out", **options)
+    pt.convert(both, tmp_path / "out", config=UNTIE, **options)
+    assert_computes(type(base), tmp_path / "out", model)
+
+
+def test_an_adapter_brings_the_layers_of_a_new_task(tmp_path):
+    tiny("DistilBertForMaskedLM", hidden_dim=12).save_pretrained(tmp_path / "base")
+    name = "DistilBertForSequenceClassification"
+    base = getattr(pytest.importorskip("transformers"), name).from_pretrained(tmp_path / "base")
+    settings = peft.LoraConfig(r=2, target_modules=["q_lin"], task_type="SEQ_CLS")
+    model = peft.get_peft_model(base, settings)
+    train(x for x in model.parameters() if x.requires_grad)
+    model.save_pretrained(tmp_path / "adapter")
+    both = pt.overlay(tmp_path / "base", tmp_path / "adapter")
+    options = {"format": "huggingface", "config": {"architectures": [name]}}
+    pt.convert(both, tmp_path / "out", rules=[pt.FoldLora()], **options)
+    again = type(base).from_pretrained(tmp_path / "out")  # It ignores the old head.
+    np.testing.assert_allclose(logits(again), logits(model), atol=1e-4)
+
+
+def test_a_config_that_names_no_class_is_held_against_its_body(tmp_path):
+    model = tiny("LlamaForCausalLM", **MLP)
+    config = model.config.to_dict() | {"architectures": None}
+    for change in ({"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"intermediate_size": 6}):
+        with pytest.raises(pt.MismatchError, match="LlamaModel"):
+            pt.convert(model, tmp_path / "out", format="huggingface", config=config | change)
+    pt.convert(model, tmp_path / "out", format="huggingface", config=config)
+    assert_computes(type(model), tmp_path / "out", model)

@@ -31,7 +31,7 @@ from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Rule
 from paramtree._rules.folding.adapter_config import variant
 from paramtree._rules.folding.adapters import PEFT_PREFIX, Adapter, adapters, unwrapped
-from paramtree._rules.folding.bases import BaseNames
+from paramtree._rules.folding.bases import EMBEDDING, HEAD, BaseNames
 from paramtree._rules.writing.inversion import invert_rules
 
 _FOLD = "Fold it into the weights instead, with FoldLora first in the rules and no lora_alpha."
@@ -220,7 +220,7 @@ def _updates(
         for leaf in np.unique(leaves):
             name, stored, columns = origins.names[leaf], origins.shapes[leaf], leaves == leaf
             others, down, _ = origins.of(weight, groups, np.s_[layer, :, columns.argmax()])
-            if len(stored) != 2 or ties.EMBEDDING.fullmatch(name) or (others != leaf).any():
+            if len(stored) != 2 or EMBEDDING.fullmatch(name) or (others != leaf).any():
                 raise refusal
             inputs, outputs = np.array(divmod(down, stored[1])), divmod(across[columns], stored[1])
             axis = int(np.ptp(inputs[0]) == 0)
@@ -254,8 +254,8 @@ def _saved_modules(
                 f"{quoted([name])} is not as in the base, and the adapter would lose it. Name its "
                 'module, as the base does, in config={"modules_to_save": [...]}. ' + _FOLD
             )
-    tables = [x for x in saved if ties.EMBEDDING.fullmatch(x) or ties.HEAD.fullmatch(x)]
-    if tables and (ties.is_tied(original.config) or not any(map(ties.HEAD.fullmatch, base))):
+    tables = [x for x in saved if EMBEDDING.fullmatch(x) or HEAD.fullmatch(x)]
+    if tables and (ties.is_tied(original.config) or not any(map(HEAD.fullmatch, base))):
         raise MismatchError(f"PEFT would untie {quoted(tables)} from its other use. {_FOLD}")
     return {name: leaf for name, leaf in base.items() if modules and wanted.fullmatch(name)} | saved
 

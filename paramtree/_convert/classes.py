@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from paramtree._convert import ties
 from paramtree._convert.original import Config, Leaves, is_buffer
-from paramtree._core.errors import UsageError
+from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.names.names import quoted
 
 _LIBRARIES = ("torch", "transformers")
@@ -91,6 +91,24 @@ def misfits(
         if len(old_head) < len(original):
             excused |= {ignored[name] for name in old_head if name in ignored}
     return [x for x in (*wrong.values(), *lacking.values(), *ignored.values()) if x not in excused]
+
+
+def require_body(leaves: Leaves, config: Config) -> None:
+    """Holds leaves against the body of a `model_type`, for a configuration that names no class.
+
+    Any other leaf may be a head's. If none is the body's, they are not meant for Transformers.
+    """
+    if "model_type" not in config or not all(map(importlib.util.find_spec, _LIBRARIES)):
+        return
+    auto = importlib.import_module("transformers.models.auto.modeling_auto")
+    name = auto.MODEL_MAPPING_NAMES.get(str(config["model_type"]))
+    model = class_of({**config, "architectures": [name]}) if isinstance(name, str) else None
+    if model:
+        lacking, wrong, ignored = _compare(model, leaves, config)
+        faults = [*wrong.values(), *(lacking[x] for x in lacking if "pooler" not in x)]
+        faults += [ignored[x] for x in ignored if x.startswith(model.prefix)]
+        if faults and len(ignored) < len(leaves):
+            raise MismatchError(f"{name} {faults[0]}. Check the rules, and `config`.")
 
 
 def _compare(model: ModelClass, leaves: Leaves, config: Config) -> _Misfits:

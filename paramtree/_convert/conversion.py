@@ -6,16 +6,19 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paramtree._convert import export, results
-from paramtree._core.errors import FormatError, UsageError
+from paramtree._core.errors import FormatError, OverwriteError, UsageError, printable
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.views import View
 from paramtree._core.names.patterns import Patterns
+from paramtree._formats.context import PART
+from paramtree._formats.file_names import parse_shard, unsharded
 from paramtree._formats.huggingface.writer import shard_bytes
 from paramtree._formats.write import loses, write
 from paramtree._merge.plan import Request
 from paramtree._numerics.casts import float_name
-from paramtree._rules.basic.rules import Drop, Rule, check_rules
+from paramtree._rules.alignment import align
+from paramtree._rules.basic.rules import Drop, Rename, Rule, check_rules
 from paramtree._sources import Path, is_path, need_values, opened, opened_with_tree
 
 
@@ -106,6 +109,7 @@ def convert(
             leaves, stored, folder = export.fit(request, config, shard_bytes(max_shard_size))
         else:
             if like is None:
+                _refuse_unsure_prefix(rules)
                 leaves, old_names = results.rewritten(request, keeps_config=False)
             else:
                 leaves = results.fitted(request, keeps_config=False)
@@ -113,28 +117,50 @@ def convert(
         result = results.assembled(request, stored, old_names)
         old = _source_at(dst, source) if overwrite else None
         if old is not None:
-            _require_no_loss(old, source, leaves, result.strings)
+            _require_no_loss(old, request, leaves, result.strings)
         write(dst, result, format, overwrite, in_place=old is not None, model_folder=folder)
+
+
+def _refuse_unsure_prefix(rules: Iterable[Rule]) -> None:
+    """Refuses the inverse of a rule that stripped a prefix, which not every name may have had."""
+    for rule in rules:
+        if isinstance(rule, Rename) and rule.undoes and rule.pattern in ("(.*)", "(.+)"):
+            raise UsageError(
+                f"The inverse of {rule.undoes} cannot tell which names that rule matched",
+                f"Pass the old checkpoint as `like`. If it matched them all, write {rule} yourself",
+            )
 
 
 def _source_at(dst: Path, source: Checkpoint) -> Checkpoint | None:
     """Lists the checkpoint at `dst`, if the source is read from it."""
-    read = _stamps(source.values())
-    if read:
-        # If nothing there opens, it is not the source. `write` judges whether it may be replaced.
-        with contextlib.suppress(FormatError), opened(dst, tolerant=True) as old:
-            lies_there = source.stored_in and source.stored_in.folder.lies_in(os.fspath(dst))
-            if lies_there or read & _stamps(old.values()):
-                return old
+    read, place, path = _stamps(source.values()), source.stored_in, os.fspath(dst)
+    if not read:
+        return None
+    # If nothing there opens, it is not the source. `write` judges whether it may be replaced.
+    with contextlib.suppress(FormatError), opened(path + PART, tolerant=True) as old:
+        folder, name = os.path.split(path)
+        is_shard = place and parse_shard(name) and unsharded(place.file) == unsharded(name)
+        lies_there = place and place.folder.lies_in(folder if is_shard else path)
+        if not (lies_there or read & _stamps(old.values())):
+            return None
+        if "part" in old.origin.metadata:
+            raise OverwriteError(
+                f"{printable(old.origin.path)} is read, but not as a whole checkpoint, so it is "
+                "never replaced. Choose a new path, and delete the old one afterwards."
+            )
+        return old
     return None
 
 
 def _require_no_loss(
-    old: Checkpoint, source: Checkpoint, leaves: Mapping[str, Leaf], strings: Mapping[str, str]
+    old: Checkpoint, request: Request, leaves: Mapping[str, Leaf], strings: Mapping[str, str]
 ) -> None:
     """Refuses to replace the checkpoint that is being read by one that has only a part of it."""
+    source = request.source
     read, kept = _stamps(source.values()), _stamps(leaves.values())
     lost = [name for name in old.strings if name not in strings]
+    if request.only is not None and request.rules:  # It may leave out a piece of a leaf.
+        lost += [name for name in align(source, None, request.rules).made if name not in leaves]
     for name, leaf in old.items():
         stamps = _stamps([leaf])
         is_laid_over = source.origin.combined and name in leaves and not stamps & read

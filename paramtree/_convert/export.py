@@ -37,6 +37,7 @@ _QUANTIZED_AS_IT_RUNS = ("bitnet", "compressed-tensors")
 """The methods whose folders may hold only float weights, and still need their settings."""
 
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
+_T5_SCALES = "scale_decoder_outputs"
 _ADDS_WEIGHTS = re.compile(r"architectures|model_type|\w*bias\w*|\w+_(layer)?norm")
 
 
@@ -106,8 +107,10 @@ def _changed(config: Config, changes: Config) -> dict[str, Any]:
         new["label2id"] = {str(x): int(at) for at, x in changes["id2label"].items() if at.isdigit()}
     if ties.KEY in changes and isinstance(new.get("text_config"), dict):
         new["text_config"] = new["text_config"] | {ties.KEY: changes[ties.KEY]}
-    if changes.get(ties.KEY) is False and "scale_decoder_outputs" in new:
-        new["scale_decoder_outputs"] = False  # Which is what untying means to Transformers 4.
+    is_t5 = config.get("model_type") in ties.T5_FAMILY
+    scales = is_t5 and config.get(_T5_SCALES, config.get(ties.KEY, True))
+    if scales and changes.get(ties.KEY) is False and changes.get(_T5_SCALES) is not False:
+        raise MismatchError(ties.UNTIE_T5)
     for key, value in changes.items():
         old = new.get(key)
         if isinstance(value, str) and (isinstance(old, int | float) or key == "architectures"):
@@ -162,6 +165,8 @@ def _like_model(
     model = classes.class_of(config) if changes or differing else None
     if _quantization(config) and not expected:  # The class does not show the leaves of codes.
         model = None
+    elif not (expected or config.get("architectures")):
+        classes.require_body(leaves, config)
     faults = classes.misfits(model, leaves, config, expected, original.config) if model else []
     new_options = [x for x in changes if _ADDS_WEIGHTS.fullmatch(x) and expected]
     new_options = [x for x in new_options if config[x] != original.config.get(x)]

@@ -14,14 +14,8 @@ from paramtree._core.errors import MismatchError
 from paramtree._core.leaves import regions
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
+from paramtree._rules.folding.bases import EMBEDDING, HEAD
 
-EMBEDDING = re.compile(
-    r"(.*\.)?(shared|embed_tokens|tokens_embed|wte|(word_|tok_)?embeddings?|embed_in)\.weight"
-)
-HEAD = re.compile(
-    r"((.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|(predictions|head|mlm_score)\.decoder|proj_out|embed_out"
-    r"|vocab_projector|output_projection|pred_layer\.proj)|decoder|output|lm_loss)\.weight"
-)
 _COPIES = (
     (r"((?:\w+\.)?)shared\.weight", r"\1encoder.", "embed_tokens.weight"),
     (r"((?:\w+\.)?)shared\.weight", r"\1decoder.", "embed_tokens.weight"),
@@ -36,6 +30,11 @@ _COMPARED_AT_ONCE = 1 << 20
 KEY = "tie_word_embeddings"
 
 UNTIE = 'To keep both, pass config={"tie_word_embeddings": False}.'
+UNTIE_T5 = (
+    "An untied T5 stops scaling its outputs. If yours scales them, multiply the head by "
+    'd_model ** -0.5. Then pass config={"tie_word_embeddings": False, '
+    '"scale_decoder_outputs": False}.'
+)
 
 
 def is_tied(config: Config) -> bool | None:
@@ -114,7 +113,7 @@ def _pairs(leaves: Leaves, preferred: Leaves) -> dict[str, str]:
 def _broken_tie(name: str, main: str, config: Config) -> MismatchError:
     fix = UNTIE
     if config.get("model_type") in T5_FAMILY:
-        fix += " A T5 then stops scaling its outputs, so multiply the head by d_model ** -0.5."
+        fix = UNTIE_T5
     return MismatchError(
         f"{quoted([name])} differs from {quoted([main])}, but config.json ties the two. {fix}"
     )

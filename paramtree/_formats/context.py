@@ -45,13 +45,13 @@ class ReadContext:
     verifications: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     """Checks that are too slow for opening, left to `audit`. One that fails raises FormatError."""
     opened: set[str] = dataclasses.field(default_factory=set)
-    """The paths of the files that were opened."""
+    """The addresses of the files that were opened."""
     _blobs: list[Blob] = dataclasses.field(default_factory=list)
     _downloaded: int = 0
 
     def open(self, location: Location) -> Blob:
         """Opens a file, which stays open until the checkpoint is closed."""
-        self.opened.add(location.path)
+        self.opened.add(location.address)
         blob = location.open()
         self._blobs.append(blob)
         return blob

@@ -36,7 +36,8 @@ _RANK = (
 _WORLD = r"world_size_([0-9]+)_rank_[0-9]|model[0-9]+-mp([0-9]+)"
 # How Megatron and DeepSpeed record it inside.
 _PARALLEL = ("mp_world_size", *(f"args/{x}_model_parallel_size" for x in ("tensor", "pipeline")))
-_PADDED_NUMBER = r"^[a-z_]+[-_.]0[0-9]+\.[a-z]+$"  # As a shard's, but with no total.
+# As a shard is named, but with no total.
+_NUMBERED_SHARD = r"([a-z_]+[-_.]0|(\w+_)?(model|params|weights|state)[-_.])[0-9]+\.[a-z]+"
 # What remains of a DTensor or a ShardedTensor that a file does not hold whole.
 _PIECE = r"(/1)?/(_local_tensor|shards_metadata/1/shard_offsets/0)$"
 
@@ -54,6 +55,7 @@ _LEVELS, _MOST_SUBFOLDERS = 2, 16  # How far to look for weights below a folder.
 # In a subfolder, these are samples or logs, unless their names say otherwise.
 _DATA = r"(?!.*(param|weight|model|state|ckpt|checkpoint)).*\.(npy|pkl|pickle)"
 _COPY_OF_A_STEP = r"(?i)[^0-9]*(best|export|wandb)[^0-9]*|hf|huggingface"
+_STEP_FILE = r"(?i)(?:checkpoint|ckpt|step|epoch|iter)[-_.=]?([0-9]{1,18})\.[a-z0-9]+"
 _STEP_WORD = r"(?i)checkpoint|ckpt|step|epoch|iter|^[0-9]"
 
 
@@ -144,7 +146,7 @@ def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
     if count > 1:
         yield f"its name shows that it is one of {count} processes' files", _MERGE
     with beside_the_path():
-        if re.search(_PADDED_NUMBER, file.name) and runs.are_shards(runs.series_of(file)):
+        if re.fullmatch(_NUMBERED_SHARD, file.name) and runs.are_shards(runs.series_of(file)):
             yield "the numbered files beside it hold other leaves", runs.JOIN_SHARDS
     index_name = _INDEXES.get(origin.format)
     if origin.format == "keras" and re.search(file_names.KERAS_SHARD, file.name):
@@ -170,7 +172,10 @@ def _is_passed_over(entry: Location, checkpoint: Checkpoint) -> bool:
         packed = re.search(rf"([0-9]{{1,18}})(\.[a-z]+)?{_ARCHIVE}", name)
         if in_run and packed and re.search(_STEP_WORD, name):  # An old step may be packed away.
             return int(packed[1]) > (checkpoint.origin.step or 0)
-        is_beside = file and (folder / name).path == entry.path
+        step = re.fullmatch(_STEP_FILE, name)
+        if in_run and step and int(step[1]) > (checkpoint.origin.step or 0):
+            return True
+        is_beside = file and (folder / name).address == entry.address
         return not (is_beside and _is_copy(entry, file, checkpoint)) and _holds_arrays(entry)
     # Beside a final model, the steps that led to it are expected.
     return not re.fullmatch(_COPY, name) and _holds_weights(entry, steps_count=in_run)

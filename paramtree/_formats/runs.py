@@ -82,14 +82,17 @@ def series_of(entry: Location) -> list[RunStep]:
 
 
 def are_shards(steps: list[RunStep]) -> bool:
-    """Whether the last two of some numbered entries hold different leaves, as steps do not."""
-    last_two = list({step.number: step for step in steps}.values())[-2:]
-    files = [file for step in last_two for file in _weights_if_shard(step)]
-    if len(files) < 2:
-        return False
+    """Whether some numbered entries hold different leaves, as steps do not.
+
+    The last is held against the first and the one before it. Shards may share a few leaves, such
+    as a count of steps, and a run may gain or lose some.
+    """
+    series = list({step.number: step for step in steps}.values())
+    compared = [series[-1], series[0], *series[1:-1][-1:]] if len(series) > 1 else []
+    files = [file for step in compared for file in _weights_if_shard(step)]
     with contextlib.suppress(FormatError):  # Opening that step says what is wrong with it.
-        first, second = (table.shapes_in(file).keys() for file in files)
-        return 2 * len(first & second) < min(len(first), len(second))
+        names = [table.shapes_in(file).keys() for file in files]
+        return any(2 * len(names[0] & x) < min(len(names[0]), len(x)) for x in names[1:])
     return False
 
 

@@ -11,13 +11,13 @@ from paramtree._core.leaves.checkpoint import IN_MEMORY, Checkpoint
 from paramtree._core.leaves.leaf import Leaf, UntypedLeaf
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order, quoted
-from paramtree._core.names.patterns import as_regexes, matching, no_match
+from paramtree._core.names.patterns import as_regexes, compile_pattern, matching, no_match
 from paramtree._core.units import plural
 from paramtree._numerics.arithmetic import cast, is_computed
 from paramtree._numerics.casts import is_coarser, unrounded, widened, widest_float
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.resizing import Resized, resize
-from paramtree._rules.basic.rules import Resize, Rule
+from paramtree._rules.basic.rules import Rename, Resize, Rule
 from paramtree._rules.rewriting import Entry, Failure, Rewriting, renamed
 
 _MOST_PROBLEMS = 3
@@ -114,7 +114,7 @@ def align(
             entries = {name: x._replace(leaf=unrounded(x.leaf)) for name, x in stored.items()}
         metadata, trees = source.origin.metadata, (source, model)
         state = Rewriting(wanted, entries, precision=precision, metadata=metadata, trees=trees)
-        return state, state.run(rules)
+        return state, _with_old_names(state.run(rules), wanted, rules)
 
     rewriting, given = rewrite(precision)
     # What was rounded to less than the model's dtype is computed again, without that rounding.
@@ -143,6 +143,29 @@ def align(
         resized=renamed(resized, shown),
         problems=[*problems, *rewriting.problems],
     )
+
+
+def _with_old_names(
+    given: dict[str, Entry], wanted: Mapping[str, Leaf], rules: Sequence[Rule]
+) -> dict[str, Entry]:
+    """Corrects the names that an inverted `Rename` has changed, but the original had left alone.
+
+    `model.lm_head.weight` becomes the wanted `lm_head.weight`, if the original renames give both
+    the same name.
+    """
+    originals = [x.undoes for x in reversed(rules) if isinstance(x, Rename) and x.undoes]
+    if not originals:
+        return given
+
+    def as_loaded(name: str) -> str:
+        for rule in originals:
+            match = compile_pattern(rule.pattern).fullmatch(name)
+            name = match.expand(rule.replacement) if match else name
+        return name
+
+    lacking = {as_loaded(name): name for name in wanted if name not in given}
+    old = {name: lacking.pop(as_loaded(name), name) for name in given if name not in wanted}
+    return dict(renamed(given, old))
 
 
 def _too_coarse(given: Mapping[str, Entry], wanted: Mapping[str, Leaf]) -> dict[str, str]:

@@ -5,14 +5,13 @@ import re
 
 _SCHEME = r"[A-Za-z][\w+.-]+://|https?:/"  # Path() drops one of the two slashes.
 _LOGIN = r"[^/?]*@|[\w.~-]+:(?![0-9]+[/?])[^@]*@"  # A password may have a slash; a port is none.
-_TOKEN = re.compile(
-    r"(?i)[a-z0-9]{20}|(?=[a-z]*\d)(?=\d*[a-z])[a-z0-9]{15}|-[a-f0-9]{4}-[a-f0-9]{12}"
+_PLAIN = re.compile(
+    r"(?![a-f]+[0-9]{3})[A-Z]?[a-z]{0,15}[0-9]{0,10}k?|([A-Z][a-z]{2,11}){1,3}[A-Z]{0,2}[0-9]?"
+    r"|[A-Z]{1,4}[0-9]{0,3}|[0-9]{1,4}(x[0-9]{1,2})?[A-Za-z]|CHECKPOINT|METADATA"
 )
-"""What a token in a path has, and a name has not: a long run without a break, or a UUID's end."""
-
-_JOINT = re.compile(r"[a-z](?=[A-Z0-9])|[A-Z](?=[0-9]|[A-Z][a-z])|[0-9](?=[A-Za-z])")
-_SHORTEST_TOKEN = 10
-_FEWEST_JOINTS = 5  # `Mixtral-8x7B-Instruct-v0` has 4, and 22 random characters have about 11.
+"""What a name has between its dashes: `imagenet21k`, `00001`, `SmolLM2`, `VL` or `8x7B`."""
+_UNPRONOUNCEABLE = re.compile(r"[b-df-hj-np-tv-xz]{5}", re.IGNORECASE)
+_SHORTEST_TOKEN = 6
 _HARMLESS = ("download", "raw", "dl", "alt", "generation", "versionId")
 """The parameters whose values are shown. Servers give their tokens too many names to list those."""
 
@@ -39,11 +38,11 @@ def without_secrets(path: str | os.PathLike[str]) -> str:
 
 
 def _masked_word(word: re.Match[str]) -> str:
-    """Hides a part of a path if it is long, or if letters, capitals and digits keep alternating."""
+    """Shows a part of a path only if it is made of words and numbers. Any other may be a token."""
     text = word[0]
-    joints = len(_JOINT.findall(text))
-    is_random = len(text) >= _SHORTEST_TOKEN and joints >= min(_FEWEST_JOINTS, len(text) // 3)
-    return "***" if is_random or _TOKEN.search(text) else text
+    pieces = re.split("[-_+~]|%20|%3D", text)
+    is_plain = all(_PLAIN.fullmatch(x) and not _UNPRONOUNCEABLE.search(x) for x in pieces)
+    return text if is_plain or len(text) < _SHORTEST_TOKEN else "***"
 
 
 def _masked(query: str) -> str:

@@ -145,6 +145,9 @@ def test_several_adapters_are_never_combined_wrongly_in_silence(tmp_path):
         pt.overlay(base, q, q)
     with pytest.raises(pt.UsageError, match=r"not the average of their updates.*factorwise=True"):
         pt.average(q, q)
+    rotation = {"base_model.model.q.oft_R.weight": np.eye(2)}
+    with pytest.raises(pt.UsageError, match="factorwise=True"):
+        pt.average(rotation, rotation)
     stronger = adapter(tmp_path / "later", "q", 8)
     with pt.overlay(base, q, stronger, factorwise=True) as both:
         assert pt.merge_params(both, None, rules=[pt.FoldLora()])["q.weight"][0, 0] == 4

@@ -399,3 +399,12 @@ def test_numbers_that_may_not_order_the_steps_choose_none(tmp_path, names, cause
     put(tmp_path, *names)
     with pytest.raises(FormatError, match=cause):
         open_path(tmp_path)
+
+
+def test_a_later_step_in_an_unknown_format_is_not_passed_over(tmp_path):
+    put(tmp_path, "step_5.safetensors")
+    (tmp_path / "step_1.dat").write_bytes(bytes(range(1, 32)))
+    assert which(tmp_path) == 0
+    (tmp_path / "step_1.dat").rename(tmp_path / "step_9.dat")
+    with pytest.raises(FormatError, match=r"besides step 5.*step_9\.dat"):
+        open_path(tmp_path)

@@ -198,6 +198,9 @@ def test_the_scale_of_a_quantized_kernel_is_not_called_its_bias(tmp_path, keras)
     model.save_weights(tmp_path / "m.weights.h5")
     expected = {name.partition("/")[2]: x for name, x in weights_of(model).items()}
     assert read_bits(tmp_path / "m.weights.h5") == expected
+    for source in (model, tmp_path / "m.weights.h5"):  # Keras divides by its scales.
+        with pytest.raises(pt.MismatchError, match="scales that divide"):
+            pt.merge_params(source, None, rules=[pt.Dequantize()])
 
 
 def test_a_layer_of_the_users_own_fills_its_model_whatever_its_variables_are_called(

@@ -170,3 +170,19 @@ def test_a_published_model_reads_as_onnx_loads_it():
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     tensors |= {x.output[0]: x.attribute[0].t for x in graph.node if x.op_type == "Constant"}
     assert read_bits(path) == {name: bits(numpy_helper.to_array(x)) for name, x in tensors.items()}
+
+
+def test_shapes_and_literals_are_no_parameters_and_codes_count_as_their_weights(tmp_path):
+    arrays = {
+        "/Constant_output_0": np.array(0.5, "f4"),
+        "onnx::Reshape_3": np.array([-1, 4, 12]),
+        "a_quantized": np.ones((8, 4), "u1"),
+        "a_scale": np.array(0.1, "f4"),
+        "a_zero_point": np.array(3, "u1"),
+        "b_Q4": np.ones((4, 2, 16), "u1"),
+        "b_scales": np.ones(8, "f4"),
+    }
+    path = write(tmp_path / "m.onnx", map(numpy_helper.from_array, arrays.values(), arrays))
+    collections = {row.name: row.collection for row in pt.overview(path).leaves}
+    assert [collections[name] for name in list(arrays)[:3]] == ["other", "other", "params"]
+    assert pt.overview(path, only="[ab]_.*").unpacked_size == 8 * 4 + 4 * 64

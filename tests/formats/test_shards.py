@@ -194,7 +194,7 @@ def test_numbered_files_with_different_leaves_are_not_steps(tmp_path, name):
             use(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["model-0000{}.safetensors", "weights.0{}.safetensors"])
+@pytest.mark.parametrize("name", ["model-0000{}.safetensors", "weights.0{}.bin", "params_{}.bin"])
 def test_a_shard_with_no_total_is_known_by_the_leaves_beside_it(tmp_path, name):
     write_shards(tmp_path, files := [name.format(1), name.format(2)])
     assert_is_a_part(tmp_path / files[0], ["w0"], "hold other leaves")

@@ -267,6 +267,20 @@ def test_a_kohya_adapter_folds_as_diffusers_fuses_it(tmp_path, as_for_sdxl):
         pt.assert_same(both, unet.state_dict(), rules=[FoldLora()], atol=1e-5)
 
 
+def test_an_adapter_from_diffusers_has_its_scales_in_its_header(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    model = diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=2)
+    model.save_pretrained(tmp_path / "vae")
+    options = {"alpha_pattern": {"to_q": 1}, "init_lora_weights": False}
+    settings = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_q", "conv1"], **options)
+    model.add_adapter(settings)
+    model.save_lora_adapter(tmp_path / "adapter")
+    model.fuse_lora()
+    model.unload_lora()
+    with pt.overlay(tmp_path / "vae", tmp_path / "adapter") as both:
+        pt.assert_same(both, model.state_dict(), rules=[FoldLora()], atol=1e-5)
+
+
 @pytest.mark.models
 def test_an_adapter_for_smollm2_folds_to_pefts_own_logits(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

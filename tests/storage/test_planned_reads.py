@@ -196,7 +196,7 @@ def test_a_lost_or_emptied_data_file_is_damage(site, harm):
 
 def test_requests_run_together_whatever_the_cores():
     together = threading.Barrier(downloads.CONNECTIONS, timeout=60)
-    source = downloads.Source(lambda offset, buffer: together.wait())
+    source = downloads.PlannedFile(lambda offset, buffer: together.wait())
     ranges = [downloads.Range(source, at * MB, at * MB + 8) for at in range(together.parties)]
     with downloads.Plan([ranges]):
         for wanted in ranges:
@@ -206,7 +206,7 @@ def test_requests_run_together_whatever_the_cores():
 
 def test_no_more_than_the_budget_is_fetched_ahead_and_unread_steps_give_way():
     asked = []
-    source = downloads.Source(lambda offset, buffer: asked.append(offset))
+    source = downloads.PlannedFile(lambda offset, buffer: asked.append(offset))
     steps = [[downloads.Range(source, at * 400 * MB, (at + 1) * 400 * MB)] for at in range(3)]
     with downloads.Plan(steps) as plan:
 
@@ -233,7 +233,7 @@ def test_any_reads_give_the_right_bytes_whatever_was_planned(steps, reads):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in limits.items():
             patch.setattr(downloads, f"{name}_BYTES", value)
-        source = downloads.Source(download)
+        source = downloads.PlannedFile(download)
         planned = [[downloads.Range(source, at, at + n) for at, n in step] for step in steps]
         with downloads.Plan(planned) as plan:
             for step, (at, n) in enumerate([*reads, *(x for own in steps for x in own)]):

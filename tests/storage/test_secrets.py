@@ -83,6 +83,12 @@ def test_tokens_as_services_make_them_are_hidden():
     for data in (rng.randbytes(size) for size in (24, 32) for _ in range(300)):
         for token in (data.hex(), base64.urlsafe_b64encode(data).decode().rstrip("=")):
             assert without_secrets(f"https://host/{token}/w.npz") == "https://host/***/w.npz"
+            assert without_secrets(f"https://host/s/{token[:14]}") == "https://host/s/***"
+
+
+@pytest.mark.parametrize("token", ["x7Kp2m", "a3f9c2e1", "qz8w41rt", "MZXW6YTB", "kqzvxwpjtr"])
+def test_a_short_token_is_hidden_too(token):
+    assert without_secrets(f"https://host/s/{token}/w.npz") == "https://host/s/***/w.npz"
 
 
 @pytest.mark.parametrize("path", ["{}.npz", "{}/w.npz", "{}/tree/", "{}/", "{}/v.npz", "{}.bin"])

@@ -40,6 +40,9 @@ class Leaf(abc.ABC):
     abstract: bool = False
     """Whether there is only a shape and a dtype, as from `eval_shape` or under `jit`."""
 
+    constant: bool = False
+    """Whether its format shows that it is no weight, as with the shapes in an ONNX graph."""
+
     borrowed: bool = False
     """Whether `fetch` may return the user's own memory, which a result must not share."""
 

@@ -120,7 +120,7 @@ def collections_of(leaves: Mapping[str, Leaf], bare: BareNames) -> dict[str, str
         if _STATISTIC.search(bare[name]):
             return "batch_stats"
         is_number = not leaf.shape and ("float" not in leaf.dtype_name or has_params)
-        if is_number or name.startswith(_KERAS_METRICS):
+        if is_number or leaf.constant or name.startswith(_KERAS_METRICS):
             return "other"
         if not has_params or _OPTIMIZERS_WEIGHTS.match(name):
             return "params"
@@ -153,7 +153,7 @@ def _is_counter(name: str, leaf: Leaf) -> bool:
 
 def _is_constant(name: str, leaf: Leaf) -> bool:
     """Whether it is a mask, a causal one called `bias` included, or a number that a run logged."""
-    if leaf.dtype_name == "bool":
+    if leaf.constant or leaf.dtype_name == "bool":
         return True
     if leaf.shape:
         return name.endswith("bias") and len(leaf.shape) == 4 and leaf.shape[-2] > 1

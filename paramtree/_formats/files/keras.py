@@ -32,6 +32,8 @@ _BATCH_NORM = r"batch_?norm|(\b|_)bn(\b|[_\d])"
 _MATRICES = ("kernel", "embeddings")
 _VARIABLES = [
     (r"embedding.* quantized", "embeddings embeddings_scale"),
+    (r" quantized", "kernel bias kernel_scale zero_point g_idx"),
+    (r" quantized", "kernel kernel_scale zero_point g_idx"),
     (r" quantized", "kernel bias kernel_scale"),
     (r" quantized", "kernel kernel_scale"),
     (_BATCH_NORM, "gamma beta moving_mean moving_variance"),

@@ -77,6 +77,10 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
                 raise damage.corrupt(blob.path, f"two tensors are named {quoted([name])}")
             with context.skipping_unsupported():
                 values[name] = _value(tensor, name, blob, open_data)
+    for name, leaf in values.items():
+        if isinstance(leaf, Leaf):  # Shapes, axes and masks, and the numbers in a model's code.
+            is_literal = leaf.size == 1 and "constant" in name.lower()
+            leaf.constant = is_literal or leaf.dtype_name in ("int64", "bool")
     metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     return limits.checked_tree(values, Origin(blob.path, "onnx", metadata=metadata))
 

@@ -1,12 +1,14 @@
 """Reads what the configuration files of Transformers and PEFT say about the weights beside them."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from paramtree._core.errors import FormatError
 from paramtree._core.leaves.checkpoint import Finding
 from paramtree._formats import file_names
 from paramtree._formats.context import ReadContext
-from paramtree._formats.metadata import read_json
+from paramtree._formats.metadata import parse_object, read_json
 from paramtree._storage.location import DeniedError, Location, checked_relative
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -51,6 +53,25 @@ def notes(file: Location, context: ReadContext) -> dict[str, Any]:
         context.findings.append(Finding("", "warning", str(error)))
         return {f"unread_{kind}": str(error)}
     return {kind: config} if config else {}
+
+
+def inline_notes(metadata: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Returns the adapter's configuration that Diffusers keeps in a file's header.
+
+    A pipeline's has each model's keys after its name. It is used only if they all agree.
+    """
+    text = metadata.get("lora_adapter_metadata")
+    try:
+        stored = parse_object(str(text).encode(), path, header=True) if text else {}
+    except FormatError as error:
+        return {"unread_adapter_config": str(error)}
+    models: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in stored.items():
+        model, _, key = name.rpartition(".")
+        if key != "target_modules":
+            models[model][key] = value
+    first, *others = models.values() or [{}]
+    return {"adapter_config": first} if first and all(x == first for x in others) else {}
 
 
 def _of_model(config: dict[str, Any], location: Location) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def read_folder(folder: Location, context: ReadContext) -> Checkpoint:
         context.report_part(folder.path, cause, fix)
     checkpoint = with_origin(checkpoint, path=folder.path, item=name)
     checkpoint = dataclasses.replace(checkpoint, stored_in=StoredIn(folder, name))
-    read = {x for x in folder.entries() if (folder / x).path in context.opened}
+    read = {x for x in folder.entries() if (folder / x).address in context.opened}
     return with_unread(checkpoint, folder, {name, *read})
 
 
@@ -82,7 +82,8 @@ def _read(file: Location, listing: shards.Listing, context: ReadContext) -> Chec
         checkpoint = table.read_weights(blob, file, context)
         parts.report_if_part(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
-        checkpoint = with_notes(checkpoint, configs.notes(file, context))
+        inline = configs.inline_notes(checkpoint.origin.metadata, file.path)
+        checkpoint = with_notes(checkpoint, inline | configs.notes(file, context))
     return checkpoint
 
 

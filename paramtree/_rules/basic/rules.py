@@ -98,6 +98,9 @@ class Rename(Rule):
     pattern: Pattern
     replacement: str
 
+    undoes: ClassVar["Rename | None"] = None
+    """The rule that `invert_rules` made this one from."""
+
     def _check(self) -> None:
         pattern = compile_pattern(self.pattern)
         expect(self.replacement, str, "replacement", "a string")

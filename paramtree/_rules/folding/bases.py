@@ -16,6 +16,15 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._rules.basic.rules import Rename
 from paramtree._rules.folding.adapters import PEFT_PREFIX, Adapter, is_from_peft, unwrapped
 
+EMBEDDING = re.compile(
+    r"(.*\.)?(shared|embed_tokens|tokens_embed|wte|(word_|tok_)?embeddings?|embed_in)\.weight"
+)
+HEAD = re.compile(
+    r"((.*\.)?(\w*lm_head(\.decoder|\.out_proj)?|(predictions|head|mlm_score)\.decoder|proj_out|embed_out"
+    r"|vocab_projector|output_projection|pred_layer\.proj)|decoder|output|lm_loss)\.weight"
+)
+"""What Transformers calls a table of tokens, and the head that may be tied to it."""
+
 _WEIGHT_KEYS = ("weight", "kernel", "w", "embedding", "in_proj_weight")
 _SYNONYMS = {
     "model_diffusion_model": "unet_",

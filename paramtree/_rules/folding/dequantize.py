@@ -25,6 +25,8 @@ from paramtree._rules.folding.quantization import Quantized, recorded_state
 
 _METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "bitsandbytes", "modelopt", "mxfp4")
 _SMALLEST_USUAL_BLOCK = 32
+_LARGEST_MULTIPLIER = 16
+"""A larger scale would make weights in the thousands. Keras's is 127 over the largest weight."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -120,6 +122,10 @@ def unsupported(group: Quantized, leaves: Mapping[str, Leaf], config: Config) ->
     if dtypes.kind(codes.dtype_name) == "int" and codes.itemsize > 1:
         readable = codes.dtype_name == "int32" and group.shape
         return None if readable else f"values packed into {codes.dtype_name}"
+    scale = leaves[group.scale]
+    as_in_keras = group.scale.endswith(("kernel_scale", "embeddings_scale")) and not scale.abstract
+    if as_in_keras and (scale.read() > _LARGEST_MULTIPLIER).any():
+        return "scales that divide, as Keras's do"
     for name in group.tables:
         leaves[name].require_values(name)
         if not name.endswith("weight_format") or leaves[name].read().any():

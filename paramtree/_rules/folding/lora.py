@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import quoted
 from paramtree._numerics.arithmetic import Affine, is_wide_float, rounded
 from paramtree._rules.basic.arguments import number
@@ -21,18 +22,19 @@ from paramtree._rules.folding.adapters import (
     unknown_leaves,
     unwrapped,
 )
-from paramtree._rules.folding.bases import BaseNames, likely_renames
+from paramtree._rules.folding.bases import EMBEDDING, HEAD, BaseNames, likely_renames
 from paramtree._rules.folding.factors import Factors
 
 _MERGE_IT = "Merge it with the library that trained it, as PEFT's merge_and_unload() does"
-_TOKENS = r"(embed_tokens|wte|word_embeddings?|tok_embeddings|embed_in|embeddings|shared)\.weight"
-_TOKEN_EMBEDDING = re.compile(rf"(.*\.)?{_TOKENS}")
 _UNDER_LM_HEAD = re.compile(
-    rf"(language_model\.)?((model|transformer|backbone|language_model|decoder)\.)*{_TOKENS}"
+    r"(language_model\.)?((model|transformer|backbone|language_model|decoder)\.)*\w+\.weight"
 )
 """The embeddings of the decoders whose head Transformers calls `lm_head`."""
-_NEW_HEAD = re.compile(r"(.*\.)?(classifier|score|qa_outputs)\..*")
-"""The heads that Transformers adds to a base model for a new task."""
+_NOT_A_HEAD = re.compile("[0-9]|wpe|position")
+_HAS_HEAD = re.compile("LM|Generation|PreTraining|MTModel|DoubleHeads|EncoderDecoder")
+"""The tasks and classes that predict tokens."""
+_NEW_HEAD = re.compile(r"(.*\.)?(\w*classifi\w+|score|qa_outputs|pooler)\..*")
+"""The layers that Transformers adds to a base model for a new task."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -125,35 +127,43 @@ class _AdaptedModel:
         adapter has leaves for both.
         """
         kind = adapter_config.base_kind(self._config)
-        heads = [x for x, weight in self._weights.items() if x.module == "lm_head." and not weight]
-        for name in filter(_TOKEN_EMBEDDING.fullmatch, list(self.versions)):
+        lost = [adapter for adapter, weight in self._weights.items() if not weight]
+        heads = [adapter for adapter in lost if HEAD.fullmatch(f"{adapter.module}weight")]
+        tables = list(filter(EMBEDDING.fullmatch, self.versions))
+        outer = self._outer_matrices()
+        if not tables and _HAS_HEAD.search(kind):  # Then any of these may be the embedding.
+            tables = [name for name in outer if not HEAD.fullmatch(name)]
+        for name in tables:
             stored = self.versions[name]
             changed = name in self._weights.values() or len(stored) > 1
-            if not (heads or changed):
-                continue
-            has_head = re.search("LM|Generation", kind) if kind else is_from_peft(stored[0])
+            has_head = _HAS_HEAD.search(kind) if kind else is_from_peft(stored[0])
             shapes = {self._leaves[x].shape for x in stored}
-            needs_head = (heads or has_head) and not self._alike(name, shapes)
-            if not needs_head and "shared" not in name:
+            stores_head = any(other != name and outer[other] in shapes for other in outer)
+            needs_head = (heads or (changed and has_head)) and not stores_head
+            if not (needs_head or (changed and "shared" in name)):
                 continue
             match = _UNDER_LM_HEAD.fullmatch(name)
-            if not match or any(re.match(r"(model\.)?encoder\.", x) for x in self.versions):
+            head = match and f"{match[1] or ''}lm_head.weight"
+            if heads:
+                head = f"{heads[0].module}weight"
+            has_encoder = any(re.match(r"(model\.)?encoder\.", x) for x in self.versions)
+            if not head or head in self.versions or (changed and has_encoder):
                 raise MisfitError(
                     f"the adapter changes only one of the layers that share {quoted([name])}, and "
                     f"the base stores them as one. {_MERGE_IT}"
                 )
-            head = f"{match[1] or ''}lm_head.weight"
             self.versions[head] = stored[-1:]
             self.shared.add(stored[-1])
             self._weights |= dict.fromkeys(heads, head)
 
-    def _alike(self, name: str, shapes: set[tuple[int, ...]]) -> bool:
-        """Says whether a leaf outside the numbered layers could be the head of an embedding."""
-        return any(
-            self._leaves[stored[0]].shape in shapes
-            for other, stored in self.versions.items()
-            if not (_TOKEN_EMBEDDING.fullmatch(other) or re.search("[0-9]|wpe|position", other))
-        )
+    def _outer_matrices(self) -> dict[str, Shape]:
+        """Lists the matrices outside the numbered layers, but for the known embeddings."""
+        shapes = {name: self._leaves[stored[0]].shape for name, stored in self.versions.items()}
+        return {
+            name: shape
+            for name, shape in shapes.items()
+            if len(shape) == 2 and not (EMBEDDING.fullmatch(name) or _NOT_A_HEAD.search(name))
+        }
 
     def faults(self) -> Iterator[tuple[Adapter, str]]:
         """Yields the adapters that lack a leaf, with the cause and the fix."""
@@ -234,8 +244,10 @@ class _AdaptedModel:
         """Raises if a module that the adapter saved whole may be in the base by another name."""
         if not is_from_peft(self.versions[name][-1]) or _NEW_HEAD.fullmatch(name):
             return
+        if name.endswith(".bias") and f"{name.removesuffix('bias')}weight" in self.versions:
+            return  # Any two biases may be alike, so its weight decides.
         for other, (stored, *_) in self.versions.items():
-            untouched = not is_from_peft(stored) and not _TOKEN_EMBEDDING.fullmatch(other)
+            untouched = not is_from_peft(stored) and not EMBEDDING.fullmatch(other)
             if untouched and self._leaves[stored].shape == leaf.shape and _alike_keys(name, other):
                 raise MisfitError(
                     f"the base has no {quoted([name])} for it to replace, but has "

@@ -14,6 +14,7 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted, split_last
 
 BITSANDBYTES, MXFP4 = "NF4 or FP4 from bitsandbytes", "MXFP4"
+_ORT_INT4 = "int4 from ONNX Runtime"
 MXFP4_BYTES = 16
 """The bytes that share a scale."""
 
@@ -33,6 +34,11 @@ _SCHEMES = {
     "scales": "MLX, GPTQ or AWQ",
 }
 """The leaves which show that a weight is more than its codes times a scale."""
+_ORT = {
+    "quantized": ("_scale", "_zero_point", "int8 from ONNX Runtime"),
+    "Q4": ("_scales", "_zero_points", _ORT_INT4),
+}
+"""How ONNX Runtime ends the name of codes, and then those of their scale and zero point."""
 _SHAPES = ("{}_shape", "{}.quant_state.bitsandbytes__nf4", "{}.quant_state.bitsandbytes__fp4")
 _TABLES = (
     *("{}.quant_map", "{}.nested_absmax", "{}.nested_quant_map"),
@@ -103,6 +109,11 @@ def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Q
     stem = codes.removesuffix("blocks")
     if stem != codes and f"{stem}scales" in leaves:
         return Quantized(stem[:-1], codes, f"{stem}scales", MXFP4)
+    stem, _, ending = codes.rpartition("_")
+    if ending in _ORT and stem + _ORT[ending][0] in leaves:
+        scale, zero_point, scheme = _ORT[ending]
+        zero = stem + zero_point if stem + zero_point in leaves else None
+        return Quantized(stem, codes, stem + scale, scheme, zero)
     module, key = split_last(codes.removesuffix("_packed"))
 
     def present(*forms: str) -> list[str]:
@@ -181,10 +192,13 @@ def _count(group: Quantized, leaves: Mapping[str, Leaf], config: Mapping[str, An
         return None
     if state:
         return int(math.prod(state["shape"]))
-    if holds_fp4(group, leaves, config):
+    if holds_fp4(group, leaves, config) or group.scheme == _ORT_INT4:
         return 2 * codes.nbytes
     if method == "bitnet":
         return 4 * codes.nbytes
+    groups = leaves.get(split_last(group.codes)[0] + "g_idx")
+    if groups is not None and group.zero_point:  # Keras's int4, which lists each input's group.
+        return groups.size * leaves[group.scale].shape[-1]
     if codes.itemsize == 1 and (codes.dtype_name != "uint8" or group.zero_point):
         return codes.size
     scales = leaves.get(split_last(group.codes)[0] + "scales")

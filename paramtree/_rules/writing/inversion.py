@@ -26,6 +26,9 @@ def invert_rules(rules: Rule | Iterable[Rule]) -> list[Rule]:
     `Drop` and `FoldLora` are skipped, since they leave the other leaves' names and layouts alone.
     Where one stored leaf went to several of the model's, those must still be equal.
 
+    A `Rename` may have left some names alone, as stripping `model.` leaves `lm_head.weight`. Only
+    the old checkpoint shows which, so give it to `convert` as `like`.
+
     Args:
         rules: Rules that lose nothing. Any other, such as a `Resize`, raises a `UsageError`.
 
@@ -66,12 +69,14 @@ def _invert(rules: Sequence[Rule]) -> list[Rule]:
             maps.append(_reverse_map(single, _stored_template(single, undoing), optional, tied))
             seen.setdefault(single.source, single)
     # The maps may leave a rename nothing to do.
-    return maps + [
-        dataclasses.replace(rule, optional=bool(maps))
-        if isinstance(rule, Rename)
-        else dataclasses.replace(rule, after_maps=bool(maps))
-        for rule in undoing
-    ]
+    renames = [rule for rule in rules if isinstance(rule, Rename)]
+    for at, rule in enumerate(undoing):
+        if isinstance(rule, Rename):
+            undoing[at] = dataclasses.replace(rule, optional=bool(maps))
+            undoing[at]._set(undoes=renames.pop())
+        else:
+            undoing[at] = dataclasses.replace(rule, after_maps=bool(maps))
+    return [*maps, *undoing]
 
 
 def _reverse_map(rule: Map, target: str, optional: bool, tied: bool) -> Map:

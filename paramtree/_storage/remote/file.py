@@ -48,16 +48,14 @@ class RemoteFile(Blob):
         # `path` would not do: two URLs may differ only in what it hides.
         self.version = tag and hashlib.sha256(ascii((url, size, tag)).encode()).hexdigest()
         self._url, self._client, self._fetch, self._head_bytes = url, client, fetch, len(head)
-        self._source, self._short = (
-            PlannedFile(self._download),
-            _ShortReads(self._download, size, head),
-        )
+        self._planned = PlannedFile(self._download)
+        self._short = _ShortReads(self._download, size, head)
 
     def ranges(self, offset: int, count: int) -> Iterable[Range]:
-        return [Range(self._source, offset, min(offset + count, self.size))]
+        return [Range(self._planned, offset, min(offset + count, self.size))]
 
     def fill(self, offset: int, buffer: memoryview) -> None:
-        self._source.fill(offset, buffer, self._fill_unplanned)
+        self._planned.fill(offset, buffer, self._fill_unplanned)
 
     def _download(self, offset: int, buffer: memoryview) -> None:
         try:
