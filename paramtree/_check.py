@@ -10,6 +10,7 @@ from paramtree._core.errors import FormatError, MissingPathError
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import IN_MEMORY, Finding
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.roles import may_be_infinite
 from paramtree._core.names.names import natural_order
 from paramtree._core.units import figure, percent, plural, scaled
 from paramtree._numerics.reductions import measure_or_damage
@@ -132,6 +133,10 @@ def check(source: Any) -> CheckReport:
 
 def _suspect(name: str, leaf: Leaf, stats: Stats) -> Iterator[tuple[Finding, str]]:
     """Yields the findings that one leaf's statistics give, each with its message for several."""
+    if stats.inf and may_be_infinite(name, leaf):
+        message = "It is Inf, as a best loss is at first."
+        yield Finding(name, "warning", message), message
+        return
     for count, what, fix in (
         (stats.nan, "NaN", "Go back to an earlier step"),
         (stats.inf, "Inf", "Unless it is a mask, go back to an earlier step"),

@@ -34,7 +34,7 @@ def explain_change(arguments: Sequence[str]) -> str:
         try:
             sides = []
             for path, label in versions:
-                side = stack.enter_context(open_checkpoint(path))
+                side = stack.enter_context(open_checkpoint(f"{path}::part"))  # It may be a shard.
                 origin = dataclasses.replace(side.origin, path=label)
                 sides.append(dataclasses.replace(side, origin=origin))
             text = text_of(pt.diff(*sides) if len(sides) == 2 else pt.overview(*sides, fold=True))

@@ -6,18 +6,21 @@ the hypothesis would make of a.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from paramtree._core.leaves import dtypes, views
+from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import HeldLeaf, Leaf
+from paramtree._core.leaves.regions import Region
 from paramtree._diff.leaf_change import Cause
-from paramtree._diff.reordering import LONGEST_AXIS, reordered_axes
+from paramtree._numerics import decoding
 from paramtree._numerics.arithmetic import Affine
 from paramtree._numerics.casts import Cast, float_limits
 from paramtree._numerics.changes import Change, Tolerance
+from paramtree._numerics.engine import walk
 from paramtree._numerics.reductions import compare, measure
 
 _RELATED = 0.9
@@ -26,6 +29,9 @@ _RELATED = 0.9
 _MOST_ORDERS, _MOST_AXES = 4, 6
 _SMALL = 1 << 14
 """Up to this size, a second read of a leaf costs nothing."""
+
+_LONGEST_AXIS = 1 << 20
+"""A longer axis is not searched for a reordering, since its hashes are held in memory."""
 
 _NARROW_FLOATS = {
     "float32": 2.0**-23,
@@ -87,7 +93,8 @@ def explain(
             kind = _broken(test) or explanation.kind
             best[name], found[name] = test.distance, Explanation(kind, change=test)
     rest = [n for n in changes if n not in found and _may_be_reordered(*pairs[n], changes[n])]
-    axes = reordered_axes([_rounded_alike(*pairs[name]) for name in rest])
+    alike = [_rounded_alike(*pairs[name]) for name in rest]
+    axes = walk(alike, lambda at, _: _SliceHashes(alike[at]), _SliceHashes.moved_axis, "Explaining")
     for name, axis in zip(rest, axes, strict=True):
         if axis is not None:
             found[name] = Explanation("reordered", axis=axis)
@@ -137,7 +144,7 @@ def _may_be_reordered(a: Leaf, b: Leaf, change: Change) -> bool:
     """Says whether a change is worth a second read, which slight training is not."""
     if change.nonfinite or not change.rows or a.is_global() or b.is_global():
         return False
-    if "complex" in a.dtype_name + b.dtype_name or max(a.shape, default=0) > LONGEST_AXIS:
+    if "complex" in a.dtype_name + b.dtype_name or max(a.shape, default=0) > _LONGEST_AXIS:
         return False
     # Values that swap places differ by about their spread, which in a norm's scale may be slight.
     least = change.norm_a * change.unit / math.sqrt(a.size) / (1000 if a.size <= _SMALL else 2)
@@ -238,3 +245,46 @@ def _orders(a: Leaf, b: Leaf) -> list[tuple[int, ...]]:
     axes = range(len(a.shape) if len(a.shape) <= _MOST_AXES else 0)
     orders = list(itertools.permutations(axes))[:0:-1]
     return [o for o in orders if tuple(a.shape[axis] for axis in o) == b.shape][:_MOST_ORDERS]
+
+
+class _SliceHashes:
+    """Finds the axis along which two leaves hold the same slices in another order.
+
+    Each slice along each axis gets a 64-bit hash of its values and their places within it. The
+    hash is a sum, so blocks can be added in any order.
+    """
+
+    def __init__(self, pair: Sequence[Leaf]) -> None:
+        self._pair = pair
+        self._hashes = [np.zeros((2, length), np.uint64) for length in pair[0].shape]
+
+    def add(self, region: Region, *blocks: Array) -> None:
+        places = [np.arange(axis.start + 1, axis.stop + 1, dtype=np.uint64) for axis in region]
+        weights = [_mixed(_mixed(at) + np.uint64(k)) | np.uint64(1) for k, at in enumerate(places)]
+        for side, (leaf, block) in enumerate(zip(self._pair, blocks, strict=True)):
+            values = decoding.widest(decoding.numbers(block, leaf.dtype_name, "a")) + 0  # No -0.0.
+            hashed = _mixed(values.view(np.uint64)).reshape(block.shape)
+            for axis, hashes in enumerate(self._hashes):
+                total = hashed
+                for other in reversed(range(block.ndim)):
+                    if other != axis:
+                        total = np.einsum("...i,i", np.moveaxis(total, other, -1), weights[other])
+                hashes[side, region[axis]] += total
+
+    def merge(self, later: Self) -> None:
+        for mine, theirs in zip(self._hashes, later._hashes, strict=True):
+            mine += theirs
+
+    def moved_axis(self) -> int | None:
+        for axis, (a, b) in enumerate(self._hashes):
+            if not np.array_equal(a, b) and np.array_equal(np.sort(a), np.sort(b)):
+                return axis
+        return None
+
+
+def _mixed(bits: Array) -> Array:
+    """Scrambles 64-bit integers one to one, so that every bit affects the low ones."""
+    for shift in (32, 29):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(0x9E3779B97F4A7C15)
+    bits ^= bits >> np.uint64(32)
+    return bits

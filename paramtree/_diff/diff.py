@@ -26,7 +26,7 @@ from paramtree._numerics.reductions import compare
 from paramtree._rendering.shardings import split_of
 from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Rule, check_rules
-from paramtree._sources import need_values, opened
+from paramtree._sources import need_values, opened_with_tree
 
 
 def diff(
@@ -65,7 +65,10 @@ def diff(
         with together(collective):
             if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
                 raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
-            left, right = stack.enter_context(opened(a, "a")), stack.enter_context(opened(b, "b"))
+            left, our_tree = stack.enter_context(opened_with_tree(a, "a"))
+            right, their_tree = stack.enter_context(opened_with_tree(b, "b"))
+            if our_tree and their_tree:
+                left, right = our_tree.with_all_text(), their_tree.with_all_text()
             rules = check_rules(rules)
             alignment = align(left, right, rules)
             old, new = alignment.checked_leaves(), dict(alignment.wanted)

@@ -59,15 +59,15 @@ def compare_texts(a: StoredText, b: StoredText, names: Collection[str]) -> list[
     }
     found = []
     for name in natural_order((old.keys() | new.keys()).intersection(names)):
-        in_both = name in old and name in new
-        if in_both and (old[name] == new[name] or repr(old[name]) == repr(new[name])):  # For NaN.
+        ours, theirs = old.get(name), new.get(name)
+        if ours == theirs or repr(ours) == repr(theirs):  # For NaN.
             continue
         is_string = name in a.strings or name in b.strings
-        comparable = in_both or name in inside_shared
+        comparable = (name in old and name in new) or name in inside_shared
         counts = (is_string and not is_loaded) or (comparable and not _INCIDENTAL.fullmatch(name))
         same_format = a.format == b.format and not name.startswith(_CONFIGS)
         if is_string or comparable or same_format:
-            found.append(TextChange(name, old.get(name), new.get(name), counts))
+            found.append(TextChange(name, ours, theirs, counts))
     return found
 
 

@@ -5,17 +5,17 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from paramtree._core.errors import FormatError, UsageError
+from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.names.boxes import BareNames
+from paramtree._core.names.boxes import BareNames, bare_names
 from paramtree._core.names.names import check_depth
 from paramtree._core.names.patterns import Patterns, as_regexes, listed, matching, select
 from paramtree._diff.texts import StoredText, TextChange, compare_texts
 from paramtree._formats.open_path import open_path
-from paramtree._history.against import Divergence
-from paramtree._history.leaf_states import Step, read_step
+from paramtree._history.leaf_states import MeasuredStep, read_step
 from paramtree._history.report import History
 from paramtree._history.steps import as_run, chosen_steps, deleted_steps, title_of
-from paramtree._history.timeline import Timeline
+from paramtree._history.timeline import Divergence, Timeline
 from paramtree._sources import Path
 
 _Other = tuple[Mapping[str, Leaf], list[TextChange]]
@@ -128,12 +128,12 @@ def _walk(
     patterns: Patterns,
     errors: _Errors,
     seen: set[str],
-) -> Iterator[tuple[Step, BareNames, _Other | None]]:
+) -> Iterator[tuple[MeasuredStep, BareNames, _Other | None]]:
     """Yields each readable step, with its bare names and the other run's step, if that is sound.
 
     A step stays open until the next has been compared with it. `seen` collects all the names.
     """
-    step: Step | None = None
+    step: MeasuredStep | None = None
     with contextlib.ExitStack() as previous:
         for number, path in paths.items():
             with contextlib.ExitStack() as current:
@@ -149,6 +149,7 @@ def _walk(
                     checkpoint = current.enter_context(open_path(path, listed=True))
                     if texts:
                         texts.insert(0, StoredText(checkpoint))
+                        other = _named_like(checkpoint, other)
                     names = {*checkpoint, *other}.union(*(side.fields for side in texts))
                     seen.update(names)
                     chosen = matching(as_regexes(patterns, names), names)
@@ -168,13 +169,19 @@ def _walk(
                 yield step, checkpoint.bare, None
 
 
+def _named_like(checkpoint: Checkpoint, other: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """Puts Flax's boxes on another run's names, or takes them off, as this run has them."""
+    boxed, bare = checkpoint.bare.inverse(), bare_names(other)
+    return {name if name in checkpoint else boxed[bare[name]]: x for name, x in other.items()}
+
+
 def _read(
     number: int,
     leaves: Mapping[str, Leaf],
-    before: Step | None,
+    before: MeasuredStep | None,
     others: Mapping[str, Leaf],
     errors: _Errors,
-) -> Step:
+) -> MeasuredStep:
     """Reads a step. If it fails only beside the step before or the other run's, that is blamed."""
     try:
         return read_step(number, leaves, before, others)

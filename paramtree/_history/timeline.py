@@ -1,23 +1,37 @@
-"""Gathers a run's findings, one step after another."""
+"""Gathers a run's findings, and its differences from another run, one step after another."""
 
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.dtypes import Array
+from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Shape
-from paramtree._core.leaves.roles import Role, optimizer_prefix, role_of
+from paramtree._core.leaves.roles import Role, may_be_infinite, optimizer_prefix, role_of
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.names import natural_order
-from paramtree._history.idleness import DECAYED, MOVED, SAME
-from paramtree._history.leaf_states import LeafState, Step
+from paramtree._diff.texts import TextChange
+from paramtree._history.leaf_states import DECAYED, MOVED, SAME, LeafState, MeasuredStep
 from paramtree._history.modules import counted_in_norms, group_by_module
-from paramtree._history.report import IdleLayers, ModuleHistory, Nonfinite, Spike
-from paramtree._history.spikes import spike_positions
+from paramtree._history.report import (
+    Comparison,
+    FirstDifference,
+    IdleLayers,
+    ModuleHistory,
+    Nonfinite,
+    Spike,
+    TextDifference,
+)
 from paramtree._numerics.changes import Change
+
+_NEIGHBOURS = 5
+_JUMP, _JUMP_AT_START = 5, 10
+_LARGE = 0.1
 
 
 class Timeline:
@@ -40,7 +54,7 @@ class Timeline:
         self._shapes: dict[str, Shape] = {}
         self._layers: dict[str, Array] = {}
 
-    def add(self, step: Step, bare: BareNames) -> None:
+    def add(self, step: MeasuredStep, bare: BareNames) -> None:
         """Takes in the next step."""
         states = step.states
         if states.keys() != self.latest.keys():
@@ -49,21 +63,24 @@ class Timeline:
             self.uncounted |= states.keys() - set(counted)
             if self.steps:
                 self._changed |= states.keys() ^ self.latest.keys()
-            self._weights |= {m for m, names in self.members.items() if _has_weights(step, names)}
-        for name, state in states.items():
-            self._follow(name, state, step.number)
-            if self._shapes.setdefault(name, step.leaves[name].shape) != step.leaves[name].shape:
+            self._weights |= {m for m, names in self.members.items() if _are_weights(step, names)}
+        for name, leaf in step.leaves.items():
+            state = states[name]
+            was_finite = name in self.latest and not self.latest[name].inf
+            if state.nan or (state.inf and (was_finite or not may_be_infinite(name, leaf))):
+                self._first_bad.setdefault(name, step.number)
+            self._follow(name, state)
+            if self._shapes.setdefault(name, leaf.shape) != leaf.shape:
                 self._changed.add(name)
-            if state.inf and _may_be_a_mask(name, step):
+            is_additive = state.norm == 0 and state.inf < leaf.size
+            if state.inf and (is_additive or role_of(name, leaf) is Role.CONSTANT):
                 self._masks.add(name)
         for module, names in self.members.items():
             self._figures[module][step.number] = self._pooled(names, states)
         self.steps.append(step.number)
         self.latest = states
 
-    def _follow(self, name: str, state: LeafState, step: int) -> None:
-        if state.nan or state.inf:
-            self._first_bad.setdefault(name, step)
+    def _follow(self, name: str, state: LeafState) -> None:
         if state.change:
             self._compared.add(name)
             changed = bool(state.change.rows)
@@ -88,16 +105,19 @@ class Timeline:
         self, names: Sequence[str], states: Mapping[str, LeafState]
     ) -> tuple[float, float | None]:
         """Returns the norm and the relative movement of several leaves, taken as one vector."""
-        movement = relative_change(states[name].change for name in names)
+        movement = _relative_change(states[name].change for name in names)
         nan = any(states[name].nan for name in names)
         if nan or any(states[name].inf and self._is_broken(name) for name in names):
             has_just_broken = movement is not None and math.isnan(movement)
             return math.nan if nan else math.inf, math.nan if has_just_broken else None
         return math.hypot(*(states[name].norm for name in names)), movement
 
+    def _has_weights(self, module: str) -> bool:
+        return module in self._weights or not self._weights
+
     def weight_modules(self) -> list[str]:
         """Lists the latest step's modules that have weights, or if none has, all of them."""
-        return [module for module in self.members if module in self._weights or not self._weights]
+        return [module for module in self.members if self._has_weights(module)]
 
     def modules(self) -> dict[str, ModuleHistory]:
         """Returns each module's figures at every step."""
@@ -112,8 +132,8 @@ class Timeline:
         found = [
             Spike(self.steps[at], name, module.movement[at] or 0)
             for name, module in modules.items()
-            if name in self._weights or not self._weights
-            for at in spike_positions(self.steps, module.norm, module.movement)
+            if self._has_weights(name)
+            for at in _spike_positions(self.steps, module.norm, module.movement)
         ]
         return sorted(found, key=lambda spike: -spike.movement)
 
@@ -148,23 +168,123 @@ class Timeline:
         return found
 
 
-def relative_change(changes: Iterable[Change | None]) -> float | None:
+def _relative_change(changes: Iterable[Change | None]) -> float | None:
     """Pools some leaves' changes, as one vector. It is None if no leaf was compared."""
-    pool, known = Change(), [change for change in changes if change]
-    for change in known:
-        pool.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
-    if any(change.nonfinite for change in known):
-        return math.nan
-    return pool.relative if known else None
+    known = [change for change in changes if change]
+    if not known:
+        return None
+    pool = Change.pooled(known)
+    return math.nan if pool.nonfinite else pool.relative
 
 
-def _has_weights(step: Step, names: Sequence[str]) -> bool:
+def _are_weights(step: MeasuredStep, names: Sequence[str]) -> bool:
     """Says whether any of these leaves is an array of floats, and not an optimizer's."""
     leaves = (step.leaves[name] for name in names if not optimizer_prefix(name))
     return any(leaf.shape and dtypes.kind(leaf.dtype_name) == "float" for leaf in leaves)
 
 
-def _may_be_a_mask(name: str, step: Step) -> bool:
-    """Says whether a leaf's Inf is no accident: it is a constant, or all the rest is zero."""
-    leaf, state = step.leaves[name], step.states[name]
-    return role_of(name, leaf) is Role.CONSTANT or (state.norm == 0 and state.inf < leaf.size)
+class _Move(NamedTuple):
+    at: int
+    updates: int
+    relative: float
+    distance: float
+
+
+def _spike_positions(
+    steps: Sequence[int], norm: Sequence[float | None], movement: Sequence[float | None]
+) -> Iterator[int]:
+    """Yields the positions in `steps` at which a module's movement is a spike.
+
+    It goes mainly by distance, since the relative movement of what starts near zero is huge at
+    first. A move must dwarf those before it. Unless it is large, it must also exceed those after
+    it, or else the end of a warm-up would count. The first move has only later ones to go by.
+    """
+    moves = [
+        _Move(at, steps[at] - steps[at - 1], relative, relative * size)
+        for at, (size, relative) in enumerate(zip(norm, movement[1:], strict=False), 1)
+        if size and relative and math.isfinite(relative * size)
+    ]
+    for index, move in enumerate(moves):
+        before = moves[max(0, index - _NEIGHBOURS) : index]
+        after = moves[index + 1 : index + 1 + _NEIGHBOURS]
+        if before:
+            sudden = (
+                move.distance >= _JUMP * statistics.median(_distances(before, move))
+                and move.relative >= 2 * statistics.median(other.relative for other in before)
+                and (
+                    move.relative >= _LARGE
+                    or move.distance >= 2 * min(_distances(after, move), default=0)
+                )
+            )
+        else:
+            sudden = move.distance >= _JUMP_AT_START * max(
+                _distances(after, move), default=math.inf
+            )
+        if sudden:
+            yield move.at
+
+
+def _distances(others: Sequence[_Move], move: _Move) -> list[float]:
+    """Says how far other moves could have gone in as many updates as `move` took."""
+    return [other.distance * max(1, move.updates / other.updates) for other in others]
+
+
+class Divergence:
+    """What the steps so far show of two runs: where they part, and how far apart they get."""
+
+    def __init__(self) -> None:
+        self._totals: dict[int, float | None] = {}
+        self._gaps: dict[str, dict[int, float | None]] = defaultdict(dict)
+        self._texts: dict[str, TextDifference] = {}
+        self._of_leaves: FirstDifference | None = None
+        self._of_texts: FirstDifference | None = None
+
+    def add(
+        self,
+        step: MeasuredStep,
+        others: Mapping[str, Leaf],
+        texts: Collection[TextChange],
+        timeline: Timeline,
+    ) -> None:
+        """Takes in the next step, which `timeline` has already, with the other run's leaves."""
+        for module, names in timeline.members.items():
+            self._gaps[module][step.number] = _relative_change(step.states[n].gap for n in names)
+        weights = [n for module in timeline.weight_modules() for n in timeline.members[module]]
+        self._totals[step.number] = _relative_change(step.states[name].gap for name in weights)
+        for text in texts:
+            self._texts.setdefault(text.name, TextDifference(step.number, text.old, text.new))
+        metadata: dict[str, tuple[Any, Any]] = {x.name: (x.old, x.new) for x in texts}
+        leaves = [name for name in {*step.leaves, *others} if _differs(name, step, others)]
+        if leaves and self._of_leaves is None:
+            earlier = {name: (text.run, text.other) for name, text in self._texts.items()}
+            self._of_leaves = FirstDifference(
+                step.number, natural_order(leaves), earlier | metadata
+            )
+        if any(text.counts for text in texts) and self._of_texts is None:
+            self._of_texts = FirstDifference(step.number, [], metadata)
+
+    def first_difference(self) -> FirstDifference | None:
+        """Returns the first difference of a leaf, or if there is none, of the stored text."""
+        return self._of_leaves or self._of_texts
+
+    def comparison(
+        self, path: str, steps: list[int], unshared: list[int], damaged: Mapping[int, str]
+    ) -> Comparison:
+        """Returns the gaps at each of the run's `steps`."""
+        return Comparison(
+            path=path,
+            steps=list(self._totals),
+            gap=[self._totals.get(step) for step in steps],
+            modules={
+                module: [self._gaps[module].get(step) for step in steps]
+                for module in natural_order(self._gaps)
+            },
+            metadata=self._texts,
+            unshared=unshared,
+            damaged=damaged,
+        )
+
+
+def _differs(name: str, step: MeasuredStep, others: Mapping[str, Leaf]) -> bool:
+    gap = step.states[name].gap if name in step.states else None
+    return gap is None or gap.rows > 0 or step.leaves[name].dtype_name != others[name].dtype_name

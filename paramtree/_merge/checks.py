@@ -7,7 +7,7 @@ import numpy as np
 
 from paramtree._core.errors import MismatchError
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.leaves.roles import Role, role_of
+from paramtree._core.leaves.roles import may_be_infinite
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import quoted
 from paramtree._core.runtime.processes import require_agreement, require_same_values
@@ -68,7 +68,7 @@ def _has_own_infinities(name: str, leaf: Leaf, like: Leaf | None) -> bool:
     They are not in a number that is no parameter, such as the best loss so far, nor in an additive
     mask, which holds only 0 and -Inf, nor where the model's own leaf `like` has the same ones.
     """
-    if not leaf.shape and role_of(name, leaf) is not Role.PARAMETER:
+    if may_be_infinite(name, leaf):
         return True
     if leaf.is_global():
         return False

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
+
+import jax
 
 from paramtree._core.errors import MismatchError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.names.names import quoted
 from paramtree._core.names.patterns import Patterns, as_regexes, matching
 from paramtree._core.runtime import logs
 from paramtree._core.runtime.processes import is_collective, together
 from paramtree._merge import checks
 from paramtree._merge.fixes import make_plan
-from paramtree._merge.init_fn import trace_init
 from paramtree._merge.plan import Request, needing_init, plan_leaves
 from paramtree._merge.report import MergePlan
 from paramtree._merge.transfer import transfer
@@ -263,10 +266,9 @@ def _without_model(loaded: Any, request: Request, check_nan: bool) -> Any:
 
 def _with_typed_keys(arrays: Any, leaves: Mapping[str, Leaf]) -> Any:
     """Turns the data that was read from typed PRNG keys back into keys."""
-    if not (impls := {name: leaf.key_impl for name, leaf in leaves.items() if leaf.key_impl}):
+    impls = {name: leaf.key_impl for name, leaf in leaves.items() if leaf.key_impl}
+    if not impls:
         return arrays
-    import jax
-
     tree = open_tree(arrays)
     return tree.rebuild(
         {name: jax.random.wrap_key_data(tree.values[name], impl=x) for name, x in impls.items()}
@@ -282,3 +284,34 @@ def resized_with(init: Any, name: str, alignment: Alignment, dtype_name: str | N
     like = alignment.wanted[name] if init is None else as_leaf(name, init)
     assert like is not None
     return resize(name, rule, stored, like)
+
+
+def trace_init(
+    init_fn: Callable[[], Any] | None, model: OpenTree, needed: Collection[str]
+) -> list[Callable[[], dict[str, Any]]]:
+    """Compiles programs that return the needed leaves by name, without the work for the rest.
+
+    Tracing is each process's own, and may fail. Running is collective, so the order is fixed.
+    """
+    if init_fn is None:
+        return []
+    wanted = model.checkpoint
+
+    def some(names: Sequence[str]) -> dict[str, Any]:
+        tree = open_tree(init_fn(), "what init_fn returns")
+        for name in names:
+            if (shape := tree.checkpoint[name].shape) != wanted[name].shape:
+                raise MismatchError(
+                    f"init_fn gives {quoted([name])} the shape {shape}, but the model has "
+                    f"{wanted[name].shape}. Make both from the same configuration."
+                )
+        return {name: tree.values[name] for name in names}
+
+    groups: dict[Any, dict[str, Any]] = {}
+    for name in sorted(needed):  # One program cannot fill two sets of devices.
+        sharding = model.placement(name).with_devices(name).sharding
+        groups.setdefault(sharding and frozenset(sharding.device_set), {})[name] = sharding
+    return [
+        jax.jit(functools.partial(some, list(group)), out_shardings=group).lower().compile()
+        for group in groups.values()
+    ]

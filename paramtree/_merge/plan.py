@@ -21,6 +21,7 @@ from paramtree._rules.raw_codes import code_problems
 from paramtree._trees.model_tree import OpenTree
 
 _KERAS_TRAINING = ("optimizer/", "metrics/")
+_STORED_SEED = "Has the stored seed, as the model is abstract (init_fn would keep its own)"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,9 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
             "Pass init_fn, a function that returns the initialised model."
         )
-    casts, others = _dtypes(request, [] if request.to_file else loaded, leaves, wanted)
+    casts, notes = _dtypes(request, [] if request.to_file else loaded, leaves, wanted)
+    rngs = rng_names(wanted, alignment.bare).intersection(loaded)
+    notes |= dict.fromkeys(_reseeded_streams(request, alignment, rngs), _STORED_SEED)
     origin, every_leaf = request.source.origin, wanted
     if unexpected or reasons or alignment.dropped:
         every_leaf = {**request.source.leaves, **leaves, **wanted}
@@ -127,7 +130,7 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
         casts=casts,
         problems=problems,
         warnings=warnings,
-        _other_dtypes=others,
+        _notes=notes,
         _leaf_shapes={name: leaf.shape for name, leaf in every_leaf.items()},
     )
     return plan, alignment
@@ -228,20 +231,21 @@ def _rng_reasons(request: Request, alignment: Alignment) -> dict[str, str]:
     if request.resuming and lacking and extra:  # The streams have moved, and need a rule.
         return {}
     reasons = dict.fromkeys(lacking | extra, "it is RNG state")
-    counts = {bare[name] for name in ours if split_last(bare[name])[1] == "count"}
-    streams = {name for name in ours - lacking if f"{split_last(bare[name])[0]}count" in counts}
-    if streams and _starts_a_run(request, streams, wanted):
+    streams = _reseeded_streams(request, alignment, ours - lacking)
+    if request.can_init or not any(wanted[name].abstract for name in streams):
         reasons |= dict.fromkeys(streams, "the model has its own seed (resume continues a run's)")
     return reasons
 
 
-def _starts_a_run(request: Request, streams: set[str], wanted: Mapping[str, Leaf]) -> bool:
-    """Says whether weights alone go into a model whose RNG streams have been seeded."""
-    if request.to_file or request.resuming or wanted.keys() <= streams:
-        return False
-    if any(optimizer_prefix(name) or split_last(name)[1] == "step" for name in wanted):
-        return False
-    return request.can_init or not any(wanted[name].abstract for name in streams)
+def _reseeded_streams(request: Request, alignment: Alignment, rngs: set[str]) -> set[str]:
+    """Picks the NNX streams among some RNG state, if weights alone load, and so a run starts."""
+    bare, wanted = alignment.bare, alignment.wanted
+    counts = {bare[name] for name in rngs if split_last(bare[name])[1] == "count"}
+    streams = {name for name in rngs if f"{split_last(bare[name])[0]}count" in counts}
+    if not streams or request.to_file or request.resuming or wanted.keys() <= streams:
+        return set()
+    progress = [name for name in wanted if optimizer_prefix(name) or split_last(name)[1] == "step"]
+    return streams if matching(request.dont_load, progress) == set(progress) else set()
 
 
 def _unused_patterns(
@@ -273,9 +277,9 @@ def _unused_patterns(
 
 def _dtypes(
     request: Request, loaded: Sequence[str], leaves: Mapping[str, Leaf], wanted: Mapping[str, Leaf]
-) -> tuple[dict[str, Dtypes], dict[str, Dtypes]]:
-    """Finds the casts, and the leaves that keep a dtype other than the model's."""
-    casts, others = {}, {}
+) -> tuple[dict[str, Dtypes], dict[str, str]]:
+    """Finds the casts, and notes the leaves that keep a dtype other than the model's."""
+    casts, notes = {}, {}
     for name in loaded:
         stored, like = leaves[name].dtype_name, wanted[name]
         if stored == like.dtype_name and not stored.endswith(("64", "128")):
@@ -288,5 +292,7 @@ def _dtypes(
         if result != stored:
             casts[name] = Dtypes(stored, result)
         elif result != like.dtype_name:
-            others[name] = Dtypes(stored, like.dtype_name)
-    return casts, others
+            notes[name] = (
+                f"Left in {stored}, though the model has {like.dtype_name} (see match_dtype)"
+            )
+    return casts, notes

@@ -75,7 +75,8 @@ class MergePlan(Report):
     warnings: list[str]
     suggestion: "Suggestion | None" = None
     """What to add to the rules and to `dont_load`, when names or shapes do not fit."""
-    _other_dtypes: Mapping[str, Dtypes] = dataclasses.field(default_factory=dict)
+    _notes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """What else there is to say of a leaf that loads."""
     _leaf_shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
     """The shape of each leaf: the model's, or else the checkpoint's."""
     _fix: Sequence[Line] = ()
@@ -157,10 +158,8 @@ def _success(plan: MergePlan) -> list[Block]:
     for rule, names in _by(plan.shapes, plan.resized).items():
         title = f"Resized by {rule}" if rule else "Loaded in another shape, by any_shape"
         section(title, _shape_table(plan, names, _MOST_ROWS).rows)
-    casts = {name: f"Cast from {a} to {b}" for name, (a, b) in plan.casts.items()}
-    for name, (ours, theirs) in plan._other_dtypes.items():
-        casts[name] = f"Left in {ours}, though the model has {theirs} (see match_dtype)"
-    for title, names in _by(casts, casts).items():
+    notes = {name: f"Cast from {a} to {b}" for name, (a, b) in plan.casts.items()} | {**plan._notes}
+    for title, names in _by(notes, notes).items():
         section(title, name_rows("~", names, model, _FEWEST_ROWS + 1))
     return [*blocks, *(Line(text, "warning") for text in plan.warnings)]
 

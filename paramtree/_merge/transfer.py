@@ -2,24 +2,26 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array, numpy_dtype
 from paramtree._core.leaves.leaf import HeldLeaf, Leaf
-from paramtree._core.leaves.views import by_root
+from paramtree._core.leaves.regions import Region
+from paramtree._core.leaves.views import View, by_root
 from paramtree._core.runtime.jax_versions import enable_x64, x64_enabled
 from paramtree._core.runtime.processes import together
 from paramtree._core.runtime.progress import progress
-from paramtree._merge.shards import for_shards
 from paramtree._numerics import reductions
 from paramtree._numerics.casts import Cast, refuse_flush
 from paramtree._numerics.decoding import SMALL, count_nonfinite
 from paramtree._numerics.devices import in_device_memory
 from paramtree._numerics.engine import in_order
-from paramtree._storage.read_ahead import Reads
+from paramtree._storage.downloads import REQUEST_BYTES
+from paramtree._storage.read_ahead import Reads, ranges
 from paramtree._trees.arrays import JaxLeaf
 from paramtree._trees.model_tree import OpenTree
 from paramtree._trees.placement import Placement
@@ -111,7 +113,7 @@ def _read(
     """Reads leaves into their places, on several threads. `cast` names those that are casts."""
     names, x64 = list(unread), x64_enabled()
     placements = [placement for _, placement in unread.values()]
-    leaves = [for_shards(x, to.regions(x)) if x.remote else x for x, to in unread.values()]
+    leaves = [_for_shards(x, to.regions(x)) if x.remote else x for x, to in unread.values()]
 
     def read(at: int) -> None:
         inspect = functools.partial(found.inspect, names[at])
@@ -165,3 +167,54 @@ def _cast_on_devices(name: str, leaf: Leaf, dtype_name: str) -> Any:
     (after,) = reductions.measure([JaxLeaf(result, name)])
     refuse_flush(name, dtype_name, leaf.size - stats.zeros, after.zeros - stats.zeros)
     return result
+
+
+def _for_shards(leaf: Leaf, shards: Sequence[Region]) -> Leaf:
+    """Returns a leaf from which each of `shards` can be read once, with little fetched twice.
+
+    Shards that are columns of a stored matrix each touch all of its rows. Read one after another,
+    they would download the matrix once for each device.
+    """
+    if len(shards) < 2 or leaf.sequential:
+        return leaf
+    wanted = [part for x in ranges((leaf, shard) for shard in shards) for part in x.by_cell()]
+    cells = {(x.source, x.start // REQUEST_BYTES) for x in wanted}
+    overlapping = sum(x.stop - x.start for x in wanted) > 1.1 * len(cells) * REQUEST_BYTES
+    return _InOnePass(leaf, shards) if overlapping else leaf
+
+
+class _InOnePass(View):
+    """A leaf that reads all of some shards when the first is asked for, and keeps the others."""
+
+    def __init__(self, leaf: Leaf, shards: Sequence[Region]) -> None:
+        super().__init__([leaf], leaf.shape)
+        self._shards, self._held = shards, dict[int, Array]()
+
+    def input_regions(self, region: Region) -> list[tuple[Leaf, Region]]:
+        if region != self._shards[0]:
+            return []
+        tiles = regions.tiles(regions.whole(self.shape), REQUEST_BYTES // self.itemsize, self.grain)
+        parts = ([*filter(None, (regions.overlap(x, t) for x in self._shards))] for t in tiles)
+        return [(self.input, _around(inside)) for inside in parts if inside]
+
+    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        if region == self._shards[0]:
+            self._read_all()
+        return self._held.pop(self._shards.index(region))
+
+    def _read_all(self) -> None:
+        carrier = dtypes.CARRIERS[self.dtype_name]
+        for at, shard in enumerate(self._shards):
+            self._held[at] = dtypes.aligned_empty(regions.extent(shard), carrier)
+        for leaf, box in self.input_regions(self._shards[0]):
+            values = leaf.fetch(box)
+            for at, shard in enumerate(self._shards):
+                if both := regions.overlap(shard, box):
+                    part = values[regions.relative(both, box)]
+                    self._held[at][regions.relative(both, shard)] = part
+
+
+def _around(parts: Sequence[Region]) -> Region:
+    """Returns the smallest region that holds some others."""
+    axes = zip(*parts, strict=True)
+    return tuple(slice(min(x.start for x in axis), max(x.stop for x in axis)) for axis in axes)

@@ -13,8 +13,7 @@ from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.leaves.regions import Region
-from paramtree._core.leaves.transposing import copy_across
-from paramtree._core.leaves.views import View, pieces
+from paramtree._core.leaves.views import View, copy_across, pieces
 from paramtree._core.names.names import nearest, quoted
 from paramtree._core.units import percent
 from paramtree._numerics import decoding

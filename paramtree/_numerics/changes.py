@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -52,6 +53,15 @@ class Change:
     """Those indices as (start, stop), or None when the ranges are many."""
     sample: tuple[Array, ...] = ()
     """A few values of a, and those of b at the same places, to try a guess on without a read."""
+
+    @classmethod
+    def pooled(cls, changes: Iterable["Change"]) -> Self:
+        """Joins the norms and cosines of several leaves, as if they were one vector."""
+        pool = cls()
+        for change in changes:
+            pool.include(change.norm_a, change.norm_b, change.distance, change.cosine, change.unit)
+            pool.nonfinite += change.nonfinite
+        return pool
 
     @property
     def relative(self) -> float:

@@ -84,7 +84,7 @@ def walk_or_damage(
     stopped = threading.Event()
 
     def run(index: int, spans: Iterable[Region]) -> tuple[int, TallyT | FormatError]:
-        total = None
+        total: Any = None
         try:
             for span in spans:
                 if stopped.is_set():
@@ -96,7 +96,6 @@ def walk_or_damage(
                 total = _merge(total, tally)
         except FormatError as error:
             return index, error
-        assert total is not None
         return index, total
 
     def parts() -> Iterator[tuple[int, list[Region]]]:
@@ -117,15 +116,8 @@ def walk_or_damage(
     results = in_order(itertools.starmap(task, parts()), reads)
     with progress(label, total_bytes) as advance, contextlib.closing(results):
         try:
-            current, total = 0, None
-            for index, part in results:
-                if index != current:
-                    assert total is not None
-                    yield total
-                    current, total = index, None
-                total = _merge(total, part)
-            if total is not None:
-                yield total
+            for _, tallies in itertools.groupby(results, key=lambda result: result[0]):
+                yield functools.reduce(_merge, (tally for _, tally in tallies))
         finally:
             stopped.set()
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -17,11 +18,12 @@ from paramtree._core.leaves.masks import count_in_use
 from paramtree._core.leaves.roles import collections_of
 from paramtree._core.names.names import check_depth, natural_order, quoted, unknown_name
 from paramtree._core.names.patterns import Patterns
+from paramtree._core.runtime.imports import is_instance
 from paramtree._core.runtime.processes import is_collective, require_agreement, together
-from paramtree._overview.placement import placed
 from paramtree._overview.report import Overview
 from paramtree._overview.rows import LeafRow, Statistics
 from paramtree._rendering.blocks import Histogram
+from paramtree._rendering.shardings import Partition, mesh_axes, split_of, split_on_mesh
 from paramtree._rules.folding.quantization import parameter_counts
 from paramtree._sources import filtered, need_values, opened, opened_by_all, opened_with_tree
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 _BINS = 24
 _MOST_LOCAL_SCALARS, _MOST_REMOTE_SCALARS = 256, 4
 _COUNTER = re.compile(r"step|epoch|iter|count", re.IGNORECASE)
+_COLLECTIONS = {"Param": "params", "BatchStat": "batch_stats", "Cache": "cache"}
+_SHARDING_KEYS = ("out_sharding", "sharding_names", "sharding")  # NNX has renamed it twice.
 
 
 def overview(
@@ -65,7 +69,7 @@ def overview(
         checkpoint = _filtered_by_all(whole, only, bool(stats and tree and is_collective(source)))
         boxes = tree.boxes() if tree else {}
         leaves = checkpoint.leaves
-        rows = [placed(x, leaves[x.name], boxes.get(x.name)) for x in _rows(leaves, collections)]
+        rows = [_placed(x, leaves[x.name], boxes.get(x.name)) for x in _rows(leaves, collections)]
         values, unreadable = _scalar_values(leaves, every=stats)
         rows = [x._replace(value=values[x.name]) if x.name in values else x for x in rows]
         if stats:
@@ -210,3 +214,63 @@ def _histogram(stats: "Stats") -> Histogram | None:
     places = (finite / 2 - low / 2) / ((high / 2 - low / 2) or 1)  # Halves cannot overflow.
     bins = np.clip((places * _BINS).astype(np.intp), 0, _BINS - 1)
     return Histogram(low, high, np.bincount(bins, minlength=_BINS).tolist(), stats.count)
+
+
+def _placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
+    """Adds to a row what its box says, and its sharding, which overrules the box's."""
+    spec = None if box is None else _spec_of(box)
+    if box is not None:
+        # An optimizer's moments and a moving average come in the boxes of what they mirror.
+        is_mirror = row.collection == "opt_state" or "ema" in row.collection.split("_")
+        collection = row.collection if is_mirror else _collection_of(box) or row.collection
+        row = row._replace(collection=collection, sharding=f"P{spec}" if spec else None)
+    split, sharding = None, leaf.sharding()
+    if sharding is not None and sharding.num_devices > 1:
+        split = split_of(sharding, row.shape)
+    if spec and leaf.abstract and not (split and split.pieces):
+        split = _on_current_mesh(spec) or split
+    if split is None:
+        return row
+    held = leaf.nbytes * split.piece_size(row.shape) // max(1, row.size)
+    misfit = split.misfit(row.shape) or None
+    return row._replace(
+        sharding=split.name, bytes_per_device=held, devices=split.devices, misfit=misfit
+    )
+
+
+def _on_current_mesh(spec: tuple[Any, ...]) -> Partition | None:
+    """Finds how the mesh that is set would cut an array, if it has the axes that a box names.
+
+    Logical axes become the mesh's by the rules that are set in Flax.
+    """
+    linen = sys.modules.get("flax.linen")
+    logical = dict(linen.get_logical_axis_rules()) if linen else {}
+    if linen and logical.keys() & mesh_axes(spec):
+        spec = tuple(linen.logical_to_mesh_axes(spec))
+    mesh = sys.modules["jax"].sharding.get_abstract_mesh()
+    if not mesh or mesh.empty or not set(mesh_axes(spec)) <= set(mesh.shape):
+        return None
+    return split_on_mesh(spec, mesh.shape)
+
+
+def _collection_of(box: Any) -> str | None:
+    """Names an NNX variable's type as Linen would. A subclass, like LoRAParam, keeps its name."""
+    if not is_instance(box, "flax.nnx", "Variable"):
+        return None
+    if is_instance(box, "flax.nnx", "RngState"):
+        return "rngs"
+    if is_instance(box, "flax.nnx", "OptState"):
+        return "opt_state"
+    name = type(box).__name__
+    return _COLLECTIONS.get(name, name)
+
+
+def _spec_of(box: Any) -> tuple[Any, ...] | None:
+    """Returns the mesh or logical axes along which a box asks for its array to be split."""
+    if is_instance(box, "flax.core.meta", "Partitioned"):
+        return tuple(box.names)
+    metadata = box.get_metadata()
+    spec = next(filter(None, map(metadata.get, _SHARDING_KEYS)), None)
+    spec = getattr(spec, "spec", spec)
+    listed = isinstance(spec, tuple | list) or is_instance(spec, "jax.sharding", "PartitionSpec")
+    return tuple(spec or ()) if listed else None

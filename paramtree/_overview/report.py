@@ -10,8 +10,15 @@ from paramtree._core.leaves.checkpoint import IN_MEMORY, Origin
 from paramtree._core.names import folding
 from paramtree._core.names.names import at_depth, quoted
 from paramtree._core.units import plural, scaled
-from paramtree._overview import tables
-from paramtree._overview.rows import LeafRow, Statistics, Total
+from paramtree._overview.rows import (
+    LeafRow,
+    Statistics,
+    Total,
+    breakdown,
+    bytes_per_device,
+    outline,
+    table,
+)
 from paramtree._rendering.blocks import Block, Figure, Line, Row, Table
 from paramtree._rendering.cuts import first_rows, weights_first
 from paramtree._rendering.report import Report, plain
@@ -67,7 +74,7 @@ class Overview(Report):
     @property
     def bytes_per_device(self) -> int:
         """The bytes that one device holds. A leaf that is not sharded counts whole."""
-        return tables.bytes_per_device(self.leaves)
+        return bytes_per_device(self.leaves)
 
     def groups(self) -> dict[str, list[LeafRow]]:
         """Returns the leaves behind each row of the table, after `depth` and `fold`."""
@@ -111,7 +118,7 @@ class Overview(Report):
         return list(_lay_out(self))
 
     def _figures(self) -> Sequence[Figure]:
-        return [tables.outline(self.leaves, self.has_stats)]
+        return [outline(self.leaves, self.has_stats)]
 
 
 _dtype, _collection = operator.attrgetter("dtype"), operator.attrgetter("collection")
@@ -139,7 +146,7 @@ def _lay_out(overview: Overview) -> Iterator[Block]:
     yield from _about(overview)
     if leaves:
         grouped = bool(overview.depth or overview.fold)
-        yield tables.table(overview.groups(), overview.has_stats, text_only=not grouped)
+        yield table(overview.groups(), overview.has_stats, text_only=not grouped)
     amount = f"{plural(total.size, 'element')} in {scaled(total.bytes, 'B')}"
     devices = max((row.devices or 0 for row in leaves), default=0)
     if devices:
@@ -152,7 +159,7 @@ def _lay_out(overview: Overview) -> Iterator[Block]:
     for title, key in (("dtype", _dtype), ("collection", _collection)):
         groups = _grouped(leaves, key)
         if len(groups) > 1:
-            yield tables.breakdown(f"By {title}", groups, total)
+            yield breakdown(f"By {title}", groups, total)
 
 
 def _title(origin: Origin) -> str:

@@ -53,6 +53,7 @@ class Anatomy:
     Attributes:
         leaves: Every leaf, by its whole name without a box.
         root: The start of the parameters' names, or None for an optimizer alone.
+        home: The subtree that holds the parameters, and beside them the step and the like.
         model: The whole name for each name within the model. Collections such as `batch_stats`
             count as part of it, as they do in NNX.
         mirrors: For each quantity, the whole name that it has for each parameter.
@@ -62,14 +63,20 @@ class Anatomy:
 
     def __init__(self, checkpoint: Checkpoint, is_module: bool = False) -> None:
         self.leaves = {checkpoint.bare[name]: leaf for name, leaf in checkpoint.leaves.items()}
-        self.root = _find_root(self.leaves, is_module)
+        trained = _find_root(self.leaves, is_module)
+        self.root = trained and _whole_model(trained, self.leaves)
+        self.home = owner_of(self.root or "")
         if self.root and all(x.startswith(_WRAPPER) for x in _under(self.root, self.leaves)):
             self.root += _WRAPPER
         self.model = {} if self.root is None else _under(self.root, self.leaves)
         self._add_collections()
         self.places = _find_mirrors(self.model, self.leaves)
-        taken = {*self.model.values(), *self.places}
-        self.rest = natural_order(self.leaves.keys() - taken)
+        free = self.leaves.keys() - {*self.model.values(), *self.places}
+        if trained and self.root and not self.root.startswith(trained):
+            part = trained.removeprefix(self.root)
+            for name, place in _find_mirrors(_under(trained, self.leaves), free).items():
+                self.places[name] = place._replace(parameter=part + place.parameter)
+        self.rest = natural_order(free - self.places.keys())
         self._optimizers = {
             self._branch(mirror)
             for mirror in {place.mirror for place in self.places.values()}
@@ -90,6 +97,10 @@ class Anatomy:
         """Says whether a leaf is an optimizer's array, rather than one of its numbers or keys."""
         leaf = self.leaves[name]
         return leaf.size > 1 and self.in_optimizer(name) and role_of(name, leaf) is not Role.RNG
+
+    def name_in(self, other: "Anatomy", name: str) -> str:
+        """Returns what another state would call a leaf, if it is wrapped in other keys."""
+        return other.home + name.removeprefix(self.home) if name.startswith(self.home) else name
 
     def _branch(self, name: str) -> str:
         """Returns the largest subtree around a name that holds no parameter."""
@@ -171,9 +182,25 @@ def _find_root(leaves: Mapping[str, Leaf], is_module: bool) -> str | None:
     return None
 
 
+def _whole_model(trained: str, leaves: Mapping[str, Leaf]) -> str:
+    """Finds the parameters around a subtree that has an optimizer to itself, as a head may."""
+    around = [start for start in _subtrees(trained) if key_of(start) in _USUAL_KEYS]
+    outer = around[-1] if around else trained
+    model = _under(trained, leaves)
+    others = {name for name in leaves if name.startswith(outer)}.difference(model.values())
+    copies = {
+        name
+        for name, place in _find_mirrors(model, others).items()
+        if leaves[name].shape == leaves[model[place.parameter]].shape
+    }
+    # Lookahead's slow weights lie beside the fast ones, and are no further part of the model.
+    return trained if others == copies or any(map(optimizer_prefix, others)) else outer
+
+
 def _moments_of(start: str, leaves: Mapping[str, Leaf]) -> int:
     """Scores how well an optimizer mirrors a subtree. One layer's likeness to another is none."""
-    model, score = _under(start, leaves), 0
+    model = {key: name for key, name in _under(start, leaves).items() if not optimizer_prefix(name)}
+    score = 0
     for name, (mirror, parameter, _) in _find_mirrors(model, leaves).items():
         has_count = any(owner_of(mirror) + key in leaves for key in ("count", "step", "t"))
         is_deeper = mirror.count("/") > start.count("/")

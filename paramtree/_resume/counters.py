@@ -1,15 +1,12 @@
 """Pairs the leaves that mirror no parameter: counters, keys and the optimizer's own numbers."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from paramtree._resume.anatomy import Anatomy, key_of, owner_of
 
-HYPERPARAMETER = re.compile(
-    r"(.*/)?(hyperparams/.*|hparams/.*|lr|learning_rate|(\w+_)?decay|b1|b2|eps|ns_coeffs)"
-)
-"""What the code sets and training does not change. No structure tells it from a running number."""
+Kind = tuple[str, frozenset[str]]
+"""A leaf's key, and the keys of all the mirrors and leaves that its owner has."""
 
 
 def pair_rest(
@@ -30,7 +27,7 @@ def pair_rest(
     for name, kind in _kinds(new).items():
         owner = owner_of(name)
         if not new.in_optimizer(name) or new.is_bulk(name):
-            found = [name] if name in stored else []
+            found = [x for x in (name, new.name_in(old, name)) if x in stored][:1]
         elif owner in new.fields and owner not in suppliers:
             continue  # Moments that start anew need their bias correction.
         else:
@@ -42,11 +39,7 @@ def pair_rest(
     return pairs
 
 
-Kind = tuple[str, frozenset[str]]
-
-
 def _kinds(state: Anatomy) -> dict[str, Kind]:
-    """Gives each leaf its key, and the keys of the mirrors and leaves that its owner has."""
     keys = defaultdict(set)
     for name in state.rest:
         keys[owner_of(name)].add(key_of(name))
@@ -63,13 +56,18 @@ def _stand_ins(
 
     A schedule that is new must stand at the run's number of updates, as if it had been there.
     """
-    steps = [x for x in stored if key_of(x) == "step" and x.count("/") <= 1]
-    if key_of(name) == "step" and name.count("/") <= 1:
+    steps = [x for x in stored if _is_runs_step(x, old)]
+    if _is_runs_step(name, new):
         return steps
     if not (new.in_optimizer(name) and _counts_updates(name, kind, new)):
         return []
     counts = [x for x in stored if old.in_optimizer(x) and _counts_updates(x, stored[x], old)]
     return counts or [x for x in stored if key_of(x) == "gradient_step"] or steps
+
+
+def _is_runs_step(name: str, state: Anatomy) -> bool:
+    """Says whether a leaf is the `step` of a train state, or of an `nnx.Optimizer` in it."""
+    return key_of(name) == "step" and name.removeprefix(state.home).count("/") <= 1
 
 
 def _counts_updates(name: str, kind: Kind, state: Anatomy) -> bool:

@@ -9,21 +9,22 @@ starts well above the largest mean among its neighbours, and decays to its own l
 """
 
 import dataclasses
+import enum
 import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from paramtree._core.leaves import dtypes, regions
-from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.leaf import Leaf
+from paramtree._core.leaves.leaf import HeldLeaf, Leaf
 from paramtree._core.leaves.regions import Region, Shape
 from paramtree._core.leaves.views import Cropped, Repeated, View, reshaped, slabs_of
 from paramtree._core.names.names import family_of
 from paramtree._merge.plan import Request
-from paramtree._numerics.arithmetic import Computed
-from paramtree._numerics.changes import Tolerance
+from paramtree._numerics.arithmetic import Affine, Computed
+from paramtree._numerics.changes import Change, Tolerance
 from paramtree._numerics.reductions import compare, measure
 from paramtree._resume.anatomy import Anatomy, Quantity, key_of
 from paramtree._rules.alignment import Alignment, align
@@ -32,29 +33,34 @@ from paramtree._rules.basic.rules import Resize, Rule
 
 _HEADROOM = 9
 """Allows for gradients three times the neighbours', as what is new has yet to learn anything."""
-_OTHER_HEADROOMS = {"step_sizes": 1, **dict.fromkeys(["mu", "m", "trace", "ema", "acc_grads"], 0)}
+_FIRST_MOMENTS = ("mu", "m", "exp_avg", "trace", "momentum", "velocity", "acc_grads", "grad_acc")
+_OTHER_HEADROOMS = {"step_sizes": 1, "ema": 0, **dict.fromkeys(_FIRST_MOMENTS, 0)}
 """For what is no second moment though it may never be negative, as Rprop's steps are not."""
 _FACTORS = {"v_row": -1, "v_col": -2}
 """Adafactor's factors, each with the axis that it is a mean over, among the axes by length."""
 _MOST_NEIGHBOURS = 16
-_PROBES = 3
+_PROBES = 6
 _ALIKE = 0.25
 """The least cosine, and ratio of norms, between weights and an average that lags behind them."""
+_CLOSE = 0.9
+"""The same for an average that has caught up."""
+_BY_CHANCE = 4
+"""Unrelated vectors of n elements have a cosine below this over the root of n."""
+_ROUNDED = Tolerance(rtol=2**-7)
+"""Allows for a copy in bfloat16."""
+
+
+class Start(enum.Enum):
+    """What the code starts a quantity with."""
+
+    COPY = enum.auto()
+    WEIGHTS = enum.auto()
+    """Others than the parameters', as a second model with the same names has."""
+    CONSTANT = enum.auto()
 
 
 class NoMeaningError(Exception):
     """A rule has no right meaning for a moment. The message says why."""
-
-
-class Constant(Leaf):
-    """A leaf with one value throughout."""
-
-    def __init__(self, shape: Shape, dtype_name: str, value: float = 0) -> None:
-        super().__init__(shape, dtype_name)
-        self._value = value
-
-    def fetch(self, region: Region, scratch: Array | None = None) -> Array:
-        return dtypes.to_carrier(np.full(regions.extent(region), self._value, self.dtype))
 
 
 @dataclasses.dataclass
@@ -72,8 +78,7 @@ class Mover:
     loaded: Collection[str]
     stored: Mapping[str, Leaf]
     """The quantity's stored leaves, by their parameters' stored names."""
-    starts_as_copy: bool
-    """Whether its init values show it to be a copy of the weights."""
+    start: Start
     _measured: dict[Leaf, Any] = dataclasses.field(default_factory=dict)
 
     def sources(self, name: str) -> list[str]:
@@ -89,11 +94,11 @@ class Mover:
             return first
         if like.shape == self.params[name].shape:
             if all(self.stored[source].shape == before[source].shape for source in sources):
-                return self._filled(self._arranged(self._aligned, name), name, like.shape)
+                return self._filled(self._arranged(self._aligned, name), name, like)
         elif like.size == 1 and all(_is_placeholder(self.stored[source]) for source in sources):
-            return Constant(like.shape, like.dtype_name)
+            return _constant(like.shape, like.dtype_name)
         elif self.quantity.field in _FACTORS and like.size > 1:
-            return self._filled(self._factor(name), name, like.shape)
+            return self._filled(self._factor(name), name, like)
         raise NoMeaningError(
             f"it is stored as {first.shape} for a parameter of {before[sources[0]].shape}, and is "
             f"now {like.shape} for one of {self.params[name].shape}"
@@ -102,7 +107,7 @@ class Mover:
     def started(self, name: str, like: Leaf, moved: Mapping[str, Leaf]) -> Leaf | None:
         """Makes the leaf for a parameter that is new to this quantity. None keeps it at init."""
         if self.is_copy and like.shape == self.params[name].shape:
-            return self.params[name]
+            return self._weights(name)
         if not moved or dtypes.kind(like.dtype_name) != "float":
             return None
         family = [leaf for other, leaf in moved.items() if family_of(other) == family_of(name)]
@@ -111,26 +116,37 @@ class Mover:
         if name in self.stored:  # Such as the old head.
             neighbours.append(self.stored[name])
         level = self._level(neighbours) or self._level(_spread([*moved.values()], _MOST_NEIGHBOURS))
-        return Constant(like.shape, like.dtype_name, level)
+        return _constant(like.shape, like.dtype_name, level)
 
-    @functools.cached_property
+    @property
     def is_copy(self) -> bool:
         """Whether it holds weights, to judge by its init values or else by its stored ones."""
-        if self.starts_as_copy or len(self.quantity.fields) > 1:
-            return self.starts_as_copy
-        before = self.request.source
+        return self.start is not Start.CONSTANT or self._share > 0
+
+    def _weights(self, name: str) -> Leaf | None:
+        """Returns what the new parts of a copy are taken from. None stands for its own init."""
+        if self._share == 1:
+            return self.params[name]
+        return Affine([self.params[name]], None, self._share) if self._share else None
+
+    @functools.cached_property
+    def _share(self) -> float:
+        """How much of the parameters it holds: all, none, or a part if it is rising from zero."""
+        before, field = self.request.source, key_of(self.quantity.field)
+        if self.start is Start.COPY or (self.start is Start.WEIGHTS and "ema" in field.split("_")):
+            return 1
         names = probes({n: x for n, x in self.stored.items() if x.shape == before[n].shape})
-        if self.quantity.fields and all(
-            x.min >= 0 for x in measure([self.stored[n] for n in names])
-        ):
-            return False  # A second moment, though positive weights may resemble it.
-        changes = compare([(before[name], self.stored[name]) for name in names], Tolerance())
-        alike = [
-            x.cosine > _ALIKE and _ALIKE < x.norm_b / x.norm_a < 1 / _ALIKE
-            for x in changes
-            if x.norm_a
-        ]
-        return bool(alike) and all(alike)
+        if not names or len(self.quantity.fields) > 1 or field in _FIRST_MOMENTS:
+            return 0
+        stored = [self.stored[name] for name in names]
+        if self.quantity.fields and all(stats.min >= 0 for stats in measure(stored)):
+            return 0  # A second moment, though positive weights may resemble it.
+        both = Change.pooled(compare([(before[x], self.stored[x]) for x in names], Tolerance()))
+        ratio = both.norm_b / both.norm_a if both.norm_a else 0
+        if self.start is Start.CONSTANT and ratio < _CLOSE < both.cosine:
+            return ratio
+        chance = min(_CLOSE, _BY_CHANCE / math.sqrt(sum(leaf.size for leaf in stored)))
+        return int(both.cosine > max(_ALIKE, chance) and _ALIKE < ratio < 1 / _ALIKE)
 
     @functools.cached_property
     def _aligned(self) -> Alignment:
@@ -145,7 +161,7 @@ class Mover:
             neighbours = [held[source] for source in behind if source in held]
             if 0 < len(neighbours) < len(behind) and not self.is_copy:
                 level, dtype_name = self._level(neighbours), neighbours[0].dtype_name
-                leaves |= {x: Constant(leaves[x].shape, dtype_name, level) for x in behind}
+                leaves |= {x: _constant(leaves[x].shape, dtype_name, level) for x in behind}
         rules = [_for_mirror(rule, self.is_copy) for rule in self.request.rules]
         source = dataclasses.replace(self.request.source, leaves=leaves | held)
         return align(source, self.request.model, rules)
@@ -163,23 +179,25 @@ class Mover:
             raise NoMeaningError("a rule computes new weights, which have other gradients")
         return leaf
 
-    def _filled(self, leaf: Leaf, name: str, shape: Shape) -> Leaf:
+    def _filled(self, leaf: Leaf, name: str, like: Leaf) -> Leaf:
         """Fits a leaf to a parameter that has grown or shrunk."""
-        if leaf.shape == shape:
+        if leaf.shape == like.shape:
             return leaf
-        grown = [axis for axis, length in enumerate(shape) if length > leaf.shape[axis]]
+        grown = [axis for axis, length in enumerate(like.shape) if length > leaf.shape[axis]]
         if self.is_copy:
-            filler = self.params[name]
+            filler = self._weights(name) or like
         elif grown and self._headroom:
             level = self._headroom * _largest_mean(leaf, grown[0])
-            filler = Constant(shape, leaf.dtype_name, level)
+            filler = _constant(like.shape, leaf.dtype_name, level)
         else:
-            filler = Constant(shape, leaf.dtype_name)
+            filler = _constant(like.shape, leaf.dtype_name)
+        if grown and filler is like and like.abstract:
+            raise NoMeaningError("it seems to be another model's, which must be resumed apart")
         return resize(name, Resize(".*", "overlap"), leaf, filler)
 
     @property
     def _headroom(self) -> float:
-        return _OTHER_HEADROOMS.get(self.quantity.field, _HEADROOM)
+        return _OTHER_HEADROOMS.get(key_of(self.quantity.field), _HEADROOM)
 
     def _level(self, neighbours: Sequence[Leaf]) -> float:
         """Returns the value at which this moment starts, beside some of its leaves."""
@@ -226,10 +244,29 @@ class Mover:
 
 
 def probes(leaves: Mapping[str, Leaf]) -> list[str]:
-    """Picks a few leaves that show what a quantity is: matrices, since biases start alike."""
+    """Picks a few small leaves that show what a quantity is.
+
+    They are matrices, since biases start alike, and of different keys, since one LoRA factor is 0.
+    """
     floats = [name for name, leaf in leaves.items() if dtypes.kind(leaf.dtype_name) == "float"]
     matrices = [name for name in floats if len(leaves[name].shape) > 1]
-    return sorted(matrices or floats, key=lambda name: leaves[name].size)[:_PROBES]
+    by_key: dict[str, str] = {}
+    for name in sorted(matrices or floats, key=lambda name: leaves[name].size):
+        by_key.setdefault(family_of(key_of(name)), name)
+    return list(by_key.values())[:_PROBES]
+
+
+def start_of(pairs: Sequence[tuple[Leaf, Leaf]]) -> Start:
+    """Classifies a quantity by the init values of some parameters, each with its own."""
+    changes = compare([(a, b) for a, b in pairs if a.shape == b.shape], _ROUNDED)
+    if any(x.norm_a for x in changes) and not any(x.rows for x in changes):
+        return Start.COPY
+    varies = any(stats.min < stats.max for stats in list(measure([b for _, b in pairs])))
+    return Start.WEIGHTS if varies else Start.CONSTANT
+
+
+def _constant(shape: Shape, dtype_name: str, value: float = 0) -> Leaf:
+    return HeldLeaf(np.broadcast_to(np.array(value, dtypes.numpy_dtype(dtype_name)), shape))
 
 
 def _spread(leaves: Sequence[Leaf], most: int) -> list[Leaf]:

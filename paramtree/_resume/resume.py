@@ -20,17 +20,22 @@ from paramtree._core.runtime.processes import (
     together,
 )
 from paramtree._core.units import plural
-from paramtree._merge.init_fn import trace_init
-from paramtree._merge.merge_params import carry_out, fitting_plan, make_request, resized_with
+from paramtree._merge.merge_params import (
+    carry_out,
+    fitting_plan,
+    make_request,
+    resized_with,
+    trace_init,
+)
 from paramtree._merge.plan import Request, needing_init, plan_leaves
 from paramtree._merge.report import MergePlan
-from paramtree._numerics.reductions import measure
 from paramtree._rendering.blocks import Block, Line, Sign, Table
 from paramtree._rendering.cuts import name_rows
 from paramtree._rendering.text import to_text
 from paramtree._resume.anatomy import Anatomy, Quantity, ends_in, owner_of
-from paramtree._resume.counters import HYPERPARAMETER, pair_rest
-from paramtree._resume.moments import Mover, NoMeaningError, probes
+from paramtree._resume.counters import pair_rest
+from paramtree._resume.hyperparameters import find_hyperparameters, is_named_as_one
+from paramtree._resume.moments import Mover, NoMeaningError, probes, start_of
 from paramtree._rules.alignment import Alignment, align
 from paramtree._rules.basic.rules import Rule, python_string
 from paramtree._rules.writing.name_templates import exact_patterns
@@ -90,6 +95,7 @@ def resume(
                 source = Checkpoint(leaves, dataclasses.replace(source.origin, format="named"))
             is_module = is_instance(state, "flax.nnx", "Module")
             job = _Resumption(source, tree, init_fn, shared, is_module)
+            job.fates[_OWN] |= find_hyperparameters(state, job.new)
             request = job.model_request(rules, dont_load)
             merge = fitting_plan(request) if job.new.model or request.rules else None
         if shared:
@@ -97,7 +103,7 @@ def resume(
             require_same_values({n: x for n, x in source.items() if not x.is_global()})
         suppliers = job.follow(request, *merge) if merge else {}
         job.continue_rest(suppliers, changed=bool(request.rules))
-        values = job.load()
+        values = job.load() | job.strings()
     logs.log(job.summary())
     return tree.rebuild(values)  # type: ignore[no-any-return]
 
@@ -138,7 +144,7 @@ class _Resumption:
         for pattern in listed(dont_load or ()):
             is_filter = callable(pattern) or isinstance(pattern, AllBut)  # Those are the model's.
             regexes = [] if is_filter else as_regexes(pattern, parameters, model, source)
-            others = matching(regexes, [*old.leaves, *new.leaves])
+            others = matching(regexes, [*old.leaves, *new.leaves, *self.tree.checkpoint.strings])
             if matching(regexes, parameters) or not others:
                 inner.append(pattern)
                 others &= {*old.rest, *new.rest}  # The mirrors follow their parameters.
@@ -158,7 +164,7 @@ class _Resumption:
         is_same = not (request.rules or plan.kept or self.excused)
         is_same &= all(x.keys() <= old.mirrors.get(q, {}).keys() for q, x in new.mirrors.items())
         probed = {} if is_same else {q: self._probes(q) for q in new.mirrors}
-        self._initialise([*needed, *(name for names in probed.values() for name in names)])
+        self._initialise([*needed, *(x for pairs in probed.values() for p in pairs for x in p)])
         params = {name: self._initial(whole) for name, whole in new.model.items()}
         for name in plan.loaded:
             whole, params[name] = new.model[name], aligned.made[name]
@@ -174,11 +180,10 @@ class _Resumption:
         for quantity in new.mirrors:
             names = old.mirrors.get(quantity, {})
             stored = {n: old.leaves[x] for n, x in names.items() if x not in self.excused}
-            fresh = list(measure([self._initial(name) for name in probed.get(quantity, ())]))
-            varies = any(stats.min < stats.max for stats in fresh)
-            mover = Mover(
-                old, new, quantity, request, aligned, params, set(plan.loaded), stored, varies
-            )
+            pairs = probed.get(quantity, ())
+            start = start_of([(self._initial(a), self._initial(b)) for a, b in pairs])
+            loaded = set(plan.loaded)
+            mover = Mover(old, new, quantity, request, aligned, params, loaded, stored, start)
             with together(self.shared and not any(x.is_global() for x in stored.values())):
                 refused |= self._mirror(mover, suppliers)
         self._refuse(refused)
@@ -211,6 +216,8 @@ class _Resumption:
                 leaf = mover.started(name, new.leaves[whole], moved)
                 if leaf is not None and not leaf.abstract:
                     self.leaves[whole] = leaf
+                    if leaf is mover.params[name]:  # The merge then gives each its own array.
+                        self.leaves.setdefault(new.model[name], leaf)
                 if moved:  # Even a partition that is wholly new goes on at the run's count.
                     suppliers.setdefault(owner_of(new.places[whole].mirror), set())
         return refused
@@ -265,15 +272,19 @@ class _Resumption:
         old, new = self.old, self.new
         pairs, used, blind = pair_rest(old, new, suppliers), set(), []
         moved = {name for name, whole in new.model.items() if whole in self.fates[_MOVED]}
+        # A second model goes by name, and so its moments stay with their weights.
+        second = Anatomy(
+            Checkpoint({name: new.leaves[name] for name in new.rest}, self.source.origin)
+        )
         for name in new.rest:
             stored = None if name in self.excused else pairs.get(name)
-            if HYPERPARAMETER.fullmatch(name) or name in self.fates[_OWN]:
-                self.fates[_OWN].add(name)
+            if name in self.fates[_OWN]:
                 used.add(name)
             elif stored is not None and stored not in self.excused:
                 self._take(name, old.leaves[stored], stored)
                 used.add(stored)
-                if changed and (new.is_bulk(name) or ends_in(name, moved)):
+                is_opaque = new.is_bulk(name) and name not in second.places
+                if changed and (is_opaque or ends_in(name, moved)):
                     blind.append(name)
             elif stored is not None or name in self.excused or _is_number(name, new):
                 self.fates[_ANEW].add(name)
@@ -285,7 +296,7 @@ class _Resumption:
             )
         for name in set(old.rest) - used:
             self.fates[_LEFT_OUT].add(name)
-            is_spare = _is_number(name, old) or HYPERPARAMETER.fullmatch(name)
+            is_spare = _is_number(name, old) or is_named_as_one(name, old.leaves[name])
             if not (is_spare or name in self.excused):
                 self._leave_over(name)
 
@@ -315,6 +326,12 @@ class _Resumption:
         self._initialise(kept_too)
         return carry_out(plan, alignment, request, self.inits, check_nan=True, shared=self.shared)
 
+    def strings(self) -> dict[str, str]:
+        """Returns the stored text that the state has a place for, such as a place in the data."""
+        stored, names = self.source.strings, self.tree.checkpoint.strings.keys() - self.excused
+        places = {name: self.new.name_in(self.old, name) for name in names}
+        return {name: stored[place] for name, place in places.items() if place in stored}
+
     def summary(self) -> str:
         """Says what was kept, moved and started anew."""
         fates, total = self.fates, len(self.new.leaves)
@@ -341,10 +358,16 @@ class _Resumption:
         """Has `load` report a stored leaf that finds no place, even if its name is still in use."""
         self.leaves[name + _STORED if name in self.new.leaves else name] = self.old.leaves[name]
 
-    def _probes(self, quantity: Quantity) -> list[str]:
-        """Names a few leaves of a quantity whose init values are to be had."""
-        leaves = {name: self.new.leaves[name] for name in self.new.mirrors[quantity].values()}
-        return probes({n: x for n, x in leaves.items() if self.init_fn or not x.abstract})
+    def _probes(self, quantity: Quantity) -> list[tuple[str, str]]:
+        """Names a few parameters whose init values are to be had, each with its quantity."""
+        new, names = self.new, self.new.mirrors[quantity]
+        leaves = {
+            name: new.leaves[whole]
+            for name, whole in names.items()
+            if self.init_fn
+            or not (new.leaves[whole].abstract or new.leaves[new.model[name]].abstract)
+        }
+        return [(new.model[name], names[name]) for name in probes(leaves)]
 
     def _initial(self, name: str) -> Leaf:
         return as_leaf(name, self.inits.get(self.spelled[name])) or self.new.leaves[name]

@@ -116,6 +116,8 @@ def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
     """Yields the outermost modules whose leaves all have one length on axis 0, or on axis 1."""
     modules = defaultdict(list)
     for name in shapes:
+        if shapes.get(f"{parent_of(name)}/count") == ():
+            continue  # A dropout stream that all layers of a stack share.
         for module in ("", *prefixes(name)):
             modules[module].append(name)
     stacked: set[str] = set()
@@ -123,9 +125,11 @@ def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
         ranks = {len(shapes[name]) for name in names}
         # One convolution is no stack, though its kernel has three axes or more.
         has_layers = len(set(map(parent_of, names))) > 1 or _SAYS_SCANNED.search(module)
-        if names[0] in stacked or min(ranks) < 2 or max(ranks) < 3 or not has_layers:
+        # A layer's lone number, such as a gate or a dropout stream's count, stacks into a vector.
+        fewest_axes = 1 if _SAYS_SCANNED.search(module) or "/rngs/" in "".join(names) else 2
+        if names[0] in stacked or min(ranks) < fewest_axes or max(ranks) < 3 or not has_layers:
             continue
-        for axis in (0, 1):
+        for axis in range(min(2, *ranks)):
             count = shapes[names[0]][axis]
             if count and all(shapes[name][axis] == count for name in names):
                 stacked.update(names)

@@ -61,10 +61,14 @@ def find_resizes(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> dic
             old_lengths[table.new] = table.old
     if old_lengths:
         given = {tuple(sorted(shape)) for shape in stored.values()}
+        layers = {tuple(sorted(shape[1:])) for shape in stored.values() if len(shape) > 1}
         for name, shape in model.items():
             before = tuple(old_lengths.get(length, length) for length in shape)
-            is_new = name not in resizes and tuple(sorted(shape)) not in given
-            if is_new and len(shape) <= 2 and tuple(sorted(before)) in given:
+            if name in resizes or len(shape) > 2 or tuple(sorted(before)) not in given:
+                continue
+            # A hidden width may happen to equal the new vocabulary.
+            is_new = tuple(sorted(shape)) not in given and tuple(sorted(shape)) not in layers
+            if is_new or stored.get(name) == before != shape:
                 resize(name, before, OVERLAP)
     return resizes
 

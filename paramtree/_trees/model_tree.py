@@ -1,10 +1,15 @@
 """Presents a pytree in memory as a checkpoint, and rebuilds it with new values."""
 
+import array
 import dataclasses
+import enum
 import functools
+import gc
+import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +29,6 @@ from paramtree._trees.flatten import (
     named_leaves,
     structure,
 )
-from paramtree._trees.opaque import hides_arrays, not_a_tree
 
 if TYPE_CHECKING:
     from paramtree._trees.placement import Placement
@@ -69,6 +73,15 @@ class OpenTree:
     def placement(self, name: str) -> "Placement":
         """Describes where the array of this name lies."""
         return _placement_of()(self.values[name], self.checkpoint.leaves[name])
+
+    def with_all_text(self) -> Checkpoint:
+        """Returns the checkpoint with bytes, paths, enums and arrays of text among its strings."""
+        strings = dict(self.checkpoint.strings)
+        for name in self.values.keys() - self.checkpoint.keys() - strings.keys():
+            value = self.values[name]
+            if isinstance(value, np.ndarray | bytes | os.PathLike | enum.Enum):
+                strings[name] = str(value.tolist() if isinstance(value, np.ndarray) else value)
+        return dataclasses.replace(self.checkpoint, strings=strings)
 
     def as_stored(self) -> Checkpoint:
         """Returns the same leaves in order, nested and named as Flax and Orbax store them."""
@@ -174,8 +187,8 @@ def open_tree(tree: Any, label: str = "the tree") -> OpenTree:
             leaves[name] = leaf
         elif isinstance(value, str):
             strings[name] = value
-        elif not name or hides_arrays(value):
-            raise not_a_tree(name, value)
+        elif not name or _hides_arrays(value):
+            raise _not_a_tree(name, value)
     if not leaves and values and all(isinstance(x, str | os.PathLike) for x in values.values()):
         raise UsageError(
             f"Got a {type(tree).__name__} of paths or other text, with no arrays. Pass one path, "
@@ -199,3 +212,68 @@ def _expose_states(tree: Any) -> Any:
     """Swaps NNX modules for their states, which list a shared submodule once, as on disk."""
     nnx, jax = sys.modules["flax.nnx"], sys.modules["jax"]
     return jax.tree.map(lambda x: nnx.state(x) if _is_nnx(x) else x, tree, is_leaf=_is_nnx)
+
+
+def _hides_arrays(value: Any) -> bool:
+    """Says whether an array can be reached through an object's items and attributes.
+
+    JAX takes such an object for a leaf, so its arrays would be lost. Functions, classes and
+    modules are code, and are not searched.
+    """
+    seen, waiting = {id(value): value}, [value]
+    while waiting:
+        node = waiting.pop()
+        if not hasattr(node, "__class__"):  # A proxy, on which `isinstance` fails. NpzFile has one.
+            continue
+        if _is_array(node) or inspect.isgenerator(node):  # Such as a module's parameters().
+            return True
+        if not (hasattr(type(node), "__get__") or inspect.ismodule(node) or _is_code(node)):
+            fresh = {id(child): child for child in _contents(node) if id(child) not in seen}
+            seen |= fresh
+            waiting += fresh.values()
+    return False
+
+
+def _is_code(node: Any) -> bool:
+    return inspect.isroutine(node) or inspect.isclass(node) or isinstance(node, np.ufunc)
+
+
+def _is_array(node: Any) -> bool:
+    if isinstance(node, np.ndarray):
+        return node.dtype.kind not in "OSU"
+    return (
+        isinstance(node, Leaf | array.array)
+        or is_instance(node, "jax", "Array", "ShapeDtypeStruct")
+        or is_instance(node, "torch", "Tensor")
+        or is_instance(node, "safetensors", "safe_open")
+    )
+
+
+def _contents(node: Any) -> Iterator[Any]:
+    if isinstance(node, Mapping):
+        yield from node.values()
+    elif isinstance(node, list | tuple | Set | deque | type({}.values())):
+        yield from node
+    elif isinstance(node, functools.partial):
+        yield from (node.args, node.keywords)
+    elif isinstance(node, Iterator):  # Such as `filter` or `zip`, which iterating would use up.
+        yield from gc.get_referents(node)
+    if not is_instance(node, "jax.sharding", "Mesh"):  # Its arrays list devices.
+        yield from getattr(node, "__dict__", {}).values()
+    for _, slot in inspect.getmembers(type(node), inspect.ismemberdescriptor):
+        if hasattr(slot.__objclass__, "__slots__"):
+            yield getattr(node, slot.__name__, None)
+
+
+def _not_a_tree(name: str, value: Any) -> UsageError:
+    """Makes the error for an object that cannot be opened, at `name` or as the whole tree."""
+    kind = type(value).__name__
+    if name:
+        state = "pass its state_dict()" if hasattr(value, "state_dict") else "turn it into a dict"
+        return UsageError(
+            f"{quoted([name])} is a {kind} that holds arrays, but JAX cannot see into it. "
+            f"Register it as a pytree, or {state}."
+        )
+    if is_instance(value, "flax.linen", "Module"):
+        return UsageError(f"A Linen {kind} holds no parameters. Pass what its init() returns.")
+    return UsageError(f"A {kind} is no tree of arrays. Pass a pytree or a checkpoint's path.")

@@ -223,6 +223,7 @@ def test_a_step_that_is_deleted_meanwhile_damages_no_other(tmp_path, monkeypatch
         return checkpoint
 
     monkeypatch.setattr("paramtree._history.history.open_path", open_and_collect_garbage)
+    monkeypatch.setattr("paramtree._history.leaf_states.HELD_BYTES", 0)
     report = pt.history(tmp_path)
     assert (report.steps, report.damaged, report.deleted) == (steps, {}, [doomed])
     assert report.frozen == ["frozen"] and f"Deleted meanwhile: step {doomed}." in str(report)
@@ -302,7 +303,11 @@ def test_two_runs_part_at_a_step_and_the_gap_grows(tmp_path):
     assert same.ok and same.first_difference is None and "same at the 2 steps" in str(same)
 
 
-def test_a_comparison_reads_the_other_run_once_and_no_step_that_one_lacks(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("held", "reads"), [(0, 2), (1000, 1)])
+def test_a_comparison_reads_only_shared_steps_and_small_ones_once(
+    tmp_path, monkeypatch, held, reads
+):
+    monkeypatch.setattr("paramtree._history.leaf_states.HELD_BYTES", held)
     a, b = two_runs(tmp_path)
     (a / "1.safetensors").unlink()
     (b / "6.safetensors").unlink()
@@ -314,8 +319,23 @@ def test_a_comparison_reads_the_other_run_once_and_no_step_that_one_lacks(tmp_pa
 
     monkeypatch.setattr("paramtree._history.history.open_path", open_watched)
     assert pt.history(a, against=b).against.unshared == [1, 6]
-    reads = {path: x["params/head/w"].elements_read // W.size for path, x in opened.items()}
-    assert reads == {f"b/{n}": 1 for n in range(2, 6)} | {"a/2": 2, "a/3": 2, "a/4": 2, "a/5": 1}
+    found = {path: x["params/head/w"].elements_read // W.size for path, x in opened.items()}
+    once = dict.fromkeys(["b/2", "b/3", "b/4", "b/5", "a/5"], 1)
+    assert found == once | dict.fromkeys(["a/2", "a/3", "a/4"], reads)
+
+
+def test_a_run_with_flaxs_boxes_is_the_same_as_one_without(tmp_path):
+    pt.save(tmp_path / "a/1.npz", {"fc": {"w": W}})
+    pt.save(tmp_path / "b/1.npz", {"fc": {"w": {"value": W}}})
+    assert pt.history(tmp_path / "a", against=tmp_path / "b").ok
+    assert pt.history(tmp_path / "b", against=tmp_path / "a").ok
+
+
+def test_a_best_loss_may_start_infinite_but_a_loss_may_not_become_so(tmp_path):
+    losses = {1: (np.inf, 1.0), 2: (1.0, 1.0), 3: (1.0, np.inf)}
+    paths = save_run(tmp_path, {n: {"w": W, "best": a, "loss": b} for n, (a, b) in losses.items()})
+    assert pt.history(tmp_path).to_dict()["first_nonfinite"] == {"step": 3, "names": ["loss"]}
+    assert pt.check(paths[0]).ok and pt.check(paths[0]).findings
 
 
 def test_json_items_that_differ_between_runs_are_given_with_their_step(tmp_path):

@@ -1,6 +1,7 @@
 """What `resume` keeps, moves, starts anew and refuses."""
 
 import re
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -234,6 +235,117 @@ def test_a_second_models_moments_go_by_name_and_are_never_borrowed():
     assert "critic/opt_state/0/mu/b/w" in refusal(
         stored, both(fresh, ["a/w", "b/w"]), "critic/params/b/w"
     )
+
+
+def test_a_second_model_keeps_its_own_weights_whatever_they_are_called():
+    def both(make, actor, critic):
+        return {"actor": make(actor, ADAM), "critic": make(critic, ADAM)}
+
+    critic = {"b1": (3,), "decay": (3,)}
+    stored = both(trained, OLD, critic)
+    assert_bits(
+        pt.resume(stored, both(fresh, SCANNED, critic), rules=SCAN)["critic"], stored["critic"]
+    )
+    shapes = OLD | {"table": (7, 4), "head": (4, 2)}
+    twins = {"one": fresh(shapes, ADAM, seed=1), "two": fresh(shapes, ADAM, seed=2)}
+    stored = {"one": trained(OLD, ADAM), "two": trained(OLD, ADAM, change=negated)}
+    result = pt.resume(stored, twins, "head", rules=pt.Resize("table", "overlap"))
+    for name, twin in twins.items():
+        assert_bits(result[name]["params"]["head"], twin["params"]["head"])
+        assert_bits(result[name]["params"]["table"][5:], twin["params"]["table"][5:])
+
+
+def negated(tree):
+    return jax.tree.map(np.negative, tree)
+
+
+def test_an_optimizer_for_one_subtree_leaves_the_rest_in_the_model():
+    def state(make, body, head):
+        inner = make({head: (4, 2)}, ADAM)
+        return inner | {"params": filled({f"{body}/w": (4, 4)}) | {"top": inner["params"]}}
+
+    stored, rules = (
+        state(trained, "old", "w"),
+        [pt.Rename("old/w", "new/w"), pt.Rename("top/w", "top/k")],
+    )
+    result = pt.resume(stored, state(fresh, "new", "k"), rules=rules)
+    assert_bits(jax.tree.leaves(result), jax.tree.leaves(stored))
+
+
+def test_a_state_may_gain_an_outer_key_and_its_text_goes_on():
+    stored = trained(OLD, ADAM) | {"rng": jax.random.key(3), "epoch": 2, "data": "shard 7"}
+    model = {"state": fresh(OLD, ADAM) | {"rng": jax.random.key(0), "epoch": 0, "data": "shard 0"}}
+    pt.assert_same(pt.resume(stored, model)["state"], stored)
+    assert pt.resume(stored, model, "state/data")["state"]["data"] == "shard 0"
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.999])
+def test_a_debiased_average_of_new_weights_gives_those_weights(decay):
+    ema, stored = optax.ema(decay), trained(OLD, ADAM)
+    _, average = ema.update(stored["params"], ema.init(stored["params"]))
+    model = fresh(OLD | {"table": (7, 4), "head": (4, 2)}, ADAM)
+    model["average"], rule = ema.init(model["params"]), pt.Resize("table", "overlap")
+    result = pt.resume(stored | {"average": average}, model, "head", rules=rule)
+    assert_close(ema.update(result["params"], result["average"])[0], result["params"])
+
+
+def test_a_copy_is_known_though_lora_factors_start_at_zero_and_has_arrays_of_its_own():
+    def state(layers):
+        params = {
+            f"l{i}": {"a": jnp.asarray(normal(8, 2, seed=i)), "b": jnp.zeros((2, 4))}
+            for i in range(layers)
+        }
+        copy = jax.tree.map(jnp.copy, params)
+        return {"params": params, "opt_state": optax.contrib.prodigy().init(copy)}
+
+    result = pt.resume(state(3), state(4), "l3/.*")
+    assert_bits(result["opt_state"].params0["l3"], result["params"]["l3"])
+    assert result["opt_state"].params0["l3"]["a"] is not result["params"]["l3"]["a"]
+
+
+class Halving(NamedTuple):
+    size: Any
+    lr: Any
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.MultiSteps(tx, 1)])
+@pytest.mark.parametrize("framework", ["linen", "nnx"])
+def test_a_hyperparameter_is_what_no_update_changes_whatever_its_name(wrap, framework):
+    def make(size):
+        def update(grads, state, params):
+            return grads, state._replace(lr=state.lr / 2)
+
+        tx = optax.GradientTransformation(lambda _: Halving(*jnp.float32([size, 1])), update)
+        tx = optax.apply_if_finite(wrap(optax.chain(ADAM, tx)), 1)
+        if framework == "linen":
+            return TrainState.create(apply_fn=None, params=filled({"w": (2, 2)}), tx=tx)
+        model = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+        return {"model": model, "optimizer": nnx.Optimizer(model, tx, wrt=nnx.Param)}
+
+    stored = pt.tree_map_with_regex(lambda x, _: x / 8, make(0.25), [(".*/lr", None)])
+    result = {name.rpartition("/")[2]: x for name, x in flat(pt.resume(stored, make(2))).items()}
+    assert (result["size"], result["lr"]) == (2, 1 / 8)
+
+
+@pytest.mark.parametrize("streams", [(3,), ()], ids=["a stream each", "one stream"])
+def test_the_draft_keeps_a_scanned_body_with_dropout_and_a_head_as_wide_as_a_layer(streams):
+    def block(*layers, streams=()):
+        rngs = {"key": np.ones((*streams, 2), "uint32"), "count": np.zeros(streams, "uint32")}
+        return filled({"up/w": (*layers, 4, 6), "down/w": (*layers, 6, 4)}) | {
+            "drop": {"rngs": rngs}
+        }
+
+    def ends(words):
+        return filled({"embed/embedding": (words, 4), "head/kernel": (4, words)}, words)
+
+    stored = {"model": ends(5) | {"layers": [block(), block()]}}
+    model = {"model": ends(6) | {"blocks": block(3, streams=streams)}}
+    with pytest.raises(pt.MismatchError) as error:
+        pt.resume(stored, model)
+    draft, old = error.value.plan.suggestion, stored["model"]
+    new = pt.resume(stored, model, draft.dont_load, rules=draft.rules)["model"]
+    assert_bits(new["blocks"]["up"]["w"][1], old["layers"][1]["up"]["w"])
+    assert_bits(new["head"]["kernel"][:, :5], old["head"]["kernel"])
 
 
 def test_a_copy_among_other_leaves_does_not_stay_behind_when_its_weight_moves():

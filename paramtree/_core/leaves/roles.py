@@ -32,7 +32,7 @@ VARIANCE_KEYS = ("running_var", "moving_variance", "var", "~/var_ema/average")
 _HELD_WEIGHTS = r"[/.](?:target|params|model)(?:[/.]|$)"
 """Where an optimizer keeps the weights themselves, as those of T5X and older NNX do."""
 OPTIMIZER_STATE = re.compile(
-    r"(?:^|[/.])(?:(?:\w+_)?opt_states?(?:_\w+)?|param_states|optimizer_(?:state\w*|weights|slot)"
+    r"(?:^|[/.])(?:(?:\w+_)?(?:opt|tx)_states?(?:_\w+)?|param_states|optimizer_(?:state\w*|weights|slot)"
     rf"|(?:opt|optim|optimizers?)(?:_[gd\d])?(?!{_HELD_WEIGHTS}))[/.]",
     re.IGNORECASE,
 )
@@ -81,13 +81,18 @@ def role_of(name: str, leaf: Leaf | None = None) -> Role:
     return Role.PARAMETER
 
 
+def may_be_infinite(name: str, leaf: Leaf) -> bool:
+    """Says whether a leaf is a number that is no parameter, such as the best loss so far."""
+    return not leaf.shape and role_of(name, leaf) is not Role.PARAMETER
+
+
 def optimizer_prefix(name: str) -> str:
     """Returns the module that holds an optimizer's state, or nothing if the leaf is in none.
 
     >>> optimizer_prefix("state/opt_state/0/mu/w"), optimizer_prefix("params/w")
     ('state/opt_state', '')
     """
-    if "opt" not in name.lower() and "param_states" not in name:
+    if "opt" not in name.lower() and "_state" not in name:
         return ""  # Much quicker than the search.
     found = OPTIMIZER_STATE.search(name)
     return name[: found.end() - 1] if found else ""

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from paramtree._core.leaves import regions
-from paramtree._core.leaves.dtypes import CARRIERS, Array, aligned_empty
+from paramtree._core.leaves.dtypes import CACHE_LINE, CARRIERS, Array, aligned_empty
 from paramtree._core.leaves.leaf import SLAB_BYTES, Leaf
 from paramtree._core.leaves.regions import Region, Shape
-from paramtree._core.leaves.transposing import copy_across
 
 Groups = Sequence[Shape]
 """For each axis of one array, the lengths of the axes that it becomes in the other."""
@@ -25,6 +24,8 @@ _PIECE = 1 << 19
 
 _FEWEST_ROWS = 64
 """A piece with fewer rows would, once transposed, fill only a part of each cache line."""
+
+_STAGED_BYTES, _STAGED_ROWS = 1 << 19, 256
 
 
 class View(Leaf):
@@ -327,3 +328,27 @@ class Repeated(View):
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         values = np.expand_dims(self._fetch_inputs(region)[0], self.axis)
         return np.repeat(values, regions.extent(region)[self.axis], self.axis)
+
+
+def copy_across(source: Array, target: Array) -> None:
+    """Copies an array in C order to one of the same shape, whose axes may be in any order.
+
+    NumPy reads down the columns of the source. Rows of weights tend to be a power of two apart, so
+    a column falls into one set of the cache, and evicts itself. Going through a small buffer with
+    padded rows is several times quicker.
+    """
+    axes = [at for at, length in enumerate(target.shape) if length > 1]
+    axis = min(axes, key=lambda at: target.strides[at], default=0)
+    if source.size < _STAGED_ROWS**2 or axis == axes[-1]:
+        target[...] = source
+        return
+    source, target = np.moveaxis(source, axis, 0), np.moveaxis(target, axis, 0)
+    rows = min(len(source), _STAGED_ROWS)
+    tile = regions.tile_shape(source.shape[1:], _STAGED_BYTES // source.itemsize // rows)
+    size, line = math.prod(tile), CACHE_LINE // source.itemsize
+    staging = np.empty((rows, (-(-size // line) | 1) * line), source.dtype)
+    for block in regions.tiles(regions.whole(source.shape), 0, (rows, *tile)):
+        shape = regions.extent(block)
+        staged = staging[: shape[0], : math.prod(shape[1:])].reshape(shape)
+        staged[...] = source[block]
+        target[block] = staged
