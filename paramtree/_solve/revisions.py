@@ -105,7 +105,9 @@ class Segment:
             for layer in (layer for layer in layers if self._width(layer, axis)):
                 parts = layer.parts(self._width(layer, axis))
                 used = [part for node, part in parts.items() if node in before]
-                channels[layer] = np.sort(np.concatenate(used or [range(self._width(layer, axis))]))
+                channels[layer] = np.sort(
+                    np.concatenate(used or [np.arange(self._width(layer, axis))])
+                )
             for (turned, head), to_pairs in itertools.product(
                 itertools.combinations_with_replacement(sizes, 2), (True, False)
             ):

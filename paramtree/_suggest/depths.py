@@ -109,7 +109,7 @@ def _numbered(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
     for module, run in runs.items():
         if len(run) > 1:
             names = [run[number] for number in sorted(run)]
-            yield _Blocks(module, names, None, Counter(math.prod(shapes[n]) for n in names[-1]))
+            yield _Blocks(module, names, None, _sizes(names[-1], shapes))
 
 
 def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
@@ -133,8 +133,12 @@ def _stacks(shapes: Mapping[str, Shape]) -> Iterator[_Blocks]:
             count = shapes[names[0]][axis]
             if count and all(shapes[name][axis] == count for name in names):
                 stacked.update(names)
-                sizes = Counter(math.prod(shapes[name]) // count for name in names)
-                yield _Blocks(module, [names] * count, axis, sizes)
+                yield _Blocks(module, [names] * count, axis, _sizes(names, shapes, count))
+
+
+def _sizes(names: Iterable[str], shapes: Mapping[str, Shape], count: int = 1) -> Counter[int]:
+    """The sizes of one repeat's leaves, but for dropout's streams, which a scan may share."""
+    return Counter(math.prod(shapes[name]) // count for name in names if "/rngs/" not in name)
 
 
 def renumbered(ours: Mapping[str, Shape], theirs: Mapping[str, Shape]) -> tuple[set[str], set[str]]:

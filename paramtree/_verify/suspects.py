@@ -120,7 +120,7 @@ def _without_later_uses(pairing: Pairing, values: Sequence[Value], since: int) -
     for value in sorted(values, key=lambda it: it.index):
         if value.parameters and value.index > since:
             uses[value.op, *value.parameters].append(value)
-    later = set()
+    later: set[Value] = set()
     for first, *others in uses.values():
         is_next_step = others and first in pairing.leading_to(others[0])
         later.update(others if is_next_step else ())

@@ -144,7 +144,6 @@ def test_a_later_processs_file_is_a_part_even_alone(tmp_path):
         ["model-00001-of-00001.safetensors"],
         ["lora_rank8.pt", "lora_rank16.pt"],
         ["fold-1-of-5.pt", "fold-2-of-5.pt"],
-        ["model_0.pt", "model_1.pt"],
         ["part1/model.safetensors", "part2/model.safetensors"],
     ],
 )

@@ -111,9 +111,9 @@ def _group(codes: str, leaves: Mapping[str, Leaf], siblings: Sequence[str]) -> Q
         return Quantized(stem[:-1], codes, f"{stem}scales", MXFP4)
     stem, _, ending = codes.rpartition("_")
     if ending in _ORT and stem + _ORT[ending][0] in leaves:
-        scale, zero_point, scheme = _ORT[ending]
+        scale, zero_point, refused = _ORT[ending]
         zero = stem + zero_point if stem + zero_point in leaves else None
-        return Quantized(stem, codes, stem + scale, scheme, zero)
+        return Quantized(stem, codes, stem + scale, refused, zero)
     module, key = split_last(codes.removesuffix("_packed"))
 
     def present(*forms: str) -> list[str]:
