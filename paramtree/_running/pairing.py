@@ -1,5 +1,6 @@
 """The state of a comparison: which nodes of a port have a match among the reference's values."""
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -74,7 +75,8 @@ class Pairing:
         """The nodes that are pinned to their own arrays, since nothing matched for long."""
         self.proved: set[Node] = set()
         """The nodes that lead to a match, as far as a walk has noted them."""
-        self._sliced: set[int] = set()
+        self.slices: dict[int, set[Window]] = collections.defaultdict(set)
+        """For each value, the parts of it that nodes are pinned to."""
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._limits: dict[Node, float] = {}
 
@@ -102,7 +104,7 @@ class Pairing:
             self._taken.setdefault((match.value.index, match.value.window), node)
         self._layouts[match.value.shape, node.shape] = match.layout
         if node.live and match.value.window:
-            self._sliced.add(match.value.index)
+            self.slices[match.value.index].add(match.value.window)
             self.index.has_slices = True
         self.set_aside.discard(node)
         self.values.pin(node, make)
@@ -161,7 +163,7 @@ class Pairing:
             for parent in (self.run.values[at] for at in pending.pop().parents):
                 is_weight = parent.phase == "update" and value.phase != "update"
                 is_matched = self.node_with(parent, value.window) or (
-                    parent.index in self._sliced and not value.window
+                    self.slices.get(parent.index) and not value.window
                 )
                 if not (parent.index in found or is_weight or is_matched):
                     found[parent.index] = parent
@@ -256,6 +258,8 @@ class Pairing:
             return error
         if match.value.window and array.any():  # A cache has zeros where it has not been filled.
             filled = np.flatnonzero(array.reshape(-1, array.shape[-1]).any(0))[-1] + 1
+            if array.shape[-1] == match.value.window.length:
+                filled = max(filled, match.value.window.stop)
             array, expected = array[..., :filled], expected[..., :filled]
             error = relative_error(array, expected)
         if array.dtype.kind != "f":

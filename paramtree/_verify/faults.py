@@ -54,6 +54,8 @@ def _is_same(mistake: _Mistake, finding: Finding, lines: Sequence[str]) -> bool:
         return first.operand is cause.operand or not set(mistake.lines).isdisjoint(lines)
     if not cause.text and first.node.site in _sites_after(finding.node):
         return True  # The right value for an earlier node can make up for a wrong line.
+    if cause.kind == "axis order" and cause.node.site in _sites_after(mistake.findings[0].node):
+        return True  # The right value for the first was put in place in a guessed layout.
     shared = set(mistake.findings[0].segment).intersection(finding.segment)
     likeliest = set(mistake.lines[:_MOST_LINES]).intersection(lines[:_MOST_LINES])
     return bool(likeliest) or any(it.computes for it in shared)

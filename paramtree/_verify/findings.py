@@ -11,6 +11,7 @@ from paramtree._running.run import Value
 from paramtree._verify import difference
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.explain import conventions, explain
+from paramtree._verify.causes.stepwise import out_of_turn
 from paramtree._verify.positions import where
 from paramtree._verify.stand_ins import window_of
 
@@ -93,10 +94,18 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     facts = (
         [] if is_short or first is node else ["No value from here on agrees with the reference."]
     )
-    if value and value.size != first.size:
+    window = window_of(pairing, pairing.anchors(segment))
+    cut = out_of_turn(pairing, pairing.anchors(segment))
+    if window and cut:
+        facts = [
+            f"The port takes its input at position {window.start} here, which is not the next."
+        ]
+    elif value and value.size != first.size and (is_short or not window):
         shapes = list(first.shape), list(value.shape)
         facts.append(f"The port makes the shape {shapes[0]} here, and the reference {shapes[1]}.")
-    cause = Cause(None, shown.first_other_shape or first, facts=[*facts, *shown.facts])
+    cause = Cause(
+        None, cut[0] if cut else shown.first_other_shape or first, facts=[*facts, *shown.facts]
+    )
     return Finding(
         first,
         cause,

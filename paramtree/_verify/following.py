@@ -138,11 +138,13 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, _NUMBERS) and not isinstance(value, bool)
 
 
-def _items(value: Any) -> list[Any]:
-    """A value, or the first things in it if it is a small container."""
+def _items(value: Any, depth: int = 2) -> list[Any]:
+    """A value, or the first things in it if it is a container, as a cache of pairs is."""
     if isinstance(value, dict):
         value = list(value.values())
-    return list(value[:_MOST_ITEMS]) if isinstance(value, tuple | list) else [value]
+    if not depth or not isinstance(value, tuple | list):
+        return [value]
+    return [item for part in value[:_MOST_ITEMS] for item in _items(part, depth - 1)][:_MOST_ITEMS]
 
 
 @functools.lru_cache(maxsize=1024)

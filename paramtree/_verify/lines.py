@@ -52,12 +52,17 @@ class Lines:
             is_earlier = cause.right and cause.right.index < finding.node.index
             since = cause.right.index if cause.right and is_earlier else -1
             yield from self._behind(cause.operand, finding.node, segment, since)
+            if cause.right and cause.right.site == cause.node.site:  # A caller may have dropped it.
+                yield from map(str, cause.right.place.sites)
             yield from self._behind(cause.operand, finding.node, segment)
             return
         own = [it for it in segment[::-1] if it.inputs and it.origin.weight is None]
         doubtful = [it for it in own if it not in pairing.proved or it.live]
+        callers = {statement(str(site)) for site in cause.node.place.sites}
         for line in _sites([cause.node, *cause.others]) if cause.text else ():
-            yield from (line, *self._feeds(line)[:_MOST_FEEDS])
+            # A function is fed by all its callers, but only one of them called it this time.
+            feeds = sorted(self._feeds(line)[:_MOST_FEEDS], key=lambda it: it not in callers)
+            yield from (line, *feeds)
         for table in dict.fromkeys(
             s for it in segment for s in it.inputs if s.weight == "" and s.has_numbers
         ):

@@ -20,6 +20,7 @@ from paramtree._verify.causes.explain import in_the_weights
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
 from paramtree._verify.report import labels
+from paramtree._verify.stand_ins import window_of
 from paramtree._verify.suspects import Suspect, is_reordered
 
 _PRODUCT = 16
@@ -184,6 +185,7 @@ class Walk:
         found = pairing.closest(array, position.since if node.live else None, hard=hard)
         # An operation that changes nothing, as a weight of zeros does, stays in the segment.
         found = [it for it in found if not self._is_its_operand(node, it)]
+        found = [it for it in found if not self._is_of_earlier_step(node, it)]
         if found and self._is_unfinished(node, found[0]):
             return []
         if found and node in self._needed and node.place.call not in self._epsilons_seen:
@@ -233,6 +235,17 @@ class Walk:
         holder = self._pairing.node_with(match.value)
         is_latest = match.value.index == self._positions[node].since
         return bool(is_latest and holder and holder.size == node.size and node.computes)
+
+    def _is_of_earlier_step(self, node: Node, match: Match) -> bool:
+        """Whether a node repeats an earlier position's result, as a wrong mask can make it."""
+        pairing, window = self._pairing, match.value.window
+        if not (window and node.live and node.computes):
+            return False
+        done = pairing.slices.get(match.value.index, ())
+        if not any(it.start <= window.start and window.stop <= it.stop for it in done):
+            return False
+        own = window_of(pairing, pairing.anchors(pairing.segment(node)))
+        return bool(own and own.length == window.length and own.start >= window.stop)
 
     def _note_zeros(self, node: Node) -> None:
         pairing = self._pairing
@@ -414,6 +427,10 @@ class Walk:
                     return dataclasses.replace(again, cause=cause)
             elif case.error < 100 * known.error or case.node.op == "change":
                 return again
+        if any(
+            it.theirs and it.theirs.window for it in self.findings[:1]
+        ):  # No step makes a whole.
+            confirmed = confirmed and bool(case.match.value.window)
         finding = findings.explained(
             case, confirmed=confirmed and not self._follows_update(case.node)
         )

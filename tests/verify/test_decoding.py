@@ -15,8 +15,8 @@ X, POSITIONS = RNG.standard_normal((2, 6, 16), np.float32), RNG.standard_normal(
 
 
 def forward(x, start, cache, mistake=None):
-    new, t = [], start + jnp.arange(x.shape[1])
     late = start > 3  # The mistakes begin in the second step after a prefill.
+    new, t = [], start * (1 - late * (mistake == "start")) + jnp.arange(x.shape[1])  # start
     for (wq, wk, wv, up), (keys, values) in zip(LAYERS, cache, strict=True):
         at = t - late * (mistake == "position")  # position
         k = (x @ wk) * jnp.cos(jnp.asarray(POSITIONS)[at])  # position
@@ -31,6 +31,13 @@ def forward(x, start, cache, mistake=None):
     return x, new
 
 
+def step(x, start, length, cache, mistake):
+    late = start > 3
+    part = jax.lax.dynamic_slice_in_dim(x, start - late * (mistake == "token"), length, 1)  # token
+    y, new = forward(part, start - late * (mistake == "passed"), cache, mistake)  # passed
+    return y, cache if mistake == "kept" and length == 1 else new  # kept
+
+
 def empty():
     return [(jnp.zeros(X.shape), jnp.zeros(X.shape))] * 2
 
@@ -41,18 +48,18 @@ def full(x):
 
 def by_loop(x, mistake=None):
     cache, results = empty(), []
-    for start, stop in [(0, 3), (3, 4), (4, 5), (5, 6)]:
-        y, cache = forward(x[:, start:stop], start, cache, mistake)
+    for start, length in [(0, 3), (3, 1), (4, 1), (5, 1)]:
+        y, cache = step(x, start, length, cache, mistake)
         results.append(y)
     return jnp.concatenate(results, 1)
 
 
 def by_scan(x, mistake=None):
-    def step(cache, t):
-        y, cache = forward(jax.lax.dynamic_slice_in_dim(x, t, 1, 1), t, cache, mistake)
+    def body(cache, t):
+        y, cache = step(x, t, 1, cache, mistake)
         return cache, y[:, 0]
 
-    return jax.lax.scan(step, empty(), jnp.arange(6))[1].swapaxes(0, 1)
+    return jax.lax.scan(body, empty(), jnp.arange(6))[1].swapaxes(0, 1)
 
 
 @pytest.mark.parametrize("decode", [by_loop, by_scan])
@@ -61,12 +68,22 @@ def test_decoding_agrees_with_the_full_pass_inside_too(decode):
     assert report.ok and report.modules[""].values > 40, report
 
 
-@pytest.mark.parametrize("mistake", ["position", "index", "mask"])
+@pytest.mark.parametrize("mistake", ["position", "index", "mask", "start"])
 @pytest.mark.parametrize("decode, step", [(by_loop, 2), (by_scan, 4)])
 def test_a_mistake_in_decoding_has_its_line_and_its_step(decode, step, mistake):
     report = pt.verify(lambda x: decode(x, mistake), full, X)
     (fault,) = report.faults
     assert f"# {mistake}" in code(fault.line) and fault.step == step, report
+
+
+@pytest.mark.parametrize(
+    "mistake, cause",
+    [("passed", "at position 4"), ("kept", "step before"), ("token", "at position 3")],
+)
+@pytest.mark.parametrize("decode", [by_loop, by_scan])
+def test_a_mistake_of_the_loop_around_the_model_is_among_the_lines(decode, mistake, cause):
+    (fault,) = pt.verify(lambda x: decode(x, mistake), full, X).faults
+    assert cause in str(fault) and any(f"# {mistake}" in code(it) for it in fault.lines), fault
 
 
 def test_microbatches():

@@ -17,6 +17,11 @@ Changes = Mapping[Node, Any]
 """For some nodes another array, or another function to compute it, as in `Evaluation.trial`."""
 
 
+def with_operand(node: Node, at: int, array: Any, *arrays: Any) -> Any:
+    """Computes a node with another array for one of its operands."""
+    return node.compute(*arrays[:at], array, *arrays[at + 1 :])
+
+
 class Cause(NamedTuple):
     """What is wrong, and the node whose line and module to show."""
 

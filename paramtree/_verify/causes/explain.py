@@ -9,7 +9,7 @@ from paramtree._core.names.names import quoted
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
 from paramtree._running.run import Value
-from paramtree._verify.causes import constants, operations, rotary, weights, wiring
+from paramtree._verify.causes import constants, operations, rotary, stepwise, weights, wiring
 from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.difference import Difference
 from paramtree._verify.report import module_name
@@ -29,6 +29,8 @@ def explain(case: Case, difference: Difference) -> Cause:
         operations.causal_mask,
         rotary.rotary_order,
         wiring.crossed,
+        stepwise.other_position,
+        stepwise.old_cache,
         wiring.other_operand,
         operations.operator,
         constants.other_constant,

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from paramtree._running.matching import Match, matches
 from paramtree._running.program import REARRANGING, Node, ancestors
 from paramtree._running.run import Value
 from paramtree._running.weights import weights_of
-from paramtree._verify.causes.case import Case, Cause, Changes
+from paramtree._verify.causes.case import Case, Cause, Changes, with_operand
 from paramtree._verify.causes.constants import affine_change
 from paramtree._verify.causes.operations import activation_between
 from paramtree._verify.causes.rules import rules_for
@@ -148,12 +147,8 @@ def _replacements(case: Case, anchor: Node, array: Array) -> Iterator[tuple[Node
     for group in (it for it in groups[:_MOST_TRIED] if len(it) < len(uses)):
         yield (
             group[0][0],
-            {user: functools.partial(_with_operand, user, at, array) for user, at in group},
+            {user: functools.partial(with_operand, user, at, array) for user, at in group},
         )
-
-
-def _with_operand(node: Node, at: int, array: Array, *arrays: Any) -> Any:
-    return node.compute(*arrays[:at], array, *arrays[at + 1 :])
 
 
 def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Array) -> Cause:
