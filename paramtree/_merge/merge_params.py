@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import gc
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import jax
@@ -15,6 +14,7 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._core.names.patterns import Patterns, as_regexes, matching
 from paramtree._core.runtime import logs
+from paramtree._core.runtime.collector import collecting_rarely
 from paramtree._core.runtime.processes import is_collective, together
 from paramtree._merge import checks
 from paramtree._merge.fixes import make_plan
@@ -133,7 +133,7 @@ def merge_params(
     shared = is_collective(inited)
     with contextlib.ExitStack() as stack:
         if is_tree(loaded) and not rules:
-            stack.enter_context(_collector_paused())
+            stack.enter_context(collecting_rarely())
         with together(shared):
             model = open_tree(inited, "the model")
             source = stack.enter_context(opened(loaded))
@@ -148,21 +148,6 @@ def merge_params(
         values = carry_out(plan, alignment, request, inits, check_nan=check_nan, shared=shared)
         logs.log(str(plan))
         return model.rebuild(values)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keeps Python from searching for cycles while arrays in memory are only handed over.
-
-    A merge keeps a few objects for every leaf, so the searches would take a third of its time.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def make_request(

@@ -46,10 +46,11 @@ class Index:
 
     def alike(self, moments: Moments, within: float) -> list[Value]:
         """The values, of any size, whose moments are closest to these."""
-        at = bisect.bisect(self._keys, moments.key)
+        key, keys = moments.key, self._keys
+        middle = bisect.bisect(keys, key)
         limit = within * (moments.rms + moments.high - moments.low)
-        around = self._sorted[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
-        return [it for it in around if abs(it.moments.key - moments.key) <= limit]
+        around = range(max(middle - _NEIGHBOURS, 0), min(middle + _NEIGHBOURS, len(keys)))
+        return [self._sorted[at] for at in around if abs(keys[at] - key) <= limit]
 
     def nearby(self, since: int | None) -> Sequence[Value]:
         """The values that soon follow from the one at `since`.
@@ -131,5 +132,7 @@ class Index:
             others = tuple(it for it in range(array.ndim) if it != axis)
             with np.errstate(all="ignore"):
                 sums = [it.sum(others, np.float64) for it in (array, array * array)]
-                self._profiles[value.index, axis] = np.pad(np.cumsum(sums, 1), [(0, 0), (1, 0)])
+                profile = np.zeros((2, array.shape[axis] + 1))
+                profile[:, 1:] = np.cumsum(sums, 1)
+            self._profiles[value.index, axis] = profile
         return self._profiles[value.index, axis]

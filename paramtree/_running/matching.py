@@ -64,14 +64,16 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
     with np.errstate(all="ignore"):
         for shape, group in by_shape.items():
             layouts, positions = layouts_between(shape, array.shape)
-            rows, samples = elements_at(array, positions), np.stack([it.sample for it in group])
+            rows, samples = elements_at(array, positions), np.array([it.sample for it in group])
             rows = np.where(np.isfinite(rows), rows, 0)
             # Each of these has a row for each value, and a column for each layout.
             squares = (samples * samples).sum(1, keepdims=True)
             gaps = (rows * rows).sum(1) + squares - 2 * samples @ rows.T
             distances = np.sqrt(np.maximum(gaps, 0) / np.where(squares, squares, 1))
             correlations = np.abs(_standardized(samples) @ _standardized(rows).T)
-            best = np.where(distances.min(1) < CLOSE, distances.argmin(1), _likeliest(correlations))
+            best = distances.argmin(1)
+            if len(layouts) > 1:
+                best = np.where(distances.min(1) < CLOSE, best, _likeliest(correlations))
             ratios = np.abs(rows[best] - samples) / np.where(samples, np.abs(samples), np.inf)
             typical = np.sort(ratios, 1)[:, ratios.shape[1] // 2]
             for at, (value, layout) in enumerate(zip(group, best, strict=True)):
@@ -94,7 +96,7 @@ def _likeliest(correlations: Array) -> Array:
 
 
 def _standardized(samples: Array) -> Array:
-    centred = samples - samples.mean(1, keepdims=True)
+    centred = samples - samples.sum(1, keepdims=True) / samples.shape[1]
     lengths = np.sqrt((centred * centred).sum(1, keepdims=True))
     return np.asarray(centred / np.where(lengths > 0, lengths, np.inf))
 

@@ -13,6 +13,7 @@ from paramtree._core.errors import ParamtreeError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.names.patterns import Patterns
+from paramtree._core.runtime.collector import collecting_rarely
 from paramtree._core.runtime.imports import is_instance
 from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
@@ -90,7 +91,6 @@ def verify(
     given = as_inputs(inputs, kwargs)
     if any(is_instance(leaf, "torch", "Tensor") for leaf in jax.tree.leaves(tuple(given))):
         raise UsageError("The port takes arrays: pass x.numpy(). PyTorch gets them as tensors.")
-    called = Port(JaxModel.of(port, given, method))
 
     def for_paired_outputs(run: Run) -> dict[str, Array]:
         counted: dict[str, Array | None] = {}
@@ -101,8 +101,10 @@ def verify(
         return _seeded(run, counted)
 
     theirs = reference_inputs, reference_kwargs, method, for_paired_outputs if grad else None
-    with reference_run(reference, given, *theirs) as run:
-        return compare(called, run, rtol=rtol, ignore=ignore, padding=padding, grad=grad)
+    with collecting_rarely():
+        called = Port(JaxModel.of(port, given, method))
+        with reference_run(reference, given, *theirs) as run:
+            return compare(called, run, rtol=rtol, ignore=ignore, padding=padding, grad=grad)
 
 
 def record(

@@ -334,9 +334,12 @@ def test_weights_alone_leave_the_models_seed_and_a_whole_state_does_not(tmp_path
     assert key(whole["model"]) == key(Net(0))
 
 
-def test_a_merge_leaves_the_cycle_collector_on_even_if_it_fails():
+def test_a_merge_leaves_the_cycle_collector_as_it_was_even_if_it_fails(request):
+    before = gc.get_threshold()
+    request.addfinalizer(lambda: gc.set_threshold(*before))
+    gc.set_threshold(900)
     refusal(filled({"a": (2,)}), filled({"a": (3,)}))
-    assert gc.isenabled()
+    assert gc.get_threshold()[0] == 900
 
 
 def test_a_merge_that_fits_imports_no_drafting_code():

@@ -25,6 +25,8 @@ _RESHAPES = frozenset(["view", "_unsafe_view"])
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"])
 _ADDING = frozenset(["add_", "sub_", "addcmul_", "addcdiv_"])
 _NORMS = frozenset(["native_layer_norm", "native_group_norm"])
+_SEQUENCES = tuple, list
+_CONTAINERS = tuple, list, dict
 
 
 class Guard(TorchDispatchMode):  # type: ignore[misc]
@@ -47,7 +49,7 @@ class Guard(TorchDispatchMode):  # type: ignore[misc]
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        given, written = tensors_in((args, kwargs)), _written(op, args, kwargs)
+        given, written = tensors_in([*args, *kwargs.values()]), _written(op, args, kwargs)
         for tensor in written:
             if address(tensor) not in self._own:
                 self.state.before_write(tensor)
@@ -85,6 +87,7 @@ class Keeper(Guard):
         self._storages: dict[int, dict[Any, Source]] = {}
         self._names: dict[tuple[int, Any], str] = {}
         self._forward: dict[int, tuple[str, Place]] = {}
+        self._places: dict[Any, tuple[Place, Any]] = {}
         self._items: dict[float, Source] = {}
         self._count = 0
 
@@ -244,13 +247,21 @@ class Keeper(Guard):
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():
             return *self._forward.get(node._sequence_nr(), ("", Place())), "backward"
-        where = self._open[-1], place_in(_frames(), Place())
+        where = self._open[-1], self._place()
         self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, where)
         values = self.shelf.values
         follows_gradients = any(values[at].phase != "forward" for at in source.parents)
         if follows_gradients and not torch.is_grad_enabled() and len(self._open) == 1:
             return *where, "update"
         return *where, self.phase
+
+    def _place(self) -> Place:
+        """The place of the operator. Each layer and step has the same stacks again."""
+        frames = list(_frames())
+        key = tuple((id(code), offset) for code, offset in frames)
+        if key not in self._places:
+            self._places[key] = place_in(frames, Place()), frames  # The code keeps its id.
+        return self._places[key][0]
 
     def _step(
         self,
@@ -340,13 +351,16 @@ def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
 
 def tensors_in(tree: Any) -> list[Any]:
     """The dense tensors in some nested tuples, lists and dicts."""
-    if isinstance(tree, torch.Tensor):
-        return [tree] if tree.layout == torch.strided else []
     if isinstance(tree, dict):
         tree = list(tree.values())
-    if isinstance(tree, tuple | list):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return []
+    found = []
+    for item in tree if isinstance(tree, _SEQUENCES) else [tree]:
+        if isinstance(item, torch.Tensor):
+            if item.layout == torch.strided:
+                found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
+    return found
 
 
 def numbers(tensor: Any) -> Array:
