@@ -183,6 +183,21 @@ def ancestors(
     return sorted(found, key=lambda node: node.index)
 
 
+def descendants(
+    starts: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True
+) -> Iterator[Node]:
+    """Yields some nodes and all that use them, in order, through those that are to be followed."""
+    waiting = sorted((node.index, node) for node in starts)
+    seen = {node for _, node in waiting}
+    while waiting:
+        _, node = heapq.heappop(waiting)
+        yield node
+        for user in node.users:
+            if user not in seen and follow(user):
+                heapq.heappush(waiting, (user.index, user))
+            seen.add(user)
+
+
 def stream(
     nodes: Sequence[Node],
     given: Callable[[Node], Any] | None = None,

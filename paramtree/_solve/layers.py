@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,15 @@ import numpy as np
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, Shape
 from paramtree._rules.writing.recipes import Cut, Recipe
-from paramtree._running.program import PRODUCTS, REARRANGING, Evaluation, Node, Program, ancestors
+from paramtree._running.program import (
+    PRODUCTS,
+    REARRANGING,
+    Evaluation,
+    Node,
+    Program,
+    ancestors,
+    descendants,
+)
 
 MOST_PARTS = 12
 """A fused layer is at most this many times as wide as one of its parts."""
@@ -220,21 +227,6 @@ def _continues(entry: Node, node: Node, size: int, new: Sequence[Slot]) -> bool:
     if entry.op in PRODUCTS:
         return node.op == "add" and all(size % x.size == 0 and x.size < size for x in new)
     return node.op in _ARITHMETIC and entry.op != "gather"
-
-
-def descendants(
-    starts: Iterable[Node], follow: Callable[[Node], bool] = lambda _: True
-) -> Iterator[Node]:
-    """Yields some nodes and all that use them, in order, through those that are to be followed."""
-    waiting = sorted((node.index, node) for node in starts)
-    seen = {node for _, node in waiting}
-    while waiting:
-        _, node = heapq.heappop(waiting)
-        yield node
-        for user in node.users:
-            if user not in seen and follow(user):
-                heapq.heappush(waiting, (user.index, user))
-            seen.add(user)
 
 
 def in_order(nodes: Iterable[Node]) -> list[Node]:

@@ -14,8 +14,8 @@ import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._rules.writing.recipes import Cut, Recipe, Stored
-from paramtree._running.program import PRODUCTS, Node, ancestors
-from paramtree._solve.layers import SLICING, Assignment, Layer, Slot, channel_axes, descendants
+from paramtree._running.program import PRODUCTS, Node, ancestors, descendants
+from paramtree._solve.layers import SLICING, Assignment, Layer, Slot, channel_axes
 from paramtree._solve.orders import picked
 
 Revision = tuple[Hashable, Assignment]

@@ -14,10 +14,10 @@ from paramtree._rules.writing.recipes import Cut, Recipe
 from paramtree._running.arrays import Moments, as_numbers, described, roundings
 from paramtree._running.matching import SIMILAR, Match, matches
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.program import Node, ancestors, descendants, stream
 from paramtree._running.run import Value
 from paramtree._solve.candidates import pieces
-from paramtree._solve.layers import Assignment, Layer, Slot, descendants, in_order
+from paramtree._solve.layers import Assignment, Layer, Slot, in_order
 from paramtree._solve.orders import column_order, picked
 from paramtree._solve.reference import Reference
 

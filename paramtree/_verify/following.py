@@ -2,11 +2,12 @@
 
 A mistake need not be on a line that computes. It may pass the wrong variable, or work out a number
 or a shape. So a port with a fault is traced once more, while each line of the user's code notes the
-arrays that it reads, and the earlier lines whose plain numbers it uses.
+arrays that it reads or throws away, and the earlier lines whose plain numbers it uses.
 """
 
 import ast
 import collections
+import dataclasses
 import dis
 import functools
 import linecache
@@ -30,12 +31,17 @@ _LARGEST_TABLE = 1 << 20
 _NUMBERS = (int, float, slice, np.ndarray, np.generic)
 _IN_PLACE = "[]"
 """Stands among the variables that a line sets if it sets elements of one."""
+_READS, _OVERWRITES, _ABANDONS = "reads", "overwrites", "abandons"
 
 
 class Followed(NamedTuple):
     """What the user's lines were seen to do."""
 
     reads: Sequence[Reading] = ()
+    overwritten: Sequence[Reading] = ()
+    """Where a variable is set anew, although nothing has read the array that it holds."""
+    abandoned: Sequence[Reading] = ()
+    """Where a function returns, and leaves such a variable behind."""
     feeds: Mapping[str, Sequence[str]] = {}
     """For each statement, those whose numbers it uses."""
     tables: Mapping[tuple[int, str], Sequence[str]] = {}
@@ -52,9 +58,13 @@ def follow(model: JaxModel, nodes: int) -> Followed:
         return Followed()
     finally:
         sys.settrace(earlier)
-    program = unroll(model, trace, list(follower.lines))
+    program = unroll(model, trace, list(follower.marks))
+    marks = collections.defaultdict(list)
+    for mark in program.reads if len(program.nodes) == nodes else ():
+        kind, line = mark.line.split(" ", 1)
+        marks[kind].append(mark._replace(line=line))
     feeds = {line: list(found) for line, found in follower.feeds.items()}
-    return Followed(program.reads if len(program.nodes) == nodes else (), feeds, follower.tables)
+    return Followed(marks[_READS], marks[_OVERWRITES], marks[_ABANDONS], feeds, follower.tables)
 
 
 def fingerprint(table: Array) -> tuple[int, str]:
@@ -83,13 +93,28 @@ def _statements_in(source: str) -> Mapping[int, int]:
     return {line: it.lineno for it in simple for line in range(it.lineno, (it.end_lineno or 0) + 1)}
 
 
+@dataclasses.dataclass
+class _Call:
+    """What is known of the variables of one call of a function."""
+
+    made: dict[str, list[str]]
+    """The lines that went into each."""
+    unread: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The values of those that have been set, and not read since."""
+    line: str = ""
+    """The statement that is running."""
+    stores: set[str] = dataclasses.field(default_factory=set)
+    """Those that this statement sets."""
+
+
 class _Follower:
-    """A trace function, which adds a mark to the jaxpr for each array that a line reads."""
+    """A trace function, which adds a mark to the jaxpr for what a line does with an array."""
 
     def __init__(self) -> None:
-        self.lines: dict[str, int] = {}
+        self.marks: dict[str, int] = {}
         self.tables: dict[tuple[int, str], list[str]] = {}
         self._statement = functools.cache(statement)
+        self._lines: set[str] = set()
         self.feeds: dict[str, dict[str, None]] = collections.defaultdict(dict)
 
     def enter(self, frame: FrameType, *_: Any) -> Any:
@@ -99,31 +124,52 @@ class _Follower:
         while back and not is_users(back.f_code.co_filename):
             back = back.f_back
         caller = self._statement(f"{back.f_code.co_filename}:{back.f_lineno}") if back else ""
-        callers = [caller, *self.feeds.get(caller, ())] if caller in self.lines else []
-        # For each variable, the lines that went into it. An argument comes from the calling line.
-        made: dict[str, list[str]] = collections.defaultdict(lambda: callers)
-        return functools.partial(self._step, made)
+        callers = [caller, *self.feeds.get(caller, ())] if caller in self._lines else []
+        # An argument comes from the calling line.
+        return functools.partial(self._step, _Call(collections.defaultdict(lambda: callers)))
 
-    def _step(self, made: dict[str, list[str]], frame: FrameType, event: str, _: Any) -> Any:
+    def _step(self, call: _Call, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
             line = self._statement(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-            number = self.lines.setdefault(line, len(self.lines))
-            loads, stores = _names_by_line(frame.f_code)[frame.f_lineno]
-            variables = frame.f_locals
-            for name in loads:
-                items = _items(variables.get(name))
-                if any(map(_is_number, items)):
-                    self.feeds[line].update(dict.fromkeys(made[name]))
-                if _is_table(variables.get(name)):
-                    self.tables.setdefault(fingerprint(variables[name]), made[name])
-                    stores = [*stores, name] if _IN_PLACE in stores else stores
-                for array in items:
-                    if isinstance(array, jax.core.Tracer) and isinstance(array.dtype, np.dtype):
-                        with jax.named_scope(f"{READ_SCOPE}{number}"):
-                            jax.lax.eq(array, array)
-            for name in stores:
-                made[name] = [line, *self.feeds.get(line, ())]
-        return functools.partial(self._step, made)
+            if line != call.line:
+                self._end_statement(call, frame)
+                call.line = line
+                self._lines.add(line)
+            self._note_line(call, frame)
+        elif event == "return":
+            self._mark(_ABANDONS, call.line, *call.unread.values())
+        return functools.partial(self._step, call)
+
+    def _end_statement(self, call: _Call, frame: FrameType) -> None:
+        variables = frame.f_locals
+        # An inner function may read a cell.
+        for name in sorted(call.stores.difference(frame.f_code.co_cellvars, ["_", _IN_PLACE])):
+            self._mark(_OVERWRITES, call.line, call.unread.get(name))
+            call.unread[name] = variables.get(name)
+        call.stores.clear()
+
+    def _note_line(self, call: _Call, frame: FrameType) -> None:
+        loads, stores = _names_by_line(frame.f_code)[frame.f_lineno]
+        line, made, variables = call.line, call.made, frame.f_locals
+        call.stores.update(stores)
+        for name in loads:
+            value = variables.get(name)
+            call.unread.pop(name, None)
+            self._mark(_READS, line, value)
+            if any(map(_is_number, _items(value))):
+                self.feeds[line].update(dict.fromkeys(made[name]))
+            if _is_table(value):
+                self.tables.setdefault(fingerprint(variables[name]), made[name])
+                stores = [*stores, name] if _IN_PLACE in stores else stores
+        for name in stores:
+            made[name] = [line, *self.feeds.get(line, ())]
+
+    def _mark(self, kind: str, line: str, *values: Any) -> None:
+        for array in (item for value in values for item in _items(value)):
+            if isinstance(array, jax.core.Tracer) and isinstance(array.dtype, np.dtype):
+                number = self.marks.setdefault(f"{kind} {line}", len(self.marks))
+                with jax.named_scope(f"{READ_SCOPE}{number}"):
+                    jax.lax.eq(array, array)
 
 
 def _is_table(value: Any) -> bool:

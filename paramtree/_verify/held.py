@@ -346,7 +346,8 @@ def _unpaired_gradients(
     for output in [it for it in paired.outputs if it.match.value.op == "zeros"]:
         owner = program.owners.get(f"gradient/{output.name}")
         # In a plain tree or a closure, nothing says which arrays are meant to be trained.
-        if owner and not (owner.weight and has_modules) and buffers.like(owner):
+        is_table = owner and not (owner.weight and has_modules) and buffers.like(owner)
+        if is_table or (owner and not owner.weight):  # One with no name is in no tree to train.
             paired.outputs.remove(output)
     largest = max((it.value.moments.rms for it in run.held if it.kind == "gradient"), default=0)
     unknown = []

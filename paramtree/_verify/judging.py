@@ -127,12 +127,15 @@ class Judgement:
         plain = _evaluated(checked)
         gaps = {it: it.gap(plain[it], it.real_array()) for it in checked}
         unclear = [it for it in checked if gaps[it] > max(surely, self.errors[it] / 10)]
-        tested = unclear if any(it.confirmed for it in self.findings) else checked
+        has_fault = any(it.confirmed for it in self.findings)
+        tested = unclear if has_fault else checked
         for output, noisy in _evaluated(tested, pairing.with_noise).items():
             limit = MARGIN * output.gap(noisy, plain[output])
             if output not in self._tiny:
+                # A fault, such as a division by nearly zero, may magnify rounding to any size.
+                is_chaotic = has_fault and min(limit, self.errors[output]) > LARGEST
                 limit = min(limit, LARGEST)
-                if output in unclear and gaps[output] > limit:
+                if output in unclear and gaps[output] > limit and not is_chaotic:
                     raise CannotFollowError(f"it came out {gaps[output]:.0e} from a real call")
             is_excused = self._rtol is None and not output.is_integer
             if output in self.wrong and is_excused and self.errors[output] <= limit:

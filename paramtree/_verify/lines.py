@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from paramtree._running.calling import JaxModel
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, Reading, ancestors
+from paramtree._running.program import Node, Reading, ancestors, descendants
 from paramtree._running.weights import read_weight
 from paramtree._verify.findings import Finding
 from paramtree._verify.following import Followed, fingerprint, follow, statement
@@ -30,11 +30,18 @@ class Lines:
         lines = _sites([cause.node])
         if not cause.is_exact:
             after = self._after(finding.dropped) if finding.dropped else []
-            # A value is dropped by the first line that then reads the wrong one.
             wrong = {it.index for node in finding.segment for it in (node, *node.inputs)}
-            culprit = [it.line for it in after if it.node in wrong][:1]
+            lost = {it.index for it in descendants([finding.dropped] if finding.dropped else [])}
+            # A value is dropped where it is overwritten, or by the line that reads the wrong one.
+            culprit = [it.line for it in self._trace.overwritten if it.node in lost][-1:]
+            others = [] if culprit else self._others(finding)
+            culprit += [it.line for it in after if it.node in wrong][:1]
+            # A function that leaves a variable unread may have returned the wrong one.
+            whole = ancestors(self._pairing.anchors(finding.segment), lambda it: it.computes)
+            near = {*lost, *wrong, *(it.index for it in whole)}
+            left = [it.line for it in self._trace.abandoned if it.node in near][-1:]
             following = list(dict.fromkeys(it.line for it in after))[:_MOST_FEEDS]
-            lines = [*culprit, *lines, *following, *([] if culprit else self._others(finding))]
+            lines = [*culprit, *lines, *left, *following, *others]
         statements: dict[str, str] = {}
         for line in lines:
             if line.rpartition(":")[0] in self._files:
@@ -51,6 +58,8 @@ class Lines:
         if cause.operand:
             is_earlier = cause.right and cause.right.index < finding.node.index
             since = cause.right.index if cause.right and is_earlier else -1
+            users = descendants([cause.node], lambda it: it in segment)
+            yield from _sites(it for it in users if it.computes)[:1]
             yield from self._behind(cause.operand, finding.node, segment, since)
             if cause.right and cause.right.site == cause.node.site:  # A caller may have dropped it.
                 yield from map(str, cause.right.place.sites)

@@ -270,3 +270,21 @@ def test_a_mistake_in_a_cell_is_found_in_each_step_although_the_first_state_is_z
     assert [it.step for it in fault.occurrences] == list(range(20))
     assert "lambda z, n, h" in code(fault.line)
     assert "Everything else agrees" in str(report)
+
+
+def test_a_table_that_the_port_computes_need_not_be_trained_where_the_reference_freezes_it():
+    def table():
+        return np.sin(np.arange(48, dtype=np.float32)).reshape(6, 8)
+
+    class Positions(Attention):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.tensor(table()), requires_grad=False)
+
+        def forward(self, x):
+            return super().forward(x + self.table)
+
+    model = Positions()
+    params = params_of(Attention())
+    report = pt.verify(lambda x: attention(params, x + table()), model, X[0], grad=True)
+    assert report.ok, report

@@ -355,3 +355,44 @@ def test_a_fault_in_a_port_without_modules_has_the_layers_of_the_reference():
     (fault,) = report.faults
     assert [it.reference_module for it in fault.occurrences] == ["layers_0", "layers_1"]
     assert "layers_{0,1}" in str(report)
+
+
+def heads(x):
+    return x.reshape(4, 2, 4).swapaxes(0, 1)
+
+
+def attention(x, slip=None):
+    query = jnp.tanh(x @ A)
+    key = jnp.tanh(x @ B)
+    query = heads(query)
+    if slip == "overwritten":
+        key = query.reshape(2, 4, 4)  # overwritten
+    else:
+        key = heads(key)
+    mixed = jax.nn.softmax(query @ key.mT) @ heads(x)
+    mixed = mixed.swapaxes(0, 1).reshape(4, 8)
+    outputs = (mixed,)
+    if slip == "abandoned":
+        return mixed  # abandoned
+    return outputs
+
+
+@pytest.mark.parametrize("slip", ["overwritten", "abandoned"])
+def test_a_variable_that_is_thrown_away_unread_points_to_its_line(slip):
+    def block(x, slip=None):
+        return jnp.tanh(x + attention(x, slip)[0]) @ B
+
+    (fault,) = pt.verify(lambda x: block(x, slip), block, X).faults
+    assert any(f"# {slip}" in code(line) for line in fault.lines[:2]), fault.lines
+
+
+def test_a_fault_that_makes_the_port_chaotic_is_still_placed():
+    def layers(x, slip=False):
+        for _ in range(24):
+            h = x @ A + X
+            h = h * jax.lax.rsqrt((h * h).mean(-1, keepdims=True))
+            x = (B[0] / h if slip else B[0] * h) @ B  # divided
+        return x
+
+    (fault,) = pt.verify(jax.jit(lambda x: layers(x, True)), layers, X).faults
+    assert "# divided" in code(fault.line)
