@@ -367,7 +367,7 @@ def attention(x, slip=None):
     query = heads(query)
     if slip == "overwritten":
         key = query.reshape(2, 4, 4)  # overwritten
-    else:
+    if slip != "overwritten":
         key = heads(key)
     mixed = jax.nn.softmax(query @ key.mT) @ heads(x)
     mixed = mixed.swapaxes(0, 1).reshape(4, 8)
