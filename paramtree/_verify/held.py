@@ -16,6 +16,7 @@ import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, layouts_between
+from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.names import quoted
 from paramtree._running.arrays import (
     as_numbers,
@@ -342,12 +343,15 @@ def _unpaired_gradients(
 ) -> None:
     """Judges the gradients that only one side has."""
     buffers = Parameters(it for it in run.parameters.values() if it.role == "buffer")
+    frozen = Parameters(it for it in run.parameters.values() if it.role == "frozen")
     has_modules = any(node.module for node in program.nodes)
     for output in [it for it in paired.outputs if it.match.value.op == "zeros"]:
         owner = program.owners.get(f"gradient/{output.name}")
-        # In a plain tree or a closure, nothing says which arrays are meant to be trained.
-        is_table = owner and not (owner.weight and has_modules) and buffers.like(owner)
-        if is_table or (owner and not owner.weight):  # One with no name is in no tree to train.
+        if owner is None:
+            continue
+        # In a plain tree nothing says which arrays are trained, and one with no name is in no tree.
+        is_trained = owner.weight and has_modules and role_of(owner.weight) is Role.PARAMETER
+        if (not is_trained and buffers.like(owner)) or (not owner.weight and frozen.like(owner)):
             paired.outputs.remove(output)
     largest = max((it.value.moments.rms for it in run.held if it.kind == "gradient"), default=0)
     unknown = []

@@ -170,7 +170,8 @@ def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) 
         # If noise as large as the difference would have shown, the difference is one that cancels,
         # like the bias of attention's keys.
         noise = rounding.noise(right.shape, 0) * (error * suspect.match.value.moments.rms)
-        if error_with(suspect, right + noise) < 4 * max(match.distance, pairing.tolerance):
+        noisy = (right + noise).astype(right.dtype)
+        if error_with(suspect, noisy) < 4 * max(match.distance, pairing.tolerance):
             return narrow(pairing, suspect)
     return []
 

@@ -44,7 +44,10 @@ def stopped_on_one_side(
 
 def _is_users(stop: Node) -> bool:
     """Whether a stop may matter. That of the maximum which a softmax subtracts does not."""
-    is_maximum = stop.origin.op in ("reduce_max", "max")
+    value = stop.origin  # A maximum with an initial value ends in a `max`, but so does a ReLU.
+    is_maximum = any(
+        it.origin.op == "reduce_max" for it in (value.inputs if value.op == "max" else [value])
+    )
     return stop.needed and stop.is_float and not stop.place.function and not is_maximum
 
 

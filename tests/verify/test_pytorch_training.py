@@ -288,3 +288,33 @@ def test_a_table_that_the_port_computes_need_not_be_trained_where_the_reference_
     params = params_of(Attention())
     report = pt.verify(lambda x: attention(params, x + table()), model, X[0], grad=True)
     assert report.ok, report
+
+
+class Normed(nn.Module):
+    stops: bool = False
+
+    @nn.compact
+    def __call__(self, x):
+        h = nn.relu(nn.BatchNorm(True, name="norm")(x))
+        h = jax.lax.stop_gradient(h) if self.stops else h  # stop
+        return x + h
+
+
+def test_running_statistics_in_a_closure_are_not_trained_and_a_stop_after_a_relu_is_placed():
+    class Reference(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return x + super().forward(x).relu()
+
+    reference = Reference(8).eval()
+    tensors = reference.weight, reference.bias, reference.running_mean, reference.running_var
+    scale, bias, mean, var = np.random.default_rng(0).uniform(0.5, 1, (4, 8)).astype("float32")
+    for tensor, values in zip(tensors, (scale, bias, mean, var), strict=True):
+        tensor.data = torch.tensor(values)
+    variables = {
+        "params": {"norm": {"scale": scale, "bias": bias}},
+        "batch_stats": {"norm": {"mean": mean, "var": var}},
+    }
+    report = pt.verify(lambda x: Normed().apply(variables, x), reference, X[0], grad=True)
+    assert report.ok, report
+    report = pt.verify(lambda x: Normed(True).apply(variables, x), reference, X[0], grad=True)
+    assert "# stop" in code(report.faults[0].line), report
