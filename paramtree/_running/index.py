@@ -86,8 +86,11 @@ class Index:
         return self._sizes[since]
 
     def _following(self, since: int) -> list[int]:
+        value = self._values[since]
+        # An operand only shows its parents in another order, and nothing is made from it.
+        starts = value.parents if value.op == "operand" else [since]
         # A residual connection or an encoder's output is used again much later.
-        found = set(self.children[since][:_NEARBY])
+        found = {at for start in starts for at in self.children[start][:_NEARBY]}
         found.update([at for child in found for at in self.children[child][:_NEIGHBOURS]])
         pending, limit = sorted(found), len(found) + _NEARBY
         while pending and len(found) < limit:
