@@ -190,10 +190,12 @@ def _roundings(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
     ways: list[tuple[Cause, Leaf, Leaf, int]] = [("rounded", a, b, 0), ("unrounded", b, a, 1)]
     for kind, exact, rounded, side in ways:
         before, after = change.sample[side], change.sample[1 - side]
-        if not eps or not np.ptp(after) or (exact.itemsize < 8 and _has_low_bits(after)):
+        if not eps or not np.ptp(after):
             continue
         for name, spacing in _NARROW_FLOATS.items():
             if spacing <= eps or change.distance > spacing * change.norm_a:
+                continue
+            if _has_more_digits(after, spacing):  # This spares importing ml_dtypes for the cast.
                 continue
             if kind == "unrounded" and change.distance < _LEAST_ROUNDING * spacing * change.norm_a:
                 continue
@@ -202,9 +204,10 @@ def _roundings(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
                 yield _Hypothesis(Explanation(kind, through=name), guess, rounded, Tolerance())
 
 
-def _has_low_bits(values: dtypes.Array) -> bool:
-    """Says whether float32 values have digits that no narrower dtype holds, as trained ones do."""
-    return values.dtype == np.float32 and bool((values.view(np.uint32) & 0xFF).any())
+def _has_more_digits(values: dtypes.Array, spacing: float) -> bool:
+    """Says whether float32 values have digits that a dtype with this spacing does not hold."""
+    low_bits = int(spacing / _NARROW_FLOATS["float32"]) - 1
+    return values.dtype == np.float32 and bool((values.view(np.uint32) & low_bits).any())
 
 
 def _shift(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
