@@ -96,7 +96,7 @@ def _likeliest(correlations: Array) -> Array:
 
 
 def _standardized(samples: Array) -> Array:
-    centred = samples - samples.sum(1, keepdims=True) / samples.shape[1]
+    centred = samples - samples.mean(1, keepdims=True)
     lengths = np.sqrt((centred * centred).sum(1, keepdims=True))
     return np.asarray(centred / np.where(lengths > 0, lengths, np.inf))
 

@@ -86,7 +86,8 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
         first = min(partial, key=lambda it: it.index)
         live = [pairing.run.values[pairing.matches[first].value.index]]
     segment = pairing.segment(first, whole=True)
-    starts = {pairing.matches[it].value.index for it in pairing.anchors(segment)}
+    anchors = pairing.anchors(segment)
+    starts = {pairing.matches[it].value.index for it in anchors}
     following = [it for it in live if starts.intersection(it.parents)]
     latest = max((at for it in following for at in it.parents if at in starts), default=None)
     value = next((it for it in following if latest in it.parents), live[0] if live else goal)
@@ -94,8 +95,7 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     facts = (
         [] if is_short or first is node else ["No value from here on agrees with the reference."]
     )
-    window = window_of(pairing, pairing.anchors(segment))
-    cut = out_of_turn(pairing, pairing.anchors(segment))
+    window, cut = window_of(pairing, anchors), out_of_turn(pairing, anchors)
     if window and cut:
         facts = [
             f"The port takes its input at position {window.start} here, which is not the next."

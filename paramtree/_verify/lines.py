@@ -137,11 +137,7 @@ class Lines:
         self, source: Node, user: Node, segment: Sequence[Node], since: int = -1
     ) -> list[str]:
         """The lines that read an array on its way to a node: the first ones, and the last."""
-        forms, pending = {source}, [source]
-        while pending:
-            moved = [it for it in pending.pop().users if it.rearranges and it in segment]
-            forms.update(moved)
-            pending += moved
+        forms = set(descendants([source], lambda it: it.rearranges and it in segment))
         uses = [
             it.index for form in forms for it in form.users if it in segment and it not in forms
         ]
