@@ -93,6 +93,7 @@ def place_in(frames: Iterable[tuple[CodeType, int]], outer: Place) -> Place:
     return Place(tuple(sites), function, library, (call, *sites))
 
 
+@functools.cache
 def is_users(file: str) -> bool:
     """Whether a file is part of a model's own code, and not of a framework or of Python."""
     return _owner(file) == "user"

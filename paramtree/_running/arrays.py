@@ -79,11 +79,13 @@ def unmasked(array: Array) -> Array:
 def norm(array: Array) -> float:
     """The L2 norm. Each row is summed in the array's dtype, and the rows in float64."""
     flat = array.ravel("K") if array.dtype.kind == "f" else np.abs(array.ravel() * 1.0)
-    whole = flat.size - flat.size % _ROW if flat.size > 8 * _ROW else 0
-    rows, rest = flat[:whole].reshape(-1, _ROW), flat[whole:].astype(np.float64)
-    with np.errstate(all="ignore"):
-        total = np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64) if whole else 0
-        return math.sqrt(total + rest @ rest)
+    total = 0.0
+    if flat.size > 8 * _ROW:
+        whole = flat.size - flat.size % _ROW
+        rows, flat = flat[:whole].reshape(-1, _ROW), flat[whole:]
+        total = float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
+    flat = flat.astype(np.float64)
+    return math.sqrt(total + np.vdot(flat, flat))
 
 
 def relative_error(array: Array, expected: Array) -> float:

@@ -189,7 +189,7 @@ class _Keeper:
         return Parameter(name, node.shape, sample, node.dtype.name, role, read)
 
     def _source(self, node: Node, array: Any) -> Source:
-        source = Source.joined(self._sources[parent] for parent in node.inputs)
+        source = Source.joined([self._sources[parent] for parent in node.inputs])
         if node.op == "constant" and node.is_float and node.size == 1:
             return Source(constants=frozenset([as_numbers(array).item()]))
         if node.op == "random_bits":

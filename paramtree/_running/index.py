@@ -41,8 +41,6 @@ class Index:
         self._nearby: dict[int | None, list[Value]] = {}
         self._sizes: dict[int | None, dict[int, list[Value]]] = {}
         self._profiles: dict[tuple[int, int], Array] = {}
-        self.has_slices = False
-        """Whether any array has been found to be a slice."""
 
     def alike(self, moments: Moments, within: float) -> list[Value]:
         """The values, of any size, whose moments are closest to these."""
@@ -100,13 +98,17 @@ class Index:
                     heapq.heappush(pending, child)
         return sorted(found)
 
-    def slices(self, since: int | None, size: int, moments: Moments, within: float) -> list[Value]:
-        """The slices of a size, of nearby values, that have about this mean and norm."""
+    def slices(
+        self, since: int | None, size: int, moments: Moments, within: float, *, in_steps: bool
+    ) -> list[Value]:
+        """The slices of a size, of nearby values, that have about this mean and norm.
+
+        Reading large values pays only if the port is known to work `in_steps`, or seems to.
+        """
         values = [*self.nearby(since)]
         if since is not None and since >= 0:
             values.insert(0, self._values[since])
-        # Reading large values pays only if the port seems to work in steps.
-        reads_all = self.has_slices or size not in self._by_size(since)
+        reads_all = in_steps or size not in self._by_size(since)
         larger = [it for it in values if it.size > size and (reads_all or it.size <= LARGE)]
         found = []
         for value in larger[:_MOST_OF_A_SIZE]:

@@ -65,24 +65,38 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
         for shape, group in by_shape.items():
             layouts, positions = layouts_between(shape, array.shape)
             rows, samples = elements_at(array, positions), np.array([it.sample for it in group])
-            rows = np.where(np.isfinite(rows), rows, 0)
-            # Each of these has a row for each value, and a column for each layout.
-            squares = (samples * samples).sum(1, keepdims=True)
-            gaps = (rows * rows).sum(1) + squares - 2 * samples @ rows.T
-            distances = np.sqrt(np.maximum(gaps, 0) / np.where(squares, squares, 1))
-            correlations = np.abs(_standardized(samples) @ _standardized(rows).T)
+            rows[~np.isfinite(rows)] = 0
+            distances, correlations = _likeness(samples, rows)
             best = distances.argmin(1)
-            if len(layouts) > 1:
+            if len(layouts) > 1 and not (distances.min(1) < CLOSE).all():
                 best = np.where(distances.min(1) < CLOSE, best, _likeliest(correlations))
-            ratios = np.abs(rows[best] - samples) / np.where(samples, np.abs(samples), np.inf)
-            typical = np.sort(ratios, 1)[:, ratios.shape[1] // 2]
-            for at, (value, layout) in enumerate(zip(group, best, strict=True)):
-                figures = distances[at, layout], correlations[at, layout], typical[at]
-                distance, correlation, median = (float(it) for it in figures)
+            for at, (value, layout) in enumerate(zip(group, best.tolist(), strict=True)):
+                distance, correlation = distances.item(at, layout), correlations.item(at, layout)
                 distance = math.inf if math.isnan(distance) else distance
-                median = median if distance < SIMILAR else 0.0
-                found.append(Match(value, layouts[layout], distance, correlation, median))
+                typical = _typical_error(rows[layout], samples[at]) if distance < SIMILAR else 0.0
+                found.append(Match(value, layouts[layout], distance, correlation, typical))
     return sorted(found, key=lambda it: max(it.distance, it.typical))
+
+
+def _likeness(samples: Array, rows: Array) -> tuple[Array, Array]:
+    """The distances and the correlations, with a row for each sample and a column for each row."""
+    count, both = len(samples), np.concatenate([samples, rows])
+    squares = np.einsum("ij,ij->i", both, both)
+    scales = squares[:count, None]
+    gaps = squares[count:] + scales - 2 * (samples @ rows.T)
+    distances = np.sqrt(np.maximum(gaps, 0) / (scales + (scales == 0)))
+    both -= both.sum(1, keepdims=True) / both.shape[1]
+    lengths = np.sqrt(np.einsum("ij,ij->i", both, both))
+    both /= (lengths + (lengths == 0))[:, None]
+    return distances, np.abs(both[:count] @ both[count:].T)
+
+
+def _typical_error(row: Array, sample: Array) -> float:
+    """The median relative error of an element. Where the sample is zero, there is none."""
+    ratios = np.abs((row - sample) / sample)
+    ratios[sample == 0] = 0
+    ratios.sort()
+    return float(ratios[len(ratios) // 2])
 
 
 def _likeliest(correlations: Array) -> Array:
@@ -93,12 +107,6 @@ def _likeliest(correlations: Array) -> Array:
     strongest = correlations.max(1, keepdims=True)
     chance = _CHANCE * np.maximum(1 - strongest**2, 0)
     return np.asarray(np.argmax(correlations >= strongest - chance, 1))
-
-
-def _standardized(samples: Array) -> Array:
-    centred = samples - samples.mean(1, keepdims=True)
-    lengths = np.sqrt((centred * centred).sum(1, keepdims=True))
-    return np.asarray(centred / np.where(lengths > 0, lengths, np.inf))
 
 
 def slices(value: Value, size: int, window: Window | None) -> Iterator[Value]:

@@ -105,7 +105,6 @@ class Pairing:
         self._layouts[match.value.shape, node.shape] = match.layout
         if node.live and match.value.window:
             self.slices[match.value.index].add(match.value.window)
-            self.index.has_slices = True
         self.set_aside.discard(node)
         self.values.pin(node, make)
 
@@ -170,11 +169,14 @@ class Pairing:
                     pending.append(parent)
         return [*(found[at] for at in sorted(found)), value]
 
-    def closest(self, array: Array, since: int | None, *, hard: bool = True) -> list[Match]:
+    def closest(
+        self, array: Array, since: int | None, likely: Iterable[Value] = (), *, hard: bool = True
+    ) -> list[Match]:
         """The values that may equal an array, closest first.
 
         `since` is the latest value that the array follows from: -1 for none, or None if the array
         does not depend on the inputs. Without looking `hard`, only its moments are looked up.
+        That is also enough if one of the `likely` values equals it.
         """
         seen, moments = described(array)
         within, size = max(_LOOKUP, 4 * self.tolerance), array.size
@@ -186,15 +188,20 @@ class Pairing:
         if since is None or moments.high in (0, 1):  # A table or a mask may be there in copies.
             values += [new for it in alike for new in broadcasts(it, array.shape)]
         found = matches(seen, values)
-        if hard and (not found or found[0].distance > 4 * self.tolerance):
+        if hard and not self._has_equal(found):
+            equal = [it for it in matches(seen, likely) if self._has_equal([it])]
+            found, hard = equal + found, not equal
+        if hard and not self._has_equal(found):
             rms = None if self.padding.may_apply(array.shape) else moments.rms
             more = [it for it in self.index.resembling(since, size, rms) if it not in values]
             if array.shape[-1:] != (1,):
-                more += self.index.slices(
-                    since, size, moments, max(within, *self.inexact.values(), 0)
-                )
+                within = max(within, *self.inexact.values(), 0)
+                more += self.index.slices(since, size, moments, within, in_steps=bool(self.slices))
             found += matches(seen, more)
         return sorted(found, key=functools.partial(self._rank, since))
+
+    def _has_equal(self, found: Sequence[Match]) -> bool:
+        return bool(found) and found[0].distance <= 4 * self.tolerance
 
     def _rank(self, since: int | None, match: Match) -> tuple[float, bool, int]:
         """Of values that are as close, the first free one after `since` is the likeliest."""

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -194,7 +194,9 @@ class Source(NamedTuple):
     steps: tuple[Step, ...] = ()
 
     @classmethod
-    def joined(cls, sources: Iterable["Source"]) -> "Source":
+    def joined(cls, sources: Sequence["Source"]) -> "Source":
+        if len(sources) == 1 and len(sources[0].steps) <= _MOST_STEPS:
+            return sources[0]
         parents, parameters, live, random, constants, steps = zip(cls(), *sources, strict=True)
         union = frozenset[Any]().union
         latest = tuple(sorted(union(*steps))[-_MOST_STEPS:])
@@ -205,7 +207,7 @@ class Source(NamedTuple):
         """Adds an operation, unless it only rearranges weights."""
         if step.moves and not (self.parents or self.steps):
             return self
-        return self._replace(steps=(*self.steps, step))
+        return Source(*self[:-1], (*self.steps, step))
 
 
 class Shelf:

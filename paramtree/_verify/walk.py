@@ -2,17 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import Moments
-from paramtree._running.matching import SIMILAR, Match
+from paramtree._running.matching import SIMILAR, Match, slices
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors
 from paramtree._running.rounding import few_roundings
+from paramtree._running.run import Value, Window
 from paramtree._verify import findings, recovery
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.constants import stated_epsilon
@@ -83,6 +84,7 @@ class Walk:
         self._near: dict[Node, Match] = {}
         self._known: dict[Hashable, Finding] = {}
         self._passed: dict[Hashable, list[Node]] = collections.defaultdict(list)
+        self._ahead: dict[Hashable, tuple[int, Window]] = {}
         self._epsilons_seen: set[Hashable] = set()
         self._spared: collections.Counter[Hashable] = collections.Counter()
         self._largest_gradient = 0.0
@@ -182,7 +184,8 @@ class Walk:
         array = pairing.array(node)
         # What has led to matches several times without having one, the reference does not compute.
         hard = self._spared[_signature(node)] < _PATIENCE
-        found = pairing.closest(array, position.since if node.live else None, hard=hard)
+        since = position.since if node.live else None
+        found = pairing.closest(array, since, self._slices_as_before(node), hard=hard)
         # An operation that changes nothing, as a weight of zeros does, stays in the segment.
         found = [it for it in found if not self._is_its_operand(node, it)]
         found = [it for it in found if not self._is_of_earlier_step(node, it)]
@@ -217,6 +220,16 @@ class Walk:
         elif not found and node.op in ("mul", "dot_general", "conv_general_dilated"):
             self._note_zeros(node)
         return []
+
+    def _slices_as_before(self, node: Node) -> Iterator[Value]:
+        """Yields what a node is a slice of, if it lies as far ahead as for its line's last node."""
+        pairing = self._pairing
+        if _signature(node) in self._ahead:
+            ahead, window = self._ahead[_signature(node)]
+            at = self._positions[node].since + ahead
+            if 0 <= at < len(pairing.run.values):
+                parts = slices(pairing.run.values[at], node.size, window)
+                yield from (it for it in parts if not pairing.node_with(it))
 
     def _repeats(self, node: Node, known: Finding) -> list[Suspect]:
         """The right value for a node, if it is wrong as another from the same line was."""
@@ -290,6 +303,9 @@ class Walk:
         pairing.proved.update(proved)
         self._spared.update(_signature(it) for it in proved[:-1] if it.comparable)
         self._spared[_signature(node)] = -len(pairing.program.nodes)
+        if match.value.window and node.live:
+            ahead = match.value.index - self._positions[node].since
+            self._ahead[_signature(node)] = ahead, match.value.window
         self._note_blur(node, match.distance)
         pairing.pin(node, match)
         self.errors[node] = match.distance

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,49 @@ _RESHAPES = frozenset(["view", "_unsafe_view"])
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"])
 _ADDING = frozenset(["add_", "sub_", "addcmul_", "addcdiv_"])
 _NORMS = frozenset(["native_layer_norm", "native_group_norm"])
+_NOWHERE = Place()
 _SEQUENCES = tuple, list
 _CONTAINERS = tuple, list, dict
+
+
+class _Operator(NamedTuple):
+    """What PyTorch's schema says of an operator. Asking it anew at each call is slow."""
+
+    name: str
+    arguments: Sequence[str]
+    written: Sequence[str]
+    """The arguments that it changes."""
+    is_random: bool
+
+
+@functools.cache
+def _operator(op: Any) -> _Operator:
+    name, arguments = op.overloadpacket.__name__, op._schema.arguments
+    written = [it.name for it in arguments if it.alias_info and it.alias_info.is_write]
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name
+    return _Operator(name, [it.name for it in arguments], written, is_random)
+
+
+class _Call(NamedTuple):
+    """One call of an operator."""
+
+    operator: _Operator
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    given: Sequence[Any]
+    """The tensors among its arguments."""
+    written: Sequence[Any]
+    """Those that it changes."""
+
+    @classmethod
+    def of(cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "_Call":
+        operator, written = _operator(op), []
+        if operator.name == "native_batch_norm" and args[5]:  # Its schema does not say so.
+            written = tensors_in(args[3:5])
+        elif operator.written:
+            named = dict(zip(operator.arguments, args, strict=False), **kwargs)
+            written = tensors_in([named.get(name) for name in operator.written])
+        return cls(operator, args, kwargs, tensors_in([*args, *kwargs.values()]), written)
 
 
 class Guard(TorchDispatchMode):  # type: ignore[misc]
@@ -49,24 +90,22 @@ class Guard(TorchDispatchMode):  # type: ignore[misc]
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        given, written = tensors_in([*args, *kwargs.values()]), _written(op, args, kwargs)
-        for tensor in written:
+        call = _Call.of(op, args, kwargs)
+        for tensor in call.written:
             if address(tensor) not in self._own:
                 self.state.before_write(tensor)
-        result = self.run(op, args, kwargs, given, written)
+        result = self.run(op, call)
         made = tensors_in(result)
-        self._own.update({address(it) for it in made}.difference(map(address, given)))
-        floats = [it.dtype for it in (*given, *made) if it.is_floating_point() and it.ndim]
+        self._own.update({address(it) for it in made}.difference(map(address, call.given)))
+        floats = [it.dtype for it in (*call.given, *made) if it.is_floating_point() and it.ndim]
         self.dtypes.update(floats, [kwargs["dtype"]] if is_narrow(kwargs.get("dtype")) else [])
-        if floats and op.overloadpacket.__name__ in _PRODUCTS:
+        if floats and call.operator.name in _PRODUCTS:
             self.products.append(dtype_name(floats[0]))
         return result
 
-    def run(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Any, written: Any
-    ) -> Any:
-        """Runs an operator, which takes the tensors `given` and changes those in `written`."""
-        return op(*args, **kwargs)
+    def run(self, op: Any, call: _Call) -> Any:
+        """Runs an operator."""
+        return op(*call.args, **call.kwargs)
 
 
 class Keeper(Guard):
@@ -88,6 +127,7 @@ class Keeper(Guard):
         self._names: dict[tuple[int, Any], str] = {}
         self._forward: dict[int, tuple[str, Place]] = {}
         self._places: dict[Any, tuple[Place, Any]] = {}
+        self._steps: dict[Any, Step] = {}
         self._items: dict[float, Source] = {}
         self._count = 0
 
@@ -118,7 +158,7 @@ class Keeper(Guard):
 
     def source(self, tensor: Any) -> Source:
         views = self._storages.get(address(tensor), {})
-        return views.get(_view(tensor)) or Source.joined(views.values())
+        return views.get(_view(tensor)) or Source.joined([*views.values()])
 
     def as_tensor(self, result: Any) -> Any:
         """What `numpy` or `item` made of a tensor, as a tensor again."""
@@ -146,107 +186,92 @@ class Keeper(Guard):
                 if value:
                     value.edge = True
 
-    def run(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], given: Any, written: Any
-    ) -> Any:
+    def run(self, op: Any, call: _Call) -> Any:
+        operator, args, kwargs, given, written = call
         if self._is_paused:
             return op(*args, **kwargs)
-        name = op.overloadpacket.__name__
         for tensor in given:
             is_unknown = address(tensor) not in self._storages and tensor.numel() > 1
-            if is_unknown and not name.startswith("lift_fresh"):
+            if is_unknown and not operator.name.startswith("lift_fresh"):
                 self.add_weight(f"tensor {list(tensor.shape)} #{len(self.weights)}", tensor)
-        self._add_updates(op, args, kwargs, written)
-        is_wide = not any(
-            is_narrow(getattr(it, "dtype", it)) for it in (*given, *args, *kwargs.values())
-        )
-        result = op(*args, **kwargs) if is_wide else run_widened(op, args, kwargs)
+        self._add_updates(call)
+        dtypes = [it.dtype for it in given]
+        has_narrow = any(map(is_narrow, (*dtypes, *args, *kwargs.values())))
+        result = run_widened(op, args, kwargs) if has_narrow else op(*args, **kwargs)
         if isinstance(result, float):
             self._items[result] = self.source(given[0])
         made = list({id(it): it for it in (*tensors_in(result), *written)}.values())
         if made:
-            self._follow(op, args, kwargs, given, written, made)
+            self._follow(call, made)
         return result
 
-    def _add_updates(
-        self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
-    ) -> None:
+    def _add_updates(self, call: _Call) -> None:
         """Adds up what an optimizer does to a weight, which the weight's rounding would hide."""
-        kind = op.overloadpacket.__name__.removeprefix("_foreach_")
-        for at, tensor in enumerate(written):
+        for at, tensor in enumerate(call.written):
             name = self._names.get((address(tensor), _view(tensor)))
             if name is None or not tensor.is_floating_point():
                 continue
             if name not in self.updates:
                 self.updates[name] = torch.zeros_like(tensor)
-            total = self.updates[name]
-            rest = [it[at] if isinstance(it, list | tuple) else it for it in args[1:]]
+            total, kind = self.updates[name], call.operator.name.removeprefix("_foreach_")
+            rest = [it[at] if isinstance(it, list | tuple) else it for it in call.args[1:]]
             if total is not None and kind in _ADDING:
                 operands = rest[: 2 if kind.startswith("addc") else 1]
-                factor = {"value": rest[2]} if rest[2:] else kwargs
+                factor = {"value": rest[2]} if rest[2:] else call.kwargs
                 getattr(total, kind)(*operands, **factor)
             elif total is not None and kind == "mul_" and not torch.is_tensor(rest[0]):
                 total.add_(tensor, alpha=rest[0] - 1)
             else:
                 self.updates[name] = None
 
-    def _follow(
-        self,
-        op: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        given: Sequence[Any],
-        written: Sequence[Any],
-        made: Sequence[Any],
-    ) -> None:
-        name = op.overloadpacket.__name__
+    def _follow(self, call: _Call, made: Sequence[Any]) -> None:
+        """Gives each result of an operator its source, and keeps those that are worth it."""
+        name, args, given = call.operator.name, call.args, call.given
         if name.endswith("_like") or name.startswith(("new_", "lift_fresh")):
             given = []  # These take only a shape, or numbers from Python.
-        constants = Source(
-            constants=frozenset(x for x in (*args, *kwargs.values()) if isinstance(x, float))
-        )
-        source = Source.joined([constants, *map(self.source, given)])
-        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name:
-            source = source._replace(random=True)
+        operands = [(tensor, self.source(tensor)) for tensor in given]
+        sources = [source for _, source in operands]
+        constants = frozenset(x for x in (*args, *call.kwargs.values()) if isinstance(x, float))
+        if constants or call.operator.is_random:
+            sources.append(Source(constants=constants, random=call.operator.is_random))
+        source = Source.joined(sources)
         module, place, phase = self._where(source)
-        given = [tensor for tensor in given if tensor.numel()]
+        operands = [it for it in operands if it[0].numel()]
         if name in _PRODUCTS and source.parameters and phase == "forward":
-            for tensor in given:
-                self.shelf.keep_operand(
-                    functools.partial(numbers, tensor), self.source(tensor), module
-                )
+            for tensor, its_source in operands:
+                self.shelf.keep_operand(functools.partial(numbers, tensor), its_source, module)
+        given = [tensor for tensor, _ in operands]
+        main = [tensor for tensor, its_source in operands if its_source.live] or given
         addresses = set(map(address, given))
         copies = name in _COPIES or (name == "cat" and len(given) == 1)  # As onto an empty cache.
         for at, tensor in enumerate(made):
-            is_written = any(tensor is other for other in written)
-            is_view = address(tensor) in addresses and not is_written
-            is_whole = bool(given) and tensor.numel() >= given[0].numel()
-            is_whole = is_whole and tensor.is_floating_point() == given[0].is_floating_point()
-            moves = (copies or is_view) and is_whole
-            step = self._step(op, args, kwargs, (given, tensor), place, moves=moves)
-            own = source.after(step) if source.live or tensor.numel() > 1 else source
+            start, size = address(tensor), tensor.numel()
+            is_written = bool(call.written) and any(tensor is other for other in call.written)
+            is_view = start in addresses and not is_written
+            moves = (copies or is_view) and bool(given) and _is_whole(tensor, given[0])
+            step = self._step(call, (main[0] if main else tensor).shape, tensor.shape, place, moves)
+            own = source.after(step) if source.live or size > 1 else source
             if moves:
-                self._note_move(name, kwargs, given[0], tensor, step)
+                self._note_move(call, *operands[0], tensor, step)
             elif is_view and not (source.parents or source.live) and source.parameters:
                 pass  # It is a part of a weight.
-            elif "empty" not in name and is_worth_keeping(tensor.numel(), phase, live=own.live):
-                if name in _NORMS and at == 0 and tensor.numel() <= LARGE:
+            elif "empty" not in name and is_worth_keeping(size, phase, live=own.live):
+                if name in _NORMS and at == 0 and size <= LARGE:
                     own = self._keep_parts(name, args, step, module, phase)
                 is_state = is_written and name == "native_batch_norm"
                 where = module, name.strip("_"), "state" if is_state else phase
                 own = self.shelf.keep(numbers(tensor), own, *where)
+            views = self._storages.get(start, {}) if is_view or is_written else {}
             if is_written:  # All views of it have changed.
-                views = self._storages.get(address(tensor), {})
-                views.update({key: Source.joined([old, own]) for key, old in views.items()})
-            elif not is_view:
-                self._storages.pop(address(tensor), None)
-            self._set(tensor, own)
+                views = {key: Source.joined([old, own]) for key, old in views.items()}
+            views[_view(tensor)] = own
+            self._storages[start] = views
 
     def _where(self, source: Source) -> tuple[str, Place, str]:
         """The module, place and phase of the operator. A derivative has its forward's place."""
         node = torch._C._current_autograd_node()
         if node is not None and not torch.is_grad_enabled():
-            return *self._forward.get(node._sequence_nr(), ("", Place())), "backward"
+            return *self._forward.get(node._sequence_nr(), ("", _NOWHERE)), "backward"
         where = self._open[-1], self._place()
         self._forward.setdefault(torch.autograd._get_sequence_nr() - 1, where)
         values = self.shelf.values
@@ -257,38 +282,27 @@ class Keeper(Guard):
 
     def _place(self) -> Place:
         """The place of the operator. Each layer and step has the same stacks again."""
-        frames = list(_frames())
-        key = tuple((id(code), offset) for code, offset in frames)
+        frames = _frames()
+        key = tuple([(id(code), offset) for code, offset in frames])
         if key not in self._places:
             self._places[key] = place_in(frames, Place()), frames  # The code keeps its id.
         return self._places[key][0]
 
-    def _step(
-        self,
-        op: Any,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        tensors: tuple[Sequence[Any], Any],
-        place: Place,
-        *,
-        moves: bool,
-    ) -> Step:
-        given, made = tensors
-        named = [
-            *zip((it.name for it in op._schema.arguments), args, strict=False),
-            *kwargs.items(),
-        ]
-        arguments = [(key, it) for key, it in named if not tensors_in(it)]
-        operand = next((it for it in given if self.source(it).live), given[0] if given else made)
+    def _step(self, call: _Call, source: Any, shape: Any, place: Place, moves: bool) -> Step:
+        """Describes an operator. Each layer has the same descriptions again."""
+        named = [*zip(call.operator.arguments, call.args, strict=False), *call.kwargs.items()]
+        arguments = [(key, it) for key, it in named if not _has_tensors(it)]
+        name = call.operator.name.strip("_")
+        key = name, repr(arguments), source, shape, id(place), moves
+        if key not in self._steps:
+            self._steps[key] = make_step(0, 0, name, arguments, (source, shape), place, moves=moves)
         self._count += 1
-        name, shapes = op.overloadpacket.__name__.strip("_"), (operand.shape, made.shape)
-        return make_step(self._count, self._count, name, arguments, shapes, place, moves=moves)
+        return Step(self._count, self._count, *self._steps[key][2:])
 
-    def _note_move(
-        self, name: str, kwargs: Mapping[str, Any], old: Any, new: Any, step: Step
-    ) -> None:
+    def _note_move(self, call: _Call, old: Any, source: Source, new: Any, step: Step) -> None:
         """Notes on a kept value what a view or a copy of it shows."""
-        value = self.shelf.value_of(self.source(old), old.numel())
+        name, kwargs = call.operator.name, call.kwargs
+        value = self.shelf.value_of(source, old.numel())
         if value is None:
             return
         if is_narrow(kwargs.get("dtype")):
@@ -327,26 +341,27 @@ class Keeper(Guard):
         self._storages.setdefault(address(tensor), {})[_view(tensor)] = source
 
 
-def _frames() -> Iterator[tuple[CodeType, int]]:
+def _frames() -> list[tuple[CodeType, int]]:
     """The stack from an operator out to the user's code that called it."""
+    frames = []
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code.co_name != "_call_reference":
-        yield frame.f_code, frame.f_lasti
+        frames.append((frame.f_code, frame.f_lasti))
         if is_users(frame.f_code.co_filename):
-            return
+            break
         frame = frame.f_back
+    return frames
 
 
-def _written(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The tensors that an operator changes."""
-    if op.overloadpacket.__name__ == "native_batch_norm":  # Its schema does not say so.
-        return tensors_in(args[3:5]) if args[5] else []
-    if not op._schema.is_mutable:
-        return []
-    arguments = op._schema.arguments
-    given = dict(zip((it.name for it in arguments), args, strict=False)) | dict(kwargs)
-    changed = [it.name for it in arguments if it.alias_info and it.alias_info.is_write]
-    return tensors_in([given.get(name) for name in changed])
+def _is_whole(made: Any, given: Any) -> bool:
+    """Whether a view or a copy has all the elements of a tensor, as the same kind of number."""
+    is_same_kind = made.is_floating_point() == given.is_floating_point()
+    return bool(is_same_kind and made.numel() >= given.numel())
+
+
+def _has_tensors(argument: Any) -> bool:
+    items = argument if isinstance(argument, _SEQUENCES) else [argument]
+    return any(map(torch.is_tensor, items))
 
 
 def tensors_in(tree: Any) -> list[Any]:
