@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from paramtree._numerics.arithmetic import (
     Common,
     Computed,
     common_dtype,
+    is_computed,
     is_wide_float,
     working_dtype,
 )
@@ -155,8 +156,10 @@ def _checked(weights: Iterable[float] | None, count: int) -> list[float]:
         factors = [1 / count] * count if weights is None else [float(x) for x in weights]
     except (TypeError, ValueError):
         factors = []
-    if len(factors) != count or not all(map(math.isfinite, factors)):
-        raise UsageError(f"The weights are {weights!r}. Give {count} finite numbers, one for each.")
+    is_listed = not isinstance(weights, str | Mapping | Set)  # They give digits, keys, any order.
+    if not is_listed or len(factors) != count or not all(map(math.isfinite, factors)):
+        fix = f"Give {count} finite numbers in a list, one for each"
+        raise UsageError(f"The weights are {weights!r}", fix)
     return factors
 
 
@@ -217,6 +220,7 @@ class _WeightedSum(Computed):
     ) -> None:
         super().__init__(inputs, inputs[0].shape, result)
         self._factors, self._wide, self.borrowed = factors, wide, False
+        self._nested = any(map(is_computed, inputs))
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         out = np.empty(regions.extent(region), self.dtype)
@@ -226,6 +230,8 @@ class _WeightedSum(Computed):
             within = regions.relative(block, region)
             target = regions.part(out, within)
             total, term = (buffer(use, self._wide, target.size) for use in ("sum", "term"))
+            if self._nested:  # An input that is a sum itself overwrites the thread's buffer.
+                total = np.empty_like(total)
             for at, (leaf, values) in enumerate(zip(self.inputs, held, strict=True)):
                 room = buffer("addend", np.uint8, target.size * leaf.itemsize)
                 bits = leaf.fetch(block, room) if values is None else regions.part(values, within)

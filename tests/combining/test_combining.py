@@ -49,6 +49,20 @@ def test_leaves_larger_than_a_block_and_what_all_have_in_common_are_exact():
     np.testing.assert_allclose(mean["w"].read(), np.mean(moving, 0, "f8"), atol=1e-7, rtol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+def test_an_average_of_averages_is_that_of_their_values(dtype):
+    a, b, c, d = ({"w": np.full(4, x, dtype)} for x in (1, 10, 100, 1000))
+    assert pt.average(a, pt.average(b, c))["w"].read().tolist() == [28] * 4
+    both = pt.average(pt.average(a, b), pt.overlay(a, pt.average(c, d)))
+    assert both["w"].read().tolist() == [277.75] * 4
+
+
+@pytest.mark.parametrize("weights", [{0: 0.3, 1: 0.7}, {0.3, 0.7}, "37"])
+def test_weights_that_are_not_numbers_in_order_are_refused(weights):
+    with pytest.raises(pt.UsageError, match="2 finite numbers"):
+        pt.average({"w": normal(3)}, {"w": normal(3)}, weights=weights)
+
+
 def test_counters_and_keys_are_the_last_checkpoints(tmp_path):
     def state(n):
         params = {"w": np.full(3, n, "f4"), "logit_scale": np.float32(n)}
