@@ -234,3 +234,8 @@ def test_inverted_renames_leave_alone_what_the_renames_did(tmp_path, maps):
         pt.convert(params, tmp_path / "w.npz", rules=back)
     pt.convert(params, tmp_path / "w.npz", rules=back, like=stored)
     assert_bits(pt.load(tmp_path / "w.npz"), stored)
+
+
+def test_a_destination_that_is_no_path_is_refused():
+    with pytest.raises(pt.UsageError, match="the source first"):
+        pt.convert("w.npz", {"w": np.ones(2)})

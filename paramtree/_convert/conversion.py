@@ -89,6 +89,8 @@ def convert(
     >>> np.load("w.npz")["w"].dtype, np.load("w.npz")["step"].dtype
     (dtype('float16'), dtype('int64'))
     """
+    if not is_path(dst):
+        raise UsageError("convert takes the source first, and then the path: convert(src, path).")
     rules, dtype = check_rules(rules), None if dtype is None else float_name(dtype)
     if format != "huggingface" and not (max_shard_size is None and config is None):
         raise UsageError(

@@ -39,6 +39,17 @@ _QUANTIZED_AS_IT_RUNS = ("bitnet", "compressed-tensors")
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")
 _T5_SCALES = "scale_decoder_outputs"
 _ADDS_WEIGHTS = re.compile(r"architectures|model_type|\w*bias\w*|\w+_(layer)?norm")
+_EXAMPLES = {
+    "architectures": ["LlamaForCausalLM"],
+    "layer_types": ["full_attention"],
+    "modules_to_save": ["lm_head"],
+    "id2label": {0: "cat"},
+    "alpha_pattern": {"q_proj": 8},
+    "num_labels": 2,
+    "use_rslora": True,
+    ties.KEY: False,
+}
+"""A value of the right type for each key that an export goes by, and that the original may lack."""
 
 
 class Export(NamedTuple):
@@ -65,6 +76,7 @@ def fit(request: Request, changes: Config | None, shard_bytes: float) -> Export:
     if "lora_alpha" in changes and not original.is_adapter:
         if has_like and not original.weights:  # PEFT adapts any PyTorch model.
             original = original._replace(weights=request.model)
+        _require_types(changes, {})
         source = filtered(request.source, request.only)
         leaves, config = adapter.fit(source, original, request.rules, changes)
         return Export(leaves, results.cast(leaves, request.dtype), _adapter_folder(config, {}))
@@ -98,13 +110,35 @@ def _as_json_has_it(config: object) -> dict[str, Any]:
     raise UsageError('`config` is a dict of the keys to change, such as {"vocab_size": 50304}.')
 
 
+def _require_types(changes: Config, config: Config) -> None:
+    """Refuses a value that the checks would misread or pass over, as they would 40.0 for a size."""
+    for key, value in changes.items():
+        example = _EXAMPLES.get(key, config.get(key))
+        if isinstance(example, int) and sizes.SIZE.fullmatch(key):
+            fits = not isinstance(value, str | float)
+        elif isinstance(example, int | float):
+            fits = not isinstance(value, str)
+        elif key not in _EXAMPLES:
+            fits = True
+        elif isinstance(example, list):
+            fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        else:
+            fits = isinstance(value, dict)
+        if value is not None and not fits:
+            found = "text" if isinstance(value, str) else value
+            cause = f"`config` has {found} for {quoted([key])}"
+            raise UsageError(cause, f"Give a value such as {example}")
+
+
 def _changed(config: Config, changes: Config) -> dict[str, Any]:
     """Returns a configuration with some keys changed, and with them the keys that say the same."""
+    _require_types(changes, config)
     new = dict(config)
     if "id2label" in changes or "num_labels" in changes:
         new = {x: new[x] for x in new if x not in ("id2label", "label2id", "num_labels")}
     if isinstance(changes.get("id2label"), dict):
-        new["label2id"] = {str(x): int(at) for at, x in changes["id2label"].items() if at.isdigit()}
+        labels = changes["id2label"].items()
+        new["label2id"] = {str(label): int(at) for at, label in labels if at.isdecimal()}
     if ties.KEY in changes and isinstance(new.get("text_config"), dict):
         new["text_config"] = new["text_config"] | {ties.KEY: changes[ties.KEY]}
     is_t5 = config.get("model_type") in ties.T5_FAMILY
@@ -113,9 +147,6 @@ def _changed(config: Config, changes: Config) -> dict[str, Any]:
         raise MismatchError(ties.UNTIE_T5)
     for key, value in changes.items():
         old = new.get(key)
-        if isinstance(value, str) and (isinstance(old, int | float) or key == "architectures"):
-            kind = "a list" if key == "architectures" else f"a value such as {old}"
-            raise UsageError(f"`config` has text for {quoted([key])}. Give {kind}.")
         is_part = key.endswith("_config") or key in ("encoder", "decoder")
         if is_part and isinstance(value, dict) and isinstance(old, dict):
             value = _changed(old, value)

@@ -17,7 +17,7 @@ from paramtree._core.names.names import quoted
 from paramtree._numerics.arithmetic import is_wide_float
 
 _COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks|experts)|(en|de)coder_layers|depth")
-_SIZE = re.compile(
+SIZE = re.compile(
     rf"{_COUNT.pattern}|(\w+_)?(vocab|hidden|intermediate)_size|n_(embd|inner|positions)"
     r"|d_(model|ff)|(\w+_)?ffn_dim|num_labels|num_key_value_heads|r"
 )
@@ -55,12 +55,12 @@ def explained(leaves: Leaves, config: Config, original: Leaves, old_config: Conf
         elif causes:
             names.add(name)
         elif suspects and (axis == _LAYERS or leaves[name].size != original[name].size):
-            key = min(suspects, key=lambda key: (not _SIZE.fullmatch(key[-1]), -len(key)))
+            key = min(suspects, key=lambda key: (not SIZE.fullmatch(key[-1]), -len(key)))
             raise _contradiction(key, new.get(key, was), name, axis, length)
         used |= causes
     has_positions = any(map(_POSITIONS.fullmatch, original))
     for key, value in moved.items():
-        is_size = _SIZE.fullmatch(key[-1]) or (has_positions and "position_emb" in key[-1])
+        is_size = SIZE.fullmatch(key[-1]) or (has_positions and "position_emb" in key[-1])
         if is_size and key in old and original:
             _require_followed(key, value, key in used, old, after)
         if _COUNT.fullmatch(key[-1]) and len(config.get("layer_types") or ()) == old.get(key):

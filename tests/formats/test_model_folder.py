@@ -54,6 +54,25 @@ def test_a_size_that_is_none_is_refused(size, tmp_path):
         pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", max_shard_size=size)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "others"),
+    [
+        ("vocab_size", 40.0, {}),
+        ("id2label", 3, {}),
+        ("layer_types", 3, {}),
+        ("architectures", "Llama", {}),
+        ("tie_word_embeddings", "false", {}),
+        ("modules_to_save", "lm_head", {"lora_alpha": 2}),
+        ("modules_to_save", [3], {"lora_alpha": 2}),
+        ("use_rslora", "false", {"lora_alpha": 2}),
+    ],
+)
+def test_a_setting_of_the_wrong_type_is_refused(key, value, others, tmp_path):
+    like, config = folder(tmp_path / "like", vocab_size=32), {key: value, **others}
+    with pytest.raises(pt.UsageError, match=f"for '{key}'. Give a value such as"):
+        pt.convert(WEIGHTS, tmp_path / "out", format="huggingface", like=like, config=config)
+
+
 def test_other_formats_have_no_shards(tmp_path):
     with pytest.raises(pt.UsageError, match="Set format to 'huggingface'"):
         pt.convert(WEIGHTS, tmp_path / "w.safetensors", max_shard_size=2000)
