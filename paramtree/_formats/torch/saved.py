@@ -13,7 +13,6 @@ from paramtree._core.names.names import quoted
 from paramtree._formats import unreadable
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files.pickle import reader, tensors
-from paramtree._formats.files.pickle.builder import Builder
 from paramtree._formats.files.pickle.machine import Machine
 from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._storage import damage, zips
@@ -32,15 +31,13 @@ class Unzipped(NamedTuple):
 
 def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
     """Reads a PyTorch file in either the zip format or the older one."""
-    return (_read_zip if blob.read(0, 2) == b"PK" else _read_legacy)(blob, context)
-
-
-def _read_legacy(blob: Blob, context: ReadContext) -> Checkpoint:
+    if blob.read(0, 2) == b"PK":
+        return _read_zip(blob, context)
     machine = Machine(Cursor(blob))
     loaded, spans = reader.load_legacy(machine)
     with context.tolerating_damage():
         blob.require(machine.cursor.position)
-    tree = Builder(machine, tensors.handlers(lambda storage: spans[storage.key])).node(loaded)
+    tree = tensors.build(machine, loaded, lambda storage: spans[storage.key])
     return checked_tree(tree, Origin(blob.path, "pytorch"))
 
 
@@ -83,7 +80,7 @@ def read_archive(blob: Blob, context: ReadContext) -> Unzipped:
         machine = Machine(Cursor(pickled))
         loaded = machine.load()
         pickled.verify_rest()
-        return Builder(machine, tensors.handlers(locate, big_endian)).node(loaded)
+        return tensors.build(machine, loaded, locate, big_endian)
 
     contents = Unzipped(load("data"), members[pickles[0]].checksummed, load("constants"))
     # A storage that its tensors cover only in part is not verified by reading them.

@@ -23,9 +23,7 @@ def _reconstruct(builder: Builder, record: Record) -> Subtree:
 
 def _from_buffer(builder: Builder, record: Record) -> Subtree:
     match record.args:
-        case (data, dtype, shape, "C" | "F" as order) | (data, dtype, shape, "K", order):
-            return _array(builder, record, data, dtype, shape, order)
-        case (data, dtype, shape, "C" | "F" as order, None):
+        case (data, dtype, shape, "K", order) | (data, dtype, shape, "C" | "F" as order, *_):
             return _array(builder, record, data, dtype, shape, order)
     raise builder.malformed(record)
 
@@ -75,9 +73,10 @@ def _descr(dtype: Any) -> str | None:
     """Returns the type string, such as `<f4`, of a pickled dtype, or None if it is not one."""
     match dtype:
         case Record(callee=Global(name="dtype"), args=[code, *_], state=[_, byte_order, *_]):
-            name, order = code.name if isinstance(code, Global) else values.text(code), byte_order
-            if name and values.text(order) in ("<", ">", "|", "="):
-                return f"{values.text(order)}{name}{_time_unit(dtype.state[-1])}"
+            name = code.name if isinstance(code, Global) else values.text(code)
+            order = values.text(byte_order)
+            if name and order in ("<", ">", "|", "="):
+                return f"{order}{name}{_time_unit(dtype.state[-1])}"
     return None
 
 
@@ -131,10 +130,13 @@ def _complex(builder: Builder, record: Record) -> Subtree:
 def _instance(builder: Builder, record: Record) -> Subtree:
     """Handles `copyreg._reconstructor`, through which protocols 0 and 1 make every object."""
     match record.args:
+        case (Global() as callee, Global(), None):
+            args = ()
         case (Global() as callee, Global(), base):
-            args = () if base is None else base if type(base) is tuple else (base,)
-            return builder.node(Record(callee, args, record.state, record.entries, record.items))
-    raise builder.malformed(record)
+            args = base if type(base) is tuple else (base,)
+        case _:
+            raise builder.malformed(record)
+    return builder.node(Record(callee, args, record.state, record.entries, record.items))
 
 
 def any_object(builder: Builder, record: Record) -> Subtree:
@@ -165,5 +167,4 @@ HANDLERS: dict[tuple[str, str], Handler] = {
     ("_codecs", "encode"): lambda _, record: values.text(record.args[0]) if record.args else None,
     **{(package, "complex"): _complex for package in ("builtins", "__builtin__")},
     **{(package, "_reconstructor"): _instance for package in ("copyreg", "copy_reg")},
-    ("*", "*"): any_object,
 }

@@ -20,11 +20,14 @@ class Builder:
     """Builds the tree of one pickle.
 
     `handlers` build the objects that we know. Each is keyed by the top-level package and the name
-    of the class or function that the pickle calls, and `("*", "*")` handles all the others.
+    of the class or function that the pickle calls. `default` builds all the others.
     """
 
-    def __init__(self, machine: Machine, handlers: Mapping[tuple[str, str], Handler]) -> None:
-        self.path, self._handlers, self._depth = machine.cursor.path, handlers, 0
+    def __init__(
+        self, machine: Machine, handlers: Mapping[tuple[str, str], Handler], default: Handler
+    ) -> None:
+        self.path, self._depth = machine.cursor.path, 0
+        self._handlers, self._default = handlers, default
         self._built: dict[int, tuple[Subtree, int, Any]] = {}
         # A few bytes can refer to a list twice at each of many levels.
         most = _FREE_REPEATS + 16 * machine.operations
@@ -67,10 +70,7 @@ class Builder:
         if not isinstance(value, Record):
             return values.text(value)
         package, name = value.callee.module.partition(".")[0], value.callee.name
-        handler = self._handlers.get((package, name)) or self._handlers.get(
-            ("*", "*"), Builder.contents
-        )
-        return handler(self, value)
+        return self._handlers.get((package, name), self._default)(self, value)
 
     def contents(self, record: Record) -> Subtree:
         """Builds any object from all its parts: entries, attributes, items and arguments."""

@@ -177,7 +177,8 @@ def _call_marked(machine: Machine) -> Record:
 def _call_with_keywords(machine: Machine) -> Record:
     callee, args, keywords = machine.pop(3)
     record = _call(machine, callee, args)
-    record.args += (keywords,) if isinstance(keywords, Record) and keywords.entries else ()
+    if isinstance(keywords, Record) and keywords.entries:
+        record.args += (keywords,)
     return record
 
 

@@ -7,8 +7,7 @@ from paramtree._core.leaves import dtypes
 from paramtree._core.leaves.checkpoint import Checkpoint, Origin
 from paramtree._formats.context import ReadContext
 from paramtree._formats.files.pickle import tensors, values
-from paramtree._formats.files.pickle.builder import Builder
-from paramtree._formats.files.pickle.machine import PERSISTENT, Machine, Record
+from paramtree._formats.files.pickle.machine import PERSISTENT, Machine
 from paramtree._formats.limits import Subtree, checked_tree
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob, Cursor, Joined, Span
@@ -33,7 +32,7 @@ def read_tree(cursor: Cursor) -> Subtree:
         cause = "it is a pickle whose arrays are kept outside it, such as a PyTorch file's data.pkl"
         raise FormatError(cursor.path, cause, "Give the archive that it came from")
     spans = _unpack_embedded(machine)
-    return Builder(machine, tensors.handlers(lambda storage: spans[storage.key])).node(loaded)
+    return tensors.build(machine, loaded, lambda storage: spans[storage.key])
 
 
 def load_legacy(machine: Machine) -> tuple[Any, dict[str, Span]]:
@@ -71,22 +70,19 @@ def _unpack_embedded(machine: Machine) -> dict[str, Span]:
     """
     path = machine.cursor.path
     spans: dict[str, Span] = {}
-    unpacked: dict[int, Record] = {}
+    references: dict[int, tuple[Any, ...]] = {}
     for record in machine.embedded:
         serialized = record.args[0] if record.args else None
-        if id(serialized) not in unpacked:
+        if id(serialized) not in references:
             inner = Machine(Cursor(Joined([values.span(serialized, None, path)])))
-            unpacked[id(serialized)], found = load_legacy(inner)
-            if inner.cursor.remaining or not tensors.storage(unpacked[id(serialized)], path):
+            loaded, found = load_legacy(inner)
+            if inner.cursor.remaining or not tensors.storage(loaded, path):
                 raise damage.corrupt(path, "a storage does not have the length that it should")
             # A key is an address, and a later storage may be given the same one.
-            tag, storage_class, key, *rest = unpacked[id(serialized)].args[0]
+            tag, storage_class, key, *rest = loaded.args[0]
             unique = str(len(spans))
             spans[unique] = found[values.text(key) or ""]
-            unpacked[id(serialized)].args = ((tag, storage_class, unique, *rest),)
-        record.callee, record.args, record.state = (
-            PERSISTENT,
-            unpacked[id(serialized)].args,
-            serialized,
-        )
+            references[id(serialized)] = (tag, storage_class, unique, *rest)
+        record.callee, record.args = PERSISTENT, (references[id(serialized)],)
+        record.state = serialized  # Kept, so its id is not reused.
     return spans

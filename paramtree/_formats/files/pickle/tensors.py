@@ -15,7 +15,7 @@ from paramtree._core.leaves.views import MergedAxes, View
 from paramtree._formats import limits, unreadable
 from paramtree._formats.files.pickle import arrays, values
 from paramtree._formats.files.pickle.builder import Builder, Handler
-from paramtree._formats.files.pickle.machine import PERSISTENT, Global, Record
+from paramtree._formats.files.pickle.machine import PERSISTENT, Global, Machine, Record
 from paramtree._formats.leaves import StoredLeaf, UnreadableLeaf, allocate, unpacked
 from paramtree._formats.limits import Subtree
 from paramtree._storage import damage
@@ -76,8 +76,8 @@ def storage(record: Any, path: str) -> Storage | None:
     return None
 
 
-def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], Handler]:
-    """Returns all the handlers, PyTorch's included. `locate` finds the bytes of a storage."""
+def build(machine: Machine, loaded: Any, locate: Locate, big_endian: bool = False) -> Subtree:
+    """Returns the tree for what a machine has loaded. `locate` finds the bytes of a storage."""
     view = functools.partial(_view, locate, big_endian)
     ours: dict[str, Handler] = {
         "_rebuild_tensor": view,
@@ -95,21 +95,19 @@ def handlers(locate: Locate, big_endian: bool = False) -> dict[tuple[str, str], 
         "_rebuild_meta_tensor_no_storage": _meta,
         "_rebuild_sparse_tensor": _sparse,
     }
-    return {
-        **arrays.HANDLERS,
-        **{("torch", name): handler for name, handler in ours.items()},
-        ("", PERSISTENT.name): functools.partial(_bare_storage, view),
-        ("*", "*"): _any_object,
-    }
+    handlers = arrays.HANDLERS | {("torch", name): handler for name, handler in ours.items()}
+    handlers["", PERSISTENT.name] = functools.partial(_bare_storage, view)
+    return Builder(machine, handlers, _any_object).node(loaded)
 
 
 def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) -> Subtree:
     """Makes the leaf for an ordinary tensor, from its storage, offset, shape and strides."""
     path, args = builder.path, record.args
-    if len(args) < 4 or (stored := storage(args[0], path)) is None:
+    stored = storage(args[0], path) if len(args) >= 4 else None
+    if stored is None:
         raise builder.malformed(record)
     typed = record.callee.name.endswith("v3")
-    dtype = _dtype(builder, record, args[6] if len(args) > 6 else None) if typed else stored.dtype
+    dtype = _dtype(builder, record, 6) if typed else stored.dtype
     itemsize, start = dtypes.CARRIERS[dtype].itemsize, args[1]
     shape = limits.checked_shape(values.sequence(args[2]), dtype, path)
     strides = values.sequence(args[3])
@@ -127,10 +125,15 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     if leaf.nbytes > span.size:
         _EXPANDED.check(leaf.nbytes, path)
     # Negation and conjugation are flags on a view; the storage has the values without them.
-    flags = values.fields(args[6 + typed]) if len(args) > 6 + typed else {}
-    if changes := [_FLAGS[flag] for flag in _FLAGS if flags.get(flag) is True]:
-        return _Computed(leaf, dtype, lambda x, _: functools.reduce(lambda y, f: f(y), changes, x))
+    position = 7 if typed else 6
+    flags = values.fields(args[position]) if len(args) > position else {}
     result: Leaf = leaf
+    if flags.get("conj") is True:
+        result = _Computed(result, dtype, lambda x, _: np.conj(x))
+    if flags.get("neg") is True:
+        result = _Computed(result, dtype, lambda x, _: x * -1)
+    if result is not leaf:
+        return result
     if typed and args[6].name == FLOAT4_PAIRS:  # PyTorch counts bytes, and we count values.
         doubled = [*(2 * stride for stride in strides), 1]
         nibbles, at = unpacked(span, 4), 2 * (offset - span.offset)
@@ -139,9 +142,6 @@ def _view(locate: Locate, big_endian: bool, builder: Builder, record: Record) ->
     if leaf.size:
         result.identity = path, stored.key, offset, shape, tuple(strides), dtype
     return result
-
-
-_FLAGS: dict[str, Callable[[Array], Array]] = {"conj": np.conj, "neg": lambda x: x * -1}
 
 
 def _bare_storage(view: Handler, builder: Builder, record: Record) -> Subtree:
@@ -153,10 +153,12 @@ def _bare_storage(view: Handler, builder: Builder, record: Record) -> Subtree:
     return view(builder, Record(Global("torch", "Storage"), (record, 0, (count,), (1,))))
 
 
-def _dtype(builder: Builder, record: Record, named: Any) -> str:
-    if not isinstance(named, Global):
-        raise builder.malformed(record)
-    return dtype_name(named.name, builder.path)
+def _dtype(builder: Builder, record: Record, position: int) -> str:
+    """Returns the dtype that a call has as one of its arguments."""
+    match record.args[position:]:
+        case (Global(name=name), *_):
+            return dtype_name(name, builder.path)
+    raise builder.malformed(record)
 
 
 def dtype_name(stored: str, path: str) -> str:
@@ -231,10 +233,10 @@ def _is_summand(placement: Any) -> bool:
 
 def _from_device(builder: Builder, record: Record) -> Subtree:
     """Makes the leaf for a tensor that was saved from a device such as XLA's, through a copy."""
-    leaf = builder.node(record.args[0]) if len(record.args) > 1 else None
+    dtype = _dtype(builder, record, 1)
+    leaf = builder.node(record.args[0])
     if not isinstance(leaf, Leaf):
         raise builder.malformed(record)
-    dtype = _dtype(builder, record, record.args[1])
     return leaf if dtype == leaf.dtype_name else _Computed(leaf, dtype, lambda x, _: x)
 
 
@@ -242,12 +244,11 @@ def _meta(builder: Builder, record: Record) -> Subtree:
     """Makes an unreadable leaf for a tensor on the meta device, which has no values."""
     if len(record.args) < 2:
         raise builder.malformed(record)
-    dtype = _dtype(builder, record, record.args[0])
+    dtype = _dtype(builder, record, 0)
     shape = limits.checked_shape(values.sequence(record.args[1]), dtype, builder.path)
     cause = "a tensor was saved from PyTorch's meta device, and has no values"
-    return UnreadableLeaf(
-        shape, dtype, FormatError(builder.path, cause, "Save a model that has weights")
-    )
+    error = FormatError(builder.path, cause, "Save a model that has weights")
+    return UnreadableLeaf(shape, dtype, error)
 
 
 def _sparse(builder: Builder, record: Record) -> Subtree:
