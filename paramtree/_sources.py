@@ -81,7 +81,7 @@ def opened_with_tree(
     """Opens a source for the block, and gives its tree too if it is in memory.
 
     `label` is what messages call a tree. A checkpoint that the caller opened stays open.
-    `whole` says that every value is going to be read.
+    `tolerant` and `whole` are as for `open_path`.
     """
     if is_path(source):
         with open_path(source, tolerant=tolerant, whole=whole) as checkpoint:
@@ -96,9 +96,9 @@ def opened_with_tree(
 
 
 @contextlib.contextmanager
-def opened(source: Any, label: str = "the tree", *, tolerant: bool = False) -> Iterator[Checkpoint]:
-    """Opens a source for the block. With `tolerant`, damage is kept for `Checkpoint.audit`."""
-    with opened_with_tree(source, label, tolerant=tolerant) as (checkpoint, _):
+def opened(source: Any, label: str = "the tree") -> Iterator[Checkpoint]:
+    """Opens a source for the block."""
+    with opened_with_tree(source, label) as (checkpoint, _):
         yield checkpoint
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from paramtree._cli.output import width_of
+from paramtree._cli.output import terminal_width
 from paramtree._core.errors import UsageError
 from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
@@ -87,11 +87,13 @@ def _show(leaf: Leaf, picks: Picks, kept: Sequence[int]) -> None:
     """Prints values as NumPy does, or only the first corner if they are many."""
     shape, shown = tuple(len(picks[axis]) for axis in kept), list(picks)
     if math.prod(shape) > _SCREENFUL:
-        corner = [*[1] * len(kept), *_CORNER][-len(kept) :] if kept[1:] else [math.prod(_CORNER)]
+        corner = [math.prod(_CORNER)]
+        if len(kept) > 1:
+            corner = [*[1] * len(kept), *_CORNER][-len(kept) :]
         for axis, length in zip(kept, corner, strict=True):
             shown[axis] = picks[axis][:length]
     values = _read(leaf, shown).reshape([len(shown[axis]) for axis in kept])
-    print(np.array2string(values, width_of(sys.stdout), threshold=_SCREENFUL) if kept else values)
+    print(np.array2string(values, terminal_width(), threshold=_SCREENFUL) if kept else values)
     if values.shape != shape:
         note = f"The first {values.shape} of {shape}. An INDEX picks; a pipe gets all."
         print(note, file=sys.stderr)

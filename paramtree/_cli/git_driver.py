@@ -6,13 +6,13 @@ cannot be read is reported as text.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 
 import paramtree as pt
 from paramtree._cli.arguments import shown
 from paramtree._cli.output import text_of
 from paramtree._core.errors import ParamtreeError, UsageError
+from paramtree._formats.metadata import with_origin
 from paramtree._sources import open_checkpoint
 
 _ABSENT = "/dev/null"
@@ -29,14 +29,15 @@ def explain_change(arguments: Sequence[str]) -> str:
             raise UsageError("git-diff takes git's arguments", "To compare two files, use diff")
     versions = [(old, f"a/{name}"), (new, f"b/{new_name}")]
     versions = [(path, label) for path, label in versions if path != _ABSENT]
-    verb = "Added" if old == _ABSENT else "Removed" if new == _ABSENT else "Changed"
+    verb = "Changed"
+    if len(versions) < 2:
+        verb = "Added" if old == _ABSENT else "Removed"
     with contextlib.ExitStack() as stack:
         try:
             sides = []
             for path, label in versions:
                 side = stack.enter_context(open_checkpoint(f"{path}::part"))  # It may be a shard.
-                origin = dataclasses.replace(side.origin, path=label)
-                sides.append(dataclasses.replace(side, origin=origin))
+                sides.append(with_origin(side, path=label))
             text = text_of(pt.diff(*sides) if len(sides) == 2 else pt.overview(*sides, fold=True))
         except (ParamtreeError, OSError) as error:
             # The new version may be the file itself, whose name is part of the old one's path.

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import gc
 import io
+import json
 import os
 import signal
 import sys
@@ -84,9 +85,11 @@ def _run(args: argparse.Namespace) -> int:
     report, fine = _operate(args)
     with _quiet_if_unread():
         if page is not None:
-            output.write_page(page, report)
+            html = report.to_html()
+            with open(page, "w", encoding="utf-8") as file:
+                file.write(html)
         if getattr(args, "json", False):
-            print(output.json_of(report))
+            print(json.dumps(report.to_dict(), indent=2, allow_nan=False))
         elif args.command == "suggest":
             print(report.to_toml(), end="")
         elif report is not None:

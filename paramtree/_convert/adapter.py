@@ -46,7 +46,8 @@ class _Numbered(Leaf):
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
         positions = np.zeros(regions.extent(region))
-        for length, indices in zip(self.shape, np.ogrid[region] if region else (), strict=True):
+        grid = np.ix_(*(np.arange(axis.start, axis.stop) for axis in region))
+        for length, indices in zip(self.shape, grid, strict=True):
             positions = positions * length + indices
         return np.asarray(self._start + self._step * positions)
 
@@ -125,8 +126,10 @@ def _base_settings(original: Original) -> dict[str, Any]:
     """Returns the settings by which PEFT's Auto classes load the base."""
     if not original.files:
         return {}
-    folder = original.files[CONFIG].parent.path.removeprefix("hf://")
-    name, _, revision = folder.partition("@") if original.files[CONFIG].remote else (folder, "", "")
+    folder = original.files[CONFIG].parent
+    name, revision = folder.path, ""
+    if folder.remote:
+        name, _, revision = name.removeprefix("hf://").partition("@")
     found: dict[str, Any] = {"base_model_name_or_path": name, "revision": revision or None}
     for kind in original.config.get("architectures") or ():
         found["auto_mapping"] = {"base_model_class": kind, "parent_library": "transformers"}

@@ -14,12 +14,13 @@ from paramtree._core.names.patterns import Patterns
 from paramtree._formats.context import PART
 from paramtree._formats.file_names import parse_shard, unsharded
 from paramtree._formats.huggingface.writer import shard_bytes
+from paramtree._formats.open_path import open_path
 from paramtree._formats.write import loses, write
 from paramtree._merge.plan import Request
 from paramtree._numerics.casts import float_name
 from paramtree._rules.alignment import align
 from paramtree._rules.basic.rules import Drop, Rename, Rule, check_rules
-from paramtree._sources import Path, is_path, need_values, opened, opened_with_tree
+from paramtree._sources import Path, is_path, need_values, opened_with_tree
 
 
 def save(
@@ -139,7 +140,7 @@ def _source_at(dst: Path, source: Checkpoint) -> Checkpoint | None:
     if not read:
         return None
     # If nothing there opens, it is not the source. `write` judges whether it may be replaced.
-    with contextlib.suppress(FormatError), opened(path + PART, tolerant=True) as old:
+    with contextlib.suppress(FormatError), open_path(path + PART, tolerant=True) as old:
         folder, name = os.path.split(path)
         is_shard = place and parse_shard(name) and unsharded(place.file) == unsharded(name)
         lies_there = place and place.folder.lies_in(folder if is_shard else path)

@@ -111,16 +111,14 @@ def _pairs(leaves: Leaves, preferred: Leaves) -> dict[str, str]:
 
 
 def _broken_tie(name: str, main: str, config: Config) -> MismatchError:
-    fix = UNTIE
-    if config.get("model_type") in T5_FAMILY:
-        fix = UNTIE_T5
+    fix = UNTIE_T5 if config.get("model_type") in T5_FAMILY else UNTIE
     return MismatchError(
         f"{quoted([name])} differs from {quoted([main])}, but config.json ties the two. {fix}"
     )
 
 
 def equal(a: Leaf, b: Leaf | None) -> bool:
-    """Says whether two leaves have the same bits. It stops reading at the first difference."""
+    """Says whether two leaves have the same values. It stops reading at the first difference."""
     if b is None or a.form() != b.form():
         return False
     if a is b or not a.size or (a.identity is not None and a.identity == b.identity):

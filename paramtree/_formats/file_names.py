@@ -66,7 +66,8 @@ def unsharded(name: str) -> str:
         return name.removesuffix(".json") + ".h5"
     if is_index(name):
         return re.sub(_INDEX, r"\1\3\4\2", name)
-    if shard := parse_shard(name):
+    shard = parse_shard(name)
+    if shard:
         return (shard.before.rstrip("-_.").removesuffix(shard.after) or "model") + shard.after
     return name
 

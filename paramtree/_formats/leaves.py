@@ -56,9 +56,9 @@ class StoredLeaf(Leaf):
     @property
     def stop(self) -> int:
         """The offset just past the array's last byte."""
-        return self.offset + (
-            _extent_bytes(self.shape, self._strides, self.itemsize) if self.size else 0
-        )
+        if not self.size:
+            return self.offset
+        return self.offset + _extent_bytes(self.shape, self._strides, self.itemsize)
 
     def ranges(self, region: Region) -> Iterable["Range"]:
         for _, start, size in self.windows_of(region):
@@ -138,11 +138,8 @@ class StoredLeaf(Leaf):
             start = first + sum(map(operator.mul, index, strides))
             for row in range(0, length, step):
                 rows = min(step, length - row)
-                yield (
-                    (*index, slice(row, row + rows)),
-                    start + row * stride,
-                    size + (rows - 1) * stride,
-                )
+                part = (*index, slice(row, row + rows))
+                yield part, start + row * stride, size + (rows - 1) * stride
 
 
 def fetching(leaf: Leaf, region: Region) -> contextlib.AbstractContextManager[object]:

@@ -55,13 +55,11 @@ def _check_size(node: Tree, path: str, depth: int) -> tuple[int, int]:
     DEPTH.check(depth, path)
     count = characters = 0
     for key, child in children(node):
-        inner = (
-            _check_size(child, path, depth + 1)
-            if isinstance(child, dict | list | tuple)
-            else (1, 0)
-        )
-        count += inner[0]
-        characters += inner[1] + inner[0] * (len(key) + 1 if isinstance(key, str) else 2)
+        values, length = 1, 0
+        if isinstance(child, dict | list | tuple):
+            values, length = _check_size(child, path, depth + 1)
+        count += values
+        characters += length + values * (len(key) + 1 if isinstance(key, str) else 2)
     LEAVES.check(count, path)
     NAMES.check(characters, path)
     return count, characters

@@ -55,11 +55,12 @@ def list_steps(run: str | os.PathLike[str]) -> list[tuple[int, str]]:
     These paths keep a URL's secrets, and so must not be shown.
     """
     location, subtree = _split_subtree(os.fspath(run))
-    found = runs.finished_steps(location) if location.entry_type() == "directory" else []
+    is_folder = location.entry_type() == "directory"
+    found = runs.finished_steps(location) if is_folder else []
     suffix = f":{subtree}" if subtree else ""
     paths = {step.number: step.location.address + suffix for step in found}
     if not paths:
-        has_steps = location.entry_type() == "directory" and runs.find_steps(location)
+        has_steps = is_folder and runs.find_steps(location)
         cause = "none of its steps is finished" if has_steps else "it holds no numbered checkpoints"
         raise FormatError(location.path, cause, "Give the directory that holds a run's steps")
     return list(paths.items())

@@ -117,10 +117,10 @@ def other_ranks(name: str, beside: Iterable[str]) -> list[str]:
 def _signs(checkpoint: Checkpoint, file: Location) -> Iterator[tuple[str, str]]:
     """Yields each sign that there is more than this file, with its fix. The cheapest come first."""
     origin = checkpoint.origin
-    matches = [re.search(_PIECE, name) for name in checkpoint if origin.format in _PICKLED]
-    pieces = [match.string[: match.start()] for match in matches if match]
-    if pieces:
-        yield f"it holds one process's piece of {quoted(pieces)}", _MERGE
+    if origin.format in _PICKLED:
+        pieces = [re.sub(_PIECE, "", name) for name in checkpoint if re.search(_PIECE, name)]
+        if pieces:
+            yield f"it holds one process's piece of {quoted(pieces)}", _MERGE
     shard = file_names.parse_shard(file.name)
     if shard and (shard.total > 1 or not int(shard.digits)):
         yield f"it is shard {int(shard.digits)} of {shard.total}", _OPEN_ALL

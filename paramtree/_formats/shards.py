@@ -13,7 +13,7 @@ from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import quoted
 from paramtree._formats import limits, table
 from paramtree._formats.context import ReadContext
-from paramtree._formats.file_names import ShardName, parse_shard
+from paramtree._formats.file_names import KERAS_INDEX, ShardName, parse_shard
 from paramtree._formats.metadata import parse_object
 from paramtree._storage import damage
 from paramtree._storage.blobs import Blob
@@ -34,10 +34,23 @@ def parse_index(blob: Blob) -> tuple[Listing, dict[str, Any]]:
     limits.LEAVES.check(len(weight_map), blob.path)
     listing = defaultdict(list)
     for name, files in weight_map.items():
-        for file in files if isinstance(files, list) else [files]:  # Keras may split a layer.
+        if not isinstance(files, list):  # Keras may split a layer over several.
+            files = [files]
+        for file in files:
             listing[checked_relative(file, blob.path)].append(name)
     metadata = index.get("metadata")
     return listing, metadata if isinstance(metadata, dict) else {}
+
+
+def read_indexed(blob: Blob, index: Location, context: ReadContext) -> Checkpoint:
+    """Reads the shards that a JSON index lists."""
+    listing, metadata = parse_index(blob)
+    if not index.name.endswith(KERAS_INDEX):
+        return read(index, listing, metadata, context)
+    # The names in Keras's shards are known only from all of them together.
+    blobs = [context.open_shard(index.parent / file, listing[file]) for file in sorted(listing)]
+    checkpoint: Checkpoint = table.module("hdf5", index.path).read_files(blobs, index, context)
+    return checkpoint
 
 
 def numbered(first: ShardName, folder: Location) -> Listing:
@@ -49,10 +62,10 @@ def numbered(first: ShardName, folder: Location) -> Listing:
 
 
 def read(
-    folder: Location, listing: Listing, path: str, metadata: dict[str, Any], context: ReadContext
+    first: Location, listing: Listing, metadata: dict[str, Any], context: ReadContext
 ) -> Checkpoint:
-    """Reads the shards in a folder as one checkpoint, whose origin has `path` and `metadata`."""
-    shards = _open(folder, listing, context)
+    """Reads shards as one checkpoint. `first` is their index, or else the first of them."""
+    path, shards = first.path, _open(first.parent, listing, context)
     _report_unlisted(listing, path, context)
     owners = {name: file for file, names in listing.items() for name in names}
     leaves: dict[str, Leaf] = {}
@@ -60,10 +73,12 @@ def read(
     stored: dict[str, Any] = {}
     for file, shard in shards.items():
         own = {name: leaf for name, leaf in shard.items() if owners.get(name, file) == file}
-        if stale := [name for name in shard if name not in own]:
+        stale = [name for name in shard if name not in own]
+        if stale:
             cause = f"its copy of {quoted(stale)} is ignored, as the index names another shard"
             context.findings.append(Finding("", "warning", f"{shard.origin.path}: {cause}."))
-        if twice := [name for name in own if name in leaves]:
+        twice = [name for name in own if name in leaves]
+        if twice:
             cause = f"another shard also holds {quoted(twice)}"
             context.report(FormatError(shard.origin.path, cause, damage.AGAIN))
         leaves.update(own)
@@ -78,13 +93,6 @@ def read(
         checksummed=bool(origins) and all(each.checksummed for each in origins),
     )
     return Checkpoint(leaves, origin, strings)
-
-
-def read_keras(index: Location, listing: Listing, context: ReadContext) -> Checkpoint:
-    """Reads Keras's shards. Their names are known only from all of them together."""
-    blobs = [context.open_shard(index.parent / file, listing[file]) for file in sorted(listing)]
-    checkpoint: Checkpoint = table.module("hdf5", index.path).read_files(blobs, index, context)
-    return checkpoint
 
 
 def _report_unlisted(listing: Listing, path: str, context: ReadContext) -> None:
@@ -102,7 +110,8 @@ def _open(folder: Location, listing: Listing, context: ReadContext) -> dict[str,
     def read_shard(file: str) -> Checkpoint:
         location, names = folder / file, listing[file]
         shard = table.read_weights(context.open_shard(location, names), location, context)
-        if lacking := [name for name in names if name not in shard and name not in shard.strings]:
+        lacking = [name for name in names if name not in shard and name not in shard.strings]
+        if lacking:
             cause = f"this shard lacks {quoted(lacking)}, which the index puts in it"
             context.report(FormatError(location.path, cause, damage.AGAIN))
         return shard

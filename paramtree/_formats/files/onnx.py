@@ -93,7 +93,9 @@ def _parse(cursor: Cursor, stop: int, message: Any, depth: int) -> None:
         size = _FIXED_BYTES.get(tag & 7, 0)
         if tag & 7 in (_VARINT, _SIZED):
             number, encoded = _varint(cursor)
-            size, header = number if tag & 7 == _SIZED else 0, header + encoded
+            header += encoded
+            if tag & 7 == _SIZED:
+                size = number
         cursor.blob.require(cursor.position + size)
         field = message.DESCRIPTOR.fields_by_number.get(tag >> 3) if size > _LARGE_BYTES else None
         if field and field.message_type:

@@ -62,7 +62,8 @@ def read(blob: Blob, location: Location, context: ReadContext) -> Checkpoint:
         covered = stop
     with context.tolerating_damage():
         blob.require(end + covered)
-        if extra := blob.size - end - covered:
+        extra = blob.size - end - covered
+        if extra:
             raise damage.corrupt(path, f"{extra:,} bytes follow its last array")
     return Checkpoint(leaves, Origin(path, "safetensors", metadata=metadata))
 
@@ -82,9 +83,8 @@ def _leaf(blob: Blob, data_start: int, name: str, entry: Any) -> Leaf:
     if math.prod(shape) * bits != 8 * (stop - start):
         raise damage.corrupt(blob.path, f"the size of {quoted([name])} does not fit its shape")
     if bits == 6:  # The format does not say how these are packed.
-        return UnreadableLeaf(
-            shape, dtype, unreadable.unsupported(blob.path, "packed 6-bit floats")
-        )
+        error = unreadable.unsupported(blob.path, "packed 6-bit floats")
+        return UnreadableLeaf(shape, dtype, error)
     if bits == 4:
         span = Span(blob, data_start + start, stop - start)
         return StoredLeaf(unpacked(span, 4), 0, shape, dtype)

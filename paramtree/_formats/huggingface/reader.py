@@ -69,18 +69,15 @@ def read_file(location: Location, context: ReadContext) -> Checkpoint:
 
 def _read(file: Location, listing: shards.Listing, context: ReadContext) -> Checkpoint:
     """Reads a file, or the shards of `listing` if there are several."""
-    blob = None if len(listing) > 1 else context.open(file)
-    if blob is None:
-        checkpoint = shards.read(file.parent, listing, file.path, {}, context)
-    elif table.identify(blob) == "json":
-        listing, metadata = shards.parse_index(blob)
-        if file.name.endswith(file_names.KERAS_INDEX):
-            checkpoint = shards.read_keras(file, listing, context)
-        else:
-            checkpoint = shards.read(file.parent, listing, blob.path, metadata, context)
+    if len(listing) > 1:
+        checkpoint = shards.read(file, listing, {}, context)
     else:
-        checkpoint = table.read_weights(blob, file, context)
-        parts.report_if_part(checkpoint, file, context)
+        blob = context.open(file)
+        if table.identify(blob) == "json":
+            checkpoint = shards.read_indexed(blob, file, context)
+        else:
+            checkpoint = table.read_weights(blob, file, context)
+            parts.report_if_part(checkpoint, file, context)
     if checkpoint.origin.format in ("safetensors", "pytorch") and file_names.is_weights(file.name):
         inline = configs.inline_notes(checkpoint.origin.metadata, file.path)
         checkpoint = with_notes(checkpoint, inline | configs.notes(file, context))

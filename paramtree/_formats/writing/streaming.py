@@ -135,7 +135,8 @@ def _reorder_on_disk(leaf: Leaf, destination: Destination) -> Iterator[Array]:
         for region in regions.tiles(whole, most):
             slab = np.empty(regions.extent(region), carrier)
             for tile, offset in offsets:
-                if shared := regions.overlap(tile, region):
+                shared = regions.overlap(tile, region)
+                if shared:
                     stored = np.memmap(spill, carrier, "r", offset, regions.extent(tile))
                     slab[regions.relative(shared, region)] = stored[regions.relative(shared, tile)]
             yield slab
