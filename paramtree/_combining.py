@@ -158,7 +158,7 @@ def _checked(weights: Iterable[float] | None, count: int) -> list[float]:
         factors = []
     is_listed = not isinstance(weights, str | Mapping | Set)  # They give digits, keys, any order.
     if not is_listed or len(factors) != count or not all(map(math.isfinite, factors)):
-        fix = f"Give {count} finite numbers in a list, one for each"
+        fix = f"Give {count} finite numbers in order, one for each"
         raise UsageError(f"The weights are {weights!r}", fix)
     return factors
 
