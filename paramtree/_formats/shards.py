@@ -36,6 +36,8 @@ def parse_index(blob: Blob) -> tuple[Listing, dict[str, Any]]:
     for name, files in weight_map.items():
         if not isinstance(files, list):  # Keras may split a layer over several.
             files = [files]
+        if not files:
+            raise damage.corrupt(blob.path, f"it names no shard for {quoted([name])}")
         for file in files:
             listing[checked_relative(file, blob.path)].append(name)
     metadata = index.get("metadata")

@@ -197,3 +197,10 @@ def test_numbered_files_with_different_leaves_are_not_steps(tmp_path, name):
 def test_a_shard_with_no_total_is_known_by_the_leaves_beside_it(tmp_path, name):
     write_shards(tmp_path, files := [name.format(1), name.format(2)])
     assert_is_a_part(tmp_path / files[0], ["w0"], "hold other leaves")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.json", "model.weights.json"])
+def test_an_index_that_puts_a_leaf_in_no_shard_is_damaged(name, tmp_path):
+    (tmp_path / name).write_text('{"weight_map": {"w": []}}')
+    with pytest.raises(pt.FormatError, match="names no shard for 'w'"):
+        pt.open_checkpoint(tmp_path / name)
