@@ -69,9 +69,7 @@ class Diff(Report):
         return {status: counts[status] for status in STATUSES}
 
     def to_dict(self) -> dict[str, Any]:
-        fields = plain(dataclasses.replace(self, leaves=()))
-        leaves = [plain(leaf._asdict()) for leaf in self.leaves]
-        return {"equal": self.equal, "counts": self.counts, **fields, "leaves": leaves}
+        return {"equal": self.equal, "counts": self.counts, **plain(self)}
 
     def _blocks(self) -> Sequence[Block]:
         return _lay_out(self)

@@ -104,11 +104,11 @@ class Overview(Report):
             **{key: getattr(self.origin, key) for key in _ORIGIN_KEYS},
             "strings": self.strings,
             "leaves": [leaf(row) for row in self.leaves],
-            "total": self.total._asdict(),
+            "total": self.total,
             "unpacked_size": self.unpacked_size,
             "bytes_per_device": self.bytes_per_device,
-            "by_dtype": {key: total._asdict() for key, total in self.by_dtype.items()},
-            "by_collection": {key: total._asdict() for key, total in self.by_collection.items()},
+            "by_dtype": self.by_dtype,
+            "by_collection": self.by_collection,
         }
         if self.depth or self.fold:
             result["groups"] = [group(name, rows) for name, rows in self.groups().items()]

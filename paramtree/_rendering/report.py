@@ -50,7 +50,9 @@ class Report(abc.ABC):
 
 
 def plain(value: Any) -> Any:
-    """Turns dataclasses, tuples and numbers into strict JSON, without private fields.
+    """Turns records, tuples and numbers into strict JSON, without private fields.
+
+    A dataclass or a named tuple becomes an object, and any other tuple a list.
 
     >>> plain({"shape": (2, 3), "mean": float("nan")})
     {'shape': [2, 3], 'mean': None}
@@ -59,6 +61,8 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
+    if hasattr(value, "_asdict"):
+        return {key: plain(item) for key, item in value._asdict().items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, Mapping):
