@@ -1,32 +1,21 @@
 """Follows the weights through the steps of a run."""
 
 import contextlib
-from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Mapping
 
 from paramtree._core.errors import FormatError, UsageError
 from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
-from paramtree._core.names.boxes import BareNames, bare_names
+from paramtree._core.names.boxes import bare_names
 from paramtree._core.names.names import check_depth
 from paramtree._core.names.patterns import Patterns, as_regexes, listed, matching, select
-from paramtree._diff.texts import StoredText, TextChange, compare_texts
+from paramtree._diff.texts import StoredText, compare_texts
 from paramtree._formats.open_path import open_path
 from paramtree._history.leaf_states import MeasuredStep, read_step
 from paramtree._history.report import History
 from paramtree._history.steps import as_run, chosen_steps, deleted_steps, title_of
 from paramtree._history.timeline import Divergence, Timeline
 from paramtree._sources import Path
-
-_Other = tuple[Mapping[str, Leaf], list[TextChange]]
-"""The other run's leaves at a step, and the stored text that differs there."""
-
-
-class _Errors(NamedTuple):
-    """Why steps could not be read, in the run and in the one that it is compared with."""
-
-    run: dict[int, FormatError]
-    other: dict[int, FormatError]
 
 
 def history(
@@ -70,33 +59,29 @@ def history(
         other_paths = chosen_steps(other, steps)
         unshared = sorted(paths.keys() ^ other_paths.keys())
         paths = _shared_steps(paths, other_paths, title_of(run), title_of(other))
-    errors, timeline, divergence = _Errors({}, {}), Timeline(depth), Divergence()
-    names, seen = set[str](), set[str]()
-    for step, bare, other_step in _walk(paths, other_paths, patterns, errors, seen):
-        timeline.add(step, bare)
-        names.update(step.leaves)
-        if other_step:
-            divergence.add(step, *other_step, timeline)
+    reader = _Reader(patterns, depth)
+    reader.read(paths, other_paths)
+    timeline, divergence = reader.timeline, reader.divergence
     if not timeline.steps:
-        raise next(iter(errors.run.values()))
-    if other is not None and errors.other.keys() >= set(timeline.steps):
-        raise next(iter(errors.other.values()))
-    select(seen, patterns)  # A pattern must match in some step.
+        raise next(iter(reader.errors.values()))
+    if reader.other_errors.keys() >= set(timeline.steps):
+        raise next(iter(reader.other_errors.values()))
+    select(reader.seen, patterns)  # A pattern must match in some step.
     # Only now is a manager likely to have finished deleting what it had begun to.
-    deleted = deleted_steps(run, {step: paths[step] for step in errors.run})
+    deleted = deleted_steps(run, {step: paths[step] for step in reader.errors})
     modules, sound = timeline.modules(), {*deleted, *timeline.steps}
     comparison = None
     if other is not None:
-        damaged = {step: str(error) for step, error in errors.other.items()}
-        comparison = divergence.comparison(title_of(other), timeline.steps, unshared, damaged)
+        damaged = {step: str(error) for step, error in reader.other_errors.items()}
+        comparison = divergence.comparison(title_of(other), unshared, damaged)
     return History(
         path=title_of(run),
         steps=timeline.steps,
         modules=modules,
         frozen=timeline.frozen(),
         first_nonfinite=timeline.first_nonfinite(),
-        damaged={step: str(error) for step, error in errors.run.items() if step not in sound},
-        _names=list(names),
+        damaged={step: str(error) for step, error in reader.errors.items() if step not in sound},
+        _names=list(timeline.shapes),
         spikes=timeline.spikes(modules),
         only_decayed=timeline.only_decayed(),
         idle_layers=timeline.idle_layers(),
@@ -122,78 +107,83 @@ def _shared_steps(
     return shared
 
 
-def _walk(
-    paths: Mapping[int, str],
-    other_paths: Mapping[int, str],
-    patterns: Patterns,
-    errors: _Errors,
-    seen: set[str],
-) -> Iterator[tuple[MeasuredStep, BareNames, _Other | None]]:
-    """Yields each readable step, with its bare names and the other run's step, if that is sound.
+class _Reader:
+    """Reads a run's steps in order, each beside the step before and the other run's."""
 
-    A step stays open until the next has been compared with it. `seen` collects all the names.
-    """
-    step: MeasuredStep | None = None
-    with contextlib.ExitStack() as previous:
-        for number, path in paths.items():
-            with contextlib.ExitStack() as current:
-                other: Mapping[str, Leaf] = {}
-                texts = []
-                try:
-                    if number in other_paths:
-                        other = current.enter_context(open_path(other_paths[number], listed=True))
-                        texts.append(StoredText(other))
-                except FormatError as error:
-                    errors.other[number], other = error, {}
-                try:
-                    checkpoint = current.enter_context(open_path(path, listed=True))
-                    if texts:
-                        texts.insert(0, StoredText(checkpoint))
-                        other = _named_like(checkpoint, other)
-                    names = {*checkpoint, *other}.union(*(side.fields for side in texts))
-                    seen.update(names)
-                    chosen = matching(as_regexes(patterns, names), names)
-                    leaves, others = (
-                        {name: leaf for name, leaf in side.items() if name in chosen}
-                        for side in (checkpoint, other)
-                    )
-                    step = _read(number, leaves, step, others, errors)
-                except FormatError as error:
-                    errors.run[number] = error
-                    continue
-                previous.close()
-                previous.push(current.pop_all())
-            if texts and number not in errors.other:
-                yield step, checkpoint.bare, (others, compare_texts(texts[0], texts[1], chosen))
-            else:
-                yield step, checkpoint.bare, None
+    def __init__(self, patterns: Patterns, depth: int | None) -> None:
+        self.timeline = Timeline(depth)
+        self.divergence = Divergence(self.timeline)
+        self.errors: dict[int, FormatError] = {}
+        self.other_errors: dict[int, FormatError] = {}
+        """Why steps could not be read, in the run and in the one that it is compared with."""
+        self.seen: set[str] = set()
+        """The names in all steps, before the patterns choose among them."""
+        self._patterns = patterns
+        self._latest: MeasuredStep | None = None
+
+    def read(self, paths: Mapping[int, str], other_paths: Mapping[int, str]) -> None:
+        """Takes in each readable step. It stays open until the next has been compared with it."""
+        with contextlib.ExitStack() as previous:
+            for number, path in paths.items():
+                with contextlib.ExitStack() as files:
+                    try:
+                        self._add(number, path, other_paths.get(number), files)
+                    except FormatError as error:
+                        self.errors[number] = error
+                        continue
+                    previous.close()
+                    previous.push(files.pop_all())
+
+    def _add(
+        self, number: int, path: str, other_path: str | None, files: contextlib.ExitStack
+    ) -> None:
+        other: Mapping[str, Leaf] = {}
+        their_text = None
+        try:
+            if other_path is not None:
+                other = files.enter_context(open_path(other_path, listed=True))
+                their_text = StoredText(other)
+        except FormatError as error:
+            self.other_errors[number], other = error, {}
+        checkpoint = files.enter_context(open_path(path, listed=True))
+        names = set(checkpoint)
+        if their_text:
+            our_text, other = StoredText(checkpoint), _named_like(checkpoint, other)
+            names.update(other, our_text.fields, their_text.fields)
+        self.seen |= names
+        chosen = matching(as_regexes(self._patterns, names), names)
+        leaves = {name: leaf for name, leaf in checkpoint.items() if name in chosen}
+        others = {name: leaf for name, leaf in other.items() if name in chosen}
+        step = self._latest = self._measure(number, leaves, self._latest, others)
+        self.timeline.add(step, checkpoint.bare)
+        if their_text and number not in self.other_errors:
+            self.divergence.add(step, others, compare_texts(our_text, their_text, chosen))
+
+    def _measure(
+        self,
+        number: int,
+        leaves: Mapping[str, Leaf],
+        before: MeasuredStep | None,
+        others: Mapping[str, Leaf],
+    ) -> MeasuredStep:
+        """Measures a step. If that fails only beside another step, the other one is blamed."""
+        try:
+            return read_step(number, leaves, before, others)
+        except FormatError as error:
+            if before is not None:
+                step = self._measure(number, leaves, None, others)
+                if others and number in self.other_errors:  # That may have been the only cause.
+                    return self._measure(number, leaves, before, {})
+                self.errors[before.number] = error
+                return step
+            if not others:
+                raise
+            step = read_step(number, leaves, None, {})
+            self.other_errors[number] = error
+            return step
 
 
 def _named_like(checkpoint: Checkpoint, other: Mapping[str, Leaf]) -> dict[str, Leaf]:
     """Puts Flax's boxes on another run's names, or takes them off, as this run has them."""
     boxed, bare = checkpoint.bare.inverse(), bare_names(other)
     return {name if name in checkpoint else boxed[bare[name]]: x for name, x in other.items()}
-
-
-def _read(
-    number: int,
-    leaves: Mapping[str, Leaf],
-    before: MeasuredStep | None,
-    others: Mapping[str, Leaf],
-    errors: _Errors,
-) -> MeasuredStep:
-    """Reads a step. If it fails only beside the step before or the other run's, that is blamed."""
-    try:
-        return read_step(number, leaves, before, others)
-    except FormatError as error:
-        if before is not None:
-            step = _read(number, leaves, None, others, errors)
-            if others and number in errors.other:  # That may have been the only cause.
-                return _read(number, leaves, before, {}, errors)
-            errors.run[before.number] = error
-            return step
-        if not others:
-            raise
-        step = read_step(number, leaves, None, {})
-        errors.other[number] = error
-        return step

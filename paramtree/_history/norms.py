@@ -1,8 +1,5 @@
 """The norm of each module of a tree, as JAX values, for logging from a training step."""
 
-import functools
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -61,7 +58,8 @@ def norms(
     for module, names in group_by_module(squares, whole.bare, depth).items():
         if module == _TOTAL:
             raise UsageError("A module is named 'total', as the sum is", "Pass {'params': tree}")
-        own = _added([squares[name].sum() for name in names])
+        first, *rest = (squares[name].sum() for name in names)
+        own = sum(rest, first)
         result[module], total = jnp.sqrt(own), total + own
         if layers := {name: squares[name] for name in names if name in scanned}:
             result |= {f"{module}/{at}": norm for at, norm in enumerate(_layer_norms(layers))}
@@ -81,11 +79,7 @@ def _squares(array: Any, by_layer: bool) -> jax.Array:
     """Sums the squares of an array: of all of it, or of each index of its first axis."""
     sizes = jnp.abs(array) if jnp.iscomplexobj(array) else jnp.asarray(array)
     wide = sizes if sizes.dtype == jnp.float64 else sizes.astype(jnp.float32)
-    return jnp.square(wide).sum(tuple(range(by_layer, wide.ndim)))
-
-
-def _added(terms: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, terms)
+    return jnp.square(wide).sum(tuple(range(1, wide.ndim)) if by_layer else None)
 
 
 def _layer_norms(squares: dict[str, jax.Array]) -> jax.Array:
@@ -98,4 +92,5 @@ def _layer_norms(squares: dict[str, jax.Array]) -> jax.Array:
         )
     # An axis that is explicitly sharded cannot be indexed, but it can be summed over.
     diagonal = np.identity(next(iter(by_shape))[0], np.bool_)
-    return jnp.sqrt(_added([jnp.where(diagonal, x[:, None], 0).sum(0) for x in squares.values()]))
+    first, *rest = (jnp.where(diagonal, x[:, None], 0).sum(0) for x in squares.values())
+    return jnp.sqrt(sum(rest, first))

@@ -127,10 +127,9 @@ class History(Report):
 
     def _blocks(self) -> Sequence[Block]:
         steps = self.steps
-        span = f"from {steps[0]} to {steps[-1]}" if steps[1:] else steps[0]
-        blocks: list[Block] = [Line(f"{self.path}: {plural(len(steps), 'step')}, {span}.")]
-        if self.against:
-            blocks[:0] = _differences(self, self.against)
+        span = f"from {steps[0]} to {steps[-1]}" if len(steps) > 1 else steps[0]
+        blocks = list(_differences(self, self.against)) if self.against else []
+        blocks.append(Line(f"{self.path}: {plural(len(steps), 'step')}, {span}."))
         blocks += [*_accidents(self), *_idle(self)]
         if self.deleted:
             blocks.append(Line(f"Deleted meanwhile: step {_numbers(self.deleted)}."))
@@ -139,7 +138,8 @@ class History(Report):
         hint = "For every row: paramtree history --all, or pt.history(..., all_rows=True)."
         if not self.against:
             blocks += _some_steps(self)
-        return [*blocks, Line(hint)] if steps[1 + _MOST_COLUMNS :] else with_hint(blocks, hint)
+        hides_steps = len(steps) > 1 + _MOST_COLUMNS
+        return [*blocks, Line(hint)] if hides_steps else with_hint(blocks, hint)
 
     def _figures(self) -> Sequence[Figure]:
         movement = {name: module.movement for name, module in self.modules.items()}
@@ -212,8 +212,9 @@ def _gaps(run: History, against: Comparison, first: int) -> Iterator[Block]:
 def _accidents(run: History) -> Iterator[Block]:
     """Lays out the first NaN, the spikes and the damaged steps."""
     if bad := run.first_nonfinite:
-        sound = [f"; step {step} is the last without" for step in run.steps if step < bad.step]
-        yield Line(f"NaN or Inf first at step {bad.step}{''.join(sound[-1:])}:", "error")
+        sound = [step for step in run.steps if step < bad.step]
+        last = f"; step {sound[-1]} is the last without" if sound else ""
+        yield Line(f"NaN or Inf first at step {bad.step}{last}:", "error")
         yield weights_first("~", bad.names, run._names, _MOST_ROWS)
     if run.spikes:
         worst, first = run.spikes[0], min(spike.step for spike in run.spikes)
@@ -239,13 +240,13 @@ def _idle(run: History) -> Iterator[Block]:
     stacks = defaultdict(list)
     for name, idle in run.idle_layers.items():
         stacks[idle.layers, *sorted(idle.frozen + idle.only_decayed)].append(name)
-    for at, ((count, *layers), names) in enumerate(
-        sorted(stacks.items(), key=lambda x: -len(x[1]))
-    ):
+    largest_first = sorted(stacks.items(), key=lambda x: -len(x[1]))
+    for at, ((count, *layers), names) in enumerate(largest_first):
         decayed = any(run.idle_layers[name].only_decayed for name in names)
         title = f"{'Layers' if layers[1:] else 'Layer'} {_numbers(layers)} of {count} "
         title += "only decayed or never moved, in" if decayed else "never moved, in"
-        title = title if run._all_rows or at < _MOST_STACKS else "Other stacks with idle layers"
+        if at >= _MOST_STACKS and not run._all_rows:
+            title = "Other stacks with idle layers"
         sections[title] = [*sections.get(title, ()), *names]
     for title, leaves in sections.items():
         if leaves:
@@ -292,7 +293,9 @@ def _some_steps(run: History) -> Iterator[Block]:
 
 
 def _every_step(run: History) -> Table:
-    header, rows = ["module", "step", "norm", "movement", *(["gap"] if run.against else [])], []
+    header, rows = ["module", "step", "norm", "movement"], []
+    if run.against:
+        header.append("gap")
     for name, module in run.modules.items():
         columns = [module.norm, module.movement]
         if run.against:

@@ -72,7 +72,8 @@ def _missing(path: Path) -> MissingPathError | None:
 
 
 def _parse_range(text: str) -> range:
-    if not (ends := re.fullmatch(r"([0-9]*)\.\.([0-9]*)|([0-9]+)", text)):
+    ends = re.fullmatch(r"([0-9]*)\.\.([0-9]*)|([0-9]+)", text)
+    if not ends:
         raise UsageError(f"{text!r} is not a range of steps", "Write 100..500, 100.. or ..500")
     return range(int(ends[1] or ends[3] or 0), int(ends[2] or ends[3] or 2**63) + 1)
 

@@ -44,6 +44,8 @@ class Timeline:
         """The leaves that count in each module of the latest step."""
         self.uncounted: set[str] = set()
         """The leaves that are in no module, such as counters and PRNG keys."""
+        self.shapes: dict[str, Shape] = {}
+        """The shape that each leaf had when it first appeared."""
         self._depth = depth
         self._figures: dict[str, dict[int, tuple[float, float | None]]] = defaultdict(dict)
         self._weights: set[str] = set()
@@ -51,7 +53,6 @@ class Timeline:
         self._changed: set[str] = set()
         self._masks: set[str] = set()
         self._first_bad: dict[str, int] = {}
-        self._shapes: dict[str, Shape] = {}
         self._layers: dict[str, Array] = {}
 
     def add(self, step: MeasuredStep, bare: BareNames) -> None:
@@ -70,7 +71,7 @@ class Timeline:
             if state.nan or (state.inf and (was_finite or not may_be_infinite(name, leaf))):
                 self._first_bad.setdefault(name, step.number)
             self._follow(name, state)
-            if self._shapes.setdefault(name, leaf.shape) != leaf.shape:
+            if self.shapes.setdefault(name, leaf.shape) != leaf.shape:
                 self._changed.add(name)
             is_additive = state.norm == 0 and state.inf < leaf.size
             if state.inf and (is_additive or role_of(name, leaf) is Role.CONSTANT):
@@ -112,12 +113,9 @@ class Timeline:
             return math.nan if nan else math.inf, math.nan if has_just_broken else None
         return math.hypot(*(states[name].norm for name in names)), movement
 
-    def _has_weights(self, module: str) -> bool:
+    def has_weights(self, module: str) -> bool:
+        """Says whether a module has weights. If none has, they all count as having them."""
         return module in self._weights or not self._weights
-
-    def weight_modules(self) -> list[str]:
-        """Lists the latest step's modules that have weights, or if none has, all of them."""
-        return [module for module in self.members if self._has_weights(module)]
 
     def modules(self) -> dict[str, ModuleHistory]:
         """Returns each module's figures at every step."""
@@ -132,7 +130,7 @@ class Timeline:
         found = [
             Spike(self.steps[at], name, module.movement[at] or 0)
             for name, module in modules.items()
-            if self._has_weights(name)
+            if self.has_weights(name)
             for at in _spike_positions(self.steps, module.norm, module.movement)
         ]
         return sorted(found, key=lambda spike: -spike.movement)
@@ -207,19 +205,15 @@ def _spike_positions(
     for index, move in enumerate(moves):
         before = moves[max(0, index - _NEIGHBOURS) : index]
         after = moves[index + 1 : index + 1 + _NEIGHBOURS]
+        later = _distances(after, move)
         if before:
             sudden = (
                 move.distance >= _JUMP * statistics.median(_distances(before, move))
                 and move.relative >= 2 * statistics.median(other.relative for other in before)
-                and (
-                    move.relative >= _LARGE
-                    or move.distance >= 2 * min(_distances(after, move), default=0)
-                )
+                and (move.relative >= _LARGE or move.distance >= 2 * min(later, default=0))
             )
         else:
-            sudden = move.distance >= _JUMP_AT_START * max(
-                _distances(after, move), default=math.inf
-            )
+            sudden = move.distance >= _JUMP_AT_START * max(later, default=math.inf)
         if sudden:
             yield move.at
 
@@ -232,7 +226,8 @@ def _distances(others: Sequence[_Move], move: _Move) -> list[float]:
 class Divergence:
     """What the steps so far show of two runs: where they part, and how far apart they get."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
         self._totals: dict[int, float | None] = {}
         self._gaps: dict[str, dict[int, float | None]] = defaultdict(dict)
         self._texts: dict[str, TextDifference] = {}
@@ -240,17 +235,16 @@ class Divergence:
         self._of_texts: FirstDifference | None = None
 
     def add(
-        self,
-        step: MeasuredStep,
-        others: Mapping[str, Leaf],
-        texts: Collection[TextChange],
-        timeline: Timeline,
+        self, step: MeasuredStep, others: Mapping[str, Leaf], texts: Collection[TextChange]
     ) -> None:
-        """Takes in the next step, which `timeline` has already, with the other run's leaves."""
-        for module, names in timeline.members.items():
-            self._gaps[module][step.number] = _relative_change(step.states[n].gap for n in names)
-        weights = [n for module in timeline.weight_modules() for n in timeline.members[module]]
-        self._totals[step.number] = _relative_change(step.states[name].gap for name in weights)
+        """Takes in the timeline's latest step, with the other run's leaves and differing text."""
+        weights = []
+        for module, names in self._timeline.members.items():
+            gaps = [step.states[name].gap for name in names]
+            self._gaps[module][step.number] = _relative_change(gaps)
+            if self._timeline.has_weights(module):
+                weights += gaps
+        self._totals[step.number] = _relative_change(weights)
         for text in texts:
             self._texts.setdefault(text.name, TextDifference(step.number, text.old, text.new))
         metadata: dict[str, tuple[Any, Any]] = {x.name: (x.old, x.new) for x in texts}
@@ -267,10 +261,9 @@ class Divergence:
         """Returns the first difference of a leaf, or if there is none, of the stored text."""
         return self._of_leaves or self._of_texts
 
-    def comparison(
-        self, path: str, steps: list[int], unshared: list[int], damaged: Mapping[int, str]
-    ) -> Comparison:
-        """Returns the gaps at each of the run's `steps`."""
+    def comparison(self, path: str, unshared: list[int], damaged: Mapping[int, str]) -> Comparison:
+        """Returns the gaps at each of the timeline's steps."""
+        steps = self._timeline.steps
         return Comparison(
             path=path,
             steps=list(self._totals),
