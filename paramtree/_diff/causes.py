@@ -204,7 +204,7 @@ def _roundings(a: Leaf, b: Leaf, change: Change) -> Iterator[_Hypothesis]:
                 yield _Hypothesis(Explanation(kind, through=name), guess, rounded, Tolerance())
 
 
-def _has_more_digits(values: dtypes.Array, spacing: float) -> bool:
+def _has_more_digits(values: Array, spacing: float) -> bool:
     """Says whether float32 values have digits that a dtype with this spacing does not hold."""
     low_bits = int(spacing / _NARROW_FLOATS["float32"]) - 1
     return values.dtype == np.float32 and bool((values.view(np.uint32) & low_bits).any())
@@ -245,8 +245,10 @@ def _other_shape(a: Leaf, b: Leaf, tolerance: Tolerance) -> Iterator[_Hypothesis
 
 def _orders(a: Leaf, b: Leaf) -> list[tuple[int, ...]]:
     """Lists the orders of a's axes that give b's shape, starting with the reversed one."""
-    axes = range(len(a.shape) if len(a.shape) <= _MOST_AXES else 0)
-    orders = list(itertools.permutations(axes))[:0:-1]
+    if len(a.shape) > _MOST_AXES:
+        return []
+    _, *orders = itertools.permutations(range(len(a.shape)))  # The first changes nothing.
+    orders.reverse()
     return [o for o in orders if tuple(a.shape[axis] for axis in o) == b.shape][:_MOST_ORDERS]
 
 

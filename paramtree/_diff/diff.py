@@ -144,25 +144,20 @@ def _changes(
     removed, added = ({n: x for n, x in side.items() if n not in pairs} for side in (old, new))
     changes: dict[str, Change] = {}
     new_names: dict[str, str] = {}
-    explanations: Mapping[str, Explanation] = {}
+    causes: Mapping[str, Explanation] = {}
     if tolerance is not None:
         names = [name for name, (a, b) in pairs.items() if a.shape == b.shape]
         changes = dict(zip(names, compare([pairs[n] for n in names], tolerance), strict=True))
         for name, (new_name, change) in find_renames(removed, added, tolerance, bare).items():
             pairs[name] = removed.pop(name), added.pop(new_name)
             changes[name], new_names[name] = change, new_name
-        explanations = explain(pairs, changes, tolerance)
-    return [
-        *(LeafChange(n, "removed", shape=x.shape, dtype=x.dtype_name) for n, x in removed.items()),
-        *(
-            LeafChange(n, "added", new_shape=x.shape, new_dtype=x.dtype_name)
-            for n, x in added.items()
-        ),
-        *(
-            _row(n, pair, new_names.get(n), changes.get(n), explanations.get(n))
-            for n, pair in pairs.items()
-        ),
-    ]
+        causes = explain(pairs, changes, tolerance)
+    rows = [LeafChange(n, "removed", shape=x.shape, dtype=x.dtype_name) for n, x in removed.items()]
+    for name, leaf in added.items():
+        rows.append(LeafChange(name, "added", new_shape=leaf.shape, new_dtype=leaf.dtype_name))
+    for name, pair in pairs.items():
+        rows.append(_row(name, pair, new_names.get(name), changes.get(name), causes.get(name)))
+    return rows
 
 
 def _sharding(leaf: Leaf) -> str:

@@ -79,14 +79,14 @@ def _outline(leaves: Sequence[LeafChange]) -> Outline:
     for leaf in leaves:
         relative = None if leaf.was_zero else leaf.rel_l2
         numbers = zip(figures(leaf), (relative, leaf.max_abs, leaf.cosine), strict=True)
-        new_names = [] if leaf.new_name is None else [leaf.new_name]
-        said = [*(f"now {edit(leaf.name, name)[1]}" for name in new_names), remarks(leaf)]
+        said, new_names = [remarks(leaf)], []
+        if leaf.new_name is not None:
+            said.insert(0, f"now {edit(leaf.name, leaf.new_name)[1]}")
+            new_names.append(leaf.new_name)
         if leaf.sharding:
             said.append(resharding(leaf))
-        cells = [
-            *(Cell(*pair) for pair in numbers),
-            Cell(", ".join(filter(None, said)) or leaf.status),
-        ]
+        cells = [Cell(*pair) for pair in numbers]
+        cells.append(Cell(", ".join(filter(None, said)) or leaf.status))
         status = "NaN or Inf" if leaf.kind in ("nan", "inf") else leaf.status
         sign = SIGNS.get(leaf.status, "~")
         nodes.append(

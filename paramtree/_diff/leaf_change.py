@@ -88,7 +88,7 @@ def is_optimizers(leaf: LeafChange) -> bool:
 
 def remarks(leaf: LeafChange) -> str:
     """Describes what sets a change apart from ordinary training, such as a cast."""
-    said = []
+    said, shape = [], leaf.shape or ()
     if leaf.status == "reshaped":
         said.append(f"{leaf.shape} -> {leaf.new_shape}")
     if leaf.dtype and leaf.new_dtype and leaf.dtype != leaf.new_dtype:
@@ -106,13 +106,8 @@ def remarks(leaf: LeafChange) -> str:
         said.append(
             f"{what} moved by {figure(leaf.rel_l2)}" if leaf.changed_rows else f"{what} kept"
         )
-    elif (
-        not leaf.kind
-        and leaf.shape
-        and leaf.shape[1:]
-        and 0 < (leaf.changed_rows or 0) < leaf.shape[0]
-    ):
-        said.append(_rows(leaf, leaf.shape[0]))
+    elif not leaf.kind and len(shape) > 1 and 0 < (leaf.changed_rows or 0) < shape[0]:
+        said.append(_rows(leaf, shape[0]))
     return ", ".join(said)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from paramtree._core.leaves.roles import optimizer_prefix
 from paramtree._core.names.boxes import BareNames
 from paramtree._core.names.folding import Fold, fold
-from paramtree._core.names.names import common_start, prefixes, split_last
+from paramtree._core.names.names import common_start, parent_of, split_last
 from paramtree._core.units import figure, plural
 from paramtree._diff.figures import draw_figures
 from paramtree._diff.leaf_change import (
@@ -171,7 +171,9 @@ def _story(diff: Diff) -> Iterator[Block]:
         *weights_first("-", removed, leaves.keys() - set(added), _MOST_ROWS).rows,
         *weights_first("+", added, leaves.keys() - set(removed), _MOST_ROWS).rows,
     ]
-    yield from _section("On one side only", Table("<<", lone)) if broken else [Table("<<", lone)]
+    if broken and lone:  # Otherwise they follow the headline, which says what they are.
+        yield Line("On one side only:", "heading")
+    yield Table("<<", lone)
     renamed, reshaped, changed = (
         [leaves[name] for name in named[status]] for status in ("renamed", "reshaped", "changed")
     )
@@ -231,8 +233,8 @@ def _explained(
 def _leaf_table(leaves: Sequence[LeafChange]) -> Table:
     rows = []
     for leaf in leaves:
-        said = ([f"now {leaf.new_name}"] if leaf.status == "renamed" else []) + [remarks(leaf)]
-        cells = [leaf.name, *figures(leaf), ", ".join(filter(None, said))]
+        renamed = f"now {leaf.new_name}" if leaf.status == "renamed" else ""
+        cells = [leaf.name, *figures(leaf), ", ".join(filter(None, [renamed, remarks(leaf)]))]
         rows.append(Row(cells, SIGNS.get(leaf.status, "~")))
     return Table("<>>><", rows, ["leaf", *_FIGURES])
 
@@ -252,15 +254,8 @@ def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
     if ranked := [leaf for leaf in weights if math.isfinite(leaf.rel_l2 or 0)]:
         top = max(ranked, key=lambda leaf: leaf.rel_l2 or 0)
         yield Line(f"The largest relative change is {figure(top.rel_l2)}, in {top.name}.")
-
-    def module(name: str) -> str:
-        return (prefixes(bare[name]) or [name])[-1]
-
-    def kind(name: str) -> str:
-        return split_last(bare[name])[1]
-
-    yield _ranking("Moved most, by module", weights, module)
-    yield _ranking("By kind of leaf", weights, kind)
+    yield _ranking("Moved most, by module", weights, lambda name: parent_of(bare[name]) or name)
+    yield _ranking("By kind of leaf", weights, lambda name: split_last(bare[name])[1])
     yield _ranking("Optimizer state", moments, optimizer_prefix)
 
 

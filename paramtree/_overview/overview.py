@@ -63,7 +63,8 @@ def overview(
     Total: 16 elements in 64 B
     """
     check_depth(depth)
-    with (opened_by_all if stats else opened_with_tree)(source) as (whole, tree):
+    opening = opened_by_all if stats else opened_with_tree
+    with opening(source) as (whole, tree):
         whole = _weights(whole, tree)
         collections = collections_of(whole.leaves, whole.bare)
         checkpoint = _filtered_by_all(whole, only, bool(stats and tree and is_collective(source)))
@@ -218,8 +219,9 @@ def _histogram(stats: "Stats") -> Histogram | None:
 
 def _placed(row: LeafRow, leaf: Leaf, box: Any) -> LeafRow:
     """Adds to a row what its box says, and its sharding, which overrules the box's."""
-    spec = None if box is None else _spec_of(box)
+    spec = None
     if box is not None:
+        spec = _spec_of(box)
         # An optimizer's moments and a moving average come in the boxes of what they mirror.
         is_mirror = row.collection == "opt_state" or "ema" in row.collection.split("_")
         collection = row.collection if is_mirror else _collection_of(box) or row.collection

@@ -99,16 +99,9 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
     """Makes a row for each group of leaves."""
     every = [row for leaves in groups.values() for row in leaves]
     total, placed = Total.of(every), _placement_columns(every)
-    header = [
-        "name",
-        "shape",
-        "dtype",
-        "size",
-        "bytes",
-        "share",
-        *placed,
-        *(_FIGURES if has_stats else ()),
-    ]
+    header = ["name", "shape", "dtype", "size", "bytes", "share", *placed]
+    if has_stats:
+        header += _FIGURES
     rows = []
     for name, leaves in groups.items():
         shape = _one({str(row.shape) for row in leaves})
@@ -116,14 +109,15 @@ def table(groups: Mapping[str, Sequence[LeafRow]], has_stats: bool, text_only: b
             shape = f"{len(leaves)} x {shape}" if shape != "mixed" else plural(len(leaves), "leaf")
         dtype = _one({row.dtype for row in leaves})
         stats = Statistics.pooled(leaves) if has_stats else _NO_STATS
+        remarks = _remarks(leaves, stats)
         cells = [name, shape, dtype, *_amounts(Total.of(leaves), total)[1:]]
         if placed:
             sharding = _one({row.sharding or "" for row in leaves})
             cells += [sharding, scaled(bytes_per_device(leaves), "B")][: len(placed)]
         if has_stats:  # Of a scalar, or of nothing but zeros, the remark says it all.
             said = stats.norm == 0 or (len(leaves) == 1 and leaves[0].value is not None)
-            cells += ["" if said and _remarks(leaves, stats) else figure(x) for x in stats[:4]]
-        rows.append(Row([*cells, _remarks(leaves, stats)]))
+            cells += ["" if said and remarks else figure(x) for x in stats[:4]]
+        rows.append(Row([*cells, remarks]))
     align = "".join("<" if x in ("name", "shape", "dtype", "sharding") else ">" for x in header)
     spare = [header.index(column) for column in _SPARE if column in header]
     return Table(align + "<", rows, header, text_only=text_only, spare=spare)
@@ -133,27 +127,18 @@ def outline(rows: Sequence[LeafRow], has_stats: bool) -> Outline:
     """Makes a node for each leaf."""
     placed, figures = _placement_columns(rows), (*_FIGURES, "norm") if has_stats else ()
 
-    def cells(row: LeafRow) -> Iterable[Cell]:
-        own, held = Total.of([row]), row.bytes_per_device or row.bytes
-        yield from (Cell(str(row.shape)), Cell(row.dtype), Cell(f"{row.size:,}", row.size))
-        yield Cell(scaled(own.bytes, "B"), own.bytes)
-        yield from [Cell(row.sharding or ""), Cell(scaled(held, "B"), held)][: len(placed)]
+    def node(row: LeafRow) -> OutlineNode:
+        own, held = Total.of([row]).bytes, row.bytes_per_device or row.bytes
         stats = row.stats or _NO_STATS
-        yield from (Cell(figure(getattr(stats, key)), getattr(stats, key)) for key in figures)
-        yield Cell(_remarks([row], stats))
+        cells = [Cell(str(row.shape)), Cell(row.dtype), Cell(f"{row.size:,}", row.size)]
+        cells.append(Cell(scaled(own, "B"), own))
+        cells += [Cell(row.sharding or ""), Cell(scaled(held, "B"), held)][: len(placed)]
+        cells += [Cell(figure(getattr(stats, key)), getattr(stats, key)) for key in figures]
+        cells.append(Cell(_remarks([row], stats)))
+        return OutlineNode(row.name, cells, own, histogram=row.histogram, status=_status(row))
 
-    nodes = [
-        OutlineNode(
-            row.name,
-            list(cells(row)),
-            Total.of([row]).bytes,
-            histogram=row.histogram,
-            status=_status(row),
-        )
-        for row in rows
-    ]
     header = ["shape", "dtype", "size", "bytes", *placed, *figures, ""]
-    return Outline("Leaves", header, nodes, "bytes", "B")
+    return Outline("Leaves", header, [node(row) for row in rows], "bytes", "B")
 
 
 def _status(row: LeafRow) -> str:

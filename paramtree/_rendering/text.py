@@ -137,7 +137,7 @@ def _split_names(names: Sequence[str], room: int) -> Iterator[tuple[str, str]]:
 
     at = 0
     while at < len(names):
-        start = max(_starts(names[at]) if len(names[at]) > room else (), key=run, default="")
+        start = max(_starts(names[at]), key=run, default="") if len(names[at]) > room else ""
         count = run(start) if start else 0
         if count < 2:
             start, count = "", 1

@@ -64,7 +64,7 @@ class Anatomy:
     def __init__(self, checkpoint: Checkpoint, is_module: bool = False) -> None:
         self.leaves = {checkpoint.bare[name]: leaf for name, leaf in checkpoint.leaves.items()}
         trained = _find_root(self.leaves, is_module)
-        self.root = trained and _whole_model(trained, self.leaves)
+        self.root = _whole_model(trained, self.leaves) if trained else trained
         self.home = owner_of(self.root or "")
         if self.root and all(x.startswith(_WRAPPER) for x in _under(self.root, self.leaves)):
             self.root += _WRAPPER

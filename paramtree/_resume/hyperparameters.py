@@ -36,8 +36,10 @@ def find_hyperparameters(state: Any, anatomy: Anatomy) -> set[str]:
     }
     for start in {name.partition(_OPT_STATE)[0] for name in numbers}:
         for name, is_untouched in _trace_update(state, start, anatomy).items():
-            if name in numbers:
-                found = found | {name} if is_untouched else found - {name}
+            if name in numbers and is_untouched:
+                found.add(name)
+            elif name in numbers:
+                found.discard(name)
     return found
 
 

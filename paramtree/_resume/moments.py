@@ -146,7 +146,7 @@ class Mover:
         if self.start is Start.CONSTANT and ratio < _CLOSE < both.cosine:
             return ratio
         chance = min(_CLOSE, _BY_CHANCE / math.sqrt(sum(leaf.size for leaf in stored)))
-        return int(both.cosine > max(_ALIKE, chance) and _ALIKE < ratio < 1 / _ALIKE)
+        return 1 if both.cosine > max(_ALIKE, chance) and _ALIKE < ratio < 1 / _ALIKE else 0
 
     @functools.cached_property
     def _aligned(self) -> Alignment:

@@ -61,7 +61,7 @@ class Pricing:
         self._modules.update(names)
         for key, function in self.module_rules.items():
             if isinstance(module, key) if isinstance(key, type) else _matches(key, names):
-                answer = function and function(module, *args, **kwargs)
+                answer = function(module, *args, **kwargs) if function else None
                 return _parse(answer, f"The rule for {module_label(path)}", _KEYS)
         if callable(getattr(type(module), "flops", None)):
             return self._own_price(module, args, kwargs)

@@ -106,10 +106,13 @@ def _page_figures(
     modules: Sequence[ModuleSummary], operations: Sequence[OperationSummary], depth: int | None
 ) -> list[Figure]:
     """What only the HTML page has: a tree of the modules, and bars of where the FLOPs go."""
-    nodes = [
-        OutlineNode(m.path, list(_page_cells(m).values()), m.flops, other_names=[m.type])
-        for m in _descendants(modules[0], _children(modules), depth)
-    ]
+    levels: dict[str | None, int] = {None: -1}
+    nodes = []
+    for m in modules:
+        levels[m.path] = levels[m.parent] + 1
+        if depth is None or levels[m.path] <= depth:
+            cells = list(_page_cells(m).values())
+            nodes.append(OutlineNode(m.path, cells, m.flops, other_names=[m.type]))
     header = list(_page_cells(modules[0]))
     by_type: dict[str, float] = defaultdict(int)
     for module in modules:
@@ -141,26 +144,11 @@ def _page_cells(module: ModuleSummary) -> dict[str, Cell]:
     }
 
 
-def _children(modules: Sequence[ModuleSummary]) -> Children:
-    children = defaultdict(list)
-    for module in modules:
-        children[module.parent].append(module)
-    return children
-
-
-def _descendants(
-    module: ModuleSummary, children: Children, depth: int | None
-) -> Iterator[ModuleSummary]:
-    """Yields a module, and those up to `depth` levels below it."""
-    yield module
-    if depth != 0:
-        for child in children.get(module.path, ()):
-            yield from _descendants(child, children, depth and depth - 1)
-
-
 def _module_table(modules: Sequence[ModuleSummary], depth: int | None) -> Table:
     """The table of modules, with repeated layers folded and empty columns left out."""
-    children, root = _children(modules), modules[0]
+    children, root = defaultdict(list), modules[0]
+    for module in modules:
+        children[module.parent].append(module)
     shown = [(root.type, root), *_folded(children, "", depth, "  ")]
     columns = {
         "module": [name for name, _ in shown],
@@ -182,6 +170,7 @@ def _folded(
     """One labelled row for each set of equal siblings, such as `block{0..11}`."""
     if depth == 0:
         return
+    below = None if depth is None else depth - 1
     named = {_name(m): m for m in children.get(parent, ()) if _has_figures(m)}
     order = {name: at for at, name in enumerate(named)}
     folds = fold(named, key=lambda name: _fold_key(named[name], children))
@@ -192,7 +181,7 @@ def _folded(
         type_name = module.type if len(module.type) <= room else f"{module.type[: room - 2]}.."
         detail = (type_name + each).removeprefix(", ")
         yield f"{indent}{label}" + (f" ({detail})" if detail else ""), module
-        yield from _folded(children, module.path, depth and depth - 1, indent + "  ")
+        yield from _folded(children, module.path, below, indent + "  ")
 
 
 def _name(module: ModuleSummary) -> str:

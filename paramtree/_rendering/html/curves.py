@@ -133,8 +133,10 @@ def _value_axis(values: Sequence[float]) -> _Axis:
     positive = [value for value in values if value > 0]
     if low >= 0 and positive and high > _LOG_FROM_RATIO * min(positive):
         return _log_axis(min(positive), high, with_zero=low == 0)
-    if high - low <= 1e-5 * abs(high):  # Flat, as far as the labels could tell.
-        low, high = min(low, 0), max(high, 0) or float(low == 0)
+    if low == high == 0:
+        high = 1
+    elif high - low <= 1e-5 * abs(high):  # Flat, as far as the labels could tell.
+        low, high = min(low, 0), max(high, 0)
     gap = _round_gap(high - low)
     first, last = math.floor(low / gap), math.ceil(high / gap)
     return _Axis(

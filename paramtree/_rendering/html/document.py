@@ -73,7 +73,7 @@ def _figure(figure: Figure) -> str:
         case Bars():
             body = _bars(figure)
     title = f'<div class="pt-title" role="heading" aria-level="2"><b>{text(figure.title)}</b></div>'
-    return body and f'<div class="pt-figure">{title}{body}</div>'
+    return f'<div class="pt-figure">{title}{body}</div>' if body else ""
 
 
 def _bars(bars: Bars) -> str:
@@ -85,4 +85,4 @@ def _bars(bars: Bars) -> str:
         f'<td class="pt-number pt-quiet">{percent(size, total)}</td></tr>'
         for (name, value), size in zip(bars.values.items(), weights, strict=True)
     )
-    return rows and f'<div class="pt-wide"><table class="pt-bars">{rows}</table></div>'
+    return f'<div class="pt-wide"><table class="pt-bars">{rows}</table></div>' if rows else ""

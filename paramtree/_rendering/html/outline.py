@@ -97,7 +97,8 @@ def _nest(nodes: Sequence[OutlineNode]) -> list[_Row]:
             while child.is_total and len(child.children) == 1:  # `a/b/c` takes one row.
                 child = row.children[at] = child.children[0]
             child.depth = row.depth + 1
-            child.label = child.name[len(row.name) + bool(row.name) :] or child.name or "(all)"
+            inner = child.name[len(row.name) + 1 :] if row.name else ""
+            child.label = inner or child.name or "(all)"
     for row in reversed(rows):
         below = sum(child.weight for child in row.children)
         row.weight = weight(row.node.weight) if row.node else below
@@ -152,7 +153,7 @@ def _cells(row: _Row, titles: Sequence[str], outline: Outline) -> list[Cell]:
 def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
     """Encodes a row as the list that tree.js unpacks."""
     node = row.node or OutlineNode("", (), 0)
-    return [
+    record = [
         row.depth,
         printable(row.name),
         printable(row.label),
@@ -164,8 +165,10 @@ def _record(row: _Row, cells: Sequence[Cell], is_open: bool) -> list[Any]:
         [_sortable(cell.value) for cell in cells],
         printable(node.status),
         [printable(name) for name in node.other_names],
-        *([_encoded(node.histogram)] if node.histogram and any(node.histogram.counts) else []),
     ]
+    if node.histogram and any(node.histogram.counts):
+        record.append(_encoded(node.histogram))
+    return record
 
 
 def _sortable(value: float | None) -> float | None:

@@ -105,7 +105,8 @@ class EquationCounter:
                 self.readers[context.arguments[var]].add(path)
         if not user_priced:
             count = context.steps * context.copies
-            yield OpWork(path, phase, name, count, work and work.times(count), context.kernel)
+            total = work.times(count) if work else None
+            yield OpWork(path, phase, name, count, total, context.kernel)
 
     def _phase(
         self, context: _Context, made_by: Sequence[str], stack: str, calls: Sequence[Call]

@@ -33,14 +33,13 @@ _REDUCTIONS = """
 """
 
 
-def _product(left: int) -> Formula:
-    """A matrix product whose left operand is the argument at `left`, after a bias if any."""
+def _product(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
+    return Work.of_macs(outputs[0].numel() * args[0].shape[-1])
 
-    def formula(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
-        macs = outputs[0].numel() * args[left].shape[-1]
-        return Work(macs, 2 * macs + left * outputs[0].numel())
 
-    return formula
+def _biased_product(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
+    macs, flops = _product(args[1:], outputs)
+    return Work(macs, flops + outputs[0].numel())
 
 
 def _convolution(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
@@ -84,8 +83,8 @@ def _elementwise(args: Sequence[Any], outputs: Sequence[Any]) -> Work:
 
 
 _FORMULAS: dict[str, Formula] = {
-    **_each("_int_mm _scaled_mm bmm dot mm mv vdot", _product(0)),
-    **_each("addmm addmv baddbmm", _product(1)),
+    **_each("_int_mm _scaled_mm bmm dot mm mv vdot", _product),
+    **_each("addmm addmv baddbmm", _biased_product),
     **_each("_convolution convolution", _convolution),
     "_grouped_mm": _grouped_product,
     "_trilinear": lambda args, outputs: Work.of_macs(outputs[0].numel() * args[1][0].numel()),
