@@ -146,13 +146,16 @@ def count_params(source: Any, *, mask: Any = None) -> int:
             masked[rows[name].alias_of or name].append(leaf)
         packed = parameter_counts(weights.leaves, weights.origin.metadata)
         total = 0
-        for name in (name for name, row in rows.items() if row.alias_of is None):
-            count = packed.get(name, rows[name].size)
+        for name, row in rows.items():
+            if row.alias_of is not None:
+                continue
+            count = packed.get(name, row.size)
             if count is None:
                 cause = f"{quoted([name])} is packed in an unknown way"
                 raise UsageError(cause, "overview(source).total.size counts the stored elements")
-            if masked[name]:
-                count = count_in_use(name, rows[name].shape, (x.read() for x in masked[name]))
+            if masked[name] and row.size:  # A packed element stands for several parameters.
+                in_use = count_in_use(name, row.shape, (x.read() for x in masked[name]))
+                count = count * in_use // row.size
             total += count
         return total
 

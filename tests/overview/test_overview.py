@@ -255,3 +255,10 @@ def test_moments_and_averages_in_the_boxes_of_parameters_are_no_parameters():
     state["ema"] = jax.tree.map(lambda x: x + 1, params)
     sizes = {key: total.size for key, total in pt.overview(state).by_collection.items()}
     assert sizes == {"params": 10, "opt_state": 21, "ema": 10}
+
+
+def test_a_masked_quantized_weight_still_counts_at_its_true_size():
+    params = {"w_blocks": np.zeros((4, 2, 16), "uint8"), "w_scales": np.ones((4, 2), "uint8")}
+    assert pt.count_params(params) == 256
+    assert pt.count_params(params, mask=dict.fromkeys(params, True)) == 256
+    assert pt.count_params(params, mask={"w_blocks": np.eye(4, 1)[..., None]}) == 64
