@@ -190,9 +190,13 @@ def _story(diff: Diff) -> Iterator[Block]:
     elif moved:
         slips = [leaf for leaf in moved if leaf.kind in _SLIPS]
         yield from _section("Shifted or in another order", _explained(slips))
-        yield from _movement(moved, diff._bare)
+        ranked = _rankable(moved)
+        yield from _movement(ranked, diff._bare)
         noted = [leaf for leaf in moved if leaf.kind not in _SLIPS and remarks(leaf)]
         yield from _section("Of note", _explained(noted))
+        shown = {leaf.name for leaf in (*slips, *ranked, *noted)}
+        rest = [leaf.name for leaf in moved if leaf.name not in shown]
+        yield from _section("Scalars and keys", weights_first("~", rest, leaves, _MOST_ROWS))
     title = "Did not move" if diff.values else "The same"
     yield from _section(title, weights_first("", named["same"], leaves, _MOST_ROWS))
 
@@ -239,19 +243,23 @@ def _leaf_table(leaves: Sequence[LeafChange]) -> Table:
     return Table("<>>><", rows, ["leaf", *_FIGURES])
 
 
-def _movement(moved: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
+def _rankable(moved: Sequence[LeafChange]) -> list[LeafChange]:
+    """Leaves out what has no finite change, and what would drown the weights: scalars and keys."""
+    arrays = [leaf for leaf in moved if leaf.shape and math.isfinite(leaf.distance or 0)]
+    return [leaf for leaf in arrays if leaf.dtype != "uint32"] or arrays
+
+
+def _movement(arrays: Sequence[LeafChange], bare: BareNames) -> Iterator[Block]:
     """Sums up many changes: the largest, then rankings by module and by kind of leaf.
 
     An optimizer's moments move far more than weights do, so they are summed up apart, afterwards.
     """
-    # Counters would drown the weights, and what starts at zero has no relative change.
-    arrays = [leaf for leaf in moved if leaf.shape and math.isfinite(leaf.distance or 0)]
-    arrays = [leaf for leaf in arrays if leaf.dtype != "uint32"] or arrays  # So would PRNG keys.
     moments = [leaf for leaf in arrays if is_optimizers(leaf)]
     weights = [leaf for leaf in arrays if not is_optimizers(leaf)]
     if not weights:
         weights, moments = moments, []
-    if ranked := [leaf for leaf in weights if math.isfinite(leaf.rel_l2 or 0)]:
+    ranked = [leaf for leaf in weights if math.isfinite(leaf.rel_l2 or 0)]  # Not from all zeros.
+    if ranked:
         top = max(ranked, key=lambda leaf: leaf.rel_l2 or 0)
         yield Line(f"The largest relative change is {figure(top.rel_l2)}, in {top.name}.")
     yield _ranking("Moved most, by module", weights, lambda name: parent_of(bare[name]) or name)

@@ -414,3 +414,11 @@ def test_the_fields_that_differ_between_two_configs_are_listed(tmp_path):
         (tmp_path / name / "config.json").write_text(json.dumps(config))
     report = pt.diff(tmp_path / "gelu", tmp_path / "relu")
     assert report.equal and report.metadata == {"config.json/hidden_act": ("gelu", "relu")}
+
+
+@pytest.mark.parametrize("layers", [0, 14])
+def test_scalars_and_keys_that_changed_are_named_among_many_changes(layers):
+    a = {f"b{i}": W for i in range(layers)} | {f"gate_{i}": 1.0 for i in range(14)}
+    b = {name: nudged(x, 0.1) if x is W else 50.0 for name, x in a.items()}
+    assert "Scalars and keys:\n ~ gate_{0..13}" in str(pt.diff(a, b))
+    assert "rng" in str(pt.diff(a | {"rng": np.uint32([1, 7])}, b | {"rng": np.uint32([9, 2])}))
