@@ -8,7 +8,7 @@ from paramtree._core.leaves.checkpoint import Checkpoint
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.boxes import bare_names
 from paramtree._core.names.names import check_depth
-from paramtree._core.names.patterns import Patterns, as_regexes, listed, matching, select
+from paramtree._core.names.patterns import AllBut, Patterns, as_regexes, listed, matching, select
 from paramtree._diff.texts import StoredText, compare_texts
 from paramtree._formats.open_path import open_path
 from paramtree._history.leaf_states import MeasuredStep, read_step
@@ -151,7 +151,7 @@ class _Reader:
             our_text, other = StoredText(checkpoint), _named_like(checkpoint, other)
             names.update(other, our_text.fields, their_text.fields)
         self.seen |= names
-        chosen = matching(as_regexes(self._patterns, names), names)
+        chosen = _chosen(self._patterns, names)
         leaves = {name: leaf for name, leaf in checkpoint.items() if name in chosen}
         others = {name: leaf for name, leaf in other.items() if name in chosen}
         step = self._latest = self._measure(number, leaves, self._latest, others)
@@ -181,6 +181,17 @@ class _Reader:
             step = read_step(number, leaves, None, {})
             self.other_errors[number] = error
             return step
+
+
+def _chosen(patterns: Patterns, names: set[str]) -> set[str]:
+    """Matches patterns in one step, which may lack what they name, also inside `all_but`."""
+    found: set[str] = set()
+    for pattern in listed(patterns):
+        if isinstance(pattern, AllBut):
+            found |= names - _chosen(pattern.patterns, names)
+        else:
+            found |= matching(as_regexes(pattern, names), names)
+    return found
 
 
 def _named_like(checkpoint: Checkpoint, other: Mapping[str, Leaf]) -> dict[str, Leaf]:

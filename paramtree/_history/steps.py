@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from paramtree._core.errors import FormatError, MissingPathError, UsageError
 from paramtree._core.names.names import NUMBER
@@ -42,8 +42,9 @@ def chosen_steps(run: Run, wanted: str | Container[int] | None) -> dict[int, str
         )
     found = dict(list_steps(run)) if isinstance(run, str) else _numbered(run)
     chosen = {step: path for step, path in found.items() if wanted is None or step in wanted}
-    listed = wanted if isinstance(wanted, list | tuple | set) else ()  # A range only has bounds.
-    absent = [str(step) for step in listed if step not in found]
+    absent = []
+    if isinstance(wanted, Collection) and not isinstance(wanted, range):  # That only has bounds.
+        absent = [str(step) for step in wanted if step not in found]
     if chosen and not absent:
         return chosen
     lacking = f"no step {', '.join(absent[:5])}" if chosen else "none of those steps"

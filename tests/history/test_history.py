@@ -387,3 +387,16 @@ def test_the_command_compares_runs_or_lists_of_steps_and_fails_if_they_part(tmp_
     assert main(["history", a, "--against", b]) == 1
     assert "first differ at step 3" in capsys.readouterr().out
     assert main(["history", a, "--against", f"{b}/1.safetensors", f"{b}/2.safetensors"]) == 0
+
+
+def test_all_but_may_name_what_only_some_steps_have(run):
+    report = pt.history(run, only=pt.all_but("params/late/.*"))
+    assert list(report.modules) == ["params/block_0", "params/embed"]
+    with pytest.raises(pt.UsageError, match="did you mean 'params/late/"):
+        pt.history(run, only=pt.all_but("params/lat/.*"))
+
+
+@pytest.mark.parametrize("steps", [np.array([5, 7]), frozenset([5, 7]), {5: "a", 7: "b"}.keys()])
+def test_a_step_that_is_asked_for_must_exist_in_any_collection(run, steps):
+    with pytest.raises(pt.UsageError, match="no step 7"):
+        pt.history(run, steps=steps)
