@@ -35,7 +35,7 @@ class Pricing:
             lambda function: function is None or callable(function),
         )
         self.trip_counts = _checked(
-            "trip_counts", trip_counts, "a module's path to a whole number", _is_count
+            "trip_counts", trip_counts, "a module's path to a whole number", _is_whole
         )
         self._used_ops: set[str] = set()
         self._modules: set[str] = set()
@@ -123,6 +123,10 @@ def _require_matches(argument: str, keys: Collection[Any], names: Collection[str
 
 def _is_count(value: Any) -> bool:
     return isinstance(value, numbers.Real) and 0 <= float(value) < float("inf")
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_count(value) and value == int(value)
 
 
 def _parse(answer: Any, who: str, keys: Sequence[str]) -> Price | None:

@@ -186,3 +186,13 @@ def test_a_price_does_not_hide_a_gradient_that_the_model_takes(wrap):
 
     rules = {nn.Dense: lambda *_: {"macs": UNIT}}
     assert pt.summarize(Forces(), X, module_rules=rules).total.macs == 2 * UNIT
+
+
+def test_a_fraction_of_a_trip_is_refused():
+    def loop(w, x):
+        return jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ w, x)
+
+    w = jax.ShapeDtypeStruct((2, 2), "float32")
+    assert pt.summarize(loop, w, w, trip_counts={"": 3.0}).total.macs == 24
+    with pytest.raises(pt.UsageError, match="whole number"):
+        pt.summarize(loop, w, w, trip_counts={"": 2.9})
