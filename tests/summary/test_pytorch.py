@@ -188,3 +188,11 @@ def test_a_transform_costs_what_it_does_in_jax():
 def test_a_lazy_module_is_refused_with_the_fix():
     with pytest.raises(pt.ParamtreeError, match="Call it once first"):
         pt.summarize(nn.LazyLinear(3), f32(2, 4))
+
+
+@pytest.mark.parametrize("options", [{}, {"stable": True}])
+def test_a_sort_is_counted_along_its_axis(options):
+    def sort(model, x):
+        return torch.sort(x, dim=0, **options).values
+
+    assert pt.summarize(nn.Identity(), torch.ones(1024, 2), method=sort).total.flops == 2048 * 10

@@ -122,7 +122,7 @@ class _OperatorCounter(Observer):
         name, outputs = str(op.overloadpacket).removeprefix("aten."), _tensors(result)
         params = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
         work = self._pricing.of_op(name, _tensors(args), outputs, params)
-        work = work or work_of(op, args, outputs)
+        work = work or work_of(op, args, kwargs, outputs)
         if work is None:
             with self:  # Count the simpler operators that this one is defined by.
                 if decomposition_table.get(op, op.decompose)(*args, **kwargs) is not NotImplemented:

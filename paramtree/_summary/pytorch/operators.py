@@ -1,7 +1,7 @@
 """The MACs and FLOPs of each ATen operator, by the same convention as `jax/primitives.py`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -99,9 +99,13 @@ _FORMULAS: dict[str, Formula] = {
 }
 
 
-def work_of(op: Any, args: Sequence[Any], outputs: Sequence[Any]) -> Work | None:
+def work_of(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], outputs: Sequence[Any]
+) -> Work | None:
     """The work of one call of an operator, or None if there is no formula for it."""
     name = op.overloadpacket.__name__.removesuffix("_")
+    if "dim" in kwargs:  # As a stable sort takes it.
+        args = [*args, kwargs["dim"]]
     if op.namespace == "aten" and name in _FORMULAS:
         return _FORMULAS[name](args, outputs)
     if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace in ("prim", "profiler"):
