@@ -63,8 +63,9 @@ def diff(
     collective = values and is_collective(a, b)
     with contextlib.ExitStack() as stack:
         with together(collective):
-            if not all(hasattr(x, "__float__") and x >= 0 for x in (atol, rtol)):
-                raise UsageError(f"Tolerances are 0 or more, not atol={atol} and rtol={rtol}.")
+            for x in (atol, rtol):
+                if not (hasattr(x, "__float__") and getattr(x, "ndim", 0) == 0 and x >= 0):
+                    raise UsageError(f"atol and rtol are numbers, 0 or more, not {x!r}.")
             left, our_tree = stack.enter_context(opened_with_tree(a, "a"))
             right, their_tree = stack.enter_context(opened_with_tree(b, "b"))
             if our_tree and their_tree:

@@ -422,3 +422,9 @@ def test_scalars_and_keys_that_changed_are_named_among_many_changes(layers):
     b = {name: nudged(x, 0.1) if x is W else 50.0 for name, x in a.items()}
     assert "Scalars and keys:\n ~ gate_{0..13}" in str(pt.diff(a, b))
     assert "rng" in str(pt.diff(a | {"rng": np.uint32([1, 7])}, b | {"rng": np.uint32([9, 2])}))
+
+
+@pytest.mark.parametrize("atol", [-1, np.nan, "0.1", np.ones(2)])
+def test_a_tolerance_is_one_number(atol):
+    with pytest.raises(pt.UsageError, match="0 or more"):
+        pt.diff(W, W, atol=atol)
