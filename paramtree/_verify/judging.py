@@ -71,13 +71,14 @@ class Judgement:
         self.is_complete = walk.is_complete and bool(walk.findings)
         self._paired.doubts += walk.doubts()
         # Only the walk knows where a gradient is too near zero for its change to count.
+        has_fault = any(it.confirmed for it in self.findings)
         for output in (it for it in changes if it in walk.output_errors):
-            if output.node in pairing.matches:
-                self.errors[output] = walk.output_errors[output]
-            elif output.real is not None and not walk.findings:
+            if output.real is not None and not has_fault:
                 self.errors[output] = output.real_error()
                 if not self._is_surely_right(output):
                     self.wrong.append(output)
+            elif output.node in pairing.matches:
+                self.errors[output] = walk.output_errors[output]
         if pairing.is_widened:
             self._judge_narrow(pairing)
         else:

@@ -112,6 +112,34 @@ def test_an_update_does_not_hide_behind_a_tiny_learning_rate():
     assert "0.0001 in optax.add_decayed_weights, and needs 0.1" in fault.cause
 
 
+def only_weights(tx, mistake=None, *, logs=False):
+    """Two steps that return no loss. The mistake is in the second."""
+
+    def loss_of(params, x, y, mistake):
+        return ((looped(params, x, mistake) - y) ** 2).mean()
+
+    def train(xs, ys):
+        params, state = PARAMS, tx.init(PARAMS)
+        for at, slip in enumerate([None, mistake]):
+            y = ys[0 if slip == "label" else at]
+            loss, grads = jax.value_and_grad(loss_of)(params, xs[at], y, slip)
+            if logs:
+                float(loss)  # JAX cannot trace this.
+            updates, state = tx.update(grads, state, params)
+            params = optax.apply_updates(params, updates)
+        return params
+
+    return train
+
+
+@pytest.mark.parametrize("mistake", [None, "label", "derivative"])
+def test_a_mistake_in_a_later_step_shows_in_the_weights(mistake):
+    tx = optax.sgd(0.1)
+    report = pt.verify(only_weights(tx, mistake), only_weights(tx), X, Y)
+    assert report.verdict == ("differs" if mistake else "agrees"), report
+    assert bool(report.faults) == bool(mistake)
+
+
 def test_an_nnx_step_is_compared_by_what_it_changes_and_then_put_back():
     def make(rate):
         model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
