@@ -45,7 +45,7 @@ class JaxModel:
 
     def __init__(self, pure: PureModel, called: Any = None) -> None:
         self._pure = dataclasses.replace(pure, run=functools.partial(_named_results, pure.run))
-        self._called = called
+        self._run_unnamed, self._called = pure.run, called
 
     @classmethod
     def of(cls, model: Any, inputs: Inputs, method: Method = None) -> "JaxModel":
@@ -126,9 +126,13 @@ class JaxModel:
         return dict(pure.run(None, params, state, inputs)[0])
 
     def call_untraceable(self) -> dict[str, Array]:
-        """Calls a model that JAX cannot trace, on the very inputs that it was given."""
+        """Calls a model that JAX cannot trace, on the very inputs that it was given.
+
+        A float among its outputs counts, since it may have been made from an array.
+        """
         pure = self._pure
-        return _on_host(pure.run(None, pure.params, pure.state, pure.inputs)[0])
+        trees = pure.params, pure.state, pure.inputs
+        return _on_host(_named_results(self._run_unnamed, None, *trees, with_floats=True)[0])
 
     def backward(self, cotangents: Mapping[str, Array]) -> "JaxModel":
         """Returns the model that also pulls cotangents of results back to weights and inputs."""
@@ -188,11 +192,24 @@ def gradient_name(sources: Sequence[Argument], at: int) -> str:
 
 
 def _named_results(
-    run: Callable[..., Any], recorder: Recorder | None, params: Any, state: Any, inputs: Inputs
+    run: Callable[..., Any],
+    recorder: Recorder | None,
+    params: Any,
+    state: Any,
+    inputs: Inputs,
+    *,
+    with_floats: bool = False,
 ) -> tuple[dict[str, Any], list[Any]]:
+    def is_output(leaf: Any) -> bool:
+        if with_floats and isinstance(leaf, float):
+            return True
+        return is_array(leaf) and hasattr(leaf, "astype")
+
     result, trees = run(recorder, params, state, inputs)
-    outputs = named_outputs(result, lambda leaf: is_array(leaf) and hasattr(leaf, "astype"))
-    results = {f"output/{name}": _as_jax(array) for name, array in outputs.items()}
+    results = {
+        f"output/{name}": jnp.asarray(leaf) if isinstance(leaf, float) else _as_jax(leaf)
+        for name, leaf in named_outputs(result, is_output).items()
+    }
     # An NNX object among the inputs may have been changed in place, too.
     changeable = [x for x in (*inputs.args, *inputs.kwargs.values()) if _is_nnx(x)]
     for tree in (*trees, changeable):

@@ -14,7 +14,7 @@ from paramtree._running.program import Node, ancestors, stream
 from paramtree._running.rounding import LARGEST, MARGIN, few_roundings
 from paramtree._verify import casts, findings
 from paramtree._verify.findings import Finding
-from paramtree._verify.output import NEGLIGIBLE, Output, Paired
+from paramtree._verify.output import NEGLIGIBLE, REAL_CHANGE, Output, Paired
 from paramtree._verify.walk import Walk
 
 _SURELY_ROUNDING = 10
@@ -23,8 +23,6 @@ _BOTH_WAYS = 4
 """A gradient has the roundings of the way there and of the way back, which magnifies them."""
 _TRUSTED = 1e-3
 """A model that magnifies float32's rounding beyond this shows little."""
-_REAL_CHANGE = 1e-3
-"""How far a real call's change of a weight may be off. Its exact change is judged more finely."""
 _TINY = 100 * NEGLIGIBLE
 """Below this share of the largest gradient, rounding may make an error of any size."""
 
@@ -111,7 +109,7 @@ class Judgement:
         if self._rtol is not None:
             return error <= self._rtol
         if output.kind == "change":
-            return error <= _REAL_CHANGE
+            return error <= REAL_CHANGE
         is_gradient = output.node is not None and output.node.phase in ("backward", "update")
         roundings = _SURELY_ROUNDING * (_BOTH_WAYS if is_gradient else 1)
         return error <= min(roundings * few_roundings(self._precision), 0.01)

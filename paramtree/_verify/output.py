@@ -17,6 +17,8 @@ from paramtree._running.weights import read_weight
 
 NEGLIGIBLE = 1e-6
 """A gradient of this share of the largest is what rounding leaves of zero, as for a key's bias."""
+REAL_CHANGE = 1e-3
+"""How far a real call's change of a weight may be off. Its exact change is judged more finely."""
 _CHANGE = 1e-5
 """How far a weight's change may be off, once it is scaled to fit."""
 _BIAS_CORRECTION = 1e-4

@@ -15,14 +15,22 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import fold
 from paramtree._core.names.names import and_more, family_of, prefixes, quoted
 from paramtree._core.names.patterns import Patterns, select
-from paramtree._running.arrays import as_numbers, elements_at, relative_error, unmasked
+from paramtree._running.arrays import (
+    as_numbers,
+    elements_at,
+    epsilon,
+    is_float,
+    norm,
+    relative_error,
+    unmasked,
+)
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.padding import Padding
 from paramtree._running.program import Node, Program
 from paramtree._running.run import Held, Run, Value
 from paramtree._running.weights import Parameters, read_weight
 from paramtree._verify import held as by_weight
-from paramtree._verify.output import Output, Paired, Unpaired, to_paste
+from paramtree._verify.output import REAL_CHANGE, Output, Paired, Unpaired, to_paste
 
 CACHE = re.compile("past_key_values|cache")
 """No convention fixes the layout of a cache, or how much room it has left."""
@@ -84,6 +92,7 @@ class _Pairs:
         self._program, self._run, self._padding = program, run, padding
         self._nodes: Mapping[str, Node] = program.results if program else {}
         self._paired, self._left_out = Paired(), left_out
+        self._hidden_changes: list[str] = []
 
     def pair(self) -> Paired:
         if self._program:
@@ -147,13 +156,32 @@ class _Pairs:
         for _, name, at, found in sorted(options, key=lambda option: option[0]):
             if name in self._ours and at not in used:
                 used.add(at)
-                self._add(name, found, None if offers[at][2] else offers[at][0])
+                other, _, held = offers[at]
+                if held and held.kind == "change":
+                    self._check_change(name, found, held)
+                self._add(name, found, None if held else other)
+        if self._hidden_changes:
+            self._paired.doubts.append(
+                f"The new values of {quoted(self._hidden_changes)} agree, but not closely enough "
+                "to show that their updates do. Use a larger learning rate, or a step that JAX can "
+                "trace."
+            )
         for name in list(self._ours):
             caches = [at for at, it in enumerate(offers) if at not in used and CACHE.search(it[0])]
             used.update(self._stacked(name, {at: offers[at][1] for at in caches}))
         left = [offer for at, offer in enumerate(offers) if at not in used]
         self._theirs = {name: value for name, value, held in left if not held}
         self._held = [held for *_, held in left if held]
+
+    def _check_change(self, name: str, new: Match, held: Held) -> None:
+        """Notes a new weight that is compared as a whole, if that could hide a wrong update."""
+        if self._program and name in self._program.changes:
+            return
+        own, expected, change = self._ours[name], new.array(), norm(held.value.array)
+        rounding = 2 * epsilon(own.dtype) * norm(expected) if is_float(own.dtype) else 0
+        distance = norm(as_numbers(own) - expected)
+        if distance > rounding + REAL_CHANGE * change or rounding > CLOSE * change > 0:
+            self._hidden_changes.append(held.name)
 
     def _stacked(self, name: str, caches: Mapping[int, Value]) -> list[int]:
         """Pairs a cache that holds all layers with the reference's, which has them apart."""

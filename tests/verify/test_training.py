@@ -140,6 +140,24 @@ def test_a_mistake_in_a_later_step_shows_in_the_weights(mistake):
     assert bool(report.faults) == bool(mistake)
 
 
+@pytest.mark.parametrize(
+    "ours, theirs",
+    [
+        (optax.sgd(2e-6), optax.sgd(1e-6)),
+        (optax.adamw(1e-3), optax.adamw(1e-3, weight_decay=4e-3)),
+    ],
+    ids=["rate", "decay"],
+)
+def test_an_update_does_not_hide_in_a_step_that_cannot_be_traced(ours, theirs):
+    report = pt.verify(only_weights(ours, logs=True), only_weights(theirs), X, Y)
+    assert report.verdict == "inconclusive" and "their updates" in report.notes[0], report
+
+
+def test_a_right_step_that_cannot_be_traced_passes():
+    tx = optax.adamw(1e-3)
+    assert pt.verify(only_weights(tx, logs=True), only_weights(tx), X, Y)
+
+
 def test_an_nnx_step_is_compared_by_what_it_changes_and_then_put_back():
     def make(rate):
         model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))

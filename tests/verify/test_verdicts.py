@@ -255,6 +255,15 @@ def test_a_model_that_cannot_be_traced_is_judged_by_its_outputs():
     assert report.ok and "could not be followed" in report.notes[0]
 
 
+def test_a_result_that_was_made_a_float_counts():
+    def model(reduce, convert):
+        return lambda x: {"y": reference(x), "loss": convert(reduce(reference(x)))}
+
+    right = model(jnp.mean, jnp.asarray)
+    assert pt.verify(model(jnp.mean, float), right, X)
+    assert pt.verify(model(jnp.sum, float), right, X).verdict == "differs"
+
+
 def test_the_verdict_is_on_a_real_call():
     def port(x):
         return reference(x) * (1 if isinstance(x, jax.core.Tracer) else 2)
