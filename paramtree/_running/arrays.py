@@ -15,6 +15,10 @@ MASKED = -9e3
 """Attention masks add numbers below this, which then outweigh everything else in the array."""
 _FOR_MASKED = -8.0
 _ROW = 512
+_TINY = 1e-10
+"""Below this norm, the squares of an array's errors may be too small for float32."""
+_GAP = 10
+"""Masked entries are at least this many times as large as all others."""
 
 
 @functools.cache
@@ -98,7 +102,7 @@ def relative_error(array: Array, expected: Array) -> float:
     with np.errstate(all="ignore"):
         distance, scale = norm(array - expected), norm(expected)
         is_huge = not scale < -MASKED and not np.abs(expected).max() < -MASKED
-        if is_huge or not math.isfinite(distance):
+        if is_huge or scale < _TINY or not math.isfinite(distance):
             aside = (array == expected) & (np.abs(expected) > -MASKED)
             wide = np.result_type(array, expected, np.float64)
             array, expected = (np.where(aside, 0, x).astype(wide) for x in (array, expected))
@@ -106,6 +110,17 @@ def relative_error(array: Array, expected: Array) -> float:
     if not math.isfinite(distance):
         return math.inf
     return distance / scale if scale else float(distance > 0)
+
+
+def masked_entries(array: Array) -> Array | None:
+    """Where an array has huge entries that stand far apart from its others, if it has any."""
+    if array.dtype.kind != "f" or not max(-array.min(), array.max()) > -MASKED:
+        return None
+    sizes = np.abs(array)
+    huge = sizes > -MASKED
+    if huge.all() or sizes[huge].min() < _GAP * sizes[~huge].max():
+        return None
+    return np.asarray(huge)
 
 
 def elements_at(array: Array, positions: Array) -> Array:

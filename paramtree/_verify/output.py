@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.arrays import as_numbers, epsilon, norm, relative_error
+from paramtree._running.arrays import as_numbers, epsilon, masked_entries, norm, relative_error
 from paramtree._running.matching import Match
 from paramtree._running.program import Node
 from paramtree._running.run import Value
@@ -49,7 +49,10 @@ class Output:
     """Whether both sides have been seen to have NaN at the same place."""
 
     def error(self, array: Any) -> float:
-        """The relative error of an array at the positions that count. Shared NaN is left out."""
+        """The relative error of an array at the positions that count. Shared NaN is left out.
+
+        Masked entries would outweigh the others, so those are also judged by themselves.
+        """
         own, expected = as_numbers(array), self.match.array()
         if self.match.counted is not None:
             own, expected = (np.where(self.match.counted, it, 0) for it in (own, expected))
@@ -64,7 +67,20 @@ class Output:
             shared = np.isnan(own) & np.isnan(expected)
             self.has_nan |= bool(shared.any())
             error = relative_error(np.where(shared, 0, own), np.where(shared, 0, expected))
+        masked = masked_entries(expected)
+        if masked is not None:
+            error = max(error, relative_error(own[~masked], expected[~masked]))
         return error
+
+    def error_but_for_masks(self, array: Array) -> float:
+        """The error, if the number that a mask adds may have been rounded to 16 bits."""
+        expected = self.match.array()
+        masked = masked_entries(expected)
+        if masked is not None:
+            with np.errstate(all="ignore"):
+                is_rounded = masked & np.isclose(array, expected, epsilon("bfloat16"), 0)
+            array = np.where(is_rounded, expected, array)
+        return self.error(array)
 
     def real_error(self) -> float:
         """The error of the real call. For a change, that beyond the new weight's own rounding."""

@@ -74,6 +74,7 @@ class Walk:
         self.output_errors: dict[Output, float] = {}
         self._silenced: list[Node] = []
         self._blurred: list[Node] = []
+        self._forgiven: dict[Output, float] = {}
         self._pairing, self._suspected = pairing, set(suspected)
         self._outputs = collections.defaultdict(list)
         for output in outputs:
@@ -118,7 +119,23 @@ class Walk:
                 f"In {labels(it.module for it in self._blurred)}, the rounding of the weights "
                 "could hide a mistake of about 1%. Verify it with weights in float32."
             )
+        if self._forgiven:
+            output, error = next(iter(self._forgiven.items()))
+            found.append(
+                f"Widened to float32, {output.name or 'the output'} is still off by {error:.1e}, "
+                "at or beside what looks like a mask or padding. Verify it in float32."
+            )
         return found
+
+    def _note_forgiven(self, output: Output, array: Array) -> None:
+        """Notes an error that a search would put down to masks or padding, as inside a port.
+
+        In an output these count. Only a narrow port needs this, since its real call shows little.
+        """
+        pairing, error = self._pairing, output.error_but_for_masks(array)
+        is_larger = error > 4 * max(pairing.tolerance, pairing.error(array, output.match))
+        if is_larger and output.node and not pairing.agrees(output.node, error):
+            self._forgiven[output] = error
 
     def _note_blur(self, node: Node, error: float) -> None:
         """Notes a function that is judged only together with weights that have lost digits."""
@@ -362,12 +379,15 @@ class Walk:
         self._note_blur(node, error)
         if output.kind == "change":
             return self._check_change(output, array, error)
+        self._forgiven.pop(output, None)
         if output.zero and Moments.of(array - output.match.array()).rms < output.zero:
             return []
-        if pairing.agrees(node, error) or (
-            error < SIMILAR and pairing.fit_literals(node, output.match)
-        ):
+        if pairing.agrees(node, error):
             return []
+        if error < SIMILAR and pairing.fit_literals(node, output.match):
+            return []
+        if pairing.is_widened:
+            self._note_forgiven(output, array)
         wrong = self._recover(node, confirmed=node.phase == "forward")
         return wrong or self._settle(
             recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False

@@ -181,6 +181,32 @@ def test_a_masked_logit_does_not_hide_the_others():
     assert pt.verify(masked(B.T), masked(B), X).error > 0.5
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("number", [-1e4, 1e4, -1e9])
+def test_a_mask_that_is_added_does_not_hide_the_other_logits(dtype, number):
+    def masked(scale, dtype):
+        mask = jnp.asarray([0] * 6 + [number] * 2, dtype)
+        return lambda x: x.astype(dtype) @ jnp.asarray(B, dtype) * scale + mask
+
+    assert pt.verify(masked(1, dtype), masked(1, "float32"), X)
+    assert not pt.verify(masked(1.02, dtype), masked(1, "float32"), X)
+
+
+def test_large_negative_outputs_of_a_narrow_port_are_no_mask():
+    def energy(scale, dtype):
+        return lambda x: -(x.astype(dtype) ** 2 + 1) * scale
+
+    right = energy(20480, "float32")
+    assert pt.verify(energy(20480, "bfloat16"), right, X)
+    assert not pt.verify(energy(24576, "bfloat16"), right, X)
+
+
+def test_outputs_whose_squares_underflow_are_compared():
+    x = np.tile(X, (16, 16))
+    assert pt.verify(lambda x: jnp.exp(x - 62), lambda x: jnp.exp(-62 + x), x)
+    assert pt.verify(lambda x: jnp.exp(x - 62), lambda x: jnp.exp(-x - 62), x).verdict == "differs"
+
+
 @pytest.mark.parametrize(
     "port, x, words",
     [
