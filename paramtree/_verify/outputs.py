@@ -164,7 +164,7 @@ class _Pairs:
             self._paired.doubts.append(
                 f"The new values of {quoted(self._hidden_changes)} agree, but not closely enough "
                 "to show that their updates do. Use a larger learning rate, or a step that JAX can "
-                "trace."
+                "trace and that adds an update to each weight."
             )
         for name in list(self._ours):
             caches = [at for at, it in enumerate(offers) if at not in used and CACHE.search(it[0])]
@@ -175,8 +175,9 @@ class _Pairs:
 
     def _check_change(self, name: str, new: Match, held: Held) -> None:
         """Notes a new weight that is compared as a whole, if that could hide a wrong update."""
-        if self._program and name in self._program.changes:
-            return
+        program = self._program
+        if program and (name in program.changes or program.results[name].phase != "update"):
+            return  # The walk judges these.
         own, expected, change = self._ours[name], new.array(), norm(held.value.array)
         rounding = 2 * epsilon(own.dtype) * norm(expected) if is_float(own.dtype) else 0
         distance = norm(as_numbers(own) - expected)
