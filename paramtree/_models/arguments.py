@@ -28,7 +28,8 @@ def bound_method(model: Any, method: Method) -> Callable[..., Any]:
         function = getattr(method, "__func__", method)
         return lambda *args, **kwargs: function(model, *args, **kwargs)
     method = method or "__call__"
-    if callable(found := getattr(model, method, None)):
+    found = getattr(model, method, None)
+    if callable(found):
         return found  # type: ignore[no-any-return]
     own = [name for name, value in vars(type(model)).items() if callable(value) and name[0] != "_"]
     hint = f", such as {names.quoted(names.nearest(method, own) or own)}" if own else ""

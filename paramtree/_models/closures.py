@@ -99,10 +99,7 @@ def _replaced(value: Any, new: Mapping[int, Any], depth: int) -> Any:
 def _parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """What a callable refers to, and a function that makes a copy of it from other parts."""
     if isinstance(value, functools.partial):
-        count, keys = 1 + len(value.args), list(value.keywords)
-        return [value.func, *value.args, *value.keywords.values()], lambda new: functools.partial(
-            *new[:count], **dict(zip(keys, new[count:], strict=True))
-        )
+        return _partial_parts(value)
     if isinstance(value, types.MethodType) and holds_weights(value.__self__):
         return [value.__self__], lambda new: getattr(new[0], value.__name__)
     if isinstance(value, types.FunctionType):
@@ -110,6 +107,16 @@ def _parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     if isinstance(value, jax.stages.Wrapped) and hasattr(value, "__wrapped__"):
         return [value.__wrapped__], lambda new: new[0]  # It is traced anyway.
     return [], lambda _: value
+
+
+def _partial_parts(partial: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    def rebuild(new: list[Any]) -> Any:
+        function, *rest = new
+        args, values = rest[: len(partial.args)], rest[len(partial.args) :]
+        keywords = dict(zip(partial.keywords, values, strict=True))
+        return functools.partial(function, *args, **keywords)
+
+    return [partial.func, *partial.args, *partial.keywords.values()], rebuild
 
 
 def _function_parts(function: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:

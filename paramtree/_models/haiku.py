@@ -31,8 +31,9 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     params, *state = made if stateful else [made]
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
+        keys = [new_key()] if takes_key else []
         with following(recorder, params):
-            result = run(params, *state, *[new_key()] * takes_key, *inputs.args, **inputs.kwargs)
+            result = run(params, *state, *keys, *inputs.args, **inputs.kwargs)
         return (result[0], [result[1]]) if stateful else (result, [])
 
     name = getattr(getattr(model.init, "_original_fn", None), "__name__", type(model).__name__)
@@ -54,7 +55,8 @@ def _apply_function(model: Any, method: Method) -> Any:
 def _takes_key(run: Callable[..., Any], stateful: bool) -> bool:
     """Whether `apply` takes a key. Only its signature shows `hk.without_apply_rng`."""
     names = list(inspect.signature(run).parameters)
-    return names[1 + stateful : 2 + stateful] == ["rng"]
+    at = 2 if stateful else 1
+    return names[at : at + 1] == ["rng"]
 
 
 def following(

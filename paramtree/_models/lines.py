@@ -51,10 +51,11 @@ def place_of(eqn: Any, outer: Place) -> Place:
     """
     traceback = eqn.source_info.traceback
     frames = []
-    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
-        if code.co_name.startswith("trace_to_jaxpr"):
-            break
-        frames.append((code, offset))
+    if traceback:
+        for code, offset in zip(*traceback.raw_frames(), strict=True):
+            if code.co_name.startswith("trace_to_jaxpr"):
+                break
+            frames.append((code, offset))
     place = place_in(frames, outer)
     name = eqn.params.get("name")
     if not place.function and isinstance(name, str) and name.lstrip("_") in _jax_functions():

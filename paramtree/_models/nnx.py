@@ -21,18 +21,13 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
     """Separates a module from its variables. Its random streams are replaced by fixed ones."""
     from flax import nnx
 
-    graph, params, *rest = _in_graph_mode(nnx.split, model, nnx.Param, nnx.RngState, ...)
-    streams, others = rest
+    graph, params, streams, others = _in_graph_mode(nnx.split, model, nnx.Param, nnx.RngState, ...)
 
     def apply(recorder: Recorder | None, params: Any, state: Any, inputs: Inputs) -> Any:
         fresh = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), streams)
         copy = nnx.merge(graph, params, fresh, *state)
-        for path, module in list(_modules(copy)) if recorder else ():
-            cls: Any = type(module)
-            pytree = getattr(cls, "_object__is_pytree", True)  # Its name in Flax 0.11.
-            pytree = getattr(cls, "_pytree__is_pytree", pytree)
-            subclass = subclasses.subclass_at(cls, path, nnx.Module, pytree=pytree)
-            object.__setattr__(module, "__class__", subclass)
+        if recorder:
+            _report_calls(copy)
         run = bound_method(copy, method)
         args, kwargs = fill_missing(run, inputs, optional=True, rngs=lambda: nnx.Rngs(new_key()))
         with subclasses.following(recorder):
@@ -41,6 +36,18 @@ def pure_model(model: Any, inputs: Inputs, method: Method) -> PureModel:
 
     types = {path: type(module).__name__ for path, module in _modules(model)}
     return PureModel(type(model).__name__, params, [others], inputs, apply, types)
+
+
+def _report_calls(model: Any) -> None:
+    """Gives each module of a model the class that reports its calls."""
+    from flax import nnx
+
+    for path, module in list(_modules(model)):
+        cls: Any = type(module)
+        pytree = getattr(cls, "_object__is_pytree", True)  # Its name in Flax 0.11.
+        pytree = getattr(cls, "_pytree__is_pytree", pytree)
+        subclass = subclasses.subclass_at(cls, path, nnx.Module, pytree=pytree)
+        object.__setattr__(module, "__class__", subclass)
 
 
 def _in_graph_mode(function: Callable[..., Any], *args: Any) -> Any:

@@ -88,7 +88,9 @@ def _trace(model: PureModel, recorder: Recorder | None) -> Traced:
 
 def _count_markers(trace: Trace, jaxpr: Any) -> None:
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "eq" and is_marker(stack := name_stack(eqn)):
-            trace.calls_at(stack)[-1].markers += 1
+        if eqn.primitive.name == "eq":
+            stack = name_stack(eqn)
+            if is_marker(stack):
+                trace.calls_at(stack)[-1].markers += 1
         for inner in inner_jaxprs(eqn):
             _count_markers(trace, inner)
