@@ -4,7 +4,8 @@
 
 1. `calling` holds a JAX model, and calls it for real. `unrolling` turns it into a `Program`, with
    a `Node` for each result of each equation, which `primitives` computes in NumPy.
-2. `capture` runs a reference once, and keeps each of its values in a `Run`. `recording` stores one.
+2. `capture` runs a reference once, and puts its values on a `shelf` to make a `Run`. `recording`
+   stores one.
 3. `matching` finds the values that equal an array, in any layout, whole or as a slice.
 4. `pairing` keeps track of the nodes that have a *match*. Those are *pinned* to it, so that
    rounding never builds up. The nodes since the last matches are a *segment*.

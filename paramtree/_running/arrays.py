@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import sample_positions
+from paramtree._core.leaves.layouts import Layout, layouts_between, sample_positions
+from paramtree._core.leaves.regions import Shape
 
 MASKED = -9e3
 """Attention masks add numbers below this, which then outweigh everything else in the array."""
+LARGE = 1 << 16
+"""Beyond this size, an array is not read or copied on the mere chance that it helps."""
 _FOR_MASKED = -8.0
 _ROW = 512
 _TINY = 1e-10
@@ -67,6 +70,12 @@ def rounded(array: Any, dtype: Any) -> Array:
         return as_numbers(np.asarray(array).astype(jnp.dtype(dtype)))
 
 
+def as_computed(array: Array, dtype: Any) -> Array:
+    """An array in the dtype in which a node of this dtype is computed here."""
+    with np.errstate(all="ignore"):
+        return array.astype(widened(dtype), copy=False)
+
+
 def unmasked(array: Array) -> Array:
     """An array as floats, with one small number for the huge negative ones that masks add.
 
@@ -78,6 +87,12 @@ def unmasked(array: Array) -> Array:
     if low < MASKED and low < -100 * float(array.max()):
         return np.where(array < MASKED, array.dtype.type(_FOR_MASKED), array)
     return array
+
+
+def unmasked_if_real(array: Any) -> Array:
+    """The same for any array. A complex one has no mask."""
+    numbers = as_numbers(array)
+    return numbers if numbers.dtype.kind == "c" else unmasked(numbers)
 
 
 def norm(array: Array) -> float:
@@ -134,6 +149,12 @@ def elements_at(array: Array, positions: Array) -> Array:
 def sample_of(array: Array) -> Array:
     """The elements by which an array is recognised."""
     return elements_at(array, sample_positions(array.size))
+
+
+def moved_sample(array: Array, source: Shape, layout: Layout) -> Array:
+    """The elements of an array to which a layout moves the sample of one of shape `source`."""
+    layouts, positions = layouts_between(source, array.shape)
+    return elements_at(array, positions[layouts.index(layout)])
 
 
 class Moments(NamedTuple):

@@ -57,7 +57,8 @@ class JaxModel:
             raise UsageError(
                 "This function has no weights. Pass lambda x: f.apply(params, None, x)."
             )
-        if pure := pure_module(model, inputs, method):
+        pure = pure_module(model, inputs, method)
+        if pure:
             return cls(pure, None if method else model)
         if not callable(model):
             raise UsageError(
@@ -69,7 +70,8 @@ class JaxModel:
                 "A function has no methods. Pass the function to run, without method=."
             )
         try:
-            if pure := closures.pure_model(model, inputs):
+            pure = closures.pure_model(model, inputs)
+            if pure:
                 opened = cls(pure, model)
                 if opened.trace:
                     return opened
@@ -101,9 +103,8 @@ class JaxModel:
         given = list(named_arrays(pure.inputs, is_traced, self._called).items())
         for at, leaf in enumerate(traced_leaves(pure.inputs)):
             position = next((i for i, (_, other) in enumerate(given) if other is leaf), None)
-            found.append(
-                Argument(str(at) if position is None else given.pop(position)[0], leaf, "input")
-            )
+            name = str(at) if position is None else given.pop(position)[0]
+            found.append(Argument(name, leaf, "input"))
         return found
 
     def call(self, *, donates: bool = False) -> dict[str, Array]:
@@ -115,7 +116,7 @@ class JaxModel:
         if any(isinstance(array, jax.ShapeDtypeStruct) for array in arrays):
             raise UsageError("The model is run, so its weights and inputs need values.")
         with jax.default_matmul_precision("highest"):
-            return _on_host((jax.jit(self._run) if donates else self._run)(arrays))
+            return _with_numbers((jax.jit(self._run) if donates else self._run)(arrays))
 
     def _run(self, arrays: Sequence[Any]) -> dict[str, Any]:
         pure, given = self._pure, iter(arrays)
@@ -132,7 +133,7 @@ class JaxModel:
         """
         pure = self._pure
         trees = pure.params, pure.state, pure.inputs
-        return _on_host(_named_results(self._run_unnamed, None, *trees, with_floats=True)[0])
+        return _with_numbers(_named_results(self._run_unnamed, None, *trees, with_floats=True)[0])
 
     def backward(self, cotangents: Mapping[str, Array]) -> "JaxModel":
         """Returns the model that also pulls cotangents of results back to weights and inputs."""
@@ -226,6 +227,6 @@ def _as_jax(leaf: Any) -> Any:
     return jnp.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
-def _on_host(results: Mapping[str, Any]) -> dict[str, Any]:
+def _with_numbers(results: Mapping[str, Any]) -> dict[str, Any]:
     """Leaves out random keys and empty arrays. The others are read only when they are compared."""
     return {name: x for name, x in results.items() if isinstance(x.dtype, np.dtype) and x.size}

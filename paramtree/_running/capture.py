@@ -2,19 +2,18 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from paramtree._core.errors import ParamtreeError
-from paramtree._core.leaves.dtypes import Array
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method
 from paramtree._running.arrays import (
     as_numbers,
-    commonest,
     is_float,
     is_narrow,
     narrowest,
@@ -24,14 +23,12 @@ from paramtree._running.arrays import (
 from paramtree._running.calling import JaxModel
 from paramtree._running.primitives import CannotFollowError, summary
 from paramtree._running.program import Evaluation, Node, Program, of_kind, stream
-from paramtree._running.run import Held, Parameter, Run, Shelf, Source, Value
+from paramtree._running.run import Cotangents, Held, Parameter, Run, Value
+from paramtree._running.shelf import Shelf, Source
 from paramtree._running.steps import step_of
 from paramtree._running.unrolling import unroll
 from paramtree._running.weights import read_weight
 from paramtree._running.widening import Literals
-
-Cotangents = Callable[[Run], Mapping[str, Array]]
-"""Chooses, from a run that has come as far as its outputs, what to pull back from which of them."""
 
 _FOLLOWED = 1e-3
 """If the evaluation here is further than this from a real call, its values are not the model's."""
@@ -73,42 +70,33 @@ def program_and_results(model: JaxModel) -> tuple[Program | None, dict[str, Any]
     return None, model.call_untraceable(), why
 
 
-def working_dtype(program: Program) -> str:
-    """The dtype of most of a program's products, or if it has none, of most of its operations."""
-    nodes = [it for it in program.nodes if it.needed and it.live and it.is_float and it.computes]
-    names = [
-        max((s.dtype for s in it.inputs if s.is_float), key=lambda dtype: dtype.itemsize).name
-        for it in [it for it in nodes if it.is_product] or nodes
-        if any(source.is_float for source in it.inputs)
-    ]
-    return commonest(names)
-
-
 def _capture(model: JaxModel) -> Run:
     program, real, why = program_and_results(model)
-    if program:
-        try:
-            run, results = _Keeper(program, model).run(real)
-        except CannotFollowError as failure:
-            why = str(failure)
-        else:
-            floats = [name for name, it in of_kind("output", real).items() if is_float(it.dtype)]
-            errors = [
-                relative_error(as_numbers(real[name]), results[name].array)
-                for name in (f"output/{it}" for it in floats)
-            ]
-            error = max((it for it in errors if np.isfinite(it)), default=0.0)
-            if is_narrow(jnp.dtype(run.precision)):
-                return dataclasses.replace(run, rounding=error)
-            if error <= _FOLLOWED:
-                return run
-            why = f"its outputs came out {error:.0e} from those of a real call"
-    shelf = Shelf()
-    inputs = {}
+    if program is None:
+        return _from_outside(model, real, why)
+    try:
+        run, results = _Keeper(program, model).run(real)
+    except CannotFollowError as failure:
+        return _from_outside(model, real, str(failure))
+    errors = [
+        relative_error(as_numbers(array), results[name].array)
+        for name, array in real.items()
+        if name.startswith("output/") and is_float(array.dtype)
+    ]
+    error = max(filter(math.isfinite, errors), default=0.0)
+    if is_narrow(jnp.dtype(run.precision)):
+        return dataclasses.replace(run, rounding=error)
+    if error <= _FOLLOWED:
+        return run
+    return _from_outside(model, real, f"its outputs came out {error:.0e} from those of a real call")
+
+
+def _from_outside(model: JaxModel, real: Mapping[str, Any], why: str) -> Run:
+    """A run that has only a model's inputs and outputs."""
+    shelf, inputs = Shelf(), {}
     for source in model.sources:
         if source.kind in ("input", "cotangent") and isinstance(source.array.dtype, np.dtype):
-            array = as_numbers(source.array)
-            for at in shelf.keep(array, Source(live=True), "", "input", "forward").parents:
+            for at in shelf.keep_input(as_numbers(source.array)).parents:
                 inputs[source.name] = at
     outputs = {
         name: shelf.value(as_numbers(array), Source(live=True), "", "output", "forward")
@@ -136,8 +124,7 @@ class _Keeper:
         for name, node in program.inputs.items():
             self._sources[node] = Source(live=True)
             if node.has_numbers:
-                array = read_weight(node)
-                self._sources[node] = shelf.keep(array, Source(live=True), "", "input", node.phase)
+                self._sources[node] = shelf.keep_input(read_weight(node), node.phase)
                 for at in self._sources[node].parents:
                     inputs[name] = at
                     shelf.values[at].cast_to = node.dtype.name if is_narrow(node.dtype) else None
@@ -163,11 +150,9 @@ class _Keeper:
                 value = value.with_array(as_numbers(real[name]))
             change = program.changes.get(name)
             if change:
+                total, weight = values[change.node], self._parameter(change.before)
                 earlier = [values[it] for it in change.earlier]
-                weight = self._parameter(change.before)
-                held.append(
-                    Held(short, "change", values[change.node], weight, change.exact, earlier)
-                )
+                held.append(Held(short, "change", total, weight, change.exact, earlier))
             elif kind == "output":
                 outputs[short] = value
             elif kind == "gradient":
@@ -175,7 +160,7 @@ class _Keeper:
             else:
                 held.append(Held(short, "state", value))
         named = {it.name: it for it in parameters.values()}
-        working = working_dtype(program)
+        working = program.working_dtype()
         run = Run(shelf.values, inputs, outputs, named, precision, held=held, working=working)
         return run, results
 

@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.arrays import Moments, unmasked
-from paramtree._running.marking import LARGE
+from paramtree._running.arrays import LARGE, Moments, unmasked
 from paramtree._running.run import Run, Value, Window
 
 _NEARBY = 120
@@ -125,9 +124,8 @@ class Index:
                 gaps = np.abs(mean - moments.mean) + np.abs(np.sqrt(np.abs(square)) - moments.rms)
                 start = int(gaps.argmin())
                 if gaps[start] <= within * moments.rms:
-                    found.append(
-                        (gaps[start], value.sliced(axis, Window(start, start + count, length)))
-                    )
+                    window = Window(start, start + count, length)
+                    found.append((gaps[start], value.sliced(axis, window)))
         return [value for _, value in sorted(found, key=lambda it: it[0])[:_MOST_SLICES]]
 
     def _profile(self, value: Value, axis: int) -> Array:

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._running.arrays import as_numbers
-from paramtree._running.program import PRODUCTS, Change, Node, ancestors
+from paramtree._running.arrays import LARGE, as_numbers
+from paramtree._running.program import Change, Node, ancestors
 
-LARGE = 1 << 16
-"""An optimizer treats all weights alike, so its values are compared only up to this size."""
 _LARGEST_TABLE = 1 << 20
 _KEEP_SHAPE = ("add", "sub", "mul", "convert_element_type", "select_n", "stop_gradient")
 
@@ -52,7 +50,7 @@ def _is_state(node: Node) -> bool:
 def mark_comparable(nodes: Sequence[Node]) -> None:
     """Marks the products, and the result of each expression of the user's or of a framework's."""
     for node in nodes:
-        node.comparable |= node.edge or node.op in PRODUCTS or not node.users
+        node.comparable |= node.edge or node.is_product or not node.users
         for source in node.inputs:
             is_last = source.place.call != node.place.call or source.step != node.step
             # A framework's norm is one step: no mistake of the user's is between its parts.
@@ -70,7 +68,7 @@ def mark_comparable(nodes: Sequence[Node]) -> None:
 
 def is_worth_keeping(size: int, phase: str, *, live: bool) -> bool:
     """Whether to compare an array. Large ones that are only made of weights are not."""
-    if phase == "update":
+    if phase == "update":  # An optimizer treats all weights alike, so the small ones are enough.
         return size <= LARGE
     return live or size <= _LARGEST_TABLE
 
@@ -109,13 +107,9 @@ def _beside(node: Node, inputs: Sequence[Any], function: Any) -> Node:
         return np.broadcast_to(function(*map(as_numbers, arrays)), shape)
 
     shape = node.shape
-    made: dict[str, Any] = {
-        "op": "change",
-        "inputs": tuple(inputs),
-        "compute": compute,
-        "eqn": None,
-    }
-    return dataclasses.replace(node, **made, edge=False, _users=[])
+    return dataclasses.replace(
+        node, op="change", inputs=tuple(inputs), compute=compute, eqn=None, edge=False, _users=[]
+    )
 
 
 def _term(link: Node, chain: Sequence[Node]) -> Node | None:
@@ -127,18 +121,20 @@ def _term(link: Node, chain: Sequence[Node]) -> Node | None:
 
 def _chain(result: Node) -> list[Node]:
     """The shortest way from a weight or an input to a result by sums and factors, or none."""
-    later: dict[Node, Node | None] = {result: None}
+    later: dict[Node, Node] = {}
     pending = [result]
     for node in pending:
         if node.op in ("weight", "input") and node is not result:
             chain = [node]
-            while (following := later[chain[-1]]) is not None:
-                chain.append(following)
+            while chain[-1] is not result:
+                chain.append(later[chain[-1]])
             return chain
-        sources = node.inputs if node.op in _KEEP_SHAPE and node.phase != "backward" else ()
-        sources = tuple(it for it in sources if it.shape == result.shape and it.is_float)
-        # An update holds the weight too, for its decay. The first operand is the weight itself.
-        for source in sources[:1] if node.place.library == "optax.apply_updates" else sources:
+        if node.op not in _KEEP_SHAPE or node.phase == "backward":
+            continue
+        sources = [it for it in node.inputs if it.shape == result.shape and it.is_float]
+        if node.place.library == "optax.apply_updates":
+            sources = sources[:1]  # The other operand, the update, holds the weight for its decay.
+        for source in sources:
             if source not in later:
                 later[source] = node
                 pending.append(source)

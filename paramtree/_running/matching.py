@@ -11,8 +11,7 @@ import numpy as np
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, layouts_between
 from paramtree._core.leaves.regions import Shape
-from paramtree._running.arrays import compact, elements_at
-from paramtree._running.marking import LARGE
+from paramtree._running.arrays import LARGE, compact, elements_at
 from paramtree._running.run import Value, Window
 
 _CHANCE = 0.25
@@ -45,11 +44,22 @@ class Match(NamedTuple):
     def array(self) -> Array:
         return self.layout.apply(self.value.array)
 
-    def in_reference(self, array: Array) -> Array:
-        """Puts an array of the port's, or one that broadcasts to it, in the value's own layout."""
-        return self.layout.inverse(self.value.shape).apply(
-            np.broadcast_to(array, self.layout.shape)
-        )
+    def zeroed(self, array: Array) -> Array:
+        """An array with zeros for the elements that do not count."""
+        return array if self.counted is None else np.where(self.counted, array, 0)
+
+    def elements(self, array: Array) -> Array:
+        """The elements of an array that count, in a row."""
+        if self.counted is None:
+            return np.ravel(array)
+        return np.ravel(array[np.broadcast_to(self.counted, array.shape)])
+
+    def counted_in_value(self) -> Array | None:
+        """The mask of the elements that count, in the value's own layout."""
+        if self.counted is None:
+            return None
+        mask = np.broadcast_to(self.counted, self.layout.shape)
+        return self.layout.inverse(self.value.shape).apply(mask)
 
 
 def matches(array: Array, values: Iterable[Value]) -> list[Match]:
@@ -84,10 +94,11 @@ def _likeness(samples: Array, rows: Array) -> tuple[Array, Array]:
     squares = np.einsum("ij,ij->i", both, both)
     scales = squares[:count, None]
     gaps = squares[count:] + scales - 2 * (samples @ rows.T)
-    distances = np.sqrt(np.maximum(gaps, 0) / (scales + (scales == 0)))
+    distances = np.sqrt(np.maximum(gaps, 0) / np.where(scales, scales, 1))
     both -= both.sum(1, keepdims=True) / both.shape[1]
     lengths = np.sqrt(np.einsum("ij,ij->i", both, both))
-    both /= (lengths + (lengths == 0))[:, None]
+    lengths[lengths == 0] = 1
+    both /= lengths[:, None]
     return distances, np.abs(both[:count] @ both[count:].T)
 
 

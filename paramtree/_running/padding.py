@@ -11,7 +11,9 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._running.arrays import as_numbers, relative_error
 from paramtree._running.run import Run
 
-_ASSUMED = "attention_mask"
+
+def _is_mask_name(name: str) -> bool:
+    return name.rpartition("/")[2] == "attention_mask"
 
 
 class Padding:
@@ -26,12 +28,9 @@ class Padding:
     def __init__(self, run: Run, given: Any = None, inputs: Mapping[str, Any] = {}) -> None:
         self.is_given = given is not None
         self._run = run
-        theirs = {name: run.values[at] for name, at in run.inputs.items()}
-        self._other_sequences = {it.shape[:2] for n, it in theirs.items() if "decoder" in n}
-        masks = [it.array for name, it in theirs.items() if name.rpartition("/")[2] == _ASSUMED]
-        masks += [
-            as_numbers(it) for name, it in inputs.items() if name.rpartition("/")[2] == _ASSUMED
-        ]
+        self._other_sequences = {it.shape[:2] for n, it in run.given.items() if "decoder" in n}
+        masks = [it.array for name, it in run.given.items() if _is_mask_name(name)]
+        masks += [as_numbers(it) for name, it in inputs.items() if _is_mask_name(name)]
         masks = [it for it in masks if it.ndim == 2 and np.isin(it, (0, 1)).all()]
         if self.is_given:
             masks = [as_numbers(given)]

@@ -14,6 +14,7 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._running import rounding, widening
 from paramtree._running.arrays import (
     MASKED,
+    as_computed,
     as_numbers,
     described,
     epsilon,
@@ -21,6 +22,7 @@ from paramtree._running.arrays import (
     narrowest,
     relative_error,
     unmasked,
+    unmasked_if_real,
     widened,
 )
 from paramtree._running.index import Index
@@ -98,7 +100,7 @@ class Pairing:
         if lowest is not None and math.isclose(lowest, match.array().min(), rel_tol=_LOOKUP):
             lowest = None
         elements = np.empty(0) if kept is None else own[kept]
-        make = functools.partial(_pinned, match, widened(node.dtype), lowest, kept, elements)
+        make = functools.partial(_pinned, match, node.dtype, lowest, kept, elements)
         self.matches[node] = match
         if match.value.index >= 0:
             self._taken.setdefault((match.value.index, match.value.window), node)
@@ -155,15 +157,19 @@ class Pairing:
         live = (it for it in self.anchors(segment) if it.live)
         return max((self.matches[it].value.index for it in live), default=-1)
 
+    def window_of(self, anchors: Sequence[Node]) -> Window | None:
+        """The positions that a segment works on: those of its latest anchor that is a slice."""
+        windows = [self.matches[it].value.window for it in anchors if it.live]
+        return next((it for it in reversed(windows) if it), None)
+
     def leading_to(self, value: Value) -> list[Value]:
         """The reference's side of a segment: the values without matches that lead to `value`."""
         found, pending = {}, [value]
         while pending:
             for parent in (self.run.values[at] for at in pending.pop().parents):
                 is_weight = parent.phase == "update" and value.phase != "update"
-                is_matched = self.node_with(parent, value.window) or (
-                    self.slices.get(parent.index) and not value.window
-                )
+                is_matched_in_parts = self.slices.get(parent.index) and not value.window
+                is_matched = is_matched_in_parts or self.node_with(parent, value.window)
                 if not (parent.index in found or is_weight or is_matched):
                     found[parent.index] = parent
                     pending.append(parent)
@@ -181,8 +187,8 @@ class Pairing:
         seen, moments = described(array)
         within, size = max(_LOOKUP, 4 * self.tolerance), array.size
         if not moments.is_informative:
-            inputs = [self.run.values[at] for at in self.run.inputs.values()]
-            return matches(seen, [it for it in inputs if it.size == size and since == -1])
+            inputs = self.run.given.values() if since == -1 else []
+            return matches(seen, [it for it in inputs if it.size == size])
         alike = self.index.alike(moments, within)
         values = [it for it in alike if it.size == size]
         if since is None or moments.high in (0, 1):  # A table or a mask may be there in copies.
@@ -223,7 +229,7 @@ class Pairing:
         for match in found[:2]:
             if match.distance > 2 * largest and not is_padded:
                 break
-            error = self.error(self.array(node), match)
+            error = self.error_at(node, match)
             if not node.is_float:
                 if error == 0:
                     return match._replace(distance=0.0)
@@ -238,7 +244,7 @@ class Pairing:
                 if self.agrees(node, worst):
                     return match._replace(distance=error)
                 if self.fit_literals(node, match):
-                    return match._replace(distance=self.error(self.array(node), match))
+                    return match._replace(distance=self.error_at(node, match))
         return None
 
     def fit_literals(self, node: Node, match: Match) -> bool:
@@ -257,9 +263,7 @@ class Pairing:
 
     def error(self, array: Any, match: Match) -> float:
         """The relative error of an array of the port, leaving out masks and padded positions."""
-        array, expected = as_numbers(array), match.array()
-        if match.counted is not None:
-            array, expected = (np.where(match.counted, it, 0) for it in (array, expected))
+        array, expected = match.zeroed(as_numbers(array)), match.zeroed(match.array())
         error = relative_error(array, expected)
         if error <= self.tolerance or array.dtype.kind == "c":
             return error
@@ -280,6 +284,10 @@ class Pairing:
         explained = self.padding.explaining(array, expected, error, has_mask=has_mask)
         return explained[1] if explained else error
 
+    def error_at(self, node: Node, match: Match) -> float:
+        """The error of a node's present array."""
+        return self.error(self.values[node], match)
+
     def agrees(self, node: Node, error: float) -> bool:
         """Whether an error in a node is no more than rounding since the last matches explains."""
         if not node.is_float and node.dtype.kind != "c":
@@ -289,11 +297,9 @@ class Pairing:
     def _limit(self, node: Node) -> float:
         if node not in self._limits:
             nodes = self.segment(node, whole=True)
-            *_, noisy = (
-                array if it is node else None
-                for it, array in stream(nodes, self.values.__getitem__, self.with_noise)
-            )
-            moved = relative_error(*(_comparable(it) for it in (noisy, self.values[node])))
+            arrays = stream(nodes, self.values.__getitem__, self.with_noise)
+            noisy = next(array for it, array in arrays if it is node)
+            moved = relative_error(unmasked_if_real(noisy), unmasked_if_real(self.values[node]))
             self._limits[node] = rounding.MARGIN * moved if math.isfinite(moved) else 0.0
         return self._limits[node]
 
@@ -309,11 +315,6 @@ class Pairing:
         return list(dict.fromkeys([*seen, *layouts_between(*shapes)[0]]))
 
 
-def _comparable(array: Any) -> Array:
-    numbers = as_numbers(array)
-    return numbers if numbers.dtype.kind == "c" else unmasked(numbers)
-
-
 def _pinned(match: Match, dtype: Any, lowest: Any, kept: Array | None, elements: Array) -> Array:
     array = match.array()
     if lowest is not None:
@@ -321,5 +322,4 @@ def _pinned(match: Match, dtype: Any, lowest: Any, kept: Array | None, elements:
     if kept is not None:
         array = array.copy()
         array[kept] = elements
-    with np.errstate(all="ignore"):
-        return array.astype(dtype, copy=False)
+    return as_computed(array, dtype)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramtree._models.lines import Place, Site
-from paramtree._running.arrays import is_float
+from paramtree._running.arrays import commonest, is_float
 
 PRODUCTS = frozenset(["dot_general", "conv_general_dilated", "ragged_dot_general"])
 REARRANGING = frozenset(
@@ -162,6 +162,16 @@ class Program:
         """What it returns, by name."""
         return of_kind("output", self.results)
 
+    def working_dtype(self) -> str:
+        """The dtype of most of its products, or if it has none, of most of its operations."""
+        nodes = [it for it in self.nodes if it.needed and it.live and it.is_float and it.computes]
+        names = []
+        for node in [it for it in nodes if it.is_product] or nodes:
+            dtypes = [source.dtype for source in node.inputs if source.is_float]
+            if dtypes:
+                names.append(max(dtypes, key=lambda dtype: dtype.itemsize).name)
+        return commonest(names)
+
 
 def of_kind(kind: str, results: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the results of one kind, without that kind in their names."""
@@ -245,14 +255,11 @@ class Evaluation:
             heapq.heappush(self._by_last_use, (max(node.last_use, node.index), node.index, node))
         self._cache[node] = array
 
-    def pin(self, node: Node, make: Callable[[], Any], array: Any = None) -> None:
-        """Gives a node another array. Call `forget` if nodes that use it were already computed.
-
-        `array` is what `make` returns, if that is at hand.
-        """
+    def pin(self, node: Node, make: Callable[[], Any]) -> None:
+        """Gives a node another array. Call `forget` if nodes that use it were already computed."""
         self.pins[node] = make
-        if array is not None or node in self._cache:
-            self._keep(node, make() if array is None else array)
+        if node in self._cache:
+            self._keep(node, make())
 
     def forget(self) -> None:
         """Drops every computed array."""

@@ -145,30 +145,30 @@ def _second_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
     # The slices of a value are asked for one after another.
     read = functools.lru_cache(maxsize=4)(Leaf.read)
 
-    def fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A row's fields, and its figures."""
+    def fields(row: Mapping[str, Any]) -> tuple[dict[str, Any], Moments, Array]:
+        """A row's fields, its moments and its sample."""
         own = {**row, "shape": tuple(row["shape"])}
         start, count = own.pop("sample"), sample_positions(math.prod(own["shape"])).size
-        figures = {"moments": Moments(*map(float, own.pop("moments")))}
+        moments = Moments(*map(float, own.pop("moments")))
         if "array" in own:
             number, dtype = own.pop("array")
             leaf = _leaf(checkpoint, f"values/{number}", dtype)
             if leaf.shape != own["shape"]:
                 raise ValueError(f"values/{number} had shape {own['shape']}, not {leaf.shape}")
             own["read"] = functools.partial(read, leaf)
-        return own, figures | {"sample": samples[start : start + count].reshape(count)}
+        return own, moments, samples[start : start + count].reshape(count)
 
     def value(row: Mapping[str, Any]) -> Value:
-        own, figures = fields(row)
+        own, moments, sample = fields(row)
         own["steps"] = [steps[at] for at in row["steps"]]
         made = Value(**own)
-        vars(made).update(figures)
+        made.moments, made.sample = moments, sample
         return made
 
     def parameter(row: Mapping[str, Any]) -> Parameter:
-        own, figures = fields(row)
-        made = Parameter(**own, sample=figures["sample"])
-        vars(made).update(figures)
+        own, moments, sample = fields(row)
+        made = Parameter(**own, sample=sample)
+        made.moments = moments
         return made
 
     def held(row: Mapping[str, Any]) -> Held:
@@ -195,7 +195,7 @@ def _first_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
     parameters = {}
     for at, (name, shape, moments) in enumerate(header["parameters"]):
         parameters[name] = Parameter(name, tuple(shape), checkpoint[f"samples/{at}"].read())
-        vars(parameters[name]).update(moments=Moments(*moments))
+        parameters[name].moments = Moments(*moments)
     outputs = enumerate(header["outputs"].items())
     return Run(
         [value(f"values/{at}", row) for at, row in enumerate(header["values"])],
@@ -212,7 +212,8 @@ def _first_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
 
 def _checked(run: Run) -> Run:
     """Raises ValueError unless the rows refer only to rows that are there."""
-    jnp.finfo(run.precision), jnp.finfo(run.working)
+    for dtype in (run.precision, run.working):
+        jnp.finfo(dtype)  # It raises for what is no floating-point dtype.
     if [it.index for it in run.values] != list(range(len(run.values))):
         raise ValueError("its values are not numbered in order")
     if not set(run.inputs.values()) <= set(range(len(run.values))):

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.arrays import as_numbers, epsilon
-from paramtree._running.marking import LARGE
+from paramtree._running.arrays import LARGE, as_numbers, epsilon
 from paramtree._running.program import Node
 
 _SINGLE = float(np.finfo(np.float32).eps)

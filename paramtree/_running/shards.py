@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from paramtree._running.arrays import as_numbers
-from paramtree._running.primitives import CannotFollowError
+from paramtree._running.primitives import CannotFollowError, Params
 from paramtree._running.program import Node
-
-Params = Mapping[str, Any]
 
 
 def _sum(_: Params, __: int, parts: Sequence[Any]) -> Any:
@@ -49,7 +47,6 @@ COLLECTIVES: dict[str, Callable[[Params, int, Sequence[Any]], Any]] = {
     "reduce_scatter": _scatter,
     "all_to_all": _exchange,
     "ppermute": _permute,
-    "axis_index": lambda _, own, __: own,
 }
 """Each takes its parameters, a device's position in its group, and the arrays of the group."""
 

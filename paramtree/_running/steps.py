@@ -52,10 +52,11 @@ class Step(NamedTuple):
     code: str
     library: str
 
+    def numbered(self, order: int, call: int) -> "Step":
+        return Step(order, call, *self[2:])
+
 
 def make_step(
-    order: int,
-    call: int,
     name: str,
     arguments: Iterable[tuple[str, Any]],
     shapes: tuple[Sequence[int], Sequence[int]],
@@ -63,14 +64,12 @@ def make_step(
     *,
     moves: bool,
 ) -> Step:
-    """Makes a step, and spells its arguments as both frameworks would."""
+    """Makes a step that has no number yet, and spells its arguments as both frameworks would."""
     line = str(place.sites[0]) if place.sites else None
     words = (_argument(_SHOWN.get(key, key), value, len(shapes[0])) for key, value in arguments)
     text, code = ", ".join(filter(None, words)), code_at(line) if line else ""
     source, shape = map(tuple, shapes)
-    return Step(
-        order, call, name, place.function, text, source, shape, moves, line, code, place.library
-    )
+    return Step(0, 0, name, place.function, text, source, shape, moves, line, code, place.library)
 
 
 def step_of(node: Node, values: Evaluation) -> Step:
@@ -82,16 +81,15 @@ def step_of(node: Node, values: Evaluation) -> Step:
     operand = max(node.inputs, key=lambda it: (it.live, it.size > 1), default=node)
     call = hash((node.place.call, node.module, node.step, node.phase))
     moves = node.op in REARRANGING and node.op != "stop_gradient" and node.size == operand.size
-    shapes = operand.shape, node.shape
-    return make_step(node.index, call, node.op, arguments, shapes, node.place, moves=moves)
+    step = make_step(node.op, arguments, (operand.shape, node.shape), node.place, moves=moves)
+    return step.numbered(node.index, call)
 
 
 def _argument(key: str, value: Any, rank: int) -> str:
     """Spells one argument, with axes counted from the end. One that says nothing is left out."""
     if key in _UNSHOWN or value is None:
         return ""
-    several = isinstance(value, list | tuple)
-    items = list(value) if several else [value]
+    items = list(value) if isinstance(value, list | tuple) else [value]
     if key == "axis":
         items = [int(axis) - rank if axis >= 0 else int(axis) for axis in items]
     if key == "padding":

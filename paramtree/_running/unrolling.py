@@ -17,7 +17,15 @@ from paramtree._running import primitives, shards
 from paramtree._running.arrays import as_numbers
 from paramtree._running.calling import JaxModel, gradient_name
 from paramtree._running.marking import find_changes, mark_comparable, mark_phases
-from paramtree._running.program import Evaluation, Node, Program, Reading, ancestors, of_kind
+from paramtree._running.program import (
+    Evaluation,
+    Node,
+    Program,
+    Reading,
+    ancestors,
+    descendants,
+    of_kind,
+)
 
 READ_SCOPE = "paramtree_read_"
 """Starts the scope of an equation that only marks a line's reading an array. A number follows."""
@@ -36,12 +44,15 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     """
     trace = trace or model.trace
     builder = _Builder(trace, lines)
-    given = [
-        builder.source("input", it.array, live=True)
-        if it.kind in ("input", "cotangent")
-        else builder.source("weight", it.array, weight=it.name)
-        for it in model.sources
-    ]
+    given, inputs, cotangents = [], {}, []
+    for source in model.sources:
+        if source.kind in ("input", "cotangent"):
+            node = inputs[source.name] = builder.source("input", source.array, live=True)
+        else:
+            node = builder.source("weight", source.array, weight=source.name)
+        given.append(node)
+        if source.kind == "cotangent":
+            cotangents.append(node)
     made = builder.inline(trace.closed, given, _Scope())
     results = {
         name: node
@@ -52,14 +63,8 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     _link(nodes)
     mark_phases(nodes, results)
     # What follows from a cotangent is backward, whatever its name stack says.
-    pulled = {
-        node
-        for source, node in zip(model.sources, given, strict=True)
-        if source.kind == "cotangent"
-    }
-    for node in nodes if pulled else ():
-        if not pulled.isdisjoint(node.inputs):
-            pulled.add(node)
+    for node in descendants(cotangents):
+        if node.inputs:
             node.phase = "backward"
     changes, added = find_changes(results)
     # A result has a node of its own, since it may be wrong although what it returns is right.
@@ -72,11 +77,10 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         node.needed = True
     mark_comparable(nodes)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
-    sources = list(zip(model.sources, given, strict=True))
     owners = {f"gradient/{gradient_name(model.sources, at)}": it for at, it in enumerate(given)}
     return Program(
         nodes,
-        {source.name: node for source, node in sources if node.op == "input"},
+        inputs,
         results,
         [it for it in nodes if it.weight is not None and it.users and it not in stacked],
         {name: node for name, node in owners.items() if name in results},
@@ -133,9 +137,8 @@ class _Builder:
             return self._add(op, (), functools.partial(_refuse, op), array, _Scope(), **fields)
         dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
         aval = jax.ShapeDtypeStruct(array.shape, dtype)
-        return self._add(
-            op, (), functools.partial(_on_host, array, dtype), aval, _Scope(), **fields
-        )
+        compute = functools.partial(_on_host, array, dtype)
+        return self._add(op, (), compute, aval, _Scope(), **fields)
 
     def _add(
         self, op: str, inputs: Sequence[Node], compute: Any, aval: Any, at: _Scope, **fields: Any
@@ -144,10 +147,9 @@ class _Builder:
         phase = "backward" if "transpose(" in at.stack else "forward"
         fields |= {"module": self._path(at.stack), "step": at.step, "place": at.place}
         index, shape = len(self.nodes), tuple(aval.shape)
-        self.nodes.append(
-            Node(index, op, (*inputs,), compute, shape, aval.dtype, phase=phase, **fields)
-        )
-        return self.nodes[-1]
+        node = Node(index, op, tuple(inputs), compute, shape, aval.dtype, phase=phase, **fields)
+        self.nodes.append(node)
+        return node
 
     def inline(self, jaxpr: Any, arguments: Sequence[Node], outer: _Scope) -> list[Node]:
         """Adds the nodes of a jaxpr, closed or not, and returns those of its results."""
@@ -163,9 +165,9 @@ class _Builder:
         for eqn in jaxpr.eqns:
             stack = name_stack(eqn, outer.stack)
             if is_marker(stack) or READ_SCOPE in stack:
-                self._note_marker(
-                    stack, [env[v] for v in eqn.invars[:1] if v.__hash__ and v in env]
-                )
+                subject = eqn.invars[0] if eqn.invars else None
+                if not hasattr(subject, "val") and subject in env:
+                    self._note_marker(stack, env[subject])
                 continue
             if (id(eqn), outer.place) not in self._places:
                 self._places[id(eqn), outer.place] = place_of(eqn, outer.place)
@@ -176,23 +178,20 @@ class _Builder:
 
     def _constant(self, const: Any) -> Node:
         if id(const) not in self._constants:
-            is_weight = np.prod(const.shape) > 1
-            node = (
-                self.source("weight", const, weight="")
-                if is_weight
-                else self.source("constant", const)
-            )
+            if np.prod(const.shape) > 1:
+                node = self.source("weight", const, weight="")
+            else:
+                node = self.source("constant", const)
             self._constants[id(const)] = const, node
         return self._constants[id(const)][1]
 
-    def _note_marker(self, stack: str, subjects: Sequence[Node]) -> None:
+    def _note_marker(self, stack: str, node: Node) -> None:
         """Notes what a marker says of an array: that a module returned it, or a line read it."""
         read = re.search(rf"{READ_SCOPE}(\d+)", stack)
-        for node in subjects:
-            if read:
-                self.reads.append((node, self.nodes[-1], self._lines[int(read[1])]))
-            else:
-                node.origin.edge = True
+        if read:
+            self.reads.append((node, self.nodes[-1], self._lines[int(read[1])]))
+        else:
+            node.origin.edge = True
 
     def _equation(self, eqn: Any, inputs: list[Node], at: _Scope) -> Sequence[Node]:
         op = eqn.primitive.name
@@ -207,9 +206,13 @@ class _Builder:
             return self.inline(eqn.params["branches"][int(self._values[inputs[0]])], inputs[1:], at)
         if op == "shard_map":
             return self._shard_map(eqn, inputs, at)
+        if at.device and op == "axis_index":
+            index = at.device.index_in(eqn.params["axis_name"])
+            return [self.source("constant", np.array(index, eqn.outvars[0].aval.dtype))]
         if at.device and op in shards.COLLECTIVES:
             return self._collective(eqn, inputs, at, at.device)
-        if op not in _WHOLE and (body := body_of(eqn)):
+        body = None if op in _WHOLE else body_of(eqn)
+        if body:
             return self.inline(body.jaxpr, inputs, at)
         self._note_opaque(eqn, at.stack)
         nodes = []
@@ -234,7 +237,10 @@ class _Builder:
             fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
         carry, sliced = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         results: dict[int, list[Node]] = {}
-        for step in range(eqn.params["length"])[:: -1 if eqn.params["reverse"] else 1]:
+        steps = range(eqn.params["length"])
+        if eqn.params["reverse"]:
+            steps = steps[::-1]
+        for step in steps:
             scope = at._replace(step=step if at.step is None else at.step)
             parts = [self._step(whole, step, scope) for whole in sliced]
             made = self.inline(eqn.params["jaxpr"], [*inputs[:fixed], *carry, *parts], scope)
@@ -268,10 +274,8 @@ class _Builder:
 
     def _shard_map(self, eqn: Any, inputs: list[Node], at: _Scope) -> list[Node]:
         """Adds the body once for each device, and orders the nodes by the collectives between."""
-        body, devices = (
-            getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]),
-            shards.devices(eqn),
-        )
+        body = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+        devices = shards.devices(eqn)
         start, made, rounds = len(self.nodes), [], {}
         for device in devices:
             first, parts = len(self.nodes), []
@@ -284,7 +288,8 @@ class _Builder:
             made.append(self.inline(eqn.params["jaxpr"], parts, at._replace(device=device)))
             passed, collectives = 0, {node for node, _ in device.collectives}
             for node in self.nodes[first:]:
-                passed += node in collectives
+                if node in collectives:
+                    passed += 1
                 rounds[node] = passed
         shards.connect(devices)
         self.nodes[start:] = sorted(rounds, key=rounds.__getitem__)
@@ -299,11 +304,7 @@ class _Builder:
     def _collective(
         self, eqn: Any, inputs: list[Node], at: _Scope, device: shards.Device
     ) -> list[Node]:
-        op = eqn.primitive.name
-        if op == "axis_index":
-            index = device.index_in(eqn.params["axis_name"])
-            return [self.source("constant", np.array(index, eqn.outvars[0].aval.dtype))]
-        nodes = []
+        op, nodes = eqn.primitive.name, []
         for source, var in zip(inputs, eqn.outvars, strict=True):
             nodes.append(self._add(op, [source], shards.not_connected, var.aval, at))
             device.collectives.append((nodes[-1], eqn))

@@ -33,9 +33,6 @@ class Parameters:
             self._by_size[parameter.size].append(parameter)
         self._like: dict[Node, list[Parameter]] = {}
 
-    def has_size(self, size: int) -> bool:
-        return bool(self._by_size.get(size))
-
     def laid_out(self, array: Any) -> list[tuple[Parameter, Layout]]:
         """Each parameter and layout that give an array, if both have the narrower one's dtype.
 
@@ -53,7 +50,7 @@ class Parameters:
 
     def like(self, weight: Node) -> list[Parameter]:
         """The parameters that have the same elements as a weight, in any order."""
-        if not (weight.is_float and self.has_size(weight.size)):
+        if not (weight.is_float and weight.size in self._by_size):
             return []
         if weight not in self._like:
             moments = Moments.of(read_weight(weight))

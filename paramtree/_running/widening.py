@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Layout, layouts_between
+from paramtree._core.leaves.layouts import Layout
 from paramtree._running.arrays import (
     as_numbers,
     epsilon,
     is_narrow,
+    moved_sample,
     narrowest,
     relative_error,
     rounded,
@@ -39,10 +40,9 @@ def restore(program: Program, run: Run, values: Evaluation) -> dict[Node, float]
 
     Returns those that may be rounded and could not be pinned, each with the size of its rounding.
     """
-    given = {name: run.values[at] for name, at in run.inputs.items()}
     inputs = [
         Parameter(name, it.shape, it.sample, it.cast_to or "float32", read=it.read)
-        for name, it in given.items()
+        for name, it in run.given.items()
     ]
     theirs = list(run.parameters.values())
     inexact = _restored([it for it in program.inputs.values() if it.is_float], inputs, values)
@@ -77,7 +77,7 @@ def _restored(
         if dtype not in _HALVES or not (has_more or loses_digits(dtype)):
             continue
         found = finder.laid_out(own)
-        if any(_is_exactly(parameter, layout, own) for parameter, layout in found):
+        if any(np.array_equal(moved_sample(own, it.shape, way), it.sample) for it, way in found):
             continue
         for parameter, layout in found:
             if parameter.read:
@@ -91,35 +91,29 @@ def _restored(
     return inexact
 
 
-def _is_exactly(parameter: Parameter, layout: Layout, array: Array) -> bool:
-    layouts, positions = layouts_between(parameter.shape, array.shape)
-    at = np.unravel_index(positions[layouts.index(layout)], array.shape or (1,))
-    return bool((as_numbers(np.atleast_1d(array)[at]) == parameter.sample).all())
-
-
 def _laid_out(read: Read, layout: Layout) -> Array:
     return layout.apply(as_numbers(read()))
 
 
 def round_like(program: Program, run: Run) -> bool:
     """Rounds the port's numbers as a narrow JAX reference has. Returns whether any changed."""
-    theirs = run.constants
-    changed = False
-    for node in program.nodes if run.precision in _HALVES else ():
+    if run.precision not in _HALVES:
+        return False
+    theirs, changed = run.constants, False
+    for node in program.nodes:
         if node.op == "constant" and node.size == 1 and node.is_float:
             own = float(as_numbers(node.compute()).item())
             number = float(rounded(own, run.precision))
-            is_there = (
-                any(math.isclose(own, it, rel_tol=1e-6) for it in theirs)
-                if number in theirs
-                else True
-            )
-            if not is_there and _may_be_rounded(number):
-                node.compute, changed = (
-                    functools.partial(np.full, node.shape, number, np.float32),
-                    True,
-                )
+            if number not in theirs or not _may_be_rounded(number):
+                continue
+            if not any(math.isclose(own, it, rel_tol=1e-6) for it in theirs):
+                _set_number(node, number)
+                changed = True
     return changed
+
+
+def _set_number(node: Node, number: float) -> None:
+    node.compute = functools.partial(np.full, node.shape, number, np.float32)
 
 
 def _may_be_rounded(number: float) -> bool:
@@ -141,9 +135,7 @@ class Literals:
                 if _may_be_rounded(number):
                     self._nodes[number, node.dtype].append(node)
         self._keys = {node: key for key, nodes in self._nodes.items() for node in nodes}
-        known = np.array(
-            [*theirs, *_WELL_KNOWN, *(-it for it in _WELL_KNOWN)] if self._nodes else []
-        )
+        known = np.array([*theirs, *_WELL_KNOWN, *(-it for it in _WELL_KNOWN)])
         for number, dtype in self._nodes:
             fitting = known[rounded(known, dtype) == number]
             if fitting.size:
@@ -185,4 +177,4 @@ class Literals:
     def _set(self, numbers: Mapping[tuple[float, Any], float]) -> None:
         for key, number in numbers.items():
             for node in self._nodes[key]:
-                node.compute = functools.partial(np.full, node.shape, number, np.float32)
+                _set_number(node, number)

@@ -10,14 +10,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from paramtree._running.arrays import as_numbers, epsilon, is_narrow, narrowest, rounded
-from paramtree._running.capture import working_dtype
+from paramtree._running.arrays import epsilon, is_narrow, narrowest, rounded
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.program import Node, ancestors
 from paramtree._running.rounding import LARGEST, MARGIN
 from paramtree._verify.causes.case import Cause
 from paramtree._verify.findings import Finding
-from paramtree._verify.output import Output
+from paramtree._verify.output import Output, evaluated
 
 _MOST_LINES = 3
 """More lines than this are no one cast, unless they make a table."""
@@ -40,7 +39,7 @@ def is_rounding(pairing: Pairing, outputs: Sequence[Output], error: float) -> bo
 def harmful_casts(pairing: Pairing, outputs: Sequence[Output], error: float) -> list[Finding]:
     """The casts to blame for a real call's `error`."""
     nodes = ancestors(it.node for it in outputs if it.node)
-    narrow, working = [it for it in nodes if _is_rounded(it)], working_dtype(pairing.program)
+    narrow, working = [it for it in nodes if _is_rounded(it)], pairing.program.working_dtype()
     casts = [it for it in narrow if it.op == "convert_element_type"]
     stray = [it for it in casts if epsilon(it.dtype) > epsilon(working)]
     stray = [it for it in stray if not _reference_rounds(pairing, it)]
@@ -70,15 +69,13 @@ def _dominant(
     if middle in (0, len(lines)):
         middle = len(lines) // 2
     while error > MARGIN * floor and middle:
-        halves = lines[:middle], lines[middle:]
-        errors = (_error_with(outputs, set(narrow).difference(*half)) for half in halves)
-        guilty = next(
-            (it for it in zip(halves, errors, strict=True) if MARGIN * it[1] < error), None
-        )
-        if guilty is None:
+        for half in (lines[:middle], lines[middle:]):
+            left = _error_with(outputs, set(narrow).difference(*half))
+            if MARGIN * left < error:
+                lines, without, middle = half, left, len(half) // 2
+                break
+        else:
             break
-        lines, without = guilty
-        middle = len(lines) // 2
     if without is None or (len(lines) > _MOST_LINES and lines[-1][0] not in tables):
         return []
     nodes = sorted((node for line in lines for node in line), key=lambda it: it.index)
@@ -94,9 +91,7 @@ def _error_with(outputs: Sequence[Output], narrow: Iterable[Node]) -> float:
     def alter(node: Node, array: Any) -> Any:
         return rounded(array, node.dtype) if node in chosen else array
 
-    wanted = {it.node: it for it in outputs if it.node}
-    arrays = (it for it in stream(ancestors(wanted), alter=alter) if it[0] in wanted)
-    return max((wanted[node].error(as_numbers(array)) for node, array in arrays), default=0)
+    return max((output.error(array) for output, array in evaluated(outputs, alter)), default=0)
 
 
 def _is_rounded(node: Node) -> bool:

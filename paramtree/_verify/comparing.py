@@ -126,11 +126,8 @@ class _Pass:
         faults = self._faults(pairing, forward or self) if pairing else []
         modules = _agreements(judged.matched)
         faulty = [it.module for fault in faults for it in fault.occurrences]
-        notes = [
-            *run.gaps,
-            *paired.notes,
-            *doubts.padding_that_mattered(self._padding, judged.errors),
-        ]
+        padded = doubts.padding_that_mattered(self._padding, judged.errors)
+        notes = [*run.gaps, *paired.notes, *padded]
         differs, reasons = bool(faults or judged.wrong or paired.unpaired), []
         dtypes, rounding = casts.narrow_dtypes(pairing) if pairing else [], None
         if differs:

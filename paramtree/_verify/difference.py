@@ -13,7 +13,7 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
 from paramtree._running.run import Value
 from paramtree._running.steps import Step, step_of
-from paramtree._verify.report import GOES_ON
+from paramtree._verify.report import GOES_ON, shortened
 
 _SAME_THING = {
     "matmul": "mm addmm bmm baddbmm mv dot dot_general einsum matmul tensordot",
@@ -67,9 +67,8 @@ def between(
     ]
     sizes = {math.prod(it.shape) for it in theirs}
     regrouped = [it for it in removed if it.moves and _axes(it.shape) != _axes(it.source)]
-    has_other_size = any(
-        math.prod(it.shape) not in sizes for it in removed if _common(it) == "matmul"
-    )
+    products = [it for it in removed if _common(it) == "matmul"]
+    has_other_size = any(math.prod(it.shape) not in sizes for it in products)
     reference_lines = [it.line for it in added or theirs[::-1] if it.line]
     return Difference(
         lines,
@@ -93,10 +92,8 @@ def _collapsed(steps: Iterable[Step]) -> list[Step]:
             return step.line, step.library
         return (step.call, step.function) if step.function else (step.order, step.name)
 
-    found = []
-    for (_, name), group in itertools.groupby(
-        (it for it in steps if it.name not in _SILENT), whole
-    ):
+    found, shown = [], (it for it in steps if it.name not in _SILENT)
+    for (_, name), group in itertools.groupby(shown, whole):
         parts = list(group)
         products = [it for it in parts if _common(it) in ("matmul", "convolution")]
         if len(products) > 1 and name == parts[0].library:
@@ -108,11 +105,13 @@ def _collapsed(steps: Iterable[Step]) -> list[Step]:
             if name != parts[0].library:  # The numbers inside a function are not the user's.
                 named = [it for it in words if "=" in it]
                 words = named if named or len(parts) > _MOST_STEPS else words[:1]
-            fields = {
-                "arguments": ", ".join(dict.fromkeys(words)),
-                "moves": all(it.moves for it in parts),
-            }
-            found.append(parts[0]._replace(name=name, shape=parts[-1].shape, **fields))  # type: ignore[arg-type]
+            step = parts[0]._replace(
+                name=name,
+                arguments=", ".join(dict.fromkeys(words)),
+                shape=parts[-1].shape,
+                moves=all(it.moves for it in parts),
+            )
+            found.append(step)
     return found
 
 
@@ -123,9 +122,8 @@ def _differing(
     sides = [[it for it in side if not it.moves] for side in (ours, theirs)]
     keys = [[(_common(it), by_size and math.prod(it.shape)) for it in side] for side in sides]
     alike: set[Step] = set()
-    for first, second, count in difflib.SequenceMatcher(
-        None, keys[0], keys[1], False
-    ).get_matching_blocks():
+    matcher = difflib.SequenceMatcher(a=keys[0], b=keys[1], autojunk=False)
+    for first, second, count in matcher.get_matching_blocks():
         for pair in zip(sides[0][first:][:count], sides[1][second:][:count], strict=True):
             if _numbers(pair[0]) == _numbers(pair[1]):
                 alike.update(pair)
@@ -152,11 +150,9 @@ def _common(step: Step) -> str:
 
 def _numbers(step: Step) -> set[str]:
     """What two frameworks spell alike of a step's arguments."""
-    return (
-        set(re.findall(r"-?[\d.]+(?:e-?\d+)?|True", step.arguments))
-        if _common(step) != "lookup"
-        else set()
-    )
+    if _common(step) == "lookup":
+        return set()
+    return set(re.findall(r"-?[\d.]+(?:e-?\d+)?|True", step.arguments))
 
 
 def _operation(step: Step) -> str:
@@ -169,15 +165,9 @@ def _lines(side: str, steps: Sequence[Step]) -> list[str]:
     lines = []
     for group in [*groups[:-1][: _MOST_LINES - 1], *groups[-1:]]:
         first, last = group[0], group[-1]
-        code = (
-            first.code
-            if len(first.code) <= _LONGEST_CODE
-            else f"{first.code[: _LONGEST_CODE - 3]}..."
-        )
-        shapes = " -> ".join(
-            dict.fromkeys(str(list(it)).replace(" ", "") for it in (first.source, last.shape))
-        )
+        ends = [str(list(it)).replace(" ", "") for it in (first.source, last.shape)]
+        shapes = " -> ".join(dict.fromkeys(ends))
         operations = and_more([_operation(it) for it in group], _MOST_STEPS)
-        place = [os.path.basename(first.line or ""), code]
+        place = [os.path.basename(first.line or ""), shortened(first.code, _LONGEST_CODE)]
         lines.append("  ".join(filter(None, [side, *place, f"{operations} {shapes}"])))
     return lines

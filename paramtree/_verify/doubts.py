@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
 from paramtree._core.names.names import and_more
 from paramtree._running.arrays import as_numbers, compact, is_narrow, relative_error
 from paramtree._running.calling import JaxModel
@@ -17,7 +15,7 @@ _ROUNDING = 1e-5
 
 def weaknesses(paired: Paired, run: Run) -> Iterator[str]:
     """Yields each reason why a run that shows no mistake is inconclusive."""
-    given = [run.values[at] for name, at in run.inputs.items() if "mask" not in name]
+    given = [value for name, value in run.given.items() if "mask" not in name]
     given = [it for it in given if it.size > 1 and it.read().dtype.kind != "b"]
     outputs = [it for it in paired.outputs if it.kind == "output"]
     if not paired.outputs:
@@ -43,7 +41,7 @@ def _shows_nothing(output: Output, run: Run) -> bool:
     """Whether an output of the reference is one number, or only a bias after a weight of zeros."""
     array = output.match.array()
     if output.match.counted is not None:
-        array = array[np.broadcast_to(output.match.counted, array.shape)]
+        array = output.match.elements(array)
     if array.size <= 1:
         return not array.any()
     if array.flat[0] == array.flat[-1] and (array == array.flat[0]).all():
@@ -67,7 +65,7 @@ def padding_that_mattered(padding: Padding, errors: Mapping[Output, float]) -> l
 def inputs_of_other_sizes(model: JaxModel, run: Run) -> list[str]:
     """Says so, if the two were given inputs of other sizes."""
     ours = [it.array.shape for it in model.sources if it.kind == "input"]
-    theirs = [run.values[at].shape for at in run.inputs.values()]
+    theirs = [it.shape for it in run.given.values()]
     if len(ours) != len(theirs) or sorted(map(math.prod, ours)) == sorted(map(math.prod, theirs)):
         return []
     shown = [", ".join(str(list(shape)) for shape in side) for side in (ours, theirs)]

@@ -79,16 +79,11 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         is_own = not it.first or it.cause is not it.first.cause
         node = it.cause.node if is_own else it.node
         module = it.cause.module if is_own and it.cause.module is not None else node.module
-        step = (
-            steps.get(it.theirs.window.start if it.theirs and it.theirs.window else None)
-            if node.step is None
-            else node.step
-        )
-        occurrences.append(
-            Occurrence(
-                module, step, it.theirs.module if it.theirs else None, it.error, it.node.index
-            )
-        )
+        step, theirs = node.step, it.theirs
+        if step is None and theirs and theirs.window:
+            step = steps.get(theirs.window.start)
+        reference_module = theirs.module if theirs else None
+        occurrences.append(Occurrence(module, step, reference_module, it.error, it.node.index))
     module, step, reference_module, error, _ = occurrences[0]
     return Fault(
         module=module,
@@ -117,11 +112,10 @@ def _dropped(finding: Finding) -> list[str]:
     return [f"The port makes a value at {made} that it never uses. The reference does use it."]
 
 
-def _steps(pairing: Pairing) -> dict[int | None, int]:
+def _steps(pairing: Pairing) -> dict[int, int]:
     """The number of each step of a loop in Python, by the first position that it works on."""
-    windows = [
-        it.value.window for node, it in pairing.matches.items() if node.live and node.computes
-    ]
-    is_sharded = any(node.op == "shard" for node in pairing.program.nodes)
-    starts = sorted({window.start for window in windows if window and not is_sharded})
+    if any(node.op == "shard" for node in pairing.program.nodes):
+        return {}
+    values = [it.value for node, it in pairing.matches.items() if node.live and node.computes]
+    starts = sorted({it.window.start for it in values if it.window})
     return {start: step for step, start in enumerate(starts)}

@@ -13,7 +13,6 @@ from paramtree._verify.causes.case import Case, Cause
 from paramtree._verify.causes.explain import conventions, explain
 from paramtree._verify.causes.stepwise import out_of_turn
 from paramtree._verify.positions import where
-from paramtree._verify.stand_ins import window_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,8 +42,7 @@ class Finding:
 
 def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True) -> Finding:
     """Looks for the cause of a wrong node, unless it is given, and shows both computations."""
-    pairing, value = case.pairing, case.match.value
-    window = value.window or window_of(pairing, case.anchors)
+    pairing, value, window = case.pairing, case.match.value, case.window
     shown = difference.between(pairing, case.segment, case.theirs, is_sliced=window is not None)
     cause = cause or explain(case, shown)
     return Finding(
@@ -57,7 +55,7 @@ def explained(case: Case, cause: Cause | None = None, *, confirmed: bool = True)
         case.match,
         shown.lines,
         shown.reference_line,
-        where(case, window),
+        where(case),
         (case.array, case.expected.copy()),
         _dropped(pairing, case.anchors, case.theirs),
         value.index - pairing.since(case.segment),
@@ -70,17 +68,15 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     That is how a wrong shape shows. `goal` is the reference's result.
     """
     whole = pairing.segment(node, whole=True)
-    own = [
-        it for it in whole if it.live and it.is_float and it.comparable and it not in pairing.proved
-    ]
+    own = [it for it in whole if it.live and it.is_float and it.comparable]
+    own = [it for it in own if it not in pairing.proved]
     theirs = pairing.leading_to(goal) if goal else []
     live = [it for it in theirs if it.live]
     sizes = {it.size for it in live}
     first = next((it for it in own if it.edge or it.is_product or it.size not in sizes), node)
     # A result that is too short matches slices, from where it first falls short.
-    partial = [
-        it for it in pairing.matches if it.live and it.computes and pairing.matches[it].value.window
-    ]
+    sliced = [it for it, match in pairing.matches.items() if match.value.window]
+    partial = [it for it in sliced if it.live and it.computes]
     is_short = first is node and goal and goal.size > node.size and partial
     if is_short:
         first = min(partial, key=lambda it: it.index)
@@ -92,23 +88,20 @@ def unmatched(pairing: Pairing, node: Node, goal: Value | None) -> Finding:
     latest = max((at for it in following for at in it.parents if at in starts), default=None)
     value = next((it for it in following if latest in it.parents), live[0] if live else goal)
     shown = difference.between(pairing, segment, pairing.leading_to(value) if value else [])
-    facts = (
-        [] if is_short or first is node else ["No value from here on agrees with the reference."]
-    )
-    window, cut = window_of(pairing, anchors), out_of_turn(pairing, anchors)
+    facts = []
+    if not is_short and first is not node:
+        facts = ["No value from here on agrees with the reference."]
+    window, cut = pairing.window_of(anchors), out_of_turn(pairing, anchors)
     if window and cut:
-        facts = [
-            f"The port takes its input at position {window.start} here, which is not the next."
-        ]
+        at = window.start
+        facts = [f"The port takes its input at position {at} here, which is not the next."]
     elif value and value.size != first.size and (is_short or not window):
         shapes = list(first.shape), list(value.shape)
         facts.append(f"The port makes the shape {shapes[0]} here, and the reference {shapes[1]}.")
-    cause = Cause(
-        None, cut[0] if cut else shown.first_other_shape or first, facts=[*facts, *shown.facts]
-    )
+    place = cut[0] if cut else shown.first_other_shape or first
     return Finding(
         first,
-        cause,
+        Cause(None, place, facts=[*facts, *shown.facts]),
         segment,
         value,
         confirmed=False,

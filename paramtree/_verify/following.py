@@ -60,9 +60,10 @@ def follow(model: JaxModel, nodes: int) -> Followed:
         sys.settrace(earlier)
     program = unroll(model, trace, list(follower.marks))
     marks = collections.defaultdict(list)
-    for mark in program.reads if len(program.nodes) == nodes else ():
-        kind, line = mark.line.split(" ", 1)
-        marks[kind].append(mark._replace(line=line))
+    if len(program.nodes) == nodes:
+        for mark in program.reads:
+            kind, line = mark.line.split(" ", 1)
+            marks[kind].append(mark._replace(line=line))
     feeds = {line: list(found) for line, found in follower.feeds.items()}
     return Followed(marks[_READS], marks[_OVERWRITES], marks[_ABANDONS], feeds, follower.tables)
 
@@ -87,9 +88,8 @@ def _statements_in(source: str) -> Mapping[int, int]:
         every = ast.walk(ast.parse(source))
     except SyntaxError:  # It has been edited since it was imported.
         return {}
-    simple = [
-        it for it in every if isinstance(it, ast.Assign | ast.Return | ast.Expr | ast.AugAssign)
-    ]
+    kinds = ast.Assign, ast.Return, ast.Expr, ast.AugAssign
+    simple = [it for it in every if isinstance(it, kinds)]
     return {line: it.lineno for it in simple for line in range(it.lineno, (it.end_lineno or 0) + 1)}
 
 
@@ -137,14 +137,15 @@ class _Follower:
                 self._lines.add(line)
             self._note_line(call, frame)
         elif event == "return":
-            self._mark(_ABANDONS, call.line, *call.unread.values())
+            for value in call.unread.values():
+                self._mark(_ABANDONS, call.line, _items(value))
         return functools.partial(self._step, call)
 
     def _end_statement(self, call: _Call, frame: FrameType) -> None:
         variables = frame.f_locals
         # An inner function may read a cell.
         for name in sorted(call.stores.difference(frame.f_code.co_cellvars, ["_", _IN_PLACE])):
-            self._mark(_OVERWRITES, call.line, call.unread.get(name))
+            self._mark(_OVERWRITES, call.line, _items(call.unread.get(name)))
             call.unread[name] = variables.get(name)
         call.stores.clear()
 
@@ -154,18 +155,20 @@ class _Follower:
         call.stores.update(stores)
         for name in loads:
             value = variables.get(name)
+            items = _items(value)
             call.unread.pop(name, None)
-            self._mark(_READS, line, value)
-            if any(map(_is_number, _items(value))):
+            self._mark(_READS, line, items)
+            if any(map(_is_number, items)):
                 self.feeds[line].update(dict.fromkeys(made[name]))
             if _is_table(value):
                 self.tables.setdefault(fingerprint(variables[name]), made[name])
-                stores = [*stores, name] if _IN_PLACE in stores else stores
+                if _IN_PLACE in stores:
+                    stores = [*stores, name]
         for name in stores:
             made[name] = [line, *self.feeds.get(line, ())]
 
-    def _mark(self, kind: str, line: str, *values: Any) -> None:
-        for array in (item for value in values for item in _items(value)):
+    def _mark(self, kind: str, line: str, items: Sequence[Any]) -> None:
+        for array in items:
             if isinstance(array, jax.core.Tracer) and isinstance(array.dtype, np.dtype):
                 number = self.marks.setdefault(f"{kind} {line}", len(self.marks))
                 with jax.named_scope(f"{READ_SCOPE}{number}"):

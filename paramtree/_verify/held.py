@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._core.leaves.layouts import Layout, layouts_between
+from paramtree._core.leaves.layouts import Layout
+from paramtree._core.leaves.regions import Shape
 from paramtree._core.leaves.roles import Role, role_of
 from paramtree._core.names.names import quoted
 from paramtree._running.arrays import (
     as_numbers,
-    elements_at,
+    moved_sample,
     narrowest,
     norm,
     relative_error,
@@ -28,9 +29,9 @@ from paramtree._running.arrays import (
 )
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.program import Evaluation, Node, Program
-from paramtree._running.run import Held, Parameter, Run, Value
-from paramtree._running.weights import Parameters
-from paramtree._verify.output import NEGLIGIBLE, Output, Paired, Unpaired, to_paste
+from paramtree._running.run import Held, Parameter, Read, Run, Value
+from paramtree._running.weights import Parameters, read_weight
+from paramtree._verify.output import NEGLIGIBLE, Output, Paired, to_paste
 
 _MOST_LAYERS = 256
 
@@ -49,7 +50,7 @@ class _Found(NamedTuple):
     """What the reference has for a part."""
 
     held: Sequence[Held]
-    read: Any
+    read: Read
     layout: Layout | None = None
     """The layout from `held` to the part, if that is one whole array."""
 
@@ -69,10 +70,8 @@ def pair(
     changes = {name: it.before for name, it in program.changes.items() if name in ours}
     groups = [("change", changes), *_mirrors(program, ours, kinds)]
     if program.owners:
-        used_ones = {
-            name: it for name, it in program.owners.items() if it.needed or it.op == "input"
-        }
-        groups.append(("gradient", used_ones))
+        owners = {name: it for name, it in program.owners.items() if it.needed or it.op == "input"}
+        groups.append(("gradient", owners))
     for kind, owners in groups:
         # What the reference has nothing for, it does not change or train.
         idle = _idle(run, kinds[kind], kind) if kind in ("change", "gradient") else []
@@ -88,9 +87,8 @@ def pair(
     for name in [it for it in ours if it in program.owners and it.partition("/")[2] in left_out]:
         del ours[name]
     if program.owners:
-        _unpaired_gradients(
-            program, ours, [it for it in free if it.kind == "gradient"], run, paired
-        )
+        gradients = [it for it in free if it.kind == "gradient"]
+        _unpaired_gradients(program, ours, gradients, run, paired)
     return paired, free
 
 
@@ -103,15 +101,20 @@ def new_value(held: Held) -> Value:
     return dataclasses.replace(value, read=lambda: read().reshape(value.shape) + value.array)
 
 
-def joined(values: Sequence[Value], array: Array) -> Value:
-    """A value with these elements, that is made from all that some others are."""
+def joined(values: Sequence[Value], read: Read, shape: Shape) -> Match:
+    """A match for the array that `read` gives, which is made from all that some values are."""
     parents = sorted({at for value in values for at in value.parents})
-    return values[-1].with_array(array, parents=parents)
+    return Match.of(dataclasses.replace(values[-1], read=read, shape=shape, parents=parents))
+
+
+def _stacked(readers: Sequence[Read]) -> Array:
+    arrays = [read() for read in readers]
+    return np.asarray(arrays[0] if len(arrays) == 1 else np.stack(arrays))
 
 
 def _own(program: Program, name: str, real: Any, kind: str) -> Array:
     if kind == "change":
-        return np.asarray(as_numbers(real) - as_numbers(Evaluation()[program.changes[name].before]))
+        return np.asarray(as_numbers(real) - read_weight(program.changes[name].before))
     return np.asarray(real)
 
 
@@ -123,7 +126,7 @@ def _idle(run: Run, held: Sequence[Held], kind: str) -> list[Held]:
         if weight.name not in names:
             read = functools.partial(np.broadcast_to, np.float32(0), weight.shape)
             value = Value(-1, read, weight.shape, weight.name.rpartition(".")[0], "zeros")
-            vars(value).update(sample=np.zeros_like(weight.sample))
+            value.sample = np.zeros_like(weight.sample)
             zeros.append(Held(weight.name, kind, value, weight))
     return zeros
 
@@ -144,10 +147,8 @@ def _mirrors(
     trees: dict[str, dict[str, Node]] = collections.defaultdict(dict)
     for name in ours:
         node = program.results[name]
-        if node.phase in ("backward", "update") and name not in {
-            **program.changes,
-            **program.owners,
-        }:
+        is_paired = name in program.changes or name in program.owners
+        if node.phase in ("backward", "update") and not is_paired:
             ending = next((it for it in _endings(name) if (it, node.shape) in by_ending), None)
             if ending and len(by_ending[ending, node.shape]) == 1:
                 (trees[name.removesuffix(ending)][name],) = by_ending[ending, node.shape]
@@ -156,12 +157,12 @@ def _mirrors(
         for kind, held in kinds.items()
         if trees and held and kind != "change"
     }
-    for tree in trees.values() if sizes else ():
+    if not sizes:
+        return
+    for tree in trees.values():
         size = math.hypot(*(norm(as_numbers(ours[name])) for name in tree))
-        yield (
-            min(sizes, key=lambda kind: abs(sizes[kind] - size) / (sizes[kind] + size + 1e-30)),
-            tree,
-        )
+        kind = min(sizes, key=lambda it: abs(sizes[it] - size) / (sizes[it] + size + 1e-30))
+        yield kind, tree
 
 
 def _endings(name: str) -> list[str]:
@@ -195,10 +196,8 @@ def _find(
     found |= _by_element({at: parts[at] for at in rest}, free)
     for at in (it for it in rest if it not in found):  # Its weight is the reference's plus 1, say.
         own = as_numbers(parts[at].own)
-        values = {
-            it.value: it for it in free if it.value.size == own.size and it.value.op != "zeros"
-        }
-        for match in matches(own, values)[:1]:
+        values = {it.value: it for it in free if it.value.op != "zeros"}
+        for match in matches(own, [it for it in values if it.size == own.size])[:1]:
             if match.distance < CLOSE:
                 found[at] = _Found([values[match.value]], match.array, match.layout)
     leaves = collections.defaultdict(list)
@@ -218,8 +217,7 @@ def _whole(
     options: list[tuple[float, int, int, Parameter, Layout]] = []
     for at, (part, ways) in enumerate(zip(parts, layouts, strict=True)):
         for parameter, layout in ways:
-            every, positions = layouts_between(parameter.shape, part.weight.shape)
-            own = elements_at(part.own, positions[every.index(layout)])
+            own = moved_sample(part.own, parameter.shape, layout)
             distance = min(relative_error(own, of_weight[parameter].value.sample), 2.0)
             options.append((distance, len(options), at, parameter, layout))
     best: dict[int, dict[Parameter, Layout]] = collections.defaultdict(dict)
@@ -235,7 +233,9 @@ def _whole(
         if all(it.sample.min() < it.sample.max() for it in equals):
             ties[frozenset(equals)].append(at)
     for shared, members in ties.items():
-        for at in members if len(members) != len(shared) else ():
+        if len(members) == len(shared):
+            continue
+        for at in members:
             first, held = next(iter(best[at])), [of_weight[it] for it in best[at]]
             if sums:
                 others = [(parts[it].own, best[it][first]) for it in members if it != at]
@@ -264,9 +264,8 @@ def _share(
 
 def _by_element(parts: Mapping[int, _Part], free: Sequence[Held]) -> dict[int, _Found]:
     """Finds each element by its weight's value. Of equal weights, the closest counts."""
-    readable = [
-        (it, it.weight) for it in free if it.weight and it.weight.read and it.value.op != "zeros"
-    ]
+    free = [it for it in free if it.value.op != "zeros"]
+    readable = [(it, it.weight) for it in free if it.weight and it.weight.read]
     if not (parts and readable):
         return {}
     dtypes = [it.weight.dtype.name for it in parts.values()] + [it.dtype for _, it in readable]
@@ -293,11 +292,10 @@ def _by_element(parts: Mapping[int, _Part], free: Sequence[Held]) -> dict[int, _
         if is_found.any() and (is_found | (wanted.real == 0)).all():
             expected = np.where(is_found, pool.imag[places], 0).reshape(part.weight.shape)
             counts = np.bincount(owners[places[is_found]], minlength=len(readable))
-            shares = [min(weight.size, wanted.size) for _, weight in readable]
             held = [
                 it
-                for (it, _), n, share in zip(readable, counts, shares, strict=True)
-                if n > share / 4
+                for (it, weight), count in zip(readable, counts, strict=True)
+                if count > min(weight.size, wanted.size) / 4
             ]
             if held:
                 found[at] = _Found(held, functools.partial(np.asarray, expected))
@@ -310,31 +308,19 @@ def _outputs(
     """The output for a leaf, after those for a change's earlier steps."""
     result, short = program.results[name], name.partition("/")[2]
     every = [held for it in found for held in it.held]
-    parents = sorted({at for it in every for at in it.value.parents})
-
-    def read(readers: Sequence[Any]) -> Array:
-        arrays = [reader() for reader in readers]
-        return np.asarray(arrays[0] if len(arrays) == 1 else np.stack(arrays))
-
-    def match(readers: Sequence[Any], like: Value, parents: Sequence[int]) -> Match:
-        fields = {
-            "read": functools.partial(read, readers),
-            "shape": result.shape,
-            "parents": parents,
-        }
-        return Match.of(dataclasses.replace(like, **fields))  # type: ignore[arg-type]
-
-    last = match([it.read for it in found], every[-1].value, parents)
+    read = functools.partial(_stacked, [it.read for it in found])
+    last = joined([it.value for it in every], read, result.shape)
     if kind != "change":
         return [Output(short, "gradient" if kind == "gradient" else "state", result, real, last)]
     change, outputs = program.changes[name], []
     exact = change.exact and all(it.exact for it in every)
     steps = {len(it.held[0].earlier) if it.layout else -1 for it in found}
-    for step, node in enumerate(change.earlier if steps == {len(change.earlier)} else ()):
-        ways = [Match(it.held[0].earlier[step], it.layout) for it in found if it.layout]
-        parents = sorted({at for it in ways for at in it.value.parents})
-        earlier = match([it.array for it in ways], ways[-1].value, parents)
-        outputs.append(Output(short, kind, node, None, earlier, change.before, exact))
+    if steps == {len(change.earlier)}:
+        for step, node in enumerate(change.earlier):
+            ways = [Match(it.held[0].earlier[step], it.layout) for it in found if it.layout]
+            read = functools.partial(_stacked, [it.array for it in ways])
+            earlier = joined([it.value for it in ways], read, result.shape)
+            outputs.append(Output(short, kind, node, None, earlier, change.before, exact))
     return [*outputs, Output(short, kind, change.node, real, last, change.before, exact)]
 
 
@@ -363,17 +349,13 @@ def _unpaired_gradients(
     kept = Parameters(it.weight for it in free if it.weight)
     for held in (it for it in free if it.value.moments.rms > NEGLIGIBLE * largest):
         # PyTorch's recurrent layers have two biases, with one gradient, where others have one.
-        if any(
-            it.size == held.value.size and np.array_equal(it.sample, held.value.sample)
-            for it in seen
-        ):
+        value = held.value
+        if any(it.size == value.size and np.array_equal(it.sample, value.sample) for it in seen):
             continue
         holders = [it for it in program.weights if held.weight in kept.like(it)]
         if holders and held.weight and held.weight.moments.is_informative:
             text = f"The reference trains {quoted([held.name])}, and the port holds it as state."
-            paired.unpaired.append(
-                Unpaired(f"{text} If that is meant, pass {to_paste([held.name])}.")
-            )
+            paired.fail_unless_ignored(text, [held.name])
         else:
             unknown.append(held.name)
     if unknown:

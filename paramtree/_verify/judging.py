@@ -2,19 +2,17 @@
 
 import collections
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from paramtree._core.leaves.dtypes import Array
 from paramtree._core.runtime.progress import progress
-from paramtree._running.arrays import Moments, as_numbers
+from paramtree._running.arrays import Moments
 from paramtree._running.pairing import Pairing
 from paramtree._running.primitives import CannotFollowError
-from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.program import Node
 from paramtree._running.rounding import LARGEST, MARGIN, few_roundings
 from paramtree._verify import casts, findings
 from paramtree._verify.findings import Finding
-from paramtree._verify.output import NEGLIGIBLE, REAL_CHANGE, Output, Paired
+from paramtree._verify.output import NEGLIGIBLE, REAL_CHANGE, Output, Paired, evaluated
 from paramtree._verify.walk import Walk
 
 _SURELY_ROUNDING = 10
@@ -123,13 +121,14 @@ class Judgement:
         checked = list(dict.fromkeys([*self.wrong, *strayed]))
         if any(it.node.op == "change" for it in self.findings):
             checked = [it for it in checked if it.kind == "output"]
-        plain = _evaluated(checked)
+        plain = dict(evaluated(checked))
         gaps = {it: it.gap(plain[it], it.real_array()) for it in checked}
         unclear = [it for it in checked if gaps[it] > max(surely, self.errors[it] / 10)]
         has_fault = any(it.confirmed for it in self.findings)
         tested = unclear if has_fault else checked
-        for output, noisy in _evaluated(tested, pairing.with_noise).items():
-            limit = MARGIN * output.gap(noisy, plain[output])
+        noisy = dict(evaluated(tested, pairing.with_noise))
+        for output in tested:
+            limit = MARGIN * output.gap(noisy[output], plain[output])
             if output not in self._tiny:
                 # A fault, such as a division by nearly zero, may magnify rounding to any size.
                 is_chaotic = has_fault and min(limit, self.errors[output]) > LARGEST
@@ -194,12 +193,3 @@ def _tiny_gradients(outputs: Sequence[Output]) -> set[Output]:
             if size < largest * _TINY**power:
                 tiny.add(output)
     return tiny
-
-
-def _evaluated(
-    outputs: Sequence[Output], alter: Callable[[Node, Any], Any] = lambda _, array: array
-) -> dict[Output, Array]:
-    """The arrays of some outputs, with nothing pinned."""
-    wanted = {it.node for it in outputs if it.node}
-    arrays = {node: x for node, x in stream(ancestors(wanted), alter=alter) if node in wanted}
-    return {it: as_numbers(arrays[it.node]) for it in outputs if it.node}

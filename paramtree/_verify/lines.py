@@ -68,13 +68,13 @@ class Lines:
         own = [it for it in segment[::-1] if it.inputs and it.origin.weight is None]
         doubtful = [it for it in own if it not in pairing.proved or it.live]
         callers = {statement(str(site)) for site in cause.node.place.sites}
-        for line in _sites([cause.node, *cause.others]) if cause.text else ():
-            # A function is fed by all its callers, but only one of them called it this time.
-            feeds = sorted(self._feeds(line)[:_MOST_FEEDS], key=lambda it: it not in callers)
-            yield from (line, *feeds)
-        for table in dict.fromkeys(
-            s for it in segment for s in it.inputs if s.weight == "" and s.has_numbers
-        ):
+        if cause.text:
+            for line in _sites([cause.node, *cause.others]):
+                # A function is fed by all its callers, but only one of them called it this time.
+                yield line
+                yield from sorted(self._feeds(line)[:_MOST_FEEDS], key=lambda it: it not in callers)
+        tables = [s for it in segment for s in it.inputs if s.weight == "" and s.has_numbers]
+        for table in dict.fromkeys(tables):
             yield from self._trace.tables.get(fingerprint(read_weight(table)), ())
         yield from _sites(doubtful)
         if cause.text and not cause.may_be_passed:
@@ -105,13 +105,12 @@ class Lines:
             return lines
         earlier = pairing.segment(anchor)
         before = pairing.anchors(earlier)[::-1]
-        further = [
-            it for node in before for it in self._behind(node, anchor, earlier, since, depth - 1)
-        ]
+        further = []
+        for node in before:
+            further += self._behind(node, anchor, earlier, since, depth - 1)
         # A slice may be the first sign of an array that was taken for a tuple.
-        is_cut = pairing.matches[anchor].value.window and (
-            anchor.size < user.size or depth < _DEEPEST
-        )
+        is_slice = pairing.matches[anchor].value.window is not None
+        is_cut = is_slice and (anchor.size < user.size or depth < _DEEPEST)
         if is_cut or (anchor.module == user.module and not anchor.edge and _is_norm(anchor)):
             return further + lines
         is_twice = pairing.node_with(pairing.matches[anchor].value) is not anchor
@@ -138,9 +137,8 @@ class Lines:
     ) -> list[str]:
         """The lines that read an array on its way to a node: the first ones, and the last."""
         forms = set(descendants([source], lambda it: it.rearranges and it in segment))
-        uses = [
-            it.index for form in forms for it in form.users if it in segment and it not in forms
-        ]
+        users = {it for form in forms for it in form.users}.difference(forms)
+        uses = [it.index for it in users if it in segment]
         last = min(max(uses, default=user.index), user.index)
         indices = {form.index for form in forms}
         reads = (it for it in self._trace.reads if it.node in indices and since <= it.after < last)
@@ -148,9 +146,8 @@ class Lines:
         # What was read before another call, and not for this one, is not on the way.
         callers = [str(site) for site in user.place.sites]
         on_the_way = [it for it in lines if it in map(statement, callers)]
-        return list(
-            dict.fromkeys([*lines[:1], *on_the_way[:1], *lines[1:3], *on_the_way, *lines[::-1]])
-        )
+        ranked = [*lines[:1], *on_the_way[:1], *lines[1:3], *on_the_way, *lines[::-1]]
+        return list(dict.fromkeys(ranked))
 
     @functools.cached_property
     def _trace(self) -> Followed:
@@ -161,9 +158,8 @@ class Lines:
 def _is_norm(node: Node) -> bool:
     """Whether a node is near a root, as the parts of a norm are, and no product is between."""
     near = ancestors([node], lambda it: it.is_product or it.module != node.module or not it.live)
-    return not node.is_product and any(
-        it.op in ("rsqrt", "sqrt", "reduce_sum") for it in near[-_MOST_PARTS:]
-    )
+    has_root = any(it.op in ("rsqrt", "sqrt", "reduce_sum") for it in near[-_MOST_PARTS:])
+    return has_root and not node.is_product
 
 
 def _sites(nodes: Iterable[Node]) -> list[str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import as_numbers, epsilon, masked_entries, norm, relative_error
 from paramtree._running.matching import Match
-from paramtree._running.program import Node
+from paramtree._running.program import Node, ancestors, stream
 from paramtree._running.run import Value
 from paramtree._running.weights import read_weight
 
@@ -53,13 +53,11 @@ class Output:
 
         Masked entries would outweigh the others, so those are also judged by themselves.
         """
-        own, expected = as_numbers(array), self.match.array()
-        if self.match.counted is not None:
-            own, expected = (np.where(self.match.counted, it, 0) for it in (own, expected))
+        own, expected = self.match.zeroed(as_numbers(array)), self.match.zeroed(self.match.array())
         if self.is_integer:
-            return (
-                0.0 if np.array_equal(own, expected) else max(relative_error(own, expected), 1e-18)
-            )
+            if np.array_equal(own, expected):
+                return 0.0
+            return max(relative_error(own, expected), 1e-18)  # Large integers are equal as floats.
         if self.zero and all(norm(it) < self.zero * math.sqrt(it.size) for it in (expected, own)):
             return 0.0
         error = relative_error(own, expected)
@@ -108,10 +106,8 @@ class Output:
         allowed = _CHANGE + (0 if self.exact else self._lost("float32"))
         if self.error(change) <= allowed:
             return True
-        counted = np.broadcast_to(
-            True if self.match.counted is None else self.match.counted, change.shape
-        )
-        own, expected = change[counted].astype(np.float64), self.match.array()[counted]
+        own = self.match.elements(change).astype(np.float64)
+        expected = self.match.elements(self.match.array())
         with np.errstate(all="ignore"):
             scale = own @ expected / (own @ own)
         return bool(abs(scale - 1) <= _BIAS_CORRECTION and self.error(change * scale) <= allowed)
@@ -121,6 +117,16 @@ class Output:
         assert self.before is not None
         size = norm(self.match.array())
         return 2 * epsilon(dtype) * norm(read_weight(self.before)) / size if size else 0.0
+
+
+def evaluated(
+    outputs: Iterable[Output], alter: Callable[[Node, Any], Any] = lambda _, array: array
+) -> Iterator[tuple[Output, Array]]:
+    """Yields the array of each output, with nothing pinned. `alter` is as for `stream`."""
+    wanted = {it.node: it for it in outputs if it.node}
+    for node, array in stream(ancestors(wanted), alter=alter):
+        if node in wanted:
+            yield wanted[node], as_numbers(array)
 
 
 class Unpaired(NamedTuple):
@@ -142,14 +148,18 @@ class Paired:
     """What makes the comparison inconclusive."""
     notes: list[str] = dataclasses.field(default_factory=list)
 
+    def fail_unless_ignored(self, text: str, names: Iterable[str]) -> None:
+        """Fails the port for results that only one side has, and says how to leave them out."""
+        self.unpaired.append(Unpaired(f"{text} If that is meant, pass {to_paste(names)}."))
+
 
 def to_paste(names: Iterable[str]) -> str:
     """The argument that leaves out these outputs."""
     families = {re.sub(r"(?<=/)\d+\b", r"\\d+", _escaped(name)) for name in names}
     if len(families) > 3:
         families = {it.partition("/")[0] for it in families}
-    written = [f'r"{it}"' if "\\" in it else f'"{it}"' for it in sorted(families)]
-    return f"ignore={written[0] if len(written) == 1 else '[' + ', '.join(written) + ']'}"
+    written = ", ".join(f'r"{it}"' if "\\" in it else f'"{it}"' for it in sorted(families))
+    return f"ignore={written}" if len(families) == 1 else f"ignore=[{written}]"
 
 
 def _escaped(name: str) -> str:

@@ -1,6 +1,6 @@
 """Pairs what a port gives with what its reference does. Nothing is left out by a guess."""
 
-import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -40,26 +40,16 @@ def pair_results(
     real: Mapping[str, Any], program: Program | None, run: Run, ignore: Patterns, padding: Padding
 ) -> Paired:
     """Pairs the results of a real call, which are named by kind, with those of the reference."""
-    names = {name.partition("/")[2] for name in real} | {
-        *run.outputs,
-        *(it.name for it in run.held),
-    }
+    names = {name.partition("/")[2] for name in real}
+    names |= {*run.outputs, *(it.name for it in run.held)}
     # A weight's name is known before its gradient is taken.
     names |= {*run.parameters, *(f"input/{name}" for name in run.inputs)}
     if program:
         names |= {it.weight for it in program.weights if it.weight}
         names |= {f"input/{name}" for name in program.inputs}
-    left_out = _ignored(names, ignore)
-    ours = dict(real)
-    outputs = {name: it for name, it in run.outputs.items() if name not in left_out}
-    paired = _Pairs(
-        ours, program, dataclasses.replace(run, outputs=outputs), padding, left_out
-    ).pair()
-    if (
-        padding.is_given
-        and paired.outputs
-        and not any(it.match.counted is not None for it in paired.outputs)
-    ):
+    paired = _Pairs(real, program, run, padding, _ignored(names, ignore)).pair()
+    is_padded = any(it.match.counted is not None for it in paired.outputs)
+    if padding.is_given and paired.outputs and not is_padded:
         shapes = and_more([str(list(it.match.layout.shape)) for it in paired.outputs])
         own = list(np.asarray(padding.real).shape)
         raise UsageError(
@@ -88,7 +78,8 @@ class _Pairs:
         padding: Padding,
         left_out: set[str],
     ) -> None:
-        self._ours, self._theirs, self._held = dict(real), dict(run.outputs), list(run.held)
+        self._ours, self._held = dict(real), list(run.held)
+        self._theirs = {name: it for name, it in run.outputs.items() if name not in left_out}
         self._program, self._run, self._padding = program, run, padding
         self._nodes: Mapping[str, Node] = program.results if program else {}
         self._paired, self._left_out = Paired(), left_out
@@ -187,7 +178,9 @@ class _Pairs:
     def _stacked(self, name: str, caches: Mapping[int, Value]) -> list[int]:
         """Pairs a cache that holds all layers with the reference's, which has them apart."""
         array, parts, used = self._ours[name], [], []
-        for layer in as_numbers(array) if caches and array.ndim > 2 else ():
+        if not caches or array.ndim < 3:
+            return []
+        for layer in as_numbers(array):
             free = {at: it for at, it in caches.items() if at not in used}
             found = {at: self._laid_out(layer, "", it, any_layout=True) for at, it in free.items()}
             close = {at: it for at, it in found.items() if it and it.distance < 1}
@@ -195,11 +188,9 @@ class _Pairs:
                 return []
             used.append(min(close, key=lambda at: close[at].distance))
             parts.append(close[used[-1]])
-        if parts:
-            value = by_weight.joined(
-                [it.value for it in parts], np.stack([it.array() for it in parts])
-            )
-            self._add(name, Match.of(value), None)
+        stack = np.stack([it.array() for it in parts])
+        match = by_weight.joined([it.value for it in parts], lambda: stack, stack.shape)
+        self._add(name, match, None)
         return used
 
     def _laid_out(
@@ -237,21 +228,18 @@ class _Pairs:
 
     def _moves_channels(self, order: tuple[int, ...], *, by_convolution: bool) -> bool:
         """Whether the port is seen to have its channels where `order` puts the reference's."""
-        for node in self._program.inputs.values() if self._program else ():
-            for value in (self._run.values[at] for at in self._run.inputs.values()):
-                for move in _channel_moves(value.shape, node.shape) if node.has_numbers else ():
-                    own, theirs = (
-                        read_weight(node),
-                        value.array.reshape(-1, *value.shape[1 - len(move) :]),
-                    )
-                    is_moved = (
-                        relative_error(own, theirs.transpose(move).reshape(own.shape)) < CLOSE
-                    )
-                    is_same = own.shape == value.shape and relative_error(own, value.array) < CLOSE
-                    if is_moved and not is_same and (move[-1] == 1) == (order[-1] == 1):
-                        return True
-        nodes = self._program.nodes if self._program and by_convolution else ()
-        return any(node.op == "conv_general_dilated" for node in nodes)
+        if self._program is None:
+            return False
+        inputs = [it for it in self._program.inputs.values() if it.has_numbers]
+        for node, value in itertools.product(inputs, self._run.given.values()):
+            for move in _channel_moves(value.shape, node.shape):
+                own = read_weight(node)
+                moved = value.array.reshape(-1, *value.shape[1 - len(move) :]).transpose(move)
+                is_moved = relative_error(own, moved.reshape(own.shape)) < CLOSE
+                is_same = own.shape == value.shape and relative_error(own, value.array) < CLOSE
+                if is_moved and not is_same and (move[-1] == 1) == (order[-1] == 1):
+                    return True
+        return by_convolution and any(it.op == "conv_general_dilated" for it in self._program.nodes)
 
     def _add(self, name: str, match: Match, reference_name: str | None) -> None:
         array = self._ours.pop(name)
@@ -280,16 +268,13 @@ class _Pairs:
             outputs = [name for name in outputs if not self._is_bookkeeping(name)]
         others = [name for name in self._theirs if not CACHE.search(name)]
         if len(outputs) == 1 and others and not self._paired.outputs:
-            ranks = {
-                it: len(self._theirs[it].shape) == self._ours[outputs[0]].ndim for it in others
-            }
-            self._other_shape(outputs.pop(), max(ranks, key=ranks.__getitem__))
+            name = outputs.pop()
+            alike = [it for it in others if len(self._theirs[it].shape) == self._ours[name].ndim]
+            self._other_shape(name, (alike or others)[0])
             self._theirs.clear()
         if outputs:
             shapes = {name.removeprefix("output/"): self._ours[name].shape for name in outputs}
-            text = f"Only the port returns {_listed(shapes)}."
-            text += f" If that is meant, pass {to_paste(shapes)}."
-            self._paired.unpaired.append(Unpaired(text))
+            self._paired.fail_unless_ignored(f"Only the port returns {_listed(shapes)}.", shapes)
         rest = [name for name in self._ours if name not in outputs]
         shapes = {name.partition("/")[2]: self._ours[name].shape for name in rest}
         theirs = [it.name for it in self._held if it.kind == "state" and it.value.live]
@@ -334,14 +319,11 @@ class _Pairs:
             paired.unpaired.append(Unpaired(text))
         if shapes:
             paired.notes.append(f"Only the reference returns {_listed(shapes)}.")
-        changed = [it for it in self._held if it.kind == "change" and it.value.live]
-        names = [it.name for it in changed]
+        names = [it.name for it in self._held if it.kind == "change" and it.value.live]
         if names:
             text = f"The reference changes {quoted(names)}, and the port gives no new version."
             if any(it.kind == "change" for it in paired.outputs):
-                paired.unpaired.append(
-                    Unpaired(f"{text} If that is meant, pass {to_paste(names)}.")
-                )
+                paired.fail_unless_ignored(text, names)
             else:
                 paired.doubts.append(f"{text} Return its new state, or pass {to_paste(names)}.")
 
@@ -349,7 +331,8 @@ class _Pairs:
         """The parameters that an output of the reference needs, and that the port does not use."""
         names = self._needs([value]) - used
         parameters = Parameters(self._run.parameters[name] for name in names)
-        for weight in self._program.weights if self._program and names else ():
+        weights = self._program.weights if self._program else []
+        for weight in weights:
             if weight.needed:
                 found = {it.name for it in parameters.like(weight)}
                 # Ones and zeros are in any model, and in a head that has not been trained.
@@ -402,6 +385,5 @@ def _squeezed(shape: Shape) -> list[int]:
 
 
 def _listed(shapes: Mapping[str, Shape]) -> str:
-    return and_more(
-        [f"{it.label or 'an array'} {list(shapes[it.names[0]])}" for it in fold(shapes)]
-    )
+    folds = fold(shapes)
+    return and_more([f"{it.label or 'an array'} {list(shapes[it.names[0]])}" for it in folds])

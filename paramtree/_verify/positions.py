@@ -2,39 +2,35 @@
 
 import numpy as np
 
-from paramtree._core.names.folding import braces
-from paramtree._running.arrays import unmasked
-from paramtree._running.run import Window
+from paramtree._running.arrays import unmasked_if_real
 from paramtree._verify.causes.case import Case
+from paramtree._verify.report import ranges
 
 _MOST_RUNS = 4
 _ROUNDING = 1e-5
 """An element is wrong if it is off by more than this share of the largest."""
 
 
-def where(case: Case, window: Window | None) -> str | None:
+def where(case: Case) -> str | None:
     """Says which indices of which axes hold all of a node's error. None if it is everywhere."""
-    own, expected = (
-        it if it.dtype.kind == "c" else unmasked(it) for it in (case.array, case.expected)
-    )
+    own, expected = unmasked_if_real(case.array), unmasked_if_real(case.expected)
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(np.abs(own - expected), nan=np.inf)
-    if case.match.counted is not None:
-        gaps = np.where(case.match.counted, gaps, 0)
+        gaps = case.match.zeroed(np.nan_to_num(np.abs(own - expected), nan=np.inf))
     finite = np.abs(expected[np.isfinite(expected)])
     wrong = gaps > min(_ROUNDING * finite.max(initial=0), gaps.max() / 100)
-    words = []
-    for axis, length in enumerate(wrong.shape if wrong.any() else ()):
+    words, window = [], case.window
+    for axis, length in enumerate(wrong.shape):
         hit = np.flatnonzero(wrong.any(tuple(it for it in range(wrong.ndim) if it != axis)))
+        if not hit.size:
+            break
         runs = 1 + np.count_nonzero(np.diff(hit) > 1)
         name = _axis_name(case, axis)
         if len(hit) < length and runs <= _MOST_RUNS:
-            listed = braces([*map(str, hit)]).strip("{}")
-            words.append(f"{name} {listed} of {length} (axis {axis})")
+            words.append(f"{name} {ranges(hit)} of {length} (axis {axis})")
         elif len(hit) <= length / 2:
             words.append(f"{len(hit)} of the {length} {name} (axis {axis})")
     if window:
-        listed = braces([*map(str, range(window.start, window.stop))]).strip("{}")
+        listed = ranges(range(window.start, window.stop))
         words.append(f"the reference's indices {listed} of {window.length}")
     return "; ".join(words) or None
 

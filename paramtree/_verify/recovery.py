@@ -7,7 +7,6 @@ if matches then follow, all that was wrong lies before it. `narrow` moves it as 
 
 import collections
 import functools
-import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -17,10 +16,10 @@ import numpy as np
 
 from paramtree._core.names.names import family_of
 from paramtree._running import rounding
-from paramtree._running.arrays import as_numbers, unmasked, widened
+from paramtree._running.arrays import as_computed, as_numbers, unmasked
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import SELECTING, Node
+from paramtree._running.program import SELECTING, Node, descendants
 from paramtree._running.run import Value
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.rotary import rotary_order
@@ -44,7 +43,6 @@ _NEARLY_RIGHT = 0.02
 def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect]:
     """The first wrong nodes in the segment that ends at `lost`. Empty if none is confirmed."""
     segment = pairing.segment(lost)
-    guesses = guessed_suspects(pairing, segment if guess else [])
     differs = functools.partial(_differs, pairing)
     for suspect in filter(differs, likely_suspects(pairing, segment)):
         if _later_values_match(pairing, suspect):
@@ -52,9 +50,10 @@ def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect
         # A wrong variable makes all its users wrong, so that mending one brings no match back.
         if other_operand(Case(pairing, suspect.node, suspect.match), held_only=True):
             return narrow(pairing, suspect)
-    for suspect in filter(differs, guesses):
-        if _later_values_match(pairing, suspect):
-            return narrow(pairing, suspect)
+    if guess:
+        for suspect in filter(differs, guessed_suspects(pairing, segment)):
+            if _later_values_match(pairing, suspect):
+                return narrow(pairing, suspect)
     return []
 
 
@@ -76,9 +75,8 @@ def repeated(pairing: Pairing, node: Node, first: Match, ahead: int) -> list[Sus
     segment, array = pairing.segment(node), unmasked(pairing.array(node))
     at = pairing.since(segment) + ahead
     for values in (pairing.run.values[max(at, 0) : at + 1], None):
-        alike = [
-            it for it in candidates(pairing, segment, values) if origin(it) == origin(first.value)
-        ]
+        free = candidates(pairing, segment, values)
+        alike = [it for it in free if origin(it) == origin(first.value)]
         for match in sorted(matches(array, alike[:3]), key=lambda it: -it.correlation):
             is_related = match.correlation > RELATED
             if not is_related:
@@ -90,17 +88,15 @@ def repeated(pairing: Pairing, node: Node, first: Match, ahead: int) -> list[Sus
 
 def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
     """The earliest nodes whose replacement makes a wrong node agree. Itself, if there are none."""
-    segment, theirs = pairing.segment(wrong.node), pairing.leading_to(wrong.match.value)
-    if any(it.op in SELECTING for it in segment) and rotary_order(
-        Case(pairing, wrong.node, wrong.match)
-    ):
+    case = Case(pairing, wrong.node, wrong.match)
+    segment, theirs = case.segment, case.theirs
+    if any(it.op in SELECTING for it in segment) and rotary_order(case):
         return [wrong]  # Its halves differ too, but rules can mend only the whole.
-    misuse = other_operand(Case(pairing, wrong.node, wrong.match), held_only=True)
+    misuse = other_operand(case, held_only=True)
     values = pairing.run.values
     parents = [values[at] for it in theirs for at in it.parents]
     whole = [values[it.index] for it in theirs if it.index >= 0 and not wrong.node.is_float]
     among = dict.fromkeys([*theirs[:-1], *parents, *whole])
-    before = pairing.error(pairing.array(wrong.node), wrong.match)
     earlier = [it for it in segment[:-1] if it.comparable and it is not wrong.node.origin]
     earlier = earlier[:_MOST_NODES]
     if misuse:  # The variable is right in itself, so only what is made from it can be wrong.
@@ -108,15 +104,14 @@ def narrow(pairing: Pairing, wrong: Suspect) -> list[Suspect]:
     likely = [it for it in likely_suspects(pairing, earlier, among) if _differs(pairing, it)]
     guessed = [it for it in guessed_suspects(pairing, earlier, among) if _differs(pairing, it)]
     # A later value can make up for a wrong table, but no table for a wrong value.
-    singles = sorted(
-        [*likely, *guessed], key=lambda it: (it.node.live and it.node.is_float, it.node.index)
-    )
+    singles = [*likely, *guessed]
+    singles.sort(key=lambda it: (it.node.live and it.node.is_float, it.node.index))
     for group in itertools.chain(([it] for it in singles), _groups(pairing, likely, singles)):
         changes = {it.node: _array(it) for it in group}
         if any(np.array_equal(array, pairing.values[node]) for node, array in changes.items()):
             continue
-        after = pairing.error(pairing.values.trial(segment, changes), wrong.match)
-        if after < before / 2 and pairing.agrees(wrong.node, after):
+        after = case.error_with(changes)
+        if after < case.error / 2 and pairing.agrees(wrong.node, after):
             return [first for suspect in group for first in narrow(pairing, suspect)]
     if misuse:
         return [_past_zeros(pairing, wrong)]
@@ -145,27 +140,22 @@ def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) 
 
     `near` are nodes in the segment of `node`, each with the value that was closest to it.
     """
-    segment, among = (
-        pairing.segment(node),
-        {it.index for it in pairing.leading_to(match.value)[:-1]},
-    )
+    segment = pairing.segment(node)
+    among = {it.index for it in pairing.leading_to(match.value)[:-1]}
 
     def error_with(suspect: Suspect, array: Any) -> float:
         return pairing.error(pairing.values.trial(segment, {suspect.node: array}), match)
 
     for suspect in (it for it in near if it.match.value.index in among):
         right = _array(suspect)
-        error = pairing.error(pairing.array(suspect.node), suspect.match)
+        error = pairing.error_at(suspect.node, suspect.match)
         if error <= 4 * pairing.tolerance:
             continue
         # The right value need not help if more than its error is lost on the way to the match.
-        is_counterpart = (suspect.node.edge and suspect.match.value.edge) or (
-            bool(pairing.inexact) and error < _NEARLY_RIGHT
-        )
-        after = error_with(suspect, right)
-        if after > match.distance * (1.05 if is_counterpart else 0.5) or pairing.agrees(
-            suspect.node, error
-        ):
+        are_edges = suspect.node.edge and suspect.match.value.edge
+        is_counterpart = are_edges or (bool(pairing.inexact) and error < _NEARLY_RIGHT)
+        helps_enough = match.distance * (1.05 if is_counterpart else 0.5)
+        if error_with(suspect, right) > helps_enough or pairing.agrees(suspect.node, error):
             continue
         # If noise as large as the difference would have shown, the difference is one that cancels,
         # like the bias of attention's keys.
@@ -179,15 +169,11 @@ def hidden(pairing: Pairing, node: Node, match: Match, near: Sequence[Suspect]) 
 def _differs(pairing: Pairing, suspect: Suspect) -> bool:
     """One that differs only in padding or an empty cache could still make up for a later fault."""
     may_agree = suspect.match.value.window or pairing.padding.may_apply(suspect.node.shape)
-    return (
-        not may_agree
-        or pairing.error(pairing.array(suspect.node), suspect.match) > pairing.tolerance
-    )
+    return not may_agree or pairing.error_at(suspect.node, suspect.match) > pairing.tolerance
 
 
 def _array(suspect: Suspect) -> Any:
-    with np.errstate(all="ignore"):
-        return suspect.match.array().astype(widened(suspect.node.dtype), copy=False)
+    return as_computed(suspect.match.array(), suspect.node.dtype)
 
 
 def _groups(
@@ -218,11 +204,8 @@ def _later_values_match(pairing: Pairing, suspect: Suspect) -> bool:
     # An elementwise function of any layout of a value has a match. So unless the two are related
     # beyond chance, a match counts only once the array has met another.
     tested = {start: match.correlation > max(RELATED, 4 / math.sqrt(start.size))}
-    pending = [(user.index, user) for user in dict.fromkeys(start.users)]
-    while pending and len(arrays) < _NODES_AHEAD:
-        _, node = heapq.heappop(pending)
-        if node in arrays or node in pairing.matches:
-            continue
+    later = descendants([start], lambda it: it not in pairing.matches)
+    for node in itertools.islice(later, 1, _NODES_AHEAD):
         changed = [source for source in node.inputs if source in arrays]
         products[node] = max(products[source] for source in changed) + node.is_product
         others = [s for s in node.inputs if s not in arrays and s.size > 1]
@@ -231,9 +214,8 @@ def _later_values_match(pairing: Pairing, suspect: Suspect) -> bool:
             break
         tested[node] = bool(others) or any(tested[source] for source in changed)
         since[node] = max(since[source] for source in changed)
-        arrays[node] = node.compute(
-            *(arrays[s] if s in arrays else pairing.values[s] for s in node.inputs)
-        )
+        operands = (arrays[s] if s in arrays else pairing.values[s] for s in node.inputs)
+        arrays[node] = node.compute(*operands)
         if node.comparable and node.is_float:
             array = as_numbers(arrays[node])
             found = [it for it in pairing.closest(array, since[node]) if it.value.index not in used]
@@ -241,9 +223,6 @@ def _later_values_match(pairing: Pairing, suspect: Suspect) -> bool:
                 if tested[node] or all(user.op == "return" for user in node.users):
                     return True
                 used.add(found[0].value.index)
-        for user in dict.fromkeys(node.users):
-            if (user.index, user) not in pending:
-                heapq.heappush(pending, (user.index, user))
     return False
 
 
@@ -253,7 +232,7 @@ def _is_progress(pairing: Pairing, node: Node, array: Any, match: Match) -> bool
         return False
     if match.distance > CLOSE and not pairing.padding.may_apply(node.shape):
         return False
-    after, before = pairing.error(array, match), pairing.error(pairing.array(node), match)
-    return after < min(before / 20, _NEARLY_RIGHT) or (
-        after < before / 2 and pairing.agrees(node, after)
-    )
+    after, before = pairing.error(array, match), pairing.error_at(node, match)
+    if after < min(before / 20, _NEARLY_RIGHT):
+        return True
+    return after < before / 2 and pairing.agrees(node, after)

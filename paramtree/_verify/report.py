@@ -1,9 +1,9 @@
 """Where a port and its reference part."""
 
 import dataclasses
-import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from os.path import basename
 from typing import Any, Literal, NamedTuple
 
 from paramtree._core.names.folding import braces, fold
@@ -146,9 +146,8 @@ class Verification(Report):
             if at and len(blocks) + len(lines) + len(ending) >= _MOST_LINES:
                 count = plural(len(self.faults) - at, "more fault")
                 places = labels(it.module for it in self.faults[at:])
-                blocks.append(
-                    Line(f"... and {count}, in {places}. The page and the JSON have all.")
-                )
+                text = f"... and {count}, in {places}. The page and the JSON have all."
+                blocks.append(Line(text))
                 break
             blocks += lines
         return [*blocks, *ending]
@@ -163,27 +162,26 @@ class Verification(Report):
             text = f"Could not be compared: {labels(self.unchecked)}."
             ending.append(Line(text, "warning", full="\n".join(self.unchecked)))
         if self.rounding:
-            ending.append(
-                Line(
-                    f"Rounding to {self.precision} moves the port's outputs by "
-                    f"{self.rounding.port or 0:.1e}, and the reference's by "
-                    f"{self.rounding.reference:.1e}."
-                )
+            text = (
+                f"Rounding to {self.precision} moves the port's outputs by "
+                f"{self.rounding.port or 0:.1e}, and the reference's by "
+                f"{self.rounding.reference:.1e}."
             )
+            ending.append(Line(text))
         if self.modules:
             count = sum(it.values for it in self.modules.values())
             worst = max(it.error for it in self.modules.values())
-            start = "Inside, it agrees"
-            if self.verdict == "differs":
-                start = (
-                    "Everything else agrees" if self._is_complete else "What was compared agrees"
-                )
-            widened = (
-                ", widened to float32," if self.precision not in ("float32", "float64") else ""
-            )
+            if self.verdict != "differs":
+                start = "Inside, it agrees"
+            elif self._is_complete:
+                start = "Everything else agrees"
+            else:
+                start = "What was compared agrees"
+            if self.precision not in ("float32", "float64"):
+                start += ", widened to float32,"
             where = f"{plural(count, 'value')} in {plural(len(self.modules), 'module')}"
             how = f"to {worst:.0e}" if worst else "exactly"
-            ending.append(Line(f"{start}{widened} {how}: {where}."))
+            ending.append(Line(f"{start} {how}: {where}."))
         return ending
 
     def _headline(self) -> str:
@@ -217,11 +215,20 @@ def module_name(label: str) -> str:
     return f"module {label}" if re.match(r"[\d{]", label) else label
 
 
+def ranges(numbers: Iterable[int]) -> str:
+    """Some numbers in order, as in `0..2,7`."""
+    return braces([str(number) for number in numbers]).strip("{}")
+
+
+def shortened(code: str, longest: int) -> str:
+    return code if len(code) <= longest else f"{code[: longest - 3]}..."
+
+
 def _place(fault: Fault) -> str:
     place = labels(it.module for it in fault.occurrences)
     steps = sorted({it.step for it in fault.occurrences if it.step is not None})
     if steps:
-        place += f", {'steps' if steps[1:] else 'step'} {braces([*map(str, steps)]).strip('{}')}"
+        place += f", {'steps' if steps[1:] else 'step'} {ranges(steps)}"
     return place if fault.phase == "forward" else f"{place} ({fault.phase})"
 
 
@@ -245,11 +252,10 @@ def _mark(fault: Fault) -> page.Mark:
 def fault_blocks(fault: Fault) -> list[Block]:
     """The lines that show one fault, starting with its place."""
     blocks: list[Block] = [Table("<<", [Row([_place(fault), _how(fault)], "~")])]
-    is_shown = any(f" {_short(fault.line or '')} " in line for line in fault.operations)
+    is_shown = any(f" {basename(fault.line or '')} " in line for line in fault.operations)
     if fault.line and not (is_shown and not fault.rules):
-        code = code_at(fault.line)
-        code = code if len(code) <= _LONGEST_CODE else code[: _LONGEST_CODE - 3] + "..."
-        blocks.append(Line(f"   {_short(fault.line)}  {code}".rstrip(), "source"))
+        code = shortened(code_at(fault.line), _LONGEST_CODE)
+        blocks.append(Line(f"   {basename(fault.line)}  {code}".rstrip(), "source"))
     if not fault.rules:
         blocks += [Line(f"   {x}", _SIDES.get(x[:1], "source")) for x in fault.operations]
     said = [fault.cause, *(it for it in fault.facts if not it.startswith(GOES_ON))]
@@ -281,16 +287,11 @@ def _off_by(errors: Sequence[float]) -> str:
     return f"off by {low}" if low == high else f"off by {low} to {high}"
 
 
-def _short(line: str) -> str:
-    return os.path.basename(line)
-
-
 def _places(lines: Sequence[str]) -> str:
     """Lines by file, as in `bert.py:12, 14`."""
     numbers: dict[str, list[int]] = {}
     for line in lines:
-        file, _, number = _short(line).rpartition(":")
+        file, _, number = basename(line).rpartition(":")
         numbers.setdefault(file, []).append(int(number))
-    return "; ".join(
-        f"{file}:{', '.join(map(str, sorted(each)))}" for file, each in numbers.items()
-    )
+    listed = (f"{file}:{', '.join(map(str, sorted(each)))}" for file, each in numbers.items())
+    return "; ".join(listed)

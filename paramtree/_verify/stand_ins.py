@@ -1,22 +1,13 @@
 """The forms in which a value of the reference can take the place of an array of the port."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.arrays import MASKED
-from paramtree._running.marking import LARGE
+from paramtree._running.arrays import LARGE, MASKED
 from paramtree._running.matching import broadcasts, slices
-from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node
 from paramtree._running.run import Value, Window
-
-
-def window_of(pairing: Pairing, anchors: Sequence[Node]) -> Window | None:
-    """The positions that a segment works on, as the latest of its anchors that is a slice shows."""
-    windows = [pairing.matches[it].value.window for it in anchors if it.live]
-    return next((it for it in reversed(windows) if it), None)
 
 
 def stand_ins(

@@ -16,9 +16,8 @@ def stopped_on_one_side(
     `wrong` are the weights and inputs whose gradients differ, if that is known.
     """
     stops = [it for it in pairing.program.nodes if it.op == "stop_gradient" and _is_users(it)]
-    stopped = {
-        pairing.matches[it.origin].value.index for it in stops if it.origin in pairing.matches
-    }
+    matched = [it.origin for it in stops if it.origin in pairing.matches]
+    stopped = {pairing.matches[it].value.index for it in matched}
     theirs = {it.index: it for it in pairing.run.values if it.stopped_at}
     found = []
     for node in stops:
@@ -28,9 +27,8 @@ def stopped_on_one_side(
             text = "The port stops the gradient here, and the reference does not."
             cause = Cause(text, node, kind="stop", is_exact=True, phase="backward")
             value = match.value if match else None
-            found.append(
-                Finding(node, cause, (), value, error, reference_line=value.line if value else None)
-            )
+            line = value.line if value else None
+            found.append(Finding(node, cause, (), value, error, reference_line=line))
     has_unmatched = any(it.origin not in pairing.matches and it.live for it in stops)
     for index, value in theirs.items():
         holder = pairing.node_with(value)
@@ -45,9 +43,8 @@ def stopped_on_one_side(
 def _is_users(stop: Node) -> bool:
     """Whether a stop may matter. That of the maximum which a softmax subtracts does not."""
     value = stop.origin  # A maximum with an initial value ends in a `max`, but so does a ReLU.
-    is_maximum = any(
-        it.origin.op == "reduce_max" for it in (value.inputs if value.op == "max" else [value])
-    )
+    parts = value.inputs if value.op == "max" else [value]
+    is_maximum = any(it.origin.op == "reduce_max" for it in parts)
     return stop.needed and stop.is_float and not stop.place.function and not is_maximum
 
 

@@ -16,7 +16,7 @@ from paramtree._running.run import Value
 from paramtree._running.weights import weights_of
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.weights import wrong_weights
-from paramtree._verify.stand_ins import is_mask, stand_ins, window_of
+from paramtree._verify.stand_ins import is_mask, stand_ins
 
 RELATED = 0.4
 """The correlation above which two arrays are taken to be versions of each other."""
@@ -70,11 +70,11 @@ def guessed_suspects(
     pairing: Pairing, nodes: Sequence[Node], among: Among = None
 ) -> Iterator[Suspect]:
     """Nodes with the first values of their size that follow the same matches in the reference."""
+    tried = _worth_trying(pairing, nodes, among)
+    tried.sort(key=lambda it: not (it.edge or it.is_product))
     suspects = (
         Suspect(node, Match(value, layout))
-        for node in sorted(
-            _worth_trying(pairing, nodes, among), key=lambda it: not (it.edge or it.is_product)
-        )
+        for node in tried
         for value in candidates(pairing, pairing.segment(node), None, among)[:3]
         for layout in pairing.likely_layouts(value, node)[:2]
     )
@@ -95,9 +95,9 @@ def candidates(
 ) -> list[Value]:
     """The free ones of some values, or of those nearby, as they could stand for a segment's end."""
     node, anchors = segment[-1], pairing.anchors(segment)
-    window, array = window_of(pairing, anchors), pairing.array(node)
+    window, array = pairing.window_of(anchors), pairing.array(node)
     if node.op == "input":
-        values = [pairing.run.values[at] for at in pairing.run.inputs.values()]
+        values = pairing.run.given.values()
     elif values is None and among is not None:
         values = among
     elif values is None:
@@ -122,8 +122,8 @@ def _without_later_uses(pairing: Pairing, values: Sequence[Value], since: int) -
             uses[value.op, *value.parameters].append(value)
     later: set[Value] = set()
     for first, *others in uses.values():
-        is_next_step = others and first in pairing.leading_to(others[0])
-        later.update(others if is_next_step else ())
+        if others and first in pairing.leading_to(others[0]):
+            later.update(others)
     return [value for value in values if value not in later]
 
 
@@ -156,9 +156,9 @@ def _misloaded(pairing: Pairing, nodes: Sequence[Node], among: Among) -> Iterato
             for value in candidates(pairing, own, None, among)
             if value.parameters and not any(it.parameters for it in pairing.leading_to(value)[:-1])
         ]
-        if len(layers) != 1 or layers[0].index in (
-            it.index for it in _sharing_weights(pairing, own)
-        ):
+        if len(layers) != 1:
+            continue
+        if any(it.index == layers[0].index for it in _sharing_weights(pairing, own)):
             continue
         # A related value may be right, with a scale or a norm folded into its weights.
         if matches(pairing.array(node), layers)[0].correlation < 2 * RELATED:
@@ -170,15 +170,13 @@ def _misloaded(pairing: Pairing, nodes: Sequence[Node], among: Among) -> Iterato
 def _is_evident(pairing: Pairing, suspect: Suspect) -> bool:
     """Whether a node differs from its counterpart, in no harmless way."""
     node, match, same_weights = suspect
-    edges = node.edge and match.value.edge
-    if not (
-        match.distance < _NEARLY_EQUAL or (edges and (same_weights or match.distance < _ALIKE))
-    ):
+    are_counterparts = node.edge and match.value.edge and (same_weights or match.distance < _ALIKE)
+    if not (are_counterparts or match.distance < _NEARLY_EQUAL):
         return False
     # A right port may have its channels in another order, or a factor moved to the next layer.
     scaled = match.correlation > 1 - pairing.tolerance
     harmless = match.distance > _ALIKE and (scaled or is_reordered(pairing, node))
-    return not (harmless or pairing.agrees(node, pairing.error(pairing.array(node), match)))
+    return not (harmless or pairing.agrees(node, pairing.error_at(node, match)))
 
 
 def is_reordered(pairing: Pairing, node: Node) -> bool:

@@ -19,9 +19,9 @@ from paramtree._models.arguments import Inputs, taken_by
 from paramtree._models.frameworks import is_pytorch
 from paramtree._running import recording
 from paramtree._running.calling import JaxModel
-from paramtree._running.capture import Cotangents, capture
+from paramtree._running.capture import capture
 from paramtree._running.padding import Padding
-from paramtree._running.run import Run
+from paramtree._running.run import Cotangents, Run
 from paramtree._sources import is_path, opened
 from paramtree._verify.comparing import Port, compare
 from paramtree._verify.outputs import CACHE
@@ -95,9 +95,9 @@ def verify(
     def for_paired_outputs(run: Run) -> dict[str, Array]:
         counted: dict[str, Array | None] = {}
         for output in called.paired(run, ignore, padding)[0].outputs:
-            name, match = output.reference_name, output.match
+            name = output.reference_name
             if output.kind == "output" and name is not None and not CACHE.search(name):
-                counted[name] = None if match.counted is None else match.in_reference(match.counted)
+                counted[name] = output.match.counted_in_value()
         return _seeded(run, counted)
 
     theirs = reference_inputs, reference_kwargs, method, for_paired_outputs if grad else None
@@ -184,15 +184,15 @@ def reference_run(
         return
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
     shared = name if name != "__call__" and hasattr(type(reference), name) else None
-    if args is not None and not isinstance(args, tuple | list):
+    if args is None:
+        args = inputs.args
+    elif not isinstance(args, tuple | list):
         args = (args,)
     if kwargs is None:
         called = shared or ("forward" if is_pytorch(reference) else "")
         kwargs = taken_by(getattr(reference, called, reference), inputs.kwargs)
     try:
-        run = capture(
-            reference, as_inputs(inputs.args if args is None else args, kwargs), shared, pulled
-        )
+        run = capture(reference, as_inputs(args, kwargs), shared, pulled)
     except ParamtreeError:
         raise
     except Exception as error:

@@ -21,13 +21,14 @@ from paramtree._verify.causes.explain import in_the_weights
 from paramtree._verify.findings import Finding
 from paramtree._verify.output import Output
 from paramtree._verify.report import labels
-from paramtree._verify.stand_ins import window_of
 from paramtree._verify.suspects import Suspect, is_reordered
 
 _PRODUCT = 16
 _LOST = 6 * _PRODUCT
 """A segment is lost at this length, in which a product counts `_PRODUCT`, and other values 1."""
 _CURVED = ("rsqrt", "sqrt", "exp", "tanh", "erf", "erfc", "logistic")
+_NO_MATCH = 0.05
+"""A value that is further from a node is no match in any case."""
 _PATIENCE = 4
 _MOST_SEARCHES = 12
 """The walk stops searching after this many searches that have found no new mistake."""
@@ -94,7 +95,7 @@ class Walk:
         self.is_complete = False
         """Whether it came to the end, and knew at each point which values the port should have."""
 
-    def run(self, advance: Callable[[int], None] = lambda _: None) -> None:
+    def run(self, advance: Callable[[int], None]) -> None:
         nodes, at, furthest = self._pairing.program.nodes, 0, 0
         while at < len(nodes) and not self._is_consequence(nodes[at]):
             wrong = self._visit(nodes[at])
@@ -142,9 +143,8 @@ class Walk:
         pairing = self._pairing
         if pairing.inexact and error > 4 * pairing.tolerance and node in self._needed:
             segment = pairing.segment(node, whole=True)[:-1]
-            curved = [
-                it for it in segment if it.op in _CURVED and it.live and it.phase == "forward"
-            ]
+            forward = [it for it in segment if it.live and it.phase == "forward"]
+            curved = [it for it in forward if it.op in _CURVED]
             self._blurred += [it for it in curved if not it.place.library.endswith("Norm")][:1]
 
     def _is_consequence(self, node: Node) -> bool:
@@ -165,9 +165,8 @@ class Walk:
         self._has_updated |= node.op == "change" and node.phase == "update"
         is_gradient = node.phase == "backward" and any(it.phase == "update" for it in node.users)
         if is_gradient and node.is_float:
-            self._largest_gradient = max(
-                self._largest_gradient, Moments.of(pairing.array(node)).rms
-            )
+            size = Moments.of(pairing.array(node)).rms
+            self._largest_gradient = max(self._largest_gradient, size)
         wrong = [it for output in self._outputs.get(node, ()) for it in self._check(output)]
         if not wrong and node.comparable and node not in pairing.values.pins:
             wrong = self._compare(node)
@@ -217,13 +216,10 @@ class Walk:
         known = self._known.get(_signature(node)) if node in self._needed else None
         # An error as large as a known fault's needs no test for noise.
         is_like_known = known and known.error and found and found[0].distance > known.error / 4
-        match = (
-            None
-            if is_like_known and not pairing.padding.may_apply(node.shape)
-            else pairing.match(node, found)
-        )
-        if match:
-            return self._accept(node, match)
+        if not is_like_known or pairing.padding.may_apply(node.shape):
+            match = pairing.match(node, found)
+            if match:
+                return self._accept(node, match)
         wrong = self._repeats(node, known) if known else []
         for suspect in wrong:
             self._note(self._finding(Case(pairing, node, suspect.match), confirmed=True))
@@ -257,9 +253,7 @@ class Walk:
         if _length(pairing.segment(node)) > _length(known.segment):
             return []
         wrong = recovery.repeated(pairing, node, known.match, known.ahead)
-        return [
-            it for it in wrong if pairing.error(pairing.array(node), it.match) > pairing.tolerance
-        ]
+        return [it for it in wrong if pairing.error_at(node, it.match) > pairing.tolerance]
 
     def _is_its_operand(self, node: Node, match: Match) -> bool:
         holder = self._pairing.node_with(match.value)
@@ -274,34 +268,28 @@ class Walk:
         done = pairing.slices.get(match.value.index, ())
         if not any(it.start <= window.start and window.stop <= it.stop for it in done):
             return False
-        own = window_of(pairing, pairing.anchors(pairing.segment(node)))
+        own = pairing.window_of(pairing.anchors(pairing.segment(node)))
         return bool(own and own.length == window.length and own.start >= window.stop)
 
     def _note_zeros(self, node: Node) -> None:
         pairing = self._pairing
-        has_weight = (
-            any(it.origin.weight is not None for it in node.inputs) and node.phase == "forward"
-        )
-        if has_weight and node.live and node in self._needed and not pairing.array(node).any():
-            earlier = pairing.segment(node)[:-1]
-            self._silenced += [it for it in earlier if it.is_product and pairing.array(it).any()][
-                :1
-            ]
+        has_weight = any(it.origin.weight is not None for it in node.inputs)
+        is_used = node.live and node.phase == "forward" and node in self._needed
+        if has_weight and is_used and not pairing.array(node).any():
+            products = [it for it in pairing.segment(node)[:-1] if it.is_product]
+            self._silenced += [it for it in products if pairing.array(it).any()][:1]
 
     def _is_unfinished(self, node: Node, match: Match) -> bool:
         """Whether the next operation, such as adding a bias, brings a node closer to a value."""
         pairing, users = self._pairing, node.users
-        if len(users) != 1 or not pairing.tolerance < match.distance < SIMILAR:
+        if len(users) != 1 or not pairing.tolerance < match.distance <= _NO_MATCH:
             return False
         (user,) = users
         if not (user.comparable and user.op in ("add", "mul") and user.shape == node.shape):
             return False
         if any(source.live and source.index > node.index for source in user.inputs):
             return False
-        if match.distance > 0.05:  # It is no match in any case.
-            return False
-        errors = [pairing.error(pairing.values[it], match) for it in (user, node)]
-        return errors[0] <= errors[1]
+        return pairing.error_at(user, match) <= pairing.error_at(node, match)
 
     def _accept(self, node: Node, match: Match) -> list[Node]:
         pairing = self._pairing
@@ -334,10 +322,8 @@ class Walk:
     def _search(self, lost: Node) -> list[Node]:
         pairing, wrong = self._pairing, []
         # The node may be in a branch that a mistake has left unused, and still follow from one.
-        if (
-            any(it.is_product and it in self._searched for it in pairing.segment(lost))
-            or lost in self._searched
-        ):
+        products = (it for it in pairing.segment(lost) if it.is_product)
+        if lost in self._searched or not self._searched.isdisjoint(products):
             is_first = not self._positions[lost].is_lost
             wrong = self._recover(lost, guess=is_first)
             if is_first and not wrong and self._vain_searches < _MOST_SEARCHES:
@@ -352,7 +338,8 @@ class Walk:
         known = len(self._known)
         wrong = recovery.recover(self._pairing, lost, guess=guess)
         pinned = self._settle(wrong, confirmed=confirmed)
-        self._vain_searches += len(self._known) == known
+        if len(self._known) == known:
+            self._vain_searches += 1
         return pinned
 
     def _give_up(self, lost: Node) -> None:
@@ -389,9 +376,9 @@ class Walk:
         if pairing.is_widened:
             self._note_forgiven(output, array)
         wrong = self._recover(node, confirmed=node.phase == "forward")
-        return wrong or self._settle(
-            recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False
-        )
+        if wrong:
+            return wrong
+        return self._settle(recovery.narrow(pairing, Suspect(node, output.match)), confirmed=False)
 
     def _check_change(self, output: Output, array: Array, error: float) -> list[Node]:
         pairing, node = self._pairing, output.node
@@ -412,12 +399,8 @@ class Walk:
     def _certain(self, change: Node) -> Array | None:
         """Where none of the gradients behind a weight's change was nearly zero."""
         alike = ancestors([change], lambda it: it.phase != "update" or it.shape != change.shape)
-        gradients = {
-            s
-            for it in alike
-            for s in it.inputs
-            if s.phase == "backward" and s.shape == change.shape
-        }
+        sources = {source for it in alike for source in it.inputs}
+        gradients = [it for it in sources if it.phase == "backward" and it.shape == change.shape]
         certain = np.ones(change.shape, bool)
         divides = any(it.op in ("sqrt", "rsqrt", "sign") for it in alike)
         for node in gradients:
@@ -433,7 +416,7 @@ class Walk:
         """Notes the faults, and pins their nodes to the reference's values."""
         pairing = self._pairing
         for node, match, _ in wrong:
-            error = pairing.error(pairing.array(node), match)
+            error = pairing.error_at(node, match)
             # Libraries' kernels differ by a few more roundings than the port's own code shows.
             slight = node.is_float and error < 4 * min(pairing.tolerance, few_roundings("float32"))
             if slight or pairing.agrees(node, error) or self._agrees_unpinned(node, match, error):
@@ -463,20 +446,16 @@ class Walk:
                     return dataclasses.replace(again, cause=cause)
             elif case.error < 100 * known.error or case.node.op == "change":
                 return again
-        if any(
-            it.theirs and it.theirs.window for it in self.findings[:1]
-        ):  # No step makes a whole.
-            confirmed = confirmed and bool(case.match.value.window)
-        finding = findings.explained(
-            case, confirmed=confirmed and not self._follows_update(case.node)
-        )
+        first = self.findings[0].theirs if self.findings else None
+        if first and first.window and not case.match.value.window:
+            confirmed = False  # No step makes a whole.
+        if self._has_updated and case.node.phase != "update":
+            confirmed = False  # The weights differ wherever Adam has divided rounding by rounding.
+        finding = findings.explained(case, confirmed=confirmed)
         is_after_gap = any(s in self._pairing.set_aside for it in case.segment for s in it.inputs)
         if is_after_gap and not finding.cause.text:
             return findings.unmatched(self._pairing, case.node, case.match.value)
         return finding
-
-    def _follows_update(self, node: Node) -> bool:
-        return self._has_updated and node.phase != "update"
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
@@ -498,8 +477,10 @@ class Walk:
     def _agrees_unpinned(self, node: Node, match: Match, error: float) -> bool:
         """Whether the error came from a pin to a value that was close to a node by chance."""
         pairing = self._pairing
+        if not error < 100 * pairing.tolerance:
+            return False
         freed, last = set[Node](), [node]
-        for _ in range(3 if error < 100 * pairing.tolerance else 0):
+        for _ in range(3):
             before = (anchor for it in last for anchor in pairing.anchors(pairing.segment(it)))
             last = [it for it in before if it in self.errors and it.inputs and it not in freed]
             freed.update(last)

@@ -340,6 +340,18 @@ def test_a_wrong_variable_is_placed_on_the_line_that_passes_it():
     assert any("# wrong" in code(line) for line in fault.lines), fault
 
 
+def test_two_results_of_one_operation_are_told_apart():
+    def model(part):
+        def run(x):
+            parts = jnp.split(x @ A, 2, -1)
+            return jnp.tanh(parts[part]) @ B[:4]
+
+        return run
+
+    cause = only_fault(model(0), model(1), X).cause
+    assert "result of split" in cause and cause.endswith("the reference a later one.")
+
+
 def test_a_mistake_in_a_numpy_table_is_among_the_lines():
     def model(shift):
         def run(x):

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,7 @@ from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method, bound_method, named_arrays
 from paramtree._models.outputs import named_outputs
 from paramtree._models.pytorch.observer import ONE_RUN, as_tensors, unfused_kernels
-from paramtree._running.arrays import commonest, narrowest, relative_error
-from paramtree._running.marking import LARGE
+from paramtree._running.arrays import LARGE, commonest, narrowest, relative_error
 from paramtree._running.pytorch.keeper import (
     Guard,
     Keeper,
@@ -32,24 +31,20 @@ from paramtree._running.pytorch.keeper import (
     tensors_in,
 )
 from paramtree._running.pytorch.state import State
-from paramtree._running.pytorch.widening import is_narrow, widen_in_place
-from paramtree._running.run import Held, Parameter, Run, Value
+from paramtree._running.pytorch.widening import is_narrow, widen_in_place, widened
+from paramtree._running.run import Cotangents, Held, Parameter, Run, Value
 
 _UNSHOWN_SETTINGS = ("params", "foreach", "fused", "capturable", "differentiable", "param_names")
 
 
 def capture_pytorch(
-    model: Any,
-    inputs: Inputs,
-    method: Method,
-    cotangents: Callable[[Run], Mapping[str, Array]] | None,
+    model: Any, inputs: Inputs, method: Method, cotangents: Cotangents | None
 ) -> Run:
     """Runs a reference where its tensors are. If it has narrow dtypes, it also runs as it is."""
     is_module = isinstance(model, torch.nn.Module)
     function = bound_method(model, method) if is_module else model
     state = State([model] if is_module else closures.held_by(model), tuple(inputs))
-    if any(tensor.is_meta for tensor in state.tensors()):
-        raise UsageError("The reference is run, so its weights and inputs need values.")
+    _require_values(state.tensors())
     reference = _Reference(function, model.forward if is_module and not method else function, state)
     # Autograd would hold every activation, so it is on only for a reference that needs it.
     trains = cotangents is not None or state.has_optimizer
@@ -72,6 +67,11 @@ def capture_pytorch(
     return dataclasses.replace(run, working=working, rounding=max(errors, default=0.0))
 
 
+def _require_values(tensors: Iterable[Any]) -> None:
+    if any(tensor.is_meta for tensor in tensors):
+        raise UsageError("The reference is run, so its weights and inputs need values.")
+
+
 @dataclasses.dataclass
 class _Reference:
     function: Callable[..., Any]
@@ -89,11 +89,7 @@ class _Reference:
         return floats, guard.products
 
     def capture(
-        self,
-        inputs: Inputs,
-        cotangents: Callable[[Run], Mapping[str, Array]] | None,
-        *,
-        trains: bool,
+        self, inputs: Inputs, cotangents: Cotangents | None, *, trains: bool
     ) -> tuple[Run, set[Any]]:
         """Runs it widened. Also returns the dtypes that it would have used."""
         state = self.state
@@ -124,9 +120,8 @@ class _Reference:
                 if tensor.numel() and not (address(tensor) in changed and state.was_written(tensor))
             }
             used = {state.dtype_of(it) for it, _ in keeper.weights.values()}
-            used |= keeper.dtypes | {
-                it.dtype for it in tensors_in(self._tensors(inputs, widen=False))
-            }
+            used.update(keeper.dtypes)
+            used.update(it.dtype for it in tensors_in(self._tensors(inputs, widen=False)))
             run = Run(
                 keeper.shelf.values,
                 {name: at for name, at in kept.items() if at is not None},
@@ -147,17 +142,11 @@ class _Reference:
         device = next((tensor.device for tensor in weights), None)
         dtypes = (self.state.dtype_of(it) for it in weights)
         dtype = next((it for it in dtypes if it.is_floating_point and it.itemsize > 1), None)
-        if widen and is_narrow(dtype):
-            dtype = torch.float32
-        given = as_tensors(inputs, like=(device, dtype))
-        if any(tensor.is_meta for tensor in tensors_in(tuple(given))):
-            raise UsageError("The reference is run, so its weights and inputs need values.")
+        given = as_tensors(inputs, like=(device, widened(dtype) if widen else dtype))
+        _require_values(tensors_in(given))
         if not widen:
             return given
-        widened = tree_map_only(
-            torch.Tensor, lambda x: x.float() if is_narrow(x.dtype) else x, (*given,)
-        )
-        return Inputs(*widened)
+        return Inputs(*tree_map_only(torch.Tensor, widened, (*given,)))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -231,9 +220,8 @@ class _Training:
         for (key, _), steps in self._settings.items():
             words = []
             for name, first in steps[0].items():
-                texts = [
-                    f"{it[name]:.6g}" if isinstance(first, float) else str(it[name]) for it in steps
-                ]
+                spelled = "{:.6g}".format if isinstance(first, float) else str
+                texts = [spelled(it[name]) for it in steps]
                 text = texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts[:6])}]"
                 if first not in (None, False) or name in ("lr", "weight_decay"):
                     words.append(f"{name}={text}")
@@ -246,8 +234,8 @@ class _Training:
         last = shelf.values[max(source.parents)] if source.parents else None
         array = numbers(tensor if elements is None else elements)
         if op == "change" and last and shelf.value_of(source, tensor.numel()):
-            made = dataclasses.replace(last, index=-1, read=shelf.store(array), shape=array.shape)
-            return dataclasses.replace(made, op=op)
+            read = shelf.store(array)
+            return dataclasses.replace(last, index=-1, read=read, shape=array.shape, op=op)
         phase = last.phase if last else "forward"
         return shelf.value(array, source, last.module if last else "", op, phase)
 
@@ -281,10 +269,9 @@ class _Training:
                 total = keeper.updates.get(name) if address(new) == address(data) else None
                 change = new.detach().cpu() - state.earlier(data).cpu() if total is None else total
                 if change.any():
-                    value, earlier = self.value(new, "change", change), self._totals.get(name, [])
-                    held.append(
-                        Held(name, "change", value, weight, total is not None, earlier[:-1])
-                    )
+                    value = self.value(new, "change", change)
+                    earlier = self._totals.get(name, [])[:-1]
+                    held.append(Held(name, "change", value, weight, total is not None, earlier))
             if tensor.is_leaf and weight:
                 gradient = tensor.grad
                 if gradient is not None and gradient is not self._gradients.get(id(tensor)):
@@ -293,9 +280,8 @@ class _Training:
                 for key, moment in optimizer.state.get(tensor, {}).items():
                     if torch.is_tensor(moment) and moment.shape == data.shape:
                         held.append(Held(name, key, self._kept(moment), weight))
-        return held + [
-            Held(name, "state", self._kept(it)) for name, it in now.items() if it.numel()
-        ]
+        held += [Held(name, "state", self._kept(it)) for name, it in now.items() if it.numel()]
+        return held
 
     def _kept(self, tensor: Any) -> Value:
         """A tensor as a value, which shares the stored array if it has been kept already."""
@@ -337,13 +323,10 @@ class _Training:
             )
         gradients: Any = [None] * len(weights)
         if live and weights:
+            ends, pulled = [outputs[it] for it in live], [seeds[it] for it in live]
+            starts = list(weights.values())
             with keeper:
-                tensors = (
-                    [outputs[it] for it in live],
-                    [*weights.values()],
-                    [seeds[it] for it in live],
-                )
-                gradients = torch.autograd.grad(*tensors, allow_unused=True)
+                gradients = torch.autograd.grad(ends, starts, pulled, allow_unused=True)
         held = list(run.held)
         for (name, tensor), gradient in zip(weights.items(), gradients, strict=True):
             dense = torch.zeros_like(tensor) if gradient is None else gradient.to_dense()

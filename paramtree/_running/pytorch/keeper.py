@@ -14,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._models.lines import Place, is_users, place_in
-from paramtree._running.marking import LARGE, is_worth_keeping
+from paramtree._running.arrays import LARGE
+from paramtree._running.marking import is_worth_keeping
 from paramtree._running.pytorch.state import State
 from paramtree._running.pytorch.widening import is_narrow, run_widened
-from paramtree._running.run import Shelf, Source
+from paramtree._running.shelf import Shelf, Source
 from paramtree._running.steps import Step, make_step
 
 _COPIES = frozenset(["clone", "_to_copy", "_unsafe_view", "lift_fresh_copy"])
@@ -98,7 +99,9 @@ class Guard(TorchDispatchMode):  # type: ignore[misc]
         made = tensors_in(result)
         self._own.update({address(it) for it in made}.difference(map(address, call.given)))
         floats = [it.dtype for it in (*call.given, *made) if it.is_floating_point() and it.ndim]
-        self.dtypes.update(floats, [kwargs["dtype"]] if is_narrow(kwargs.get("dtype")) else [])
+        self.dtypes.update(floats)
+        if is_narrow(kwargs.get("dtype")):
+            self.dtypes.add(kwargs["dtype"])
         if floats and call.operator.name in _PRODUCTS:
             self.products.append(dtype_name(floats[0]))
         return result
@@ -152,7 +155,7 @@ class Keeper(Guard):
 
     def add_input(self, tensor: Any) -> int | None:
         """Keeps an input or a cotangent, and returns the index of its value."""
-        source = self.shelf.keep(numbers(tensor), Source(live=True), "", "input", self.phase)
+        source = self.shelf.keep_input(numbers(tensor), self.phase)
         self._set(tensor, source)
         return min(source.parents, default=None)
 
@@ -166,9 +169,8 @@ class Keeper(Guard):
             return torch.from_numpy(result) if result.flags.writeable else torch.tensor(result)
         if isinstance(result, float | np.floating):
             tensor = torch.tensor(float(result), dtype=torch.float64)
-            self._storages[address(tensor)] = {
-                _view(tensor): self._items.get(float(result), Source(live=True))
-            }
+            source = self._items.get(float(result), Source(live=True))
+            self._storages[address(tensor)] = {_view(tensor): source}
             return tensor
         return result
 
@@ -295,9 +297,9 @@ class Keeper(Guard):
         name = call.operator.name.strip("_")
         key = name, repr(arguments), source, shape, id(place), moves
         if key not in self._steps:
-            self._steps[key] = make_step(0, 0, name, arguments, (source, shape), place, moves=moves)
+            self._steps[key] = make_step(name, arguments, (source, shape), place, moves=moves)
         self._count += 1
-        return Step(self._count, self._count, *self._steps[key][2:])
+        return self._steps[key].numbered(self._count, self._count)
 
     def _note_move(self, call: _Call, old: Any, source: Source, new: Any, step: Step) -> None:
         """Notes on a kept value what a view or a copy of it shows."""
@@ -325,16 +327,14 @@ class Keeper(Guard):
         rows = x.reshape(-1, np.prod(args[1])) if is_layer else x.reshape(len(x), args[-2], -1)
         centred = rows - rows.mean(-1, keepdims=True)
         variance = (centred * centred).mean(-1, keepdims=True)
-        parts = {"centred": centred, "variance": variance}
         source, where = self.source(args[0]).after(step), (module, name, phase)
         sources = []
-        for part in parts.values():
+        for part in (centred, variance):
             part = part.reshape(x.shape) if part.size == x.size else part
             sources.append(self.shelf.keep(part, source, *where))
         source = Source.joined([*sources, Source(constants=frozenset([eps]))]).after(step)
-        source = self.shelf.keep(
-            (centred / np.sqrt(variance + eps)).reshape(x.shape), source, *where
-        )
+        normalized = (centred / np.sqrt(variance + eps)).reshape(x.shape)
+        source = self.shelf.keep(normalized, source, *where)
         return Source.joined([source, *map(self.source, weights)]).after(step)
 
     def _set(self, tensor: Any, source: Source) -> None:
@@ -368,8 +368,10 @@ def tensors_in(tree: Any) -> list[Any]:
     """The dense tensors in some nested tuples, lists and dicts."""
     if isinstance(tree, dict):
         tree = list(tree.values())
+    elif not isinstance(tree, _SEQUENCES):
+        tree = [tree]
     found = []
-    for item in tree if isinstance(tree, _SEQUENCES) else [tree]:
+    for item in tree:
         if isinstance(item, torch.Tensor):
             if item.layout == torch.strided:
                 found.append(item)

@@ -34,12 +34,13 @@ def run_widened(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if op.is_view:
         return op(*args, **kwargs)
     if op.overloadpacket.__name__ in _LOOKUPS:
-        return _widened(op(*args, **kwargs))
+        return widened(op(*args, **kwargs))
     kept = int(op._schema.is_mutable)  # A write must go to the tensor itself.
-    return op(*args[:kept], *tree_map(_widened, args[kept:]), **tree_map(_widened, kwargs))
+    return op(*args[:kept], *tree_map(widened, args[kept:]), **tree_map(widened, kwargs))
 
 
-def _widened(argument: Any) -> Any:
+def widened(argument: Any) -> Any:
+    """A narrow tensor or dtype as float32, and anything else as it is."""
     if torch.is_tensor(argument):
         return argument.float() if is_narrow(argument.dtype) else argument
     return torch.float32 if is_narrow(argument) else argument

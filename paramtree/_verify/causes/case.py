@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from paramtree._running.matching import Match
 from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node
-from paramtree._running.run import Parameter
+from paramtree._running.run import Parameter, Window
 from paramtree._running.weights import weights_of
 
 _SAME_CHANGE = 3e-5
@@ -64,8 +64,17 @@ class Case:
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
         """The parameters that the reference uses in its side of the segment."""
-        names = dict.fromkeys(name for value in self.theirs for name in value.parameters)
-        return [self.pairing.run.parameters[name] for name in names]
+        return list(dict.fromkeys(self.pairing.run.parameters_of(self.theirs)))
+
+    @property
+    def constants(self) -> list[float]:
+        """The numbers in the reference's side of the segment."""
+        return [number for value in self.theirs for number in value.constants]
+
+    @property
+    def window(self) -> Window | None:
+        """The positions that the segment works on, if the port works in steps."""
+        return self.match.value.window or self.pairing.window_of(self.anchors)
 
     @property
     def last_computation(self) -> Node:
@@ -94,12 +103,3 @@ class Case:
         computing = (it for it in self.segment if it.computes)
         users = (it for it in computing if any(s.origin is source.origin for s in it.inputs))
         return next(users, self.node)
-
-    def by_expression(self, nodes: Sequence[Node]) -> list[list[Node]]:
-        """Groups the nodes that one expression makes each time that it runs."""
-        groups: dict[Any, list[Node]] = {}
-        for node in nodes:
-            groups.setdefault((node.site or node.index, node.place.library, node.op), []).append(
-                node
-            )
-        return list(groups.values())

@@ -26,6 +26,8 @@ from paramtree._verify.causes.case import Case, Cause, Changes
 _EPSILONS = [10.0**-power for power in range(1, 13)]
 _LARGEST_EPSILON, _USUAL_EPSILON = 0.1, 1e-3
 _ROLES = {"mul": "multiplies by", "div": "divides by", "add": "adds", "sub": "subtracts"}
+_LARGEST_CONSTANT = 1e9
+"""A larger number is a mask's."""
 _MOST_CONSTANTS = 10
 _FITTING_STEPS = 12
 
@@ -43,7 +45,7 @@ class _Constant(NamedTuple):
 
 def epsilon(case: Case) -> Cause | None:
     """A small number that is added before a root or a division."""
-    theirs = [x for value in case.theirs for x in value.constants if 0 < x < _LARGEST_EPSILON]
+    theirs = [it for it in case.constants if 0 < it < _LARGEST_EPSILON]
     for constant in _constants(case):
         user, own = constant.user, constant.own
         if _is_epsilon(constant):
@@ -94,7 +96,7 @@ def other_constant(case: Case) -> Cause | None:
     # A library's zero is what a sum starts from, or what a variance is kept above.
     found = [it for it in found if it.own or not it.user.place.library]
     if case.node.phase == "update":  # Any factor of an update could stand in for another.
-        theirs = [abs(number) for value in case.theirs for number in value.constants]
+        theirs = np.abs(case.constants)
         found = [it for it in found if not np.isclose(abs(it.own), theirs, 1e-6, 0).any()]
     mending = []
     for constant in found[:_MOST_CONSTANTS]:
@@ -135,21 +137,15 @@ def other_change(case: Case) -> Cause | None:
     before = next((it.before for it in changes if case.node in (it.node, *it.earlier)), None)
     if before is None:
         return scale_or_shift(case)
-    counted = np.broadcast_to(
-        True if case.match.counted is None else case.match.counted, before.shape
-    )
     arrays = case.array, read_weight(before), case.expected
-    own, weight, expected = (np.ravel(it[counted]).astype(np.float64) for it in arrays)
+    own, weight, expected = (case.match.elements(it).astype(np.float64) for it in arrays)
     if not np.isfinite(own).all() or not np.isfinite(expected).all():
         return None
     with np.errstate(all="ignore"):
         scale, decay = own @ expected / (own @ own), weight @ (expected - own) / (weight @ weight)
-    does = "as more weight decay gives" if decay < 0 else "as less weight decay gives"
-    options = {
-        f"times {scale:.4g}": own * scale,
-        f"{'minus' if decay < 0 else 'plus'} {abs(decay):.3g} times the weight, {does}": own
-        + decay * weight,
-    }
+    sign, more = ("minus", "more") if decay < 0 else ("plus", "less")
+    decayed = f"{sign} {abs(decay):.3g} times the weight, as {more} weight decay gives"
+    options = {f"times {scale:.4g}": own * scale, decayed: own + decay * weight}
     for how, array in options.items():
         if relative_error(array, expected) < max(case.error / 100, case.pairing.tolerance):
             text = f"The reference's change is the port's {how}."
@@ -180,14 +176,11 @@ def _constants(case: Case) -> list[_Constant]:
     One that is worked out from others, as by a root or a schedule, counts as it is used.
     """
     found: dict[object, _Constant] = {}
-    for user in (it for it in case.segment[::-1] if it.inputs and not it.rearranges):
-        for node in (it.origin for it in user.inputs if user.live or user.size > 1):
-            if (
-                node.size != 1
-                or node.live
-                or node.weight is not None
-                or user.op in ("gather", "pad")
-            ):
+    for user in reversed(case.segment):
+        if user.rearranges or user.op in ("gather", "pad") or not (user.live or user.size > 1):
+            continue
+        for node in (it.origin for it in user.inputs):
+            if node.size != 1 or node.live or node.weight is not None:
                 continue
             is_base = node.op == "log"
             holder, node = (node, node.inputs[0].origin) if is_base else (user, node)
@@ -197,7 +190,7 @@ def _constants(case: Case) -> list[_Constant]:
                 key = (user.site, user.place.library, own) if node.is_float else node
                 known = found.setdefault(key, _Constant([], holder, own))
                 found[key] = known._replace(nodes=[*known.nodes, node])
-    return [it for it in found.values() if abs(it.own) < 1e9]
+    return [it for it in found.values() if abs(it.own) < _LARGEST_CONSTANT]
 
 
 def _as_written(node: Node, number: float) -> float:
@@ -223,7 +216,7 @@ def _mending(case: Case, constant: _Constant) -> float | None:
 
 
 def _likely(case: Case, constant: _Constant) -> Iterator[float]:
-    theirs = [x for value in case.theirs for x in value.constants if x and abs(x) < 1e9]
+    theirs = [it for it in case.constants if it and abs(it) < _LARGEST_CONSTANT]
     yield from [*list(dict.fromkeys(theirs))[:4], -constant.own, 1.0, 0.0]
     if constant.own:
         yield 1 / constant.own
@@ -240,10 +233,9 @@ def _fitted(case: Case, constant: _Constant, start: float) -> float:
 
     def result(at: float) -> Array:
         array = as_numbers(case.result_with(constant.changed(number(at))))
-        return np.where(counted, unmasked(array), 0).astype(np.float64).ravel()
+        return case.match.zeroed(unmasked(array)).astype(np.float64).ravel()
 
-    counted = True if case.match.counted is None else case.match.counted
-    expected = np.where(counted, unmasked(case.expected), 0).ravel()
+    expected = case.match.zeroed(unmasked(case.expected)).ravel()
     at, best, least = 0.0, 0.0, math.inf
     step = 0.5 if case.error < 1e-3 else 0.01
     with np.errstate(all="ignore"):

@@ -72,11 +72,8 @@ def conventions(
     if resizes and "upsample_bicubic2d" in names:
         yield "PyTorch's cubic kernel has the coefficient -0.75, and jax.image.resize's -0.5."
     is_plain = any(name.startswith("upsample") and not name.endswith("aa") for name in names)
-    if (
-        resizes
-        and is_plain
-        and resizes[-1].size < max(it.size for it in resizes[-1].inputs + tuple(resizes))
-    ):
+    shrinks = resizes and any(it.size > resizes[-1].size for it in (*resizes, *resizes[-1].inputs))
+    if is_plain and shrinks:
         yield "jax.image.resize antialiases unless antialias=False. The reference does not."
 
 
@@ -92,12 +89,13 @@ def _other_inputs(case: Case) -> Cause | None:
 def _transposed_input(case: Case) -> Cause | None:
     """An input that has the reference's elements, but with axes of the same length swapped."""
     for name, node in case.pairing.program.inputs.items():
-        if node in case.anchors:
-            value, own = case.pairing.matches[node][:2]
-            for layout in layouts_between(value.shape, node.shape)[0][:2] if own.moves else ():
-                if layout != own and case.mended_by({node: layout.apply(value.array)}):
-                    text = f"The inputs differ, in {_input_name(name)}: axes are in another order."
-                    return Cause(text, case.first_user(node), is_exact=True)
+        if node not in case.anchors or not case.pairing.matches[node].layout.moves:
+            continue
+        value, own = case.pairing.matches[node][:2]
+        for layout in layouts_between(value.shape, node.shape)[0][:2]:
+            if layout != own and case.mended_by({node: layout.apply(value.array)}):
+                text = f"The inputs differ, in {_input_name(name)}: axes are in another order."
+                return Cause(text, case.first_user(node), is_exact=True)
     return None
 
 
@@ -123,9 +121,8 @@ def _training(case: Case) -> Cause | None:
     over_batch = [it for it in sums if 0 in it.eqn.params["axes"]]
     has_norm = any("batch_norm" in value.op for value in case.theirs)
     if case.pairing.run.training and has_norm and not over_batch and _uses_stored(case):
-        text = (
-            "The reference is in training mode, and uses the batch's statistics. Call its eval()."
-        )
+        text = "The reference is in training mode, and uses the batch's statistics."
+        text += " Call its eval()."
         return Cause(text, case.last_computation, kind="training", is_exact=True)
     # The reference has two weights more, its stored mean and variance.
     is_stored = not case.pairing.run.training and len(case.parameters) >= len(case.weights) + 2
@@ -170,7 +167,7 @@ def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
         names = quoted([weight.weight or "" for weight in unknown])
         yield f"No whole weight of the reference has the values of {names}."
     # A port that has fused or folded them would use them all the same.
-    if unused and not any(not case.pairing.parameters.like(it) for it in case.weights):
+    if unused and all(map(case.pairing.parameters.like, case.weights)):
         yield f"The reference uses {quoted(unused)} here, and the port does not."
     elif unused:
         yield f"The reference uses {quoted(unused)} here, which no whole weight of the port equals."

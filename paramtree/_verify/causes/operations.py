@@ -1,5 +1,6 @@
 """Causes that are another form of one operation: its operator, activation, padding or mask."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -80,9 +81,12 @@ def activation(case: Case) -> Cause | None:
             continue
         x = pairing.array(source)
         ours = activation_between(x, pairing.array(node), pairing.tolerance)
-        names = list(_ACTIVATIONS) if ours else []
-        if ours and node is case.node:
-            names = list(filter(None, [activation_between(x, case.expected, pairing.tolerance)]))
+        if ours is None:
+            continue
+        names = list(_ACTIVATIONS)
+        if node is case.node:
+            seen = activation_between(x, case.expected, pairing.tolerance)
+            names = [seen] if seen else []
         with np.errstate(all="ignore"):
             errors = {name: case.error_with({node: _ACTIVATIONS[name](x)}) for name in names}
         theirs = min(errors, key=errors.__getitem__, default=None)
@@ -94,31 +98,25 @@ def activation(case: Case) -> Cause | None:
 
 def operator(case: Case) -> Cause | None:
     """An operator of the user's for which another one mends it, or whose operands are swapped."""
-    own = [it for it in case.segment if it.eqn and not it.place.library and it.has_numbers]
+    by_expression = collections.defaultdict(list)
+    for node in case.segment:
+        if node.eqn and not node.place.library and node.has_numbers:
+            by_expression[node.site or node.index, node.op].append(node)
     found = []
-    for nodes in case.by_expression(own)[::-1]:
+    for nodes in reversed(by_expression.values()):
         op = nodes[0].op
         for other in (it for alike in _ALIKE if op in alike for it in alike if it != op):
-            changes = {it: functools.partial(_computed, other, it) for it in nodes}
-            signs = _SIGNS.get(op, op), _SIGNS.get(other, other)
-            found.append(
-                (changes, f"The port has `{signs[0]}`, and needs `{signs[1]}` there to agree.")
-            )
+            ours, needed = _SIGNS.get(op, op), _SIGNS.get(other, other)
+            text = f"The port has `{ours}`, and needs `{needed}` there to agree."
+            found.append((text, {it: functools.partial(_computed, other, it) for it in nodes}))
         if op in _ORDERED:
-            changes = {it: functools.partial(_swapped, it) for it in nodes}
-            found.append(
-                (changes, f"With the operands of its {op} the other way round, the port agrees.")
-            )
-    mending = [
-        (next(iter(changes)), text)
-        for changes, text in found[:_MOST_OPERATORS]
-        if case.mended_by(changes)
-    ]
+            text = f"With the operands of its {op} the other way round, the port agrees."
+            found.append((text, {it: functools.partial(_swapped, it) for it in nodes}))
+    mending = [it for it in found[:_MOST_OPERATORS] if case.mended_by(it[1])]
     if not mending:
         return None
-    return Cause(
-        mending[0][1], mending[0][0], kind="operator", others=[node for node, _ in mending]
-    )
+    places = [next(iter(changes)) for _, changes in mending]
+    return Cause(mending[0][0], places[0], kind="operator", others=places)
 
 
 def _computed(op: str, node: Node, *arrays: Any) -> Any:
@@ -127,11 +125,9 @@ def _computed(op: str, node: Node, *arrays: Any) -> Any:
 
 
 def _swapped(node: Node, *arrays: Any) -> Any:
-    return (
-        node.compute(*arrays[:-2], *arrays[:-3:-1])
-        if node.op != "concatenate"
-        else node.compute(*arrays[::-1])
-    )
+    if node.op == "concatenate":
+        return node.compute(*reversed(arrays))
+    return node.compute(*arrays[:-2], arrays[-1], arrays[-2])
 
 
 def padding(case: Case) -> Cause | None:
@@ -145,15 +141,12 @@ def padding(case: Case) -> Cause | None:
                 same = ' as padding="SAME" gives,' if is_uneven else ""
                 text = f"The port's padding is {ours},{same} and the reference's {theirs}."
                 return Cause(text, node, kind="padding", is_exact=True)
-        plain = set(node.eqn.params.get("lhs_dilation", ())) == {1}
-        for mode in ("reflect", "edge", "wrap") if plain else ():
-            if min(map(min, own), default=-1) >= 0 and case.mended_by({node: _padded(node, mode)}):
-                return Cause(
-                    f"The port's padding is zeros, and the reference's is {mode!r}.",
-                    node,
-                    kind=mode,
-                    is_exact=True,
-                )
+        is_plain_convolution = set(node.eqn.params.get("lhs_dilation", ())) == {1}
+        if is_plain_convolution and min(map(min, own), default=-1) >= 0:
+            for mode in ("reflect", "edge", "wrap"):
+                if case.mended_by({node: _padded(node, mode)}):
+                    text = f"The port's padding is zeros, and the reference's is {mode!r}."
+                    return Cause(text, node, kind=mode, is_exact=True)
     return None
 
 
@@ -162,7 +155,7 @@ def _other_paddings(node: Node) -> Iterator[tuple[tuple[int, int], ...]]:
     own, moving = node.eqn.params["padding"], _moving_axes(node)
     for shift in (1, -1, 2, -2, 3, -3, 4, -4):
         yield tuple(
-            (low + shift * on, high - shift * on)
+            (low + shift, high - shift) if on else (low, high)
             for (low, high), on in zip(own, moving, strict=True)
         )
     # Causal on one side, and even on the other.

@@ -28,12 +28,9 @@ def rotary_order(case: Case) -> Cause | None:
         ]:
             moved = _reordered(case.pairing.array(anchor), sides)
             if _mends(case, {anchor: moved}, case.segment, sides):
-                text = (
-                    f"The rotary order differs: the port pairs {ours}, and the reference {theirs}."
-                )
-                return Cause(
-                    text, case.last_computation, _rules(case, anchor, sides), kind="rotary"
-                )
+                pairs = f"the port pairs {ours}, and the reference {theirs}"
+                text, rules = f"The rotary order differs: {pairs}.", _rules(case, anchor, sides)
+                return Cause(text, case.last_computation, rules, kind="rotary")
     return None
 
 
@@ -53,8 +50,7 @@ def _rules(case: Case, anchor: Node, sides: tuple[int, int]) -> list[str]:
     pairing = case.pairing
     weights = [weight for weight in weights_of(pairing.segment(anchor)) if weight.shape]
     nodes = ancestors([case.node], lambda it: it in pairing.values.pins and it is not anchor)
-    made = pairing.leading_to(pairing.matches[anchor].value)
-    parameters = [pairing.run.parameters[name] for value in made for name in value.parameters]
+    parameters = pairing.run.parameters_of(pairing.leading_to(pairing.matches[anchor].value))
     if not any(len(weight.shape) > 1 for weight in weights):
         return []  # A norm lies between, and the weights before it would have to change too.
     for end in (-1, 0):  # The output's channels come last in Flax, and first in Equinox.
@@ -65,8 +61,6 @@ def _rules(case: Case, anchor: Node, sides: tuple[int, int]) -> list[str]:
                 return [
                     rule
                     for weight, way in ways.items()
-                    for rule in rules_for(
-                        pairing, {weight: arrays[weight]}, parameters, regrouping=way
-                    )
+                    for rule in rules_for(pairing, weight, arrays[weight], parameters, way)
                 ]
     return []

@@ -1,7 +1,6 @@
 """Writes the rules that make a mended weight from one of the reference's parameters."""
 
 import dataclasses
-import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,28 +49,25 @@ def window_axes(weight: Node) -> tuple[int, ...]:
 
 def rules_for(
     pairing: Pairing,
-    weights: Mapping[Node, Array],
+    weight: Node,
+    array: Array,
     parameters: Sequence[Parameter],
-    renamed: Mapping[str, str] | None = None,
     regrouping: Regrouping | None = None,
+    renamed: Mapping[str, str] = {},
 ) -> list[str]:
-    """Rules for the weights whose new arrays are among `parameters` in some layout, as source code.
+    """Rules, as source code, for a weight whose new array is among `parameters` in some layout.
 
     `renamed` gives other parameters to take in their place.
     """
-    rules: list[str] = []
-    for weight, array in weights.items():
-        found = (
-            _for_leaf(pairing, weight, (renamed or {}).get(it.name, it.name), recipe)
-            for it in parameters
-            if weight.weight and it.size == weight.size and not it.name.endswith("]")
-            for recipe in _recipes(it, weight, array, regrouping)
-        )
-        for recipe in itertools.islice(filter(None, found), 1):
-            rules += map(
-                repr, write_rules({weight.weight or "": recipe}, list(pairing.run.parameters))
-            )
-    return rules
+    for parameter in parameters:
+        if not weight.weight or parameter.size != weight.size or parameter.name.endswith("]"):
+            continue
+        for recipe in _recipes(parameter, weight, array, regrouping):
+            whole = _for_leaf(pairing, weight, renamed.get(parameter.name, parameter.name), recipe)
+            if whole:
+                rules = write_rules({weight.weight: whole}, list(pairing.run.parameters))
+                return [repr(rule) for rule in rules]
+    return []
 
 
 def _recipes(
@@ -103,8 +99,6 @@ def _for_leaf(pairing: Pairing, weight: Node, name: str, recipe: Recipe) -> Reci
     if len(set(names).intersection(pairing.run.parameters)) < len(names):
         return None
     axis = stack.eqn.params["permutation"][0] if stack.op == "transpose" else 0
-    parts, layout = (
-        tuple(Stored(it, shape) for it in names),
-        recipe.layout._replace(shape=stack.shape[1:]),
-    )
+    parts = tuple(Stored(it, shape) for it in names)
+    layout = recipe.layout._replace(shape=stack.shape[1:])
     return dataclasses.replace(recipe, parts=parts, layout=layout, stack=((axis, len(names)),))

@@ -8,7 +8,6 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors
 from paramtree._running.run import Window
 from paramtree._verify.causes.case import Case, Cause, with_operand
-from paramtree._verify.stand_ins import window_of
 
 _MOST_INDICES = 24
 _MOST_LAYERS = 128
@@ -18,7 +17,7 @@ _WRITING = ("dynamic_update_slice", "scatter", "scatter-add")
 def other_position(case: Case) -> Cause | None:
     """Positions that are off by one, or that do not start where the step's inputs do."""
     pairing = case.pairing
-    window = window_of(pairing, case.anchors) or case.match.value.window
+    window = pairing.window_of(case.anchors) or case.match.value.window
     if window is None:
         return None
     # A table for the wrong positions has a match too, so this goes back through it.
@@ -70,12 +69,15 @@ def _indices(case: Case, nodes: Sequence[Node], window: Window) -> list[list[Nod
 
 def out_of_turn(pairing: Pairing, anchors: Sequence[Node]) -> list[Node]:
     """The node that takes a step's part of the input, if that skips or repeats positions."""
-    window, first = window_of(pairing, anchors), None
-    while window and (parts := [it for it in anchors if _is_at(pairing, it, window)]):
+    window = pairing.window_of(anchors)
+    if window is None:
+        return []
+    while True:  # The anchor that gave the window is at it, so there is a first.
+        parts = [it for it in anchors if it.live and pairing.matches[it].value.window == window]
+        if not parts:
+            break
         first = parts[0]
         anchors = pairing.anchors(pairing.segment(first))
-    if not (window and first):
-        return []
     value = pairing.matches[first].value
     follows = window.start in (0, *(it.stop for it in pairing.slices[value.index]))
     takers = [
@@ -88,14 +90,13 @@ def out_of_turn(pairing: Pairing, anchors: Sequence[Node]) -> list[Node]:
     return [it for it in pairing.segment(first) if it.live and it.inputs][:1]
 
 
-def _is_at(pairing: Pairing, node: Node, window: Window) -> bool:
-    return node.live and pairing.matches[node].value.window == window
-
-
 def old_cache(case: Case) -> Cause | None:
     """A write into another array than the one that the same expression made a step earlier."""
     latest = list({it.site: it for it in case.segment if it.op in _WRITING}.values())
-    for writes in [*([it] for it in latest), *([latest] if len(latest) > 1 else ())]:
+    groups = [[it] for it in latest]
+    if len(latest) > 1:
+        groups.append(latest)
+    for writes in groups:
         for earlier in zip(*(_earlier_writes(case, it) for it in writes), strict=False):
             changes = {
                 write: functools.partial(with_operand, write, 0, case.pairing.array(base))

@@ -34,9 +34,8 @@ def wrong_weights(case: Case) -> Cause | None:
     """Changes one weight at a time, and keeps each change that helps, until the values agree."""
     weights = [it for it in case.weights if it.weight or case.parameters][-_MOST_WEIGHTS:]
     made, error = dict[Node, _Change](), case.error
-    foreign = [
-        w for w in weights if set(case.pairing.parameters.like(w)).isdisjoint(case.parameters)
-    ]
+    like = case.pairing.parameters.like
+    foreign = [it for it in weights if set(like(it)).isdisjoint(case.parameters)]
     # A bias hardly helps until its kernel is right, so foreign weights get a second turn.
     for weight in [*foreign, *(it for it in weights if it not in foreign), *foreign]:
         arrays = {node: change.array for node, change in made.items()}
@@ -59,13 +58,12 @@ def _needed(case: Case, made: dict[Node, _Change]) -> dict[Node, _Change]:
 
 
 def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
+    pairing = case.pairing
     made = {weight: _named(case, weight, change) for weight, change in made.items()}
     rules = [
         rule
         for weight, change in made.items()
-        for rule in rules_for(
-            case.pairing, {weight: change.array}, case.parameters, regrouping=change.regrouping
-        )
+        for rule in rules_for(pairing, weight, change.array, case.parameters, change.regrouping)
     ]
     (first, change), *others = made.items()
     name = quoted([first.weight]) if first.weight else f"The array of shape {list(first.shape)}"
@@ -82,10 +80,9 @@ def _cause(case: Case, made: dict[Node, _Change]) -> Cause:
 def _changes(case: Case, weight: Node, others: dict[Node, Array]) -> Iterator[_Change]:
     own, held = read_weight(weight), case.pairing.parameters.like(weight)
     if own.squeeze().ndim == 1 and not others:
-        yield _Change(own - 1, "needs an offset of -1, as when only the port takes it as 1 + scale")
-        yield _Change(
-            own + 1, "needs an offset of 1, as when only the reference takes it as 1 + scale"
-        )
+        for offset, side in [(-1, "port"), (1, "reference")]:
+            text = f"needs an offset of {offset}, as when only the {side} takes it as 1 + scale"
+            yield _Change(own + offset, text)
     for parameter in (it for it in case.parameters if it.size == weight.size):
         array = _values_of(case, parameter)
         if array is None:
@@ -112,8 +109,9 @@ def _reorderings(case: Case, weight: Node, *, every: bool) -> Iterator[_Change]:
         if len({own.shape[axis] for axis in channels}) == 1:
             both = np.flip(own, axes).swapaxes(*channels[:2])
             yield _Change(both, "is transposed, and needs its window flipped")
-    for regrouping, text in _regroupings(case, weight) if every else ():
-        yield _Change(regrouping.apply(own), text, regrouping)
+    if every:
+        for regrouping, text in _regroupings(case, weight):
+            yield _Change(regrouping.apply(own), text, regrouping)
 
 
 def _named(case: Case, weight: Node, change: _Change) -> _Change:
@@ -127,10 +125,9 @@ def _named(case: Case, weight: Node, change: _Change) -> _Change:
     for axis in range(own.ndim):
         if np.allclose(np.flip(own, axis), change.array, 1e-2, 0):
             return change._replace(text=f"has its axis {axis} reversed")
-    is_layout = own.squeeze().ndim > 1 and case.pairing.parameters.laid_out(
-        own.astype(weight.dtype)
-    )
-    return change._replace(text="is transposed") if is_layout else change
+    if own.squeeze().ndim > 1 and case.pairing.parameters.laid_out(own.astype(weight.dtype)):
+        return change._replace(text="is transposed")
+    return change
 
 
 def _is_multiple(ours: Moments, theirs: Moments, case: Case) -> bool:
@@ -150,25 +147,17 @@ def _values_of(case: Case, parameter: Parameter) -> Array | None:
 
 
 def _regroupings(case: Case, weight: Node) -> Iterator[tuple[Regrouping, str]]:
-    sides = {
-        side
-        for anchor in case.anchors
-        if anchor.live
-        for side in anchor.shape[1:] + anchor.shape[:1]
-    }
-    reordered = np.allclose(
-        np.sort(case.array, None),
-        np.sort(case.expected, None),
-        atol=case.match.value.moments.rms / 20,
-    )
+    sides = {side for it in case.anchors if it.live for side in it.shape[1:] + it.shape[:1]}
+    ours, theirs = np.sort(case.array, None), np.sort(case.expected, None)
+    is_reordered = np.allclose(ours, theirs, atol=case.match.value.moments.rms / 20)
     for axis, length in enumerate(weight.shape):
         for side in (it for it in sides if 1 < it < length and length % it == 0):
             if all(length != anchor.shape[-1] for anchor in case.anchors if anchor.shape):
                 text = "is for a flatten in another order, as of NCHW against NHWC"
                 yield Regrouping(axis, side, length // side), text
                 yield Regrouping(axis, length // side, side), text
-        for head in range(4, min(length, _WIDEST_HEAD) + 1, 2) if reordered else ():
-            if length % head == 0:
+        for head in range(4, min(length, _WIDEST_HEAD) + 1, 2):
+            if is_reordered and length % head == 0:
                 text = "has its channels in the other rotary order: interleaved against halves"
                 yield Regrouping(axis, head // 2, 2), text
                 yield Regrouping(axis, 2, head // 2), text

@@ -3,13 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from os.path import basename
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import layouts_between
 from paramtree._core.names.names import and_more
-from paramtree._running.arrays import unmasked, widened
+from paramtree._running.arrays import as_computed, unmasked
 from paramtree._running.matching import Match, matches
 from paramtree._running.program import REARRANGING, Node, ancestors
 from paramtree._running.run import Value
@@ -19,7 +20,7 @@ from paramtree._verify.causes.constants import affine_change
 from paramtree._verify.causes.operations import activation_between
 from paramtree._verify.causes.rules import rules_for
 from paramtree._verify.report import module_name
-from paramtree._verify.stand_ins import is_mask, stand_ins, window_of
+from paramtree._verify.stand_ins import is_mask, stand_ins
 
 _MOST_TRIED = 12
 
@@ -37,9 +38,8 @@ def crossed(case: Case) -> Cause | None:
             second: other.layout.apply(one.value.array),
         }
         if one.value.index != other.value.index and case.mended_by(changes, nodes):
-            text = (
-                f"It has {_named(one.value)}, and needs {_named(other.value)}: the two are swapped."
-            )
+            has, needs = _told_apart(one.value, other.value)
+            text = f"It has {has}, and needs {needs}: the two are swapped."
             rules = [*_reloading(case, first, other.value), *_reloading(case, second, one.value)]
             return Cause(text, first, rules, kind="crossed", others=[second], may_be_passed=True)
     return None
@@ -52,23 +52,24 @@ def _recent_anchors(case: Case) -> list[Node]:
         found.append(pending.pop(0))
         own = case.pairing.segment(found[-1])
         if all(len(weight.shape) < 2 for weight in weights_of(own)):
-            pending += [
-                it for it in case.pairing.anchors(own) if it.live and it not in (*found, *pending)
-            ]
+            known = {*found, *pending}
+            pending += [it for it in case.pairing.anchors(own) if it.live and it not in known]
     return sorted(found, key=lambda node: node.index)
 
 
 def _reloading(case: Case, node: Node, value: Value) -> list[str]:
     """The rules that give a node's weights the parameters that made `value`, not its match."""
     pairing = case.pairing
-    old, new = (
-        [pairing.run.parameters[name] for it in pairing.leading_to(end) for name in it.parameters]
-        for end in (pairing.matches[node].value, value)
-    )
+    old = pairing.run.parameters_of(pairing.leading_to(pairing.matches[node].value))
+    new = pairing.run.parameters_of(pairing.leading_to(value))
     if [it.shape for it in old] != [it.shape for it in new] or old == new:
         return []
-    weights = {weight: pairing.array(weight) for weight in weights_of(pairing.segment(node))}
-    return rules_for(pairing, weights, old, {a.name: b.name for a, b in zip(old, new, strict=True)})
+    renamed = {a.name: b.name for a, b in zip(old, new, strict=True)}
+    return [
+        rule
+        for weight in weights_of(pairing.segment(node))
+        for rule in rules_for(pairing, weight, pairing.array(weight), old, renamed=renamed)
+    ]
 
 
 def _named(value: Value) -> str:
@@ -77,6 +78,18 @@ def _named(value: Value) -> str:
     if value.edge and value.module:
         return f"the output of {module_name(value.module)}"
     return f"the result of {value.op} in {module_name(value.module) or 'the reference'}"
+
+
+def _told_apart(one: Value, other: Value) -> tuple[str, str]:
+    """Names two values. If the names are the same, adds their lines or else their order."""
+    name = _named(one)
+    if name != _named(other):
+        return name, _named(other)
+    if one.index == other.index:
+        return name, "other positions of it"
+    if one.line and other.line and one.line != other.line:
+        return f"{name} at {basename(one.line)}", f"that at {basename(other.line)}"
+    return name, "a later one" if other.index > one.index else "an earlier one"
 
 
 def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
@@ -90,28 +103,21 @@ def other_operand(case: Case, *, held_only: bool = False) -> Cause | None:
         used = [it for it in used if pairing.node_with(it)]
     elif case.match.value.index >= 0 and is_mask(case.expected):
         used.append(values[case.match.value.index])
-    window = case.match.value.window or window_of(pairing, case.anchors)
+    window, most = case.window, 3 if held_only else _MOST_TRIED
     own_nodes = [it for it in case.segment[:-1] if it.comparable][-_MOST_TRIED:]
     for operand in [*case.anchors[::-1], *own_nodes[::-1]]:
         own, match = pairing.array(operand), pairing.matches.get(operand)
         # What has no match may be wrong in any way, unless the port also has the right one.
         others = used if match else [it for it in used if _is_left_unused(case, it)]
         is_table = not (operand.live and operand.is_float)
-        forms = [
-            it
-            for it in others
-            if it.size == own.size and pairing.node_with(it) and operand.is_float
-        ]
+        forms = []
+        if operand.is_float:
+            forms = [it for it in others if it.size == own.size and pairing.node_with(it)]
         forms += [it for value in others for it in stand_ins(value, own, window, is_table=is_table)]
         if match:
-            forms = [
-                it
-                for it in forms
-                if (it.index, it.window) != (match.value.index, match.value.window)
-            ]
-        for other in matches(unmasked(own), dict.fromkeys(forms))[
-            : 3 if held_only else _MOST_TRIED
-        ]:
+            present = match.value.index, match.value.window
+            forms = [it for it in forms if (it.index, it.window) != present]
+        for other in matches(unmasked(own), dict.fromkeys(forms))[:most]:
             for array in _layouts(case, operand, other):
                 for user, changes in _replacements(case, operand, array):
                     if case.mended_by(changes):
@@ -131,9 +137,8 @@ def _layouts(case: Case, operand: Node, other: Match) -> list[Array]:
     shapes = other.value.shape, operand.shape
     layouts = [it.layout for it in known if it and (it.value.shape, it.layout.shape) == shapes]
     layouts = layouts or [other.layout, pairing.likely_layouts(other.value, operand)[0]]
-    with np.errstate(all="ignore"):
-        arrays = [layout.apply(other.value.array) for layout in dict.fromkeys(layouts)]
-        return [array.astype(widened(operand.dtype)) for array in arrays]
+    arrays = [layout.apply(other.value.array) for layout in dict.fromkeys(layouts)]
+    return [as_computed(array, operand.dtype) for array in arrays]
 
 
 def _replacements(case: Case, anchor: Node, array: Array) -> Iterator[tuple[Node, Changes]]:
@@ -145,10 +150,8 @@ def _replacements(case: Case, anchor: Node, array: Array) -> Iterator[tuple[Node
     calls = itertools.groupby(uses, lambda use: use[0].site)
     groups = [list(group) for _, group in calls] + [[use] for use in uses]
     for group in (it for it in groups[:_MOST_TRIED] if len(it) < len(uses)):
-        yield (
-            group[0][0],
-            {user: functools.partial(with_operand, user, at, array) for user, at in group},
-        )
+        changes = {user: functools.partial(with_operand, user, at, array) for user, at in group}
+        yield group[0][0], changes
 
 
 def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Array) -> Cause:
@@ -164,21 +167,19 @@ def _operand_cause(case: Case, anchor: Node, user: Node, right: Value, array: Ar
     word = "in" if len({it.module for it in between}) < 2 else "up to"
     where = f" {word} {module_name(right.module)}" if right.module else ""
     if right.index == own.index and right.window and own.window:
-        starts = own.window.start, right.window.start
-        text = (
-            f"The port takes {_named(own)} at position {starts[0]}, and needs position {starts[1]}."
-        )
+        taken, needed = own.window.start, right.window.start
+        text = f"The port takes {_named(own)} at position {taken}, and needs position {needed}."
     elif is_derived:
         how = affine_change(pairing.array(anchor), array, pairing.tolerance)
         steps = sorted({step for it in between for step in it.steps if not step.moves})
         names = list(dict.fromkeys(step.function or step.name for step in steps)) or [right.op]
-        what = activation_between(pairing.array(anchor), array, pairing.tolerance) or and_more(
-            names, 4
-        )
+        activation = activation_between(pairing.array(anchor), array, pairing.tolerance)
+        what = activation or and_more(names, 4)
         does = f"takes the value {how}" if how else f"applies {what}{where}"
         text = f"The reference first {does}. With that, the port agrees."
     else:
-        text = f"The port uses {_named(own)} here, and the reference {_named(right)}."
+        ours, theirs = _told_apart(own, right)
+        text = f"The port uses {ours} here, and the reference {theirs}."
     # A table that the port has only in its wrong form was made wrong.
     if not anchor.live and anchor.computes and not holder and not is_derived:
         return found._replace(text=text, node=anchor)
@@ -196,12 +197,9 @@ def extra_step(case: Case) -> Cause | None:
     for node in [it for it in case.segment if it.comparable][::-1][:_MOST_TRIED]:
         own = ancestors([node], lambda it: it.comparable or it.weight is not None)
         for source in dict.fromkeys(s for it in own for s in it.inputs if s not in own):
-            is_alike = (source.shape, source.dtype, source.live) == (
-                node.shape,
-                node.dtype,
-                node.live,
-            )
-            if is_alike and case.mended_by({node: case.pairing.values[source]}):
+            if (source.shape, source.dtype, source.live) != (node.shape, node.dtype, node.live):
+                continue
+            if case.mended_by({node: case.pairing.values[source]}):
                 text = "Without this step, the port agrees."
                 return Cause(text, node, kind="extra", may_be_passed=True)
     return None
@@ -226,45 +224,36 @@ def axis_order(case: Case) -> Cause | None:
             arrays.setdefault(value.shape, value.array)
         for shape, array in arrays.items():
             for layout in layouts_between(shape, node.shape)[0][: 2 * _MOST_TRIED]:
-                if case.mended_by({node: layout.apply(array).astype(widened(node.dtype))}):
-                    moves = [
-                        it
-                        for it in ends + case.segment[::-1]
-                        if it.origin is origin and it.op != "return"
-                    ]
-                    text = (
-                        f"The port agrees if this {list(node.shape)} has its axes in another order."
-                    )
-                    others = [*moves, origin]
-                    return Cause(
-                        text, others[0], kind="axis order", others=others, may_be_passed=True
-                    )
+                if case.mended_by({node: as_computed(layout.apply(array), node.dtype)}):
+                    return _axis_cause(node, [*ends, *reversed(case.segment)])
     return None
+
+
+def _axis_cause(node: Node, nodes: list[Node]) -> Cause:
+    """Blames those of some nodes that rearrange the same array as a node does."""
+    moves = [it for it in nodes if it.origin is node.origin and it.op != "return"]
+    places = [*moves, node.origin]
+    text = f"The port agrees if this {list(node.shape)} has its axes in another order."
+    return Cause(text, places[0], kind="axis order", others=places, may_be_passed=True)
 
 
 def repetition(case: Case) -> Cause | None:
     """An axis, as of key heads, that is tiled where it should be repeated, or the reverse."""
     groups: dict[str, dict[Node, Array]] = {}
-    for node in (
-        it for it in case.segment if it.op in ("reshape", "tile", "concatenate") and it.inputs
-    ):
+    for node in (it for it in case.segment if it.op in ("reshape", "tile", "concatenate")):
         source = node.inputs[0]
         while source.op in ("reshape", "broadcast_in_dim") and len(source.shape) != len(node.shape):
             source = source.inputs[0]
-        longer = [
-            at
-            for at, pair in enumerate(zip(source.shape, node.shape, strict=False))
-            if pair[0] != pair[1]
-        ]
+        lengths = enumerate(zip(source.shape, node.shape, strict=False))
+        longer = [axis for axis, (old, new) in lengths if old != new]
         is_longer = len(source.shape) == len(node.shape) and len(longer) == 1
         if not (is_longer and source.has_numbers) or node.size % source.size:
             continue
         array, count = case.pairing.array(source), node.size // source.size
+        tiled = np.concatenate([array] * count, longer[0])
         ways = {
             "tiles the axis, and needs to repeat each entry": np.repeat(array, count, longer[0]),
-            "repeats each entry, and needs to tile the axis": np.concatenate(
-                [array] * count, longer[0]
-            ),
+            "repeats each entry, and needs to tile the axis": tiled,
         }
         if any(np.array_equal(it, case.pairing.array(node)) for it in ways.values()):
             for text, new in ways.items():
@@ -272,7 +261,6 @@ def repetition(case: Case) -> Cause | None:
     for text, changes in groups.items():
         for tried in [changes, *({node: new} for node, new in changes.items())]:
             if case.mended_by(tried):
-                return Cause(
-                    f"The port {text}.", next(iter(tried)), kind="repetition", others=list(tried)
-                )
+                places = list(tried)
+                return Cause(f"The port {text}.", places[0], kind="repetition", others=places)
     return None
