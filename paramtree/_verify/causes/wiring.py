@@ -77,7 +77,8 @@ def _named(value: Value) -> str:
         return "an input"
     if value.edge and value.module:
         return f"the output of {module_name(value.module)}"
-    return f"the result of {value.op} in {module_name(value.module) or 'the reference'}"
+    where = f" in {module_name(value.module)}" if value.module else ""
+    return f"the result of {value.op}{where}"
 
 
 def _told_apart(one: Value, other: Value) -> tuple[str, str]:
