@@ -32,6 +32,9 @@ from paramtree._trees.model_tree import OpenTree, open_tree
 
 Tree = TypeVar("Tree")
 
+_ALL_OF_A_MERGE = 5_000_000
+"""More objects than a merge of half a million leaves holds at once."""
+
 
 def plan_merge(
     loaded: Any,
@@ -130,16 +133,34 @@ def merge_params(
             return _without_model(loaded, request, check_nan)
     if not is_tree(inited):
         raise UsageError("`inited` is the model's tree. The checkpoint goes first, as `loaded`.")
+    ask = functools.partial(
+        make_request,
+        rules=rules,
+        dont_load=dont_load,
+        any_shape=any_shape,
+        init_fn=init_fn,
+        match_dtype=match_dtype,
+    )
+    if is_tree(loaded) and not rules:
+        # Nothing is read or computed, and all that is made for each leaf is gone by the end.
+        with collecting_rarely(_ALL_OF_A_MERGE):
+            return _merged(loaded, inited, ask, init_fn, check_nan)
+    return _merged(loaded, inited, ask, init_fn, check_nan)
+
+
+def _merged(
+    loaded: Any,
+    inited: Any,
+    ask: Callable[[Checkpoint, Checkpoint, OpenTree], Request],
+    init_fn: Callable[[], Any] | None,
+    check_nan: bool,
+) -> Any:
+    """Plans a merge into a model, and carries it out."""
     shared = is_collective(inited)
     with contextlib.ExitStack() as stack:
-        if is_tree(loaded) and not rules:
-            stack.enter_context(collecting_rarely())
         with together(shared):
             model = open_tree(inited, "the model")
-            source = stack.enter_context(opened(loaded))
-            request = make_request(
-                source, model.checkpoint, model, rules, dont_load, any_shape, init_fn, match_dtype
-            )
+            request = ask(stack.enter_context(opened(loaded)), model.checkpoint, model)
             plan, alignment = fitting_plan(request)
             programs = trace_init(init_fn, model, needing_init(plan.kept, plan.resized, alignment))
         if shared:

@@ -56,7 +56,9 @@ class Request:
     @functools.cached_property
     def not_arrays(self) -> set[str]:
         """The model's strings and functions."""
-        return self.tree.values.keys() - self.model.leaves.keys() if self.tree else set()
+        if self.tree is None or len(self.tree.values) == len(self.model):
+            return set()
+        return self.tree.values.keys() - self.model.leaves.keys()
 
     @functools.cached_property
     def ties(self) -> dict[str, str]:
@@ -103,7 +105,8 @@ def plan_leaves(request: Request) -> tuple[MergePlan, Alignment]:
     needed = [] if request.to_file else kept
     if request.tree and not request.to_file:
         problems += _undivided(request.tree, any_shape)
-    if not request.can_init and (idle := needing_init(needed, resized, alignment)):
+    idle = needing_init(needed, resized, alignment)
+    if idle and not request.can_init:
         problems.append(
             f"The model is abstract, so it has no init value for {quoted(idle)}. "
             "Pass init_fn, a function that returns the initialised model."
@@ -164,7 +167,10 @@ def _codes_for_weights(request: Request, loaded: Sequence[str], alignment: Align
         like = alignment.wanted[name]
         return dtypes.kind(like.dtype_name) == "float" if request.dtype else is_wide_float(like)
 
-    return code_problems(request.source, {name: alignment.given[name] for name in loaded}, is_float)
+    results = alignment.given
+    if len(loaded) < len(results):
+        results = {name: results[name] for name in loaded}
+    return code_problems(request.source, results, is_float)
 
 
 def _undivided(model: OpenTree, any_shape: Collection[str]) -> list[str]:
@@ -214,7 +220,8 @@ def _skip_reasons(
         chosen = select(names, request.only, request.source, request.model)
         reasons |= dict.fromkeys(names - chosen - request.ties.keys(), "`only` leaves it out")
     for pattern in request.dont_load:
-        if not (found := matching([pattern], names)):
+        found = matching([pattern], names)
+        if not found:
             idle.append(pattern)
         for name in {request.ties.get(name, name) for name in found} - reasons.keys():
             fitted = name in leaves and name in wanted and leaves[name].shape == wanted[name].shape
@@ -286,7 +293,8 @@ def _dtypes(
             continue
         result = like.dtype_name if request.match_dtype else stored
         if request.tree:
-            if (placement := request.tree.placement(name)).is_number:
+            placement = request.tree.placement(name)
+            if placement.is_number:
                 continue
             result = placement.dtype(result)
         if result != stored:

@@ -93,8 +93,6 @@ class MergePlan(Report):
         return {
             "ok": self.ok,
             **plain(dataclasses.replace(self, suggestion=None)),
-            "shapes": {name: plain(both._asdict()) for name, both in self.shapes.items()},
-            "casts": {name: both._asdict() for name, both in self.casts.items()},
             "suggestion": self.suggestion and self.suggestion.to_dict(),
         }
 

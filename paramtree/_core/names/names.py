@@ -1,6 +1,7 @@
 """Orders, splits, nests and looks up names. A name is a leaf's keys joined by `/`."""
 
 import functools
+import numbers
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -108,8 +109,8 @@ def at_depth(name: str, depth: int) -> str:
 
 def check_depth(depth: int | None) -> None:
     """Refuses a user's `depth` that `at_depth` could not take."""
-    if depth is not None and depth < 1:
-        raise UsageError(f"A depth counts keys, so it is 1 or more, not {depth}.")
+    if depth is not None and not (isinstance(depth, numbers.Integral) and depth >= 1):
+        raise UsageError(f"A depth counts keys, so it is 1 or more, not {depth!r}.")
 
 
 def split_at_layer(name: str) -> tuple[str, str]:
