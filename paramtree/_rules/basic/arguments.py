@@ -57,3 +57,30 @@ def integers(value: Any, name: str) -> int | list[int]:
     if isinstance(value, list | tuple) or (isinstance(value, range) and not value[MOST_NAMES:]):
         return [integer(item, name) for item in value]
     return integer(value, name)
+
+
+def is_pair(value: Any) -> bool:
+    """Says whether a value is two positive integers, such as a height and a width."""
+    has_two = isinstance(value, list | tuple) and len(value) == 2
+    return has_two and all(type(side) is int and side > 0 for side in value)
+
+
+def pair(value: Any, name: str, wanted: str) -> tuple[int, ...] | None:
+    """Returns the argument `name` as two positive integers or None, or raises."""
+    if value is None:
+        return None
+    if not is_pair(value):
+        raise UsageError(f"`{name}` must be {wanted}, not {value!r}")
+    return tuple(value)
+
+
+def name_list(value: Any, name: str) -> str | list[str]:
+    """Returns the argument `name` as one template or a list of them, or raises."""
+    if isinstance(value, str):
+        return value
+    expect(value, list | tuple, name, "a list of names")
+    for item in value:
+        expect(item, str, name, "a list of names")
+    if not value:
+        raise UsageError(f"`{name}` is empty", "List the names")
+    return list(value)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 from paramtree._core.errors import UsageError, printable
 from paramtree._core.names.patterns import AllBut, Filter, Pattern, compile_pattern
 from paramtree._rules.basic import layouts, templates
-from paramtree._rules.basic.arguments import check_pattern, choose, expect, number
+from paramtree._rules.basic.arguments import check_pattern, choose, expect, number, pair
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -221,20 +221,15 @@ class Resize(Rule):
             raise UsageError(f"`{min(misplaced)}` has no meaning for '{self.mode}'", "Leave it out")
         if self.prefix is not None and (type(self.prefix) is not int or self.prefix < 0):
             raise UsageError("`prefix` must be a number of tokens")
-        for key in self.arguments().keys() & {"grid", "new_grid"}:
-            sides = getattr(self, key)
-            expect(sides, tuple | list, key, "(height, width)")
-            if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
-                raise UsageError(f"`{key}` must be (height, width), not {sides!r}")
-            self._set(**{key: tuple(sides)})
+        self._set(grid=pair(self.grid, "grid", "(height, width)"))
+        self._set(new_grid=pair(self.new_grid, "new_grid", "(height, width)"))
 
     def describe(self) -> str:
         """Says how the rule resizes, to follow "Resized by"."""
         if self.mode == "grid":
             return f"{self.method} resampling of the grid"
-        return (
-            f"copying the overlap, with {'the mean' if self.fill == 'mean' else 'init'} elsewhere"
-        )
+        rest = "the mean" if self.fill == "mean" else "init"
+        return f"copying the overlap, with {rest} elsewhere"
 
 
 def check_rules(rules: Rule | Iterable[Any] | None) -> list[Rule]:

@@ -15,10 +15,9 @@ from paramtree._core.leaves.views import SplitAxes
 from paramtree._core.names.names import quoted
 from paramtree._core.names.patterns import AllBut, Filter, Pattern, no_match
 from paramtree._numerics.arithmetic import cast, common_dtype, is_wide_float
-from paramtree._rules.basic.arguments import check_pattern, integer, integers
-from paramtree._rules.basic.combining import Joining
+from paramtree._rules.basic.arguments import check_pattern, integer, integers, name_list
+from paramtree._rules.basic.combining import Joining, Names, Parts
 from paramtree._rules.basic.layouts import MisfitError
-from paramtree._rules.basic.parts import Names, Parts, checked_names
 from paramtree._rules.basic.preparation import Context, Preparation, Step
 from paramtree._rules.basic.templates import MOST_NAMES, no_source
 
@@ -130,10 +129,10 @@ class Split(Fusing):
     axis: int = 0
 
     def _check(self) -> None:
-        self._set(targets=checked_names(self.targets, "targets"), sizes=_checked_sizes(self.sizes))
+        self._set(targets=name_list(self.targets, "targets"), sizes=_checked_sizes(self.sizes))
         self._set(axis=integer(self.axis, "axis"))
         self._check_groups()
-        whole = self.parts.pairs[0][1]
+        whole = self.parts.whole
         example = self.parts.split(whole.fill(dict.fromkeys(whole.slots, 0)), self._count)
         if len(example) != self._count:
             raise UsageError(
@@ -143,7 +142,7 @@ class Split(Fusing):
 
     @functools.cached_property
     def parts(self) -> Parts:
-        return Parts.parse(self.targets, self.source, "source")
+        return Parts(self.targets, self.source, "source")
 
     @property
     def _count(self) -> int:
@@ -158,7 +157,7 @@ class Split(Fusing):
             places = self._places(_lengths(self.sizes, leaf.shape[axis]))
             return {x: Taken(leaf, at, axis) for x, at in zip(targets, places, strict=True)}
 
-        for name in filter(self.parts.pairs[0][1].regex.fullmatch, context.leaves):
+        for name in filter(self.parts.whole.regex.fullmatch, context.leaves):
             yield Step([name], functools.partial(make, name))
 
     def why_unused(self, context: Context) -> str:

@@ -18,6 +18,7 @@ from paramtree._core.names.names import quoted
 from paramtree._numerics.arithmetic import Affine, BlockScaled, is_wide_float, rounded
 from paramtree._numerics.casts import float_name
 from paramtree._numerics.packing import Reinterpreted, Unpacked
+from paramtree._rules.basic.arguments import is_pair, pair
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.preparation import Config, Context, Folding, Step, refused, setting
 from paramtree._rules.folding import quantization
@@ -58,10 +59,7 @@ class Dequantize(Folding):
         self._set(dtype=float_name(self.dtype))
         if dtypes.CARRIERS[self.dtype].itemsize == 1:
             raise UsageError("`dtype` is too narrow for weights without scales", "Try 'bfloat16'")
-        if self.block is not None:
-            if not _is_block(self.block):
-                raise UsageError(f"`block` must be (rows, columns), not {self.block!r}")
-            self._set(block=tuple(self.block))
+        self._set(block=pair(self.block, "block", "(rows, columns)"))
 
     def steps(self, context: Context) -> Iterator[Step]:
         config = context.metadata.get("quantization_config") or {}
@@ -239,11 +237,6 @@ def _scale_grid(group: Quantized, shape: Shape, scales: Shape) -> Shape:
     return fits[0]
 
 
-def _is_block(block: Any) -> bool:
-    pair = isinstance(block, list | tuple) and len(block) == 2
-    return pair and all(type(side) is int and side > 0 for side in block)
-
-
 def _stated_blocks(config: Config) -> list[Sequence[int]]:
     """Lists the block shapes that a `quantization_config` mentions."""
     blocks = [config.get("weight_block_size")]
@@ -254,7 +247,7 @@ def _stated_blocks(config: Config) -> list[Sequence[int]]:
             if weights.get("group_size") not in (None, 0, -1):
                 blocks.append([1, weights["group_size"]])
     for block in blocks:
-        if block is not None and not _is_block(block):
+        if block is not None and not is_pair(block):
             raise MisfitError(
                 f"config.json has the block size {reprlib.repr(block)}, which is not two positive "
                 "integers. Correct it, or give Dequantize block=(rows, columns)"

@@ -113,8 +113,10 @@ def _reverse_slicing(rule: Slicing) -> Slicing:
 
 def _reads(rule: Rule, name: str) -> bool:
     """Says whether a rule that joins, cuts or reorders would read a leaf of this name."""
-    if isinstance(rule, Concat | Split):
-        return any(pair[isinstance(rule, Split)].regex.fullmatch(name) for pair in rule.parts.pairs)
+    if isinstance(rule, Concat):
+        return any(part.regex.fullmatch(name) for part in rule.parts.each)
+    if isinstance(rule, Split):
+        return bool(rule.parts.whole.regex.fullmatch(name))
     if not isinstance(rule, Take):
         return False
     if not isinstance(rule.pattern, str | re.Pattern):
