@@ -74,9 +74,10 @@ class Layout:
         """
         # The last axis of typed keys is their data, which stays last unless the layout names it.
         hidden = bool(leaf.key_impl) and ((REST,) in self.left or len(self.left) < len(leaf.shape))
-        left, right = self._expand(len(leaf.shape) - hidden)
         if hidden:
-            left, right = (*left, _KEY_DATA), (*right, _KEY_DATA)
+            left, right = ((*side, _KEY_DATA) for side in self._expand(len(leaf.shape) - 1))
+        else:
+            left, right = self._expand(len(leaf.shape))
         known = dict(sizes)
         _solve(left, leaf.shape, known)
         if hint is not None and len(hint) == len(right):
@@ -100,7 +101,7 @@ class Layout:
 
     def _expand(self, rank: int) -> tuple[Side, Side]:
         """Returns both sides with `...` replaced by as many axes as it stands for."""
-        named = len(self.left) - ((REST,) in self.left)
+        named = sum(group != (REST,) for group in self.left)
         if rank < named or (rank > named and (REST,) not in self.left):
             raise MisfitError("the layout names another number of axes than it has")
         rest = tuple(f"{REST}{at}" for at in range(rank - named))
@@ -108,8 +109,13 @@ class Layout:
         def expand(side: Side) -> Side:
             groups: list[tuple[str, ...]] = []
             for group in side:
-                inner = tuple(x for axis in group for x in (rest if axis == REST else (axis,)))
-                groups += [(axis,) for axis in rest] if group == (REST,) else [inner]
+                if group == (REST,):
+                    groups += [(axis,) for axis in rest]
+                elif REST in group:
+                    at = group.index(REST)
+                    groups.append((*group[:at], *rest, *group[at + 1 :]))
+                else:
+                    groups.append(group)
             return tuple(groups)
 
         return expand(self.left), expand(self.right)
@@ -145,7 +151,7 @@ def _axes(side: Side) -> list[str]:
 
 
 def _spell(side: Side) -> str:
-    words = (g[0] if len(g) == 1 else f"({' '.join(g)})" if g else "1" for g in side)
+    words = (f"({' '.join(group)})" if len(group) > 1 else "".join(group) or "1" for group in side)
     return " ".join(words).replace(REST, "...")
 
 

@@ -65,9 +65,8 @@ def apply_map(
         except MisfitError as error:
             misfit = MisfitError(f"{where}{error}")
             for index in np.ndindex(*(count or 1 for count in counts)):
-                yield Made(
-                    target.fill(shared | dict(zip(split, index, strict=True))), misfit, names
-                )
+                name = target.fill(shared | dict(zip(split, index, strict=True)))
+                yield Made(name, misfit, names)
             continue
         for index in np.ndindex(leaf.shape[: len(split)]):
             name = target.fill(shared | dict(zip(split, index, strict=True)))

@@ -30,7 +30,9 @@ def variant(config: Config) -> str | None:
     kind = str(config.get("peft_type") or "LORA").upper()
     if kind != "LORA":
         return kind
-    for key in (key for key, value in config.items() if value and key not in _HARMLESS):
+    for key, value in config.items():
+        if not value or key in _HARMLESS:
+            continue
         if key in _VARIANTS:
             return f"{_VARIANTS[key]} (`{key}`)"
         if key.startswith("use_") or key.endswith("_config"):

@@ -87,8 +87,9 @@ class FoldLora(Folding):
             if changes and context.selects(name, *read):
                 dropped = [x for x in replaced if x not in model.shared]
                 yield self._step(context, read, functools.partial(model.fold, name), dropped)
-        for adapter, fault in model.faults():
-            if context.selects(f"{adapter.module}weight", *adapter.parts):
+        for adapter in found:
+            fault = model.fault(adapter)
+            if fault and context.selects(f"{adapter.module}weight", *adapter.parts):
                 yield refused([name for name in adapter.parts if name in context.leaves], fault)
 
 
@@ -110,7 +111,7 @@ class _AdaptedModel:
         """The adapters that add to each weight or bias, by its resulting name."""
         adapted = {}
         for adapter, weight in self._weights.items():
-            if weight and not self._fault(adapter):
+            if weight and not self.fault(adapter):
                 adapted[weight] = adapter
                 self._updates[weight].append(adapter)
                 if adapter.bias:
@@ -165,13 +166,8 @@ class _AdaptedModel:
             if len(shape) == 2 and not (EMBEDDING.fullmatch(name) or _NOT_A_HEAD.search(name))
         }
 
-    def faults(self) -> Iterator[tuple[Adapter, str]]:
-        """Yields the adapters that lack a leaf, with the cause and the fix."""
-        for adapter in self._weights:
-            if fault := self._fault(adapter):
-                yield adapter, fault
-
-    def _fault(self, adapter: Adapter) -> str | None:
+    def fault(self, adapter: Adapter) -> str | None:
+        """Gives the cause and the fix, if an adapter lacks a leaf."""
         weight = self._weights[adapter]
         if absent := [name for name in adapter.parts if name not in self._leaves]:
             return f"there is no {quoted(absent)} to go with it"

@@ -49,12 +49,14 @@ def _invert(rules: Sequence[Rule]) -> list[Rule]:
     maps: list[Rule] = []
     undoing: list[Rename | Slicing] = []
     seen: dict[str, Map] = {}
+    has_maps = any(map(maps_of, rules))
     for rule in rules:
         if isinstance(rule, Rename):
-            undoing.insert(0, _reverse(rule))
+            undoing.insert(0, _reverse(rule, optional=has_maps))  # Maps may leave it nothing to do.
         elif isinstance(rule, Slicing):
-            undoing.insert(0, _reverse_slicing(rule))
-            for names in (single.names[0] for single in seen.values()):
+            undoing.insert(0, _reverse_slicing(rule, after_maps=has_maps))
+            for earlier in seen.values():
+                names = earlier.names[0]
                 if any(_reads(undoing[0], names.fill(b)) for b in _probes(names)):
                     raise _refusal(rule, "It matches what an earlier Map has read. Narrow it")
         elif not (isinstance(rule, Drop | FoldLora) or maps_of(rule)):
@@ -68,14 +70,6 @@ def _invert(rules: Sequence[Rule]) -> list[Rule]:
             optional = single.optional or rule.optional or tied
             maps.append(_reverse_map(single, _stored_template(single, undoing), optional, tied))
             seen.setdefault(single.source, single)
-    # The maps may leave a rename nothing to do.
-    renames = [rule for rule in rules if isinstance(rule, Rename)]
-    for at, rule in enumerate(undoing):
-        if isinstance(rule, Rename):
-            undoing[at] = dataclasses.replace(rule, optional=bool(maps))
-            undoing[at]._set(undoes=renames.pop())
-        else:
-            undoing[at] = dataclasses.replace(rule, after_maps=bool(maps))
     return [*maps, *undoing]
 
 
@@ -87,28 +81,28 @@ def _reverse_map(rule: Map, target: str, optional: bool, tied: bool) -> Map:
     return dataclasses.replace(inverse, optional=optional, tied=tied)
 
 
-def _reverse_slicing(rule: Slicing) -> Slicing:
+def _reverse_slicing(rule: Slicing, *, after_maps: bool) -> Slicing:
+    flags = {"optional": rule.optional, "after_maps": after_maps}
     if isinstance(rule, Split):
-        joined = Concat(rule.targets, rule.source, rule.axis, rule.sizes, groups=rule.groups)
-        return dataclasses.replace(joined, optional=rule.optional)
+        return Concat(rule.targets, rule.source, rule.axis, rule.sizes, groups=rule.groups, **flags)
     if isinstance(rule, Concat):
         if rule.sizes is None:
             raise _refusal(rule, "Give it `sizes`, the lengths of its parts")
-        cut = Split(rule.target, rule.sources, rule.sizes, rule.axis, groups=rule.groups)
-        return dataclasses.replace(cut, optional=rule.optional)
+        return Split(rule.target, rule.sources, rule.sizes, rule.axis, groups=rule.groups, **flags)
     assert isinstance(rule, Take)
     indices = rule.indices
     if isinstance(indices, list):
         # Indices from 0 up that change no order are only of use to cut an axis short.
-        reorders = indices != sorted(indices) == list(range(len(indices)))
-        indices = sorted(range(len(indices)), key=indices.__getitem__)
+        counting = list(range(len(indices)))
+        reorders = sorted(indices) == counting and indices != counting
+        indices = sorted(counting, key=indices.__getitem__)
     elif isinstance(indices, range):  # Of these, only a reversal does. It is its own inverse.
         reorders = indices.start > 0 and indices == range(indices.start, -1, -1)
     else:
         reorders = indices == slice(None, None, -1)
     if not reorders:
         raise _refusal(rule, f"It does more than reorder. {_BY_HAND}")
-    return Take(rule.pattern, indices, rule.axis, optional=rule.optional)
+    return Take(rule.pattern, indices, rule.axis, **flags)
 
 
 def _reads(rule: Rule, name: str) -> bool:
@@ -120,7 +114,8 @@ def _reads(rule: Rule, name: str) -> bool:
     if not isinstance(rule, Take):
         return False
     if not isinstance(rule.pattern, str | re.Pattern):
-        raise _refusal(rule, "Its pattern is a filter. Give a regex")
+        as_written = dataclasses.replace(rule, after_maps=False)
+        raise _refusal(as_written, "Its pattern is a filter. Give a regex")
     return bool(compile_pattern(rule.pattern).fullmatch(name))
 
 
@@ -128,7 +123,7 @@ def _refusal(rule: Rule, why: str) -> UsageError:
     return UsageError(f"{rule} cannot be inverted. {why}.")
 
 
-def _reverse(rule: Rename) -> Rename:
+def _reverse(rule: Rename, *, optional: bool) -> Rename:
     """Inverts a rename made of literal text and groups, each of which is used once."""
     pattern = compile_pattern(rule.pattern)
     text = re.sub(r"^\^|(?<!\\)\$$", "", pattern.pattern)
@@ -150,7 +145,10 @@ def _reverse(rule: Rename) -> Rename:
         token[0][-1].replace("\\", r"\\") if token[1] is None else rf"\g<{next(places)}>"
         for token in tokens
     )
-    return Rename(back + literals[-1], re.sub(r"\\g<(\d)>(?!\d)", r"\\\1", replacement))
+    replacement = re.sub(r"\\g<(\d)>(?!\d)", r"\\\1", replacement)
+    inverse = Rename(back + literals[-1], replacement, optional=optional)
+    inverse._set(undoes=rule)
+    return inverse
 
 
 def _stored_template(rule: Map, undoing: Sequence[Rule]) -> str:
@@ -201,5 +199,6 @@ def _probes(template: Template) -> Iterator[Binding]:
     first = dict.fromkeys(template.slots, 0)
     yield first
     for slot, words in template.slots.items():
-        for value in range(1, len(words) if words else _PROBED_NUMBERS):
+        count = len(words) if words else _PROBED_NUMBERS
+        for value in range(1, count):
             yield {**first, slot: value}

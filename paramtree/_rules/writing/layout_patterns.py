@@ -123,8 +123,9 @@ class _Sides:
                 return at
             if axis.length > length and axis.length % length == 0:
                 inner, axis.length = _Axis(axis.length // length), length
-                for holder in (each for each in (*self.left, *self.right) if axis in each):
-                    holder.insert(holder.index(axis) + 1, inner)
+                for holder in (*self.left, *self.right):
+                    if axis in holder:
+                        holder.insert(holder.index(axis) + 1, inner)
             if length % axis.length:
                 raise InexpressibleError
             length //= axis.length
@@ -157,7 +158,9 @@ class _Sides:
         pairs = [group for group in groups if group in map(list, itertools.pairwise(others))]
         for letter, group in zip(letters, groups, strict=False):
             names = [f"{letter}{at + 1}" for at in range(len(group))] if group[1:] else [letter]
-            for axis, name in zip(group, "hd" if group in pairs[:1] else names, strict=True):
+            if group in pairs[:1]:
+                names = ["h", "d"]
+            for axis, name in zip(group, names, strict=True):
                 axis.name = name
 
     def are_together(self, axes: _Group) -> bool:

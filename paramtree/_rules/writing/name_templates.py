@@ -196,7 +196,8 @@ def widenings(source: str, target: str) -> Iterator[Pair]:
         if starts_key or starts_number:
             wide = "".join(ours) + "{*}", "".join(theirs) + "{*}"
             yield wide
-            if (key := last_key(tail)) and "}" not in key:
+            key = last_key(tail)
+            if key and "}" not in key:
                 yield wide[0] + key, wide[1] + key
 
 
@@ -228,8 +229,10 @@ def exact_patterns(names: Collection[str], within: Iterable[str]) -> list[str]:
     for root, tail in roots.items():
         parts = NUMBER.split(root)
         families[tuple(parts[::2]), tail].append(parts)
-    near = (*others, *(p + s for p in spared for s in "/.")) if len(families) < len(roots) else ()
-    other_families = {tuple(NUMBER.split(name)[::2]) for name in near}
+    other_families = set()
+    if len(families) < len(roots):
+        near = (*others, *(module + separator for module in spared for separator in "/."))
+        other_families = {tuple(NUMBER.split(name)[::2]) for name in near}
     for (texts, tail), members in families.items():
         if len(members) > 1 and texts not in other_families:
             patterns.append(r"\d+".join(map(escape, texts)) + tail)

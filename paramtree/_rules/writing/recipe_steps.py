@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from paramtree._core.names.names import last_key, parent_of, split_last
 from paramtree._rules.basic.combining import Combine
-from paramtree._rules.basic.rules import Map, Rule
+from paramtree._rules.basic.rules import Map
+from paramtree._rules.basic.shorthands import Shorthand
 from paramtree._rules.basic.slices import Concat, Split, Take
 from paramtree._rules.writing.layout_patterns import (
     InexpressibleError,
@@ -38,7 +39,7 @@ _SLOT = re.compile(r"\{(\w)")
 class Step:
     """A rule, with the names that it reads and those that it makes."""
 
-    kind: type[Rule]
+    kind: Any
     source: str
     target: str
     options: Options
@@ -46,6 +47,13 @@ class Step:
     makes: Sequence[str]
     spelled: str = ""
     """A map's layout, with every axis named."""
+
+    def rule(self) -> Any:
+        """Makes the rule, which is of this `kind`."""
+        arguments = dict(self.options)
+        if "sizes" in arguments and issubclass(self.kind, Map | Shorthand):
+            arguments["sizes"] = dict(arguments["sizes"])
+        return self.kind(self.source, self.target, **arguments)
 
 
 class Steps(NamedTuple):
@@ -80,8 +88,7 @@ def steps_for(recipes: Mapping[str, Recipe], stored: Collection[str]) -> Steps:
         index, maps, stuck = NameIndex(names), [], []
         for leaves in _sharing_a_map(recipes, readings):
             try:
-                first = leaves[0]
-                maps.append(_map(recipes[first], readings, leaves, prepared, index))
+                maps.append(_map(recipes[leaves[0]], readings, leaves, prepared, index))
             except InexpressibleError:
                 stuck += leaves
         if not stuck:

@@ -68,11 +68,9 @@ def write_under(prefixes: Pair, recipes: Mapping[str, Recipe], stored: Collectio
 
     kept = {name: _kept_whole(recipe) for name, recipe in recipes.items()}
     idle = {name: source for name, source in kept.items() if source and renamed(source) == name}
-    # A map takes what it reads, so a leaf that it shares needs a map as well.
-    taken = (
-        {x for name in recipes if name not in idle for x in recipes[name].stored} if idle else ()
-    )
-    idle = {name: source for name, source in idle.items() if source not in taken}
+    if idle:  # A map takes what it reads, so a leaf that it shares needs a map as well.
+        taken = {x for name in recipes if name not in idle for x in recipes[name].stored}
+        idle = {name: source for name, source in idle.items() if source not in taken}
     rounds, maps, names = steps_for({n: x for n, x in recipes.items() if n not in idle}, stored)
     left_out = recipes.keys() - idle.keys() - {name for step in maps for name in step.makes}
     index = NameIndex(names)
@@ -87,13 +85,13 @@ def write_under(prefixes: Pair, recipes: Mapping[str, Recipe], stored: Collectio
             idle[step.target] = step.source  # A `Take` has done all that it needs.
         else:
             moves.append(step)
-    rules += map(_rule, _with_siblings(_repeated(layers, index)))
+    rules += map(Step.rule, _with_siblings(_repeated(layers, index)))
     if moves:
         moves = _with_siblings(_widest(_repeated(moves, index), index, NameIndex(recipes)))
     if all(name == source for name, source in idle.items()):
         return Written([*rules, *_with_renames(moves)], left_out)
     outer = Rename(f"{escape(old)}(.*)", new.replace("\\", r"\\") + r"\1")
-    return Written([*rules, *map(_rule, moves), outer], left_out)
+    return Written([*rules, *map(Step.rule, moves), outer], left_out)
 
 
 def _kept_whole(recipe: Recipe) -> str | None:
@@ -111,20 +109,8 @@ def _only_moves(step: Step, reads: Mapping[str, int]) -> bool:
     return step.kind is Map and keeps and same_key and all(reads[x] == 1 for x in step.reads)
 
 
-def _rule(step: Step) -> Rule:
-    rule: Rule = _made(step.kind, step.source, step.target, step.options)
-    return rule
-
-
-def _made(kind: Any, source: str, target: str, options: Options) -> Any:
-    arguments = dict(options)
-    if "sizes" in arguments and issubclass(kind, Map | Shorthand):
-        arguments["sizes"] = dict(arguments["sizes"])
-    return kind(source, target, **arguments)
-
-
 def _preparing_rules(steps: Sequence[Step], names: set[str], index: NameIndex) -> Iterator[Rule]:
-    yield from map(_rule, _repeated([step for step in steps if step.kind is not Take], index))
+    yield from map(Step.rule, _repeated([step for step in steps if step.kind is not Take], index))
     for group in grouped((step for step in steps if step.kind is Take), lambda x: x.options):
         for pattern in exact_patterns([step.source for step in group], names):
             yield Take(pattern, **dict(group[0].options))
@@ -164,9 +150,8 @@ def _shorthand(main: Step) -> Step | None:
     elif key == "kernel" and not options.pop("offset", 0) and "layout" in options:
         kind = Conv if " ... ->" in options["layout"] and "n o" in options["layout"] else Linear
         window = "... " if kind is Conv else ""
-        if options["layout"] == usual_layout(
-            source, target, f"o n {window}".strip(), window + "n o"
-        ):
+        usual = usual_layout(source, target, f"o n {window}".strip(), window + "n o")
+        if options["layout"] == usual:
             del options["layout"]
     else:
         return None
@@ -193,7 +178,7 @@ def _follows(layer: Step, step: Step) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _bias_meaning(convolves: bool, source: str, target: str, options: Options) -> object:
-    bias = _made(Conv if convolves else Linear, source, target, options).maps[1]
+    bias = Step(Conv if convolves else Linear, source, target, options, (), ()).rule().maps[1]
     sizes = tuple((bias.sizes or {}).items())
     return _meaning(tuple((bias.arguments() | {"sizes": sizes}).items()))
 
@@ -272,15 +257,13 @@ def _widest(moves: Sequence[Step], stored: NameIndex, model: NameIndex) -> list[
         for form in own:
             members[form].append(step)
 
-    def safe_step(form: tuple[Pair, Options]) -> Step | None:
-        step = _covering(members[form][0], members[form], form[0])
-        exact = stored.catches_only(step.source, set(step.reads))
-        return step if exact and model.catches_only(step.target, set(step.makes)) else None
-
     chosen, covered = [], set[int]()
-    ranked = sorted(members, key=lambda form: (-len(members[form]), form[0][0].count("{")))
-    for form in ranked:
-        if covered.isdisjoint(map(id, members[form])) and (wide := safe_step(form)):
+    for form in sorted(members, key=lambda form: (-len(members[form]), form[0][0].count("{"))):
+        if not covered.isdisjoint(map(id, members[form])):
+            continue
+        wide = _covering(members[form][0], members[form], form[0])
+        is_exact = stored.catches_only(wide.source, set(wide.reads))
+        if is_exact and model.catches_only(wide.target, set(wide.makes)):
             chosen.append(wide)
             covered.update(map(id, members[form]))
     return chosen + [step for step in moves if id(step) not in covered]
@@ -291,7 +274,7 @@ def _with_renames(moves: Sequence[Step]) -> list[Rule]:
     made = NameIndex(name for step in moves for name in step.makes)
     rules = []
     for step in moves:
-        rule = Map(step.source, step.target, dict(step.options).get("layout"))
+        rule = step.rule()
         source = rule.names[0]
         plain = not (rule.layout or any(rule.lone_slots) or any(source.slots.values()))
         plain = plain and len(source.slots) == len(source.pieces) // 2  # No slot stands twice.
