@@ -6,7 +6,7 @@
 2. `wrappers` finds the part of the checkpoint that holds the model. `depths` and `resizes` even out
    stacks and tables of other lengths, so that matching needs to know nothing of those.
 3. `layers` and `families` group the leaves that still differ into repeated layers.
-4. `matcher` lists the `matches` whose shapes fit, by `arrangements`, also of `fusions`.
+4. `matcher` lists the `matches` whose shapes fit, by `arrangements`, also of fused families.
 5. `assignment` chooses among those matches, with `vocabulary`, and `layout_choice` among layouts.
 6. `copies` fills what is left from leaves that are read twice, such as a tied head.
 

@@ -84,8 +84,9 @@ def find_arrangements(
         # Heads on an axis of their own, before the parts, interleave those.
         by_head = way.kind == "heads" and len(whole) > len(ours[0]) and cut.axis == len(whole) - 1
         groups = whole[-2] if by_head else cut.groups
-        for axis, layout in _joins(whole, ours, way, role, model, stored):
-            joins.setdefault(way, Arrangement([layout], axis, groups=groups))
+        join = _join(whole, ours, way, role, model, stored)
+        if join:
+            joins[way] = join._replace(groups=groups)
     return joins
 
 
@@ -101,12 +102,9 @@ def _cuts(
         each = [_layouts(*pair, role, one, many) for pair in zip(pieces, parts, strict=True)]
         for way in each[0]:
             if sum(lengths) == whole[axis] and all(way in options for options in each):
+                splits_heads = way.kind == "heads" and len(whole) < len(parts[0])
                 groups = 1
-                if (
-                    "interleaved" in one.words
-                    and way.kind == "heads"
-                    and len(whole) < len(parts[0])
-                ):
+                if splits_heads and "interleaved" in one.words:
                     groups = math.gcd(*(part[-2] for part in parts))
                 cut = Arrangement([options[way] for options in each], axis, lengths, groups)
                 found.append((way._replace(fused_axis=axis, stacks=stacks), cut))
@@ -120,17 +118,18 @@ def _cuts(
     return stacked or [(way, cut) for way, cut in found if cuts_outputs(way)] or found
 
 
-def _joins(
+def _join(
     whole: Shape, parts: Sequence[Shape], way: Way, role: str, one: Family, many: Family
-) -> Iterator[tuple[int, Layout]]:
-    """Yields each axis along which the joined parts make the whole in this way, with the layout."""
+) -> Arrangement | None:
+    """Finds the first axis along which the joined parts make the whole in this way."""
     way = way._replace(fused_axis=None)
     for axis in range(len(parts[0])):
         joined = replaced(parts[0], axis, sum(part[axis] for part in parts))
         agree = len({replaced(part, axis, 0) for part in parts}) == 1
         layout = _layouts(whole, joined, role, one, many).get(way)
         if agree and layout:
-            yield axis, layout.inverse(whole)
+            return Arrangement([layout.inverse(whole)], axis)
+    return None
 
 
 def _layouts(ours: Shape, theirs: Shape, role: str, a: Family, b: Family) -> dict[Way, Layout]:
@@ -190,7 +189,8 @@ def _convolutions(ours: Shape, theirs: Shape, a: Family, b: Family) -> Iterator[
 def plain_layouts(ours: Shape, theirs: Shape, *, is_matrix: bool) -> Iterator[tuple[Way, Layout]]:
     """Yields the layouts that change axes of length 1, split off heads, or transpose a matrix."""
     after = [length for length in theirs if length != 1]
-    for transposed in (False, True) if is_matrix else (None,):
+    choices = (False, True) if is_matrix else (None,)
+    for transposed in choices:
         order = (1, 0) if transposed else tuple(range(len(ours)))
         before = [ours[axis] for axis in order if ours[axis] != 1]
         if before == after:

@@ -56,7 +56,9 @@ class Modules:
         )
         if not (ours and theirs):
             return 1
-        return 2 if ours == theirs else 0 if ours.isdisjoint(theirs) else 1
+        if ours == theirs:
+            return 2
+        return 0 if ours.isdisjoint(theirs) else 1
 
     def has_usual_layout(self, match: Match) -> bool:
         """Whether it can be laid out as the placed layers of its block all are."""
@@ -90,6 +92,8 @@ def assign(
     numbers in a lone layer's name are no evidence, since they may count anything. Without
     `guess_alone`, such a layer is not guessed at, since some of its rivals may be out of sight.
     """
+    if not candidates:
+        return []
     search = _Search(candidates, modules, families)
     count = -1
     while count != len(search.live):
@@ -101,9 +105,10 @@ def assign(
         if count == len(search.live):
             search.rule_out(modules.has_usual_layout, any)
             search.rule_out(lambda match: modules.closeness(match) > 0, all)
-        for match in candidates if count == len(search.live) else ():
-            if match in search.live:
-                search.take_if_forced(match)
+        if count == len(search.live):
+            for match in candidates:
+                if match in search.live:
+                    search.take_if_forced(match)
     search.guess(lambda match: guess_alone or len(match.pairs) > 1)
     return search.chosen
 
@@ -120,9 +125,7 @@ class _Search:
         for match in candidates:
             self.rivals[match.stored].append(match)
             self.rivals[match.model].append(match)
-        self.unplaced = (
-            Counter(p for f in families for p in _places(f)) if candidates else Counter()
-        )
+        self.unplaced = Counter(place for family in families for place in _places(family))
 
     def take(self, match: Match, rivals: Sequence[Family] = ()) -> None:
         """Chooses a match. It is a guess if stored `rivals` fit, or an earlier guess left it."""
@@ -171,13 +174,11 @@ class _Search:
         if any([words & shared for words in side].count(key) > 1 for side in (ours, theirs)):
             return False
         named = bool(stored.own_words & model.words or model.own_words & stored.words)
-        distinct = len(ours) == len(theirs) == 1 or bool(
-            key - frozenset.intersection(*ours, *theirs)
-        )
+        in_all = frozenset.intersection(*ours, *theirs)
+        distinct = len(ours) == len(theirs) == 1 or not key <= in_all
         # One layer of the right shape may be chance. A whole stack of them is not.
-        stack = len(match.pairs) > 1 and (
-            bool(key & stored.ranks) or not self._has_lookalike(match)
-        )
+        is_ranked = not key.isdisjoint(stored.ranks)
+        stack = len(match.pairs) > 1 and (is_ranked or not self._has_lookalike(match))
         return distinct and (named or stack)
 
     def take_if_forced(self, match: Match) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import last_key, natural_order, quoted
@@ -14,31 +13,24 @@ _TABLE = frozenset({"embed", "token", "shared"})
 _TIEABLE = _TABLE | {"head", "out"}
 
 
-class Copy(NamedTuple):
-    """A stored leaf that can fill one of the model's, if their shapes fit."""
-
-    stored: str
-    model: str
-    doubt: Doubt | None = None
-
-
 def find_copies(
     stored: Mapping[str, Shape], empty: Mapping[str, Shape], unused: Collection[str]
-) -> Iterator[Copy]:
-    """Yields what could fill the model's `empty` leaves, the likeliest first."""
+) -> Iterator[tuple[str, str, Doubt]]:
+    """Yields each stored name with an `empty` one that it could fill, the likeliest first."""
     tables = [name for name in stored if _meaning(name, stored[name]) & _TIEABLE]
     table = max(tables, key=lambda name: math.prod(stored[name]), default=None)
     # A stored leaf of the same size that has found no place is more likely the leaf's own.
     if table and math.prod(stored[table]) not in {math.prod(stored[name]) for name in unused}:
-        for name in (name for name in empty if sorted(empty[name]) == sorted(stored[table])):
-            words = _meaning(name, empty[name])
+        for name, shape in empty.items():
+            words = _meaning(name, shape) if sorted(shape) == sorted(stored[table]) else frozenset()
             if words & _TIEABLE and (words | _meaning(table, stored[table])) & _TABLE:
-                yield Copy(table, name, doubts.TIED.about(quoted([table])))
+                yield table, name, doubts.TIED.about(quoted([table]))
     # Beside moments that start at 0, a count must too, since it corrects their bias.
     wanted = [name for name, has_moments in _counts(empty).items() if not has_moments]
     counts = _counts(stored) if wanted else {}
-    for source in sorted(counts, key=counts.__getitem__)[:1]:
-        yield from (Copy(source, name, doubts.COUNT.about(quoted([source]))) for name in wanted)
+    if counts:
+        source = min(counts, key=counts.__getitem__)
+        yield from ((source, name, doubts.COUNT.about(quoted([source]))) for name in wanted)
 
 
 def _meaning(name: str, shape: Shape) -> frozenset[str]:

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from paramtree._core.leaves.regions import Shape
+from paramtree._core.leaves.regions import Shape, replaced
 from paramtree._core.names.names import NUMBER, parent_of, prefixes
 from paramtree._rules.writing.recipes import Picked, Source
 from paramtree._suggest import doubts, vocabulary
@@ -88,7 +88,7 @@ def find_depths(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> Dept
         depths.doubts |= dict.fromkeys(set().union(*theirs.names), doubt)
         if theirs.axis is not None:
             for name in theirs.names[0]:
-                shape = (*model[name][: theirs.axis], old, *model[name][theirs.axis + 1 :])
+                shape = replaced(model[name], theirs.axis, old)
                 depths.resizes[name] = Resizing(shape, OVERLAP, doubt)
         elif old < new:
             depths.new.update(*theirs.names[old:])
@@ -153,8 +153,10 @@ def renumbered(ours: Mapping[str, Shape], theirs: Mapping[str, Shape]) -> tuple[
     clashes = _numbers_after(name for name in shared if ours[name] != theirs[name])
     differ = {text for text in stored if stored[text] - model[text] and model[text] - stored[text]}
     differ |= {text for text in clashes if stored[text] != model[text]}
+    if not differ:
+        return set(), set()
     even = {text for text in differ if len(stored[text]) == len(model[text])}
-    under = {name: _numbers_after([name]).keys() & differ for name in shared if differ}
+    under = {name: _numbers_after([name]).keys() & differ for name in shared}
     return {n for n in under if under[n] & even}, {n for n in under if under[n] - even}
 
 

@@ -26,13 +26,8 @@ from paramtree._suggest.layout_choice import MAIN_LEAF_ONLY, choose_layouts
 from paramtree._suggest.losses import lost_siblings
 from paramtree._suggest.matcher import match_families
 from paramtree._suggest.matches import Match
-from paramtree._suggest.preparations import (
-    Prepared,
-    join_recurrent_cells,
-    prepare,
-    remove_class_tokens,
-)
-from paramtree._suggest.resizes import Resizing, find_resizes
+from paramtree._suggest.preparations import Prepared, join_recurrent_cells, prepare
+from paramtree._suggest.resizes import Resizing, find_resizes, remove_class_tokens
 from paramtree._suggest.wrappers import Wrapper, find_wrapper, second_sets, unwrap
 
 _TEMPLATE_SYNTAX = re.compile(r"[{},\n]")
@@ -99,11 +94,9 @@ def draft_part(
         return lost, len(option.doubts)
 
     depths = find_depths(ours, theirs)
-    return (
-        min(_Choices(empty, ours, depths, seconds).draft(), draft, key=cost)
-        if depths.doubts
-        else draft
-    )
+    if not depths.doubts:
+        return draft
+    return min(_Choices(empty, ours, depths, seconds).draft(), draft, key=cost)
 
 
 class _Choices:
@@ -134,15 +127,17 @@ class _Choices:
         resizes = self._depths.resizes | find_resizes(_without(ours, done), _without(theirs, done))
         theirs |= shapes_of(resizes)
         same, matches = _match(ours, theirs, {x for x in namesakes if ours[x] == theirs[x]})
-        for name in (name for name in theirs if name in same):
-            self._recipes[name] = Recipe((self._sources[name],), Layout.reshaping(ours[name]))
+        for name in theirs:
+            if name in same:
+                self._recipes[name] = Recipe((self._sources[name],), Layout.reshaping(ours[name]))
         self._doubt(same & uneven - our_state.keys(), doubts.NUMBERS_DIFFER)
         for match in sorted(matches, key=lambda match: match.model.order):
             self._take(match, self._sources)
         self._take_copies()
         if 2 * len(self._recipes) < len(theirs):
-            for match in (match for match in matches if not (match.same_name or match.doubts)):
-                self._doubt(match.names()[1], doubts.MOSTLY_UNMATCHED)
+            for match in matches:
+                if not (match.same_name or match.doubts):
+                    self._doubt(match.names()[1], doubts.MOSTLY_UNMATCHED)
         draft = dataclasses.replace(
             self._empty,
             recipes=self._recipes,
@@ -188,8 +183,7 @@ class _Choices:
             layouts = list(plain_layouts(stored[old], empty[new], is_matrix=len(stored[old]) == 2))
             if layouts and new not in self._recipes:
                 self._recipes[new] = Recipe((self._sources[old],), layouts[0][1])
-                if doubt:
-                    self._doubt([new], doubt)
+                self._doubt([new], doubt)
 
     def _doubt_the_whole(self, draft: Draft) -> None:
         """Adds the doubts about the part of the checkpoint, its depth, and single stored leaves."""
@@ -199,9 +193,8 @@ class _Choices:
         if seconds:
             self._doubt(draft.recipes, doubts.SECOND_SET.about(quoted(seconds, 1)))
         if draft.wrapper and vocabulary.contradict(*map(vocabulary.words, draft.wrapper)):
-            self._doubt(
-                draft.recipes, doubts.OTHER_PART.about(*(quoted([x]) for x in draft.wrapper))
-            )
+            parts = (quoted([prefix]) for prefix in draft.wrapper)
+            self._doubt(draft.recipes, doubts.OTHER_PART.about(*parts))
         for name, doubt in self._depths.doubts.items():
             self._doubt([name], doubt)
         for name, (shape, rule, doubt) in draft.resizes.items():

@@ -1,6 +1,7 @@
 """Groups layers into families whose names differ only in their numbers.
 
-The layers `h.0.fc` to `h.11.fc` are a family, which one rule can cover.
+The layers `h.0.fc` to `h.11.fc` are a family, which one rule can cover. Sibling families can be
+fused into one, if the other side keeps them in one array, such as `qkv`.
 """
 
 import dataclasses
@@ -9,11 +10,12 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import NUMBER, natural_key, split_last, without_numbers
+from paramtree._rules.writing.name_templates import grouped
 from paramtree._suggest import vocabulary
 from paramtree._suggest.layers import Layer, Quantity, find_layers, number_the_first
 
@@ -22,6 +24,8 @@ Granularity = Literal["repeats", "kinds", "unrolled", "layers"]
 innermost repeat, so that `fc1` and `fc2` are two; or one layer."""
 
 _LAST_WORDS = frozenset({"out", "final", "head"})
+_MOST_SIBLINGS = 12
+"""Among more, some sizes would add up by chance."""
 
 
 class Part(NamedTuple):
@@ -153,9 +157,7 @@ class Grouping:
         }
         self._cache: dict[tuple[frozenset[str], Granularity], list[Family]] = {}
 
-    def families(
-        self, names: Collection[str], granularity: Granularity = "repeats"
-    ) -> list[Family]:
+    def families(self, names: Collection[str], granularity: Granularity) -> list[Family]:
         """Groups these leaves."""
         key = frozenset(names), granularity if any(self._repeats.values()) else "repeats"
         if key not in self._cache:
@@ -171,9 +173,9 @@ class Grouping:
             varying.pop()
         varying = {"unrolled": varying[:-1], "layers": []}.get(granularity, varying)
         fixed = [at for at in range(len(texts) - 1) if at not in varying]
-        blocks = (
-            self._contents[texts[: varying[0] + 1]] if varying and granularity == "kinds" else None
-        )
+        blocks = None
+        if varying and granularity == "kinds":
+            blocks = self._contents[texts[: varying[0] + 1]]
         groups = defaultdict(list)
         for numbers, (name, quantity, leaves) in self._alike[texts]:
             # In a `Sequential`, only the number of axes tells a norm from a linear layer.
@@ -209,3 +211,59 @@ def _are_repeats(contents: Sequence[frozenset[str]]) -> bool:
     """Whether numbered siblings are repeats: most neighbours share at least half their layers."""
     similar = [2 * len(a & b) >= len(a | b) for a, b in itertools.pairwise(contents)]
     return 2 * sum(similar) >= len(similar) > 0
+
+
+def fuse(families: Sequence[Family], others: Sequence[Family], *, named: bool) -> list[Family]:
+    """Joins siblings into one family, if the other side may have them as one.
+
+    With `named`, a name there must say so. Otherwise an array of the right size will do.
+    """
+    result = dict.fromkeys(families)
+    own_sizes = {family.size for family in families}
+    for word, members in vocabulary.FUSIONS:
+        sizes = {other.size for other in others if word in other.own_words or not named}
+        if not sizes:
+            continue
+        for module in grouped(result, _module):
+            siblings = _named_parts(module, members)
+            by_sizes = named and not siblings
+            if by_sizes:
+                siblings = next(_unnamed_parts(module, len(members), sizes - own_sizes), ())
+            if siblings and sum(family.size for family in siblings) in sizes:
+                for sibling in siblings:
+                    del result[sibling]
+                first, second, *_ = siblings
+                whole = dataclasses.replace(
+                    first,
+                    label=first.label.removesuffix(first.own_key) + word,
+                    ranks=first.ranks & second.ranks,
+                    fused=siblings,
+                    by_sizes=by_sizes,
+                )
+                result[whole] = None
+    return list(result)
+
+
+def _module(family: Family) -> tuple[object, ...]:
+    """What siblings share: their module, its repeats, and the kinds of their leaves."""
+    leaves = [(role, *part[:2], len(part.shapes[0])) for role, part in family.parts.items()]
+    place = family.label.removesuffix(family.own_key), tuple(family.numbers)
+    return *place, bool(family.fused), *leaves
+
+
+def _named_parts(module: Sequence[Family], members: Sequence[str]) -> tuple[Family, ...]:
+    """Picks the layers whose names have the words `members`, in that order."""
+    by_word = {word: x for x in module for word in vocabulary.words(x.own_key) | {x.own_key}}
+    found = tuple(dict.fromkeys(by_word[word] for word in members if word in by_word))
+    return found if len(found) == len(members) and not found[0].fused else ()
+
+
+def _unnamed_parts(
+    module: Sequence[Family], count: int, sizes: Collection[int]
+) -> Iterator[tuple[Family, ...]]:
+    """Yields layers whose names say nothing and whose sizes add up. Only a query may be larger."""
+    plain = sorted((x for x in module if not x.own_words), key=lambda family: family.order)
+    if len(plain) <= _MOST_SIBLINGS and not any(x.own_key.endswith("*") for x in plain):
+        for parts in itertools.combinations(plain, count):
+            if parts[-2].shapes == parts[-1].shapes and sum(x.size for x in parts) in sizes:
+                yield parts

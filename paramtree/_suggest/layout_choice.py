@@ -15,7 +15,7 @@ from paramtree._suggest.arrangements import (
     upsamples,
 )
 from paramtree._suggest.doubts import Doubt
-from paramtree._suggest.matches import Fit, Match
+from paramtree._suggest.matches import Fit, Match, without_stack
 
 MAIN_LEAF_ONLY = (doubts.SQUARE, doubts.SQUARE_AMONG_TRANSPOSED, doubts.TRANSPOSED_CONVOLUTION)
 """The doubts that say nothing of a bias."""
@@ -37,7 +37,9 @@ def choose_layouts(matches: Sequence[Match]) -> None:
             match.fits = [fit for fit in match.fits if not fit.transposed]
     for group in (crossing, others):
         _vote(group, lambda fit: fit.transposed, doubts.SQUARE)
-    for match in (match for match in others if match.fit.transposed):
+    for match in others:
+        if not match.fit.transposed:
+            continue
         if match in squares and doubts.SQUARE not in match.doubts:
             match.doubt(doubts.SQUARE_AMONG_TRANSPOSED)
         elif shares_layout(match.stored, match.model) and (len(turned) == 1 or not match.same_name):
@@ -126,8 +128,9 @@ def _doubt_norm_offsets(matches: Sequence[Match]) -> None:
     for match in matches:
         marked = [side for side in (match.stored, match.model) if _ADDS_ONE in side.label]
         if len(marked) == 1 or (marked and match.stored.main_key != match.model.main_key):
-            for norm in (norm for norm in matches if "norm" in norm.stored.words):
-                norm.doubt(doubts.NORM_OFFSET, marked[0])
+            for norm in matches:
+                if "norm" in norm.stored.words:
+                    norm.doubt(doubts.NORM_OFFSET, marked[0])
             return
 
 
@@ -157,6 +160,6 @@ def _doubt_feature_maps(matches: Sequence[Match]) -> None:
 def _kernel_shapes(match: Match) -> list[Shape]:
     """The layers' shapes as (..., in, out)."""
     torch = match.stored if match.stored.main_key == "weight" else match.model
-    axes = dict(match.fit.stack) if len(torch.layers) < len(match.pairs) else {}
-    shapes = (tuple(n for at, n in enumerate(s) if at not in axes) for s in set(torch.shapes))
+    stack = match.fit.stack if len(torch.layers) < len(match.pairs) else ()
+    shapes = (without_stack(shape, stack) for shape in set(torch.shapes))
     return [shape if match.fit.transposed is False else shape[::-1] for shape in shapes]

@@ -45,7 +45,7 @@ def find_loss(
     model: Mapping[str, Leaf],
     dropped: Collection[str],
     unmatched: Collection[str],
-    growth: Collection[int] = (),
+    growth: Collection[int],
 ) -> Loss | None:
     """Returns the loss of dropping some of all the `stored` leaves, if training would notice.
 
@@ -122,7 +122,9 @@ def _weight_masks(stored: Mapping[str, Leaf], unused: Collection[str]) -> list[s
         return *prefixes(name)[-1:], stored[name].shape
 
     masks = [name for name in unused if stored[name].dtype_name == "bool" and stored[name].shape]
-    weights = {place(name) for name in stored.keys() - unused} if masks else ()
+    if not masks:
+        return []
+    weights = {place(name) for name in stored.keys() - unused}
     return natural_order(name for name in masks if place(name) in weights)
 
 
@@ -146,7 +148,9 @@ def _likely_copies(lost: Collection[str], leaves: Mapping[str, Leaf]) -> dict[st
 
     Without reading values, that is all that shows a tied head or a shared embedding.
     """
-    kept = {name: leaf.shape for name, leaf in leaves.items() if lost and name not in lost}
+    if not lost:
+        return {}
+    kept = {name: leaf.shape for name, leaf in leaves.items() if name not in lost}
     tables = {
         n: s for n, s in kept.items() if len(set(s)) == len(s) == 2 and vocabulary.is_table(n)
     }
@@ -168,9 +172,9 @@ def _diagnosis(lost: Mapping[str, Shape], fresh: Mapping[str, Leaf]) -> list[str
     """Says what the leaves that are lost and those that stay at init seem to be."""
     factors = {name for adapter in adapters(fresh) for name in adapter.parts}
     new = {name: leaf.shape for name, leaf in fresh.items() if name not in factors}
-    sentences = (
-        ["The model adds LoRA factors, which are meant to start at init."] if factors else []
-    )
+    sentences = []
+    if factors:
+        sentences.append("The model adds LoRA factors, which are meant to start at init.")
     if not (lost or new):
         return sentences or ["A table or a stack has another length in the model."]
     if _is_head(lost, new):

@@ -9,8 +9,7 @@ from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import last_key, natural_key, parent_of, without_numbers
 from paramtree._suggest import doubts, vocabulary
 from paramtree._suggest.assignment import Modules, assign
-from paramtree._suggest.families import Family, Granularity, Grouping
-from paramtree._suggest.fusions import fuse
+from paramtree._suggest.families import Family, Granularity, Grouping, fuse
 from paramtree._suggest.layers import part_of, split_suffix
 from paramtree._suggest.matches import Match, find_matches
 
@@ -51,7 +50,7 @@ _PASSES = (
 
 
 def match_families(
-    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, done: Collection[str] = ()
+    stored: Mapping[str, Shape], model: Mapping[str, Shape], *, done: Collection[str]
 ) -> list[Match]:
     """Matches the two sides' leaves, family by family, from the strictest pass to the loosest.
 
@@ -94,9 +93,10 @@ def match_families(
     _doubt_possible_parts(matches)
     # A layer that nothing else could fill is right, unless others of its sort have found nothing.
     is_nearly_full = 10 * len(theirs) <= len(model) + 20 and 2 * len(theirs) < len(model)
-    empty = {family.sort for family in model_grouping.families(theirs)}
-    for match in (match for match in matches if match.by_shape and not match.doubts):
-        if not is_nearly_full or match.has_lookalike or match.model.sort in empty:
+    empty = {family.sort for family in model_grouping.families(theirs, "repeats")}
+    for match in matches:
+        is_open = not is_nearly_full or match.has_lookalike or match.model.sort in empty
+        if match.by_shape and is_open and not match.doubts:
             match.doubt(doubts.SHAPES_ONLY)
     return matches
 
@@ -117,7 +117,10 @@ def _candidates(left: Sequence[Family], right: Sequence[Family], *, loose: bool)
     by_path: dict[object, list[Family]] = defaultdict(list)
     taken, stored_sizes = set(map(path, left)), Counter(map(size, left))
     for family in right:
-        (by_path[path(family)] if path(family) in taken else by_size[size(family)]).append(family)
+        if path(family) in taken:
+            by_path[path(family)].append(family)
+        else:
+            by_size[size(family)].append(family)
     for stored in left:
         rivals = by_path[path(stored)] or by_size[size(stored)]
         crowd = 0 if by_path[path(stored)] else stored_sizes[size(stored)]
@@ -148,10 +151,9 @@ def _namesakes(stored: Grouping, ours: set[str], model: Grouping, theirs: set[st
 def _doubt_names(match: Match) -> None:
     """Notes what the names say against a match, even if it has no rival."""
     stored, model = match.stored, match.model
-    whole = model if stored.fused else stored
     is_named = stored.own_words & model.own_words and not (stored.by_sizes or model.by_sizes)
     if (stored.fused or model.fused) and not is_named:
-        match.doubt(doubts.FUSED_ORDER, whole)
+        match.doubt(doubts.FUSED_ORDER, model if stored.fused else stored)
     ours = vocabulary.unexplained(stored.own_words, model.words)
     theirs = vocabulary.unexplained(model.own_words, stored.words)
     if ours and theirs and not (match.by_order or match.doubts):

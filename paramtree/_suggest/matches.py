@@ -93,23 +93,13 @@ class Match:
 
     def names(self) -> tuple[set[str], set[str]]:
         """The stored leaves that it reads, and the model's that it fills."""
-        ours, theirs = (
-            {name for at in set(indices) for role in self.fit.ways for name in side.names(role, at)}
-            for side, indices in zip((self.stored, self.model), zip(*self.pairs), strict=True)  # noqa: B905
-        )
+        ours, theirs = set(), set()
+        for role in self.fit.ways:
+            for i in {i for i, _ in self.pairs}:
+                ours.update(self.stored.names(role, i))
+            for j in {j for _, j in self.pairs}:
+                theirs.update(self.model.names(role, j))
         return ours, theirs
-
-    def layer_shapes(self, role: str, pair: tuple[int, int], stack: Stack) -> list[list[Shape]]:
-        """Each side's shapes for one layer, without the stack's axes. Empty if it lacks those."""
-        sides = [
-            [member.parts[role].shapes[at] for member in family.members]
-            for family, at in zip((self.stored, self.model), pair, strict=True)
-        ]
-        stacked, axes = sides[0] if self.unstacks else sides[1], dict(stack)
-        if any(shape[axis : axis + 1] != (length,) for shape in stacked for axis, length in stack):
-            return []
-        stacked[:] = [tuple(n for at, n in enumerate(x) if at not in axes) for x in stacked]
-        return sides
 
     def arrangements(self, role: str, stack: Stack) -> list[dict[Way, Arrangement]]:
         """Finds the ways for one leaf of each pair. Pairs of equal shapes share their result."""
@@ -118,15 +108,19 @@ class Match:
             for family in (self.stored, self.model)
         )
         keys = [(ours[i], theirs[j]) for i, j in self.pairs]
-        found = {}
-        for key, pair in dict(zip(keys, self.pairs, strict=True)).items():
-            sides = self.layer_shapes(role, pair, stack)
-            found[key] = (
-                find_arrangements(sides[0], sides[1], role, self.stored, self.model)
-                if sides
-                else {}
-            )
+        found = {key: self._arrangements(*key, role, stack) for key in set(keys)}
         return [found[key] for key in keys]
+
+    def _arrangements(
+        self, ours: Sequence[Shape], theirs: Sequence[Shape], role: str, stack: Stack
+    ) -> dict[Way, Arrangement]:
+        """Finds the ways between one layer's leaves, if the stacked side has the stack's axes."""
+        stacked = ours if self.unstacks else theirs
+        if any(shape[axis : axis + 1] != (length,) for shape in stacked for axis, length in stack):
+            return {}
+        layer = [without_stack(shape, stack) for shape in stacked]
+        ours, theirs = (layer, theirs) if self.unstacks else (ours, layer)
+        return find_arrangements(ours, theirs, role, self.stored, self.model)
 
     def recipes(self, sources: Mapping[str, Source], role: str) -> dict[str, Recipe]:
         """Says how the chosen fit makes each of the model's leaves of one role."""
@@ -165,10 +159,17 @@ def _cut_or_joined(read: list[Source], how: Arrangement, stack: Stack) -> list[l
     return [[Cut(read[0], axis, start, stop, how.groups)] for start, stop in spans]
 
 
+def without_stack(shape: Shape, stack: Stack) -> Shape:
+    """The shape of one layer of a stack."""
+    axes = dict(stack)
+    return tuple(length for at, length in enumerate(shape) if at not in axes)
+
+
 def _in_stack(axis: int, stack: Stack) -> int:
     """Where an axis of one layer lies in the stack."""
     for position, _ in sorted(stack):
-        axis += position <= axis
+        if position <= axis:
+            axis += 1
     return axis
 
 
@@ -180,7 +181,7 @@ def _layer(source: Source, stack: Stack, number: int) -> Source:
     return source
 
 
-def find_matches(stored: Family, model: Family, *, loose: bool = False) -> Iterator[Match]:
+def find_matches(stored: Family, model: Family, *, loose: bool) -> Iterator[Match]:
     """Yields each pairing of two families' layers under which they fit, with all its fits.
 
     With `loose`, one may have a bias that the other lacks.

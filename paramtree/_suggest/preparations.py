@@ -19,11 +19,10 @@ from paramtree._rules.folding.quantization import quantized_weights
 from paramtree._rules.folding.weight_norm import FoldWeightNorm, normed_weights
 from paramtree._rules.rewriting import Entry, Rewriting
 from paramtree._rules.writing.name_templates import exact_patterns
-from paramtree._rules.writing.recipes import Joined, Picked, Source
+from paramtree._rules.writing.recipes import Joined, Source
 from paramtree._suggest import doubts
 from paramtree._suggest.doubts import Doubt
 from paramtree._suggest.layers import find_field, shapes_of, split_suffix
-from paramtree._suggest.resizes import changed_tables, class_tokens
 
 _RECURRENT = re.compile(r"(.*[/.]|)(weight|bias)_(ih|hh)((?:_l\d+)?(?:_reverse)?)")
 
@@ -132,16 +131,3 @@ def join_recurrent_cells(stored: dict[str, Source], model: Mapping[str, Shape]) 
         adds_up = gates in (width, 4 * width) and first in stored and second in stored
         if adds_up and room < 2 * len(cells):
             stored[second] = Joined((stored.pop(first), stored[second]), None)
-
-
-def remove_class_tokens(stored: dict[str, Source], model: Mapping[str, Shape]) -> list[str]:
-    """Takes the rows of class tokens off each grid of positions, if the model's has none.
-
-    Returns the names of those grids.
-    """
-    tables = changed_tables(shapes_of(stored), model)
-    grids = {x.stored: x for x in tables if x.is_grid and class_tokens(x.old, x.new)}
-    for name, table in grids.items():
-        rows = range(class_tokens(table.old, table.new), table.old)
-        stored[name] = Picked(stored[name], len(stored[name].shape) - 2, rows)
-    return list(grids)

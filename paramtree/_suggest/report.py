@@ -88,23 +88,19 @@ class Suggestion(Report):
 
     def to_toml(self) -> str:
         """Returns the text of a rule file, with the causes, doubts and leftovers as comments."""
-        return "".join(f"# {printable(note.text)}\n" for note in self._notes()) + to_toml(
-            self.rules
-        )
+        comments = "".join(f"# {printable(note.text)}\n" for note in self._notes())
+        return comments + to_toml(self.rules)
 
     def _notes(self) -> list[Line]:
-        loss = [Line(self._loss.summary)] if self._loss else []
+        notes = [*map(Line, self.causes), *self._doubt_notes()]
+        if self._loss:
+            notes.append(Line(self._loss.summary))
+        notes += self._drop_notes()
         count = plural(len(self.unmatched), "leaf")
-        at_init = _listing(f"Nothing fills {count}", self.unmatched, self._model)
-        notes = [
-            *map(Line, self.causes),
-            *self._doubt_notes(),
-            *loss,
-            *self._drop_notes(),
-            *at_init,
-        ]
-        verified = "" if self.verification is None else str(self.verification)
-        return notes + [Line(text) for text in verified.splitlines()]
+        notes += _listing(f"Nothing fills {count}", self.unmatched, self._model)
+        if self.verification is not None:
+            notes += map(Line, str(self.verification).splitlines())
+        return notes
 
     def _doubt_notes(self) -> list[Line]:
         """A line for each doubt, and one for all those that running the models would settle."""

@@ -11,16 +11,16 @@ from typing import Literal, NamedTuple
 
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.names import natural_order
-from paramtree._rules.basic.resizing import grid_prefixes
+from paramtree._rules.basic.resizing import MOST_PREFIX_TOKENS, grid_prefixes
 from paramtree._rules.basic.rules import Resize
+from paramtree._rules.writing.recipes import Picked, Source
 from paramtree._suggest import doubts, vocabulary
 from paramtree._suggest.doubts import Doubt
-from paramtree._suggest.layers import find_field
+from paramtree._suggest.layers import find_field, shapes_of
 
 OVERLAP = Resize("", "overlap")
 
 _MAY_BE_A_TABLE = re.compile("pos(?!t)|emb|wte|wpe|shared.weight|tok|rel|rpe")
-_MOST_CLASS_TOKENS = 8
 
 
 class Resizing(NamedTuple):
@@ -32,7 +32,7 @@ class Resizing(NamedTuple):
     doubt: Doubt
 
 
-class ChangedTable(NamedTuple):
+class _ChangedTable(NamedTuple):
     """A stored table, and one of the model's that has another length."""
 
     stored: str
@@ -53,7 +53,7 @@ def find_resizes(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> dic
     def resize(name: str, shape: Shape, rule: Resize) -> None:
         resizes[name] = Resizing(shape, rule, doubts.RESIZED.about(shape))
 
-    for table in changed_tables(stored, model):
+    for table in _changed_tables(stored, model):
         if rule := _rule_for(table):
             *batch, _, width = model[table.model]
             resize(table.model, (*batch, table.old, width), rule)
@@ -73,7 +73,20 @@ def find_resizes(stored: Mapping[str, Shape], model: Mapping[str, Shape]) -> dic
     return resizes
 
 
-def _rule_for(table: ChangedTable) -> Resize | None:
+def remove_class_tokens(stored: dict[str, Source], model: Mapping[str, Shape]) -> list[str]:
+    """Takes the rows of class tokens off each grid of positions, if the model's has none.
+
+    Returns the names of those grids.
+    """
+    tables = _changed_tables(shapes_of(stored), model)
+    grids = {x.stored: x for x in tables if x.is_grid and _class_tokens(x.old, x.new)}
+    for name, table in grids.items():
+        rows = range(_class_tokens(table.old, table.new), table.old)
+        stored[name] = Picked(stored[name], len(stored[name].shape) - 2, rows)
+    return list(grids)
+
+
+def _rule_for(table: _ChangedTable) -> Resize | None:
     """The rule under which a table's rows keep their meaning, if there is one."""
     prefixes = grid_prefixes(table.old, table.new)
     # Bicubic resampling overshoots, which could make a second moment negative.
@@ -84,14 +97,14 @@ def _rule_for(table: ChangedTable) -> Resize | None:
         return Resize("", "grid", 0, method) if is_window else None
     if table.is_grid and prefixes:
         return Resize("", "grid", prefixes[0], method)
-    if table.is_grid and class_tokens(table.new, table.old):
+    if table.is_grid and _class_tokens(table.new, table.old):
         return None  # An overlap would move every position by the new tokens.
     return OVERLAP
 
 
-def changed_tables(
+def _changed_tables(
     stored: Mapping[str, Shape], model: Mapping[str, Shape]
-) -> Iterator[ChangedTable]:
+) -> Iterator[_ChangedTable]:
     """Yields each of the model's tables with the stored ones that it may be, if those agree."""
     theirs = _tables(model)
     ours = _tables(stored) if theirs else {}
@@ -116,7 +129,7 @@ def changed_tables(
             is_image = len(stored[old]) > 2 or has_token or (has_patches and "text" not in said)
             positions, relative = bool(said & {"pos", "relative"}), "relative" in said
             is_grid = positions and is_image and not relative
-            yield ChangedTable(old, name, length, new, positions, relative, is_grid)
+            yield _ChangedTable(old, name, length, new, positions, relative, is_grid)
 
 
 def _tables(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
@@ -137,11 +150,11 @@ def _changed(ours: Mapping[str, Shape], theirs: Mapping[str, Shape]) -> dict[str
     return {n: s for n, s in ours.items() if theirs.get(n, s) != s or s not in shapes}
 
 
-def class_tokens(old: int, new: int) -> int:
+def _class_tokens(old: int, new: int) -> int:
     """How many more rows come before a square grid in `old` rows than in `new`, which has none.
 
-    >>> class_tokens(197, 196), class_tokens(197, 576), class_tokens(197, 577)
+    >>> _class_tokens(197, 196), _class_tokens(197, 576), _class_tokens(197, 577)
     (1, 1, 0)
     """
     extra = old - math.isqrt(old) ** 2
-    return extra if math.isqrt(new) ** 2 == new and extra <= _MOST_CLASS_TOKENS else 0
+    return extra if math.isqrt(new) ** 2 == new and extra <= MOST_PREFIX_TOKENS else 0

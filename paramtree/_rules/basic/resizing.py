@@ -15,7 +15,7 @@ from paramtree._numerics.casts import Cast
 from paramtree._rules.basic.layouts import MisfitError
 from paramtree._rules.basic.rules import Resize
 
-_MOST_PREFIX_TOKENS = 8
+MOST_PREFIX_TOKENS = 8
 
 
 class Resized(View):
@@ -136,7 +136,7 @@ def grid_prefixes(old: int, new: int) -> list[int]:
     >>> grid_prefixes(197, 577)
     [1]
     """
-    tries = range(min(_MOST_PREFIX_TOKENS, old - 2, new - 2) + 1)
+    tries = range(min(MOST_PREFIX_TOKENS, old - 2, new - 2) + 1)
     return [p for p in tries if all(math.isqrt(n - p) ** 2 == n - p for n in (old, new))]
 
 
