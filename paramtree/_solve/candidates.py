@@ -15,12 +15,14 @@ from typing import NamedTuple
 from paramtree._core.leaves.layouts import Layout, Shape, layouts_between
 from paramtree._core.leaves.regions import replaced
 from paramtree._core.names.names import NUMBER, split_last
-from paramtree._rules.writing.layout_patterns import InexpressibleError, Slots, pattern_for
+from paramtree._rules.writing.layout_patterns import is_expressible
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored, sources_in
 from paramtree._solve.layers import MOST_PARTS, Assignment, Layer, Slot, count_runs
 from paramtree._solve.reference import Reference
 
 _MOST_WEIGHTS, _MOST_SOURCES, _MOST_NEIGHBOURS = 12, 24, 6
+_SHIFTS = sorted(range(-_MOST_NEIGHBOURS, _MOST_NEIGHBOURS + 1), key=lambda n: (abs(n), -n))
+"""How far from one weight to look for another: 0, 1, -1, 2, -2 and so on."""
 _LAYOUTS_A_SOURCE = 4
 """So many more layouts of a likely source are tried, for each further source."""
 _FAR = 2
@@ -102,9 +104,10 @@ class Candidates:
             weights = self._reference.read_by([recipe])
             if recipe and [len(weight.shape) for weight in weights] == [1]:
                 later = self._reference.weights[self._places[weights[0]] + 1 :][:_MOST_NEIGHBOURS]
-                for other in (x for x in later if x.shape == weights[0].shape and x not in taken):
-                    for total in _sums(recipe.parts[0], other):
-                        yield {slot: dataclasses.replace(recipe, parts=(total,))}
+                for other in later:
+                    if other.shape == weights[0].shape and other not in taken:
+                        for total in _sums(recipe.parts[0], other):
+                            yield {slot: dataclasses.replace(recipe, parts=(total,))}
         yield from self.assignments(layer, since, solved)
 
     def _sources(self, layer: Layer, since: int, taken: _Taken) -> list[Source]:
@@ -156,26 +159,24 @@ class Candidates:
 
     def _joins(self, first: Source, slot: Slot) -> Iterator[Joined]:
         """Yields concatenations of a weight with the next ones, or with its numbered siblings."""
-        later = self._reference.weights[self._places[first] :] if first.shape else []
+        if not first.shape:
+            return
         count, odd = divmod(slot.size, math.prod(first.shape))
         is_stack = len(slot.shape) == len(first.shape) + 1 and count in slot.shape and not odd
-        if is_stack and isinstance(first, Stored) and first.shape and count <= len(self._places):
+        if is_stack and isinstance(first, Stored) and count <= len(self._places):
             yield from _numbered(first, self._places, count)
-        row = [x for x in later[: 2 * _MOST_NEIGHBOURS] if len(x.shape) == len(first.shape)]
-        for count, axis in itertools.product(
-            (2, 3, 4), sorted({0, len(first.shape) - 1}) if row else ()
-        ):
+        later = self._reference.weights[self._places[first] :][1 : 2 * _MOST_NEIGHBOURS]
+        row = [x for x in later if len(x.shape) == len(first.shape)]
+        for count, axis in itertools.product((2, 3, 4), sorted({0, len(first.shape) - 1})):
             others = replaced(first.shape, axis, 0)
-            alike = [x for x in row[1:] if replaced(x.shape, axis, 0) == others]
-            every = (
-                Joined((first, *x), axis) for x in itertools.combinations(alike[:4], count - 1)
-            )
-            for joined in itertools.islice(
-                (x for x in every if math.prod(x.shape) == slot.size), 1
-            ):
-                is_even = len({x.shape for x in joined.inputs}) == 1
-                orders = [joined.inputs] if is_even else itertools.permutations(joined.inputs)
-                yield from (Joined(order, axis) for order in orders)
+            alike = [x for x in row if replaced(x.shape, axis, 0) == others]
+            for rest in itertools.combinations(alike[:4], count - 1):
+                parts = (first, *rest)
+                if sum(math.prod(x.shape) for x in parts) == slot.size:
+                    is_even = len({x.shape for x in parts}) == 1
+                    orders = [parts] if is_even else itertools.permutations(parts)
+                    yield from (Joined(order, axis) for order in orders)
+                    break
 
     def _around(
         self, layer: Layer, source: Source, taken: _Taken, rank: int
@@ -201,9 +202,7 @@ class Candidates:
         place, value = self._places[weights[0]], reference.made_with(weights[:1], -1)
         together = reference.applied(value) if value else set()
         found: dict[Source, bool] = {}
-        for shift in sorted(
-            range(-_MOST_NEIGHBOURS, _MOST_NEIGHBOURS + 1), key=lambda n: abs(n - 0.1)
-        ):
+        for shift in _SHIFTS:
             places = [self._places[weight] + shift for weight in weights]
             if min(places) >= 0 and max(places) < len(reference.weights):
                 others = dict(zip(weights, map(reference.weights.__getitem__, places), strict=True))
@@ -234,10 +233,8 @@ class Candidates:
             axes = len(source.inputs), *source.inputs[0].shape
             layouts = [*_layouts(shape, axes, slot.shape), *layouts]
         if layer.entry.op == "conv_general_dilated" and slot is layer.slots[0]:
-            axes, groups = (
-                tuple(range(len(slot.shape))),
-                layer.entry.eqn.params["feature_group_count"],
-            )
+            axes = tuple(range(len(slot.shape)))
+            groups = layer.entry.eqn.params["feature_group_count"]
             flips += dict.fromkeys([axes[:-2], axes[2:]])
             if 1 < groups < shape[0] and shape[0] % groups == 0:  # Each group may be transposed.
                 axes = groups, shape[0] // groups, *shape[1:]
@@ -296,13 +293,7 @@ def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
     parts = list(sources_in(source))
     key = next(split_last(part.name)[1] for part in parts if isinstance(part, Stored))
     groups = [part.groups for part in parts if isinstance(part, Cut | Joined)]
-    return (
-        layer.entry.op,
-        layer.slots.index(slot),
-        type(source).__name__,
-        NUMBER.sub("", key),
-        *groups,
-    )
+    return layer.entry.op, layer.slots.index(slot), type(source), NUMBER.sub("", key), *groups
 
 
 def _way(layer: Layer, recipe: Recipe) -> Hashable:
@@ -321,10 +312,10 @@ def _cuts(whole: Source, size: int) -> Iterator[Cut]:
 def _interleaved(source: Source, layer: Layer) -> Iterator[Source]:
     """Yields a join in as many groups as the model's slices of the layer's outputs have."""
     if isinstance(source, Joined) and source.axis is not None:
-        for channels in list(layer.parts(source.shape[source.axis]).values())[:1]:
-            groups = count_runs(channels)
-            if groups > 1 and not any(x.shape[source.axis] % groups for x in source.inputs):
-                yield source._replace(groups=groups)
+        parts = list(layer.parts(source.shape[source.axis]).values())
+        groups = count_runs(parts[0]) if parts else 1
+        if groups > 1 and not any(x.shape[source.axis] % groups for x in source.inputs):
+            yield source._replace(groups=groups)
 
 
 def _numbered(first: Stored, weights: Container[Source], count: int) -> Iterator[Joined]:
@@ -344,15 +335,6 @@ def _layouts(shape: Shape, axes: Shape, wanted: Shape) -> list[Layout]:
     return [x for x in layouts_between(axes, wanted)[0] if is_expressible(shape, x)]
 
 
-def is_expressible(shape: Shape, layout: Layout) -> bool:
-    """Whether a pattern lays an array out so. None reshapes (4, 6) to (6, 4)."""
-    try:
-        pattern_for(shape, layout, (), Slots())
-    except InexpressibleError:
-        return False
-    return True
-
-
 def _by_total(counts: Sequence[int], steps: Sequence[float]) -> Iterator[tuple[float, Shape]]:
     """Yields a position in each of some lists, by the sum of the positions times their steps."""
     start = (0,) * len(counts)
@@ -361,7 +343,7 @@ def _by_total(counts: Sequence[int], steps: Sequence[float]) -> Iterator[tuple[f
         total, picks = heapq.heappop(waiting)
         yield total, picks
         for at, count in enumerate(counts):
-            later = (*picks[:at], picks[at] + 1, *picks[at + 1 :])
+            later = replaced(picks, at, picks[at] + 1)
             if later[at] < count and later not in seen:
                 seen.add(later)
                 heapq.heappush(waiting, (total + steps[at], later))

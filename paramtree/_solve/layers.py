@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -135,6 +135,12 @@ def channel_axes(shape: Shape, width: int) -> range:
     return next((range(a, b) for a, b in spans if math.prod(shape[a:b]) == width), range(0))
 
 
+def as_rows(array: Array, axes: Sequence[int]) -> Array:
+    """Lays an array out as a matrix, with a column for each channel on these axes."""
+    width = math.prod(array.shape[axis] for axis in axes)
+    return np.moveaxis(array, axes, range(-len(axes), 0)).reshape(-1, width)
+
+
 def count_runs(channels: Array) -> int:
     """Counts the runs of consecutive numbers, which are the groups of an interleaved part."""
     return 1 + int(np.count_nonzero(np.diff(channels) != 1))
@@ -227,7 +233,3 @@ def _continues(entry: Node, node: Node, size: int, new: Sequence[Slot]) -> bool:
     if entry.op in PRODUCTS:
         return node.op == "add" and all(size % x.size == 0 and x.size < size for x in new)
     return node.op in _ARITHMETIC and entry.op != "gather"
-
-
-def in_order(nodes: Iterable[Node]) -> list[Node]:
-    return sorted(set(nodes), key=lambda node: node.index)

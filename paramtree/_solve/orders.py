@@ -14,8 +14,8 @@ import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, Shape
+from paramtree._rules.writing.layout_patterns import is_expressible
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored
-from paramtree._solve.candidates import is_expressible
 from paramtree._solve.layers import MOST_PARTS
 
 _UNKNOWN = -1
@@ -59,10 +59,8 @@ def factored(positions: Array) -> Layout | None:
         at = 1 + np.flatnonzero((starts[1:] != _UNKNOWN) & (starts[:-1] != _UNKNOWN))
         steps = starts[at] - starts[at - 1]
         # A run ends only at multiples of its length, which divides the size.
-        inner = (
-            step for place, step in zip(at, steps, strict=True) if math.gcd(place, starts.size) == 1
-        )
-        stride = int(next(inner, 0))
+        inner = steps[np.gcd(at, starts.size) == 1]
+        stride = int(inner[0]) if inner.size else 0
         length = int(np.gcd.reduce(at[steps != stride], initial=starts.size))
         if stride <= 0 or length == 1:
             return None

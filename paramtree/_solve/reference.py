@@ -16,7 +16,7 @@ from paramtree._core.names.names import NUMBER, prefixes
 from paramtree._rules.writing.recipes import Cut, Recipe, Source, Stored, sources_in, stored_in
 from paramtree._running.arrays import Moments, as_numbers, epsilon
 from paramtree._running.run import Parameter, Run, Value
-from paramtree._solve.layers import channel_axes, count_runs
+from paramtree._solve.layers import as_rows, channel_axes, count_runs
 from paramtree._suggest.layers import part_of, split_suffix
 
 _EXACT = 1e-4
@@ -45,7 +45,8 @@ class Reference:
         }
         stored = {leaf.dtype_name for leaf in floats.values()}
         rounded = {parameter.dtype for parameter in run.parameters.values()} - stored
-        rounded |= set() if run.widened else {run.precision}
+        if not run.widened:
+            rounded.add(run.precision)
         self.tolerance = max([_EXACT, *(4 * epsilon(dtype) for dtype in rounded)])
         self._copies: dict[Source, list[Source]] = {}
         """For a weight, all that hold the same parameter, as a tied table is often stored twice."""
@@ -101,7 +102,8 @@ class Reference:
         for whole in changed:
             shared = {name: len({*prefixes(name)} & {*prefixes(whole.name)}) for name in others}
             most = max(shared.values(), default=0)
-            for name in [name for name in others if shared[name] == most] if most else [""]:
+            closest = [name for name in others if 0 < shared[name] == most]
+            for name in closest or [""]:
                 held[name].append(whole)
         return held
 
@@ -127,24 +129,28 @@ class Reference:
                 depths[value.index] = 0
             elif reached:
                 applied = self._applied[value.index]
-                depths[value.index] = max(reached) + any(x not in taken for x in applied)
-                last = value.index if depths[value.index] <= 1 else last
+                depths[value.index] = max(reached)
+                if any(weight not in taken for weight in applied):
+                    depths[value.index] += 1
+                if depths[value.index] <= 1:
+                    last = value.index
                 for weight in applied:
                     found.setdefault(weight, max(reached))
         return found
 
     def slices(self, weight: Source) -> Iterator[Cut]:
         """Yields the parts of a fused weight whose results the reference takes apart."""
-        values = self.run.values
-        for use in self.uses[weight][:1]:
-            for part in values[use.index + 1 : use.index + _VALUES_AHEAD]:
-                if len(part.parents) == 1 and part.size < use.size == values[part.parents[0]].size:
-                    for axis, width in enumerate(weight.shape):
-                        taken = _channels_in(part, values[part.parents[0]], width)
-                        groups = count_runs(taken)
-                        if taken.size and taken.size % groups == width % groups == 0:
-                            start = int(taken[0]) * groups
-                            yield Cut(weight, axis, start, start + taken.size, groups)
+        if not self.uses[weight]:
+            return
+        values, use = self.run.values, self.uses[weight][0]
+        for part in values[use.index + 1 : use.index + _VALUES_AHEAD]:
+            if len(part.parents) == 1 and part.size < use.size == values[part.parents[0]].size:
+                for axis, width in enumerate(weight.shape):
+                    taken = _channels_in(part, values[part.parents[0]], width)
+                    groups = count_runs(taken)
+                    if taken.size and taken.size % groups == width % groups == 0:
+                        start = int(taken[0]) * groups
+                        yield Cut(weight, axis, start, start + taken.size, groups)
 
     def weights_in(self, sources: Iterable[Source]) -> list[Source]:
         """Lists those of `weights` that some sources are made from."""
@@ -167,8 +173,9 @@ class Reference:
         """Returns the weights that went into a value."""
         return self._applied[value.index]
 
-    def inputs_of(self, weights: Collection[Source], since: int) -> list[Value]:
-        """Lists the last few values before some weights are applied, the latest first."""
+    def inputs_of(self, recipes: Iterable[Recipe | None], since: int) -> list[Value]:
+        """Lists the last few values before some recipes' weights are applied, the latest first."""
+        weights = self.read_by(recipes)
         value = self.made_with(weights, since)
         found = [value] if value else []
         for later in found:
@@ -186,7 +193,7 @@ def _channels_in(part: Value, whole: Value, width: int) -> Array:
     axes = channel_axes(whole.shape, width)
     if not axes:
         return np.arange(0)
-    rows = np.moveaxis(whole.array, axes, range(-len(axes), 0)).reshape(-1, width)
+    rows = as_rows(whole.array, axes)
     taken = np.flatnonzero(np.isin(rows[[0, len(rows) // 2, -1]], part.array).all(0))
     return taken if taken.size * len(rows) == part.size else taken[:0]
 

@@ -51,8 +51,9 @@ class Segment:
                 yield (at, axis, label), self._reordered(layer, axis, order, self.recipes)
         for at, layer in enumerate(self.layers):
             own = self._recipes_of(layer, self.recipes)
-            for scale in scales if all(len(x.nodes[0].users) == 1 for x in own) else ():
-                yield (at, scale), {slot: _scaled(own[slot], scale) for slot in own}
+            if all(len(slot.nodes[0].users) == 1 for slot in own):
+                for scale in scales:
+                    yield (at, scale), {slot: _scaled(own[slot], scale) for slot in own}
 
     def _crossings(self) -> Iterator[Revision]:
         """Yields the ways in which layers of one shape can change places."""
@@ -100,26 +101,23 @@ class Segment:
             return
         sizes = sorted({n for x in following for n in x.shape[-1:] if n > 2 and n % 2 == 0})
         for axis in (0, -1):
+            widths = {layer: self._width(layer, axis) for layer in layers}
+            if not all(widths.values()):
+                continue
             # Of a fused layer, only the channels that go into the scores are turned.
             channels = {}
-            for layer in (layer for layer in layers if self._width(layer, axis)):
-                parts = layer.parts(self._width(layer, axis))
-                used = [part for node, part in parts.items() if node in before]
-                channels[layer] = np.sort(
-                    np.concatenate(used or [np.arange(self._width(layer, axis))])
-                )
+            for layer, width in widths.items():
+                used = [part for node, part in layer.parts(width).items() if node in before]
+                channels[layer] = np.sort(np.concatenate(used or [np.arange(width)]))
             for (turned, head), to_pairs in itertools.product(
                 itertools.combinations_with_replacement(sizes, 2), (True, False)
             ):
-                if len(channels) < len(layers) or any(x.size % head for x in channels.values()):
+                if any(x.size % head for x in channels.values()):
                     continue
                 changed, rows = dict(crossed), 2 if to_pairs else turned // 2
                 within = np.arange(turned).reshape(rows, -1).T.ravel()
-                for layer in layers:
-                    order, heads = (
-                        np.arange(self._width(layer, axis)),
-                        channels[layer].reshape(-1, head),
-                    )
+                for layer, width in widths.items():
+                    order, heads = np.arange(width), channels[layer].reshape(-1, head)
                     order[heads[:, :turned]] = heads[:, within]
                     changed |= self._reordered(layer, axis, order, {**self.recipes, **changed})
                 yield (label, turned, head, axis, to_pairs), changed

@@ -40,13 +40,8 @@ class Runnable:
             raise UsageError("To be run, the model must be in memory. Pass its tree, not a path.")
         if not (inputs.args or inputs.kwargs):
             raise UsageError("Running the model needs inputs. Pass one small batch: inputs=(x,).")
-        self._tree, self._checkpoint, self._bare, self._inputs = (
-            open_tree(inited),
-            checkpoint,
-            bare,
-            inputs,
-        )
-        self._inited, self._apply, self._method = inited, apply, method
+        self._inited, self._tree, self._checkpoint = inited, open_tree(inited), checkpoint
+        self._bare, self._apply, self._method, self._inputs = bare, apply, method, inputs
         if apply and method:
             self._apply = functools.partial(apply, method=method)
 

@@ -127,8 +127,9 @@ class Solver:
             self._candidates.learn(layer, trial.recipes)
         trials.assign(trial.recipes)
         self.layers.append(layer)
-        for node in (node for slot in layer.slots for node in slot.nodes):
-            del self._open[node]
+        for slot in layer.slots:
+            for node in slot.nodes:
+                del self._open[node]
         value = trial.match.value if trial.match else trials.expected(trial.recipes, since)
         self._since[layer.end] = max(since, value.index if value else -1)
         if trial.node and trial.match and self._may_go_on_from(trial):
@@ -288,10 +289,12 @@ class Solver:
     def _factors(self, segment: Segment) -> list[float]:
         """Lists the scales that could stand for a factor which only one side has in a segment."""
         ours = set()
-        for node in (node for node in segment.nodes if node.op in ("mul", "div")):
-            for scalar in (x.origin for x in node.inputs if x.origin.size == 1):
-                if scalar.is_float and not scalar.live and scalar in self._since:
-                    ours.add(_factor(node.op, self._pairing.array(scalar).item()))
+        for node in segment.nodes:
+            if node.op not in ("mul", "div"):
+                continue
+            for x in (source.origin for source in node.inputs):
+                if x.size == 1 and x.is_float and not x.live and x in self._since:
+                    ours.add(_factor(node.op, self._pairing.array(x).item()))
         last = max(0, *(self._since.get(x, 0) for node in segment.nodes for x in node.inputs))
         first = max(0, min(map(self._start_of, segment.layers), default=last))
         values = self._pairing.run.values[first : last + 2 * len(segment.nodes)]

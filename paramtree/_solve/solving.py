@@ -158,10 +158,11 @@ def _revised(draft: Draft, solver: Solver, slots: Sequence[Slot]) -> tuple[Draft
             recipes.pop(name, None)
         elif any(slot in found for slot in layers):
             recipe = _leaf_recipe(layers, found)
-            is_proved &= recipe is not None
             if recipe:
                 recipes[name] = recipe
                 resizes.pop(name, None)
+            else:
+                is_proved = False
         if is_proved:
             proved.add(name)
         elif not reached.isdisjoint(layers):

@@ -17,7 +17,7 @@ from paramtree._running.pairing import Pairing
 from paramtree._running.program import Node, ancestors, descendants, stream
 from paramtree._running.run import Value
 from paramtree._solve.candidates import pieces
-from paramtree._solve.layers import Assignment, Layer, Slot, in_order
+from paramtree._solve.layers import Assignment, Layer, Slot, as_rows
 from paramtree._solve.orders import column_order, picked
 from paramtree._solve.reference import Reference
 
@@ -148,7 +148,10 @@ class Trials:
         """Lays a value out as an array, and gives their relative error as the distance."""
         if value is None or value.size != array.size:
             return None
-        return self._measured(array, matches(described(array)[0], [value])[0])
+        match = matches(described(array)[0], [value])[0]
+        if match.distance > SIMILAR and not self.pairing.padding.may_apply(array.shape):
+            return match
+        return match._replace(distance=self.pairing.error(array, match))
 
     def output_error(self, name: str, array: Array) -> float:
         """The error of an output against the reference's of that name, or else against any.
@@ -158,17 +161,14 @@ class Trials:
         outputs, errors = self.pairing.run.outputs, [math.inf]
         # Positions are names only if both sides have the same.
         is_named = not name.isdigit() or outputs.keys() == self.pairing.program.outputs.keys()
-        for value in [outputs[name]] if is_named and name in outputs else outputs.values():
+        if is_named and name in outputs:
+            outputs = {name: outputs[name]}
+        for value in outputs.values():
             match = self.compare(as_numbers(array), value)
             is_turned = array.shape != value.shape and sorted(array.shape) == sorted(value.shape)
             if match and match.layout.moves_one_axis and (match.layout.moves or not is_turned):
                 errors.append(match.distance)
         return min(errors)
-
-    def _measured(self, array: Array, match: Match) -> Match:
-        if match.distance > SIMILAR and not self.pairing.padding.may_apply(array.shape):
-            return match
-        return match._replace(distance=self.pairing.error(array, match))
 
     def has_counterpart(self, array: Array) -> bool:
         return bool(self.counterparts(array))
@@ -204,12 +204,12 @@ class Trials:
         lead, axes = recipes.get(layer.slots[0]), layer.input_axes
         if lead is None or not axes:
             return
-        width = math.prod(operand.shape[axis] for axis in axes)
-        ours = np.moveaxis(operand, axes, range(-len(axes), 0)).reshape(-1, width)
-        theirs = self.reference.inputs_of(self.reference.read_by([lead]), since)
+        ours, theirs = as_rows(operand, axes), self.reference.inputs_of([lead], since)
         slots = layer.slots[:1] if layer.is_matrix else layer.slots
         for order in _orders_between(ours, theirs, self.reference.tolerance):
-            for axis in (at for at, length in enumerate(lead.parts[0].shape) if length == width):
+            for axis, length in enumerate(lead.parts[0].shape):
+                if length != order.size:
+                    continue
                 moved = dict(recipes)
                 for slot in slots:
                     recipe = recipes.get(slot)
@@ -222,7 +222,7 @@ class Trials:
         pins = self.pairing.values.pins
         nodes = ancestors([layer.end], lambda x: x in pins or not x.live)
         own = set(descendants([layer.entry], set(nodes).__contains__))
-        return in_order(x for node in nodes for x in node.inputs if x.live and x not in own)
+        return _in_order(x for node in nodes for x in node.inputs if x.live and x not in own)
 
     def with_fitted_line(
         self, layer: Layer, since: int, recipes: Assignment
@@ -231,9 +231,11 @@ class Trials:
         arrays = self.arrays(recipes, layer.slots)
         plain = self.output(layer, arrays)
         match = self.compare(plain, self.expected(recipes, since))
+        if match is None:
+            return
         step = plain.size // _FITTED_ELEMENTS | 1
         for slot, recipe in recipes.items():
-            if recipe is None or match is None:
+            if recipe is None:
                 continue
             fills = ({x: np.full(x.shape, n, plain.dtype) for x in slot.nodes} for n in (0, 1))
             outputs = [plain, match.array(), *(self.output(layer, arrays | it) for it in fills)]
@@ -263,9 +265,9 @@ class Trials:
         if value is None or value.size != layer.end.size:
             return
         arrays, sources = self.arrays(recipes, layer.slots), self._sources(layer)
-        longer = dataclasses.replace(layer, nodes=in_order([*sources, *layer.nodes]))
-        ours = [x for x in in_order(x.origin for x in sources) if x.comparable and x.is_float]
-        theirs = self.reference.inputs_of(self.reference.read_by(recipes.values()), since)
+        longer = dataclasses.replace(layer, nodes=_in_order([*sources, *layer.nodes]))
+        ours = [x for x in _in_order(x.origin for x in sources) if x.comparable and x.is_float]
+        theirs = self.reference.inputs_of(recipes.values(), since)
         count = 2 if layer.is_matrix else _STEPS_OF_A_NORM
         for node, their_input in itertools.product(ours[-count:], theirs[:count][::-1]):
             related = self.compare(self.pairing.array(node), their_input)
@@ -283,6 +285,10 @@ class Trials:
                     for moved in self._reordered(layer, since, recipes, operand):
                         array = self.output(longer, self.arrays(moved) | {node: given.array()})
                         yield Trial(moved, layer.end, self.compare(array, value)), node, given
+
+
+def _in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(set(nodes), key=lambda node: node.index)
 
 
 def _orders_between(ours: Array, values: Sequence[Value], tolerance: float) -> Iterator[Array]:

@@ -97,6 +97,15 @@ def pattern_for(shape: Shape, layout: Layout, flip: tuple[int, ...], slots: Slot
     return Pattern(text, sizes, flip_text, general)
 
 
+def is_expressible(shape: Shape, layout: Layout) -> bool:
+    """Whether a pattern lays an array out so. None reshapes (4, 6) to (6, 4)."""
+    try:
+        pattern_for(shape, layout, (), Slots())
+    except InexpressibleError:
+        return False
+    return True
+
+
 def _axes_before(stack: Sequence[SlotAxis]) -> int:
     """Counts a layer's own axes that come before the last axis of a stack."""
     return max((slot.axis + 1 - len(stack) for slot in stack), default=0)
