@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import TypeGuard
 
 import numpy as np
 
@@ -88,19 +89,26 @@ def picked(recipe: Recipe, axis: int, positions: Array) -> Recipe:
 
 
 def without_picks(recipe: Recipe) -> Recipe:
-    """Restates the lists of positions in a recipe as a layout, or as blocks in another order."""
-    if not any(isinstance(part, Picked) for part in recipe.parts):
+    """Restates the reorderings in a recipe as a layout, or as blocks in another order."""
+    if not any(map(_reorders, recipe.parts)):
         return recipe
-    (wholes, picks) = zip(*map(_unpicked, recipe.parts), strict=True)
+    wholes, picks = zip(*map(_unpicked, recipe.parts), strict=True)
     layout = _as_layout(picks[0], recipe.layout) if len(set(picks)) == 1 else None
     if layout:
         return dataclasses.replace(recipe, parts=wholes, layout=layout)
     return dataclasses.replace(recipe, parts=tuple(map(_as_blocks, recipe.parts)))
 
 
+def _reorders(source: Source) -> TypeGuard[Picked]:
+    """Whether it picks every position once, unlike the pick that leaves out a class token."""
+    if not isinstance(source, Picked):
+        return False
+    return sorted(source.positions) == list(range(source.whole.shape[source.axis]))
+
+
 def _unpicked(source: Source) -> tuple[Source, Source]:
     """Returns what some picks are made from, and the same picks of a nameless leaf."""
-    if not isinstance(source, Picked):
+    if not _reorders(source):
         return source, Stored("", source.shape)
     whole, picks = _unpicked(source.whole)
     return whole, source._replace(whole=picks)
@@ -117,13 +125,13 @@ def _as_layout(picks: Source, layout: Layout) -> Layout | None:
 
 def _as_blocks(source: Source) -> Source:
     """Restates a list of positions that has only a few jumps, as cuts that are joined."""
-    if not isinstance(source, Picked):
+    if not _reorders(source):
         return source
     whole, axis, positions = source
     edges = [0, *(1 + np.flatnonzero(np.diff(positions) != 1)).tolist(), len(positions)]
     if len(edges) > MOST_PARTS + 1:
         return source
-    if isinstance(whole, Joined) and whole.axis == axis:
+    if isinstance(whole, Joined) and (whole.axis, whole.groups) == (axis, 1):
         starts = itertools.accumulate((part.shape[axis] for part in whole.inputs), initial=0)
         places = dict(zip(whole.inputs, map(positions.index, starts), strict=False))
         joined = Joined(tuple(sorted(places, key=places.__getitem__)), axis)

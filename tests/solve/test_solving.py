@@ -10,6 +10,9 @@ import pytest
 from flax import nnx
 
 import paramtree as pt
+from paramtree._core.leaves.layouts import Layout
+from paramtree._rules.writing.recipes import Joined, Picked, Recipe, Stored
+from paramtree._solve.orders import without_picks
 from paramtree._solve.solver import Solver
 from tests.support import normal
 
@@ -231,6 +234,33 @@ def test_ignore_and_padding_reach_the_verification():
     tree = {"kiwi": np.zeros((8, 8), "f4"), "date": np.zeros((8, 8), "f4")}
     draft = solve(tree, apply, X, TWO, lambda x: {"y": two_layers(x)}, ignore="extra", padding=real)
     assert draft.verification.ok and not draft.unsure, draft
+
+
+def test_a_table_of_positions_that_loses_its_class_token():
+    stored = TWO | {"pos_embed": normal(1, 5, 8, seed=3)}
+    tree = {"pos_embed": np.zeros((1, 4, 8), "f4")}
+    tree |= {"kiwi": np.zeros((8, 8), "f4"), "date": np.zeros((8, 8), "f4")}
+
+    def theirs(x):
+        return two_layers(x + jnp.asarray(stored["pos_embed"])[:, 1:])
+
+    def apply(tree, x):
+        return jnp.tanh((x + tree["pos_embed"]) @ tree["kiwi"]) @ tree["date"]
+
+    draft = solve(tree, apply, X[:, :4], stored, theirs)
+    assert draft.verification.ok and not draft.unsure, draft
+    np.testing.assert_array_equal(draft.load()["pos_embed"], stored["pos_embed"][:, 1:])
+
+
+@pytest.mark.parametrize(
+    "positions, expected",
+    [((4, 5, 0, 1, 2, 3), [3, 11, 0, 1, 10, 2]), (range(2), [0, 1]), (range(4, 6), [3, 11])],
+)
+def test_restating_a_pick_of_interleaved_parts_keeps_its_values(positions, expected):
+    stored = {"a": np.arange(4), "b": np.array([10, 11])}
+    source = Picked(Joined((Stored("a", (4,)), Stored("b", (2,))), 0, groups=2), 0, positions)
+    recipe = without_picks(Recipe((source,), Layout.reshaping(source.shape)))
+    assert recipe.array(stored.get).tolist() == expected
 
 
 class Nnx(nnx.Module):
