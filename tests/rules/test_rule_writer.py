@@ -133,6 +133,33 @@ def test_a_recipe_that_no_rule_expresses_is_left_out():
     assert write_rules(recipes, ["a", "b", "{c}"]) == [pt.Map("b", "y")]
 
 
+@pytest.mark.parametrize(
+    "source, target, shape",
+    [
+        ("mix_weight", "mix/kernel", (4, 4)),
+        ("experts.weight", "experts/kernel", (2, 4, 4)),
+        ("rnn/recurrent_kernel", "rnn/weight", (4, 4)),
+    ],
+)
+def test_square_weights_that_stay_as_they_are_get_a_layout(source, target, shape):
+    assert "->" in written({target: kept(Stored(source, shape))})[0]
+
+
+def test_a_linear_layer_with_a_flipped_axis():
+    assert written({"b/kernel": turned(Stored("a.weight", (4, 3)), flip=(0,))}) == [
+        'Linear("a", "b", "o n -> n o", flip="n")'
+    ]
+
+
+def test_a_layer_whose_name_starts_with_a_dot():
+    written(linear("fc", lambda key, rest: Stored(f".fc.{key}", (3, *rest))))
+
+
+def test_the_parts_of_two_leaves_get_different_names():
+    wholes = {"x": Stored("b.bias", (3,)), "y": Stored("bias", (3,))}
+    written({name: kept(Cut(whole, 0, 0, 2)) for name, whole in wholes.items()})
+
+
 def names(joint, keys):
     words = st.lists(st.sampled_from(["h", "0", "1", "2", "fc1", "fc2", "a_1"]), max_size=3)
     return st.builds(lambda path, key: joint.join([*path, key]), words, st.sampled_from(keys))

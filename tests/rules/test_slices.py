@@ -274,6 +274,7 @@ def test_a_rule_that_does_not_fit_says_why(rule, message):
         (lambda: Take("w", [0.5]), "takes integers"),
         (lambda: Take("w", np.array([True, False])), "takes integers"),
         (lambda: Combine(["a"], "w", "summ"), "Did you mean 'sum'"),
+        (lambda: Combine(["a"], "w", np.ones(2)), "is no function"),
         (lambda: Map("a", "b", scale="2"), "must be a number"),
         (lambda: Map("a", "b", scale=np.ones(3)), "must be a number"),
         (lambda: Map("a", "b", "h w -> w h", flip="x"), "no axis of the layout"),

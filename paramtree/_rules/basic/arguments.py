@@ -35,7 +35,7 @@ def number(value: Any, name: str) -> float:
 def choose(word: object, choices: Iterable[str], what: str) -> None:
     """Raises unless `word` is among the choices, and suggests the nearest."""
     choices = list(choices)
-    if word not in choices:
+    if not isinstance(word, str) or word not in choices:
         near = nearest(str(word).lower(), choices, 1)
         fix = f"Did you mean {quoted(near)}? " if near else ""
         raise UsageError(f"{word!r} is no {what}", f"{fix}The choices are {quoted(choices, 20)}")

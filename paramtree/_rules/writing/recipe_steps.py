@@ -169,11 +169,13 @@ def _map(
     if source is None or target is None:
         raise InexpressibleError
     pattern = pattern_for(recipe.parts[0].shape, recipe.layout, recipe.flip, slots)
-    layout = pattern.general
-    if len(recipe.layout.shape) == 2 and _crosses_frameworks(source, target):
-        layout = pattern.layout  # Says of a matrix that stays as it is that this is meant.
+    layout, usual = pattern.general, usual_layout(source, target, "...", "...")
+    rank = len(recipe.layout.shape)
+    is_unstated = rank == 2 or (layout == usual and rank + len(recipe.stack) > 1)
+    if is_unstated and layout != pattern.layout and _crosses_frameworks([*sources, *targets]):
+        layout = pattern.layout  # Says of matrices that stay as they are that this is meant.
     options = {"layout": layout, "sizes": pattern.sizes, "flip": pattern.flip}
-    if layout == usual_layout(source, target, "...", "..."):
+    if layout == usual:
         del options["layout"]
     given: Options = tuple((key, value) for key, value in options.items() if value)
     if (recipe.scale, recipe.offset) != (1, 0):
@@ -186,9 +188,10 @@ def usual_layout(source: str, target: str, left: str, right: str) -> str:
     return " ".join([*_SLOT.findall(target), left, "->", *_SLOT.findall(source), right])
 
 
-def _crosses_frameworks(source: str, target: str) -> bool:
-    keys = {split_last(source)[1], split_last(target)[1]}
-    return keys in ({"weight", "kernel"}, {"weight", "w"})
+def _crosses_frameworks(names: Sequence[str]) -> bool:
+    """Whether a map is between a weight and a kernel, which an alignment wants a layout for."""
+    has_weight = any(name.endswith("weight") for name in names)
+    return has_weight and any(x.endswith("kernel") or split_last(x)[1] == "w" for x in names)
 
 
 class _Preparations:
@@ -249,7 +252,9 @@ class _Preparations:
         goal = split_last(parent_of(self._needed.get(source, "")))[1]
         name = split_last(layer)[0] + (goal if goal.isidentifier() else word) + key
         if not layer or name in self._taken:
-            name = f"{split_last(like)[0]}{word}.{split_last(like)[1]}"
+            name = like
+            while name in self._taken:
+                name = f"{split_last(name)[0]}{word}.{split_last(name)[1]}"
         self._taken.add(name)
         return name
 

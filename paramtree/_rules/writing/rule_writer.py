@@ -143,6 +143,8 @@ def _shorthand(main: Step) -> Step | None:
     source, (target, _, key) = main.source.removesuffix(".weight"), main.target.rpartition("/")
     if source == main.source or not source or not target:
         return None
+    if source.startswith(".") or target.startswith("/"):  # A shorthand would strip these.
+        return None
     options = dict(main.options)
     kind: type[Shorthand]
     if key == "scale" and options.pop("scale", 1) == 1 and options.keys() <= {"offset"}:
@@ -151,7 +153,8 @@ def _shorthand(main: Step) -> Step | None:
         kind = Conv if " ... ->" in options["layout"] and "n o" in options["layout"] else Linear
         window = "... " if kind is Conv else ""
         usual = usual_layout(source, target, f"o n {window}".strip(), window + "n o")
-        if options["layout"] == usual:
+        # `flip` can name axes only if the layout is there to give them those names.
+        if options["layout"] == usual and options.get("flip", "...") == "...":
             del options["layout"]
     else:
         return None
