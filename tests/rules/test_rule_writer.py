@@ -145,6 +145,11 @@ def test_square_weights_that_stay_as_they_are_get_a_layout(source, target, shape
     assert "->" in written({target: kept(Stored(source, shape))})[0]
 
 
+def test_a_leaf_that_only_loses_rows_needs_no_map():
+    recipes = {"pos": kept(Picked(Stored("pos", (5, 2)), 0, range(1, 5)))}
+    assert written(recipes) == ['Take("pos", range(1, 5))']
+
+
 def test_a_linear_layer_with_a_flipped_axis():
     assert written({"b/kernel": turned(Stored("a.weight", (4, 3)), flip=(0,))}) == [
         'Linear("a", "b", "o n -> n o", flip="n")'

@@ -75,8 +75,9 @@ def write_under(prefixes: Pair, recipes: Mapping[str, Recipe], stored: Collectio
     left_out = recipes.keys() - idle.keys() - {name for step in maps for name in step.makes}
     index = NameIndex(names)
     rules = [rule for steps in rounds for rule in _preparing_rules(steps, names, index)]
-    reads = Counter(name for steps in (*rounds, maps) for step in steps for name in step.reads)
-    rules += map(Drop, exact_patterns(names.difference(stored, reads), names))
+    reads = Counter(name for step in maps for name in step.reads)
+    prepared = (name for steps in rounds for step in steps for name in step.reads)
+    rules += map(Drop, exact_patterns(names.difference(stored, reads, prepared), names))
     layers, moves = [], []
     for step in _with_shorthands(maps, names):
         if not _only_moves(step, reads):
@@ -103,7 +104,7 @@ def _kept_whole(recipe: Recipe) -> str | None:
 
 
 def _only_moves(step: Step, reads: Mapping[str, int]) -> bool:
-    """Whether a map keeps its leaves' values and last key, and is their only reader."""
+    """Whether a map keeps its leaves' values and last key, and is the only map to read them."""
     keeps = all(key == "layout" and re.search(r"\.\.\. -> .*\.\.\.$", x) for key, x in step.options)
     same_key = split_last(step.source)[1] == split_last(step.target)[1]
     return step.kind is Map and keeps and same_key and all(reads[x] == 1 for x in step.reads)
