@@ -293,7 +293,8 @@ def _source_kind(layer: Layer, slot: Slot, source: Source) -> Hashable:
     parts = list(sources_in(source))
     key = next(split_last(part.name)[1] for part in parts if isinstance(part, Stored))
     groups = [part.groups for part in parts if isinstance(part, Cut | Joined)]
-    return layer.entry.op, layer.slots.index(slot), type(source), NUMBER.sub("", key), *groups
+    kind = type(source).__name__
+    return layer.entry.op, layer.slots.index(slot), kind, NUMBER.sub("", key), *groups
 
 
 def _way(layer: Layer, recipe: Recipe) -> Hashable:
