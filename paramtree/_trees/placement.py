@@ -143,9 +143,7 @@ class Placement(NamedTuple):
         """Gives a `jax.Array` this placement. Returns the array itself if it has it already."""
         if self.sharding is None:
             return array
-        sharding = array.sharding
-        is_there = sharding is self.sharding or sharding == self.sharding  # Comparing is slow.
-        if is_there and array.committed == self.committed:
+        if array.committed == self.committed and array.sharding == self.sharding:
             return array
         if self.committed:
             return jax.device_put(array, self.sharding)

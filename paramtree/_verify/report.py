@@ -133,10 +133,7 @@ class Verification(Report):
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        found = {"verdict": self.verdict, **plain(self)}
-        for fault, row in zip(self.faults, found["faults"], strict=True):
-            row["occurrences"] = [plain(it._asdict()) for it in fault.occurrences]
-        return found
+        return {"verdict": self.verdict, **plain(self)}
 
     def _blocks(self) -> Sequence[Block]:
         blocks: list[Block] = [Line(self._headline(), "" if self.ok else "error")]

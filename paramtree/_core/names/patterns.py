@@ -62,7 +62,7 @@ def listed(patterns: Patterns) -> list[Any]:
 
 def compile_pattern(pattern: Pattern) -> re.Pattern[str]:
     """Compiles a regex, or says how to mend it."""
-    if isinstance(pattern, re.Pattern):
+    if isinstance(pattern, re.Pattern) and isinstance(pattern.pattern, str):
         return pattern
     if not isinstance(pattern, str):
         raise UsageError(f"A pattern here is a regex in a string, not {_spelled(pattern)}.")
