@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib import metadata
 
@@ -34,6 +35,18 @@ def pytest_configure():
         from flax import nnx
 
         jax.P, nnx.List, nnx.Dict = jax.sharding.PartitionSpec, list, dict
+
+
+def pytest_collection_finish():
+    """Spares the search for cycles all that has been imported, which would take it seconds."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """Gives each worker one thread for its products. More would spin against the other workers."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.hookimpl(optionalhook=True)
