@@ -36,6 +36,7 @@ from paramtree._rules.folding import adapter_config
 from paramtree._rules.folding.adapters import adapter_leaves, adapters, is_from_peft
 from paramtree._rules.folding.quantization import quantized_weights
 from paramtree._sources import is_tree, need_values, opened_with_tree
+from paramtree._trees.flatten import named_leaves
 
 _FOLD_FIRST = "First convert each overlay(base, adapter) with FoldLora, and average those"
 _ONE_AT_A_TIME = "To apply both, convert the base and one with FoldLora, and overlay the other"
@@ -244,12 +245,23 @@ class _WeightedSum(Computed):
         return out
 
 
+def _is_list_of_sources(sources: Sequence[Any]) -> bool:
+    """Whether the first argument lists paths, or is the only one and lists trees that are alike."""
+    first = sources[0]
+    if not isinstance(first, list | tuple):
+        return False
+    if not any(map(is_tree, first)):
+        return True
+    if len(sources) > 1 or len(first) < 2:
+        return False
+    return len({tuple(named_leaves(item)) for item in first}) == 1
+
+
 def _open_parts(
     stack: contextlib.ExitStack, sources: Sequence[Any], caller: str
 ) -> list[Checkpoint]:
     """Opens each source on the stack. A tree is called by its position."""
-    first = sources[0] if sources else None
-    if not sources or (isinstance(first, list | tuple) and not any(map(is_tree, first))):
+    if not sources or _is_list_of_sources(sources):
         raise UsageError(f"{caller} takes each checkpoint as an argument: {caller}(*paths).")
     parts = []
     for number, source in enumerate(sources, 1):

@@ -12,9 +12,9 @@ __all__ = ["AddPositionEmbs"]
 class AddPositionEmbs(nn.Module):
     """Adds position embeddings (1, positions, dim) to inputs (batch, seq_len, dim).
 
-    With `decode`, a `cache_index` in the `cache` collection says which single position to add, and
-    advances at each call. The call that creates it adds the first `seq_len` positions. Past the
-    last position the result is NaN, since a traced index cannot raise.
+    With `decode`, a `cache_index` in the `cache` collection says at which position the inputs
+    start, and advances past them. The call that creates it adds the first `seq_len` positions.
+    Past the last position the result is NaN, since a traced index cannot raise.
 
     >>> AddPositionEmbs().apply({}, jnp.zeros((1, 2, 1)), jnp.arange(4.0).reshape(1, 4, 1)).ravel()
     Array([0., 1.], dtype=float32)
@@ -33,8 +33,9 @@ class AddPositionEmbs(nn.Module):
             started = self.has_variable("cache", "cache_index")
             index = self.variable("cache", "cache_index", lambda: jnp.zeros((), jnp.uint32))
             if started:
-                at, index.value = index.value, index.value + 1
-                return inputs + jnp.take(posemb, at[None], axis=1, mode="fill")
+                positions = index.value + jnp.arange(inputs.shape[1], dtype=jnp.uint32)
+                index.value += inputs.shape[1]
+                return inputs + jnp.take(posemb, positions, axis=1, mode="fill")
         if inputs.shape[1] > posemb.shape[1]:
             raise UsageError(
                 f"{inputs.shape[1]} tokens are more than the {posemb.shape[1]} positions. "

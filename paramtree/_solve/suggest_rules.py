@@ -59,7 +59,9 @@ def suggest_rules(
     if reference is None:
         given = {"apply": apply, "reference_inputs": reference_inputs, "kwargs": kwargs}
         given |= {"method": method, "reference_kwargs": reference_kwargs, "padding": padding}
-        for name, value in (given | {"ignore": ignore or None}).items():
+        has_inputs = not isinstance(inputs, tuple | list) or len(inputs) > 0
+        given |= {"ignore": ignore or None, "inputs": inputs if has_inputs else None}
+        for name, value in given.items():
             if value is not None:
                 raise UsageError(f"{name} serves to run a reference. Pass reference= too.")
     with opened(loaded) as checkpoint, opened_with_tree(inited, "the model") as (target, tree):

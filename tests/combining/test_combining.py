@@ -108,6 +108,10 @@ def test_bad_weights_are_refused(weights):
 def test_a_list_of_paths_is_told_to_unpack(function):
     with pytest.raises(pt.UsageError, match=r"\(\*paths\)"):
         function(["a.npz", "b.npz"])
+    trees = [{"w": normal(2, seed=seed)} for seed in range(2)]
+    with pytest.raises(pt.UsageError, match=r"\(\*paths\)"):
+        function(trees)
+    assert list(function(trees, trees)) == ["0/w", "1/w"]
 
 
 def test_task_arithmetic_and_overlays_on_the_command_line(tmp_path, monkeypatch):

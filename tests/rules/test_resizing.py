@@ -94,6 +94,13 @@ def test_decoding_adds_one_position_a_call():
     assert np.isnan(step(state)[0]).all()
 
 
+def test_decoding_after_a_prefill_adds_what_the_full_pass_does():
+    x, posemb, layer = normal(2, 4, 3), normal(1, 4, 3, seed=1), AddPositionEmbs(decode=True)
+    prefilled, state = layer.apply(layer.init({}, x, posemb), x[:, :3], posemb, mutable=["cache"])
+    last, _ = layer.apply(state, x[:, 3:], posemb, mutable=["cache"])
+    np.testing.assert_array_equal(np.concatenate([prefilled, last], 1), x + posemb)
+
+
 def test_too_few_positions_are_an_error():
     with pytest.raises(ValueError, match="5 tokens are more than the 1 positions"):
         AddPositionEmbs().apply({}, jnp.zeros((1, 5, 4)), normal(1, 1, 4))

@@ -297,7 +297,9 @@ def test_a_tree_that_cannot_be_called_asks_for_apply():
         pt.suggest_rules({"w": normal(2)}, {"w": normal(2)}, reference=abs, inputs=(normal(2),))
 
 
-@pytest.mark.parametrize("option", [{"method": "encode"}, {"ignore": "cache"}, {"kwargs": {}}])
+@pytest.mark.parametrize(
+    "option", [{"method": "encode"}, {"ignore": "cache"}, {"kwargs": {}}, {"inputs": normal(2)}]
+)
 def test_arguments_for_running_need_a_reference(option):
     with pytest.raises(pt.UsageError, match="Pass reference= too"):
         pt.suggest_rules(STORED, RIGHT, **option)
