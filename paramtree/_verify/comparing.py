@@ -164,6 +164,7 @@ class _Pass:
         if forward.pairing and (is_backward or (found and forward is not self)):
             names = {f"gradient/{it.name}" for it in wrong}
             owners = [node for name, node in pairing.program.owners.items() if name in names]
+            owners = owners or [it.before for it in pairing.program.changes.values()]
             error = max((judged.errors[it] for it in wrong), default=None)
             stops = stopped_on_one_side(forward.pairing, owners, error)
             if stops:

@@ -19,6 +19,8 @@ def stopped_on_one_side(
     matched = [it.origin for it in stops if it.origin in pairing.matches]
     stopped = {pairing.matches[it].value.index for it in matched}
     theirs = {it.index: it for it in pairing.run.values if it.stopped_at}
+    if any(it.phase == "backward" for it in pairing.program.nodes):  # A step logs its loss so.
+        theirs = {index: it for index, it in theirs.items() if it.size > 1}
     found = []
     for node in stops:
         match = pairing.matches.get(node.origin)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import linecache
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,6 +28,7 @@ _RESHAPES = frozenset(["view", "_unsafe_view"])
 _PRODUCTS = frozenset(["mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"])
 _ADDING = frozenset(["add_", "sub_", "addcmul_", "addcdiv_"])
 _NORMS = frozenset(["native_layer_norm", "native_group_norm"])
+_DETACH = re.compile(rb"detach_?\(\)$|^(torch\.)?detach\(")
 _NOWHERE = Place()
 _SEQUENCES = tuple, list
 _CONTAINERS = tuple, list, dict
@@ -309,8 +312,7 @@ class Keeper(Guard):
             return
         if is_narrow(kwargs.get("dtype")):
             value.cast_to = dtype_name(kwargs["dtype"])
-        # Autograd detaches what it saves, too.
-        if name == "detach" and old.requires_grad and "detach" in step.code:
+        if name == "detach" and old.requires_grad and _calls_detach(self._place()):
             value.stopped_at = step.line
         # A value gets back the axes that were joined for a matrix product.
         is_same = value.op != "input" and value.shape == old.shape and old.is_contiguous()
@@ -351,6 +353,15 @@ def _frames() -> list[tuple[CodeType, int]]:
             break
         frame = frame.f_back
     return frames
+
+
+def _calls_detach(place: Place) -> bool:
+    """Whether the user's expression is a call of `detach`. Autograd detaches what it saves, too."""
+    if not place.sites:
+        return False
+    file, line, (start, end) = place.sites[0]
+    code = linecache.getline(file, line).encode()
+    return bool(_DETACH.search(code[start:end] if start < end else code[start:]))
 
 
 def _is_whole(made: Any, given: Any) -> bool:
