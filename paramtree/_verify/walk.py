@@ -2,16 +2,17 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
-from paramtree._running.arrays import Moments
+from paramtree._running.arrays import Moments, as_numbers
 from paramtree._running.matching import SIMILAR, Match, slices
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors
+from paramtree._running.program import Node, ancestors, stream
 from paramtree._running.rounding import few_roundings
 from paramtree._running.run import Value, Window
 from paramtree._verify import findings, recovery
@@ -171,13 +172,44 @@ class Walk:
         if not wrong and node.comparable and node not in pairing.values.pins:
             wrong = self._compare(node)
         if not wrong and node not in pairing.matches and node.live and node.has_numbers:
-            if node.comparable and position.length >= _LOST:
+            is_lost = node.comparable and position.length >= _LOST
+            is_due = is_gradient and node in self._searched and position.length >= _PRODUCT
+            if (is_lost or is_due) and node.phase == "backward" and self._only_sums_agree:
+                self._give_up(node)
+            elif is_lost:
                 wrong = self._search(node)
-            elif is_gradient and node in self._searched and position.length >= _PRODUCT:
+            elif is_due:
                 # If its weight has its elements in another order, then so has it.
                 wrong = [] if is_reordered(pairing, node) else self._recover(node, guess=False)
         pairing.values.release(node.index)
         return wrong
+
+    @functools.cached_property
+    def _only_sums_agree(self) -> bool:
+        """Whether each weight's first gradient has no match, although a sum of its gradients has.
+
+        So it is if one side divides each microbatch's loss by their number, and the other the sum.
+        """
+        pairing = self._pairing
+        ways = [_update_of(it.node) for it in pairing.program.changes.values()]
+        ways = [(gradients, updates) for gradients, updates in ways if gradients]
+        if not ways or any(len(gradients) < 2 for gradients, _ in ways):
+            return False
+        wanted = {node for gradients, updates in ways for node in (gradients[0], *updates)}
+        sizes, matched = {}, set()
+        for node, array in stream(ancestors(wanted)):
+            if node in wanted and node.is_float:
+                sizes[node] = Moments.of(as_numbers(array)).rms
+                found = pairing.closest(as_numbers(array), -1, hard=False)
+                equal = [it for it in found if it.distance <= 4 * pairing.tolerance]
+                if any(it.value.phase == "backward" for it in equal):
+                    matched.add(node)
+        rounded = _ROUNDED_ZERO * max(sizes[gradients[0]] for gradients, _ in ways)
+        return all(
+            gradients[0] not in matched and not matched.isdisjoint(updates)
+            for gradients, updates in ways
+            if not sizes[gradients[0]] < rounded
+        )
 
     def _position(self, node: Node) -> _Position:
         sources = [
@@ -398,9 +430,7 @@ class Walk:
 
     def _certain(self, change: Node) -> Array | None:
         """Where none of the gradients behind a weight's change was nearly zero."""
-        alike = ancestors([change], lambda it: it.phase != "update" or it.shape != change.shape)
-        sources = {source for it in alike for source in it.inputs}
-        gradients = [it for it in sources if it.phase == "backward" and it.shape == change.shape]
+        gradients, alike = _update_of(change)
         certain = np.ones(change.shape, bool)
         divides = any(it.op in ("sqrt", "rsqrt", "sign") for it in alike)
         for node in gradients:
@@ -490,6 +520,14 @@ class Walk:
             if after < error / 2 and pairing.agrees(node, after):
                 return True
         return False
+
+
+def _update_of(change: Node) -> tuple[list[Node], list[Node]]:
+    """The gradients behind a weight's change, and an optimizer's nodes of its shape, in order."""
+    alike = ancestors([change], lambda it: it.phase != "update" or it.shape != change.shape)
+    sources = {source for it in alike for source in it.inputs}
+    gradients = [it for it in sources if it.phase == "backward" and it.shape == change.shape]
+    return sorted(gradients, key=lambda it: it.index), alike
 
 
 def _signature(node: Node) -> Hashable:
