@@ -25,8 +25,13 @@ _DEEPEST = 5
 """How many functions deep to look. `jax.jit(jax.vmap(lambda x: model(x)))` takes three."""
 
 
-def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None:
-    """The function as a model of the largest module or tree that it holds. None if it has none."""
+def pure_model(
+    function: Callable[..., Any], inputs: Inputs, *, joins: bool = False
+) -> PureModel | None:
+    """The function as a model of the largest module or tree that it holds. None if it has none.
+
+    If it `joins`, or has an optimizer, the model has all its NNX modules, which it may then change.
+    """
     held = held_by(function)
     trees = [it for it in held if holds_weights(it) or _is_tree_of_arrays(it)]
     trees = [it for it in trees if not is_pytorch(it)]
@@ -35,7 +40,8 @@ def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None
     weights = max(trees, key=lambda x: (holds_weights(x), sum(a.size for a in _arrays(x))))
     parts = {"model": weights}
     optimizers = [it for it in held if is_instance(it, "flax.nnx", "Optimizer")]
-    if optimizers:  # These change in place, and so must be copied with their models.
+    joins = bool(optimizers) or (joins and is_instance(weights, "flax.nnx", "Module"))
+    if joins:
         modules = [it for it in held if is_instance(it, "flax.nnx", "Module") and it is not weights]
         for name, objects in {"model": [weights, *modules], "optimizer": optimizers}.items():
             parts |= {f"{name}_{at}" if at else name: it for at, it in enumerate(objects)}
@@ -44,7 +50,7 @@ def pure_model(function: Callable[..., Any], inputs: Inputs) -> PureModel | None
             setattr(weights, name, part)
 
     def run(given: Any, /, *args: Any, **kwargs: Any) -> Any:
-        new = {id(part): getattr(given, n) if optimizers else given for n, part in parts.items()}
+        new = {id(part): getattr(given, n) if joins else given for n, part in parts.items()}
         return _replaced(function, new, _DEEPEST)(*args, **kwargs)
 
     if holds_weights(weights):

@@ -1,8 +1,9 @@
 """Holds a JAX model with its weights and inputs, to trace it or to call it for real."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -69,17 +70,23 @@ class JaxModel:
             raise UsageError(
                 "A function has no methods. Pass the function to run, without method=."
             )
-        try:
-            pure = closures.pure_model(model, inputs)
-            if pure:
-                opened = cls(pure, model)
-                if opened.trace:
-                    return opened
-        except ParamtreeError:
-            raise
-        except Exception:  # It needs its weights' values, or fails anyway and will say so later.
-            pass
-        return cls(function.pure_model(lambda _, *a, **k: model(*a, **k), {}, inputs), model)
+        joined = None
+        plain = cls(function.pure_model(lambda _, *a, **k: model(*a, **k), {}, inputs), model)
+        has_nnx = any(map(_is_nnx, closures.held_by(model)))
+        for joins in (False, True) if has_nnx else (False,):
+            with _unless_it_fails():  # It needs its weights' values, or will say later why not.
+                pure = closures.pure_model(model, inputs, joins=joins)
+                if pure:
+                    opened = cls(pure, model)
+                    joined = opened if joins else None
+                    if opened.trace:
+                        return opened
+        if joined is None:
+            return plain
+        with _unless_it_fails():
+            if plain.trace:
+                return plain
+        return joined  # Unlike the function itself, it changes only copies of the user's modules.
 
     @functools.cached_property
     def trace(self) -> Trace:
@@ -132,8 +139,10 @@ class JaxModel:
         A float among its outputs counts, since it may have been made from an array.
         """
         pure = self._pure
-        trees = pure.params, pure.state, pure.inputs
-        return _with_numbers(_named_results(self._run_unnamed, None, *trees, with_floats=True)[0])
+        copies = jax.tree.map(lambda leaf: leaf, (pure.params, pure.state))
+        results, _ = _named_results(self._run_unnamed, None, *copies, pure.inputs, with_floats=True)
+        old = {f"state/{it.name}": it.array for it in self.sources if it.kind != "input"}
+        return _with_numbers({name: x for name, x in results.items() if x is not old.get(name)})
 
     def backward(self, cotangents: Mapping[str, Array]) -> "JaxModel":
         """Returns the model that also pulls cotangents of results back to weights and inputs."""
@@ -217,6 +226,17 @@ def _named_results(
         leaves = named_leaves(tree).items()
         results |= {f"state/{name}": leaf for name, leaf in leaves if is_traced(leaf)}
     return results, []
+
+
+@contextlib.contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Suppresses what a model raises, and lets paramtree's own errors through."""
+    try:
+        yield
+    except ParamtreeError:
+        raise
+    except Exception:
+        pass
 
 
 def _is_nnx(value: Any) -> bool:

@@ -22,7 +22,7 @@ from paramtree._running.arrays import (
 )
 from paramtree._running.calling import JaxModel
 from paramtree._running.primitives import CannotFollowError, summary
-from paramtree._running.program import Evaluation, Node, Program, of_kind, stream
+from paramtree._running.program import Evaluation, Node, Program, ancestors, of_kind, stream
 from paramtree._running.run import Cotangents, Held, Parameter, Run, Value
 from paramtree._running.shelf import Shelf, Source
 from paramtree._running.steps import step_of
@@ -92,7 +92,7 @@ def _capture(model: JaxModel) -> Run:
 
 
 def _from_outside(model: JaxModel, real: Mapping[str, Any], why: str) -> Run:
-    """A run that has only a model's inputs and outputs."""
+    """A run that has only a model's inputs and outputs, and its changes of weights."""
     shelf, inputs = Shelf(), {}
     for source in model.sources:
         if source.kind in ("input", "cotangent") and isinstance(source.array.dtype, np.dtype):
@@ -102,9 +102,17 @@ def _from_outside(model: JaxModel, real: Mapping[str, Any], why: str) -> Run:
         name: shelf.value(as_numbers(array), Source(live=True), "", "output", "forward")
         for name, array in of_kind("output", real).items()
     }
+    held = []
+    for source in (it for it in model.sources if f"state/{it.name}" in real):
+        new, old = as_numbers(real[f"state/{source.name}"]), as_numbers(source.array)
+        if is_float(old.dtype) and new.shape == old.shape and (new != old).any():
+            change = shelf.value(new - old, Source(), "", "change", "update")
+            read, dtype = functools.partial(np.asarray, old), source.array.dtype.name
+            weight = Parameter(source.name, old.shape, sample_of(old), dtype, read=read)
+            held.append(Held(source.name, "change", change, weight, exact=False, lasts=True))
     precision = narrowest(it.dtype.name for it in real.values() if is_float(it.dtype))
     gap = f"The reference could not be followed inside ({why}), so only its outputs are compared."
-    return Run(shelf.values, inputs, outputs, {}, precision, widened=False, gaps=[gap])
+    return Run(shelf.values, inputs, outputs, {}, precision, held=held, widened=False, gaps=[gap])
 
 
 class _Keeper:
@@ -144,6 +152,7 @@ class _Keeper:
         used = [it for it in program.nodes if it.is_float and (it.live or it in parameters)]
         precision = narrowest({node.dtype.name for node in used})
         outputs, held = {}, []
+        read = {node.weight for node in ancestors(program.outputs.values())}
         for name, value in results.items():
             kind, _, short = name.partition("/")
             if not is_narrow(jnp.dtype(precision)):
@@ -152,13 +161,13 @@ class _Keeper:
             if change:
                 total, weight = values[change.node], self._parameter(change.before)
                 earlier = [values[it] for it in change.earlier]
-                held.append(Held(short, "change", total, weight, change.exact, earlier))
+                held.append(Held(short, "change", total, weight, change.exact, earlier, True))
             elif kind == "output":
                 outputs[short] = value
             elif kind == "gradient":
                 held.append(Held(short, kind, value, self._parameter(program.owners[name])))
             else:
-                held.append(Held(short, "state", value))
+                held.append(Held(short, "state", value, lasts=short in read))
         named = {it.name: it for it in parameters.values()}
         working = program.working_dtype()
         run = Run(shelf.values, inputs, outputs, named, precision, held=held, working=working)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paramtree._models.lines import Place
 from paramtree._running.arrays import LARGE, as_numbers
 from paramtree._running.program import Change, Node, ancestors
 
@@ -73,16 +74,29 @@ def is_worth_keeping(size: int, phase: str, *, live: bool) -> bool:
     return live or size <= _LARGEST_TABLE
 
 
-def find_changes(results: Mapping[str, Node]) -> tuple[dict[str, Change], list[Node]]:
+def find_changes(
+    results: Mapping[str, Node], replaced: Mapping[str, Node]
+) -> tuple[dict[str, Change], list[Node]]:
     """Finds the results that are new versions of a weight, and makes nodes for their changes.
 
     The change is the sum of the updates where it can be, so that the weight's own rounding does
     not hide a small one. Each new node has the index of the node that it should follow.
+    `replaced` has the leaf that a result takes the place of, where that is known.
     """
     changes, added = {}, list[Node]()
+    chains = _weight_chains(results)
     for name, result in results.items():
-        chain = _chain(result) if result.phase in ("update", "state") else []
-        if not chain or not _is_weight(chain):
+        chain, old = chains.get(name), replaced.get(name)
+        start = chain[0] if chain else result.origin
+        # A target network is made of other weights, and not of the ones that it replaces.
+        is_copy = start.op in ("weight", "input") and start is not old
+        if old and is_copy and old.is_float and old.shape == result.shape:
+            added.append(
+                _beside(result if chain else _copy(result, old), [result, old], np.subtract)
+            )
+            changes[name] = Change(old, added[-1], exact=False)
+            continue
+        if not chain:
             continue
         links = [it for it in chain[1:] if it.op not in ("convert_element_type", "stop_gradient")]
         exact = bool(links) and all(_term(it, chain) is not None for it in links)
@@ -96,6 +110,33 @@ def find_changes(results: Mapping[str, Node]) -> tuple[dict[str, Change], list[N
         added += totals
         changes[name] = Change(chain[0], totals[-1], exact, totals[:-1])
     return changes, added
+
+
+def _weight_chains(results: Mapping[str, Node]) -> dict[str, list[Node]]:
+    """The chain of each result that is a version of a weight."""
+    chains = {name: _chain(it) for name, it in results.items() if it.phase in ("update", "state")}
+    chains = {name: chain for name, chain in chains.items() if chain and _is_weight(chain)}
+    # Weight decay leads from a weight to its momentum too, which then goes into its update.
+    in_updates = {(chain[0], it) for chain in chains.values() for it in _in_updates(chain)}
+    return {
+        name: chain
+        for name, chain in chains.items()
+        if all(it.op != "mul" for it in chain) or (chain[0], chain[-1].origin) not in in_updates
+    }
+
+
+def _in_updates(chain: Sequence[Node]) -> list[Node]:
+    """An optimizer's nodes of a weight's shape that go into what a chain adds to the weight."""
+    terms = filter(None, (_term(link, chain) for link in chain[1:]))
+    return ancestors(terms, lambda it: it.phase != "update" or it.shape != chain[0].shape)
+
+
+def _copy(source: Node, old: Node) -> Node:
+    """Stands for putting a weight or an input in a leaf's place, which is no operation."""
+    index, module = max(source.index, old.index), (old.weight or "").rpartition("/")[0]
+    return dataclasses.replace(
+        source, index=index, module=module, place=Place(call="copy"), phase="state", weight=None
+    )
 
 
 def _total(sign: int, term: Any, earlier: Any = 0) -> Any:

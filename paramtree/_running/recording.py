@@ -173,7 +173,8 @@ def _second_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
 
     def held(row: Mapping[str, Any]) -> Held:
         weight, earlier = row["weight"] and parameter(row["weight"]), map(value, row["earlier"])
-        return Held(row["name"], row["kind"], value(row["value"]), weight, row["exact"], [*earlier])
+        rest = row["exact"], [*earlier], row.get("lasts", False)
+        return Held(row["name"], row["kind"], value(row["value"]), weight, *rest)
 
     values = [value(row) for row in header["values"]]
     return Run(

@@ -136,6 +136,8 @@ class Held(NamedTuple):
     """Whether a change is free of the weight's own rounding."""
     earlier: Sequence[Value] = ()
     """A small weight's change so far, after each of an optimizer's steps but the last."""
+    lasts: bool = False
+    """Whether later calls depend on it, as on a counter, and unlike a table that is made anew."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,11 +54,12 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         if source.kind == "cotangent":
             cotangents.append(node)
     made = builder.inline(trace.closed, given, _Scope())
-    results = {
-        name: node
-        for name, node in zip(trace.output_names, made, strict=True)
-        if node.has_numbers and not (name.startswith("state/") and _is_unchanged(node))
-    }
+    replaced = {f"state/{node.weight}": node for node in given if node.weight}
+    results = {}
+    for name, node in zip(trace.output_names, made, strict=True):
+        is_unchanged = name.startswith("state/") and _is_unchanged(node, replaced.get(name))
+        if node.has_numbers and not is_unchanged:
+            results[name] = node
     nodes = builder.nodes
     _link(nodes)
     mark_phases(nodes, results)
@@ -66,7 +67,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     for node in descendants(cotangents):
         if node.inputs:
             node.phase = "backward"
-    changes, added = find_changes(results)
+    changes, added = find_changes(results, replaced)
     # A result has a node of its own, since it may be wrong although what it returns is right.
     results = {name: _returned(node, len(nodes)) for name, node in results.items()}
     for node in of_kind("gradient", results).values():
@@ -92,9 +93,14 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     )
 
 
-def _is_unchanged(node: Node) -> bool:
-    """Whether a result is a weight or an input that was only handed on, perhaps through a scan."""
+def _is_unchanged(node: Node, old: Node | None) -> bool:
+    """Whether a result is a weight or an input that was only handed on, perhaps through a scan.
+
+    `old` is the leaf that it replaces, if that is known. A copy of another one is then a change.
+    """
     parts = node.origin.inputs if node.origin.op == "stack" else [node]
+    if old:
+        return all(it.origin.weight == old.weight for it in parts)
     return all(it.origin.weight is not None or it.origin.op == "input" for it in parts)
 
 

@@ -78,7 +78,13 @@ def pair(
         if kind == "change" and not kinds[kind]:  # It may return its new weights, as the port does.
             owners = {name: it for name, it in owners.items() if name.startswith("state/")}
         arrays = {name: _own(program, name, ours[name], kind) for name in owners}
-        for name, found in _find(owners, arrays, [*kinds[kind], *idle], kind).items():
+        leaves = _find(owners, arrays, [*kinds[kind], *idle], kind)
+        taken = {id(held) for found in leaves.values() for it in found for held in it.held}
+        if kind == "change" and any(id(it) not in taken for it in kinds[kind]):
+            # New weights that are returned twice may also be the reference's copy of them.
+            firsts = {program.results[name].origin: name for name in reversed(leaves)}
+            leaves = {name: it for name, it in leaves.items() if name in firsts.values()}
+        for name, found in leaves.items():
             used.update(id(held) for it in found for held in it.held)
             real, theirs = ours.pop(name), [held.name for it in found for held in it.held]
             if not (name.partition("/")[2] in left_out or all(it in left_out for it in theirs)):
@@ -161,8 +167,14 @@ def _mirrors(
         return
     for tree in trees.values():
         size = math.hypot(*(norm(as_numbers(ours[name])) for name in tree))
+        if not size and "gradient" not in sizes and len(trees) > len(sizes):
+            yield "gradient", tree  # Both sides have cleared the gradients that they add up.
+            continue
+        sizes["change"] = math.hypot(*(norm(as_numbers(Evaluation()[it])) for it in tree.values()))
         kind = min(sizes, key=lambda it: abs(sizes[it] - size) / (sizes[it] + size + 1e-30))
-        yield kind, tree
+        del sizes["change"]
+        if kind != "change":  # Other weights, such as an average, are paired by their values.
+            yield kind, tree
 
 
 def _endings(name: str) -> list[str]:

@@ -319,10 +319,11 @@ class _Pairs:
             paired.unpaired.append(Unpaired(text))
         if shapes:
             paired.notes.append(f"Only the reference returns {_listed(shapes)}.")
-        names = [it.name for it in self._held if it.kind == "change" and it.value.live]
+        names = [it.name for it in self._held if _is_required(it)]
         if names:
             text = f"The reference changes {quoted(names)}, and the port gives no new version."
-            if any(it.kind == "change" for it in paired.outputs):
+            has_weight = any(it.kind == "change" for it in self._held if it.name in names)
+            if has_weight and any(it.kind == "change" for it in paired.outputs):
                 paired.fail_unless_ignored(text, names)
             else:
                 paired.doubts.append(f"{text} Return its new state, or pass {to_paste(names)}.")
@@ -347,6 +348,13 @@ class _Pairs:
             pending += [self._run.values[at] for at in value.parents if at not in seen]
             seen.update(value.parents)
         return names
+
+
+def _is_required(held: Held) -> bool:
+    """Whether a port must have a version of something that the reference changes."""
+    if held.kind == "change" and held.value.live:
+        return True
+    return held.lasts and not CACHE.search(held.name)
 
 
 def _may_be(found: Match) -> bool:

@@ -259,19 +259,22 @@ class _Training:
     def held(self) -> list[Held]:
         """What the run has changed in place."""
         keeper, state, held = self._keeper, self._keeper.state, []
-        now, parameters = state.weights(), self.parameters()
+        now, parameters, lasting = state.weights(), self.parameters(), state.lasting()
         for name, (tensor, data) in keeper.weights.items():
             new, weight = now.pop(name, tensor), parameters.get(name)
             is_changed = address(new) != address(data) or state.was_written(data)
             if is_changed and (weight is None or new.shape != data.shape):
                 now[name] = new
+                if new.shape != data.shape or torch.equal(new.cpu(), state.earlier(data).cpu()):
+                    lasting.discard(name)
             elif is_changed:
                 total = keeper.updates.get(name) if address(new) == address(data) else None
                 change = new.detach().cpu() - state.earlier(data).cpu() if total is None else total
                 if change.any():
                     value = self.value(new, "change", change)
                     earlier = self._totals.get(name, [])[:-1]
-                    held.append(Held(name, "change", value, weight, total is not None, earlier))
+                    exact, lasts = total is not None, name in lasting or state.was_written(data)
+                    held.append(Held(name, "change", value, weight, exact, earlier, lasts))
             if tensor.is_leaf and weight:
                 gradient = tensor.grad
                 if gradient is not None and gradient is not self._gradients.get(id(tensor)):
@@ -280,7 +283,10 @@ class _Training:
                 for key, moment in optimizer.state.get(tensor, {}).items():
                     if torch.is_tensor(moment) and moment.shape == data.shape:
                         held.append(Held(name, key, self._kept(moment), weight))
-        held += [Held(name, "state", self._kept(it)) for name, it in now.items() if it.numel()]
+        for name, new in now.items():
+            if new.numel():
+                lasts = name in lasting and name in keeper.weights
+                held.append(Held(name, "state", self._kept(new), lasts=lasts))
         return held
 
     def _kept(self, tensor: Any) -> Value:

@@ -74,6 +74,16 @@ class State:
                     found.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
         return dict(found.values())
 
+    def lasting(self) -> set[str]:
+        """The names of the weights that a checkpoint has, but for BatchNorm's unused counter."""
+        names = set()
+        for prefix, module in self.modules():
+            own = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
+            if getattr(module, "momentum", 0) is not None:
+                own.discard("num_batches_tracked")
+            names.update(f"{prefix}.{name}".lstrip(".") for name in own)
+        return names
+
     def tensors(self) -> list[Any]:
         """All the tensors that were saved."""
         return [saved[0] for saved in self._tensors.values()]
