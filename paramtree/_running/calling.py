@@ -34,6 +34,8 @@ class Argument:
     array: Any
     kind: str
     """`parameter`, `state` or `input`."""
+    result: str = ""
+    """The name of the result that is its new version, if the model can change it in place."""
 
 
 class JaxModel:
@@ -106,12 +108,13 @@ class JaxModel:
             for name, leaf in (item for tree in trees for item in named_leaves(tree).items()):
                 names.setdefault(id(leaf), []).append(name)
             for leaf in traced_leaves(trees):
-                found.append(Argument((names.get(id(leaf)) or [""]).pop(0), leaf, kind))
+                name = (names.get(id(leaf)) or [""]).pop(0)
+                found.append(Argument(name, leaf, kind, name and f"state/{name}"))
         given = list(named_arrays(pure.inputs, is_traced, self._called).items())
+        results = [(f"state/{n}", x) for n, x in named_leaves(_changeable(pure.inputs)).items()]
         for at, leaf in enumerate(traced_leaves(pure.inputs)):
-            position = next((i for i, (_, other) in enumerate(given) if other is leaf), None)
-            name = str(at) if position is None else given.pop(position)[0]
-            found.append(Argument(name, leaf, "input"))
+            name = _take_name(given, leaf, str(at))
+            found.append(Argument(name, leaf, "input", _take_name(results, leaf, "")))
         return found
 
     def call(self, *, donates: bool = False) -> dict[str, Array]:
@@ -139,9 +142,10 @@ class JaxModel:
         A float among its outputs counts, since it may have been made from an array.
         """
         pure = self._pure
-        copies = jax.tree.map(lambda leaf: leaf, (pure.params, pure.state))
-        results, _ = _named_results(self._run_unnamed, None, *copies, pure.inputs, with_floats=True)
-        old = {f"state/{it.name}": it.array for it in self.sources if it.kind != "input"}
+        params, state = jax.tree.map(lambda leaf: leaf, (pure.params, pure.state))  # Copies.
+        trees = params, state, pure.inputs
+        results, _ = _named_results(self._run_unnamed, None, *trees, with_floats=True)
+        old = {it.result: it.array for it in self.sources}
         return _with_numbers({name: x for name, x in results.items() if x is not old.get(name)})
 
     def backward(self, cotangents: Mapping[str, Array]) -> "JaxModel":
@@ -220,9 +224,7 @@ def _named_results(
         f"output/{name}": jnp.asarray(leaf) if isinstance(leaf, float) else _as_jax(leaf)
         for name, leaf in named_outputs(result, is_output).items()
     }
-    # An NNX object among the inputs may have been changed in place, too.
-    changeable = [x for x in (*inputs.args, *inputs.kwargs.values()) if _is_nnx(x)]
-    for tree in (*trees, changeable):
+    for tree in (*trees, _changeable(inputs)):
         leaves = named_leaves(tree).items()
         results |= {f"state/{name}": leaf for name, leaf in leaves if is_traced(leaf)}
     return results, []
@@ -237,6 +239,17 @@ def _unless_it_fails() -> Iterator[None]:
         raise
     except Exception:
         pass
+
+
+def _take_name(named: list[tuple[str, Any]], leaf: Any, default: str) -> str:
+    """Takes a leaf's first name out of a list."""
+    position = next((at for at, (_, other) in enumerate(named) if other is leaf), None)
+    return default if position is None else named.pop(position)[0]
+
+
+def _changeable(inputs: Inputs) -> list[Any]:
+    """The NNX objects among the inputs, which a model may change in place."""
+    return [x for x in (*inputs.args, *inputs.kwargs.values()) if _is_nnx(x)]
 
 
 def _is_nnx(value: Any) -> bool:

@@ -103,8 +103,8 @@ def _from_outside(model: JaxModel, real: Mapping[str, Any], why: str) -> Run:
         for name, array in of_kind("output", real).items()
     }
     held = []
-    for source in (it for it in model.sources if f"state/{it.name}" in real):
-        new, old = as_numbers(real[f"state/{source.name}"]), as_numbers(source.array)
+    for source in (it for it in model.sources if it.result in real):
+        new, old = as_numbers(real[source.result]), as_numbers(source.array)
         if is_float(old.dtype) and new.shape == old.shape and (new != old).any():
             change = shelf.value(new - old, Source(), "", "change", "update")
             read, dtype = functools.partial(np.asarray, old), source.array.dtype.name

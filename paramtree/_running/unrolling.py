@@ -54,7 +54,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         if source.kind == "cotangent":
             cotangents.append(node)
     made = builder.inline(trace.closed, given, _Scope())
-    replaced = {f"state/{node.weight}": node for node in given if node.weight}
+    replaced = {it.result: node for it, node in zip(model.sources, given, strict=True)}
     results = {}
     for name, node in zip(trace.output_names, made, strict=True):
         is_unchanged = name.startswith("state/") and _is_unchanged(node, replaced.get(name))
@@ -99,8 +99,10 @@ def _is_unchanged(node: Node, old: Node | None) -> bool:
     `old` is the leaf that it replaces, if that is known. A copy of another one is then a change.
     """
     parts = node.origin.inputs if node.origin.op == "stack" else [node]
-    if old:
+    if old and old.weight:
         return all(it.origin.weight == old.weight for it in parts)
+    if old:
+        return node.origin is old
     return all(it.origin.weight is not None or it.origin.op == "input" for it in parts)
 
 

@@ -216,3 +216,18 @@ def test_only_the_detached_value_of_a_line_counts_as_stopped():
 
     (fault,) = pt.verify(port, reference, X[0], grad=True).faults
     assert "# stray" in code(fault.line)
+
+
+def test_a_copy_between_modules_that_are_arguments():
+    def step(copies):
+        def run(online, slow, x):
+            y = online(x) - slow(x)
+            if copies:
+                nnx.update(slow, nnx.state(online))
+            return y
+
+        return run
+
+    inputs = linear(0)[1], linear(1)[1], X[0]
+    assert pt.verify(step(True), step(True), *inputs)
+    assert not pt.verify(step(False), step(True), *inputs)

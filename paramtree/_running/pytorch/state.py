@@ -76,7 +76,7 @@ class State:
 
     def lasting(self) -> set[str]:
         """The names of the weights that a checkpoint has, but for BatchNorm's unused counter."""
-        names = set()
+        names: set[str] = set()
         for prefix, module in self.modules():
             own = {*module._parameters, *module._buffers} - module._non_persistent_buffers_set
             if getattr(module, "momentum", 0) is not None:
