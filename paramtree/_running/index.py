@@ -3,12 +3,14 @@
 import bisect
 import collections
 import heapq
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import LARGE, Moments, unmasked
+from paramtree._running.matching import slices
 from paramtree._running.run import Run, Value, Window
 
 _NEARBY = 120
@@ -127,6 +129,11 @@ class Index:
                     window = Window(start, start + count, length)
                     found.append((gaps[start], value.sliced(axis, window)))
         return [value for _, value in sorted(found, key=lambda it: it[0])[:_MOST_SLICES]]
+
+    def at_window(self, since: int | None, size: int, window: Window) -> list[Value]:
+        """The first slices of a size, of nearby values, that lie at a window."""
+        found = (part for value in self.nearby(since) for part in slices(value, size, window))
+        return list(itertools.islice(found, _MOST_OF_A_SIZE))
 
     def _profile(self, value: Value, axis: int) -> Array:
         """The sums of a value's elements and of their squares, up to each position of an axis."""

@@ -9,7 +9,7 @@ from paramtree._core.errors import UsageError
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.regions import Shape
 from paramtree._running.arrays import as_numbers, relative_error
-from paramtree._running.run import Run
+from paramtree._running.run import Run, Window
 
 
 def _is_mask_name(name: str) -> bool:
@@ -41,6 +41,8 @@ class Padding:
                 )
         self.real: Array | None = masks[0] != 0 if masks else None
         """True where a position counts."""
+        self.prefixes: set[int] = set()
+        """The lengths of a prefill, to which the start of the mask applies."""
 
     def over_output(self, name: str, shape: Shape) -> Array | None:
         """The mask, shaped to broadcast over an output. None if it is not for this output."""
@@ -72,16 +74,23 @@ class Padding:
     def may_apply(self, shape: Shape) -> bool:
         return any(True for _ in self._spread(shape))
 
+    def prefills(self, shape: Shape) -> list[Window]:
+        """The windows of the padded prefills that an array of this shape may be for."""
+        whole = 0 if self.real is None else self.real.shape[-1]
+        lengths = {length for mask in self._spread(shape) for length in mask.shape}
+        return [Window(0, it, whole) for it in sorted(lengths & self.prefixes) if it < whole]
+
     def _spread(self, shape: Shape) -> Iterator[Array]:
         """The mask, shaped to broadcast along each axis of `shape` that could be its positions."""
-        real = self.real
-        if real is None or real.all():
+        if self.real is None:
             return
-        leading, length = real.shape[:-1], real.shape[-1]
+        leading, whole = self.real.shape[:-1], self.real.shape[-1]
         if shape[: len(leading)] != leading:
             return
         for axis in range(len(leading), len(shape)):
-            if shape[axis] == length:
+            length, real = shape[axis], self.real[..., : shape[axis]]
+            is_sequence = length == whole or (length < whole and length in self.prefixes)
+            if is_sequence and not real.all():
                 spread = [*leading, *[1] * (len(shape) - len(leading))]
                 spread[axis] = length
                 yield real.reshape(spread)

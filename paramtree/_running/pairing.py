@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,7 @@ class Pairing:
     ) -> None:
         self.program, self.run, self.index = program, run, Index(run)
         self.padding, self.rtol = padding or Padding(run), rtol
+        self.padding.prefixes.update(_prefixes(program))
         self.parameters = Parameters(run.parameters.values())
         self.values = Evaluation()
         self.matches: dict[Node, Match] = {}
@@ -158,8 +159,12 @@ class Pairing:
         return max((self.matches[it].value.index for it in live), default=-1)
 
     def window_of(self, anchors: Sequence[Node]) -> Window | None:
-        """The positions that a segment works on: those of its latest anchor that is a slice."""
-        windows = [self.matches[it].value.window for it in anchors if it.live]
+        """The positions that a segment works on: those of its latest anchor that is a slice.
+
+        A table counts only if there is no other, since one for wrong positions has a match too.
+        """
+        live = sorted((it for it in anchors if it.live), key=lambda it: not it.is_table)
+        windows = [self.matches[it].value.window for it in live]
         return next((it for it in reversed(windows) if it), None)
 
     def leading_to(self, value: Value) -> list[Value]:
@@ -203,6 +208,8 @@ class Pairing:
             if array.shape[-1:] != (1,):
                 within = max(within, *self.inexact.values(), 0)
                 more += self.index.slices(since, size, moments, within, in_steps=bool(self.slices))
+            for window in self.padding.prefills(array.shape):  # Padding spoils its moments.
+                more += self.index.at_window(since, size, window)
             found += matches(seen, more)
         return sorted(found, key=functools.partial(self._rank, since))
 
@@ -313,6 +320,15 @@ class Pairing:
         shapes = value.shape, node.shape
         seen = [self._layouts[shapes]] if shapes in self._layouts else []
         return list(dict.fromkeys([*seen, *layouts_between(*shapes)[0]]))
+
+
+def _prefixes(program: Program) -> Iterator[int]:
+    """Yields the length of each start of a sequence that the port cuts from an input."""
+    for node in program.inputs.values():
+        for part in node.users:
+            if part.op == "slice" and len(part.shape) > 1:
+                if not any(part.eqn.params["start_indices"]) and part.shape[1] > 1:
+                    yield part.shape[1]
 
 
 def _pinned(match: Match, dtype: Any, lowest: Any, kept: Array | None, elements: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import heapq
 import math
 import weakref
@@ -20,6 +21,7 @@ REARRANGING = frozenset(
 """Operations whose result has all the elements of their input, and no others."""
 SELECTING = frozenset(["step", "stack", "slice", "dynamic_slice", "split", "concatenate"])
 """Operations that take arrays apart or join them. `step` and `stack` do so for a scan."""
+WRITING = frozenset(["dynamic_update_slice", "scatter", "scatter-add"])
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -44,6 +46,8 @@ class Node:
     """`forward`, `backward`, `update` for an optimizer's work, or `state` for a layer's."""
     live: bool = False
     """Whether it depends on the model's inputs."""
+    is_table: bool = True
+    """Whether no float input and no layer goes into it. Positions and masks are such."""
     weight: str | None = None
     """The leaf that it is, or that it is one layer of. Empty if the leaf has no name."""
     layer: int | None = None
@@ -156,6 +160,12 @@ class Program:
     """Whether the calls of its modules could be followed."""
     donates: bool = False
     """Whether a jitted function in it would delete the arrays that it is given."""
+
+    @functools.cached_property
+    def fills_a_cache(self) -> bool:
+        """Whether its forward pass writes the results of layers into a larger array."""
+        writes = (it for it in self.nodes if it.op in WRITING and it.phase == "forward")
+        return not all(it.is_table for it in writes)
 
     @property
     def outputs(self) -> dict[str, Node]:

@@ -116,9 +116,19 @@ def _link(nodes: Sequence[Node]) -> None:
     for index, node in enumerate(nodes):
         node.index = index
         node.live = node.op == "input" or any(source.live for source in node.inputs)
+        node.is_table = _is_table(node)
         node._users.clear()
         for source in node.inputs:
             source.add_user(node)
+
+
+def _is_table(node: Node) -> bool:
+    if node.op == "input":
+        return not node.is_float
+    if not all(source.is_table for source in node.inputs):
+        return False
+    is_layer = node.live and (node.is_product or node.op == "gather")
+    return not (is_layer and any(source.origin.weight for source in node.inputs))
 
 
 class _Scope(NamedTuple):

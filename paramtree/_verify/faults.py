@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from paramtree._models.lines import Site
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node
+from paramtree._running.program import Node, Program
 from paramtree._verify.findings import Finding
 from paramtree._verify.lines import Lines
 from paramtree._verify.report import Fault, Occurrence
@@ -82,6 +82,8 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         step, theirs = node.step, it.theirs
         if step is None and theirs and theirs.window:
             step = steps.get(theirs.window.start)
+        elif step is None and node.phase == "forward" and pairing.program.fills_a_cache:
+            step = _calls_before(pairing.program, node)
         reference_module = theirs.module if theirs else None
         occurrences.append(Occurrence(module, step, reference_module, it.error, it.node.index))
     module, step, reference_module, error, _ = occurrences[0]
@@ -110,6 +112,16 @@ def _dropped(finding: Finding) -> list[str]:
         return []
     made = f"{os.path.basename(site.file)}:{site.line}"
     return [f"The port makes a value at {made} that it never uses. The reference does use it."]
+
+
+def _calls_before(program: Program, node: Node) -> int | None:
+    """How often the last layer before a node had been called, if it is called several times."""
+    products = [it for it in program.nodes if it.is_product and it.step is None]
+    uses = [(it, s.origin) for it in products for s in it.inputs if s.origin.weight is not None]
+    earlier = [weight for product, weight in uses if product.index <= node.index]
+    if not earlier or sum(weight is earlier[-1] for _, weight in uses) < 2:
+        return None
+    return earlier.count(earlier[-1]) - 1
 
 
 def _steps(pairing: Pairing) -> dict[int, int]:

@@ -23,6 +23,7 @@ from paramtree._running.program import SELECTING, Node, descendants
 from paramtree._running.run import Value
 from paramtree._verify.causes.case import Case
 from paramtree._verify.causes.rotary import rotary_order
+from paramtree._verify.causes.stepwise import Shifts
 from paramtree._verify.causes.wiring import other_operand
 from paramtree._verify.suspects import (
     RELATED,
@@ -43,6 +44,9 @@ _NEARLY_RIGHT = 0.02
 def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect]:
     """The first wrong nodes in the segment that ends at `lost`. Empty if none is confirmed."""
     segment = pairing.segment(lost)
+    shifted = _after_a_shift(pairing, segment) if guess else []
+    if shifted:
+        return shifted
     differs = functools.partial(_differs, pairing)
     for suspect in filter(differs, likely_suspects(pairing, segment)):
         if _later_values_match(pairing, suspect):
@@ -54,6 +58,19 @@ def recover(pairing: Pairing, lost: Node, *, guess: bool = True) -> list[Suspect
         for suspect in filter(differs, guessed_suspects(pairing, segment)):
             if _later_values_match(pairing, suspect):
                 return narrow(pairing, suspect)
+    return []
+
+
+def _after_a_shift(pairing: Pairing, segment: Sequence[Node]) -> list[Suspect]:
+    """The first nodes that get a match once a step's positions are moved.
+
+    Those reach queries, keys and a cache at once, so that no one right value brings matches back.
+    """
+    shifts = Shifts(pairing, segment[-1], pairing.window_of(pairing.anchors(segment)))
+    for shift in shifts:
+        gains = list(shifts.gains(shift, shifts.nodes))
+        if gains:
+            return [Suspect(it.node, it.match) for it in gains if it.products == gains[0].products]
     return []
 
 
