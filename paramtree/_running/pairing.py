@@ -326,9 +326,9 @@ def _prefixes(program: Program) -> Iterator[int]:
     """Yields the length of each start of a sequence that the port cuts from an input."""
     for node in program.inputs.values():
         for part in node.users:
-            if part.op == "slice" and len(part.shape) > 1:
-                if not any(part.eqn.params["start_indices"]) and part.shape[1] > 1:
-                    yield part.shape[1]
+            is_start = part.op == "slice" and not any(part.eqn.params["start_indices"])
+            if is_start and len(part.shape) > 1 and part.shape[1] > 1:
+                yield part.shape[1]
 
 
 def _pinned(match: Match, dtype: Any, lowest: Any, kept: Array | None, elements: Array) -> Array:

@@ -83,7 +83,7 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         if step is None and theirs and theirs.window:
             step = steps.get(theirs.window.start)
         elif step is None and node.phase == "forward" and pairing.program.fills_a_cache:
-            step = _calls_before(pairing.program, node)
+            step = _calls_before(pairing.program, it.node)
         reference_module = theirs.module if theirs else None
         occurrences.append(Occurrence(module, step, reference_module, it.error, it.node.index))
     module, step, reference_module, error, _ = occurrences[0]

@@ -105,6 +105,8 @@ def candidates(
         values = [it for it in nearby if it.live and it.op != "input" and it.phase == node.phase]
     elif among is not None:
         values = [it for it in values if it in among]
+    if node.phase == "backward":  # A gradient is not wrong for lacking the reference's clipping.
+        values = [it for it in values if it.phase != "update"]
     is_table = not (node.live and node.is_float)
     free = [it for it in dict.fromkeys(values) if is_table or not pairing.node_with(it, window)]
     return [

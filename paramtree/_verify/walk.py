@@ -12,7 +12,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._running.arrays import Moments, as_numbers
 from paramtree._running.matching import SIMILAR, Match, slices
 from paramtree._running.pairing import Pairing
-from paramtree._running.program import Node, ancestors, stream
+from paramtree._running.program import Node, Program, ancestors, stream
 from paramtree._running.rounding import few_roundings
 from paramtree._running.run import Value, Window
 from paramtree._verify import findings, recovery
@@ -83,6 +83,7 @@ class Walk:
             self._outputs[output.node].append(output)
         self._needed = set(ancestors([*shapeless, *(it.node for it in outputs if it.node)]))
         self._searched = set(ancestors([*shapeless, *(it.node for it in suspected if it.node)]))
+        self._untrained = _first_changes_of_untrained(pairing.program, outputs)
         self._positions: dict[Node, _Position] = {}
         self._near: dict[Node, Match] = {}
         self._known: dict[Hashable, Finding] = {}
@@ -169,6 +170,10 @@ class Walk:
             size = Moments.of(pairing.array(node)).rms
             self._largest_gradient = max(self._largest_gradient, size)
         wrong = [it for output in self._outputs.get(node, ()) for it in self._check(output)]
+        if node in self._untrained and pairing.array(node).any():
+            case = Case(pairing, node, self._untrained[node].match)
+            self._note(self._finding(case, confirmed=True))
+            wrong = self._pin([Suspect(node, case.match)])
         if not wrong and node.comparable and node not in pairing.values.pins:
             wrong = self._compare(node)
         if not wrong and node not in pairing.matches and node.live and node.has_numbers:
@@ -520,6 +525,17 @@ class Walk:
             if after < error / 2 and pairing.agrees(node, after):
                 return True
         return False
+
+
+def _first_changes_of_untrained(program: Program, outputs: Sequence[Output]) -> dict[Node, Output]:
+    """The first of several changes of each weight that the reference leaves as it is.
+
+    All later steps differ through it, so it must be seen before them.
+    """
+    firsts = {it.node: it.earlier[0] for it in program.changes.values() if it.earlier}
+    return {
+        firsts[it.node]: it for it in outputs if it.node in firsts and it.match.value.op == "zeros"
+    }
 
 
 def _update_of(change: Node) -> tuple[list[Node], list[Node]]:

@@ -129,6 +129,19 @@ def test_what_differs_between_two_optimizers_is_shown(name):
     assert any("# update" in code(line) for line in fault.lines), report
 
 
+def test_a_weight_that_only_the_port_updates_is_named_before_the_steps_that_it_spoils():
+    report = verify_steps(lambda weights: torch.optim.SGD([*weights][1:], 0.1), optax.sgd(0.1))
+    (fault,) = report.faults
+    assert (fault.phase, fault.step) == ("update", 0), report
+    assert fault.cause == "The port changes 'q.weight', and the reference does not.", report
+
+
+def test_clipping_by_value_for_clipping_by_norm_is_a_fault_of_the_update():
+    tx = optax.chain(optax.clip(0.1), optax.sgd(0.1))
+    report = verify_steps(lambda weights: torch.optim.SGD(weights, 0.1), tx, clip=0.1)
+    assert report.faults[0].phase == "update" and "# update" in code(report.faults[0].line), report
+
+
 def test_gradients_of_a_module_and_of_its_recording():
     model = Attention()
     port = functools.partial(attention, params_of(model))

@@ -41,7 +41,7 @@ def explain(case: Case, difference: Difference) -> Cause:
         constants.scale_or_shift,
     ]
     if case.node.phase in ("update", "state"):
-        kinds = [constants.epsilon, constants.other_constant, constants.other_change]
+        kinds = [_untrained, constants.epsilon, constants.other_constant, constants.other_change]
     elif case.node.phase == "backward" or case.array.dtype.kind == "c":
         kinds = [constants.scale_or_shift] if case.node.is_float else []
     for kind in kinds:
@@ -75,6 +75,15 @@ def conventions(
     shrinks = resizes and any(it.size > resizes[-1].size for it in (*resizes, *resizes[-1].inputs))
     if is_plain and shrinks:
         yield "jax.image.resize antialiases unless antialias=False. The reference does not."
+
+
+def _untrained(case: Case) -> Cause | None:
+    if case.match.value.op != "zeros" or case.node.op != "change":
+        return None
+    changes = case.pairing.program.changes.values()
+    name = next(it.before.weight for it in changes if case.node in (it.node, *it.earlier))
+    text = f"The port changes {quoted([name]) if name else 'a weight'}, and the reference does not."
+    return Cause(text, case.last_computation, kind="untrained")
 
 
 def _other_inputs(case: Case) -> Cause | None:
@@ -161,8 +170,7 @@ def _facts(case: Case, unknown: list[Node], unused: list[str]) -> Iterator[str]:
     elif not np.isfinite(case.array).all() and np.isfinite(case.expected).all():
         yield "The port has NaN or infinity here, and the reference does not."
     if case.match.value.op == "zeros":
-        does = "change" if case.node.op == "change" else "train"
-        yield f"The reference does not {does} this weight."
+        yield "The reference does not train this weight."
     if unknown:
         names = quoted([weight.weight or "" for weight in unknown])
         yield f"No whole weight of the reference has the values of {names}."
