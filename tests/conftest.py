@@ -37,10 +37,10 @@ def pytest_configure():
         jax.P, nnx.List, nnx.Dict = jax.sharding.PartitionSpec, list, dict
 
 
-def pytest_collection_finish():
-    """Spares the search for cycles all that has been imported, which would take it seconds."""
+def pytest_runtest_logfinish():
+    """Sets aside what outlives a test. Each search for cycles would otherwise take seconds."""
+    gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -65,7 +65,7 @@ def diff(
         with together(collective):
             for x in (atol, rtol):
                 if not (hasattr(x, "__float__") and getattr(x, "ndim", 0) == 0 and x >= 0):
-                    raise UsageError(f"atol and rtol are numbers, 0 or more, not {x!r}.")
+                    raise UsageError(f"Tolerances are numbers, 0 or more, not {x!r}.")
             left, our_tree = stack.enter_context(opened_with_tree(a, "a"))
             right, their_tree = stack.enter_context(opened_with_tree(b, "b"))
             if our_tree and their_tree:
