@@ -32,9 +32,6 @@ from paramtree._trees.model_tree import OpenTree, open_tree
 
 Tree = TypeVar("Tree")
 
-_ALL_OF_A_MERGE = 5_000_000
-"""More objects than a merge of half a million leaves holds at once."""
-
 
 def plan_merge(
     loaded: Any,
@@ -143,7 +140,7 @@ def merge_params(
     )
     if is_tree(loaded) and not rules:
         # Nothing is read or computed, and all that is made for each leaf is gone by the end.
-        with collecting_rarely(_ALL_OF_A_MERGE):
+        with collecting_rarely():
             return _merged(loaded, inited, ask, init_fn, check_nan)
     return _merged(loaded, inited, ask, init_fn, check_nan)
 

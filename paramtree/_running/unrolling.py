@@ -76,6 +76,8 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     _link(nodes)
     for node in ancestors([*results.values(), *added]):
         node.needed = True
+    for node in nodes:
+        node.is_table = _is_table(node)
     mark_comparable(nodes)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
     owners = {f"gradient/{gradient_name(model.sources, at)}": it for at, it in enumerate(given)}
@@ -116,7 +118,6 @@ def _link(nodes: Sequence[Node]) -> None:
     for index, node in enumerate(nodes):
         node.index = index
         node.live = node.op == "input" or any(source.live for source in node.inputs)
-        node.is_table = _is_table(node)
         node._users.clear()
         for source in node.inputs:
             source.add_user(node)
