@@ -48,6 +48,21 @@ def _is_state(node: Node) -> bool:
     return bool(chain and node.place.library and chain[0].weight is not None and node.live)
 
 
+def mark_tables(nodes: Sequence[Node]) -> None:
+    """Marks the nodes that no float input and no layer goes into, such as positions and masks."""
+    for node in nodes:
+        node.is_table = _is_table(node)
+
+
+def _is_table(node: Node) -> bool:
+    if node.op == "input":
+        return not node.is_float
+    if not all(source.is_table for source in node.inputs):
+        return False
+    is_layer = node.live and (node.is_product or node.op == "gather")
+    return not (is_layer and any(source.origin.weight for source in node.inputs))
+
+
 def mark_comparable(nodes: Sequence[Node]) -> None:
     """Marks the products, and the result of each expression of the user's or of a framework's."""
     for node in nodes:

@@ -78,8 +78,10 @@ def matches(array: Array, values: Iterable[Value]) -> list[Match]:
             rows[~np.isfinite(rows)] = 0
             distances, correlations = _likeness(samples, rows)
             best = distances.argmin(1)
-            if len(layouts) > 1 and not (distances.min(1) < CLOSE).all():
-                best = np.where(distances.min(1) < CLOSE, best, _likeliest(correlations))
+            if len(layouts) > 1:
+                is_close = distances.min(1) < CLOSE
+                if not is_close.all():
+                    best = np.where(is_close, best, _likeliest(correlations))
             for at, (value, layout) in enumerate(zip(group, best.tolist(), strict=True)):
                 distance, correlation = distances.item(at, layout), correlations.item(at, layout)
                 distance = math.inf if math.isnan(distance) else distance

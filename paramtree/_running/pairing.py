@@ -200,8 +200,7 @@ class Pairing:
             values += [new for it in alike for new in broadcasts(it, array.shape)]
         found = matches(seen, values)
         if hard and not self._has_equal(found):
-            equal = [it for it in matches(seen, likely) if self._has_equal([it])]
-            found, hard = equal + found, not equal
+            found = [it for it in matches(seen, likely) if self._has_equal([it])] + found
         if hard and not self._has_equal(found):
             rms = None if self.padding.may_apply(array.shape) else moments.rms
             more = [it for it in self.index.resembling(since, size, rms) if it not in values]

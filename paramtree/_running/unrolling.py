@@ -16,7 +16,7 @@ from paramtree._models.tracing import Trace, is_marker, name_stack
 from paramtree._running import primitives, shards
 from paramtree._running.arrays import as_numbers
 from paramtree._running.calling import JaxModel, gradient_name
-from paramtree._running.marking import find_changes, mark_comparable, mark_phases
+from paramtree._running.marking import find_changes, mark_comparable, mark_phases, mark_tables
 from paramtree._running.program import (
     Evaluation,
     Node,
@@ -76,8 +76,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
     _link(nodes)
     for node in ancestors([*results.values(), *added]):
         node.needed = True
-    for node in nodes:
-        node.is_table = _is_table(node)
+    mark_tables(nodes)
     mark_comparable(nodes)
     stacked = {node.inputs[0].origin for node in nodes if node.layer is not None}
     owners = {f"gradient/{gradient_name(model.sources, at)}": it for at, it in enumerate(given)}
@@ -121,15 +120,6 @@ def _link(nodes: Sequence[Node]) -> None:
         node._users.clear()
         for source in node.inputs:
             source.add_user(node)
-
-
-def _is_table(node: Node) -> bool:
-    if node.op == "input":
-        return not node.is_float
-    if not all(source.is_table for source in node.inputs):
-        return False
-    is_layer = node.live and (node.is_product or node.op == "gather")
-    return not (is_layer and any(source.origin.weight for source in node.inputs))
 
 
 class _Scope(NamedTuple):

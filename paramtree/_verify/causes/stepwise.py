@@ -41,15 +41,18 @@ class Shifts:
     """
 
     def __init__(self, pairing: Pairing, node: Node, window: Window | None) -> None:
-        self._pairing, self._window = pairing, window
-        pins = pairing.values.pins
+        self._pairing, self._node, self._window = pairing, node, window
+
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """What must be computed anew after a shift."""
+        pins = self._pairing.values.pins
 
         def is_start(it: Node) -> bool:
             # A table for the wrong positions has a match too, so this goes back through it.
             return it.weight is not None or (it in pins and not it.is_table)
 
-        self.nodes = ancestors([node], is_start)
-        """What must be computed anew after a shift."""
+        return ancestors([self._node], is_start)
 
     def __iter__(self) -> Iterator[Shift]:
         if not (self._window or self._pairing.program.fills_a_cache):
