@@ -1,5 +1,7 @@
 """Turns findings into faults: one for each mistake, however many layers and steps repeat it."""
 
+import bisect
+import collections
 import dataclasses
 import os
 from collections.abc import Sequence
@@ -73,6 +75,7 @@ def _sites_after(node: Node) -> set[Site | None]:
 def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
     first = mistake.findings[0]
     cause, steps = first.cause, _steps(pairing)
+    calls = _calls(pairing.program) if pairing.program.fills_a_cache else []
     occurrences = []
     for it in sorted(mistake.findings, key=lambda it: it.node.index):
         # A repeat has the first one's cause, which may be on a node in another module.
@@ -82,8 +85,9 @@ def _fault(mistake: _Mistake, pairing: Pairing) -> Fault:
         step, theirs = node.step, it.theirs
         if step is None and theirs and theirs.window:
             step = steps.get(theirs.window.start)
-        elif step is None and node.phase == "forward" and pairing.program.fills_a_cache:
-            step = _calls_before(pairing.program, it.node)
+        elif step is None and node.phase == "forward":
+            passed = bisect.bisect(calls, it.node.index, key=lambda call: call[0])
+            step = calls[passed - 1][1] if passed else None
         reference_module = theirs.module if theirs else None
         occurrences.append(Occurrence(module, step, reference_module, it.error, it.node.index))
     module, step, reference_module, error, _ = occurrences[0]
@@ -114,14 +118,16 @@ def _dropped(finding: Finding) -> list[str]:
     return [f"The port makes a value at {made} that it never uses. The reference does use it."]
 
 
-def _calls_before(program: Program, node: Node) -> int | None:
-    """How often the last layer before a node had been called, if it is called several times."""
+def _calls(program: Program) -> list[tuple[int, int | None]]:
+    """The index of each layer's product, with which call it is if that layer has several."""
     products = [it for it in program.nodes if it.is_product and it.step is None]
     uses = [(it, s.origin) for it in products for s in it.inputs if s.origin.weight is not None]
-    earlier = [weight for product, weight in uses if product.index <= node.index]
-    if not earlier or sum(weight is earlier[-1] for _, weight in uses) < 2:
-        return None
-    return earlier.count(earlier[-1]) - 1
+    totals, seen = collections.Counter(weight for _, weight in uses), collections.Counter[Node]()
+    calls = []
+    for product, weight in uses:
+        calls.append((product.index, seen[weight] if totals[weight] > 1 else None))
+        seen[weight] += 1
+    return calls
 
 
 def _steps(pairing: Pairing) -> dict[int, int]:
