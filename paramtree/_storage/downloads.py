@@ -34,8 +34,6 @@ _GAP_BYTES = 1 << 14  # A longer gap may be another process's shard.
 _SMALL_BYTES = 1 << 18
 _OUT_OF_TURN = 4  # How many requests start for a thread that has overtaken the plan.
 
-_lock = threading.Lock()
-
 Fill = Callable[[int, memoryview], None]
 """Fills a buffer with the bytes from an offset on."""
 
@@ -61,9 +59,8 @@ class PlannedFile:
 
     def request_at(self, offset: int) -> "_Request | None":
         """Returns the earliest planned request that has the byte at `offset`."""
-        with _lock:
-            cell = self.requests.get(offset // REQUEST_BYTES, ())
-            return next((x for x in cell if x.start <= offset < x.stop), None)
+        cell = tuple(self.requests.get(offset // REQUEST_BYTES, ()))  # Other threads change it.
+        return next((x for x in cell if x.start <= offset < x.stop), None)
 
 
 class Range(NamedTuple):
@@ -100,6 +97,12 @@ class _Request:
         """The memory that it counts as. Any but a small one takes a whole cell's buffer."""
         return REQUEST_BYTES if self.stop - self.start > _SMALL_BYTES else _SMALL_BYTES
 
+    def withdraw(self) -> None:
+        """Hides the request from its file's reads, and lets go of its bytes."""
+        with contextlib.suppress(ValueError):  # It is hidden already.
+            self.source.requests[self.start // REQUEST_BYTES].remove(self)
+        self.result = None
+
 
 class Plan:
     """The requests for some steps, given the ranges of each. They run during its `with` block."""
@@ -113,27 +116,28 @@ class Plan:
         self._by_last_step = sorted(requests, key=lambda request: -request.last_step)
         self._live = set(requests)
         self._ahead, self._kept = _Holding(), _Holding()
-        self._threads = Threads(CONNECTIONS)
+        self._threads, self._lock = Threads(CONNECTIONS), threading.Lock()
         self._spare: list[mmap.mmap] = []
 
     def __enter__(self) -> Self:
-        with _lock:
+        with self._lock:
             for request in self._requests:
                 request.source.requests[request.start // REQUEST_BYTES].append(request)
             self._top_up()
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _lock:
-            for request in self._requests:
-                self._drop(request)
+        # No lock is taken. The garbage collector ends the plan of an abandoned generator, and may
+        # do so in a thread that holds the lock.
         self._threads.close()
+        for request in self._requests:
+            request.withdraw()
         self._spare.clear()
         self._spare = []  # Buffers that are still in use go back to the old list, and die with it.
 
     def finish(self, step: int) -> None:
         """Notes that the steps up to `step` are over, and drops what only they needed."""
-        with _lock:
+        with self._lock:
             while self._by_last_step and self._by_last_step[-1].last_step <= step:
                 self._drop(self._by_last_step.pop())
             self._top_up()
@@ -141,7 +145,7 @@ class Plan:
     def take(self, request: _Request, offset: int, buffer: memoryview) -> int:
         """Waits for a request and copies from it. Returns the count, or 0 if it was dropped."""
         count = min(len(buffer), request.stop - offset)
-        with _lock:
+        with self._lock:
             if request.result is None or request.turn >= self._next:
                 for soon in self._requests[request.turn : request.turn + _OUT_OF_TURN]:
                     self._start(soon)
@@ -210,12 +214,12 @@ class Plan:
         if request not in self._live:
             return
         self._live.remove(request)
-        request.source.requests[request.start // REQUEST_BYTES].remove(request)
-        if request.result and request in self._ahead.requests:  # Nobody is waiting for it.
-            request.result.cancel()
+        result = request.result
+        if result and request in self._ahead.requests:  # Nobody is waiting for it.
+            result.cancel()
         self._ahead.remove(request)
         self._kept.remove(request)
-        request.result = None
+        request.withdraw()
 
 
 def fetching(ranges: Iterable[Range]) -> contextlib.AbstractContextManager[object]:

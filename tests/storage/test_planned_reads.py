@@ -1,5 +1,6 @@
 """Operations on a server make few requests, many at once, for little more than they need."""
 
+import gc
 import threading
 
 import flax.serialization
@@ -217,6 +218,47 @@ def test_no_more_than_the_budget_is_fetched_ahead_and_unread_steps_give_way():
         plan.finish(0)
         assert started() == list(range(400, 560, 4))
     assert started() == []
+
+
+def test_the_collector_can_end_an_abandoned_plan_in_the_middle_of_a_read(monkeypatch):
+    def download(offset, buffer):
+        buffer[:] = bytes([offset // MB]) * len(buffer)
+
+    def planned():
+        with downloads.Plan([[downloads.Range(source, at * MB, at * MB + 2) for at in range(200)]]):
+            yield
+
+    source = downloads.PlannedFile(download)
+    monkeypatch.setattr(downloads, "_AHEAD_BYTES", 0)
+    cycle = [planned()]
+    next(cycle[0])
+    cycle.append(cycle)
+    held, submit = [cycle], downloads.Threads.submit
+    del cycle
+
+    def collect_and_submit(*args):
+        held.clear()
+        gc.collect()
+        return submit(*args)
+
+    monkeypatch.setattr(downloads.Threads, "submit", collect_and_submit)
+    got = bytearray(2)
+    reader = threading.Thread(target=source.fill, args=(7 * MB, memoryview(got)), daemon=True)
+    reader.start()
+    reader.join(30)
+    assert got == bytes([7, 7]) and not held and not any(source.requests.values())
+
+
+@pytest.mark.parametrize("format", ["safetensors", "npz", "msgpack", "orbax"])
+def test_a_write_ends_its_plan_without_the_collector(format, tmp_path, monkeypatch):
+    ended = []
+    monkeypatch.setattr(downloads.Plan, "__exit__", lambda plan, *_: ended.append(plan))
+    gc.disable()
+    try:
+        pt.save(tmp_path / "out", {"a": np.ones(2), "b": np.ones(3)}, format=format)
+    finally:
+        gc.enable()
+    assert len(ended) == 1
 
 
 spans = st.tuples(st.integers(0, 300), st.integers(0, 100))

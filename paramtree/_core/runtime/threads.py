@@ -28,10 +28,12 @@ class Threads:
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
-        """Schedules a call. Only one thread at a time may submit."""
+        """Schedules a call, or cancels it after `close`. Only one thread at a time may submit."""
         future: Future[T] = Future()
         self._queue.put((future, function, args))
-        if len(self._threads) < self._most:
+        if self._closed:  # Asked after the call is queued, since another thread may be closing.
+            future.cancel()
+        elif len(self._threads) < self._most:
             thread = threading.Thread(target=self._work, name="paramtree", daemon=True)
             thread.start()
             self._threads.append(thread)

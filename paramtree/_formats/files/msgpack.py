@@ -4,6 +4,7 @@ The msgpack library would copy every array. This reader only notes where each on
 streams their bytes.
 """
 
+import contextlib
 import math
 import struct
 from collections.abc import Callable, Iterable, Iterator
@@ -229,7 +230,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
 
     packer, tree = msgpack.Packer(), checkpoint.tree()
     data = streams([end for _, end in ends(tree) if isinstance(end, Leaf)], destination, advance)
-    with destination.create() as file:
+    with destination.create() as file, contextlib.closing(data):
         write_pieces(file, _encode(tree, data, packer))
 
 

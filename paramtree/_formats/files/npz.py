@@ -1,5 +1,6 @@
 """Reads and writes NumPy's `.npz`, a zip of `.npy` files whose names are the leaves' names."""
 
+import contextlib
 import dataclasses
 import zipfile
 from collections.abc import Callable
@@ -87,8 +88,12 @@ def check_writable(checkpoint: Checkpoint) -> None:
 
 def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[int], None]) -> None:
     """Writes an uncompressed npz as `numpy.savez` does, with bfloat16 as `V2`."""
-    with destination.create() as file, zipfile.ZipFile(file, "w") as archive:
-        data = streams(list(checkpoint.values()), destination, advance)
+    data = streams(list(checkpoint.values()), destination, advance)
+    with (
+        destination.create() as file,
+        zipfile.ZipFile(file, "w") as archive,
+        contextlib.closing(data),
+    ):
         for (name, leaf), pieces in zip(checkpoint.items(), data, strict=True):
             header = {
                 "descr": _DESCRIPTORS[leaf.dtype_name],

@@ -1,5 +1,6 @@
 """Reads and writes safetensors: the header's length, a JSON header, then the arrays end to end."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -114,7 +115,7 @@ def write(destination: Destination, checkpoint: Checkpoint, advance: Callable[[i
     """Writes a safetensors file. The checkpoint's strings go into the header's metadata."""
     header = _header(checkpoint)
     data = streams([leaf for _, leaf in _widest_first(checkpoint)], destination, advance)
-    with destination.create() as file:
+    with destination.create() as file, contextlib.closing(data):
         file.write(len(header).to_bytes(8, "little") + header)
         write_pieces(file, itertools.chain.from_iterable(data))
 

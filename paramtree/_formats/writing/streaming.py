@@ -66,11 +66,11 @@ def write_pieces(file: IO[bytes], pieces: Iterable[bytes | memoryview]) -> None:
 
 def streams(
     leaves: Sequence[Leaf], destination: Destination, advance: Callable[[int], None]
-) -> Iterator[Iterator[memoryview]]:
+) -> Generator[Iterator[memoryview], None, None]:
     """Yields the bytes of each leaf in pieces, which must be taken before the next leaf's.
 
     `advance` is called with the size of each piece. A leaf that cannot be put in C order in memory
-    goes through a temporary file of `destination`.
+    goes through a temporary file of `destination`. Close the result, which holds threads.
     """
 
     def pieces(slabs: Iterable[Array]) -> Iterator[memoryview]:
