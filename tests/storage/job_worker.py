@@ -40,7 +40,7 @@ def save_shards(folder, bucket):
 
 
 def fail_together(folder, rank):
-    tree, before = {"w": placed(W, "hosts")}, os.listdir(folder)
+    tree, before = {"w": placed(W, "hosts")}, set(os.listdir(folder))
     with pytest.raises(pt.ParamtreeError, match="exists"):
         pt.save(f"{folder}/state", tree)
     with pytest.raises(pt.MismatchError, match="different destinations"):
@@ -56,7 +56,8 @@ def fail_together(folder, rank):
             patch.setattr(ocp.PyTreeCheckpointHandler, "save", full_disk)
         pt.save(f"{folder}/state", tree, overwrite=True)
     sync_global_devices("failed")
-    assert os.listdir(folder) == before
+    assert set(os.listdir(folder)) == before
+    sync_global_devices("listed")  # Or the other process's next save could show in the listing.
 
 
 def full_disk(*_, **__):
