@@ -63,19 +63,27 @@ def row(case: Case) -> str:
 
     loaded = solve().load()  # This also compiles what both will need.
     port = (lambda x: apply(loaded, x)) if apply else loaded
-    start = time.process_time()
-    pt.verify(port, reference, x, reference_inputs=theirs)
-    middle = time.process_time()
-    draft = solve()
-    verifying, solving = middle - start, time.process_time() - middle
-    times = f"{solving:.1f} s | {verifying:.1f} s | {solving / verifying:.1f}"
+    _, verifying = timed(lambda: pt.verify(port, reference, x, reference_inputs=theirs))
+    draft, solving = timed(solve)
+    ratio, cpu_ratio = solving / verifying
+    times = f"{solving[0]:.1f} s | {verifying[0]:.1f} s | {ratio:.1f} | {cpu_ratio:.1f}"
     return f"{times} | {len(draft.rules)} | {len(draft.unsure)} | {draft.verification.verdict}"
+
+
+def timed(job: Callable[[], Any]) -> tuple[Any, Any]:
+    """Returns a job's result, and the medians of three runs' seconds and CPU seconds."""
+    seconds = []
+    for _ in range(3):
+        start, cpu_start = time.perf_counter(), time.process_time()
+        result = job()
+        seconds.append([time.perf_counter() - start, time.process_time() - cpu_start])
+    return result, np.median(seconds, axis=0)
 
 
 def main() -> None:
     cases = {make.__name__: make for make in (smollm, mobilenet, vit)}
-    print("| Model | Solving, CPU | Verifying, CPU | Ratio | Rules | Unsure | Verdict |")
-    print("|---|--:|--:|--:|--:|--:|---|")
+    print("| Model | Solving | Verifying | Ratio | In CPU time | Rules | Unsure | Verdict |")
+    print("|---|--:|--:|--:|--:|--:|--:|---|")
     for name in sys.argv[1:] or cases:
         print(f"| {name} | {row(cases[name]())} |", flush=True)
 

@@ -36,8 +36,9 @@ def column_order(ours: Array, theirs: Array, tolerance: float) -> Array | None:
 
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         return None
-    gaps, nearest = KDTree(figures(theirs)).query(figures(ours), 2)
     limit = tolerance * float(np.abs(theirs).max())
+    far = 11 * limit or np.inf  # Beyond it any gap is clear, and the search would be slow.
+    gaps, nearest = KDTree(figures(theirs)).query(figures(ours), 2, distance_upper_bound=far)
     if gaps[:, 0].max() > limit:
         return None
     is_clear = gaps[:, 1] > 10 * gaps[:, 0].max() + limit / 100

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import numpy as np
 from rapidfuzz import fuzz
 
-from paramtree._core.leaves import dtypes
+from paramtree._core.leaves import dtypes, regions
 from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.leaf import Leaf
 from paramtree._core.names.names import NUMBER, prefixes
@@ -39,7 +39,8 @@ class Reference:
 
     def __init__(self, run: Run, leaves: Mapping[str, Leaf]) -> None:
         self.run = run
-        self.read = functools.lru_cache(_LEAVES_HELD)(lambda name: as_numbers(leaves[name].read()))
+        self.read = functools.lru_cache(_LEAVES_HELD)(lambda name: _values(leaves[name]))
+        self._channels = functools.cache(functools.partial(_channels_in, run))
         floats = {
             n: x for n, x in leaves.items() if dtypes.kind(x.dtype_name) == "float" and x.size
         }
@@ -144,9 +145,9 @@ class Reference:
             return
         values, use = self.run.values, self.uses[weight][0]
         for part in values[use.index + 1 : use.index + _VALUES_AHEAD]:
-            if len(part.parents) == 1 and part.size < use.size == values[part.parents[0]].size:
+            if len(part.parents) == 1 and 0 < part.size < use.size == values[part.parents[0]].size:
                 for axis, width in enumerate(weight.shape):
-                    taken = _channels_in(part, values[part.parents[0]], width)
+                    taken = self._channels(part.index, width)
                     groups = count_runs(taken)
                     if taken.size and taken.size % groups == width % groups == 0:
                         start = int(taken[0]) * groups
@@ -188,13 +189,23 @@ class Reference:
         return [value for value in found if self.applied(value).isdisjoint(weights)]
 
 
-def _channels_in(part: Value, whole: Value, width: int) -> Array:
-    """Finds the channels of a value that a slice of it has. There are none if it is no slice."""
+def _values(leaf: Leaf) -> Array:
+    """Reads a leaf into a buffer, which spares a tensor in memory the copy."""
+    stored = leaf.fetch(regions.whole(leaf.shape), np.empty(leaf.nbytes, np.uint8))
+    return as_numbers(dtypes.from_carrier(stored, leaf.dtype_name))
+
+
+def _channels_in(run: Run, index: int, width: int) -> Array:
+    """Finds the channels of its parent that a value has. There are none if it is no slice."""
+    part = run.values[index]
+    whole = run.values[part.parents[0]]
     axes = channel_axes(whole.shape, width)
     if not axes:
         return np.arange(0)
     rows = as_rows(whole.array, axes)
-    taken = np.flatnonzero(np.isin(rows[[0, len(rows) // 2, -1]], part.array).all(0))
+    sample, known = rows[[0, len(rows) // 2, -1]], np.sort(part.array, None)
+    nearest = known.take(np.searchsorted(known, sample), mode="clip")  # np.isin is far slower.
+    taken = np.flatnonzero((nearest == sample).all(0))
     return taken if taken.size * len(rows) == part.size else taken[:0]
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from paramtree._core.names.patterns import Patterns
+from paramtree._core.runtime.collector import collecting_rarely
 from paramtree._core.runtime.progress import progress
 from paramtree._rules.writing.name_templates import grouped
 from paramtree._rules.writing.recipes import Cut, Recipe
@@ -50,7 +51,7 @@ def solve(
     """Corrects a draft from names by running the model. See `suggest_rules`."""
     work = _Work(named, port)
     try:
-        with running as run:
+        with collecting_rarely(), running as run:
             model = work.solve(run, Padding(run, padding))
             verification = compare(Port(model), run, ignore=ignore, padding=padding)
     except KeyboardInterrupt:

@@ -57,7 +57,9 @@ class TorchLeaf(Leaf):
         self.require_values(self._name)
         torch, carrier = sys.modules["torch"], dtypes.CARRIERS[self.dtype_name]
         part = self._tensor[region].resolve_conj().view(getattr(torch, carrier.name))
-        return np.array(part.cpu().numpy())
+        values: Array = part.cpu().numpy()
+        # A caller without a buffer may keep the result, while training changes the tensor in place.
+        return np.array(values) if scratch is None else values
 
 
 class JaxLeaf(Leaf):
