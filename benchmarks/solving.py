@@ -18,6 +18,7 @@ from tests.models.architectures import Llama, LlamaConfig
 from tests.models.ports import ViT
 from tests.models.scrambling import scrambled
 
+_REPEATS = 3
 IMAGE = np.random.default_rng(0).standard_normal((1, 224, 224, 3), np.float32)
 
 
@@ -61,23 +62,25 @@ def row(case: Case) -> str:
         models = {"reference": reference, "reference_inputs": theirs, "apply": apply}
         return pt.suggest_rules(reference.state_dict(), tree, inputs=x, **models)
 
-    loaded = solve().load()  # This also compiles what both will need.
+    draft = solve()  # This also compiles what both will need.
+    loaded = draft.load()
     port = (lambda x: apply(loaded, x)) if apply else loaded
-    _, verifying = timed(lambda: pt.verify(port, reference, x, reference_inputs=theirs))
-    draft, solving = timed(solve)
+
+    def verify() -> Any:
+        return pt.verify(port, reference, x, reference_inputs=theirs)
+
+    by_turns = [[seconds(verify), seconds(solve)] for _ in range(_REPEATS)]
+    verifying, solving = np.median(by_turns, axis=0)
     ratio, cpu_ratio = solving / verifying
     times = f"{solving[0]:.1f} s | {verifying[0]:.1f} s | {ratio:.1f} | {cpu_ratio:.1f}"
     return f"{times} | {len(draft.rules)} | {len(draft.unsure)} | {draft.verification.verdict}"
 
 
-def timed(job: Callable[[], Any]) -> tuple[Any, Any]:
-    """Returns a job's result, and the medians of three runs' seconds and CPU seconds."""
-    seconds = []
-    for _ in range(3):
-        start, cpu_start = time.perf_counter(), time.process_time()
-        result = job()
-        seconds.append([time.perf_counter() - start, time.process_time() - cpu_start])
-    return result, np.median(seconds, axis=0)
+def seconds(job: Callable[[], Any]) -> tuple[float, float]:
+    """Times a job by the clock, and in CPU time."""
+    start, cpu_start = time.perf_counter(), time.process_time()
+    job()
+    return time.perf_counter() - start, time.process_time() - cpu_start
 
 
 def main() -> None:

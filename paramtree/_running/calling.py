@@ -220,8 +220,9 @@ def _named_results(
         return is_array(leaf) and hasattr(leaf, "astype")
 
     result, trees = run(recorder, params, state, inputs)
+    on_host = float, np.ndarray, np.generic
     results = {
-        f"output/{name}": jnp.asarray(leaf) if isinstance(leaf, float) else _as_jax(leaf)
+        f"output/{name}": jnp.asarray(leaf) if isinstance(leaf, on_host) else leaf
         for name, leaf in named_outputs(result, is_output).items()
     }
     for tree in (*trees, _changeable(inputs)):
@@ -257,7 +258,8 @@ def _is_nnx(value: Any) -> bool:
 
 
 def _as_jax(leaf: Any) -> Any:
-    return jnp.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+    """Makes a NumPy array JAX's. On a CPU, `device_put` can do so without a copy."""
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
 def _with_numbers(results: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Takes a draft from names through the solver, and verifies the rules that result."""
 
 import dataclasses
+import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -82,17 +83,23 @@ class _Work:
         """
         port, reference = self._port, Reference(run, self.draft.prepared.leaves)
         model, names = port.model(port.loaded(summarize(self.draft)))
-        program = unroll(model)
         paths: list[Any] = []
-        while len(paths) < _MOST_ROUNDS and _path(program) not in paths:
+        has_branches = True
+        while has_branches and len(paths) < _MOST_ROUNDS:
+            program = unroll(model)
+            if _path(program) in paths:
+                break
             paths.append(_path(program))
             slots, pairing = find_slots(program, names), Pairing(program, run, padding=padding)
-            if self._correct(Trials(pairing, reference, port.at_init), slots):
-                model, names = port.model(port.loaded(summarize(self.draft)))
-                # A condition is a node that nothing in the program uses.
-                if any(node.live and not (node.users or node.is_float) for node in program.nodes):
-                    program = unroll(model)
+            has_run = self._correct(Trials(pairing, reference, port.at_init), slots)
             self.applied = _applied_by_both(slots, self.draft, reference)
+            if not has_run:
+                break
+            # A condition is a node that nothing in the program uses.
+            has_branches = any(x.live and not (x.users or x.is_float) for x in program.nodes)
+            del model, program, slots, pairing  # Or the old weights would stay beside the new.
+            gc.collect(1)  # Flax's scopes hold them in cycles, which are still young.
+            model, names = port.model(port.loaded(summarize(self.draft)))
         return model
 
     def _correct(self, trials: Trials, slots: Sequence[Slot]) -> bool:
