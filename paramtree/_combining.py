@@ -209,7 +209,7 @@ def _averaged(name: str, inputs: Sequence[Leaf], factors: Sequence[float]) -> Le
     widest, result = np.dtype(working_dtype(inputs, None)), common_dtype(inputs)
     # Past two terms, float32 would show its rounding, and move the leaves that all have in common.
     wide = np.result_type(widest, np.float64) if len(inputs) > 2 and widest == result else widest
-    total = _WeightedSum([unrounded(leaf) for leaf in inputs], factors, wide, widest.name)
+    total = _WeightedSum([unrounded(leaf) for leaf in inputs], factors, wide, widest.name, name)
     return total if total.dtype_name == result else Rounded(total, result, name)
 
 
@@ -217,31 +217,47 @@ class _WeightedSum(Computed):
     """The sum of leaves times their factors, accumulated in `wide`."""
 
     def __init__(
-        self, inputs: Sequence[Leaf], factors: Sequence[float], wide: np.dtype[Any], result: str
+        self,
+        inputs: Sequence[Leaf],
+        factors: Sequence[float],
+        wide: np.dtype[Any],
+        result: str,
+        name: str,
     ) -> None:
         super().__init__(inputs, inputs[0].shape, result)
-        self._factors, self._wide, self.borrowed = factors, wide, False
+        self._factors, self._wide, self._name, self.borrowed = factors, wide, name, False
         self._nested = any(map(is_computed, inputs))
 
     def fetch(self, region: Region, scratch: Array | None = None) -> Array:
+        # A term may overflow where the sum does not, as twice a mask's lowest number does.
+        for wide in (self._wide, np.result_type(self._wide, np.longdouble)):
+            with contextlib.suppress(FloatingPointError):
+                return self._sum(region, wide)
+        raise MismatchError(
+            f"The weighted sum of {quoted([self._name])} overflows {self.dtype_name}. Use smaller "
+            "weights, or leave it out."
+        )
+
+    def _sum(self, region: Region, wide: np.dtype[Any]) -> Array:
         out = np.empty(regions.extent(region), self.dtype)
         # What is stored plainly is read a block at a time, and so stays in the processor's cache.
         held = [leaf.fetch(region) if leaf.grain else None for leaf in self.inputs]
         for block in regions.tiles(region, BLOCK):
             within = regions.relative(block, region)
             target = regions.part(out, within)
-            total, term = (buffer(use, self._wide, target.size) for use in ("sum", "term"))
+            total, term = (buffer(use, wide, target.size) for use in ("sum", "term"))
             if self._nested:  # An input that is a sum itself overwrites the thread's buffer.
                 total = np.empty_like(total)
             for at, (leaf, values) in enumerate(zip(self.inputs, held, strict=True)):
                 room = buffer("addend", np.uint8, target.size * leaf.itemsize)
                 bits = leaf.fetch(block, room) if values is None else regions.part(values, within)
                 numbers = decoding.numbers(np.asarray(bits), leaf.dtype_name, "addend as numbers")
-                with np.errstate(all="ignore"):
-                    np.multiply(numbers, self._factors[at], term if at else total, dtype=self._wide)
+                with np.errstate(all="ignore", over="raise"):
+                    np.multiply(numbers, self._factors[at], term if at else total, dtype=wide)
                     if at:
                         total += term
-            target[...] = total.reshape(target.shape)
+            with np.errstate(all="ignore", over="raise"):
+                target[...] = total.reshape(target.shape)
         return out
 
 

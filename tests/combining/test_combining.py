@@ -92,12 +92,6 @@ def test_trees_that_differ_are_refused(other, words):
         pt.average({"w": normal(2)}, other)["w"].read()
 
 
-def test_a_sum_that_overflows_its_dtype_is_an_error():
-    big = {"w": np.full(2, 60000, "f2")}
-    with pytest.raises(pt.MismatchError, match="overflows"):
-        pt.average(big, big, weights=[1, 1])["w"].read()
-
-
 @pytest.mark.parametrize("weights", [[1], [1, np.nan], "ab", 0.5])
 def test_bad_weights_are_refused(weights):
     with pytest.raises(pt.UsageError, match="2 finite numbers"):
@@ -204,3 +198,18 @@ def test_codes_that_are_kept_in_floats_are_not_averaged():
 def test_adapters_that_cannot_be_folded_are_not_mixed_either(combine):
     with pytest.raises(pt.UsageError, match="factorwise=True"):
         combine({"fc.hada_w1_a": normal(2, 2)}, {"fc.hada_w1_a": normal(2, 2, seed=1)})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("weights", [[-1, 2], [2, 2, -3]])
+def test_a_term_may_overflow_where_the_sum_does_not(dtype, weights):
+    mask = {"mask": np.array([0, ml_dtypes.finfo(dtype).min], dtype)}
+    assert_bits(pt.load(pt.average(*[mask] * len(weights), weights=weights)), mask)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_sum_that_overflows_its_dtype_is_an_error(dtype, count):
+    trees = [{"mask": np.array([0, np.finfo(dtype).min], dtype)}] * count
+    with pytest.raises(pt.MismatchError, match="overflows"):
+        pt.average(*trees, weights=[1] * count)["mask"].read()

@@ -154,3 +154,19 @@ def test_arrays_kept_out_of_band_are_refused(tmp_path):
     (tmp_path / "w.pkl").write_bytes(data)
     with pytest.raises(FormatError, match="kept outside"):
         open_path(tmp_path / "w.pkl")
+
+
+@protocols
+def test_a_masked_array_gives_its_data_and_its_mask(tmp_path, protocol):
+    tree = {"c": np.ma.array(W, mask=W > 3), "f": np.ma.array(W.T, mask=W.T == 1)}
+    (tmp_path / "w.pkl").write_bytes(pickle.dumps(tree, protocol))
+    expected = {f"{n}/{x}": bits(getattr(tree[n], x)) for n in tree for x in ("data", "mask")}
+    assert read_bits(tmp_path / "w.pkl") == expected
+
+
+def test_only_a_state_dict_loses_its_metadata_attribute(tmp_path):
+    state = collections.OrderedDict(w=W)
+    state._metadata = {"": {"version": 1}}
+    tree = {"state": state, "other": argparse.Namespace(_metadata={"mean": W})}
+    (tmp_path / "w.pkl").write_bytes(pickle.dumps(tree))
+    assert read_bits(tmp_path / "w.pkl") == {"state/w": bits(W), "other/_metadata/mean": bits(W)}

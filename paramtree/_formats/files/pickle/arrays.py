@@ -21,6 +21,19 @@ def _reconstruct(builder: Builder, record: Record) -> Subtree:
     raise builder.malformed(record)
 
 
+def _masked(builder: Builder, record: Record) -> Subtree:
+    """Makes two leaves of a masked array, whose mask is stored as bytes of the same shape."""
+    match record.state:
+        case (_, shape, dtype, fortran, data, mask, _):
+            order = "F" if fortran else "C"
+            flags = Record(Global("numpy", "dtype"), ("b1",), (3, "|"))
+            return {
+                "data": _array(builder, record, data, dtype, shape, order),
+                "mask": _array(builder, record, mask, flags, shape, order),
+            }
+    raise builder.malformed(record)
+
+
 def _from_buffer(builder: Builder, record: Record) -> Subtree:
     match record.args:
         case (data, dtype, shape, "K", order) | (data, dtype, shape, "C" | "F" as order, *_):
@@ -156,6 +169,7 @@ def _nnx_state(builder: Builder, record: Record) -> Subtree:
 
 HANDLERS: dict[tuple[str, str], Handler] = {
     ("numpy", "_reconstruct"): _reconstruct,
+    ("numpy", "_mareconstruct"): _masked,
     ("numpy", "_frombuffer"): _from_buffer,
     ("numpy", "scalar"): _scalar,
     ("numpy", "dtype"): lambda _, record: _descr(record),

@@ -80,6 +80,9 @@ class Builder:
         if record.callee == DICT:
             return named
         for part in self._attributes(record.state):
+            if record.entries or record.callee.name == "OrderedDict":
+                # PyTorch notes its modules' versions on a state dict, under this name.
+                part = {key: child for key, child in part.items() if key != "_metadata"}
             named = {**part, **named} if named else part
         listed = [self.node(item) for item in record.items]
         args = [self.node(arg) for arg in record.args if not isinstance(arg, Global)]
@@ -103,10 +106,7 @@ class Builder:
                 if all(isinstance(node, dict) for node in nodes):
                     return [node for node in nodes if isinstance(node, dict)]
         node = self.node(state)
-        if not isinstance(node, dict):
-            return [{"state": node}]
-        # PyTorch notes its modules' versions on a state dict, under this name.
-        return [{key: child for key, child in node.items() if key != "_metadata"}]
+        return [node if isinstance(node, dict) else {"state": node}]
 
     def _entries(self, entries: list[Any]) -> dict[Any, Subtree]:
         found: dict[Any, Subtree] = {}
