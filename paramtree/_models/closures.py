@@ -7,9 +7,11 @@ so that the calls of an NNX or Equinox module can be followed. The user's functi
 import contextlib
 import dis
 import functools
+import gc
+import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +25,7 @@ from paramtree._models.pure_model import PureModel, traced_leaves
 
 _DEEPEST = 5
 """How many functions deep to look. `jax.jit(jax.vmap(lambda x: model(x)))` takes three."""
+_CACHED = type(functools.cache(len))
 
 
 def pure_model(
@@ -63,18 +66,77 @@ def held_by(function: Any) -> list[Any]:
     return list({id(value): value for value in _held(function, _DEEPEST)}.values())
 
 
+def reached_by(function: Any) -> list[Any]:
+    """Returns what a function holds, and the attributes, items and cached results that it names."""
+    found = {id(it): it for it in held_by(function)}
+    for _ in range(_DEEPEST):
+        codes = [it.__code__ for it in found.values() if isinstance(it, types.FunctionType)]
+        words = {word for it in codes if is_users(it.co_filename) for word in _words(it)}
+        parts = [part for it in found.values() for part in _named_parts(it, words)]
+        new = {id(it): it for part in parts if id(part) not in found for it in held_by(part)}
+        if not new:
+            break
+        found |= new
+    return list(found.values())
+
+
+def _named_parts(value: Any, words: Collection[str]) -> list[Any]:
+    """What some code can get from an object, if it has these names and strings in it."""
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, _CACHED):
+        return _cached_results(value)
+    if isinstance(value, dict):
+        return [it for key, it in value.items() if isinstance(key, str) and key in words]
+    if isinstance(value, list | tuple):
+        return [it for it in value if is_pytorch(it)]
+    is_model = holds_weights(value) or is_instance(value, "flax.linen", "Module")
+    if is_model or isinstance(value, types.ModuleType | types.FunctionType | type):
+        return []
+    spaces = [getattr(value, "__dict__", {}), *map(vars, type(value).__mro__)]
+    attributes = (item for space in spaces for item in space.items())
+    return [it for key, it in attributes if key in words or key == "__call__"]
+
+
+def _cached_results(getter: Any) -> list[Any]:
+    """What a function under `functools.cache` has returned, or will if it takes no arguments."""
+    code = getattr(getter.__wrapped__, "__code__", None)
+    if code is None or not is_users(code.co_filename):
+        return []
+    if not inspect.signature(getter).parameters:
+        with contextlib.suppress(Exception):  # The reference may never call it.
+            return [getter()]
+    held = [it for it in gc.get_referents(getter) if it is not vars(getter)]
+    held += [it for table in held if isinstance(table, dict) for it in table.values()]
+    return [it for it in held if is_pytorch(it) or isinstance(it, tuple)]
+
+
+def _words(code: types.CodeType) -> list[str]:
+    """The names and strings in some code, with those of the functions that it defines."""
+    inner = [word for it in code.co_consts if isinstance(it, types.CodeType) for word in _words(it)]
+    return [*code.co_names, *(it for it in code.co_consts if isinstance(it, str)), *inner]
+
+
 def uses_pytorch(function: Any) -> bool:
-    """Whether a callable is a PyTorch module, or refers to one, to a tensor or to PyTorch."""
-    for value in held_by(function):
-        if isinstance(value, types.ModuleType):
-            origin = value.__name__
-        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            origin = value.__module__ or ""
-        else:
-            origin = type(value).__module__
-        if is_pytorch(value) or origin.partition(".")[0] == "torch":
-            return True
-    return False
+    """Whether a callable is a PyTorch module, or refers to one, to a tensor or to PyTorch.
+
+    If it does so only through other objects, it must not refer to JAX.
+    """
+    held = held_by(function)
+    if any(is_pytorch(it) or _package_of(it) == "torch" for it in held):
+        return True
+    own_code = [it for it in _named_parts(function, ()) if isinstance(it, types.FunctionType)]
+    packages = {_package_of(it) for it in (*held, *(it for f in own_code for it in held_by(f)))}
+    if not packages.isdisjoint(["jax", "jaxlib", "flax"]):
+        return False
+    return "torch" in packages or any(map(is_pytorch, reached_by(function)))
+
+
+def _package_of(value: Any) -> str:
+    if isinstance(value, types.ModuleType):
+        return value.__name__.partition(".")[0]
+    is_function = isinstance(value, types.FunctionType | types.BuiltinFunctionType)
+    return ((value if is_function else type(value)).__module__ or "").partition(".")[0]
 
 
 def _is_tree_of_arrays(value: Any) -> bool:

@@ -16,6 +16,7 @@ from paramtree._core.names.patterns import Patterns
 from paramtree._core.runtime.collector import collecting_rarely
 from paramtree._core.runtime.imports import is_instance
 from paramtree._models.arguments import Inputs, taken_by
+from paramtree._models.closures import uses_pytorch
 from paramtree._models.frameworks import is_pytorch
 from paramtree._running import recording
 from paramtree._running.calling import JaxModel
@@ -191,15 +192,22 @@ def reference_run(
     if kwargs is None:
         called = shared or ("forward" if is_pytorch(reference) else "")
         kwargs = taken_by(getattr(reference, called, reference), inputs.kwargs)
+    is_taken_for_jax = not uses_pytorch(reference)
     try:
         run = capture(reference, as_inputs(args, kwargs), shared, pulled)
     except ParamtreeError:
         raise
     except Exception as error:
-        error.add_note(
-            "The reference raised this. If it takes other arguments than the port, such as "
-            "NCHW images for NHWC, pass them as reference_inputs and reference_kwargs."
+        hint = (
+            "If it takes other arguments than the port, such as NCHW images for NHWC, pass them "
+            "as reference_inputs and reference_kwargs."
         )
+        if is_taken_for_jax and "Tensor" in str(error):
+            hint = (
+                "It was run as JAX, since no PyTorch was found in what it refers to. Get its model "
+                "and optimizer first, and pass a function that uses those variables."
+            )
+        error.add_note(f"The reference raised this. {hint}")
         raise
     yield run
 

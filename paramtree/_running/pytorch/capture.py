@@ -43,7 +43,7 @@ def capture_pytorch(
     """Runs a reference where its tensors are. If it has narrow dtypes, it also runs as it is."""
     is_module = isinstance(model, torch.nn.Module)
     function = bound_method(model, method) if is_module else model
-    state = State([model] if is_module else closures.held_by(model), tuple(inputs))
+    state = State([model] if is_module else closures.reached_by(model), tuple(inputs))
     _require_values(state.tensors())
     reference = _Reference(function, model.forward if is_module and not method else function, state)
     # Autograd would hold every activation, so it is on only for a reference that needs it.
