@@ -111,6 +111,7 @@ class _Reference:
             hooks.enter_context(after_steps(training.after_step))
             result = _call_reference(self.function, given, keeper, trains=trains)
             result = tree_map(keeper.as_tensor, result)
+            training.require_known_model()
             held = training.held()
             # A weight that is returned as well as changed is compared by its change.
             changed = {address(it) for it in tensors_in([*keeper.weights.values()]) if held}
@@ -191,6 +192,7 @@ class _Training:
         self._totals: dict[str, list[Value]] = {}
         self._gradients = {id(it): it.grad for it in keeper.state.tensors()}
         self._parameters: dict[str, Parameter] = {}
+        self._values_at_step = 0
 
     def before_step(self, optimizer: Any, *_: Any) -> None:
         if not self._keeper.is_own_thread:
@@ -212,7 +214,22 @@ class _Training:
                 tensor = keeper.weights[name][0]
                 if total is not None and total.numel() <= LARGE and id(tensor) in own:
                     self._totals.setdefault(name, []).append(self.value(tensor, "change", total))
-        keeper.phase = "forward"
+        keeper.phase, self._values_at_step = "forward", len(keeper.shelf.values)
+
+    def require_known_model(self) -> None:
+        """Refuses a run that ends by training a model of its own making, whose change is unseen."""
+        keeper = self._keeper
+        known = {id(tensor) for tensor, _ in keeper.weights.values()}
+        weights = (it for module in keeper.others.values() for it in module.parameters())
+        made = {id(it) for it in weights if it.numel() > 1}
+        groups = (it for optimizer in self._optimizers.values() for it in optimizer.param_groups)
+        trained = {id(it) for group in groups for it in group["params"]}
+        is_run_again = any(it.edge for it in keeper.shelf.values[self._values_at_step :])
+        if (trained & made) - known and not is_run_again:
+            raise UsageError(
+                "The reference trains a model that it makes or copies itself, so its changes "
+                "cannot be compared. Make the model outside the function: each run puts it back."
+            )
 
     def settings(self) -> list[str]:
         """Each group of each optimizer as a call, with a list for a setting that changes."""

@@ -124,6 +124,8 @@ class Keeper(Guard):
         """The tensors from before the run, with the data that they had then."""
         self.updates: dict[str, Any] = {}
         """For each weight that was written to, the sum of what was added. None if more was done."""
+        self.others: dict[int, Any] = {}
+        """The modules that it has called, and that were not found before the run."""
         self._is_paused = False
         self.phase = "forward"
         self._thread = threading.get_ident()
@@ -181,6 +183,8 @@ class Keeper(Guard):
         """A hook for the start of any module's call, on any thread."""
         if self.is_own_thread:
             self._open.append(self._paths.get(id(module), self._open[-1]))
+            if id(module) not in self._paths:
+                self.others[id(module)] = module
 
     def leave(self, module: Any, _: Any, result: Any) -> None:
         """A hook for the end of any module's call."""
