@@ -68,7 +68,20 @@ def pair(
         if held.weight:
             kinds[held.kind].append(held)
     changes = {name: it.before for name, it in program.changes.items() if name in ours}
-    groups = [("change", changes), *_mirrors(program, ours, kinds)]
+    groups = [("change", changes)]
+    for kind, tree in list(_mirrors(program, ours, kinds)):
+        if not _is_last_update(program, tree):
+            groups.append((kind, tree))
+            continue
+        # A momentum with the learning rate in it is judged by the steps that follow from it.
+        for name in tree:
+            del ours[name]
+        names = [it.partition("/")[2] for it in tree if it.partition("/")[2] not in left_out]
+        if names and not any(it.earlier for it in program.changes.values()):
+            paired.doubts.append(
+                f"The port keeps the update itself in {quoted(names)}, and the reference has no "
+                f"such state. Verify two steps, or pass {to_paste(names)}."
+            )
     if program.owners:
         owners = {name: it for name, it in program.owners.items() if it.needed or it.op == "input"}
         groups.append(("gradient", owners))
@@ -170,11 +183,17 @@ def _mirrors(
         if not size and "gradient" not in sizes and len(trees) > len(sizes):
             yield "gradient", tree  # Both sides have cleared the gradients that they add up.
             continue
-        sizes["change"] = math.hypot(*(norm(as_numbers(Evaluation()[it])) for it in tree.values()))
-        kind = min(sizes, key=lambda it: abs(sizes[it] - size) / (sizes[it] + size + 1e-30))
-        del sizes["change"]
-        if kind != "change":  # Other weights, such as an average, are paired by their values.
+        of_weights = math.hypot(*(norm(read_weight(it)) for it in tree.values()))
+        options = {**sizes, "weights": of_weights}
+        kind = min(options, key=lambda it: abs(options[it] - size) / (options[it] + size + 1e-30))
+        if kind != "weights":  # Other weights, such as an average, are paired by their values.
             yield kind, tree
+
+
+def _is_last_update(program: Program, names: Collection[str]) -> bool:
+    """Whether some results are just what was last added to the weights."""
+    terms = {it.node.inputs[0].origin for it in program.changes.values() if it.exact}
+    return all(program.results[name].origin in terms for name in names)
 
 
 def _endings(name: str) -> list[str]:

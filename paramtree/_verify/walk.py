@@ -437,7 +437,7 @@ class Walk:
         """Where none of the gradients behind a weight's change was nearly zero."""
         gradients, alike = _update_of(change)
         certain = np.ones(change.shape, bool)
-        divides = any(it.op in ("sqrt", "rsqrt", "sign") for it in alike)
+        divides = any(it.op in ("sqrt", "rsqrt", "sign", "abs") for it in alike)
         for node in gradients:
             sizes = np.abs(self._pairing.array(node))
             own, rounded = Moments.of(sizes).rms, _ROUNDED_ZERO * self._largest_gradient

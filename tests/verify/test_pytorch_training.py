@@ -97,6 +97,7 @@ def clipped(norm, tx):
 
 SAME = {
     "adamw": (adamw(), optax.adamw(1e-3, weight_decay=0.01), {"with_state": True}),
+    "fused": (adamw(fused=True), optax.adamw(1e-3, weight_decay=0.01), {"with_state": True}),
     "nesterov": (sgd(momentum=0.9, nesterov=True), optax.sgd(0.1, 0.9, True), {"with_state": True}),
     "schedule": (sgd(), optax.sgd(lambda step: 0.1 * warm_up(step)), {"schedule": warm_up}),
     "clipping": (sgd(), clipped(0.5, optax.sgd(0.1)), {"clip": 0.5}),
@@ -127,6 +128,38 @@ def test_what_differs_between_two_optimizers_is_shown(name):
     (fault,) = report.faults
     assert fault.phase == "update" and words in str(report), report
     assert any("# update" in code(line) for line in fault.lines), report
+
+
+def test_an_epsilon_that_only_makes_up_for_another_mistake_is_not_called_the_references():
+    report = verify_steps(torch.optim.RMSprop, optax.rmsprop(0.01, 0.99))
+    assert report.verdict == "differs" and "the reference's 1e-1" not in str(report), report
+
+
+@pytest.mark.parametrize("momentum", [0.9, 0.8])
+def test_a_momentum_may_have_the_learning_rate_in_it(momentum):
+    tx = optax.chain(optax.scale(-0.1), optax.trace(momentum))
+    report = verify_steps(sgd(momentum=0.9), tx, with_state=True)
+    assert report.ok == (momentum == 0.9), report
+
+
+@pytest.mark.parametrize("rate", [2e-3, 3e-3])
+def test_adamax_divides_by_gradients_that_are_nearly_zero(rate):
+    weight = np.random.default_rng(0).standard_normal((8, 16), np.float32) * 4
+    theirs, tx = torch.nn.Parameter(torch.tensor(weight)), optax.adamax(rate)
+    optimizer, labels = torch.optim.Adamax([theirs]), np.argmax(X[0] @ weight, 1)
+    labels[0] += 1
+
+    def reference(x):
+        torch.nn.functional.cross_entropy(x @ theirs, torch.tensor(labels)).backward()
+        optimizer.step()
+
+    def port(x):
+        loss = optax.softmax_cross_entropy_with_integer_labels
+        grads = jax.grad(lambda it: loss(x @ it, labels).mean())(weight)
+        return optax.apply_updates(weight, tx.update(grads, tx.init(weight))[0])
+
+    report = pt.verify(port, reference, X[0])
+    assert report.ok == (rate == 2e-3), report
 
 
 def test_a_weight_that_only_the_port_updates_is_named_before_the_steps_that_it_spoils():

@@ -223,7 +223,8 @@ class Keeper(Guard):
             if name not in self.updates:
                 self.updates[name] = torch.zeros_like(tensor)
             total, kind = self.updates[name], call.operator.name.removeprefix("_foreach_")
-            rest = [it[at] if isinstance(it, list | tuple) else it for it in call.args[1:]]
+            given = call.args[1:] if kind in (*_ADDING, "mul_") else ()
+            rest = [it[at] if isinstance(it, list | tuple) else it for it in given]
             if total is not None and kind in _ADDING:
                 operands = rest[: 2 if kind.startswith("addc") else 1]
                 factor = {"value": rest[2]} if rest[2:] else call.kwargs

@@ -57,6 +57,8 @@ def epsilon(case: Case) -> Cause | None:
                 is_bound = new not in theirs and case.mended_by(constant.changed(0))
                 bound = " or less" if is_bound else ""
                 text = f"The port's epsilon is {own:g}, and the reference's {new:g}{bound}."
+                if theirs and new not in theirs:  # It may make up for a scale, or stand elsewhere.
+                    text = f"The port's epsilon is {own:g}, and needs {new:g}{bound} to agree."
                 return Cause(text, user, kind=text, is_exact=True)
     return None
 
