@@ -11,6 +11,11 @@ def named_outputs(result: Any, is_array: Callable[[Any], bool]) -> dict[str, Any
     return dict(_arrays("", result, is_array, frozenset()))
 
 
+def is_number(leaf: Any) -> bool:
+    """Whether an output is a Python number that an array could hold, such as a counter."""
+    return type(leaf) is float or (type(leaf) is int and abs(leaf) < 2**31)
+
+
 def _arrays(
     name: str, node: Any, is_array: Callable[[Any], bool], within: frozenset[int]
 ) -> Iterator[tuple[str, Any]]:

@@ -19,7 +19,7 @@ from paramtree._models.arguments import Inputs, Method, named_arrays
 from paramtree._models.arrays import is_array
 from paramtree._models.calls import Recorder
 from paramtree._models.frameworks import pure_module
-from paramtree._models.outputs import named_outputs
+from paramtree._models.outputs import is_number, named_outputs
 from paramtree._models.pure_model import PureModel, is_traced, traced_leaves
 from paramtree._models.tracing import Trace, trace_model
 from paramtree._running.arrays import is_float
@@ -40,6 +40,8 @@ class Argument:
 
 class JaxModel:
     """A model and its inputs. Its results are named by kind, as in `Program.results`.
+
+    A real call also gives the Python numbers that it returns, as the kind `number`.
 
     Args:
         pure: The model.
@@ -221,10 +223,12 @@ def _named_results(
 
     result, trees = run(recorder, params, state, inputs)
     on_host = float, np.ndarray, np.generic
-    results = {
-        f"output/{name}": jnp.asarray(leaf) if isinstance(leaf, on_host) else leaf
-        for name, leaf in named_outputs(result, is_output).items()
-    }
+    results = {}
+    for name, leaf in named_outputs(result, lambda it: is_output(it) or is_number(it)).items():
+        if is_output(leaf):
+            results[f"output/{name}"] = jnp.asarray(leaf) if isinstance(leaf, on_host) else leaf
+        else:
+            results[f"number/{name}"] = np.array(leaf)
     for tree in (*trees, _changeable(inputs)):
         leaves = named_leaves(tree).items()
         results |= {f"state/{name}": leaf for name, leaf in leaves if is_traced(leaf)}

@@ -66,12 +66,18 @@ def program_and_results(model: JaxModel) -> tuple[Program | None, dict[str, Any]
         why = summary(error)
     else:
         results = model.call(donates=program.donates)
-        return program, {name: results[name] for name in program.results}, ""
+        numbers = [name for name in results if name.startswith("number/")]
+        return program, {name: results[name] for name in (*program.results, *numbers)}, ""
     return None, model.call_untraceable(), why
 
 
 def _capture(model: JaxModel) -> Run:
     program, real, why = program_and_results(model)
+    numbers = {name: it.item() for name, it in of_kind("number", real).items()}
+    return dataclasses.replace(_run_of(model, program, real, why), numbers=numbers)
+
+
+def _run_of(model: JaxModel, program: Program | None, real: Mapping[str, Any], why: str) -> Run:
     if program is None:
         return _from_outside(model, real, why)
     try:
@@ -169,6 +175,10 @@ class _Keeper:
             else:
                 held.append(Held(short, "state", value, lasts=short in read))
         named = {it.name: it for it in parameters.values()}
+        for node in program.replaced.values():  # The weights of an NNX module that is an argument.
+            if node.op == "input" and node.is_float and node.size:
+                parameter = self._parameter(node)
+                named[parameter.name] = parameter
         working = program.working_dtype()
         run = Run(shelf.values, inputs, outputs, named, precision, held=held, working=working)
         return run, results

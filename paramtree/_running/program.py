@@ -152,6 +152,8 @@ class Program:
     """For the name of each gradient, the weight or input that it belongs to."""
     changes: Mapping[str, Change]
     """For the name of each result that is a new version of a weight, how it changed."""
+    replaced: Mapping[str, Node]
+    """For each leaf that it can change in place, by the name of its result, what that was."""
     reads: Sequence[Reading]
     """Each time that a line of the user's read an array, in order, if that was followed."""
     opaque: Sequence[str] = ()

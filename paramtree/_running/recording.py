@@ -54,6 +54,7 @@ def to_checkpoint(run: Run) -> Checkpoint:
     header = {name: getattr(run, name) for name in _PLAIN_FIELDS} | {
         "version": VERSION,
         "inputs": run.inputs,
+        "numbers": run.numbers,
         "values": [writer.value(it) for it in run.values],
         "outputs": {name: writer.value(it) for name, it in run.outputs.items()},
         "cotangents": {name: it.index for name, it in run.cotangents.items()},
@@ -184,6 +185,7 @@ def _second_version(checkpoint: Checkpoint, header: Mapping[str, Any]) -> Run:
         {row["name"]: parameter(row) for row in header["parameters"]},
         held=[held(row) for row in header["held"]],
         cotangents={name: values[at] for name, at in header["cotangents"].items()},
+        numbers=header.get("numbers", {}),
         **{name: header[name] for name in _PLAIN_FIELDS},
     )
 

@@ -162,6 +162,8 @@ class Run:
     rounding: float = 0.0
     """How far the outputs are from these when it is not widened."""
     widened: bool = True
+    numbers: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """The Python numbers that it returns, other than floats that may have come from an array."""
     settings: Sequence[str] = ()
     """The settings of its optimizers, as sentences."""
     gaps: Sequence[str] = ()

@@ -69,6 +69,8 @@ class Shelf:
             return source
         # A mask that each layer makes anew is kept once.
         value = self._latest.get((array.shape, moments, source.live, phase))
+        if value and op == "slice" and value.op != "slice":
+            value = None  # A sliding window must lead back to what it was cut from.
         if not value or source.parameters or op == "input" or (value.array != array).any():
             value = self.value(array, source, module, op, phase)
             value.index = len(self.values)

@@ -54,7 +54,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         if source.kind == "cotangent":
             cotangents.append(node)
     made = builder.inline(trace.closed, given, _Scope())
-    replaced = {it.result: node for it, node in zip(model.sources, given, strict=True)}
+    replaced = {it.result: node for it, node in zip(model.sources, given, strict=True) if it.result}
     results = {}
     for name, node in zip(trace.output_names, made, strict=True):
         is_unchanged = name.startswith("state/") and _is_unchanged(node, replaced.get(name))
@@ -87,6 +87,7 @@ def unroll(model: JaxModel, trace: Trace | None = None, lines: Sequence[str] = (
         [it for it in nodes if it.weight is not None and it.users and it not in stacked],
         {name: node for name, node in owners.items() if name in results},
         changes,
+        replaced,
         [Reading(node.index, after.index, line) for node, after, line in builder.reads],
         sorted(builder.opaque),
         followed=trace.failure is None,

@@ -32,7 +32,7 @@ class Port:
     def __init__(self, model: JaxModel) -> None:
         self.model = model
         self.program, self.results, self.failure = program_and_results(model)
-        if not self.results:
+        if all(name.startswith("number/") for name in self.results):
             raise UsageError("The port returns no arrays, so there is nothing to compare.")
 
     def paired(self, run: Run, ignore: Patterns, padding: Any) -> tuple[Paired, Padding]:

@@ -26,14 +26,15 @@ from paramtree._running.arrays import (
 )
 from paramtree._running.matching import CLOSE, Match, matches
 from paramtree._running.padding import Padding
-from paramtree._running.program import Node, Program
+from paramtree._running.program import Node, Program, of_kind
 from paramtree._running.run import Held, Run, Value
 from paramtree._running.weights import Parameters, read_weight
 from paramtree._verify import held as by_weight
+from paramtree._verify.caches import CACHE, are_opposites, misplaced, with_room
 from paramtree._verify.output import REAL_CHANGE, Output, Paired, Unpaired, to_paste
 
-CACHE = re.compile("past_key_values|cache")
-"""No convention fixes the layout of a cache, or how much room it has left."""
+_SAME_NUMBER = 1e-5
+"""How far apart two floats may be, and still be the same but for float32's rounding."""
 
 
 def pair_results(
@@ -41,7 +42,7 @@ def pair_results(
 ) -> Paired:
     """Pairs the results of a real call, which are named by kind, with those of the reference."""
     names = {name.partition("/")[2] for name in real}
-    names |= {*run.outputs, *(it.name for it in run.held)}
+    names |= {*run.outputs, *run.numbers, *(it.name for it in run.held)}
     # A weight's name is known before its gradient is taken.
     names |= {*run.parameters, *(f"input/{name}" for name in run.inputs)}
     if program:
@@ -78,12 +79,14 @@ class _Pairs:
         padding: Padding,
         left_out: set[str],
     ) -> None:
-        self._ours, self._held = dict(real), list(run.held)
+        self._ours = {name: it for name, it in real.items() if not name.startswith("number/")}
+        self._numbers, self._held = of_kind("number", real), list(run.held)
         self._theirs = {name: it for name, it in run.outputs.items() if name not in left_out}
         self._program, self._run, self._padding = program, run, padding
         self._nodes: Mapping[str, Node] = program.results if program else {}
         self._paired, self._left_out = Paired(), left_out
         self._hidden_changes: list[str] = []
+        self._swapped: dict[str, str] = {}
 
     def pair(self) -> Paired:
         if self._program:
@@ -93,9 +96,11 @@ class _Pairs:
         self._held = [it for it in self._held if it.name not in self._left_out]
         for name in [it for it in self._ours if it.partition("/")[2] in self._left_out]:
             del self._ours[name]
+        self._python_numbers()
         self._by_name()
         self._by_value()
         self._note_other_names()
+        self._check_caches()
         self._only_ours()
         self._only_theirs()
         return self._paired
@@ -112,12 +117,41 @@ class _Pairs:
         if len(pairs) > 1:
             self._paired.notes.append(f"Outputs were paired by their values: {and_more(pairs)}.")
 
+    def _check_caches(self) -> None:
+        """Judges the parts of a cache that have the right values in the wrong place."""
+        if self._swapped:
+            names = [name.partition("/")[2] for name in self._swapped]
+            other = next(iter(self._swapped.values()))
+            text = f"The port's '{names[0]}' holds the reference's '{other}'."
+            self._paired.fail_unless_ignored(text, names)
+        elif self._program:
+            caches = [it for it in self._paired.outputs if CACHE.search(it.reference_name or "")]
+            self._paired.doubts += misplaced(self._program, caches)
+
+    def _python_numbers(self) -> None:
+        """Compares each Python number with the number that the other side returns in its place."""
+        ours, theirs = of_kind("output", self._ours) | self._numbers, self._run.numbers
+        same_length = _first_keys(ours) == _first_keys([*theirs, *self._theirs])
+        for name in dict.fromkeys([*self._numbers, *theirs]):
+            value = self._theirs.get(name)
+            expected = value.array.item() if value and value.size == 1 else theirs.get(name)
+            is_pair = name in ours and ours[name].size == 1 and name not in self._left_out
+            if expected is None or not is_pair or not (same_length or _has_a_name(name)):
+                continue
+            self._ours.pop(f"output/{name}", None)
+            self._theirs.pop(name, None)
+            own, dtype = ours[name].item(), ours[name].dtype
+            rounding = max(epsilon(dtype), _SAME_NUMBER) if is_float(dtype) else 0
+            if not np.isclose(own, expected, rounding, 0, equal_nan=True):
+                text = f"The port's '{name}' is {own:.9g}, and the reference's {expected:.9g}."
+                self._paired.fail_unless_ignored(text, [name])
+
     def _by_name(self) -> None:
         """Pairs outputs of the same name. Positions are names only if both sides have the same."""
         names = {name.removeprefix("output/") for name in self._ours if name.startswith("output/")}
         same_structure = names == set(self._theirs)
         for name in [it for it in self._theirs if it in names]:
-            if same_structure or re.search(r"[^\d/]", name.partition("/")[0]):
+            if same_structure or _has_a_name(name):
                 value, array = self._theirs[name], self._ours[f"output/{name}"]
                 found = self._laid_out(array, name, value)
                 if found:
@@ -135,12 +169,15 @@ class _Pairs:
             for at, (other, value, held) in enumerate(offers):
                 is_free = held is not None or bool(CACHE.search(other))
                 found = self._laid_out(array, other, value, any_layout=is_free)
-                is_alike = re.split("[./]", name)[-1] == re.split("[./]", other)[-1]
-                is_alike &= not name[-1].isdigit()
+                is_alike = _last_key(name) == _last_key(other) and not name[-1].isdigit()
+                # A number in a cache may be anything, such as the width of its window.
                 is_output = name.startswith("output/") and held is None
+                is_output = is_output and not (is_free and value.size == 1)
                 # State that is unlike the reference's is wrong, and no other state.
                 is_state = is_free and (held is None or held.kind in ("change", "state"))
                 is_state = is_state and self._is_state(name)
+                if found and is_free and are_opposites(name, other) and found.distance >= CLOSE:
+                    continue
                 if found and (is_output or is_alike or is_state or _may_be(found)):
                     options.append((min(found.distance, 1) - found.correlation, name, at, found))
         used = set()
@@ -150,6 +187,8 @@ class _Pairs:
                 other, _, held = offers[at]
                 if held and held.kind == "change":
                     self._check_change(name, found, held)
+                if (held or CACHE.search(other)) and are_opposites(name, other):
+                    self._swapped[name] = other
                 self._add(name, found, None if held else other)
         if self._hidden_changes:
             self._paired.doubts.append(
@@ -158,8 +197,12 @@ class _Pairs:
                 "trace and that adds an update to each weight."
             )
         for name in list(self._ours):
-            caches = [at for at, it in enumerate(offers) if at not in used and CACHE.search(it[0])]
-            used.update(self._stacked(name, {at: offers[at][1] for at in caches}))
+            free = [(at, it) for at, it in enumerate(offers) if at not in used]
+            caches = {at: value for at, (other, value, _) in free if CACHE.search(other)}
+            for at in self._stacked(name, caches, 1) or self._stacked(name, caches, 2):
+                used.add(at)
+                if are_opposites(name, offers[at][0]):
+                    self._swapped.setdefault(name, offers[at][0])
         left = [offer for at, offer in enumerate(offers) if at not in used]
         self._theirs = {name: value for name, value, held in left if not held}
         self._held = [held for *_, held in left if held]
@@ -175,12 +218,12 @@ class _Pairs:
         if distance > rounding + REAL_CHANGE * change or rounding > CLOSE * change > 0:
             self._hidden_changes.append(held.name)
 
-    def _stacked(self, name: str, caches: Mapping[int, Value]) -> list[int]:
-        """Pairs a cache that holds all layers with the reference's, which has them apart."""
+    def _stacked(self, name: str, caches: Mapping[int, Value], axes: int) -> list[int]:
+        """Pairs a cache that is stacked along its first `axes` with the reference's parts."""
         array, parts, used = self._ours[name], [], []
-        if not caches or array.ndim < 3:
+        if not caches or array.ndim < axes + 2:
             return []
-        for layer in as_numbers(array):
+        for layer in as_numbers(array).reshape(-1, *array.shape[axes:]):
             free = {at: it for at, it in caches.items() if at not in used}
             found = {at: self._laid_out(layer, "", it, any_layout=True) for at, it in free.items()}
             close = {at: it for at, it in found.items() if it and it.distance < 1}
@@ -188,7 +231,7 @@ class _Pairs:
                 return []
             used.append(min(close, key=lambda at: close[at].distance))
             parts.append(close[used[-1]])
-        stack = np.stack([it.array() for it in parts])
+        stack = np.stack([it.array() for it in parts]).reshape(array.shape)
         match = by_weight.joined([it.value for it in parts], lambda: stack, stack.shape)
         self._add(name, match, None)
         return used
@@ -199,7 +242,7 @@ class _Pairs:
         """A value of the reference in the best of the layouts that an output may have."""
         if any_layout or CACHE.search(name):
             if array.size > value.size and array.ndim > 1:
-                return _with_room(as_numbers(array), value)
+                return with_room(as_numbers(array), value, self._run)
             return matches(_real(array), [value])[0] if array.size == value.size else None
         layouts = self._layouts(value.shape, array.shape)
         if not layouts:
@@ -275,7 +318,12 @@ class _Pairs:
         if outputs:
             shapes = {name.removeprefix("output/"): self._ours[name].shape for name in outputs}
             self._paired.fail_unless_ignored(f"Only the port returns {_listed(shapes)}.", shapes)
-        rest = [name for name in self._ours if name not in outputs]
+        changed = [name for name in self._ours if self._overwrites_a_weight(name)]
+        if changed:
+            names = [name.partition("/")[2] for name in changed]
+            text = f"The port changes {quoted(names)}, and the reference does not."
+            self._paired.fail_unless_ignored(text, names)
+        rest = [name for name in self._ours if name not in (*outputs, *changed)]
         shapes = {name.partition("/")[2]: self._ours[name].shape for name in rest}
         theirs = [it.name for it in self._held if it.kind == "state" and it.value.live]
         theirs += filter(CACHE.search, self._theirs)
@@ -287,6 +335,18 @@ class _Pairs:
             )
         elif shapes:
             self._paired.notes.append(f"Only the port keeps {_listed(shapes)}.")
+
+    def _overwrites_a_weight(self, name: str) -> bool:
+        """Whether a result takes the place of a weight that the reference leaves as it is."""
+        old = self._program.replaced.get(name) if self._program else None
+        if old is None or old.shape != self._ours[name].shape:
+            return False
+        weights = Parameters(self._run.parameters.values()).like(old)
+        changed = {it.weight.name for it in self._run.held if it.weight and it.kind == "change"}
+        is_known = any(it.moments.is_informative for it in weights)
+        if not is_known or any(it.name in changed for it in weights):
+            return False
+        return relative_error(as_numbers(self._ours[name]), read_weight(old)) > _SAME_NUMBER
 
     def _is_state(self, name: str) -> bool:
         """Whether a result follows from the inputs, and is not an optimizer's own."""
@@ -319,7 +379,15 @@ class _Pairs:
             paired.unpaired.append(Unpaired(text))
         if shapes:
             paired.notes.append(f"Only the reference returns {_listed(shapes)}.")
-        names = [it.name for it in self._held if _is_required(it)]
+        moments = {it.kind for it in self._held if it.weight} - {"change", "gradient"}
+        if moments and not any(it.earlier for it in self._run.held):
+            paired.notes.append(
+                f"The reference's {quoted(sorted(moments))} was not compared, and one step hides "
+                "a wrong momentum or beta. Return the optimizer's state, or verify two steps."
+            )
+        scalars = [it for it in self._program.weights if it.size == 1] if self._program else []
+        counters = {_last_key(it.weight) for it in scalars if it.weight and not it.is_float}
+        names = [it.name for it in self._held if _is_required(it) or _last_key(it.name) in counters]
         if names:
             text = f"The reference changes {quoted(names)}, and the port gives no new version."
             has_weight = any(it.kind == "change" for it in self._held if it.name in names)
@@ -372,16 +440,17 @@ def _channel_moves(theirs: Shape, ours: Shape) -> list[tuple[int, ...]]:
     return [order for order in orders if tuple(theirs[axis] for axis in order) == ours]
 
 
-def _with_room(array: Array, value: Value) -> Match | None:
-    """A cache of the reference, with the zeros that the port's has after its last position."""
-    for axis, length in enumerate(array.shape):
-        count, rest = divmod(value.size * length, array.size)
-        filled, room = np.split(array, [count], axis)
-        if count and not rest and not room.any():
-            (found,) = matches(unmasked(filled), [value])
-            padded = value.with_array(np.concatenate([found.array(), room], axis))
-            return found._replace(value=padded, layout=Layout.reshaping(array.shape))
-    return None
+def _first_keys(names: Iterable[str]) -> set[str]:
+    return {name.partition("/")[0] for name in names}
+
+
+def _has_a_name(name: str) -> bool:
+    """Whether an output is told by a name, and not by its position."""
+    return bool(re.search(r"\D", name.partition("/")[0]))
+
+
+def _last_key(name: str) -> str:
+    return re.split("[./]", name)[-1]
 
 
 def _real(array: Any) -> Array:

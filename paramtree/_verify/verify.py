@@ -24,8 +24,8 @@ from paramtree._running.capture import capture
 from paramtree._running.padding import Padding
 from paramtree._running.run import Cotangents, Run
 from paramtree._sources import is_path, opened
+from paramtree._verify.caches import CACHE
 from paramtree._verify.comparing import Port, compare
-from paramtree._verify.outputs import CACHE
 from paramtree._verify.report import Verification
 
 

@@ -82,13 +82,18 @@ def forward(params, tokens, mask, start, cache, mistake):
     return new, norm(x, params["norm"]) @ params["lm_head"]
 
 
-def decoder(scan, mistake=None):
+def mistral_params():
     def weights(module):
         named = module.named_parameters()
         return {name.split(".")[-2]: jnp.array(it.detach().numpy().T) for name, it in named}
 
     params = {k: v for k, v in weights(MISTRAL).items() if "_proj" not in k and "layer" not in k}
     params["layers"] = [weights(it) for it in MISTRAL.model.layers]
+    return params
+
+
+def decoder(scan, mistake=None):
+    params = mistral_params()
 
     def decode(ids, attention_mask):
         def step(cache, at):

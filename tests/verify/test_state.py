@@ -1,5 +1,9 @@
 """State that does not follow from the inputs, copies of weights, and sums of gradients."""
 
+import functools
+import types
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -231,3 +235,124 @@ def test_a_copy_between_modules_that_are_arguments():
     inputs = linear(0)[1], linear(1)[1], X[0]
     assert pt.verify(step(True), step(True), *inputs)
     assert not pt.verify(step(False), step(True), *inputs)
+    assert pt.verify(step(True), step(False), *inputs).verdict == "differs"
+
+
+@pytest.mark.parametrize("change", [jnp.zeros_like, lambda kernel: kernel.clip(-0.1, 0.1)])
+def test_a_weight_that_only_the_port_overwrites(change):
+    model, layer = linear(0)
+
+    def port(layer, x):
+        y = layer(x)
+        layer.kernel[...] = change(layer.kernel[...])
+        return y
+
+    for report in (
+        pt.verify(lambda x: port(layer, x), model, X[0]),
+        pt.verify(port, lambda layer, x: layer(x), layer, X[0]),
+    ):
+        assert report.verdict == "differs" and "The port changes" in str(report), report
+
+
+@pytest.mark.parametrize("step, verdict", [(1, "agrees"), (0, "inconclusive"), (2, "differs")])
+def test_a_counter_that_is_a_python_int(step, verdict):
+    class Reference(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = 3
+
+        def forward(self, x):
+            self.count += 1
+            return x * (self.count - 1)
+
+    assert pt.verify(Counted(3, step), Reference(), X[0]).verdict == verdict
+
+
+@pytest.mark.parametrize("ours", [int, float, jnp.int32])
+@pytest.mark.parametrize("step", [1, 2])
+def test_python_numbers_that_are_returned(ours, step):
+    def port(x, count):
+        return jnp.sin(x), ours(count + step)
+
+    for theirs in (
+        lambda x, count: (torch.sin(x), count + 1),
+        lambda x, count: (torch.sin(x), torch.tensor(count + 1)),
+        lambda x, count: (jnp.sin(x), count + 1),
+    ):
+        for given in (theirs, pt.record(theirs, X[0], 3)):
+            report = pt.verify(port, given, X[0], 3)
+            assert report.verdict == ("agrees" if step == 1 else "differs"), report
+
+
+def test_a_python_number_that_only_one_side_returns_does_no_harm():
+    assert pt.verify(lambda x: (jnp.sin(x), 3), torch.sin, X[0])
+    assert pt.verify(jnp.sin, lambda x: (torch.sin(x), 3), X[0])
+
+
+def sgd_step(rate):
+    layer = linear(0)[1]
+    optimizer = nnx.Optimizer(layer, optax.sgd(rate), wrt=nnx.Param)
+
+    def step(x, y):
+        loss, grads = nnx.value_and_grad(lambda it: ((it(x) - y) ** 2).mean())(layer)
+        optimizer.update(layer, grads)
+        return loss
+
+    return step
+
+
+class Trainer:
+    def __init__(self, model):
+        self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), 0.1)
+
+    def __call__(self, x, y):
+        loss = (self.model(x) - y).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+@pytest.mark.parametrize("way", ["object", "method", "attribute", "item", "getter"])
+def test_a_pytorch_step_is_found_through_other_objects(way):
+    trainer = Trainer(linear(0)[0])
+    holder, table = types.SimpleNamespace(trainer=trainer), {"trainer": trainer}
+    getter = functools.cache(lambda: Trainer(linear(0)[0]))
+    reference = {
+        "object": trainer,
+        "method": trainer.__call__,
+        "attribute": lambda x, y: holder.trainer(x, y),
+        "item": lambda x, y: table["trainer"](x, y),
+        "getter": lambda x, y: getter()(x, y),
+    }[way]
+    assert pt.verify(sgd_step(0.2), reference, X[0], Y[0]).verdict == "differs"
+    assert pt.verify(sgd_step(0.1), reference, X[0], Y[0])
+
+
+def test_a_jax_reference_may_read_objects_that_hold_pytorch():
+    config = types.SimpleNamespace(dtype=torch.float32, model=linear(0)[0])
+    assert pt.verify(lambda x: x * 8, lambda x: jnp.multiply(x, config.model.in_features), X[0])
+    assert pt.verify(lambda x: x * 8, lambda x: (x * 8).astype(x.dtype) if config else x, X[0])
+
+
+def test_pytorch_that_is_not_found_is_named_as_the_cause():
+    models = iter([linear(0)[0]] * 9)
+    with pytest.raises(TypeError, match="It was run as JAX"):
+        pt.verify(linear(0)[1], lambda x: next(models)(x), X[0])
+
+
+def test_a_step_that_trains_its_own_copy_is_refused_unless_it_uses_the_result():
+    model, layer = linear(0)
+
+    def adapted(x, y):
+        trainer = Trainer(deepcopy(model))
+        trainer(x, y)
+        return trainer.model(x)
+
+    def port(x, y):
+        start = params_of(layer)
+        new = jax.tree.map(lambda it, g: it - 0.1 * g, start, jax.grad(loss_of)(start, x, y))
+        return x @ new["kernel"] + new["bias"]
+
+    assert pt.verify(port, adapted, X[0], Y[0])
+    with pytest.raises(pt.UsageError, match="outside the function"):
+        pt.verify(sgd_step(0.1), lambda x, y: Trainer(deepcopy(model))(x, y), X[0], Y[0])

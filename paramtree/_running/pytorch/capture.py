@@ -19,7 +19,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import sample_positions
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method, bound_method, named_arrays
-from paramtree._models.outputs import named_outputs
+from paramtree._models.outputs import is_number, named_outputs
 from paramtree._models.pytorch.observer import ONE_RUN, as_tensors, unfused_kernels
 from paramtree._running.arrays import LARGE, commonest, narrowest, relative_error
 from paramtree._running.pytorch.keeper import (
@@ -115,9 +115,11 @@ class _Reference:
             held = training.held()
             # A weight that is returned as well as changed is compared by its change.
             changed = {address(it) for it in tensors_in([*keeper.weights.values()]) if held}
+            returned = named_outputs(result, lambda it: torch.is_tensor(it) or is_number(it))
+            counts = {name: returned.pop(name) for name, it in [*returned.items()] if is_number(it)}
             outputs = {
                 name: tensor
-                for name, tensor in named_outputs(result, torch.is_tensor).items()
+                for name, tensor in returned.items()
                 if tensor.numel() and not (address(tensor) in changed and state.was_written(tensor))
             }
             used = {state.dtype_of(it) for it, _ in keeper.weights.values()}
@@ -131,6 +133,7 @@ class _Reference:
                 narrowest(dtype_name(it) for it in used if it.is_floating_point),
                 any(it.training and hasattr(it, "running_mean") for _, it in state.modules()),
                 held,
+                numbers=counts,
                 settings=training.settings(),
             )
             if cotangents:
@@ -300,7 +303,7 @@ class _Training:
                 for key, moment in optimizer.state.get(tensor, {}).items():
                     if torch.is_tensor(moment) and moment.shape == data.shape:
                         held.append(Held(name, key, self._kept(moment), weight))
-        for name, new in now.items():
+        for name, new in (now | state.changed_counters()).items():
             if new.numel():
                 lasts = name in lasting and name in keeper.weights
                 held.append(Held(name, "state", self._kept(new), lasts=lasts))

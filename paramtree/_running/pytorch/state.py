@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from paramtree._core.errors import UsageError
+from paramtree._models.outputs import is_number
 
 _OPAQUE = (type, types.FunctionType, types.ModuleType, types.MethodType, torch.Tensor)
 _CONTAINERS = (dict, list, set, collections.deque)
@@ -73,6 +74,16 @@ class State:
                 if torch.is_tensor(tensor) and tensor.layout == torch.strided:
                     found.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
         return dict(found.values())
+
+    def changed_counters(self) -> dict[str, Any]:
+        """The Python integers of the modules that have changed, as tensors."""
+        found = {}
+        for prefix, module in self.modules():
+            _, earlier = self._contents.get(id(vars(module)), (None, {}))
+            for name, it in vars(module).items():
+                if type(it) is type(earlier.get(name)) is int and it != earlier[name]:
+                    found[f"{prefix}.{name}".lstrip(".")] = it
+        return {name: torch.tensor(it) for name, it in found.items() if is_number(it)}
 
     def lasting(self) -> set[str]:
         """The names of the weights that a checkpoint has, but for BatchNorm's unused counter."""
