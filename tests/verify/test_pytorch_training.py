@@ -144,18 +144,19 @@ def test_a_momentum_may_have_the_learning_rate_in_it(momentum):
 
 @pytest.mark.parametrize("rate", [2e-3, 3e-3])
 def test_adamax_divides_by_gradients_that_are_nearly_zero(rate):
-    weight = np.random.default_rng(0).standard_normal((8, 16), np.float32) * 4
+    weight = np.random.default_rng(0).standard_normal((8, 9), np.float32)
     theirs, tx = torch.nn.Parameter(torch.tensor(weight)), optax.adamax(rate)
-    optimizer, labels = torch.optim.Adamax([theirs]), np.argmax(X[0] @ weight, 1)
-    labels[0] += 1
+    optimizer = torch.optim.Adamax([theirs])
+
+    def loss(h, softmax):  # The last column shifts all logits alike.
+        return (softmax(h[:, :8] + h[:, 8:], -1) ** 2).sum()
 
     def reference(x):
-        torch.nn.functional.cross_entropy(x @ theirs, torch.tensor(labels)).backward()
+        loss(x @ theirs, torch.softmax).backward()
         optimizer.step()
 
     def port(x):
-        loss = optax.softmax_cross_entropy_with_integer_labels
-        grads = jax.grad(lambda it: loss(x @ it, labels).mean())(weight)
+        grads = jax.grad(lambda it: loss(x @ it, jax.nn.softmax))(weight)
         return optax.apply_updates(weight, tx.update(grads, tx.init(weight))[0])
 
     report = pt.verify(port, reference, X[0])
