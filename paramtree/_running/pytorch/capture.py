@@ -19,7 +19,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import sample_positions
 from paramtree._models import closures
 from paramtree._models.arguments import Inputs, Method, bound_method, named_arrays
-from paramtree._models.outputs import named_outputs
+from paramtree._models.outputs import is_number, named_outputs
 from paramtree._models.pytorch.observer import ONE_RUN, as_tensors, unfused_kernels
 from paramtree._running.arrays import LARGE, commonest, narrowest, relative_error
 from paramtree._running.pytorch.keeper import (
@@ -43,7 +43,7 @@ def capture_pytorch(
     """Runs a reference where its tensors are. If it has narrow dtypes, it also runs as it is."""
     is_module = isinstance(model, torch.nn.Module)
     function = bound_method(model, method) if is_module else model
-    state = State([model] if is_module else closures.held_by(model), tuple(inputs))
+    state = State([model] if is_module else closures.reached_by(model), tuple(inputs))
     _require_values(state.tensors())
     reference = _Reference(function, model.forward if is_module and not method else function, state)
     # Autograd would hold every activation, so it is on only for a reference that needs it.
@@ -111,12 +111,15 @@ class _Reference:
             hooks.enter_context(after_steps(training.after_step))
             result = _call_reference(self.function, given, keeper, trains=trains)
             result = tree_map(keeper.as_tensor, result)
+            training.require_known_model()
             held = training.held()
             # A weight that is returned as well as changed is compared by its change.
             changed = {address(it) for it in tensors_in([*keeper.weights.values()]) if held}
+            returned = named_outputs(result, lambda it: torch.is_tensor(it) or is_number(it))
+            counts = {name: returned.pop(name) for name, it in [*returned.items()] if is_number(it)}
             outputs = {
                 name: tensor
-                for name, tensor in named_outputs(result, torch.is_tensor).items()
+                for name, tensor in returned.items()
                 if tensor.numel() and not (address(tensor) in changed and state.was_written(tensor))
             }
             used = {state.dtype_of(it) for it, _ in keeper.weights.values()}
@@ -130,6 +133,7 @@ class _Reference:
                 narrowest(dtype_name(it) for it in used if it.is_floating_point),
                 any(it.training and hasattr(it, "running_mean") for _, it in state.modules()),
                 held,
+                numbers=counts,
                 settings=training.settings(),
             )
             if cotangents:
@@ -191,6 +195,7 @@ class _Training:
         self._totals: dict[str, list[Value]] = {}
         self._gradients = {id(it): it.grad for it in keeper.state.tensors()}
         self._parameters: dict[str, Parameter] = {}
+        self._values_at_step = 0
 
     def before_step(self, optimizer: Any, *_: Any) -> None:
         if not self._keeper.is_own_thread:
@@ -212,7 +217,22 @@ class _Training:
                 tensor = keeper.weights[name][0]
                 if total is not None and total.numel() <= LARGE and id(tensor) in own:
                     self._totals.setdefault(name, []).append(self.value(tensor, "change", total))
-        keeper.phase = "forward"
+        keeper.phase, self._values_at_step = "forward", len(keeper.shelf.values)
+
+    def require_known_model(self) -> None:
+        """Refuses a run that ends by training a model of its own making, whose change is unseen."""
+        keeper = self._keeper
+        known = {id(tensor) for tensor, _ in keeper.weights.values()}
+        weights = (it for module in keeper.others.values() for it in module.parameters())
+        made = {id(it) for it in weights if it.numel() > 1}
+        groups = (it for optimizer in self._optimizers.values() for it in optimizer.param_groups)
+        trained = {id(it) for group in groups for it in group["params"]}
+        is_run_again = any(it.edge for it in keeper.shelf.values[self._values_at_step :])
+        if (trained & made) - known and not is_run_again:
+            raise UsageError(
+                "The reference trains a model that it makes or copies itself, so its changes "
+                "cannot be compared. Make the model outside the function: each run puts it back."
+            )
 
     def settings(self) -> list[str]:
         """Each group of each optimizer as a call, with a list for a setting that changes."""
@@ -283,7 +303,7 @@ class _Training:
                 for key, moment in optimizer.state.get(tensor, {}).items():
                     if torch.is_tensor(moment) and moment.shape == data.shape:
                         held.append(Held(name, key, self._kept(moment), weight))
-        for name, new in now.items():
+        for name, new in (now | state.changed_counters()).items():
             if new.numel():
                 lasts = name in lasting and name in keeper.weights
                 held.append(Held(name, "state", self._kept(new), lasts=lasts))
