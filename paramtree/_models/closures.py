@@ -8,7 +8,6 @@ import contextlib
 import dis
 import functools
 import gc
-import inspect
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -99,16 +98,13 @@ def _named_parts(value: Any, words: Collection[str]) -> list[Any]:
 
 
 def _cached_results(getter: Any) -> list[Any]:
-    """What a function under `functools.cache` has returned, or will if it takes no arguments."""
+    """What a function under `functools.cache` has returned so far, which it has no way to list."""
     code = getattr(getter.__wrapped__, "__code__", None)
     if code is None or not is_users(code.co_filename):
         return []
-    if not inspect.signature(getter).parameters:
-        with contextlib.suppress(Exception):  # The reference may never call it.
-            return [getter()]
     held = [it for it in gc.get_referents(getter) if it is not vars(getter)]
     held += [it for table in held if isinstance(table, dict) for it in table.values()]
-    return [it for it in held if is_pytorch(it) or isinstance(it, tuple)]
+    return [it for it in held if not isinstance(it, dict | type | types.FunctionType)]
 
 
 def _words(code: types.CodeType) -> list[str]:

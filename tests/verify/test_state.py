@@ -317,6 +317,7 @@ def test_a_pytorch_step_is_found_through_other_objects(way):
     trainer = Trainer(linear(0)[0])
     holder, table = types.SimpleNamespace(trainer=trainer), {"trainer": trainer}
     getter = functools.cache(lambda: Trainer(linear(0)[0]))
+    getter()
     reference = {
         "object": trainer,
         "method": trainer.__call__,
