@@ -2,6 +2,7 @@
 
 The function is copied with other weights in their place, so that they can be traced and named, and
 so that the calls of an NNX or Equinox module can be followed. The user's function is not changed.
+The same search tells whether a function runs PyTorch, and finds the modules that it may change.
 """
 
 import contextlib
@@ -88,7 +89,7 @@ def _named_parts(value: Any, words: Collection[str]) -> list[Any]:
     if isinstance(value, dict):
         return [it for key, it in value.items() if isinstance(key, str) and key in words]
     if isinstance(value, list | tuple):
-        return [it for it in value if is_pytorch(it)]
+        return [it for it in value if callable(it)]
     is_model = holds_weights(value) or is_instance(value, "flax.linen", "Module")
     if is_model or isinstance(value, types.ModuleType | types.FunctionType | type):
         return []
@@ -116,16 +117,15 @@ def _words(code: types.CodeType) -> list[str]:
 def uses_pytorch(function: Any) -> bool:
     """Whether a callable is a PyTorch module, or refers to one, to a tensor or to PyTorch.
 
-    If it does so only through other objects, it must not refer to JAX.
+    If it does so only through other objects, it must not reach JAX as well.
     """
-    held = held_by(function)
-    if any(is_pytorch(it) or _package_of(it) == "torch" for it in held):
+    if any(is_pytorch(it) or _package_of(it) == "torch" for it in held_by(function)):
         return True
-    own_code = [it for it in _named_parts(function, ()) if isinstance(it, types.FunctionType)]
-    packages = {_package_of(it) for it in (*held, *(it for f in own_code for it in held_by(f)))}
-    if not packages.isdisjoint(["jax", "jaxlib", "flax"]):
+    reached = reached_by(function)
+    if any(_package_of(it) in ("jax", "jaxlib", "flax") for it in reached):
         return False
-    return "torch" in packages or any(map(is_pytorch, reached_by(function)))
+    modules = [_package_of(it) for it in reached if isinstance(it, types.ModuleType)]
+    return "torch" in modules or any(map(is_pytorch, reached))
 
 
 def _package_of(value: Any) -> str:

@@ -219,7 +219,8 @@ def _named_results(
     def is_output(leaf: Any) -> bool:
         if with_floats and isinstance(leaf, float):
             return True
-        return is_array(leaf) and hasattr(leaf, "astype")
+        is_box = is_instance(leaf, "flax.nnx", "Variable")  # It passes for the array in it.
+        return is_array(leaf) and hasattr(leaf, "astype") and not is_box
 
     result, trees = run(recorder, params, state, inputs)
     on_host = float, np.ndarray, np.generic

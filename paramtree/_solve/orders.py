@@ -19,6 +19,8 @@ from paramtree._rules.writing.layout_patterns import is_expressible
 from paramtree._rules.writing.recipes import Cut, Joined, Picked, Recipe, Source, Stored
 from paramtree._solve.layers import MOST_PARTS
 
+_CLEAR = 10
+"""How many times as far as the nearest column the next must be, to tell the two apart."""
 _UNKNOWN = -1
 
 
@@ -37,11 +39,13 @@ def column_order(ours: Array, theirs: Array, tolerance: float) -> Array | None:
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         return None
     limit = tolerance * float(np.abs(theirs).max())
-    far = 11 * limit or np.inf  # Beyond it any gap is clear, and the search would be slow.
+    far = (
+        _CLEAR + 1
+    ) * limit or np.inf  # Beyond it any gap is clear, and the search would be slow.
     gaps, nearest = KDTree(figures(theirs)).query(figures(ours), 2, distance_upper_bound=far)
     if gaps[:, 0].max() > limit:
         return None
-    is_clear = gaps[:, 1] > 10 * gaps[:, 0].max() + limit / 100
+    is_clear = gaps[:, 1] > _CLEAR * gaps[:, 0].max() + limit / 100
     positions = np.where(is_clear, nearest[:, 0], _UNKNOWN)
     layout = factored(positions)
     if layout:

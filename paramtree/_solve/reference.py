@@ -190,7 +190,7 @@ class Reference:
 
 
 def _values(leaf: Leaf) -> Array:
-    """Reads a leaf into a buffer, which spares a tensor in memory the copy."""
+    """Reads a leaf, or views it if it is a tensor. No tensor changes while the solver runs."""
     stored = leaf.fetch(regions.whole(leaf.shape), np.empty(leaf.nbytes, np.uint8))
     return as_numbers(dtypes.from_carrier(stored, leaf.dtype_name))
 

@@ -59,7 +59,9 @@ class PlannedFile:
 
     def request_at(self, offset: int) -> "_Request | None":
         """Returns the earliest planned request that has the byte at `offset`."""
-        cell = tuple(self.requests.get(offset // REQUEST_BYTES, ()))  # Other threads change it.
+        # Other threads change the list, and so may the collector. In Python 3.11, `tuple` and
+        # `copy` let that run between finding the items and copying them, and can then crash.
+        cell = list(self.requests.get(offset // REQUEST_BYTES, ()))
         return next((x for x in cell if x.start <= offset < x.stop), None)
 
 

@@ -10,13 +10,15 @@ from paramtree._core.leaves.layouts import Layout
 from paramtree._core.names.names import quoted
 from paramtree._running.arrays import relative_error, unmasked
 from paramtree._running.matching import Match, matches
-from paramtree._running.program import REARRANGING, WRITING, Program
+from paramtree._running.program import REARRANGING, WRITING, Node, Program
 from paramtree._running.run import Run, Value
 from paramtree._verify.output import Output, to_paste
 
 CACHE = re.compile(r"past_key_values|cache|layers/\d+/(keys|values|_sliding_window_tensor)$")
 """No convention fixes the layout of a cache, or how much room it has left."""
-_ROLE = re.compile(r"\b(?:cached?_|past_)?(?:(k|keys?)|v|values?)(?:_cache|_states)?(?:/\d+)*$")
+_ROLE = re.compile(
+    r"\b(?:cached?_|past_)?(?:(k|keys?)|v|values?)(?:_cache|_states)?(?:/\d+)*(?:/value)?$"
+)
 _JOINS = ("cat", "concatenate")
 
 
@@ -30,12 +32,15 @@ def with_room(array: Array, value: Value, run: Run) -> Match | None:
     """A cache of the reference, with the zeros that the port's has after its last position.
 
     The port's may also have the positions that the reference has dropped from its sliding window.
+    Each axis is tried as that of the positions. So for a window of 3 after 5 tokens, a cache with
+    room for 8 must have tokens 0 to 4, which the pieces from `_before_sliding` cover, and 3 zeros.
     """
     for pieces in ([(0, value)], _before_sliding(value, run)):
         for axis, length in enumerate(array.shape):
             size = array.size // length
             ends = [at for start, it in pieces for at in (start, start + it.size)]
-            if any(at % size for at in ends) or ends[-1] > array.size or max(ends) > ends[-1]:
+            are_whole_positions = not any(at % size for at in ends)
+            if not (are_whole_positions and max(ends) == ends[-1] <= array.size):
                 continue
             own = np.moveaxis(array, axis, 0)
             if own[ends[-1] // size :].any():
@@ -74,11 +79,9 @@ def misplaced(program: Program, outputs: Iterable[Output]) -> Iterator[str]:
     inputs = {node: name for name, node in program.inputs.items()}
     sources = {}
     for output in outputs:
-        node = output.node
-        while node and node.op in (*REARRANGING, *WRITING, *_JOINS):
-            node = node.inputs[0]
-        if node in inputs:
-            sources[output.name] = inputs[node]
+        found = [inputs[it] for it in _written_into(output.node) if it in inputs]
+        if len(found) == 1:
+            sources[output.name] = found[0]
     new, old = _within(list(sources)), _within(list(sources.values()))
     moved = [name for name, a, b in zip(sources, new, old, strict=True) if a != b]
     if moved and sorted(new) == sorted(old):
@@ -87,6 +90,23 @@ def misplaced(program: Program, outputs: Iterable[Output]) -> Iterator[str]:
             f"{quoted(moved[:1])}, in the place of another. Return the cache in the order in "
             f"which it is taken, or pass {to_paste(moved)}."
         )
+
+
+def _written_into(node: Node | None) -> set[Node]:
+    """The arrays that a node may be a new version of, by a write, a join or a masked choice."""
+    found, seen, pending = set(), set(), [node] if node else []
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node.op == "select_n":
+            pending += node.inputs[1:]
+        elif node.op in (*REARRANGING, *WRITING, *_JOINS):
+            pending.append(node.inputs[0])
+        else:
+            found.add(node)
+    return found
 
 
 def _within(names: Sequence[str]) -> list[str]:

@@ -131,17 +131,21 @@ class _Pairs:
     def _python_numbers(self) -> None:
         """Compares each Python number with the number that the other side returns in its place."""
         ours, theirs = of_kind("output", self._ours) | self._numbers, self._run.numbers
-        same_length = _first_keys(ours) == _first_keys([*theirs, *self._theirs])
+        their_names = [*theirs, *self._theirs]
         for name in dict.fromkeys([*self._numbers, *theirs]):
             value = self._theirs.get(name)
             expected = value.array.item() if value and value.size == 1 else theirs.get(name)
             is_pair = name in ours and ours[name].size == 1 and name not in self._left_out
-            if expected is None or not is_pair or not (same_length or _has_a_name(name)):
+            if expected is None or not is_pair:
+                continue
+            is_named = not _last_key(name).isdigit() and _has_a_name(name)
+            if not is_named and _keys_beside(name, ours) != _keys_beside(name, their_names):
                 continue
             self._ours.pop(f"output/{name}", None)
             self._theirs.pop(name, None)
             own, dtype = ours[name].item(), ours[name].dtype
-            rounding = max(epsilon(dtype), _SAME_NUMBER) if is_float(dtype) else 0
+            is_rounded = is_float(dtype) and isinstance(expected, float)
+            rounding = max(epsilon(dtype), _SAME_NUMBER) if is_rounded else 0
             if not np.isclose(own, expected, rounding, 0, equal_nan=True):
                 text = f"The port's '{name}' is {own:.9g}, and the reference's {expected:.9g}."
                 self._paired.fail_unless_ignored(text, [name])
@@ -169,16 +173,7 @@ class _Pairs:
             for at, (other, value, held) in enumerate(offers):
                 is_free = held is not None or bool(CACHE.search(other))
                 found = self._laid_out(array, other, value, any_layout=is_free)
-                is_alike = _last_key(name) == _last_key(other) and not name[-1].isdigit()
-                # A number in a cache may be anything, such as the width of its window.
-                is_output = name.startswith("output/") and held is None
-                is_output = is_output and not (is_free and value.size == 1)
-                # State that is unlike the reference's is wrong, and no other state.
-                is_state = is_free and (held is None or held.kind in ("change", "state"))
-                is_state = is_state and self._is_state(name)
-                if found and is_free and are_opposites(name, other) and found.distance >= CLOSE:
-                    continue
-                if found and (is_output or is_alike or is_state or _may_be(found)):
+                if found and self._may_pair(name, other, found, held):
                     options.append((min(found.distance, 1) - found.correlation, name, at, found))
         used = set()
         for _, name, at, found in sorted(options, key=lambda option: option[0]):
@@ -206,6 +201,23 @@ class _Pairs:
         left = [offer for at, offer in enumerate(offers) if at not in used]
         self._theirs = {name: value for name, value, held in left if not held}
         self._held = [held for *_, held in left if held]
+
+    def _may_pair(self, name: str, other: str, found: Match, held: Held | None) -> bool:
+        """Whether a result stands for the reference's `other`, even if their values differ."""
+        is_cache = bool(CACHE.search(other))
+        if (held or is_cache) and are_opposites(name, other) and found.distance >= CLOSE:
+            return False
+        if _may_be(found) or (_last_key(name) == _last_key(other) and not name[-1].isdigit()):
+            return True
+        is_number = found.value.size == 1
+        # A number in a cache may be anything, such as the width of its window.
+        if held is None and name.startswith("output/") and not (is_cache and is_number):
+            return True
+        if is_number and not is_float(found.value.array.dtype):  # Counters go by their names.
+            return False
+        # State that is unlike the reference's is wrong, and no other state.
+        is_state = held.kind in ("change", "state") if held else is_cache
+        return is_state and self._is_state(name)
 
     def _check_change(self, name: str, new: Match, held: Held) -> None:
         """Notes a new weight that is compared as a whole, if that could hide a wrong update."""
@@ -440,8 +452,13 @@ def _channel_moves(theirs: Shape, ours: Shape) -> list[tuple[int, ...]]:
     return [order for order in orders if tuple(theirs[axis] for axis in order) == ours]
 
 
-def _first_keys(names: Iterable[str]) -> set[str]:
-    return {name.partition("/")[0] for name in names}
+def _keys_beside(name: str, names: Iterable[str]) -> set[tuple[str, ...]]:
+    """The keys of each container on the way to an output, which say what its position means."""
+    own, found = name.split("/"), set[tuple[str, ...]]()
+    for keys in (it.split("/") for it in names):
+        depths = (at for at in range(min(len(own), len(keys))) if keys[:at] == own[:at])
+        found.update(tuple(keys[: at + 1]) for at in depths)
+    return found
 
 
 def _has_a_name(name: str) -> bool:

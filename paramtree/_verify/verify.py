@@ -192,7 +192,7 @@ def reference_run(
     if kwargs is None:
         called = shared or ("forward" if is_pytorch(reference) else "")
         kwargs = taken_by(getattr(reference, called, reference), inputs.kwargs)
-    is_taken_for_jax = not uses_pytorch(reference)
+    is_taken_for_jax = not uses_pytorch(reference)  # Asked first, since a run may fill a cache.
     try:
         run = capture(reference, as_inputs(args, kwargs), shared, pulled)
     except ParamtreeError:

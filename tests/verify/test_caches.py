@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import paramtree as pt
 from tests.verify.test_decoding_padded import (
@@ -82,3 +83,25 @@ def test_a_cache_comes_back_in_the_order_in_which_it_was_taken(order):
     cache, _ = forward(PARAMS, IDS[:, :1], MASK, 0, EMPTY, None)
     report = pt.verify(step, second_step, IDS[:, :2], cache, reference_inputs=IDS[:, :2])
     assert report.verdict == ("agrees" if order == "same" else "inconclusive"), report
+
+
+def test_a_cache_may_be_returned_in_nnx_variables():
+    def boxed(cache):
+        return nnx.State({name: nnx.Cache(it) for name, it in stacked(cache).items()})
+
+    report = verify_cache(boxed)
+    assert report.ok, report
+
+
+@pytest.mark.parametrize("order, verdict", [(1, "agrees"), (-1, "inconclusive")])
+def test_a_cache_that_is_written_through_a_mask_keeps_its_order(order, verdict):
+    def port(ids, old):
+        new, logits = forward(PARAMS, ids, MASK, 0, EMPTY, None)
+        is_new = jnp.arange(LENGTH)[:, None] < ids.shape[1]
+        layers = zip(new, old, strict=True)
+        return logits, [
+            (jnp.where(is_new, k, a), jnp.where(is_new, v, b))[::order] for (k, v), (a, b) in layers
+        ]
+
+    report = pt.verify(port, reference, IDS[:, :2], EMPTY, reference_inputs=(IDS[:, :2],))
+    assert report.verdict == verdict, report

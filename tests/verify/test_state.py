@@ -357,3 +357,32 @@ def test_a_step_that_trains_its_own_copy_is_refused_unless_it_uses_the_result():
     assert pt.verify(port, adapted, X[0], Y[0])
     with pytest.raises(pt.UsageError, match="outside the function"):
         pt.verify(sgd_step(0.1), lambda x, y: Trainer(deepcopy(model))(x, y), X[0], Y[0])
+
+
+def test_a_jax_reference_may_lie_beside_a_pytorch_one():
+    theirs, ours = linear(0)
+    models = theirs, jax.jit(lambda x: ours(x))
+    assert pt.verify(ours, lambda x: models[1](x), X[0])
+
+
+def test_a_python_counter_is_paired_with_no_state_of_another_name():
+    theirs, layer = linear(0)
+    theirs.calls = 0
+    theirs.register_forward_pre_hook(lambda it, _: setattr(it, "calls", it.calls + 1))
+
+    class Watching(nnx.Module):
+        def __init__(self):
+            self.layer, self.largest = layer, nnx.Variable(jnp.zeros(()))
+
+        def __call__(self, x):
+            self.largest[...] = jnp.abs(x).max()
+            return self.layer(x)
+
+    assert pt.verify(Watching(), theirs, X[0])
+
+
+def test_python_numbers_pair_by_position_only_in_like_containers_and_counts_must_be_equal():
+    theirs, ours = linear(0)
+    assert pt.verify(lambda x: (ours(x), (0, 4)), lambda x: (theirs(x), (4,)), X[0])
+    assert not pt.verify(lambda x: (ours(x), (0, 4)), lambda x: (theirs(x), (4, 4)), X[0])
+    assert not pt.verify(lambda x: (ours(x), jnp.bfloat16(302)), lambda x: (theirs(x), 300), X[0])

@@ -65,6 +65,7 @@ class Leaf(abc.ABC):
 
         `scratch` is a uint8 buffer, at least as large as the region, that the result may live in.
         The result may be a view of memory that the leaf owns, so callers never write to it.
+        Giving a buffer also accepts a view of a tensor, which its owner may later change in place.
         """
 
     def input_regions(self, region: Region) -> Iterable[tuple["Leaf", Region]]:

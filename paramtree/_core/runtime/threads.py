@@ -68,4 +68,5 @@ class Threads:
         interrupted = isinstance(error, KeyboardInterrupt | GeneratorExit)
         deadline = time.monotonic() + _GRACE_SECONDS
         for thread in self._threads:
-            thread.join(max(0, deadline - time.monotonic()) if interrupted else None)
+            if thread is not threading.current_thread():  # The collector may run in any thread.
+                thread.join(max(0, deadline - time.monotonic()) if interrupted else None)
