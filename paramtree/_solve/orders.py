@@ -39,9 +39,8 @@ def column_order(ours: Array, theirs: Array, tolerance: float) -> Array | None:
     if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
         return None
     limit = tolerance * float(np.abs(theirs).max())
-    far = (
-        _CLEAR + 1
-    ) * limit or np.inf  # Beyond it any gap is clear, and the search would be slow.
+    # Beyond this any gap is clear, and the search would be slow.
+    far = (_CLEAR + 1) * limit or np.inf
     gaps, nearest = KDTree(figures(theirs)).query(figures(ours), 2, distance_upper_bound=far)
     if gaps[:, 0].max() > limit:
         return None

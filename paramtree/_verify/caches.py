@@ -1,5 +1,6 @@
 """Lays out a reference's cache as a port has it, and finds a port that mixes its own up."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -111,9 +112,6 @@ def _written_into(node: Node | None) -> set[Node]:
 
 def _within(names: Sequence[str]) -> list[str]:
     """Names without the keys that they all start with."""
-    shared = 0
-    for keys in zip(*(name.split("/") for name in names), strict=False):
-        if len(set(keys)) > 1:
-            break
-        shared += 1
-    return ["/".join(name.split("/")[shared:]) for name in names]
+    paths = [name.split("/") for name in names]
+    shared = len(os.path.commonprefix(paths))  # noqa: RUF071 (of lists of keys)
+    return ["/".join(keys[shared:]) for keys in paths]

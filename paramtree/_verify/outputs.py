@@ -13,7 +13,7 @@ from paramtree._core.leaves.dtypes import Array
 from paramtree._core.leaves.layouts import Layout, sample_positions
 from paramtree._core.leaves.regions import Shape
 from paramtree._core.names.folding import fold
-from paramtree._core.names.names import and_more, family_of, prefixes, quoted
+from paramtree._core.names.names import and_more, family_of, prefixes, quoted, split_last
 from paramtree._core.names.patterns import Patterns, select
 from paramtree._running.arrays import (
     as_numbers,
@@ -138,7 +138,7 @@ class _Pairs:
             is_pair = name in ours and ours[name].size == 1 and name not in self._left_out
             if expected is None or not is_pair:
                 continue
-            is_named = not _last_key(name).isdigit() and _has_a_name(name)
+            is_named = not split_last(name)[1].isdigit() and _has_a_name(name)
             if not is_named and _keys_beside(name, ours) != _keys_beside(name, their_names):
                 continue
             self._ours.pop(f"output/{name}", None)
@@ -207,7 +207,8 @@ class _Pairs:
         is_cache = bool(CACHE.search(other))
         if (held or is_cache) and are_opposites(name, other) and found.distance >= CLOSE:
             return False
-        if _may_be(found) or (_last_key(name) == _last_key(other) and not name[-1].isdigit()):
+        is_alike = split_last(name)[1] == split_last(other)[1] and not name[-1].isdigit()
+        if is_alike or _may_be(found):
             return True
         is_number = found.value.size == 1
         # A number in a cache may be anything, such as the width of its window.
@@ -398,8 +399,10 @@ class _Pairs:
                 "a wrong momentum or beta. Return the optimizer's state, or verify two steps."
             )
         scalars = [it for it in self._program.weights if it.size == 1] if self._program else []
-        counters = {_last_key(it.weight) for it in scalars if it.weight and not it.is_float}
-        names = [it.name for it in self._held if _is_required(it) or _last_key(it.name) in counters]
+        counters = {split_last(it.weight)[1] for it in scalars if it.weight and not it.is_float}
+        names = [
+            it.name for it in self._held if _is_required(it) or split_last(it.name)[1] in counters
+        ]
         if names:
             text = f"The reference changes {quoted(names)}, and the port gives no new version."
             has_weight = any(it.kind == "change" for it in self._held if it.name in names)
@@ -464,10 +467,6 @@ def _keys_beside(name: str, names: Iterable[str]) -> set[tuple[str, ...]]:
 def _has_a_name(name: str) -> bool:
     """Whether an output is told by a name, and not by its position."""
     return bool(re.search(r"\D", name.partition("/")[0]))
-
-
-def _last_key(name: str) -> str:
-    return re.split("[./]", name)[-1]
 
 
 def _real(array: Any) -> Array:

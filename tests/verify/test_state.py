@@ -26,6 +26,17 @@ def linear(seed):
     return theirs, ours
 
 
+def sgd_step(layer, rate):
+    optimizer = nnx.Optimizer(layer, optax.sgd(rate), wrt=nnx.Param)
+
+    def step(x, y):
+        loss, grads = nnx.value_and_grad(lambda it: ((it(x) - y) ** 2).mean())(layer)
+        optimizer.update(layer, grads)
+        return loss
+
+    return step
+
+
 def params_of(layer):
     return {"kernel": layer.kernel[...], "bias": layer.bias[...]}
 
@@ -159,12 +170,10 @@ def test_an_average_that_starts_as_the_weights_is_not_taken_for_a_moment():
 def test_an_nnx_step_that_cannot_be_traced_is_compared_and_put_back(rate):
     def make(rate):
         layer = linear(0)[1]
-        optimizer = nnx.Optimizer(layer, optax.sgd(rate), wrt=nnx.Param)
+        traceable = sgd_step(layer, rate)
 
         def step(x, y):
-            loss, grads = nnx.value_and_grad(lambda it: ((it(x) - y) ** 2).mean())(layer)
-            optimizer.update(layer, grads)
-            return float(loss)
+            return float(traceable(x, y))
 
         return step, layer
 
@@ -289,18 +298,6 @@ def test_a_python_number_that_only_one_side_returns_does_no_harm():
     assert pt.verify(jnp.sin, lambda x: (torch.sin(x), 3), X[0])
 
 
-def sgd_step(rate):
-    layer = linear(0)[1]
-    optimizer = nnx.Optimizer(layer, optax.sgd(rate), wrt=nnx.Param)
-
-    def step(x, y):
-        loss, grads = nnx.value_and_grad(lambda it: ((it(x) - y) ** 2).mean())(layer)
-        optimizer.update(layer, grads)
-        return loss
-
-    return step
-
-
 class Trainer:
     def __init__(self, model):
         self.model, self.optimizer = model, torch.optim.SGD(model.parameters(), 0.1)
@@ -325,8 +322,8 @@ def test_a_pytorch_step_is_found_through_other_objects(way):
         "item": lambda x, y: table["trainer"](x, y),
         "getter": lambda x, y: getter()(x, y),
     }[way]
-    assert pt.verify(sgd_step(0.2), reference, X[0], Y[0]).verdict == "differs"
-    assert pt.verify(sgd_step(0.1), reference, X[0], Y[0])
+    assert pt.verify(sgd_step(linear(0)[1], 0.2), reference, X[0], Y[0]).verdict == "differs"
+    assert pt.verify(sgd_step(linear(0)[1], 0.1), reference, X[0], Y[0])
 
 
 def test_a_jax_reference_may_read_objects_that_hold_pytorch():
@@ -356,7 +353,9 @@ def test_a_step_that_trains_its_own_copy_is_refused_unless_it_uses_the_result():
 
     assert pt.verify(port, adapted, X[0], Y[0])
     with pytest.raises(pt.UsageError, match="outside the function"):
-        pt.verify(sgd_step(0.1), lambda x, y: Trainer(deepcopy(model))(x, y), X[0], Y[0])
+        pt.verify(
+            sgd_step(linear(0)[1], 0.1), lambda x, y: Trainer(deepcopy(model))(x, y), X[0], Y[0]
+        )
 
 
 def test_a_jax_reference_may_lie_beside_a_pytorch_one():
